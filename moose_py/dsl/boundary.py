@@ -1,0 +1,178 @@
+"""How values enter and leave a computation: arguments, constants, storage and outputs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from moose_py.dsl.constants import literal
+from moose_py.dsl.define import as_tensors, on
+from moose_py.dsl.tensor import FUNCTIONS, Tensor, emit, here
+from moose_py.dsl.tracer import current_tracer
+from moose_py.dsl.vtypes import (
+    BytesType,
+    FloatType,
+    IntType,
+    ShapeType,
+    StringType,
+    TensorShape,
+    TensorType,
+    Text,
+    Unit,
+    ValueType,
+)
+from moose_py.errors import TraceError
+from moose_py.ir import dtypes
+from moose_py.ir.dtypes import DType, as_dtype
+from moose_py.ir.graph import Type
+from moose_py.ir.ops import Op, register
+from moose_py.ir.placements import HostPlacement, MirroredPlacement, Placement, get_current_placement, innermost
+from moose_runtime.errors import InputError, out_of_range
+from moose_runtime.storage import describe
+from moose_runtime.storage.base import selected_columns
+from moose_runtime.values import Shape, text_to_array
+
+
+def _outside(dtype: DType, shape: Shape) -> Type:
+    if dtype.is_fixedpoint:
+        raise TraceError("Values enter and leave a graph as floats, not in fixed point.")
+    return Type(dtype, shape)
+
+
+register(Op("argument", lambda *, name, dtype, shape: _outside(dtype, shape)))
+register(Op("load", lambda *, key, query, dtype, shape: _outside(dtype, shape)))
+register(Op("output", lambda x, *, name: _outside(*x)))
+register(Op("save", lambda x, *, key: _outside(*x)))
+
+_IMPLIED = {FloatType(): dtypes.float64, IntType(): dtypes.int64, BytesType(): dtypes.uint8}
+
+
+def declared_dtype(dtype: Any, vtype: ValueType | None) -> DType | None:
+    """The dtype that a `dtype=` and a `vtype=` argument agree on."""
+    if vtype is not None and not isinstance(vtype, ValueType):
+        raise TraceError(f"vtype= takes a value type such as TensorType(float64), not {vtype!r}.")
+    implied = vtype.dtype if isinstance(vtype, TensorType) else _IMPLIED.get(vtype)  # type: ignore[arg-type]
+    if dtype is not None and vtype is not None and as_dtype(dtype) != implied:
+        raise TraceError(f"dtype={dtype} contradicts vtype={vtype}.")
+    return implied if dtype is None else as_dtype(dtype)
+
+
+def as_shape(shape: int | Sequence[int]) -> TensorShape:
+    with suppress(TypeError):
+        sizes = TensorShape(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        if all(size >= 0 for size in sizes):
+            return sizes
+    raise TraceError(f"{shape!r} is not a shape.")
+
+
+def enter(op: str, dtype: DType, shape: Shape, **attributes: str) -> Tensor:
+    """An argument or a stored value. One in fixed point is read as floats, and encoded by its owner."""
+    placement = get_current_placement()
+    if not isinstance(placement, HostPlacement | MirroredPlacement):
+        raise TraceError(f"`{op}` needs a host to own the value, not {placement}. Using it there will share it.")
+    with HostPlacement(placement.hosts[0]):
+        x = emit(op, dtype=dtypes.float64 if dtype.is_fixedpoint else dtype, shape=tuple(shape), **attributes)
+        x = FUNCTIONS["cast"](x, dtype) if dtype.is_fixedpoint else x
+    return here(x)
+
+
+def leave(op: str, value: Any, **attributes: str) -> Tensor:
+    """An output or a save, on the current placement. A Mirrored one goes by its first host."""
+    placement = get_current_placement()
+    if not isinstance(placement, HostPlacement | MirroredPlacement):
+        raise TraceError(
+            f"A secret on `{placement.name}` cannot be {'saved' if op == 'save' else 'returned'}. "
+            "Reveal it to a host first: `with alice: y = pm.cast(y, pm.float64)`."
+        )
+    if isinstance(value, str):
+        x = literal(text_to_array(value), dtypes.text)
+    else:
+        x = literal(value, dtypes.int64) if isinstance(value, TensorShape) else as_tensors([value])[0]
+    with HostPlacement(placement.hosts[0]):
+        return emit(op, FUNCTIONS["cast"](x, dtypes.float64) if x.dtype.is_fixedpoint else x, **attributes)
+
+
+def constant(value: Any, dtype: Any = None, vtype: ValueType | None = None, placement: Placement | None = None) -> Any:
+    """An array, a number or a string that is part of the graph, and so is public, whatever its placement."""
+    if isinstance(value, str) or vtype == ShapeType():
+        current_tracer().latest_placement = placement or innermost()
+        return Text(value) if isinstance(value, str) else as_shape(value)
+    value = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
+    try:
+        dtype = declared_dtype(dtype, vtype) or as_dtype(describe(value, "A constant").dtype)
+    except InputError as error:
+        raise TraceError(error.message) from None
+    with on(placement):
+        x = literal(value, dtype)
+    if dtype.is_fixedpoint and not (largest := np.max(np.abs(x.node.attributes["value"]), initial=0)) < 2**dtype.integ:
+        raise out_of_range(float(largest), dtype.integ, dtype.frac)
+    return x
+
+
+def _name(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise TraceError(f"{what} is a string, or an argument of StringType(); not {type(value).__name__}.")
+    return str(value)
+
+
+def load(
+    key: str,
+    query: str = "",
+    dtype: Any = None,
+    vtype: ValueType | None = None,
+    placement: Placement | None = None,
+    *,
+    shape: Sequence[int] | None = None,
+) -> Any:
+    """A value from the host's storage. Without `dtype` and `shape`, the host is asked for them when tracing."""
+    key, query, dtype = _name(key, "A key"), _name(query, "A query"), declared_dtype(dtype, vtype)
+    columns, tracer = selected_columns(query), current_tracer()
+    with on(placement):
+        host = get_current_placement()
+        if not isinstance(host, HostPlacement):
+            raise TraceError(f"`load` needs a host placement, not {host}.")
+        if saved := tracer.saves.get((host, key)):
+            if columns:
+                raise TraceError(f"{key!r} is saved by this computation, and has no named columns.")
+            return Tensor(saved.inputs[0]) if dtype is None else FUNCTIONS["cast"](Tensor(saved.inputs[0]), dtype)
+        if vtype in (FloatType(), IntType()):
+            shape = ()
+        if shape is None or dtype is None:
+            stored = tracer.describe(host.name, key, query)
+            dtype = dtypes.text if vtype == StringType() else dtype or as_dtype(stored.dtype)
+            shape = stored.shape if shape is None else shape
+        return enter("load", dtype, as_shape(shape), key=key, query=query)
+
+
+def save(key: str, value: Any, placement: Placement | None = None) -> Unit:
+    """Store `value` on the host, once the rest of that host's work has succeeded."""
+    tracer, key = current_tracer(), _name(key, "A key")
+    with on(placement):
+        if not isinstance(get_current_placement(), HostPlacement):
+            raise TraceError(f"`save` needs a host placement, not {get_current_placement()}.")
+        node = leave("save", value, key=key).node
+    if earlier := tracer.saves.get((node.placement, key)):
+        del tracer.nodes[earlier]
+    tracer.saves[node.placement, key] = node
+    return Unit()
+
+
+@dataclass(frozen=True)
+class Output:
+    """A value that is already among the outputs."""
+
+    tag: str
+
+
+def output(tag: str, value: Any, placement: Placement | None = None) -> Output | Unit:
+    """Make `value` the output called `tag`, on the current placement."""
+    if isinstance(value, Unit):
+        return value
+    with on(placement):
+        leave("output", value, name=_name(tag, "A tag"))
+    return Output(tag)

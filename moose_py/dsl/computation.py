@@ -1,0 +1,168 @@
+"""A Python function with placed arguments, and its trace."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from moose_py.dsl import boundary
+from moose_py.dsl.current import get_current_runtime
+from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import Describe, Tracer, failed_line, is_tracing, line_at, nothing_stored
+from moose_py.dsl.vtypes import FloatType, IntType, ShapeType, StringType, TensorShape, Text, Unit, ValueType
+from moose_py.errors import TraceError
+from moose_py.ir.dtypes import DType
+from moose_py.ir.graph import Graph, Location, Node
+from moose_py.ir.placements import HostPlacement, Placement, host_name
+from moose_py.ir.verifier import verify
+from moose_runtime.errors import InputError, MooseError
+from moose_runtime.storage import describe
+
+RoleMap = Mapping[Any, Any]  # from hosts to hosts, as placements or names
+
+
+@dataclass(frozen=True, init=False)
+class Argument:
+    """Annotates a parameter with its owner and type. `shape` may hold None for an axis of any length."""
+
+    placement: Placement
+    dtype: DType | None
+    vtype: ValueType | None
+    shape: tuple[int | None, ...] | None
+
+    def __init__(
+        self,
+        placement: Placement,
+        dtype: Any = None,
+        vtype: ValueType | None = None,
+        shape: Sequence[int | None] | None = None,
+    ) -> None:
+        if not isinstance(placement, Placement):
+            raise TraceError(f"An Argument's first parameter is a placement, not {placement!r}.")
+        dtype = boundary.declared_dtype(dtype, vtype)
+        if dtype is None and vtype not in (StringType(), ShapeType()):
+            raise TraceError(f"An Argument needs dtype= or a vtype= that it can be read as, not {vtype}.")
+        shape = () if vtype in (FloatType(), IntType()) else shape
+        vars(self).update(placement=placement, dtype=dtype, vtype=vtype, shape=shape and tuple(shape))
+
+    def abstract(self, name: str, value: Any) -> Any:
+        """What tracing needs of a value: a tensor's shape, or all of a string or a shape."""
+        if self.vtype == ShapeType():
+            return boundary.as_shape(value)
+        if isinstance(value, str) != (self.vtype == StringType()):
+            raise InputError(f"Argument `{name}` takes {self.dtype or 'a string'}, not {type(value).__name__}.")
+        if isinstance(value, str):
+            return Text(value)
+        shape = describe(value, f"Argument `{name}`").shape
+        if self.shape is not None and (
+            len(shape) != len(self.shape) or any(want not in (None, got) for want, got in zip(self.shape, shape, strict=True))
+        ):
+            raise InputError(f"Argument `{name}` has shape {shape}, and must have shape {self.shape}.")
+        return shape
+
+
+class Computation:
+    def __init__(self, func: Callable[..., Any], role_map: RoleMap | None = None) -> None:
+        functools.update_wrapper(self, func, updated=())
+        self.func = func
+        self.role_map = {host_name(old): host_name(new) for old, new in (role_map or {}).items()}
+        code = getattr(func, "__code__", None)
+        self.location = line_at(code.co_filename, code.co_firstlineno) if code else Location()
+        if self.location.text.startswith("@"):
+            self.location = self.location._replace(text=f"def {func.__name__}(...)")
+        try:
+            self.signature = inspect.signature(func, eval_str=True)
+        except NameError as error:
+            raise TraceError(f"An annotation cannot be evaluated: {error}. Drop `from __future__ import annotations`.") from None
+        self.arguments: dict[str, Argument] = {}
+        for name, parameter in self.signature.parameters.items():
+            if not isinstance(parameter.annotation, Argument):
+                raise self._located(TraceError(f"Annotate `{name}` with pm.Argument(placement, dtype)."))
+            self.arguments[name] = parameter.annotation
+
+    def _located(self, error: MooseError) -> MooseError:
+        error.where = error.where or str(failed_line(error) or self.location)
+        return error
+
+    def with_role_map(self, role_map: RoleMap) -> Computation:
+        """The same computation, with other hosts in its hosts' places."""
+        return Computation(self.func, role_map)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        """Evaluate on the default runtime, or, inside another computation, become part of it."""
+        if is_tracing():
+            return self.func(*arguments, **named)
+        if (runtime := get_current_runtime()) is None:
+            raise TraceError("There is no default runtime. Call `runtime.set_default()`, or use `runtime.run`.")
+        return runtime.evaluate_computation(self, self.bind(*arguments, **named))
+
+    def bind(self, /, *arguments: Any, **named: Any) -> dict[str, Any]:
+        try:
+            bound = self.signature.bind(*arguments, **named)
+        except TypeError as error:
+            raise self._located(InputError(f"The arguments do not fit the computation: {error}.")) from None
+        bound.apply_defaults()
+        return {
+            name: np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
+            for name, value in bound.arguments.items()
+        }
+
+    def abstract(self, values: Mapping[str, Any]) -> tuple[Hashable, ...]:
+        """All that a trace depends on, of bound arguments."""
+        try:
+            return tuple(argument.abstract(name, values[name]) for name, argument in self.arguments.items())
+        except MooseError as error:
+            error.where = str(self.location)
+            raise
+
+    def trace(self, abstract: Sequence[Any], describe: Describe = nothing_stored) -> Graph:
+        tracer = Tracer(lambda host, key, query: describe(self.role_map.get(host, host), key, query))
+        try:
+            with tracer.active():
+                with tracer.at(self.location):
+                    values = {name: self._enter(name, each) for name, each in zip(self.arguments, abstract, strict=True)}
+                self._return(tracer, self.func(**values))
+            return verify(self._with_roles(Graph.live(tracer.nodes)))
+        except MooseError as error:
+            self._located(error)
+            raise
+
+    def _enter(self, name: str, abstract: Any) -> Any:
+        argument = self.arguments[name]
+        if argument.dtype is None:
+            return abstract
+        with argument.placement:
+            return boundary.enter("argument", argument.dtype, abstract, name=name)
+
+    def _return(self, tracer: Tracer, result: Any) -> None:
+        several = isinstance(result, list | tuple) and not isinstance(result, TensorShape)
+        for number, value in enumerate(result if several else [result]):
+            if isinstance(value, Tensor):
+                placement, location = value.placement, value.node.location
+            elif isinstance(value, Text | TensorShape) and tracer.latest_placement:  # public, so any host will do
+                placement, location = HostPlacement(tracer.latest_placement.hosts[0]), self.location
+            elif isinstance(value, Unit | boundary.Output) or (value is None and not several):
+                continue
+            else:
+                raise TraceError(f"A computation returns tensors, or a tuple of them, not {type(value).__name__}.")
+            with placement, tracer.at(location):
+                boundary.leave("output", value, name=f"output_{number}")
+        if not Graph.live(tracer.nodes).nodes:
+            raise TraceError("The computation neither returns nor saves anything.")
+
+    def _with_roles(self, graph: Graph) -> Graph:
+        nodes: dict[Node, Node] = {}
+        for node in graph.nodes if self.role_map else ():
+            inputs = tuple(nodes[operand] for operand in node.inputs)
+            nodes[node] = replace(node, inputs=inputs, placement=node.placement.renamed(self.role_map))
+        return Graph(tuple(nodes.values())) if nodes else graph
+
+
+def computation(func: Callable[..., Any] | None = None, role_map: RoleMap | None = None) -> Any:
+    """Decorate a function whose parameters are annotated with `Argument`."""
+    return functools.partial(Computation, role_map=role_map) if func is None else Computation(func, role_map)

@@ -1,0 +1,139 @@
+"""`@op`: one definition gives the public function, the entry in the op table, and the test against NumPy."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from moose_py.dsl.constants import literal
+from moose_py.dsl.tensor import FUNCTIONS, Tensor, emit, here
+from moose_py.errors import TraceError
+from moose_py.ir.dtypes import Kind, bool_
+from moose_py.ir.ops import Op, Rule, register
+from moose_py.ir.placements import Placement
+
+Function = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What the completeness table and the parity test know about a public op."""
+
+    function: Callable[..., Any]
+    accepts: frozenset[Kind]
+    reference: Callable[..., Any]
+
+
+CATALOGUE: dict[str, Entry] = {}
+
+
+@contextmanager
+def on(placement: Placement | None) -> Iterator[None]:
+    """What a `placement=` argument means."""
+    if placement is not None and not isinstance(placement, Placement):
+        raise TraceError(f"placement= takes a placement, not {placement!r}.")
+    with placement or nullcontext():
+        yield
+
+
+def as_tensors(values: Sequence[Any]) -> list[Tensor]:
+    """Operands on the current placement. Python scalars take the dtype of the first tensor among them."""
+    for value in values:
+        if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+            raise TraceError("An array is not a tensor. Pass it as an argument, or make it public with `pm.constant`.")
+        if not isinstance(value, Tensor | int | float | np.number | np.bool_ | np.ndarray):
+            raise TraceError(f"A tensor is needed here, not {type(value).__name__}.")
+    dtype = next((value.dtype for value in values if isinstance(value, Tensor)), None)
+    if dtype is None:
+        raise TraceError("At least one operand must be a tensor; make one with `pm.constant`.")
+    return [here(value) if isinstance(value, Tensor) else literal(value, dtype) for value in values]
+
+
+def _plain(value: Any) -> Any:
+    """An attribute as Python's own immutable types."""
+    if isinstance(value, np.generic):
+        return value.item()
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else value
+
+
+def op(
+    rule: Rule | None = None,
+    *,
+    accepts: frozenset[Kind],
+    reference: Callable[..., Any],
+    kernel: str | None = None,
+) -> Callable[[Callable[..., Any]], Function]:
+    """Make a public op from its definition in terms of simpler ones.
+
+    Parameters annotated `Tensor` or `Sequence[Tensor]` are operands: they move to the op's placement, and
+    their dtype must be of a kind that the op `accepts`. One annotated `Condition` is boolean, and one
+    annotated `AnyTensor` is left for the definition to check.
+
+    With a type `rule` the op is a node of the logical graph, and the definition runs when the compiler
+    legalizes it, unless NumPy's `kernel` applies. Without one, the definition runs while tracing.
+    """
+
+    def decorate(definition: Callable[..., Any]) -> Function:
+        name, signature = definition.__name__.rstrip("_"), inspect.signature(definition)
+        roles = {key: str(parameter.annotation) for key, parameter in signature.parameters.items()}
+        if rule is not None:
+            register(Op(name, rule, definition, kernel))
+
+        @functools.wraps(definition)
+        def function(*arguments: Any, placement: Placement | None = None, **options: Any) -> Any:
+            if len(arguments) == len(roles) + 1 and isinstance(arguments[-1], Placement):
+                arguments, placement = arguments[:-1], arguments[-1]
+            try:
+                bound = signature.bind(*arguments, **options)
+            except TypeError as error:
+                raise TraceError(f"`{name}`: {error}.") from None
+            bound.apply_defaults()
+            with on(placement):
+                values = _prepare(name, accepts, roles, bound.arguments)
+                if rule is None:
+                    return definition(**values)
+                operands = [value for value in values.values() if isinstance(value, Tensor)]
+                return emit(name, *operands, **{k: v for k, v in values.items() if not isinstance(v, Tensor)})
+
+        placement = inspect.Parameter("placement", inspect.Parameter.KEYWORD_ONLY, default=None)
+        vars(function)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), placement])
+        FUNCTIONS[name] = function
+        CATALOGUE[name] = Entry(function, accepts, reference)
+        return function
+
+    return decorate
+
+
+Condition = Tensor
+AnyTensor = Tensor
+
+
+def _prepare(name: str, accepts: frozenset[Kind], roles: dict[str, str], given: dict[str, Any]) -> dict[str, Any]:
+    values = dict(given)
+    peers = [key for key, role in roles.items() if role == "Tensor"]
+    operands = as_tensors([given[key] for key in peers]) if peers else []
+    values.update(zip(peers, operands, strict=True))
+    for key, role in roles.items():
+        if role == "Sequence[Tensor]":
+            if not isinstance(given[key], list | tuple):
+                raise TraceError(f"`{name}` takes a list of tensors.")
+            values[key] = as_tensors(given[key])
+            operands += values[key]
+        elif role in ("Condition", "AnyTensor"):
+            [values[key]] = as_tensors([given[key]])
+            if role == "Condition" and values[key].dtype != bool_:
+                raise TraceError(f"`{name}` needs a bool `{key}`, not {values[key].dtype}.")
+        elif role not in ("Tensor", "Any"):
+            if isinstance(given[key], Tensor):
+                raise TraceError(f"The `{key}` of `{name}` must be known while tracing, so it cannot be a tensor.")
+            values[key] = _plain(given[key])
+    for operand in operands:
+        if operand.dtype.kind not in accepts:
+            raise TraceError(f"`{name}` takes {' or '.join(sorted(accepts))} tensors, not {operand.dtype}; cast first.")
+    return values

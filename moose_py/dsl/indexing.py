@@ -1,0 +1,48 @@
+"""NumPy's indexing, with indices that are known while tracing."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from moose_py.dsl import movement
+from moose_py.dsl.constants import value_of
+from moose_py.dsl.tensor import Tensor
+from moose_py.errors import TraceError
+
+
+def _is_basic(item: Any) -> bool:
+    return item is None or item is ... or (isinstance(item, slice | int | np.integer) and not isinstance(item, bool))
+
+
+def _known(item: Any) -> Any:
+    if isinstance(item, Tensor) and (item := value_of(item)) is None:
+        raise TraceError("An index must be known while tracing.")
+    return item
+
+
+def index(x: Tensor, key: Any) -> Tensor:
+    items = tuple(map(_known, key if isinstance(key, tuple) else (key,)))
+    try:
+        shape = np.broadcast_to(False, x.shape)[items].shape
+    except (IndexError, TypeError, ValueError) as error:
+        raise TraceError(f"This index does not fit shape {x.shape}: {error}.") from None
+    if not all(map(_is_basic, items)):
+        return movement.gather(movement.reshape(x, (x.size,)), 0, _positions(x.shape, items, shape))
+    used = [item for item in items if item is not None]
+    if any(item is ... for item in used):
+        at = next(position for position, item in enumerate(used) if item is ...)
+        used[at : at + 1] = [slice(None)] * (x.ndim - len(used) + 1)
+    for axis, item in enumerate(used):
+        x = movement.sliced(x, axis, item if isinstance(item, slice) else slice(item, item + 1 or None))
+    return movement.reshape(x, shape)
+
+
+def _positions(source: tuple[int, ...], items: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+    """The flat positions that `items` pick, in memory that follows the result's size and not the source's."""
+    positions = np.zeros(shape, np.int64)
+    for axis, offsets in enumerate(np.indices(source, sparse=True)):
+        positions += np.broadcast_to(offsets * math.prod(source[axis + 1 :]), source)[items]
+    return positions

@@ -1,0 +1,111 @@
+"""The primitives that rearrange elements. They cost no communication on any placement."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from moose_py.dsl.tensor import Tensor, emit
+from moose_py.errors import TraceError
+from moose_py.ir.graph import Type
+from moose_py.ir.ops import Op, Rule, register
+from moose_py.ir.rules import axis_of, common_dtype, common_shape
+from moose_runtime.values import Array, Shape
+
+# Each has a kernel of the same name and attributes.
+MOVEMENTS: set[str] = set()
+
+
+def _movement(rule: Rule) -> Rule:
+    MOVEMENTS.add(register(Op(rule.__name__.lstrip("_"), rule)).name)
+    return rule
+
+
+def _along(x: Type, axis: int, sizes: Shape) -> Type:
+    if axis != axis_of(axis, len(x.shape)):
+        raise TraceError("A primitive's axis is not negative.")
+    return Type(x.dtype, x.shape[:axis] + sizes + x.shape[axis + 1 :])
+
+
+@_movement
+def _reshape(x: Type, *, shape: Shape) -> Type:
+    if math.prod(shape) != x.size or any(size < 0 for size in shape):
+        raise TraceError(f"A tensor of shape {x.shape} cannot be reshaped to {shape}.")
+    return Type(x.dtype, shape)
+
+
+@_movement
+def _transpose(x: Type, *, axes: Shape) -> Type:
+    if sorted(axes) != list(range(len(x.shape))):
+        raise TraceError(f"{axes} is not an order of {len(x.shape)} axes.")
+    return Type(x.dtype, tuple(x.shape[axis] for axis in axes))
+
+
+@_movement
+def _broadcast_to(x: Type, *, shape: Shape) -> Type:
+    if common_shape(x.shape, shape) != shape:
+        raise TraceError(f"Shape {x.shape} does not broadcast to {shape}.")
+    return Type(x.dtype, shape)
+
+
+@_movement
+def _slice(x: Type, *, axis: int, start: int, count: int, step: int) -> Type:
+    if count < 0 or not step or (count and not all(0 <= start + i * step < x.shape[axis] for i in (0, count - 1))):
+        raise TraceError(f"The slice leaves axis {axis} of shape {x.shape}.")
+    return _along(x, axis, (count,))
+
+
+@_movement
+def _gather(x: Type, *, axis: int, indices: Array) -> Type:
+    if (outside := (indices < -x.shape[axis]) | (indices >= x.shape[axis])).any():
+        raise TraceError(f"Index {indices[outside][0]} is outside axis {axis}, of length {x.shape[axis]}.")
+    return _along(x, axis, indices.shape)
+
+
+@_movement
+def _concatenate(*types: Type, axis: int) -> Type:
+    if len({_along(each, axis, ()).shape for each in types}) != 1:
+        raise TraceError(f"The shapes {[each.shape for each in types]} differ in more than axis {axis}.")
+    return _along(Type(common_dtype(*types), types[0].shape), axis, (sum(each.shape[axis] for each in types),))
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x if x.shape == tuple(shape) else emit("reshape", x, shape=tuple(shape))
+
+
+def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x if list(axes) == list(range(x.ndim)) else emit("transpose", x, axes=tuple(axes))
+
+
+def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x if x.shape == tuple(shape) else emit("broadcast_to", x, shape=tuple(shape))
+
+
+def sliced(x: Tensor, axis: int, part: slice) -> Tensor:
+    kept = range(x.shape[axis])[part]
+    if kept == range(x.shape[axis]):
+        return x
+    return emit("slice", x, axis=axis, start=kept.start if kept else 0, count=len(kept), step=kept.step)
+
+
+def gather(x: Tensor, axis: int, indices: Any) -> Tensor:
+    """`np.take` with public indices."""
+    return emit("gather", x, axis=axis, indices=np.array(indices, np.int64))
+
+
+def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else emit("concatenate", *tensors, axis=axis)
+
+
+def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return concatenate([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in tensors], axis)
+
+
+def to_front(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`x` with `axes` merged into its first axis."""
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    sizes = [math.prod(x.shape[axis] for axis in axes), *(x.shape[axis] for axis in others)]
+    return reshape(transpose(x, [*axes, *others]), sizes)

@@ -1,0 +1,119 @@
+"""Records nodes as a computation's function runs."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+
+from moose_py.errors import TraceError
+from moose_py.ir.graph import Location, Node
+from moose_py.ir.ops import OPS, Op, register
+from moose_py.ir.placements import Placement, get_current_placement
+from moose_runtime.errors import MooseError
+from moose_runtime.values import Attributes, Layout
+
+# The layout of a stored value, by host, key and query.
+Describe = Callable[[str, str, str], Layout]
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+MOVE = register(Op("move", lambda x: x))
+
+
+def nothing_stored(host: str, key: str, query: str) -> Layout:
+    raise TraceError(f"No runtime is at hand to ask {host} about {key!r}; give `load` a dtype and shape=.")
+
+
+def is_tracing() -> bool:
+    return _active.get() is not None
+
+
+def current_tracer() -> Tracer:
+    if (tracer := _active.get()) is None:
+        raise TraceError("Ops can only be used inside a computation; decorate the function with @pm.computation.")
+    return tracer
+
+
+def _is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE) or file.endswith("contextlib.py")
+
+
+def line_at(file: str, line: int) -> Location:
+    return Location(file, line, linecache.getline(file, line).strip())
+
+
+def user_location() -> Location:
+    """The innermost frame outside this package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    return line_at(frame.f_code.co_filename, frame.f_lineno) if frame else Location()
+
+
+def failed_line(error: BaseException) -> Location | None:
+    """The innermost line outside this package that `error` has passed through."""
+    found, entry = None, error.__traceback__
+    while entry:
+        if not _is_ours(file := entry.tb_frame.f_code.co_filename):
+            found = line_at(file, entry.tb_lineno)
+        entry = entry.tb_next
+    return found
+
+
+class Tracer:
+    def __init__(self, describe: Describe = nothing_stored) -> None:
+        self.describe = describe
+        self.nodes: dict[Node, None] = {}  # an ordered set
+        self.saves: dict[tuple[Placement, str], Node] = {}  # the latest for each key
+        self.latest_placement: Placement | None = None
+        self._moves: dict[tuple[Node, Placement], Node] = {}
+        self._location: Location | None = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    @contextmanager
+    def at(self, location: Location) -> Iterator[None]:
+        """Attribute nodes and errors to `location`, and not to the calling line."""
+        outer, self._location = self._location, location
+        try:
+            yield
+        except MooseError as error:
+            error.where = error.where or str(location)
+            raise
+        finally:
+            self._location = outer
+
+    def emit(self, op: str, inputs: Sequence[Node], attributes: Attributes) -> Node:
+        """Add an op on the current placement, after moving its inputs there."""
+        placement = self.latest_placement = get_current_placement()
+        moved = tuple(self.move(operand, placement) for operand in inputs)
+        return self._add(OPS[op], moved, attributes, placement)
+
+    def move(self, node: Node, placement: Placement) -> Node:
+        if node not in self.nodes:
+            raise TraceError("This tensor was made in another computation.")
+        if node.placement != placement and (node, placement) not in self._moves:
+            self._moves[node, placement] = self._add(MOVE, (node,), {}, placement)
+        return self._moves.get((node, placement), node)
+
+    def _add(self, op: Op, inputs: tuple[Node, ...], attributes: Attributes, placement: Placement) -> Node:
+        result = op.infer([operand.type for operand in inputs], attributes, placement)
+        location = user_location() if self._location is None else self._location
+        return self.record(Node(op.name, inputs, attributes, result, placement, location))
+
+    def record(self, node: Node) -> Node:
+        """Returns the node that stands for `node` from now on."""
+        self.nodes[node] = None
+        return node

@@ -1,0 +1,134 @@
+"""Sums, products and changes of scale, on fixed-point and integer tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from moose_py.dsl.constants import literal, value_of
+from moose_py.dsl.movement import broadcast_to
+from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.primitives import Rounding
+from moose_py.ir.dtypes import DType, fixed, inner
+from moose_py.ir.rules import common_shape
+from moose_runtime.errors import out_of_range
+from moose_runtime.values import Array, Shape
+
+Product = Callable[[Tensor, Tensor, DType], Tensor]
+
+_LEAST_ROOM = 8
+
+
+def room(dtype: DType) -> int:
+    """How many more bits a value could take and still be truncated."""
+    return dtype.bits - 2 - dtype.integ - dtype.frac
+
+
+def wider(dtype: DType, extra: int) -> DType:
+    """`dtype` with `extra` more integer bits. Integers wrap instead."""
+    return inner(dtype.integ + extra, dtype.frac, dtype.bits) if dtype.is_fixedpoint else dtype
+
+
+def working(dtype: DType) -> DType:
+    """The dtype in which to approximate a function of values near 1, for a result in `dtype`."""
+    return fixed(3, min(max(dtype.frac + 3, 12), 29 if dtype.bits == 64 else 61))
+
+
+def rescale(x: Tensor, dtype: DType, rounding: Rounding = "target", approximate: bool = False) -> Tensor:
+    """The same number in another dtype."""
+    return primitives.shift(x, dtype.frac - x.dtype.frac, dtype, rounding, approximate)
+
+
+def in_ring(x: Tensor, bits: int) -> Tensor:
+    """`x` in a ring of `bits`, if it fits there."""
+    return rescale(x, inner(x.dtype.integ, x.dtype.frac, bits))
+
+
+def with_room(x: Tensor) -> Tensor:
+    """`x`, in the larger ring if its own leaves too few bits for a factor."""
+    return x if room(x.dtype) >= _LEAST_ROOM else in_ring(x, 128)
+
+
+def bits_for(count: int) -> int:
+    """The integer bits that a sum of `count` terms adds."""
+    return max(count - 1, 0).bit_length()
+
+
+def zeros(shape: Shape, dtype: DType) -> Tensor:
+    return broadcast_to(literal(0, dtype), shape)
+
+
+def loose(dtype: DType) -> DType:
+    """`dtype` with a bit for a difference. That takes no truncation, so it may use the ring's spare bit."""
+    return DType(dtype.kind, dtype.bits, dtype.is_signed, dtype.integ + dtype.is_fixedpoint, dtype.frac)
+
+
+def difference(x: Tensor, y: Tensor) -> Tensor:
+    return primitives.sub(x, y, loose(x.dtype))
+
+
+def sum_of_products(
+    pairs: Sequence[tuple[Tensor, Tensor]], dtype: DType, product: Product = primitives.mul, approximate: bool = False
+) -> Tensor:
+    """With one truncation. Every product has the same scale, and every partial sum fits `dtype`."""
+    if not dtype.is_fixedpoint:
+        exact = dtype
+    else:
+        ring = max(factor.dtype.bits for pair in pairs for factor in pair)
+        exact = inner(dtype.integ + approximate, pairs[0][0].dtype.frac + pairs[0][1].dtype.frac, ring)
+        pairs = [(in_ring(x, exact.bits), in_ring(y, exact.bits)) for x, y in pairs]
+    total = reduce(lambda a, b: primitives.add(a, b, exact), (product(x, y, exact) for x, y in pairs))
+    return rescale(total, dtype, approximate=approximate)
+
+
+def multiply(x: Tensor, y: Tensor, dtype: DType, approximate: bool = False) -> Tensor:
+    for tensor, other in ((x, y), (y, x)):
+        if dtype.is_fixedpoint and (factors := value_of(other)) is not None:
+            return scale(tensor, factors, dtype)
+    return sum_of_products([(x, y)], dtype, approximate=approximate)
+
+
+def _exact_bits(values: Array) -> int:
+    """The fraction bits that hold all of `values` exactly."""
+    mantissas, exponents = np.frexp(values[values != 0])
+    whole = np.ldexp(np.abs(mantissas), 53).astype(np.int64)
+    return int(np.max(53 - exponents - np.bitwise_count((whole & -whole) - 1), initial=0))
+
+
+def scale(x: Tensor, factors: Array | float, dtype: DType) -> Tensor:
+    """`x` times public numbers, each kept to the relative precision of `dtype`, however small it is.
+
+    The ring leaves only so many bits for a factor. Where the factors differ widely in size, what the first
+    product rounds off goes into further ones.
+    """
+    rest = factors = np.asarray(factors, np.float64)
+    if not np.isfinite(factors).all():
+        raise out_of_range(math.inf, dtype.integ, dtype.frac)
+    x, total, terms = with_room(x), wider(dtype, 1), []
+    source, enough = x.dtype, x.dtype.integ + dtype.frac + 1  # with these bits a factor errs by a quarter step
+    negligible = np.maximum(np.ldexp(np.abs(factors), 1 - max(dtype.frac, 12)), 2.0**-enough)
+    exactly = True
+    while (np.abs(rest) > 2.0**-enough).any():
+        size = math.frexp(np.max(np.abs(rest)))[1]
+        if size > dtype.integ + source.frac:  # even the smallest step of `x` would overflow
+            raise out_of_range(np.max(np.abs(rest)), dtype.integ, dtype.frac)
+        integ = min(source.integ + size, dtype.integ) + 1
+        frac = max(min(source.bits - 2 - integ - source.frac, enough, _exact_bits(rest)), 1 - size)
+        part, exact = np.ldexp(np.rint(np.ldexp(rest, frac)), -frac), inner(integ, source.frac + frac, source.bits)
+        weight = literal(part, DType(exact.kind, exact.bits, integ=size + 1, frac=frac))
+        terms.append(rescale(primitives.mul(in_ring(x, exact.bits), weight, exact), total))
+        exactly &= np.array_equal(part, rest)
+        rest = np.where(np.abs(rest - part) <= negligible, 0, rest - part)
+    if not terms:
+        return zeros(common_shape(x.shape, factors.shape), dtype)
+    return rescale(reduce(lambda a, b: primitives.add(a, b, total), terms), dtype, approximate=not exactly)
+
+
+def wide_sum(x: Tensor, axes: Shape) -> Tensor:
+    """The sum, in a dtype that cannot overflow."""
+    dtype = wider(x.dtype, bits_for(math.prod(x.shape[axis] for axis in axes)))
+    return primitives.total(in_ring(x, dtype.bits), axes, dtype)

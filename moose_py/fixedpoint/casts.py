@@ -1,0 +1,42 @@
+"""Every cast between dtypes."""
+
+from __future__ import annotations
+
+from moose_py.dsl.constants import literal
+from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.arithmetic import loose, rescale
+from moose_py.fixedpoint.comparison import is_negative, width
+from moose_py.ir.dtypes import DType, bool_, inner
+
+import numpy as np
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    source = x.dtype
+    if source.is_float or dtype.is_float:
+        return primitives.convert(x, dtype)
+    if dtype.is_boolean:
+        return x if source.is_boolean else ~primitives.is_zero(x, width(source))
+    if source.is_boolean:
+        return rescale(primitives.inject(x, dtype if dtype.is_integer else inner(1, 0, dtype.bits)), dtype)
+    if source.is_fixedpoint and dtype.is_integer:
+        return _to_integer(x, dtype)
+    return rescale(x, dtype)
+
+
+def _to_integer(x: Tensor, dtype: DType) -> Tensor:
+    """Toward zero, as NumPy rounds floats."""
+    source = x.dtype
+    step = literal(2.0**-source.frac, source)
+    almost_one = primitives.sub(literal(1, loose(source)), step, source)
+    raised = primitives.add(x, primitives.mask(almost_one, is_negative(x)), source)
+    whole = rescale(raised, inner(source.integ + 1, 0, source.bits), "floor")
+    limits = np.iinfo(dtype.numpy_dtype)
+    fits = literal(True, bool_)
+    if 2**source.integ > -limits.min:
+        fits &= ~(whole < limits.min)
+    if 2**source.integ > limits.max:
+        fits &= whole < limits.max + 1
+    message = f"A value lies outside {dtype}, which holds {limits.min} to {limits.max}."
+    return rescale(primitives.require(whole, fits, message, overflow=True), dtype)

@@ -1,0 +1,144 @@
+"""The ops that are left after legalization. They act on ring elements, or on booleans as the ring of two.
+
+Each states its result's dtype, which is a claim about its range. In the clear the claim is checked, so a
+host finds every overflow that shares would suffer in silence.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from moose_py.dsl.tensor import Tensor, emit
+from moose_py.errors import TraceError
+from moose_py.ir.dtypes import DType, bool_
+from moose_py.ir.graph import Type
+from moose_py.ir.ops import Op, Rule, register
+from moose_py.ir.rules import common_shape, matmul_shape, reduction
+from moose_runtime.values import Shape
+
+Rounding = Literal["target", "nearest", "floor"]
+
+
+def _primitive(name: str) -> Callable[[Rule], Op]:
+    return lambda rule: register(Op(name, rule))
+
+
+def _in_ring(dtype: DType, *types: Type) -> DType:
+    if any(each.dtype.bits != dtype.bits or each.dtype.is_float for each in types):
+        raise TraceError(f"{', '.join(map(str, types))} are not in the ring of {dtype}.")
+    return dtype
+
+
+def _summed(*types: Type, dtype: DType) -> Type:
+    if any(each.dtype.frac != dtype.frac for each in types):
+        raise TraceError("Terms of a sum need the same scale.")
+    return Type(_in_ring(dtype, *types), common_shape(*(each.shape for each in types)))
+
+
+def _multiplied(shape: Callable[[Shape, Shape], Shape]) -> Rule:
+    def rule(x: Type, y: Type, *, dtype: DType) -> Type:
+        if x.dtype.frac + y.dtype.frac != dtype.frac:
+            raise TraceError("A product's scale is the sum of its factors'.")
+        return Type(_in_ring(dtype, x, y), shape(x.shape, y.shape))
+
+    return rule
+
+
+def _retyped(x: Type, *, dtype: DType, **options: Any) -> Type:
+    return Type(dtype, x.shape)
+
+
+def _conditional(x: Type, condition: Type, **options: Any) -> Type:
+    return Type(x.dtype, common_shape(x.shape, condition.shape))
+
+
+_primitive("ring_add")(_summed)
+_primitive("ring_sub")(_summed)
+_primitive("ring_mul")(_multiplied(common_shape))
+_primitive("ring_matmul")(_multiplied(matmul_shape))
+_primitive("ring_sum")(lambda x, *, axis, dtype: reduction(_summed(x, dtype=dtype), axis=axis, keepdims=False))
+_primitive("shift")(_retyped)
+_primitive("inject")(_retyped)
+_primitive("convert")(_retyped)
+_primitive("sign_bit")(lambda x, *, width: Type(bool_, x.shape))
+_primitive("is_zero")(lambda x, *, width: Type(bool_, x.shape))
+_primitive("bits")(lambda x, *, width: Type(bool_, (width, *x.shape)))
+_primitive("mask")(_conditional)
+_primitive("assume")(_conditional)
+_primitive("require")(lambda x, condition, **options: x)
+
+
+def add(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
+    return emit("ring_add", x, y, dtype=dtype)
+
+
+def sub(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
+    return emit("ring_sub", x, y, dtype=dtype)
+
+
+def mul(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
+    """The product, not truncated."""
+    return emit("ring_mul", x, y, dtype=dtype)
+
+
+def matmul(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
+    """The product, not truncated, of operands with at least two axes."""
+    return emit("ring_matmul", x, y, dtype=dtype)
+
+
+def total(x: Tensor, axis: Shape, dtype: DType) -> Tensor:
+    return emit("ring_sum", x, axis=axis, dtype=dtype)
+
+
+def shift(x: Tensor, left: int, dtype: DType, rounding: Rounding = "target", approximate: bool = False) -> Tensor:
+    """The ring element times 2^left, in the ring of `dtype`: a truncation, a widening, or just a new label.
+
+    An `approximate` result may overshoot its dtype's range by as much as an approximation errs.
+    """
+    if left == 0 and dtype == x.dtype:
+        return x
+    return emit("shift", x, left=left, dtype=dtype, rounding=rounding, approximate=approximate)
+
+
+def inject(flags: Tensor, dtype: DType) -> Tensor:
+    """Booleans as the ring elements 0 and 1."""
+    return emit("inject", flags, dtype=dtype)
+
+
+def convert(x: Tensor, dtype: DType) -> Tensor:
+    """To or from a float, in the clear."""
+    return emit("convert", x, dtype=dtype)
+
+
+def sign_bit(x: Tensor, width: int) -> Tensor:
+    """Bit `width` - 1."""
+    return emit("sign_bit", x, width=width)
+
+
+def is_zero(x: Tensor, width: int) -> Tensor:
+    """Whether the lowest `width` bits are all zero."""
+    return emit("is_zero", x, width=width)
+
+
+def bits(x: Tensor, width: int) -> Tensor:
+    """The lowest `width` bits along a new first axis, least significant first."""
+    return emit("bits", x, width=width)
+
+
+def mask(x: Tensor, keep: Tensor) -> Tensor:
+    """`x` where `keep`, and zero elsewhere."""
+    return emit("mask", x, keep)
+
+
+def assume(x: Tensor, matters: Tensor) -> Tensor:
+    """`x`, for results that will be masked out except where `matters`.
+
+    Shares need not wait for the condition. In the clear the other elements become zero, and so pass checks.
+    """
+    return emit("assume", x, matters)
+
+
+def require(x: Tensor, condition: Tensor, message: str, overflow: bool = False) -> Tensor:
+    """`x`. In the clear, a DomainError (or a RangeError) unless `condition` holds; nothing on shares."""
+    return emit("require", x, condition, message=message, overflow=overflow)

@@ -1,0 +1,140 @@
+"""Element types."""
+
+from __future__ import annotations
+
+import operator
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from moose_py.errors import TraceError
+
+
+class Kind(StrEnum):
+    FLOAT = "float"
+    FIXED = "fixed"
+    INTEGER = "integer"
+    BOOL = "bool"
+    TEXT = "text"
+
+
+REAL = frozenset({Kind.FLOAT, Kind.FIXED})
+NUMERIC = REAL | {Kind.INTEGER}
+BOOLEAN = frozenset({Kind.BOOL})
+ANY = NUMERIC | BOOLEAN
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class DType:
+    kind: Kind
+    bits: int  # for integers and fixed point, those of the ring
+    is_signed: bool = True
+    integ: int = 0
+    frac: int = 0
+
+    @property
+    def name(self) -> str:
+        if self.is_fixedpoint:
+            ring = "" if self.bits == _ring_for(self.integ + 2 * self.frac) else self.bits
+            return f"fixed{ring}({self.integ}, {self.frac})"
+        if self.is_integer:
+            return f"{'' if self.is_signed else 'u'}int{self.bits}"
+        return f"float{self.bits}" if self.is_float else self.kind.value
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_fixedpoint(self) -> bool:
+        return self.kind is Kind.FIXED
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind is Kind.FLOAT
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind is Kind.INTEGER
+
+    @property
+    def is_boolean(self) -> bool:
+        return self.kind is Kind.BOOL
+
+    @property
+    def integral_precision(self) -> int | None:
+        return self.integ if self.is_fixedpoint else None
+
+    @property
+    def fractional_precision(self) -> int | None:
+        return self.frac if self.is_fixedpoint else None
+
+    @property
+    def numpy_dtype(self) -> type[np.generic]:
+        """What values are given and returned as: float64 for fixed point."""
+        return np.dtype({Kind.FIXED: "float64", Kind.TEXT: "uint8"}.get(self.kind, self.name)).type
+
+    @property
+    def physical(self) -> str:
+        """The dtype of the arrays that hold such values in the clear."""
+        return f"uint{self.bits}" if self.is_fixedpoint or self.is_integer else self.name
+
+
+float32, float64 = (DType(Kind.FLOAT, bits) for bits in (32, 64))
+int8, int16, int32, int64 = (DType(Kind.INTEGER, bits) for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (DType(Kind.INTEGER, bits, is_signed=False) for bits in (8, 16, 32, 64))
+bool_ = DType(Kind.BOOL, 1, is_signed=False)
+text = DType(Kind.TEXT, 8, is_signed=False)  # the UTF-8 bytes of a string that is saved or returned
+
+_NAMED = {
+    dtype.name: dtype
+    for dtype in (float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64, bool_, text)
+}
+_FIXED = re.compile(r"fixed(64|128)?\((-?\d{1,3}), *(-?\d{1,3})\)")
+
+
+def _ring_for(bits: int) -> int | None:
+    """The smallest ring that holds `bits` of magnitude, a sign, and the spare bit that truncation needs."""
+    return next((ring for ring in (64, 128) if bits + 2 <= ring), None)
+
+
+def fixed(integ: int, frac: int) -> DType:
+    """Numbers with |x| < 2^integ, in steps of 2^-frac, in the smallest ring with room for one product."""
+    try:
+        integ, frac = operator.index(integ), operator.index(frac)
+    except TypeError:
+        raise TraceError(f"fixed({integ!r}, {frac!r}) needs whole numbers of bits.") from None
+    if integ < 0 or frac < 0 or integ + frac == 0:
+        raise TraceError(f"fixed({integ}, {frac}) needs at least one bit, and no negative count.")
+    if (ring := _ring_for(integ + 2 * frac)) is None:
+        raise TraceError(
+            f"fixed({integ}, {frac}) needs {integ} + 2*{frac} + 2 = {integ + 2 * frac + 2} bits for a product, "
+            "and the largest ring has 128."
+        )
+    return DType(Kind.FIXED, ring, integ=integ, frac=frac)
+
+
+def inner(integ: int, frac: int, ring: int = 64) -> DType:
+    """The dtype of a value inside an algorithm: in a ring of at least `ring` bits, with no room promised."""
+    if (smallest := _ring_for(integ + frac)) is None:
+        raise TraceError(
+            f"An inner step needs {integ + frac + 2} bits, and the largest ring has 128. Use a narrower dtype."
+        )
+    return DType(Kind.FIXED, max(ring, smallest), integ=integ, frac=frac)
+
+
+def as_dtype(value: Any) -> DType:
+    """From a DType, a name, or anything that NumPy takes as a dtype."""
+    if isinstance(value, DType):
+        return value
+    if isinstance(value, str) and (match := _FIXED.fullmatch(value)):
+        integ, frac = int(match[2]), int(match[3])
+        return inner(integ, frac, int(match[1])) if match[1] else fixed(integ, frac)
+    try:
+        if value is not None:
+            return _NAMED[value] if isinstance(value, str) and value in _NAMED else _NAMED[np.dtype(value).name]
+    except (TypeError, ValueError, KeyError):
+        pass
+    raise TraceError(f"{value!r} is not a dtype. Use a float, an integer, bool_ or fixed(integ, frac).")

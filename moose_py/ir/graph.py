@@ -1,0 +1,93 @@
+"""The logical graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moose_py.ir.dtypes import DType
+from moose_py.ir.placements import Placement
+from moose_runtime.values import Attributes, Shape
+
+EFFECTS = ("output", "save")
+
+
+class Type(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Location(NamedTuple):
+    """A line of the user's source, or with line 0 a node of the user's model."""
+
+    file: str = ""
+    line: int = 0
+    text: str = ""
+
+    def __str__(self) -> str:
+        return f"{PurePath(self.file).name}{f':{self.line}' if self.line else ''}   {self.text}".strip()
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    """One op and the tensor that it makes. Except for a `move`, its inputs are on its own placement."""
+
+    op: str
+    inputs: tuple[Node, ...]
+    attributes: Attributes
+    type: Type
+    placement: Placement
+    location: Location
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.type} @{self.placement.name}>"
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes, each after its inputs."""
+
+    nodes: tuple[Node, ...]
+
+    @classmethod
+    def live(cls, nodes: Iterable[Node]) -> Graph:
+        """The nodes that an output or a save depends on."""
+        ordered = list(nodes)
+        needed = {node for node in ordered if node.op in EFFECTS}
+        for node in reversed(ordered):
+            if node in needed:
+                needed.update(node.inputs)
+        return cls(tuple(node for node in ordered if node in needed))
+
+    @property
+    def placements(self) -> list[Placement]:
+        return list(dict.fromkeys(node.placement for node in self.nodes))
+
+    def named(self, op: str) -> dict[str, Node]:
+        """The arguments or the outputs."""
+        return {node.attributes["name"]: node for node in self.nodes if node.op == op}
+
+
+def fingerprint(attributes: Attributes) -> Hashable:
+    """Equal for attributes that mean the same."""
+    return tuple((name, _hashable(attributes[name])) for name in sorted(attributes))
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, blake2b(value.tobytes(), digest_size=20).digest()
+    hashable: Hashable = value.hex() if isinstance(value, float) else value
+    return hashable

@@ -1,0 +1,50 @@
+"""The op table. Modules in `dsl`, `fixedpoint` and `ops` fill it, each op in one place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from moose_py.errors import TraceError
+from moose_py.ir.graph import Type
+from moose_py.ir.placements import Placement, ReplicatedPlacement
+from moose_runtime.values import Attributes
+
+# Takes the inputs' types by position and the attributes by name. Raises TraceError if they do not fit.
+Rule = Callable[..., Type]
+
+MOST_ELEMENTS = 1 << 40
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    rule: Rule
+    # The op in terms of simpler ones. Without it the op is a primitive, which the compiler lowers.
+    definition: Callable[..., Any] | None = None
+    # Runs in place of the definition in the clear, where no fixed-point value is involved.
+    kernel: str | None = None
+
+    def infer(self, inputs: Sequence[Type], attributes: Attributes, placement: Placement) -> Type:
+        try:
+            result = self.rule(*inputs, **attributes)
+        except (TypeError, ValueError, IndexError) as error:  # rules lean on NumPy's own checks
+            raise TraceError(f"`{self.name}` cannot take {', '.join(map(str, inputs))}: {error}") from None
+        if result.size > MOST_ELEMENTS:
+            raise TraceError(f"`{self.name}` would make {result}, and a tensor has at most 2^40 elements.")
+        if isinstance(placement, ReplicatedPlacement) and result.dtype.is_float:
+            raise TraceError(
+                f"A {result.dtype} value cannot be on the replicated placement `{placement.name}`. "
+                "Cast to a dtype such as fixed(14, 23) on a host before sharing, and back after revealing."
+            )
+        return result
+
+
+OPS: dict[str, Op] = {}
+
+
+def register(op: Op) -> Op:
+    if OPS.setdefault(op.name, op) is not op:
+        raise ValueError(f"op {op.name} is defined twice")
+    return op

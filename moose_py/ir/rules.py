@@ -1,0 +1,80 @@
+"""Type rules that many ops share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from moose_py.errors import TraceError
+from moose_py.ir.dtypes import DType, bool_, uint64
+from moose_py.ir.graph import Type
+from moose_runtime.values import Shape
+
+Axes = int | Sequence[int] | None
+
+
+def axis_of(axis: int, ndim: int) -> int:
+    try:
+        return normalize_axis_index(axis, ndim)
+    except (TypeError, ValueError):
+        raise TraceError(f"A tensor with {ndim} axes has no axis {axis!r}.") from None
+
+
+def axes_of(axis: Axes, ndim: int) -> Shape:
+    """Non-negative and in order. None means all."""
+    try:
+        return tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise TraceError(f"{axis!r} does not name distinct axes of a tensor with {ndim}.") from None
+
+
+def common_dtype(*types: Type) -> DType:
+    dtypes = list(dict.fromkeys(each.dtype for each in types))
+    if len(dtypes) != 1:
+        raise TraceError(f"The operands are {' and '.join(map(str, dtypes))}. Cast them to one dtype.")
+    return dtypes[0]
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise TraceError(f"The shapes {' and '.join(map(str, shapes))} do not broadcast.") from None
+
+
+def elementwise(*types: Type, **options: Any) -> Type:
+    return Type(common_dtype(*types), common_shape(*(each.shape for each in types)))
+
+
+def predicate(*types: Type) -> Type:
+    return Type(bool_, elementwise(*types).shape)
+
+
+def reduction(x: Type, *, axis: Axes, keepdims: bool, **options: Any) -> Type:
+    axes = axes_of(axis, len(x.shape))
+    kept = [1 if index in axes else size for index, size in enumerate(x.shape) if keepdims or index not in axes]
+    return Type(x.dtype, tuple(kept))
+
+
+def nonempty_reduction(x: Type, *, axis: Axes, keepdims: bool, **options: Any) -> Type:
+    if any(x.shape[index] == 0 for index in axes_of(axis, len(x.shape))):
+        raise TraceError(f"This has no result along an empty axis of shape {x.shape}.")
+    return reduction(x, axis=axis, keepdims=keepdims)
+
+
+def position(x: Type, *, axis: int | None, keepdims: bool) -> Type:
+    axis = None if axis is None else axis_of(axis, len(x.shape))
+    return Type(uint64, nonempty_reduction(x, axis=axis, keepdims=keepdims).shape)
+
+
+def matmul_shape(x: Shape, y: Shape) -> Shape:
+    if not x or not y:
+        raise TraceError("A matrix product takes no scalars; use `*`.")
+    if x[-1] != (depth := y[-2 if len(y) > 1 else 0]):
+        raise TraceError(f"Shape {x} has {x[-1]} columns, but shape {y} has {depth} rows.")
+    return common_shape(x[:-2], y[:-2]) + x[-2:-1] + (y[-1:] if len(y) > 1 else ())

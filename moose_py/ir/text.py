@@ -1,0 +1,99 @@
+"""The text form of a graph, which parses back to the same graph.
+
+    moose 1
+    host alice
+    replicated rep(alice, bob, carole)
+    %0 = argument(dtype=float64, name='x', shape=(3,)) : float64[3] @alice
+    %1 = cast(%0, dtype=fixed(14, 23)) : fixed(14, 23)[3] @alice  # ('credit.py', 18, 'x = ...')
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import Any
+
+import numpy as np
+
+from moose_py.errors import TraceError
+from moose_py.ir.dtypes import DType, as_dtype
+from moose_py.ir.graph import Graph, Location, Node, Type
+from moose_py.ir.placements import NAME, Placement, make_placement
+from moose_py.ir.verifier import verify
+
+HEADER = "moose 1"
+
+_PLACEMENT = re.compile(rf"(\w+) ({NAME.pattern})(?:\((.*)\))?")
+_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_NODE = re.compile(
+    rf"%(?P<name>\w+) = (?P<op>\w+)\((?P<inputs>(?:%\w+,? ?)*+)(?P<attributes>(?:{_STRING}|[^:'\"])*)\)"
+    rf" : (?P<dtype>[^\[]+)\[(?P<shape>[\d, ]*)\] @(?P<placement>{NAME.pattern})(?: +# (?P<location>.*))?"
+)
+
+
+def to_text(graph: Graph, locations: bool = False) -> str:
+    lines = [HEADER, *map(repr, graph.placements)]
+    names = {node: f"%{position}" for position, node in enumerate(graph.nodes)}
+    for node, name in names.items():
+        words = [names[operand] for operand in node.inputs]
+        words += [f"{key}={_show(value)}" for key, value in sorted(node.attributes.items())]
+        comment = f"  # {tuple(node.location)!r}" if locations else ""
+        lines.append(f"{name} = {node.op}({', '.join(words)}) : {node.type} @{node.placement.name}{comment}")
+    return "\n".join(lines) + "\n"
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"array({value.dtype.name}, {value.shape}, {value.ravel().tolist()})"
+    return repr(value)
+
+
+def from_text(text: str) -> Graph:
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if not lines or lines[0][1] != HEADER:
+        raise TraceError(f"A graph's text starts with `{HEADER}`.")
+    placements: dict[str, Placement] = {}
+    nodes: dict[str, Node] = {}
+    for number, line in lines[1:]:
+        try:
+            if match := _PLACEMENT.fullmatch(line):
+                placements[match[2]] = make_placement(match[1], match[2], NAME.findall(match[3] or ""))
+            elif (match := _NODE.fullmatch(line)) and match["name"] not in nodes:
+                nodes[match["name"]] = _node(match, nodes, placements)
+            else:
+                raise ValueError("it is neither a placement nor a new node")
+        except KeyError as name:
+            raise TraceError(f"Line {number} uses {name}, which is not defined above it.") from None
+        except (ValueError, TypeError, SyntaxError, OverflowError, RecursionError) as error:
+            raise TraceError(f"Line {number} does not parse: {error}.") from None
+    return verify(Graph(tuple(nodes.values())))
+
+
+def _node(match: re.Match[str], nodes: dict[str, Node], placements: dict[str, Placement]) -> Node:
+    call = ast.parse(f"_({match['attributes']})", mode="eval").body
+    if not isinstance(call, ast.Call) or call.args or not isinstance(call.func, ast.Name):
+        raise ValueError("attributes are written name=value")
+    return Node(
+        match["op"],
+        tuple(nodes[name] for name in re.findall(r"%(\w+)", match["inputs"])),
+        {str(keyword.arg): _read(keyword.value) for keyword in call.keywords},
+        Type(as_dtype(match["dtype"]), tuple(map(int, re.findall(r"\d+", match["shape"])))),
+        placements[match["placement"]],
+        Location(*ast.literal_eval(match["location"] or "()")),
+    )
+
+
+def _read(expression: ast.expr) -> Any:
+    match expression:
+        case ast.Constant(value=None | bool() | int() | float() | str() as value):
+            return value
+        case ast.Name(id="nan" | "inf" as name):
+            return float(name)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_read(operand)
+        case ast.Tuple(elts=items) | ast.List(elts=items):
+            return tuple(map(_read, items))
+        case ast.Call(func=ast.Name(id="array"), args=[dtype, shape, values]):
+            element: DType = as_dtype(ast.unparse(dtype))
+            return np.array(_read(values), element.numpy_dtype).reshape(_read(shape))
+    return as_dtype(ast.unparse(expression))

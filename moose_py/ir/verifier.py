@@ -1,0 +1,45 @@
+"""The invariants of a graph, checked after parsing and between passes."""
+
+from __future__ import annotations
+
+from moose_py.errors import TraceError
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.ops import OPS
+from moose_py.ir.placements import HostPlacement
+
+ON_ONE_HOST = ("argument", "output", "load", "save")
+
+
+def verify(graph: Graph) -> Graph:
+    seen: set[Node] = set()
+    names: set[tuple[str, str]] = set()
+    for position, node in enumerate(graph.nodes):
+        try:
+            _verify_node(node, seen)
+            if node.op in ("argument", "output"):
+                if (name := (node.op, node.attributes["name"])) in names:
+                    raise TraceError(f"There are two {node.op}s named {name[1]!r}.")
+                names.add(name)
+        except TraceError as error:
+            error.where = str(node.location) or f"%{position} = {node.op}"
+            raise
+        seen.add(node)
+    placements = graph.placements
+    for placement in placements:
+        if (first := next(other for other in placements if other.name == placement.name)) != placement:
+            raise TraceError(f"`{first}` and `{placement}` have the same name.")
+    return graph
+
+
+def _verify_node(node: Node, seen: set[Node]) -> None:
+    if node.op not in OPS:
+        raise TraceError(f"There is no op `{node.op}`.")
+    if not seen.issuperset(node.inputs):
+        raise TraceError(f"`{node.op}` comes before its inputs.")
+    if node.op != "move" and any(operand.placement != node.placement for operand in node.inputs):
+        raise TraceError(f"`{node.op}` uses a value from another placement without a move.")
+    if node.op in ON_ONE_HOST and not isinstance(node.placement, HostPlacement):
+        raise TraceError(f"`{node.op}` needs a host placement, not {node.placement}.")
+    inferred = OPS[node.op].infer([operand.type for operand in node.inputs], node.attributes, node.placement)
+    if inferred != node.type:
+        raise TraceError(f"`{node.op}` gives {inferred}, not {node.type}.")

@@ -1,0 +1,38 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from moose_py.dsl.define import op
+from moose_py.dsl.movement import reshape, to_front
+from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.arithmetic import sum_of_products
+from moose_py.ir.dtypes import NUMERIC
+from moose_py.ir.graph import Type
+from moose_py.ir.rules import common_dtype, matmul_shape
+
+
+def _product(lhs: Type, rhs: Type) -> Type:
+    return Type(common_dtype(lhs, rhs), matmul_shape(lhs.shape, rhs.shape))
+
+
+@op(_product, accepts=NUMERIC, reference=np.matmul, kernel="numpy.matmul")
+def matmul(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """lhs @ rhs, with one rounding for each element of the result."""
+    matrices = lhs[None] if lhs.ndim == 1 else lhs, rhs[:, None] if rhs.ndim == 1 else rhs
+    return reshape(sum_of_products([matrices], lhs.dtype, primitives.matmul), matmul_shape(lhs.shape, rhs.shape))
+
+
+@op(accepts=NUMERIC, reference=np.dot)
+def dot(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Sums products over the last axis of `lhs` and the second to last, or only, axis of `rhs`."""
+    if not lhs.ndim or not rhs.ndim:
+        return lhs * rhs
+    if rhs.ndim <= 2:
+        return lhs @ rhs
+    rhs = to_front(rhs, [rhs.ndim - 2])
+    return reshape(lhs @ reshape(rhs, (len(rhs), math.prod(rhs.shape[1:]))), lhs.shape[:-1] + rhs.shape[1:])

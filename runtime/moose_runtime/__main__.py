@@ -1,0 +1,3 @@
+from moose_runtime.worker.process import main
+
+raise SystemExit(main())

@@ -1,0 +1,83 @@
+"""The physical graph: a straight line of instructions for one party."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from moose_runtime.errors import ProgramError
+from moose_runtime.protos import physical_pb2
+from moose_runtime.values import Attributes, Layout, read_attributes, write_attributes
+
+NOTHING = Layout("uint8", (0,))  # the result of an instruction that only has an effect
+
+# The instructions that reach outside the graph, with the attribute that says where.
+_ADDRESSED = {
+    "argument": "name",
+    "output": "name",
+    "load": "key",
+    "save": "key",
+    "send": "peer",
+    "receive": "peer",
+}
+
+
+class Instruction(NamedTuple):
+    """Computes one array from the results of earlier instructions."""
+
+    kernel: str
+    inputs: tuple[int, ...]
+    attributes: Attributes
+    layout: Layout
+    origin: int
+
+
+@dataclass(frozen=True)
+class PhysicalGraph:
+    host: str
+    instructions: tuple[Instruction, ...]
+
+    def layouts(self, kernel: str) -> dict[str, Layout]:
+        """The arguments or the outputs, by name, in the order in which they travel."""
+        return {step.attributes["name"]: step.layout for step in self.instructions if step.kernel == kernel}
+
+    def peers(self, kernel: str) -> set[str]:
+        """The hosts that this one will `send` to, or `receive` from."""
+        return {step.attributes["peer"] for step in self.instructions if step.kernel == kernel}
+
+    def __str__(self) -> str:
+        lines = [f"host {self.host}"]
+        for position, step in enumerate(self.instructions):
+            words = [f"%{index}" for index in step.inputs]
+            words += [f"{name}={value!r}" for name, value in step.attributes.items() if name != "value"]
+            lines.append(f"%{position} = {step.kernel}({', '.join(words)}) : {step.layout}")
+        return "\n".join(lines)
+
+    def to_bytes(self) -> bytes:
+        graph = physical_pb2.PhysicalGraph(host=self.host)
+        for step in self.instructions:
+            message = graph.instructions.add(
+                kernel=step.kernel, inputs=step.inputs, layout=step.layout.to_proto(), origin=step.origin
+            )
+            write_attributes(step.attributes, message.attributes)
+        return graph.SerializeToString(deterministic=True)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> PhysicalGraph:
+        try:
+            graph = physical_pb2.PhysicalGraph.FromString(data)
+        except DecodeError:
+            raise ProgramError("The physical graph is not valid protobuf.") from None
+        steps = []
+        for position, message in enumerate(graph.instructions):
+            attributes = read_attributes(message.attributes)
+            if any(index >= position for index in message.inputs):
+                raise ProgramError(f"Instruction {position} uses a value that is not yet computed.")
+            address = _ADDRESSED.get(message.kernel)
+            if address and not isinstance(attributes.get(address), str):
+                raise ProgramError(f"Instruction {position} lacks its `{address}`.")
+            layout = Layout.from_proto(message.layout)
+            steps.append(Instruction(message.kernel, tuple(message.inputs), attributes, layout, message.origin))
+        return cls(graph.host, tuple(steps))

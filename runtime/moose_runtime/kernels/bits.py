@@ -1,0 +1,93 @@
+"""Booleans packed 64 to a word, and ring elements cut into planes of such words."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numba import int64, uint64
+
+from moose_runtime.kernels import ring, wide
+from moose_runtime.kernels.jit import array, compiled, inlined
+from moose_runtime.kernels.table import kernel
+from moose_runtime.values import UINT128, Array, Shape
+
+_LANES = 40  # 64x64 blocks that are transposed side by side, so that every step is a vector instruction
+
+
+@kernel("bits.xor")
+def xor(x: Array, y: Array) -> Array:
+    return np.asarray(np.bitwise_xor(x, y))
+
+
+@kernel("bits.and")
+def conjoin(x: Array, y: Array) -> Array:
+    return np.asarray(np.bitwise_and(x, y))
+
+
+@kernel("bits.parity")
+def parity(x: Array, *, axis: Shape) -> Array:
+    return np.asarray(np.bitwise_xor.reduce(x, axis))
+
+
+@kernel("bits.pack")
+def pack(x: Array, *, leading: int) -> Array:
+    """Pack all but the `leading` axes of a boolean array into one axis of words."""
+    count = math.prod(x.shape[leading:])
+    out = np.zeros((*x.shape[:leading], -(-count // 64) * 8), np.uint8)
+    out[..., : -(-count // 8)] = np.packbits(x.reshape(*x.shape[:leading], count), axis=-1, bitorder="little")
+    return out.view(np.uint64)
+
+
+@kernel("bits.unpack")
+def unpack(x: Array, *, shape: Shape) -> Array:
+    """Unpack the last axis into booleans of `shape`."""
+    octets = np.ascontiguousarray(x).view(np.uint8)
+    flat = np.unpackbits(octets, axis=-1, count=math.prod(shape), bitorder="little")
+    return flat.view(np.bool_).reshape(x.shape[:-1] + shape)
+
+
+@inlined
+def _swap_quadrants(tile: Array, size: int, mask: int) -> None:
+    span = size * _LANES
+    for corner in range(0, tile.size, 2 * span):
+        upper, lower = tile[corner : corner + span], tile[corner + span : corner + 2 * span]
+        for i in range(span):
+            difference = (upper[i] >> uint64(size) ^ lower[i]) & mask
+            upper[i] ^= difference << uint64(size)
+            lower[i] ^= difference
+
+
+@compiled(array("uint64"), int64, int64, array("uint64", 2, written=True))
+def _transpose(x: Array, offset: int, step: int, out: Array) -> None:
+    """Row j of `out` gets bit j of each of x[offset::step], by the recursive 64x64 bit transpose."""
+    count, words = x.size // step, out.shape[1]
+    tile = np.empty((64, _LANES), np.uint64)
+    flat = tile.reshape(-1)
+    for first in range(0, words, _LANES):
+        present = min(count - 64 * first, 64 * _LANES)
+        if present < 64 * _LANES:
+            tile[:] = 0
+        for i in range(present):
+            tile[uint64(i & 63), uint64(i >> 6)] = x[uint64((64 * first + i) * step + offset)]
+        size, mask = 32, uint64(0xFFFFFFFF)
+        while size:
+            _swap_quadrants(flat, size, mask)
+            size //= 2
+            mask ^= mask << uint64(size)
+        for plane in range(out.shape[0]):
+            for lane in range(min(_LANES, words - first)):
+                out[plane, uint64(first + lane)] = tile[plane, lane]
+
+
+@kernel("bits.planes")
+def planes(x: Array, *, count: int) -> Array:
+    """The lowest `count` bits of ring elements: row j holds bit j of every element, packed."""
+    step = 2 if x.dtype == UINT128 else 1
+    if count > 64 * step:
+        raise ValueError("more planes than bits")
+    flat = wide.words(x if step == 2 else ring.resize(x, dtype="uint64"))
+    out = np.empty((count, -(-x.size // 64)), np.uint64)
+    for half in range(-(-count // 64)):
+        _transpose(flat, half, step, out[64 * half : 64 * half + 64])
+    return out

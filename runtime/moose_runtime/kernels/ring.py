@@ -1,0 +1,77 @@
+"""Elementwise arithmetic and sums modulo 2^8, 2^16, 2^32, 2^64 and 2^128."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from moose_runtime.kernels import wide
+from moose_runtime.kernels.table import kernel
+from moose_runtime.values import DTYPES, UINT128, Array
+
+
+def as_signed(x: Array) -> Array:
+    return x.view(f"i{x.itemsize}")
+
+
+@kernel("ring.add")
+def add(x: Array, y: Array) -> Array:
+    return np.asarray(wide.add(x, y) if x.dtype == UINT128 else np.add(x, y))
+
+
+@kernel("ring.subtract")
+def subtract(x: Array, y: Array) -> Array:
+    return np.asarray(wide.subtract(x, y) if x.dtype == UINT128 else np.subtract(x, y))
+
+
+@kernel("ring.multiply")
+def multiply(x: Array, y: Array) -> Array:
+    return np.asarray(wide.multiply(x, y) if x.dtype == UINT128 else np.multiply(x, y))
+
+
+@kernel("ring.negate")
+def negate(x: Array) -> Array:
+    return subtract(np.zeros((), x.dtype), x)
+
+
+@kernel("ring.shift_left")
+def shift_left(x: Array, *, bits: int) -> Array:
+    if bits >= 8 * x.itemsize:
+        return np.zeros(x.shape, x.dtype)
+    return wide.shift(x, bits) if x.dtype == UINT128 else np.asarray(np.left_shift(x, bits))
+
+
+@kernel("ring.shift_right")
+def shift_right(x: Array, *, bits: int, signed: bool = False) -> Array:
+    if bits >= 8 * x.itemsize:
+        return shift_right(x, bits=8 * x.itemsize - 1, signed=True) if signed else np.zeros(x.shape, x.dtype)
+    if x.dtype == UINT128:
+        return wide.shift(x, -bits, signed)
+    return np.asarray(np.right_shift(as_signed(x) if signed else x, bits)).view(x.dtype)
+
+
+@kernel("ring.resize")
+def resize(x: Array, *, dtype: str, signed: bool = False) -> Array:
+    """The same number in another ring: cut down, or extended with zeros or with its sign."""
+    if x.dtype == DTYPES[dtype]:
+        return x
+    if x.dtype == UINT128:
+        return wide.halves(x)[0].astype(dtype)
+    source = as_signed(x) if signed else x
+    if dtype != "uint128":
+        return source.astype(dtype)
+    low = source.astype(np.uint64, copy=False)
+    return wide.from_halves(low, shift_right(low, bits=63, signed=True) if signed else np.zeros_like(low))
+
+
+@kernel("ring.sum")
+def total(x: Array, *, axis: tuple[int, ...]) -> Array:
+    if x.dtype == UINT128:
+        return wide.accumulate(x, partial(np.sum, axis=axis))
+    return np.asarray(np.sum(x, axis, dtype=x.dtype))
+
+
+@kernel("ring.is_zero")
+def is_zero(x: Array) -> Array:
+    return np.asarray((np.bitwise_or(*wide.halves(x)) if x.dtype == UINT128 else x) == 0)

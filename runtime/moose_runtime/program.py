@@ -1,0 +1,48 @@
+"""The manifest, whose digest names a program, and the check that a graph belongs to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from hashlib import sha256
+
+from google.protobuf.message import DecodeError
+
+from moose_runtime import __version__
+from moose_runtime.errors import ProgramError
+from moose_runtime.graph import PhysicalGraph
+from moose_runtime.protos.physical_pb2 import Manifest
+
+FORMAT_VERSION = 1
+MOST_GRAPH_BYTES = 1 << 30
+
+
+def digest_of(data: bytes) -> bytes:
+    return sha256(data).digest()
+
+
+def write_manifest(target: str, logical: bytes, graphs: Mapping[str, bytes]) -> bytes:
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        compiler_version=__version__,
+        target=target,
+        logical_digest=digest_of(logical),
+        parties=[Manifest.Party(host=host, graph_digest=digest_of(graphs[host])) for host in sorted(graphs)],
+    )
+    return manifest.SerializeToString(deterministic=True)
+
+
+def open_graph(digest: bytes, manifest: bytes, host: str, data: bytes) -> PhysicalGraph:
+    """Decode `data`, provided that it is `host`'s graph in the program called `digest`."""
+    if digest_of(manifest) != digest:
+        raise ProgramError("The program does not match its digest.")
+    try:
+        message = Manifest.FromString(manifest)
+    except DecodeError:
+        raise ProgramError("The program's manifest is not valid protobuf.") from None
+    if message.format_version != FORMAT_VERSION:
+        raise ProgramError(
+            f"The program has format version {message.format_version}, and this release reads {FORMAT_VERSION}."
+        )
+    if Manifest.Party(host=host, graph_digest=digest_of(data)) not in message.parties:
+        raise ProgramError(f"The graph is not the one that the program gives to {host}.")
+    return PhysicalGraph.from_bytes(data)

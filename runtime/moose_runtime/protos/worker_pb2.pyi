@@ -1,0 +1,140 @@
+from moose_runtime.protos import values_pb2 as _values_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Launch(_message.Message):
+    __slots__ = ("protocol_version", "run_id", "digest", "host", "caller_host", "peers")
+    class Address(_message.Message):
+        __slots__ = ("host", "address")
+        HOST_FIELD_NUMBER: _ClassVar[int]
+        ADDRESS_FIELD_NUMBER: _ClassVar[int]
+        host: str
+        address: str
+        def __init__(self, host: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    CALLER_HOST_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    run_id: bytes
+    digest: bytes
+    host: str
+    caller_host: str
+    peers: _containers.RepeatedCompositeFieldContainer[Launch.Address]
+    def __init__(self, protocol_version: _Optional[int] = ..., run_id: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., host: _Optional[str] = ..., caller_host: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[Launch.Address, _Mapping]]] = ...) -> None: ...
+
+class Upload(_message.Message):
+    __slots__ = ("manifest", "graph_size")
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    manifest: bytes
+    graph_size: int
+    def __init__(self, manifest: _Optional[bytes] = ..., graph_size: _Optional[int] = ...) -> None: ...
+
+class Signal(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Done(_message.Message):
+    __slots__ = ("microseconds", "sent")
+    class Traffic(_message.Message):
+        __slots__ = ("receiver", "payload_bytes")
+        RECEIVER_FIELD_NUMBER: _ClassVar[int]
+        PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+        receiver: str
+        payload_bytes: int
+        def __init__(self, receiver: _Optional[str] = ..., payload_bytes: _Optional[int] = ...) -> None: ...
+    MICROSECONDS_FIELD_NUMBER: _ClassVar[int]
+    SENT_FIELD_NUMBER: _ClassVar[int]
+    microseconds: int
+    sent: _containers.RepeatedCompositeFieldContainer[Done.Traffic]
+    def __init__(self, microseconds: _Optional[int] = ..., sent: _Optional[_Iterable[_Union[Done.Traffic, _Mapping]]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("kind", "message", "party", "origin")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    PARTY_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    message: str
+    party: str
+    origin: int
+    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., party: _Optional[str] = ..., origin: _Optional[int] = ...) -> None: ...
+
+class CallerMessage(_message.Message):
+    __slots__ = ("data", "launch", "upload", "start")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    launch: Launch
+    upload: Upload
+    start: Signal
+    def __init__(self, data: _Optional[bytes] = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., start: _Optional[_Union[Signal, _Mapping]] = ...) -> None: ...
+
+class WorkerMessage(_message.Message):
+    __slots__ = ("data", "need_program", "ready", "done", "failure")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    NEED_PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    need_program: Signal
+    ready: Signal
+    done: Done
+    failure: Failure
+    def __init__(self, data: _Optional[bytes] = ..., need_program: _Optional[_Union[Signal, _Mapping]] = ..., ready: _Optional[_Union[Signal, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class PullRequest(_message.Message):
+    __slots__ = ("run_id", "digest", "receiver")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    RECEIVER_FIELD_NUMBER: _ClassVar[int]
+    run_id: bytes
+    digest: bytes
+    receiver: str
+    def __init__(self, run_id: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., receiver: _Optional[str] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("key", "query")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    query: str
+    def __init__(self, key: _Optional[str] = ..., query: _Optional[str] = ...) -> None: ...
+
+class DescribeReply(_message.Message):
+    __slots__ = ("layout", "failure")
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    layout: _values_pb2.Layout
+    failure: Failure
+    def __init__(self, layout: _Optional[_Union[_values_pb2.Layout, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class IdentifyRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class IdentifyReply(_message.Message):
+    __slots__ = ("host", "protocol_version")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    protocol_version: int
+    def __init__(self, host: _Optional[str] = ..., protocol_version: _Optional[int] = ...) -> None: ...

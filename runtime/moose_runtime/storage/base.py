@@ -1,0 +1,73 @@
+"""The storage interface, and the conversion of a user's value to the layout that a graph expects."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, Protocol
+
+import numpy as np
+
+from moose_runtime.errors import InputError, StorageError
+from moose_runtime.values import Array, Layout, text_to_array
+
+
+class Storage(Protocol):
+    def load(self, key: str, query: str = "") -> Any:
+        """An array, a number or a string."""
+
+    def save(self, key: str, value: Any) -> None: ...
+
+
+def selected_columns(query: str) -> list[str] | None:
+    """The columns that a query names, or None for all of them."""
+    try:
+        fields = json.loads(query or "{}")
+    except ValueError:
+        fields = None
+    match fields:
+        case {"select_columns": [*names], **rest} if not rest and all(isinstance(name, str) for name in names):
+            return names or None
+        case {} if not fields:
+            return None
+    raise StorageError('A query must be JSON of the form {"select_columns": ["name", ...]}.')
+
+
+def _as_array(value: Any, what: str) -> Array:
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and all(isinstance(item, int | float | np.number) for item in array.flat):
+            array = array.astype(np.float64)  # a data frame of mixed dtypes, or integers past 64 bits
+    except (ValueError, TypeError, OverflowError):
+        array = np.empty(0, object)
+    if array.dtype.kind not in "biuf" or np.ma.is_masked(value):
+        raise InputError(f"{what} is not a full, rectangular array of numbers.")
+    return array
+
+
+def describe(value: Any, what: str) -> Layout:
+    if isinstance(value, str):
+        return Layout("text", text_to_array(value).shape)
+    array = _as_array(value, what)
+    odd_float = array.dtype.kind == "f" and array.itemsize not in (4, 8)
+    return Layout("float64" if odd_float else array.dtype.name, array.shape)
+
+
+def to_layout(value: Any, layout: Layout, what: str) -> Array:
+    """`value` as an array of `layout`. Floats may round, but no other conversion may change a number."""
+    if isinstance(value, str) != (layout.dtype == "text"):
+        raise InputError(f"{what} is not {'text' if layout.dtype == 'text' else 'an array of numbers'}.")
+    array = text_to_array(value) if isinstance(value, str) else _as_array(value, what)
+    if array.shape != layout.shape:
+        raise InputError(f"{what} does not have shape {layout.shape}.", private=f"Its shape is {array.shape}.")
+    if layout.dtype == "text" or array.dtype == layout.dtype:
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(layout.dtype)
+        if converted.dtype.kind == "f":
+            faithful = np.isfinite(converted) == np.isfinite(array)
+        else:
+            faithful = (converted == array) & (converted.astype(array.dtype) == array)
+    if not faithful.all():
+        example = array[~faithful].flat[0]
+        raise InputError(f"{what} holds a value that {layout.dtype} cannot.", private=f"The first is {example}.")
+    return converted

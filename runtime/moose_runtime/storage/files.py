@@ -1,0 +1,38 @@
+"""Reading .npy files, and replacing any file in one step."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import BinaryIO
+
+import numpy as np
+
+from moose_runtime.errors import InputError
+from moose_runtime.values import Array
+
+
+def read_npy(path: Path) -> Array:
+    try:
+        # Mapping refuses pickles, and compares the header's size with the file's before it allocates.
+        return np.array(np.lib.format.open_memmap(path, mode="r"))
+    except (ValueError, SyntaxError, TokenError, OverflowError):
+        raise InputError(f"{path.name} is not a complete .npy file of numbers.") from None
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole, and vanishes otherwise."""
+    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

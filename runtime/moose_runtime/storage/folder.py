@@ -1,0 +1,66 @@
+"""Storage in a folder of plain .npy and .csv files."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moose_runtime.errors import ConfigurationError, InputError, StorageError
+from moose_runtime.storage.base import selected_columns
+from moose_runtime.storage.files import read_npy, replacing
+from moose_runtime.storage.tables import read_table, write_table
+
+_SUFFIXES = (".npy", ".csv")
+
+
+class FolderStorage:
+    """A key is a path inside the folder. One without a known suffix means KEY.npy, or failing that KEY.csv."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(folder).resolve()
+        if not self._folder.is_dir():
+            raise ConfigurationError(f"The storage folder {folder} does not exist.")
+
+    def _paths(self, key: str) -> list[Path]:
+        names = [key] if key.lower().endswith(_SUFFIXES) else [key + suffix for suffix in _SUFFIXES]
+        if key and "\0" not in key:
+            paths = [Path(os.path.realpath(self._folder / name)) for name in names]
+            if all(path.is_relative_to(self._folder) for path in paths):
+                return paths
+        raise StorageError(f"The key {key!r} does not name a file inside the storage folder.")
+
+    def load(self, key: str, query: str = "") -> Any:
+        columns = selected_columns(query)
+        try:
+            path = next((path for path in self._paths(key) if path.is_file()), None)
+            if path is None:
+                raise StorageError(f"There is no stored value {key!r}.")
+            if path.suffix.lower() == ".csv":
+                return read_table(path).numbers(columns)
+            if columns is not None:
+                raise StorageError(f"{key!r} is a .npy file, which has no named columns.")
+            array = read_npy(path)
+        except OSError as error:
+            raise StorageError(f"{key!r} cannot be read: {error.strerror}.") from None
+        except InputError as error:  # its message may quote the file
+            raise StorageError(f"{key!r} cannot be read as the numbers asked for.", private=str(error)) from None
+        return array.item() if array.dtype.kind == "U" and array.ndim == 0 else array
+
+    def save(self, key: str, value: Any) -> None:
+        path, array = self._paths(key)[0], np.asarray(value)
+        is_table = path.suffix.lower() == ".csv"
+        if is_table and (array.ndim not in (1, 2) or array.dtype.kind == "U"):
+            raise StorageError(f"Only numbers with one or two axes can be saved as {key!r}; use .npy.")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path, 0o600) as file:
+                if is_table:
+                    columns = np.atleast_2d(array.T).astype(np.uint8 if array.dtype == bool else array.dtype)
+                    write_table(file, {f"column_{index}": column for index, column in enumerate(columns)})
+                else:
+                    np.save(file, array, allow_pickle=False)
+        except OSError as error:
+            raise StorageError(f"{key!r} cannot be saved: {error.strerror}.") from None

@@ -1,0 +1,154 @@
+"""CSV files as people and spreadsheets save them. What is ambiguous is refused, not guessed."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from moose_runtime.errors import InputError
+from moose_runtime.values import Array
+
+_NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
+_INTEGER = re.compile(r"[-+]?\d{1,19}", re.ASCII)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}", re.ASCII)
+_SAMPLE_ROWS = 200
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    delimiter: str
+    names: list[str] | None
+    rows: list[Row]
+
+    def numbers(self, columns: Sequence[str] | None = None) -> Array:
+        """The named columns, or all but an unnamed first one (a data frame's index), as a 2-D array."""
+        if columns is not None:
+            chosen = [self._position(name) for name in columns]
+        elif self.names is not None:
+            chosen = [index for index, name in enumerate(self.names) if name or index]
+        else:
+            chosen = list(range(len(self.rows[0].cells)))
+        cells = [row.cells[index] for row in self.rows for index in chosen]
+
+        def refuse(position: int, reason: str) -> InputError:
+            row, index = self.rows[position // len(chosen)], chosen[position % len(chosen)]
+            column = repr(self.names[index]) if self.names else index + 1
+            return InputError(f"{self.source}, line {row.line}, column {column}: {cells[position][:40]!r} {reason}.")
+
+        for position, cell in enumerate(cells):
+            if not _NUMBER.fullmatch(cell):
+                raise refuse(position, "is not a plain number" if cell else "is empty, and a number is needed")
+        if commas := [position for position, cell in enumerate(cells) if "," in cell]:
+            grouped = self.delimiter != ";" and all(_THOUSANDS.fullmatch(cells[position]) for position in commas)
+            if grouped or any("." in cell for cell in cells):
+                raise refuse(commas[0], "may have a thousands separator; save the file without those")
+            cells = [cell.replace(",", ".") for cell in cells]
+        whole = all(_INTEGER.fullmatch(cell) and abs(int(cell)) < 2**63 for cell in cells)
+        return np.array(cells, np.int64 if whole else np.float64).reshape(len(self.rows), len(chosen))
+
+    def _position(self, name: str) -> int:
+        if self.names is None:
+            raise InputError(f"{self.source} has no header, so it has no column {name!r}.")
+        matches = [index for index, own in enumerate(self.names) if own == name]
+        matches = matches or [index for index, own in enumerate(self.names) if own.casefold() == name.casefold()]
+        if len(matches) != 1:
+            raise InputError(f"{self.source} has {len(matches) or 'no'} columns named {name!r}.")
+        return matches[0]
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    if b"\0" in data[:2]:
+        return data.decode("utf-16-le" if data[0] else "utf-16-be")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252")
+
+
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    for record in reader:
+        cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in record]
+        if any(cells):
+            yield Row(reader.line_num, cells)
+
+
+def _delimiter(text: str) -> str:
+    """The comma comes last, since it may be the decimal mark."""
+    for candidate in ";\t|":
+        sample = list(islice(_rows(text, candidate), _SAMPLE_ROWS))
+        if sample and all(len(row.cells) > 1 for row in sample[len(sample) // 2 :]):
+            return candidate
+    return ","
+
+
+def _filled(row: Row) -> int:
+    """The row's width, without the empty cells at its end."""
+    return max(index for index, cell in enumerate(row.cells) if cell) + 1
+
+
+def _has_number(row: Row) -> bool:
+    return any(_NUMBER.fullmatch(cell) for cell in row.cells)
+
+
+def read_table(path: Path) -> Table:
+    try:
+        text = _decode(path.read_bytes()).rstrip("\x1a")
+        if "\0" in text:
+            raise csv.Error
+        delimiter = _delimiter(text)
+        rows = list(_rows(text, delimiter))
+    except (UnicodeDecodeError, csv.Error):
+        raise InputError(f"{path.name} is not a CSV file; save it as CSV in UTF-8.") from None
+
+    # Above the first number may stand titles, which are narrower than the header, and then the header.
+    first = next((index for index, row in enumerate(rows) if _has_number(row)), None)
+    if first is None:
+        raise InputError(f"{path.name} has no rows of numbers separated by commas, semicolons or tabs.")
+    above, rows = rows[:first], rows[first:]
+    header = max(reversed(above), key=_filled, default=None)
+    if header is not None:
+        rows = above[above.index(header) + 1 :] + rows
+        width = _filled(header)
+    else:
+        width = Counter(map(_filled, rows)).most_common(1)[0][0]
+        counting = [cell for cell in rows[0].cells if cell] == list(map(str, range(width - (not rows[0].cells[0]))))
+        if counting and width > 2 and any("." in cell for row in rows[1:2] for cell in row.cells):
+            raise InputError(f"{path.name}: line {rows[0].line} may be a header or data; name the columns in words.")
+    for row in rows:
+        if len(row.cells) < width or _filled(row) > width:
+            expected = f"the header on line {header.line} has" if header else "most lines have"
+            raise InputError(f"{path.name}, line {row.line}: there are {_filled(row)} cells, but {expected} {width}.")
+        del row.cells[width:]
+    return Table(path.name, delimiter, header.cells[:width] if header else None, rows)
+
+
+def _inert(value: object) -> object:
+    """Keep a spreadsheet from reading text as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def write_table(file: BinaryIO, columns: Mapping[str, Array]) -> None:
+    writer = csv.writer(codecs.getwriter("utf-8")(file))
+    writer.writerow(map(_inert, columns))
+    writer.writerows(map(_inert, row) for row in zip(*(column.tolist() for column in columns.values()), strict=True))

@@ -1,0 +1,1 @@
+"""Byte streams between hosts, and the gRPC and TLS that carry them."""

@@ -1,0 +1,133 @@
+"""Issuing and loading certificates. A party's identity is the one DNS name in its certificate."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from moose_runtime.errors import ConfigurationError
+
+AUTHORITY, AUTHORITY_KEY, CERTIFICATE, KEY = "ca.pem", "ca.key", "cert.pem", "key.pem"
+
+_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")  # TLS ignores case, so "Bob" could pass for "bob"
+_PEM = serialization.Encoding.PEM
+_AUTHORITY_DAYS = 3650
+
+
+@dataclass(frozen=True)
+class Credentials:
+    name: str
+    authority: bytes
+    certificate: bytes
+    key: bytes = field(repr=False)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str], name: str | None) -> Credentials:
+        """From a party's folder, or from the folder above it. Refuses what a handshake would fail on."""
+        folder = Path(folder)
+        if not (folder / CERTIFICATE).exists() and (folder / (name or "client")).is_dir():
+            folder /= name or "client"
+        try:
+            authority, certificate, key = ((folder / file).read_bytes() for file in (AUTHORITY, CERTIFICATE, KEY))
+            own, trusted = x509.load_pem_x509_certificate(certificate), x509.load_pem_x509_certificates(authority)
+            names = own.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+            [identity] = names.get_values_for_type(x509.DNSName)
+            public_key = serialization.load_pem_private_key(key, None).public_key()
+        except OSError as error:
+            raise ConfigurationError(f"{error.filename}: {error.strerror}. `moose certs` makes these.") from None
+        except (ValueError, TypeError, x509.ExtensionNotFound):
+            raise ConfigurationError(f"{folder} does not hold a PEM key and a certificate for one name.") from None
+        if name not in (None, identity):
+            problem = f"belongs to {identity}, not to {name}"
+        elif public_key != own.public_key():
+            problem = f"does not match {KEY}"
+        elif own.not_valid_after_utc < datetime.now(UTC):
+            problem = f"expired on {own.not_valid_after_utc:%Y-%m-%d}"
+        elif not any(_issued_by(own, issuer) for issuer in trusted):
+            problem = f"was not issued by the authority in {AUTHORITY}"
+        else:
+            return cls(identity, authority, certificate, key)
+        raise ConfigurationError(f"The certificate in {folder} {problem}.")
+
+
+def _issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(issuer)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True
+
+
+def _subject(name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+
+
+def _draft(name: str, key: ec.EllipticCurvePrivateKey, days: int, is_authority: bool) -> x509.CertificateBuilder:
+    end = datetime.now(UTC) + timedelta(days)
+    return (
+        x509.CertificateBuilder()
+        .subject_name(_subject(name))
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(min(end, datetime.now(UTC)) - timedelta(hours=1))  # clocks differ
+        .not_valid_after(end)
+        .add_extension(x509.BasicConstraints(ca=is_authority, path_length=None), critical=True)
+    )
+
+
+def _write_key(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+
+
+def _authority(folder: Path) -> tuple[x509.Certificate, ec.EllipticCurvePrivateKey]:
+    if not (folder / AUTHORITY).exists() and not (folder / AUTHORITY_KEY).exists():
+        new_key, name = ec.generate_private_key(ec.SECP256R1()), f"moose authority {os.urandom(4).hex()}"
+        draft = _draft(name, new_key, _AUTHORITY_DAYS, is_authority=True).issuer_name(_subject(name))
+        _write_key(folder / AUTHORITY_KEY, new_key)
+        (folder / AUTHORITY).write_bytes(draft.sign(new_key, hashes.SHA256()).public_bytes(_PEM))
+    try:
+        key = serialization.load_pem_private_key((folder / AUTHORITY_KEY).read_bytes(), None)
+        if isinstance(key, ec.EllipticCurvePrivateKey):
+            return x509.load_pem_x509_certificate((folder / AUTHORITY).read_bytes()), key
+    except (ValueError, TypeError):
+        pass
+    raise ConfigurationError(f"{folder} holds an authority that `moose certs` did not make.")
+
+
+def issue(folder: Path, names: Sequence[str], days: int = 365, renew: bool = False) -> list[str]:
+    """Give each party a folder under `folder`'s authority, made if need be. Returns the names issued."""
+    for name in names:
+        if not _NAME.fullmatch(name):
+            raise ConfigurationError(f"{name!r} cannot go in a certificate: use a-z, 0-9, '-' and '_'.")
+    wanted = [name for name in dict.fromkeys(names) if renew or not (folder / name / CERTIFICATE).exists()]
+    usages = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        authority, authority_key = _authority(folder)
+        for name in wanted:
+            key = ec.generate_private_key(ec.SECP256R1())
+            certificate = (
+                _draft(name, key, days, is_authority=False)
+                .issuer_name(authority.subject)
+                .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
+                .add_extension(usages, critical=False)
+                .sign(authority_key, hashes.SHA256())
+            )
+            (folder / name).mkdir(exist_ok=True)
+            _write_key(folder / name / KEY, key)
+            (folder / name / AUTHORITY).write_bytes(authority.public_bytes(_PEM))
+            (folder / name / CERTIFICATE).write_bytes(certificate.public_bytes(_PEM))
+    except OSError as error:
+        raise ConfigurationError(f"{error.filename}: {error.strerror}.") from None
+    return wanted

@@ -1,0 +1,86 @@
+"""Outgoing connections: kept between runs, and each bound to the name of the party at the other end."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import grpc
+
+from moose_runtime.errors import ConfigurationError, MooseError, RefusedError, UnreachableError
+from moose_runtime.transport import rpc
+from moose_runtime.transport.certificates import Credentials
+
+_MOST_CHANNELS = 64
+_OPTIONS = [
+    *rpc.OPTIONS,
+    ("grpc.enable_http_proxy", 0),  # "loopback" must mean this machine
+    ("grpc.enable_retries", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # so that a new channel does not inherit a failed one's backoff
+    ("grpc.min_reconnect_backoff_ms", 10_000),  # despite its name, the time allowed for connecting
+    ("SingleThreadedUnaryStream", 1),  # a pulled stream is read by the thread that needs it
+]
+
+# What gRPC's description of a failed connection means, most specific first.
+_TLS_CAUSES = {
+    "certificate has expired": "its certificate has expired",
+    "hostname verification": "its certificate belongs to another party",
+    "peer name": "its certificate belongs to another party",
+    "certificate_verify_failed": "its certificate comes from an authority that is not trusted here",
+    "wrong_version_number": "it speaks plain text, not TLS",
+}
+
+
+class Dialer:
+    def __init__(self, credentials: Credentials | None, insecure: bool) -> None:
+        if credentials and insecure:
+            raise ConfigurationError("Choose certificates or insecure, not both.")
+        self.credentials = credentials
+        self._insecure = insecure
+        self._channels: dict[tuple[str, str], grpc.Channel] = {}
+        self._lock = threading.Lock()
+
+    def check(self, address: str) -> None:
+        if not (rpc.is_loopback(address) or self.credentials or self._insecure):
+            raise ConfigurationError(
+                f"{address} is not on loopback, and plain text would expose the shares. "
+                "Give certificates (see `moose certs`), or ask for insecure."
+            )
+
+    def channel(self, host: str, address: str) -> grpc.Channel:
+        self.check(address)
+        with self._lock:
+            channel = self._channels.pop((host, address), None) or self._open(host, f"dns:///{address}")
+            self._channels[host, address] = channel
+            if len(self._channels) > _MOST_CHANNELS:
+                del self._channels[next(iter(self._channels))]
+            return channel
+
+    def _open(self, host: str, target: str) -> grpc.Channel:
+        if (own := self.credentials) is None:
+            return grpc.insecure_channel(target, _OPTIONS)
+        tls = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
+        return grpc.secure_channel(target, tls, [*_OPTIONS, ("grpc.ssl_target_name_override", host)])
+
+    def explain(self, host: str, address: str, failure: Any) -> MooseError:
+        """The error for a failed call. After a lost connection, the next call dials afresh."""
+        details = str(failure.details())
+        if failure.code() in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED):
+            return RefusedError(f"The server at {address} refused: {details}", party=host)
+        if failure.code() != grpc.StatusCode.CANCELLED:
+            with self._lock:
+                self._channels.pop((host, address), None)
+        for symptom, cause in _TLS_CAUSES.items():
+            if symptom in details.lower():
+                return ConfigurationError(f"TLS with the worker at {address} failed: {cause}.", party=host)
+        reason = details.rpartition("last error: ")[2]
+        if "failed to connect to all addresses" in details and "socket closed" in details.lower():
+            own = "does not trust this certificate" if self.credentials else "expects TLS"
+            reason = f"it hung up at once, as a worker does that {own}"
+        return UnreachableError(f"The worker at {address} is unreachable: {reason}.", party=host)
+
+    def close(self) -> None:
+        with self._lock:
+            for channel in self._channels.values():
+                channel.close()
+            self._channels.clear()

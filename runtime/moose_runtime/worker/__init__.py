@@ -1,0 +1,1 @@
+"""The gRPC worker: one party's server."""

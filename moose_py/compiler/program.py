@@ -1,0 +1,75 @@
+"""A compiled computation, and all that is known of it before it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from moose_py.compiler.schedule import Link
+from moose_py.compiler.target import Target
+from moose_py.dsl.constants import value_of
+from moose_py.dsl.tensor import Tensor
+from moose_py.ir import proto
+from moose_py.ir.graph import Graph, Location, Type
+from moose_py.ir.placements import Placement, ReplicatedPlacement
+from moose_runtime.graph import PhysicalGraph
+from moose_runtime.program import digest_of, write_manifest
+
+
+class Disclosure(NamedTuple):
+    """A value that a host comes to see in the clear, and that was not its own."""
+
+    host: str
+    type: Type
+    source: Placement
+    location: Location
+
+    def __str__(self) -> str:
+        how = "revealed by" if isinstance(self.source, ReplicatedPlacement) else "sent by"
+        return f"{self.host} learns {self.type}, {how} {self.source.name}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    logical: Graph
+    target: Target
+    graphs: Mapping[str, PhysicalGraph]  # by host
+    rounds: int
+    bytes_by_link: Mapping[Link, int]
+
+    @property
+    def bytes_sent(self) -> int:
+        """The payload that the hosts send each other in one run."""
+        return sum(self.bytes_by_link.values())
+
+    @cached_property
+    def disclosures(self) -> list[Disclosure]:
+        """Who learns what. Beyond this, everyone may know the graph, its shapes and its constants."""
+        found = []
+        for node in self.logical.nodes:
+            if node.op != "move" or isinstance(node.placement, ReplicatedPlacement):
+                continue
+            source = node.inputs[0].placement
+            knew = () if isinstance(source, ReplicatedPlacement) else source.hosts
+            if value_of(Tensor(node)) is None:
+                learners = [host for host in node.placement.hosts if host not in knew]
+                found += [Disclosure(host, node.type, source, node.location) for host in learners]
+        return found
+
+    @cached_property
+    def encoded_graphs(self) -> dict[str, bytes]:
+        return {host: graph.to_bytes() for host, graph in self.graphs.items()}
+
+    @cached_property
+    def manifest(self) -> bytes:
+        return write_manifest(str(self.target), proto.to_bytes(self.logical, locations=False), self.encoded_graphs)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Names the program. It is the same on every machine, and does not depend on source locations."""
+        return digest_of(self.manifest)
+
+    def __repr__(self) -> str:
+        return f"<Program for {', '.join(self.graphs)}: {self.rounds} rounds, {self.bytes_sent} bytes>"

@@ -1,0 +1,62 @@
+"""The machinery of a pass: trace a graph again, and offer each new node to a list of patterns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import Tracer
+from moose_py.ir.graph import Graph, Node, fingerprint
+
+# Returns a tensor to stand for the node, or None if it does not match. It runs on the node's placement.
+Pattern = Callable[[Node], Tensor | None]
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """A graph, and for each node the position of the user's node that it serves."""
+
+    graph: Graph
+    origins: Mapping[Node, int]
+
+    @classmethod
+    def of(cls, graph: Graph) -> Rewritten:
+        return cls(graph, {node: position for position, node in enumerate(graph.nodes)})
+
+
+class _Rewriter(Tracer):
+    def __init__(self, patterns: Sequence[Pattern]) -> None:
+        super().__init__()
+        self.origin = 0
+        self.origins: dict[Node, int] = {}
+        self._patterns = patterns
+        self._seen: dict[Hashable, Node] = {}
+
+    def record(self, node: Node) -> Node:
+        key = node.op, node.inputs, fingerprint(node.attributes), node.placement
+        if key not in self._seen:
+            self._seen[key] = self._rewrite(node)
+        return self._seen[key]
+
+    def _rewrite(self, node: Node) -> Node:
+        with node.placement:
+            for pattern in self._patterns:
+                if (result := pattern(node)) is not None:
+                    if result.node.type != node.type:
+                        raise AssertionError(f"{pattern.__name__} turned {node} into {result.node}")
+                    return result.node
+        self.origins[node] = self.origin
+        return super().record(node)
+
+
+def rewrite(source: Rewritten, patterns: Sequence[Pattern]) -> Rewritten:
+    """Apply the patterns, to what they emit too. Equal nodes are merged, and dead ones dropped."""
+    rewriter = _Rewriter(patterns)
+    new: dict[Node, Node] = {}
+    with rewriter.active():
+        for node in source.graph.nodes:
+            rewriter.origin = source.origins[node]
+            with rewriter.at(node.location):
+                new[node] = rewriter.record(replace(node, inputs=tuple(new[each] for each in node.inputs)))
+    return Rewritten(Graph.live(rewriter.nodes), rewriter.origins)

@@ -1,0 +1,114 @@
+"""Primitives on a Replicated placement, where at least one operand is secret. The others are public wires."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from moose_py.compiler import flags
+from moose_py.compiler.circuit import Wire
+from moose_py.compiler.clear import Site, masked
+from moose_py.compiler.flags import Flags
+from moose_py.compiler.protocols import binary, products, truncation
+from moose_py.compiler.protocols.shares import Shared, Trio, rearranged
+from moose_py.dsl.movement import MOVEMENTS
+
+Value = Wire | Shared | Flags
+Lowering = Callable[..., Value]
+
+
+def lower(site: Site, *inputs: Value) -> Value:
+    # Sharing a loose part costs its size, so do it before the op makes it larger.
+    operands = [
+        x.replicated if not isinstance(x, Wire) and each.type.size < site.node.type.size else x
+        for x, each in zip(inputs, site.node.inputs, strict=True)
+    ]
+    return (_rearrange if site.node.op in MOVEMENTS else _RULES[site.node.op])(site, *operands)
+
+
+def _shared(site: Site, x: Wire | Shared) -> Shared:
+    return x if isinstance(x, Shared) else Shared.of_pair(Trio(*site.node.placement.hosts), x)
+
+
+def _rearrange(site: Site, *inputs: Any) -> Value:
+    op, attributes, shape = site.node.op, site.node.attributes, site.node.type.shape
+    if op == "ring_sum":
+        op, attributes = "bits.parity" if site.dtype.is_boolean else "ring.sum", {"axis": attributes["axis"]}
+    if not site.dtype.is_boolean:
+        return rearranged(op, [_shared(site, x) for x in inputs], shape, **attributes)
+    tail = next(x.tail for x in inputs if isinstance(x, Flags))
+    own = tail if attributes.get("axis") in range(len(shape) - len(tail)) else None
+    operands = [
+        x if isinstance(x, Flags) else Flags(_shared(site, flags.pack(x, own or x.shape)), own or x.shape)
+        for x in inputs
+    ]
+    return flags.rearrange(op, operands, shape, attributes)
+
+
+def _on_words(ring_rule: Callable[[Site, Any, Any], Shared]) -> Lowering:
+    """The rule for ring elements serves booleans too, once both operands are packed alike."""
+
+    def rule(site: Site, *inputs: Any) -> Value:
+        if not site.dtype.is_boolean:
+            return ring_rule(site, *inputs)
+        tail = flags.common_tail(site.node.type.shape, inputs)
+        words = [flags.repack(x, tail) if isinstance(x, Flags) else flags.pack(x, tail) for x in inputs]
+        return Flags(ring_rule(site, *words), tail)
+
+    return rule
+
+
+def _sum(combine: Callable[[Shared, Shared], Shared]) -> Lowering:
+    return _on_words(lambda site, x, y: combine(_shared(site, x), _shared(site, y)))
+
+
+def _product(times: products.Bilinear) -> Lowering:
+    def rule(site: Site, x: Any, y: Any) -> Shared:
+        if isinstance(x, Wire):
+            return Shared.map(y, lambda part: times(x, part))
+        if isinstance(y, Wire):
+            return Shared.map(x, lambda part: times(part, y))
+        return products.multiply(x, y, times)
+
+    return _on_words(rule)
+
+
+def _shift(site: Site, x: Shared) -> Shared:
+    source, left = site.node.inputs[0].type.dtype, site.node.attributes["left"]
+    return truncation.shift(x, source, left, site.dtype.bits, site.rounding)
+
+
+def _mask(site: Site, x: Wire | Shared, keep: Wire | Flags) -> Shared:
+    if isinstance(keep, Wire):
+        return _shared(site, x).map(lambda part: masked(part, keep))
+    if isinstance(x, Shared):
+        return products.select(x, keep.words, keep.tail)
+    factor = products.inject(keep.words, keep.tail, x.dtype)
+    return (factor if factor.layout == site.layout else factor.replicated).map(lambda part: part * x)
+
+
+def _assume(site: Site, x: Wire | Shared, matters: Value) -> Shared:
+    """Even a public `x` becomes a share, or the checks in the clear would see the elements that do not matter."""
+    return _shared(site, x).map(lambda part: part.broadcast_to(site.layout.shape))
+
+
+def _test(protocol: Callable[[Shared, int], Shared]) -> Lowering:
+    return lambda site, x: Flags.of_row(protocol(x, site.node.attributes["width"]), x.layout.shape)
+
+
+_RULES: dict[str, Lowering] = {
+    "ring_add": _sum(operator.add),
+    "ring_sub": _sum(operator.sub),
+    "ring_mul": _product(operator.mul),
+    "ring_matmul": _product(operator.matmul),
+    "ring_sum": _rearrange,
+    "shift": _shift,
+    "inject": lambda site, x: products.inject(x.words, x.tail, site.layout.dtype),
+    "sign_bit": _test(binary.sign_bit),
+    "is_zero": _test(binary.is_zero),
+    "bits": lambda site, x: Flags(binary.bits(x, site.node.attributes["width"]), x.layout.shape),
+    "mask": _mask,
+    "assume": _assume,
+    "require": lambda site, x, condition: x,
+}

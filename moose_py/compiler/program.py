@@ -16,6 +16,7 @@ from moose_py.ir.graph import Graph, Location, Type
 from moose_py.ir.placements import Placement, ReplicatedPlacement
 from moose_runtime.graph import PhysicalGraph
 from moose_runtime.program import digest_of, write_manifest
+from moose_runtime.values import Layout
 
 
 class Disclosure(NamedTuple):
@@ -29,6 +30,13 @@ class Disclosure(NamedTuple):
     def __str__(self) -> str:
         how = "revealed by" if isinstance(self.source, ReplicatedPlacement) else "sent by"
         return f"{self.host} learns {self.type}, {how} {self.source.name}"
+
+
+class Boundary(NamedTuple):
+    """What one host takes and gives, by name, in the order in which it travels."""
+
+    arguments: dict[str, Layout]
+    outputs: dict[str, Layout]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +65,10 @@ class Program:
                 learners = [host for host in node.placement.hosts if host not in knew]
                 found += [Disclosure(host, node.type, source, node.location) for host in learners]
         return found
+
+    @cached_property
+    def layouts(self) -> dict[str, Boundary]:
+        return {host: Boundary(each.layouts("argument"), each.layouts("output")) for host, each in self.graphs.items()}
 
     @cached_property
     def encoded_graphs(self) -> dict[str, bytes]:

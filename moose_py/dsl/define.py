@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from moose_py.ir.ops import Op, Rule, register
 from moose_py.ir.placements import Placement
 
 Function = Callable[..., Tensor]
+Named = TypeVar("Named", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,12 @@ def op(
         return function
 
     return decorate
+
+
+def exported(name: str, function: Named) -> Named:
+    """A public function that is not an op of its own: another name for one, or one that works on shapes."""
+    FUNCTIONS[name] = function
+    return function
 
 
 Condition = Tensor

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.dsl.define import op
+from moose_py.dsl.define import exported, op
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint import arithmetic, casts, comparison, division, primitives
 from moose_py.ir.dtypes import ANY, NUMERIC, REAL, as_dtype
@@ -67,4 +67,4 @@ def add_n(arrays: Sequence[Tensor]) -> Tensor:
     return reduce(add, arrays)
 
 
-subtract, multiply, divide = sub, mul, div
+subtract, multiply, divide = exported("subtract", sub), exported("multiply", mul), exported("divide", div)

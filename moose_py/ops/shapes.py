@@ -11,7 +11,7 @@ import numpy as np
 from moose_py.dsl import indexing, movement
 from moose_py.dsl.boundary import as_shape
 from moose_py.dsl.constants import literal
-from moose_py.dsl.define import op
+from moose_py.dsl.define import exported, op
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.vtypes import TensorShape
 from moose_py.errors import TraceError
@@ -124,3 +124,7 @@ def sliced(x: Any, begin: int, end: int, placement: Placement | None = None) -> 
 def strided_slice(x: Tensor, slices: Sequence[slice]) -> Tensor:
     """x[slices[0], slices[1], ...]."""
     return x[slices]
+
+
+exported("shape", shape)
+exported("sliced", sliced)

@@ -13,7 +13,7 @@ from moose_runtime import kernels
 from moose_runtime.errors import InputError, MooseError, ProgramError, StorageError
 from moose_runtime.graph import NOTHING, Instruction, PhysicalGraph
 from moose_runtime.storage import Storage, to_layout
-from moose_runtime.transport.streams import Bundle, Inbox, Outbox
+from moose_runtime.transport.streams import Inbox, Outbox
 from moose_runtime.values import DTYPES, Array, array_to_text
 
 _NOTHING = np.empty(NOTHING.shape, NOTHING.dtype)
@@ -60,7 +60,7 @@ def _save(context: Context, step: Instruction, value: Array) -> Array:
 
 
 def _send(context: Context, step: Instruction, *values: Array) -> Array:
-    context.outboxes[step.attributes["peer"]].put(Bundle(values))
+    context.outboxes[step.attributes["peer"]].send(values)
     return _NOTHING
 
 

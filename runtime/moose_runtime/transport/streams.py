@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -13,6 +14,7 @@ from moose_runtime.errors import MooseError, ProgramError, UnreachableError
 from moose_runtime.values import DTYPES, Array, Layout
 
 FRAME_BYTES = 1 << 20
+BACKLOG_BYTES = 32 << 20  # how far a host may run ahead of a peer
 
 Item = TypeVar("Item")
 Pieces = list[memoryview]
@@ -48,6 +50,10 @@ class Bundle:
     arrays: Sequence[Array]
     payload: bool = True
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
     def frames(self) -> Iterator[Pieces]:
         """Small arrays share a frame, and large ones are cut."""
         pieces: Pieces = []
@@ -65,9 +71,26 @@ class Bundle:
 
 
 class Outbox(Pipe[Bundle | bytes]):
-    """Bundles, and serialized control messages, on their way to one host. Writing never blocks."""
+    """Bundles, and serialized control messages, on their way to one host."""
 
-    payload_bytes = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.payload_bytes = 0  # taken by the transport so far
+        self._offered = 0
+        self._progress = threading.Condition()
+
+    def send(self, arrays: Sequence[Array]) -> None:
+        """Queue payload, however large, once the peer has taken most of what came before."""
+        with self._progress:
+            self._progress.wait_for(lambda: self._error or self._offered - self.payload_bytes <= BACKLOG_BYTES)
+        bundle = Bundle(arrays)
+        self._offered += bundle.nbytes
+        self.put(bundle)
+
+    def close(self, error: MooseError | None = None) -> None:
+        super().close(error)
+        with self._progress:
+            self._progress.notify_all()
 
     def messages(self) -> Iterator[bytes]:
         """What goes on the wire. Ends quietly if the run fails, which is reported elsewhere."""
@@ -84,7 +107,9 @@ class Outbox(Pipe[Bundle | bytes]):
     def _frames(self, bundle: Bundle) -> Iterator[bytes]:
         for pieces in bundle.frames():
             size = sum(map(len, pieces))
-            self.payload_bytes += size * bundle.payload
+            with self._progress:
+                self.payload_bytes += size * bundle.payload
+                self._progress.notify_all()
             yield b"".join([_data_header(size), *pieces])
 
 

@@ -1,0 +1,87 @@
+"""The public names: `import moose_py as pm`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from moose_py import predictors
+from moose_py.client.cluster import connect
+from moose_py.client.local import LocalMooseRuntime
+from moose_py.client.processes import LocalWorkers
+from moose_py.client.remote import GrpcMooseRuntime
+from moose_py.client.runtime import Result, Stats, as_computation
+from moose_py.compiler.pipeline import compile_graph
+from moose_py.compiler.program import Program
+from moose_py.compiler.target import Target
+from moose_py.dsl.boundary import constant, load, output, save
+from moose_py.dsl.computation import Argument, Computation, computation
+from moose_py.dsl.current import get_current_runtime, set_current_runtime
+from moose_py.dsl.tensor import FUNCTIONS, Tensor
+from moose_py.dsl.vtypes import (
+    AesKeyType,
+    AesTensorType,
+    BytesType,
+    FloatType,
+    IntType,
+    ShapeType,
+    StringType,
+    TensorType,
+    UnitType,
+    ValueType,
+)
+from moose_py.errors import ModelError, TraceError
+from moose_py.ir.dtypes import (
+    DType,
+    bool_,
+    fixed,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from moose_py.ir.placements import (
+    get_current_placement,
+    host_placement,
+    mirrored_placement,
+    replicated_placement,
+)
+from moose_py.ops import *  # noqa: F403
+from moose_runtime.errors import (
+    CancelledError,
+    ConfigurationError,
+    DomainError,
+    InputError,
+    MooseError,
+    ProgramError,
+    RangeError,
+    RefusedError,
+    StorageError,
+    UnreachableError,
+)
+
+
+def compile(computation: Computation, arguments: dict[str, Any] | None = None, target: Target | None = None) -> Program:
+    """The program for these arguments' shapes, with its rounds, its bytes and who learns what. Nothing runs."""
+    abstract = as_computation(computation).abstract(computation.bind(**(arguments or {})))
+    return compile_graph(computation.trace(abstract), target or Target())
+
+
+# fmt: off
+__all__ = [
+    "AesKeyType", "AesTensorType", "Argument", "BytesType", "CancelledError", "Computation",
+    "ConfigurationError", "DType", "DomainError", "FloatType", "GrpcMooseRuntime", "InputError", "IntType",
+    "LocalMooseRuntime", "LocalWorkers", "ModelError", "MooseError", "Program", "ProgramError", "RangeError",
+    "RefusedError", "Result", "ShapeType", "Stats", "StorageError", "StringType", "Target", "Tensor",
+    "TensorType", "TraceError", "UnitType", "UnreachableError", "ValueType", "bool_", "compile", "computation",
+    "connect", "constant", "fixed", "float32", "float64", "get_current_placement", "get_current_runtime",
+    "host_placement", "int8", "int16", "int32", "int64", "load", "mirrored_placement", "output", "predictors",
+    "replicated_placement", "save", "set_current_runtime", "uint8", "uint16", "uint32", "uint64",
+]
+# fmt: on
+__all__.extend(FUNCTIONS)

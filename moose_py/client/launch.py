@@ -1,0 +1,143 @@
+"""One run as its caller sees it: a stream to each worker, as protos/moose_runtime/protos/worker.proto lays out."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from moose_py.client.runtime import Outcome
+from moose_py.compiler.program import Program
+from moose_runtime.errors import CancelledError, MooseError, ProgramError, UnreachableError
+from moose_runtime.executor import Context, Executor
+from moose_runtime.protos import worker_pb2 as pb
+from moose_runtime.transport import rpc
+from moose_runtime.transport.dialer import Dialer
+from moose_runtime.transport.streams import Bundle, Inbox, Outbox, Pipe, data_of
+from moose_runtime.values import Array
+
+
+class _Stream:
+    def __init__(self, host: str, address: str) -> None:
+        self.host, self.address = host, address
+        self.outbox, self.data = Outbox(), Pipe[bytes]()
+        self.inbox = Inbox(host, self.data)
+        self.ready, self.ended = threading.Event(), threading.Event()
+        self.done: pb.Done | None = None
+        self.call: Any = None
+
+    def say(self, **message: Any) -> None:
+        self.outbox.put(pb.CallerMessage(**message).SerializeToString())
+
+
+class Launch:
+    def __init__(
+        self, program: Program, dialer: Dialer, workers: Mapping[str, str], own: Executor | None, context: Context
+    ) -> None:
+        self._program, self._dialer, self._own, self._context = program, dialer, own, context
+        self._name = own.graph.host if own else ""
+        self._streams = [_Stream(host, address) for host, address in workers.items()]
+        for stream in self._streams:
+            context.inboxes[stream.host], context.outboxes[stream.host] = stream.inbox, stream.outbox
+
+    def run(self, arguments: Mapping[str, Mapping[str, Array]]) -> Outcome:
+        try:
+            self._start(arguments)
+            return self._finish()
+        finally:  # which also cancels the run on every worker that is still at it
+            self._stop(CancelledError("The run is over."))
+            for stream in self._streams:
+                if stream.call is not None:
+                    stream.call.cancel()
+
+    def _stop(self, error: MooseError) -> None:
+        """The first error is the cause; those that follow are its echoes."""
+        self._context.abort(error)
+        for stream in self._streams:
+            stream.data.close(self._context.error)
+            stream.ready.set()
+            stream.ended.set()
+
+    def _wait(self, events: list[threading.Event]) -> None:
+        for event in events:
+            event.wait()
+        if self._context.error:
+            raise self._context.error
+
+    def _start(self, arguments: Mapping[str, Mapping[str, Array]]) -> None:
+        """No data moves until every worker has checked the program."""
+        launch = pb.Launch(
+            protocol_version=rpc.PROTOCOL_VERSION,
+            run_id=os.urandom(16),
+            digest=self._program.digest,
+            caller_host=self._name,
+            peers=[pb.Launch.Address(host=each.host, address=each.address) for each in self._streams],
+        )
+        for stream in self._streams:
+            launch.host = stream.host
+            stream.say(launch=launch)
+            method: Any = self._dialer.channel(stream.host, stream.address).stream_stream(rpc.RUN)
+            stream.call = method(stream.outbox.messages())
+            threading.Thread(target=self._listen, args=(stream,), name="moose-listen", daemon=True).start()
+        self._wait([stream.ready for stream in self._streams])
+        for stream in self._streams:
+            stream.say(start=pb.Signal())
+            if names := self._program.layouts[stream.host].arguments:
+                stream.outbox.put(Bundle([arguments[stream.host][name] for name in names], payload=False))
+
+    def _finish(self) -> Outcome:
+        outcome, began = Outcome(self._context.outputs, {}, {}), perf_counter()
+        if self._own:
+            self._own.run(self._context)
+            outcome.microseconds_by_host[self._name] = round((perf_counter() - began) * 1e6)
+        for stream in self._streams:
+            outcome.bytes_by_link[stream.host, self._name] = stream.inbox.bytes_read
+            for name, layout in self._program.layouts[stream.host].outputs.items():
+                outcome.outputs[name] = stream.inbox.receive(layout)
+        self._wait([stream.ended for stream in self._streams])
+        for stream in self._streams:
+            done = stream.done or pb.Done()
+            outcome.microseconds_by_host[stream.host] = done.microseconds
+            outcome.bytes_by_link[self._name, stream.host] = stream.outbox.payload_bytes
+            outcome.bytes_by_link.update({(stream.host, each.receiver): each.payload_bytes for each in done.sent})
+        return outcome
+
+    def _listen(self, stream: _Stream) -> None:
+        try:
+            for message in stream.call:
+                if data_of(message) is not None:
+                    stream.data.put(message)
+                elif self._obey(stream, pb.WorkerMessage.FromString(message)):
+                    return
+            self._stop(UnreachableError("This party left before the run was over.", party=stream.host))
+        except grpc.RpcError as failure:
+            self._stop(self._dialer.explain(stream.host, stream.address, failure))
+        except DecodeError:
+            self._stop(ProgramError("The worker sent a malformed message.", party=stream.host))
+        except MooseError as error:
+            self._stop(error)
+
+    def _obey(self, stream: _Stream, message: pb.WorkerMessage) -> bool:
+        """Returns whether the worker is done."""
+        match message.WhichOneof("kind"):
+            case "need_program":
+                graph = self._program.encoded_graphs[stream.host]
+                stream.say(upload=pb.Upload(manifest=self._program.manifest, graph_size=len(graph)))
+                stream.outbox.put(Bundle([np.frombuffer(graph, np.uint8)], payload=False))
+            case "ready":
+                stream.ready.set()
+            case "failure":
+                raise rpc.from_failure(message.failure, stream.host)
+            case "done" if stream.ready.is_set():
+                stream.done = message.done
+                stream.data.close()
+                stream.ended.set()
+            case _:
+                raise ProgramError("The worker sent a message out of turn.", party=stream.host)
+        return stream.done is not None

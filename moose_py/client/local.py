@@ -1,0 +1,100 @@
+"""Every host in a thread of this process, with real shares and real messages."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping
+from time import perf_counter
+from typing import Any
+
+from moose_py.client.runtime import CLIENT, Outcome, Result, Runtime
+from moose_py.compiler.program import Program
+from moose_py.compiler.target import Target
+from moose_py.dsl.computation import Computation
+from moose_py.ir.placements import Placement, host_name
+from moose_runtime.errors import CancelledError, ConfigurationError, MooseError
+from moose_runtime.executor import Context
+from moose_runtime.storage import FolderStorage, MemoryStorage, Storage, describe
+from moose_runtime.transport.streams import Inbox, Outbox
+from moose_runtime.values import Array, Layout
+
+
+class LocalMooseRuntime(Runtime):
+    """For development: this process sees every host's data.
+
+    `storage_mapping` gives each host a dict of values, or the path of a folder.
+    """
+
+    def __init__(
+        self,
+        identities: Iterable[str | Placement],
+        storage_mapping: Mapping[Any, Any] | None = None,
+        *,
+        local: str | Placement | None = CLIENT,
+        target: Target | None = None,
+    ) -> None:
+        super().__init__(identities, local, target)
+        self._storages: dict[str, Storage] = {
+            host: MemoryStorage() for host in (*self.identities, self.local) if host is not None
+        }
+        for host, values in (storage_mapping or {}).items():
+            self._storage(host)
+            self._storages[host_name(host)] = MemoryStorage(values) if isinstance(values, Mapping) else FolderStorage(values)
+
+    def _storage(self, host: str | Placement) -> Storage:
+        if host_name(host) not in self._storages:
+            raise ConfigurationError(f"{host_name(host)} is not among this runtime's identities, {self.identities}.")
+        return self._storages[host_name(host)]
+
+    def read_value_from_storage(self, identity: str | Placement, key: str) -> Any:
+        return self._storage(identity).load(key)
+
+    def write_value_to_storage(self, identity: str | Placement, key: str, value: Any) -> None:
+        self._storage(identity).save(key, value)
+
+    def evaluate_computation(self, computation: Computation, arguments: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        result: Result = self.run(computation, **(arguments or {}))
+        return result.outputs
+
+    def _describe(self, host: str, key: str, query: str) -> Layout:
+        try:
+            return describe(self._storage(host).load(key, query), f"Stored value {key!r}")
+        except MooseError as error:
+            error.party = host
+            raise
+
+    def _execute(self, program: Program, arguments: Mapping[str, Mapping[str, Array]]) -> Outcome:
+        contexts = {host: Context(self._storages[host], arguments[host]) for host in program.graphs}
+        links = {link: Outbox() for link in program.bytes_by_link}
+        for (sender, receiver), outbox in links.items():
+            contexts[sender].outboxes[receiver] = outbox
+            contexts[receiver].inboxes[sender] = Inbox(sender, outbox.messages())
+        errors: list[MooseError] = []
+        microseconds: dict[str, int] = {}
+
+        def stop(error: MooseError) -> None:
+            errors.append(error)
+            for context in contexts.values():
+                context.abort(CancelledError("Another host failed."))
+
+        def play(host: str) -> None:
+            began = perf_counter()
+            try:
+                executors[host].run(contexts[host])
+            except MooseError as error:
+                stop(error)
+            microseconds[host] = round((perf_counter() - began) * 1e6)
+
+        executors = {host: self._executor(program, host) for host in contexts}
+        threads = [threading.Thread(target=play, args=(host,), name=f"moose-{host}", daemon=True) for host in contexts]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        finally:
+            stop(CancelledError("The run is over."))
+        if len(errors) > 1:
+            raise errors[0]
+        outputs = {name: value for context in contexts.values() for name, value in context.outputs.items()}
+        return Outcome(outputs, {link: outbox.payload_bytes for link, outbox in links.items()}, microseconds)

@@ -1,0 +1,181 @@
+"""What both runtimes share: compiling on demand, checking arguments, and presenting results."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from moose_py.compiler.pipeline import compile_graph
+from moose_py.compiler.program import Program
+from moose_py.compiler.schedule import Link
+from moose_py.compiler.target import Target
+from moose_py.dsl.computation import Computation
+from moose_py.dsl.current import get_current_runtime, set_current_runtime
+from moose_py.errors import TraceError
+from moose_py.ir.dtypes import text
+from moose_py.ir.placements import Placement, host_name
+from moose_runtime.errors import ConfigurationError, InputError, MooseError
+from moose_runtime.executor import Executor
+from moose_runtime.storage import to_layout
+from moose_runtime.values import Array, Layout, array_to_text
+
+CLIENT = "client"
+
+_PROGRAMS_KEPT = 32  # for each computation
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`seconds` leaves out compiling. The bytes are payload, as counted by the transport."""
+
+    seconds: float
+    rounds: int
+    bytes_by_link: Mapping[Link, int]
+    microseconds_by_host: Mapping[str, int]
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(self.bytes_by_link.values())
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: dict[str, Any]
+    stats: Stats
+    program: Program
+
+
+class Outcome(NamedTuple):
+    outputs: dict[str, Array]
+    bytes_by_link: dict[Link, int]
+    microseconds_by_host: dict[str, int]
+
+
+class _Compiled(NamedTuple):
+    program: Program
+    stored: dict[tuple[str, str, str], Layout]  # what tracing was told of stored values
+
+
+def as_computation(computation: Any) -> Computation:
+    if not isinstance(computation, Computation):
+        raise TraceError(f"A function decorated with @pm.computation is needed here, not {type(computation).__name__}.")
+    return computation
+
+
+class Runtime(ABC):
+    def __init__(self, identities: Iterable[str | Placement], local: str | Placement | None, target: Target | None):
+        self.identities = [host_name(each) for each in identities]
+        if len(set(self.identities)) != len(self.identities):
+            raise ConfigurationError(f"A host is named twice in {self.identities}.")
+        if not isinstance(target, Target | None):
+            raise ConfigurationError(f"target= takes a pm.Target, not {target!r}.")
+        self.local = None if local is None else host_name(local)
+        self.target = target or Target()
+        self._compiled: WeakKeyDictionary[Computation, dict[Hashable, _Compiled]] = WeakKeyDictionary()
+        self._executors: WeakKeyDictionary[Program, dict[str, Executor]] = WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    @abstractmethod
+    def _describe(self, host: str, key: str, query: str) -> Layout: ...
+
+    @abstractmethod
+    def _execute(self, program: Program, arguments: Mapping[str, Mapping[str, Array]]) -> Outcome:
+        """`arguments` are by host."""
+
+    def compile(self, computation: Computation, /, *arguments: Any, **named: Any) -> Program:
+        """The program for these arguments' shapes. The function is traced once for each set of them."""
+        abstract = as_computation(computation).abstract(computation.bind(*arguments, **named))
+        with self._lock:
+            programs = self._compiled.setdefault(computation, {})
+            entry = programs.get(abstract)
+        if entry is None or not self._still_stored(entry):
+            stored: dict[tuple[str, str, str], Layout] = {}
+
+            def describe(host: str, key: str, query: str) -> Layout:
+                self._check_hosts([host])
+                return stored.setdefault((host, key, query), self._describe(host, key, query))
+
+            entry = _Compiled(compile_graph(computation.trace(abstract, describe), self.target), stored)
+        with self._lock:
+            programs.pop(abstract, None)
+            programs[abstract] = entry
+            if len(programs) > _PROGRAMS_KEPT:
+                del programs[next(iter(programs))]
+        return entry.program
+
+    def _still_stored(self, entry: _Compiled) -> bool:
+        try:
+            return all(self._describe(*where) == layout for where, layout in entry.stored.items())
+        except MooseError:  # tracing again raises it with the user's line
+            return False
+
+    def run(self, computation: Computation | Program, /, *arguments: Any, **named: Any) -> Result:
+        """Run a computation, or a compiled program, whose arguments then go by name."""
+        if isinstance(computation, Program):
+            if arguments:
+                raise InputError("A compiled program takes its arguments by name.")
+            program = computation
+        else:
+            named = as_computation(computation).bind(*arguments, **named)
+            program = self.compile(computation, **named)
+        self._check_hosts(program.graphs)
+        began = perf_counter()
+        try:
+            outcome = self._execute(program, _by_host(program, named))
+        except MooseError as error:
+            if error.origin is not None and error.origin < len(program.logical.nodes):
+                error.where = str(program.logical.nodes[error.origin].location)
+            raise error from None
+        outputs = {
+            name: array_to_text(outcome.outputs[name]) if node.type.dtype == text else np.array(outcome.outputs[name])
+            for name, node in program.logical.named("output").items()
+        }
+        traffic = {link: size for link, size in sorted(outcome.bytes_by_link.items()) if size}
+        return Result(outputs, Stats(perf_counter() - began, program.rounds, traffic, outcome.microseconds_by_host), program)
+
+    def _check_hosts(self, hosts: Iterable[str]) -> None:
+        known = list(dict.fromkeys([*self.identities, *([self.local] if self.local else [])]))
+        if missing := [host for host in hosts if host not in known]:
+            raise ConfigurationError(f"The computation needs {', '.join(missing)}, and this runtime has {', '.join(known)}.")
+
+    def _executor(self, program: Program, host: str) -> Executor:
+        with self._lock:
+            executors = self._executors.setdefault(program, {})
+            if host not in executors:
+                executors[host] = Executor(program.graphs[host])
+            return executors[host]
+
+    def set_default(self) -> None:
+        """Make calling a computation evaluate it here."""
+        set_current_runtime(self)
+
+    def close(self) -> None:
+        if get_current_runtime() is self:
+            set_current_runtime(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _by_host(program: Program, values: Mapping[str, Any]) -> dict[str, dict[str, Array]]:
+    arguments: dict[str, dict[str, Array]] = {host: {} for host in program.graphs}
+    for name, node in program.logical.named("argument").items():
+        try:
+            if name not in values:
+                raise InputError(f"Argument `{name}` is missing.")
+            array = to_layout(values[name], Layout(node.type.dtype.name, node.type.shape), f"Argument `{name}`")
+        except InputError as error:
+            error.where = str(node.location)
+            raise
+        arguments.setdefault(node.placement.name, {})[name] = array
+    return arguments

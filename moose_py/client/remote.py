@@ -6,8 +6,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import grpc
-
 from moose_py.client.launch import Launch
 from moose_py.client.runtime import CLIENT, Outcome, Runtime
 from moose_py.compiler.program import Program
@@ -22,8 +20,6 @@ from moose_runtime.transport import rpc
 from moose_runtime.transport.certificates import Credentials
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.values import Array, Layout
-
-_IDENTIFY_SECONDS = 5
 
 
 class GrpcMooseRuntime(Runtime):
@@ -64,18 +60,9 @@ class GrpcMooseRuntime(Runtime):
         result = self.run(computation, **(arguments or {}))
         return result.outputs, dict(result.stats.microseconds_by_host)
 
-    def _ask(self, host: str, method: str, request: Any, reply: Any, timeout: float | None = None) -> Any:
-        call: Any = self._dialer.channel(host, self.addresses[host]).unary_unary(method)
-        try:
-            return reply.FromString(call(request.SerializeToString(), timeout=timeout))
-        except grpc.RpcError as failure:
-            raise self._dialer.explain(host, self.addresses[host], failure) from None
-
     def ping(self, host: str) -> None:
         """Raises an error unless the worker answers under that name, and can take runs."""
-        reply = self._ask(host, rpc.IDENTIFY, pb.IdentifyRequest(), pb.IdentifyReply, _IDENTIFY_SECONDS)
-        if reply.host != host:
-            raise ConfigurationError(f"The worker at {self.addresses[host]} is {reply.host}.", party=host)
+        self._dialer.ping(host, self.addresses[host])
 
     def _describe(self, host: str, key: str, query: str) -> Layout:
         if host == self.local:
@@ -84,7 +71,8 @@ class GrpcMooseRuntime(Runtime):
             except MooseError as error:
                 error.party = host
                 raise
-        reply = self._ask(host, rpc.DESCRIBE, pb.DescribeRequest(key=key, query=query), pb.DescribeReply)
+        request = pb.DescribeRequest(key=key, query=query)
+        reply = pb.DescribeReply.FromString(self._dialer.ask(host, self.addresses[host], rpc.DESCRIBE, request))
         if reply.HasField("failure"):
             raise rpc.from_failure(reply.failure, host)
         return Layout.from_proto(reply.layout)

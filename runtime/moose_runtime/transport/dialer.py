@@ -6,12 +6,15 @@ import threading
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from moose_runtime.errors import ConfigurationError, MooseError, RefusedError, UnreachableError
+from moose_runtime.protos.worker_pb2 import IdentifyReply, IdentifyRequest
 from moose_runtime.transport import rpc
 from moose_runtime.transport.certificates import Credentials
 
 _MOST_CHANNELS = 64
+_PING_SECONDS = 5
 _OPTIONS = [
     *rpc.OPTIONS,
     ("grpc.enable_http_proxy", 0),  # "loopback" must mean this machine
@@ -61,6 +64,18 @@ class Dialer:
             return grpc.insecure_channel(target, _OPTIONS)
         tls = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
         return grpc.secure_channel(target, tls, [*_OPTIONS, ("grpc.ssl_target_name_override", host)])
+
+    def ask(self, host: str, address: str, method: str, request: Message, timeout: float | None = None) -> bytes:
+        call: Any = self.channel(host, address).unary_unary(method)
+        try:
+            return bytes(call(request.SerializeToString(), timeout=timeout))
+        except grpc.RpcError as failure:
+            raise self.explain(host, address, failure) from None
+
+    def ping(self, host: str, address: str) -> None:
+        reply = IdentifyReply.FromString(self.ask(host, address, rpc.IDENTIFY, IdentifyRequest(), _PING_SECONDS))
+        if reply.host != host:
+            raise ConfigurationError(f"The worker at {address} is {reply.host}.", party=host)
 
     def explain(self, host: str, address: str, failure: Any) -> MooseError:
         """The error for a failed call. After a lost connection, the next call dials afresh."""

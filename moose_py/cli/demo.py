@@ -1,0 +1,48 @@
+"""`moose demo`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from moose_py.cli.workers import in_bytes, say, workers
+from moose_py.demo import MODEL, ROWS
+
+TOLERANCE = 1e-4
+
+
+def run(cluster: Path | None, rows: Path | None) -> bool:
+    """Returns whether the secret predictions agree with the plaintext model's."""
+    say(f"Using the workers in {cluster}." if cluster else "Starting three worker processes.")
+    with workers(cluster) as connect:
+        import numpy as np
+        from onnx.reference import ReferenceEvaluator
+
+        from moose_py.cli.files import read_array
+        from moose_py.predictors import from_onnx
+
+        predictor, x = from_onnx(MODEL), read_array(rows or ROWS)
+        runtime = connect()
+        result = predictor.run(x, runtime)
+
+    labels, probabilities = ReferenceEvaluator(str(MODEL)).run(None, {"rows": x.astype(np.float32)})
+    equal = int(np.sum(result.outputs["label"] == labels))
+    error = float(np.max(np.abs(result.outputs["probabilities"] - probabilities)))
+    stats, program = result.stats, result.program
+
+    print(f"\nA neural network classified {len(x)} breast tumours, from {x.shape[1]} measurements of each.\n")
+    print(f"  {'row':<5}{'on shares':<24}in the clear")
+    for row in range(min(len(x), 5)):
+        secret = f"{result.outputs['label'][row]:<10}{result.outputs['probabilities'][row].max():.6f}"
+        print(f"  {row + 1:<5}{secret:<24}{labels[row]:<10}{probabilities[row].max():.6f}")
+    print(f"\nAgreement  {equal} of {len(x)} labels; probabilities within {error:.1e}")
+    print(f"Cost       {stats.seconds:.2f} s, {stats.rounds} rounds, {in_bytes(stats.bytes_sent)} sent")
+    print("\nWho learned what")
+    for host in program.graphs:
+        seen = [str(each.type.shape) for each in program.disclosures if each.host == host]
+        learned = f"the results, of shapes {' and '.join(seen)}" if seen else "nothing of the rows or the results"
+        print(f"  {host:<9}{learned}")
+    print(f"  {'everyone':<9}the model with its weights, and the number of rows")
+    agrees = equal == len(x) and error <= TOLERANCE
+    if not agrees:
+        say(f"The predictions differ from the plaintext model's by more than {TOLERANCE}.")
+    return agrees

@@ -1,0 +1,112 @@
+"""The commands and their options."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moose_runtime import __version__
+from moose_runtime.errors import MooseError
+
+app = typer.Typer(
+    help="Compute on data that three workers share and none of them sees.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, which may be secrets
+    rich_markup_mode=None,
+)
+
+Cluster = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A cluster file. Without it, three local worker processes.")
+]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"moose-py {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    cluster: Cluster = None,
+    rows: Annotated[Path | None, typer.Option(metavar="FILE", help="Other rows of the same 30 columns.")] = None,
+) -> None:
+    """Classify tumours on three workers, and check the answers against the plaintext model."""
+    from moose_py.cli.demo import run
+
+    raise typer.Exit(0 if run(cluster, rows) else 1)
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    rows: Annotated[Path, typer.Argument(metavar="INPUT", help="A .csv or .npy file.")],
+    cluster: Cluster = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="A CSV file to write.")] = None,
+    dtype: Annotated[str | None, typer.Option(metavar="'fixed(I, F)'", help="What to compute in.")] = None,
+) -> None:
+    """Get a model's predictions, with no worker seeing the rows or the results."""
+    from moose_py.cli.predict import run
+
+    run(model, rows, cluster, output, dtype)
+
+
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def worker(context: typer.Context) -> None:
+    """Serve one party."""
+    from moose_runtime.worker import process
+
+    raise typer.Exit(process.main(context.args, "moose worker"))
+
+
+@app.command()
+def certs(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Holds the authority, and a folder for each party.")],
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The workers and the clients.")],
+    days: Annotated[int, typer.Option(min=1, max=3650, help="How long a certificate lasts.")] = 365,
+    renew: Annotated[bool, typer.Option("--renew", help="Replace certificates that exist.")] = False,
+) -> None:
+    """Issue keys and certificates for mutual TLS."""
+    from moose_runtime.transport.certificates import AUTHORITY_KEY, issue
+
+    issued = issue(folder, names, days, renew)
+    for name in names:
+        print(f"{folder / name}: {'issued' if name in issued else 'exists, and is kept'}")
+    print(f"Give each party its own folder alone, and {folder / AUTHORITY_KEY} to nobody.")
+
+
+@app.command()
+def status(cluster: Annotated[Path, typer.Option(metavar="FILE", help="A cluster file.")]) -> None:
+    """Say which workers of a cluster can take runs."""
+    from moose_py.client.cluster import connect
+
+    failures = 0
+    with connect(cluster) as runtime:
+        for host, address in runtime.addresses.items():
+            try:
+                runtime.ping(host)
+                print(f"{host}: ready at {address}")
+            except MooseError as error:
+                print(f"{host}: {error.message}")
+                failures += 1
+    raise typer.Exit(1 if failures else 0)
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a failed connection is reported once, as our own error
+    try:
+        app(prog_name="moose")
+    except MooseError as error:
+        sys.exit(f"{type(error).__name__}: {error}")

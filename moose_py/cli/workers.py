@@ -1,0 +1,40 @@
+"""The workers that a command runs on."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from moose_py.client.processes import LocalWorkers
+
+if TYPE_CHECKING:
+    from moose_py.client.remote import GrpcMooseRuntime
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def workers(cluster: Path | None) -> Iterator[Callable[[], GrpcMooseRuntime]]:
+    """Gives a function that connects. Until it is called, local workers start while the command does other work."""
+    with ExitStack() as stack:
+        local = None if cluster else stack.enter_context(LocalWorkers())
+
+        def connected() -> GrpcMooseRuntime:
+            from moose_py.client.cluster import connect
+            from moose_py.client.remote import GrpcMooseRuntime
+            from moose_runtime import kernels
+
+            kernels.load(lambda: say("Compiling the kernels for this machine. This happens once, and takes a while."))
+            return stack.enter_context(GrpcMooseRuntime(local.addresses) if local else connect(cluster or ""))
+
+        yield connected
+
+
+def in_bytes(count: int) -> str:
+    unit, size = next((unit, size) for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 0)) if count >= size)
+    return f"{count / size:.1f} {unit}" if size else f"{count} {unit}"

@@ -1,0 +1,1 @@
+"""Importers of other formats. They emit DSL ops, so what they import runs on any placement."""

@@ -1,0 +1,107 @@
+"""The ops of ai.onnx.ml, which scikit-learn's models export to. Where the standard is vague, as onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.tensor import Tensor
+from moose_py.errors import ModelError
+from moose_py.frontends.onnx.shapes import gather
+from moose_py.frontends.onnx.table import ML, Context, Labels, Value, handles, known
+
+Floats = Sequence[float]
+
+
+def _rows(context: Context, x: Value) -> Tensor:
+    return ops.atleast_2d(ops.cast(context.tensor(x), context.dtype))
+
+
+def _floats(context: Context, values: Any) -> Tensor:
+    return context.tensor(np.array(values, np.float64))
+
+
+def _linear(context: Context, x: Value, coefficients: Floats, intercepts: Floats, targets: int) -> Tensor:
+    rows = _rows(context, x)
+    if rows.shape[1] * targets != len(coefficients):
+        raise ModelError(f"The model takes {len(coefficients) // targets} features, and the input has {rows.shape[1]}.")
+    scores = rows @ _floats(context, np.reshape(coefficients, (targets, -1)).T)
+    return scores + _floats(context, intercepts) if intercepts else scores
+
+
+def _transformed(scores: Tensor, post_transform: str) -> Tensor:
+    if post_transform == "NONE":
+        return scores
+    if post_transform == "LOGISTIC":
+        return ops.sigmoid(scores)
+    if post_transform == "SOFTMAX" and scores.shape[1] > 1:
+        return ops.softmax(scores, 1)
+    raise ModelError(f"The post-transform {post_transform} of {scores.shape[1]} scores is not supported.")
+
+
+@handles("LinearRegressor", domain=ML)
+def linear_regressor(
+    context: Context, x: Value, *, coefficients: Floats, intercepts: Floats = (), targets: int = 1, post_transform: str = "NONE"
+) -> Tensor:
+    if post_transform != "NONE" and targets == 1:  # runtimes disagree on whether it applies
+        raise ModelError(f"The post-transform {post_transform} of one target is not supported.")
+    return _transformed(_linear(context, x, coefficients, intercepts, targets), post_transform)
+
+
+@handles("LinearClassifier", domain=ML)
+def linear_classifier(
+    context: Context,
+    x: Value,
+    *,
+    coefficients: Floats,
+    intercepts: Floats = (),
+    classlabels_ints: Sequence[int] = (),
+    classlabels_strings: Sequence[str] = (),
+    multi_class: int = 0,
+    post_transform: str = "NONE",
+) -> tuple[Labels, Tensor]:
+    names = np.array(classlabels_strings, object) if classlabels_strings else np.array(classlabels_ints, np.int64)
+    scores = _linear(context, x, coefficients, intercepts, len(intercepts) or len(names))
+    result = _transformed(scores, post_transform)
+    if scores.shape[1] == 1 and len(names) == 2:
+        return Labels(scores[:, 0] > 0, names), ops.concatenate([1 - result, result], 1)
+    if scores.shape[1] != len(names):
+        raise ModelError(f"There are {scores.shape[1]} scores for {len(names)} classes.")
+    return Labels(ops.argmax(scores, 1), names), result
+
+
+@handles("Scaler", domain=ML)
+def scaler(context: Context, x: Tensor, *, offset: Floats = (0,), scale: Floats = (1,)) -> Tensor:
+    if len(scale) not in (1, x.shape[-1]):
+        raise ModelError(f"The model takes {len(scale)} features, and the input has {x.shape[-1]}.")
+    return (ops.cast(x, context.dtype) - _floats(context, offset)) * _floats(context, scale)
+
+
+@handles("Normalizer", domain=ML)
+def normalizer(context: Context, x: Tensor, *, norm: str = "MAX") -> Tensor:
+    """A row whose norm is zero stays as it is."""
+    x = ops.cast(x, context.dtype)
+    if norm not in ("MAX", "L1"):
+        raise ModelError(f"The norm {norm} is not supported.")
+    size = ops.max(x, -1, keepdims=True) if norm == "MAX" else ops.sum(abs(x), -1, keepdims=True)
+    return x / ops.where(size == 0, 1, size)
+
+
+@handles("Binarizer", domain=ML)
+def binarizer(context: Context, x: Tensor, *, threshold: float = 0) -> Tensor:
+    return ops.cast(ops.cast(x, context.dtype) > threshold, x.dtype)
+
+
+@handles("ArrayFeatureExtractor", domain=ML)
+def array_feature_extractor(context: Context, x: Value, indices: Value) -> Value:
+    flat = ops.reshape(indices, -1) if isinstance(indices, Tensor) else known(indices, "indices").reshape(-1)
+    return gather(context, x, flat[None] if len(x.shape) == 1 else flat, axis=-1)
+
+
+@handles("ZipMap", domain=ML)
+def zip_map(context: Context, x: Value, *, classlabels_int64s: Any = (), classlabels_strings: Any = ()) -> Value:
+    """The probabilities stay a matrix, with a column for each class."""
+    return x

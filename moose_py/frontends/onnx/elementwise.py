@@ -1,0 +1,87 @@
+"""ONNX's elementwise ops and casts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from onnx import helper
+
+from moose_py import ops
+from moose_py.dsl.tensor import Tensor
+from moose_py.frontends.onnx.table import Context, Labels, Value, handles
+
+_DIRECT: dict[str, Callable[..., Tensor]] = {
+    "Abs": ops.abs,
+    "Add": ops.add,
+    "And": ops.logical_and,
+    "Div": ops.div,
+    "Equal": ops.equal,
+    "Exp": ops.exp,
+    "Greater": ops.greater,
+    "GreaterOrEqual": ops.greater_equal,
+    "Less": ops.less,
+    "LessOrEqual": ops.less_equal,
+    "MatMul": ops.matmul,
+    "Max": lambda *xs: ops.maximum(xs),
+    "Mean": lambda *xs: ops.add_n(xs) / len(xs),
+    "Min": lambda *xs: ops.minimum(xs),
+    "Mul": ops.mul,
+    "Neg": ops.negative,
+    "Not": ops.logical_not,
+    "Or": ops.logical_or,
+    "Reciprocal": lambda x: 1 / x,
+    "Relu": ops.relu,
+    "Sigmoid": ops.sigmoid,
+    "Sub": ops.sub,
+    "Sum": lambda *xs: reduce(ops.add, xs),
+    "Tanh": ops.tanh,
+    "Where": ops.where,
+    "Xor": ops.logical_xor,
+}
+
+
+def _direct(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda context, *inputs: function(*map(context.tensor, inputs))
+
+
+for _op_type, _function in _DIRECT.items():
+    handles(_op_type)(_direct(_function))
+
+
+@handles("Identity")
+def identity(context: Context, x: Value) -> Value:
+    return x
+
+
+@handles("Dropout")
+def dropout(context: Context, x: Value, *options: Any, ratio: float = 0, seed: int = 0) -> Value:
+    if len(options) > 1 and options[1] is not None and (isinstance(options[1], Tensor) or options[1].any()):
+        raise ValueError("dropout in training mode is not supported")
+    return x
+
+
+@handles("Cast")
+def cast(context: Context, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    dtype = helper.tensor_dtype_to_np_dtype(to)
+    if isinstance(x, Labels):
+        return Labels(x.index, x.names.astype(str).astype(dtype) if dtype.kind == "O" else x.names.astype(dtype))
+    return ops.cast(context.tensor(x), context.dtype_for(dtype))
+
+
+@handles("LeakyRelu")
+def leaky_relu(context: Context, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return ops.where(x < 0, x * alpha, x)
+
+
+@handles("Clip")
+def clip(context: Context, x: Tensor, low: Any = None, high: Any = None, /, *, min: Any = None, max: Any = None) -> Tensor:
+    """Exporters write "no limit" as the largest float, which no fixed dtype holds."""
+    end = 2.0**x.dtype.integ if x.dtype.is_fixedpoint else float("inf")
+    low, high = (min if low is None else low), (max if high is None else high)
+    if low is not None and (isinstance(low, Tensor) or low > -end):
+        x = ops.maximum(x, context.tensor(low))
+    if high is not None and (isinstance(high, Tensor) or high < end):
+        x = ops.minimum(x, context.tensor(high))
+    return x

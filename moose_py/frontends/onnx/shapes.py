@@ -1,0 +1,101 @@
+"""ONNX's ops that rearrange elements, or read shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl import movement
+from moose_py.dsl.tensor import Tensor
+from moose_py.frontends.onnx.table import Context, Labels, Value, handles, known
+from moose_py.ir.rules import axis_of
+from moose_runtime.values import Array
+
+
+def _rearranged(context: Context, x: Value, function: Callable[..., Tensor], *arguments: Any) -> Value:
+    if isinstance(x, Labels):
+        return Labels(function(x.index, *arguments), x.names)
+    return function(context.tensor(x), *arguments)
+
+
+def _numbers(given: Any, attribute: Sequence[int] | None, what: str) -> Any:
+    """What older opsets take as an attribute, and newer ones as an input."""
+    return attribute if given is None else known(given, what).reshape(-1).tolist()
+
+
+@handles("Shape")
+def shape(context: Context, x: Value, *, start: int = 0, end: int | None = None) -> Array:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@handles("Size")
+def size(context: Context, x: Value) -> Array:
+    return np.array(math.prod(x.shape), np.int64)
+
+
+@handles("Reshape")
+def reshape(context: Context, x: Value, sizes: Any, *, allowzero: int = 0) -> Value:
+    sizes = [size if size or allowzero else x.shape[axis] for axis, size in enumerate(_numbers(sizes, (), "shape"))]
+    return _rearranged(context, x, ops.reshape, sizes)
+
+
+@handles("Flatten")
+def flatten(context: Context, x: Value, *, axis: int = 1) -> Value:
+    return _rearranged(context, x, ops.reshape, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@handles("Squeeze")
+def squeeze(context: Context, x: Value, given: Any = None, /, *, axes: Sequence[int] | None = None) -> Value:
+    return _rearranged(context, x, ops.squeeze, _numbers(given, axes, "axes"))
+
+
+@handles("Unsqueeze")
+def unsqueeze(context: Context, x: Value, given: Any = None, /, *, axes: Sequence[int] | None = None) -> Value:
+    return _rearranged(context, x, ops.expand_dims, _numbers(given, axes, "axes"))
+
+
+@handles("Transpose")
+def transpose(context: Context, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return _rearranged(context, x, ops.transpose, perm)
+
+
+@handles("Expand")
+def expand(context: Context, x: Value, sizes: Any) -> Value:
+    return _rearranged(context, x, ops.broadcast_to, np.broadcast_shapes(x.shape, _numbers(sizes, (), "shape")))
+
+
+@handles("Concat")
+def concat(context: Context, *inputs: Value, axis: int) -> Tensor:
+    return ops.concatenate([context.tensor(each) for each in inputs], axis)
+
+
+@handles("Gather")
+def gather(context: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    if isinstance(indices, Tensor) and isinstance(x, np.ndarray) and x.ndim == 1 and len(set(x.tolist())) == len(x):
+        return Labels(indices, x)
+    return _rearranged(context, x, movement.gather, axis_of(axis, len(x.shape)), known(indices, "indices"))
+
+
+@handles("Slice")
+def slice_axes(context: Context, x: Value, *given: Any, starts: Any = None, ends: Any = None, axes: Any = None) -> Value:
+    inputs = zip([*given, None, None, None, None], (starts, ends, axes, None), strict=False)
+    starts, ends, axes, steps = (_numbers(each, attribute, "bounds of a slice") for each, attribute in inputs)
+    for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True):
+        axis = axis_of(axis, len(x.shape))
+        start = max(start, -x.shape[axis])  # ONNX clamps where Python would give nothing
+        x = _rearranged(context, x, movement.sliced, axis, slice(start, end, step))
+    return x
+
+
+@handles("Split")
+def split(
+    context: Context, x: Tensor, given: Any = None, /, *, axis: int = 0, split: Any = None, num_outputs: int = 0
+) -> tuple[Tensor, ...]:
+    axis = axis_of(axis, x.ndim)
+    step = -(-x.shape[axis] // context.outputs)
+    ends = np.cumsum(_numbers(given, split, "lengths") or [step] * context.outputs).tolist()
+    return tuple(movement.sliced(x, axis, slice(start, end)) for start, end in zip([0, *ends], ends, strict=False))

@@ -1,0 +1,68 @@
+"""The table of ONNX ops, and the values that their handlers pass around."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from moose_py.dsl.constants import literal
+from moose_py.dsl.tensor import Tensor
+from moose_py.errors import ModelError
+from moose_py.ir.dtypes import DType, as_dtype
+from moose_runtime.values import Array, Shape
+
+ML = "ai.onnx.ml"
+
+
+@dataclass(frozen=True)
+class Labels:
+    """`names[index]`. Whoever learns the index looks the name up, so names may be strings."""
+
+    index: Tensor
+    names: Array
+
+    @property
+    def shape(self) -> Shape:
+        return self.index.shape
+
+
+# An array is a weight, or something else that does not depend on the inputs' values.
+Value = Tensor | Labels | Array
+
+
+@dataclass(frozen=True)
+class Context:
+    dtype: DType  # of every float in the model
+    opset: int
+    outputs: int = 1  # of the node at hand
+
+    def dtype_for(self, numpy_dtype: Any) -> DType:
+        return self.dtype if np.dtype(numpy_dtype).kind == "f" else as_dtype(numpy_dtype)
+
+    def tensor(self, value: Any) -> Tensor:
+        if isinstance(value, Labels):
+            raise ModelError("Class labels can be reshaped, cast and returned, but not computed with.")
+        return value if isinstance(value, Tensor) else literal(value, self.dtype_for(np.asarray(value).dtype))
+
+
+def known(value: Any, what: str) -> Array:
+    if isinstance(value, Tensor | Labels):
+        raise ModelError(f"The {what} must not depend on the values of the inputs.")
+    return np.asarray(value)
+
+
+# Takes a Context, the node's inputs by position (None where left out), and its attributes by name.
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+HANDLERS: dict[tuple[str, str], Callable[..., Any]] = {}
+
+
+def handles(*op_types: str, domain: str = "") -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update({(domain, op_type): handler for op_type in op_types})
+        return handler
+
+    return register

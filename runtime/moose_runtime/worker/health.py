@@ -1,0 +1,27 @@
+"""A health check that starts quickly: `python -m moose_runtime.worker.health NAME HOST:PORT [CERTS]`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from moose_runtime.errors import MooseError
+from moose_runtime.transport.certificates import Credentials
+from moose_runtime.transport.dialer import Dialer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Exit 0 if the worker can take runs.")
+    parser.add_argument("name")
+    parser.add_argument("address", metavar="HOST:PORT")
+    parser.add_argument("certs", nargs="?", help="the worker's own folder, if it uses TLS")
+    options = parser.parse_args()
+    try:
+        credentials = options.certs and Credentials.load(options.certs, options.name)
+        Dialer(credentials, insecure=False).ping(options.name, options.address)
+    except MooseError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -12,7 +12,14 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 def generate(root: Path) -> None:
     protos = REPOSITORY / "protos"
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--python_out={out}", f"--pyi_out={out}"]
+        command = [
+            sys.executable,
+            "-m",
+            "grpc_tools.protoc",
+            "-I.",
+            f"--python_out={out}",
+            f"--pyi_out={out}",
+        ]
         sources = sorted(str(path.relative_to(protos)) for path in protos.rglob("*.proto"))
         subprocess.run([*command, *sources], cwd=protos, check=True)
         shutil.copytree(Path(out, "moose_py"), root / "moose_py", dirs_exist_ok=True)

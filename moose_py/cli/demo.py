@@ -24,7 +24,8 @@ def run(cluster: Path | None, rows: Path | None) -> bool:
         runtime = connect()
         result = predictor.run(x, runtime)
 
-    labels, probabilities = ReferenceEvaluator(str(MODEL)).run(None, {"rows": x.astype(np.float32)})
+    plaintext = ReferenceEvaluator(str(MODEL)).run(None, {"rows": x.astype(np.float32)})
+    labels, probabilities = map(np.asarray, plaintext)
     equal = int(np.sum(result.outputs["label"] == labels))
     error = float(np.max(np.abs(result.outputs["probabilities"] - probabilities)))
     stats, program = result.stats, result.program

@@ -21,7 +21,8 @@ app = typer.Typer(
 )
 
 Cluster = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A cluster file. Without it, three local worker processes.")
+    Path | None,
+    typer.Option(metavar="FILE", help="A cluster file. Without it, three local worker processes."),
 ]
 
 
@@ -43,7 +44,7 @@ def demo(
     cluster: Cluster = None,
     rows: Annotated[Path | None, typer.Option(metavar="FILE", help="Other rows of the same 30 columns.")] = None,
 ) -> None:
-    """Classify tumours on three workers, and check the answers against the plaintext model."""
+    """Classify tumours in secret, and check the answers."""
     from moose_py.cli.demo import run
 
     raise typer.Exit(0 if run(cluster, rows) else 1)
@@ -57,7 +58,7 @@ def predict(
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="A CSV file to write.")] = None,
     dtype: Annotated[str | None, typer.Option(metavar="'fixed(I, F)'", help="What to compute in.")] = None,
 ) -> None:
-    """Get a model's predictions, with no worker seeing the rows or the results."""
+    """Get predictions for rows that no worker sees."""
     from moose_py.cli.predict import run
 
     run(model, rows, cluster, output, dtype)

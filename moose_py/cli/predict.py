@@ -21,7 +21,9 @@ def run(model: Path, rows: Path, cluster: Path | None, output: Path | None, dtyp
         batches = np.split(x, count // size) if size and count > size and not count % size else [x]
         runtime = connect()
         results = [predictor.run(batch, runtime) for batch in batches]
-    outputs = {name: np.concatenate([np.atleast_1d(each.outputs[name]) for each in results]) for name in results[0].outputs}
+    outputs = {
+        name: np.concatenate([np.atleast_1d(each.outputs[name]) for each in results]) for name in results[0].outputs
+    }
     write_results(output, outputs)
     stats = [result.stats for result in results]
     say(

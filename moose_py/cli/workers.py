@@ -36,5 +36,7 @@ def workers(cluster: Path | None) -> Iterator[Callable[[], GrpcMooseRuntime]]:
 
 
 def in_bytes(count: int) -> str:
-    unit, size = next((unit, size) for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 0)) if count >= size)
+    unit, size = next(
+        (unit, size) for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 0)) if count >= size
+    )
     return f"{count / size:.1f} {unit}" if size else f"{count} {unit}"

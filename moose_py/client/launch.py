@@ -38,7 +38,12 @@ class _Stream:
 
 class Launch:
     def __init__(
-        self, program: Program, dialer: Dialer, workers: Mapping[str, str], own: Executor | None, context: Context
+        self,
+        program: Program,
+        dialer: Dialer,
+        workers: Mapping[str, str],
+        own: Executor | None,
+        context: Context,
     ) -> None:
         self._program, self._dialer, self._own, self._context = program, dialer, own, context
         self._name = own.graph.host if own else ""

@@ -39,7 +39,9 @@ class LocalMooseRuntime(Runtime):
         }
         for host, values in (storage_mapping or {}).items():
             self._storage(host)
-            self._storages[host_name(host)] = MemoryStorage(values) if isinstance(values, Mapping) else FolderStorage(values)
+            self._storages[host_name(host)] = (
+                MemoryStorage(values) if isinstance(values, Mapping) else FolderStorage(values)
+            )
 
     def _storage(self, host: str | Placement) -> Storage:
         if host_name(host) not in self._storages:
@@ -52,7 +54,9 @@ class LocalMooseRuntime(Runtime):
     def write_value_to_storage(self, identity: str | Placement, key: str, value: Any) -> None:
         self._storage(identity).save(key, value)
 
-    def evaluate_computation(self, computation: Computation, arguments: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def evaluate_computation(
+        self, computation: Computation, arguments: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
         result: Result = self.run(computation, **(arguments or {}))
         return result.outputs
 

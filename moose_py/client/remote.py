@@ -51,7 +51,9 @@ class GrpcMooseRuntime(Runtime):
         self._dialer = Dialer(credentials, insecure)
         for address in self.addresses.values():
             self._dialer.check(address)
-        self._storage: Storage = MemoryStorage(storage) if isinstance(storage, Mapping | None) else FolderStorage(storage)
+        self._storage: Storage = (
+            MemoryStorage(storage) if isinstance(storage, Mapping | None) else FolderStorage(storage)
+        )
 
     def evaluate_computation(
         self, computation: Computation, arguments: Mapping[str, Any] | None = None
@@ -78,7 +80,7 @@ class GrpcMooseRuntime(Runtime):
         return Layout.from_proto(reply.layout)
 
     def _execute(self, program: Program, arguments: Mapping[str, Mapping[str, Array]]) -> Outcome:
-        own = self._executor(program, self.local) if self.local in program.graphs else None
+        own = self._executor(program, self.local) if self.local and self.local in program.graphs else None
         context = Context(self._storage, arguments.get(self.local or "", {}))
         workers = {host: self.addresses[host] for host in program.graphs if host != self.local}
         return Launch(program, self._dialer, workers, own, context).run(arguments)

@@ -138,12 +138,18 @@ class Runtime(ABC):
             for name, node in program.logical.named("output").items()
         }
         traffic = {link: size for link, size in sorted(outcome.bytes_by_link.items()) if size}
-        return Result(outputs, Stats(perf_counter() - began, program.rounds, traffic, outcome.microseconds_by_host), program)
+        return Result(
+            outputs,
+            Stats(perf_counter() - began, program.rounds, traffic, outcome.microseconds_by_host),
+            program,
+        )
 
     def _check_hosts(self, hosts: Iterable[str]) -> None:
         known = list(dict.fromkeys([*self.identities, *([self.local] if self.local else [])]))
         if missing := [host for host in hosts if host not in known]:
-            raise ConfigurationError(f"The computation needs {', '.join(missing)}, and this runtime has {', '.join(known)}.")
+            raise ConfigurationError(
+                f"The computation needs {', '.join(missing)}, and this runtime has {', '.join(known)}."
+            )
 
     def _executor(self, program: Program, host: str) -> Executor:
         with self._lock:

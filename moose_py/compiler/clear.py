@@ -45,7 +45,9 @@ class Site:
     @property
     def rounding(self) -> Rounding:
         asked: Rounding = self.node.attributes["rounding"]
-        return asked if asked in ("nearest", "floor") else "nearest" if self.target.rounding == "exact" else "stochastic"
+        return (
+            asked if asked in ("nearest", "floor") else "nearest" if self.target.rounding == "exact" else "stochastic"
+        )
 
     def checked(self, x: Wire, estimate: Wire | None = None, **options: Any) -> Wire:
         """`x`, once it is seen to lie within the node's dtype. An error names the dtype that the user wrote."""
@@ -189,7 +191,7 @@ def _truncated(site: Site, x: Wire, source: Type, bits: int) -> Wire:
     signed, k = source.dtype.is_signed, x.bits
     if site.rounding == "floor":
         return x.shifted_right(bits, signed)
-    if site.rounding == "nearest" or x.hosts != {site.host}:  # several hosts must agree
+    if site.rounding == "nearest" or x.hosts != frozenset([site.host]):  # several hosts must agree
         return x.shifted_right(bits, signed) + (x << (k - bits) >> (k - 1))
     dither = site.circuit.random([site.host], x.layout) >> (k - bits)
     return x.shifted_right(bits, signed) + ((x << (k - bits) >> (k - bits)) + dither >> bits)
@@ -212,14 +214,19 @@ def _inject(site: Site, flags: Wire) -> Wire:
     return flags.resized(site.layout.dtype)
 
 
+def _top(site: Site, x: Wire) -> Wire:
+    """The lowest `width` bits, moved to the top."""
+    return x << (x.bits - int(site.node.attributes["width"]))
+
+
 @_rule("is_zero")
 def _is_zero(site: Site, x: Wire) -> Wire:
-    return (x << (x.bits - site.node.attributes["width"])).apply("ring.is_zero", site.layout)
+    return _top(site, x).apply("ring.is_zero", site.layout)
 
 
 @_rule("sign_bit")
 def _sign_bit(site: Site, x: Wire) -> Wire:
-    return (x << (x.bits - site.node.attributes["width"]) >> (x.bits - 1)).resized("uint8").viewed("bool")
+    return (_top(site, x) >> (x.bits - 1)).resized("uint8").viewed("bool")
 
 
 @_rule("bits")

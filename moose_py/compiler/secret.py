@@ -97,6 +97,18 @@ def _test(protocol: Callable[[Shared, int], Shared]) -> Lowering:
     return lambda site, x: Flags.of_row(protocol(x, site.node.attributes["width"]), x.layout.shape)
 
 
+def _bits(site: Site, x: Shared) -> Flags:
+    return Flags(binary.bits(x, site.node.attributes["width"]), x.layout.shape)
+
+
+def _inject(site: Site, x: Flags) -> Shared:
+    return products.inject(x.words, x.tail, site.layout.dtype)
+
+
+def _require(site: Site, x: Value, condition: Value) -> Value:
+    return x
+
+
 _RULES: dict[str, Lowering] = {
     "ring_add": _sum(operator.add),
     "ring_sub": _sum(operator.sub),
@@ -104,11 +116,11 @@ _RULES: dict[str, Lowering] = {
     "ring_matmul": _product(operator.matmul),
     "ring_sum": _rearrange,
     "shift": _shift,
-    "inject": lambda site, x: products.inject(x.words, x.tail, site.layout.dtype),
+    "inject": _inject,
     "sign_bit": _test(binary.sign_bit),
     "is_zero": _test(binary.is_zero),
-    "bits": lambda site, x: Flags(binary.bits(x, site.node.attributes["width"]), x.layout.shape),
+    "bits": _bits,
     "mask": _mask,
     "assume": _assume,
-    "require": lambda site, x, condition: x,
+    "require": _require,
 }

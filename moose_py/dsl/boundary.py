@@ -31,7 +31,13 @@ from moose_py.ir import dtypes
 from moose_py.ir.dtypes import DType, as_dtype
 from moose_py.ir.graph import Type
 from moose_py.ir.ops import Op, register
-from moose_py.ir.placements import HostPlacement, MirroredPlacement, Placement, get_current_placement, innermost
+from moose_py.ir.placements import (
+    HostPlacement,
+    MirroredPlacement,
+    Placement,
+    get_current_placement,
+    innermost,
+)
 from moose_runtime.errors import InputError, out_of_range
 from moose_runtime.storage import describe
 from moose_runtime.storage.base import selected_columns

@@ -60,7 +60,8 @@ class Argument:
             return Text(value)
         shape = describe(value, f"Argument `{name}`").shape
         if self.shape is not None and (
-            len(shape) != len(self.shape) or any(want not in (None, got) for want, got in zip(self.shape, shape, strict=True))
+            len(shape) != len(self.shape)
+            or any(want not in (None, got) for want, got in zip(self.shape, shape, strict=True))
         ):
             raise InputError(f"Argument `{name}` has shape {shape}, and must have shape {self.shape}.")
         return shape
@@ -78,7 +79,9 @@ class Computation:
         try:
             self.signature = inspect.signature(func, eval_str=True)
         except NameError as error:
-            raise TraceError(f"An annotation cannot be evaluated: {error}. Drop `from __future__ import annotations`.") from None
+            raise TraceError(
+                f"An annotation cannot be evaluated: {error}. Drop `from __future__ import annotations`."
+            ) from None
         self.arguments: dict[str, Argument] = {}
         for name, parameter in self.signature.parameters.items():
             if not isinstance(parameter.annotation, Argument):
@@ -125,7 +128,9 @@ class Computation:
         try:
             with tracer.active():
                 with tracer.at(self.location):
-                    values = {name: self._enter(name, each) for name, each in zip(self.arguments, abstract, strict=True)}
+                    values = {
+                        name: self._enter(name, each) for name, each in zip(self.arguments, abstract, strict=True)
+                    }
                 self._return(tracer, self.func(**values))
             return verify(self._with_roles(Graph.live(tracer.nodes)))
         except MooseError as error:

@@ -72,7 +72,10 @@ def difference(x: Tensor, y: Tensor) -> Tensor:
 
 
 def sum_of_products(
-    pairs: Sequence[tuple[Tensor, Tensor]], dtype: DType, product: Product = primitives.mul, approximate: bool = False
+    pairs: Sequence[tuple[Tensor, Tensor]],
+    dtype: DType,
+    product: Product = primitives.mul,
+    approximate: bool = False,
 ) -> Tensor:
     """With one truncation. Every product has the same scale, and every partial sum fits `dtype`."""
     if not dtype.is_fixedpoint:
@@ -109,7 +112,10 @@ def scale(x: Tensor, factors: Array | float, dtype: DType) -> Tensor:
     if not np.isfinite(factors).all():
         raise out_of_range(math.inf, dtype.integ, dtype.frac)
     x, total, terms = with_room(x), wider(dtype, 1), []
-    source, enough = x.dtype, x.dtype.integ + dtype.frac + 1  # with these bits a factor errs by a quarter step
+    source, enough = (
+        x.dtype,
+        x.dtype.integ + dtype.frac + 1,
+    )  # with these bits a factor errs by a quarter step
     negligible = np.maximum(np.ldexp(np.abs(factors), 1 - max(dtype.frac, 12)), 2.0**-enough)
     exactly = True
     while (np.abs(rest) > 2.0**-enough).any():
@@ -118,7 +124,10 @@ def scale(x: Tensor, factors: Array | float, dtype: DType) -> Tensor:
             raise out_of_range(np.max(np.abs(rest)), dtype.integ, dtype.frac)
         integ = min(source.integ + size, dtype.integ) + 1
         frac = max(min(source.bits - 2 - integ - source.frac, enough, _exact_bits(rest)), 1 - size)
-        part, exact = np.ldexp(np.rint(np.ldexp(rest, frac)), -frac), inner(integ, source.frac + frac, source.bits)
+        part, exact = (
+            np.ldexp(np.rint(np.ldexp(rest, frac)), -frac),
+            inner(integ, source.frac + frac, source.bits),
+        )
         weight = literal(part, DType(exact.kind, exact.bits, integ=size + 1, frac=frac))
         terms.append(rescale(primitives.mul(in_ring(x, exact.bits), weight, exact), total))
         exactly &= np.array_equal(part, rest)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import loose, rescale
 from moose_py.fixedpoint.comparison import is_negative, width
 from moose_py.ir.dtypes import DType, bool_, inner
-
-import numpy as np
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -32,7 +32,7 @@ def _to_integer(x: Tensor, dtype: DType) -> Tensor:
     almost_one = primitives.sub(literal(1, loose(source)), step, source)
     raised = primitives.add(x, primitives.mask(almost_one, is_negative(x)), source)
     whole = rescale(raised, inner(source.integ + 1, 0, source.bits), "floor")
-    limits = np.iinfo(dtype.numpy_dtype)
+    limits = np.iinfo(dtype.name)
     fits = literal(True, bool_)
     if 2**source.integ > -limits.min:
         fits &= ~(whole < limits.min)

@@ -26,7 +26,7 @@ def axis_of(axis: int, ndim: int) -> int:
 def axes_of(axis: Axes, ndim: int) -> Shape:
     """Non-negative and in order. None means all."""
     try:
-        return tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))  # type: ignore[arg-type]
+        return tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
     except (TypeError, ValueError):
         raise TraceError(f"{axis!r} does not name distinct axes of a tensor with {ndim}.") from None
 

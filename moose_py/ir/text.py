@@ -1,10 +1,10 @@
 """The text form of a graph, which parses back to the same graph.
 
-    moose 1
-    host alice
-    replicated rep(alice, bob, carole)
-    %0 = argument(dtype=float64, name='x', shape=(3,)) : float64[3] @alice
-    %1 = cast(%0, dtype=fixed(14, 23)) : fixed(14, 23)[3] @alice  # ('credit.py', 18, 'x = ...')
+moose 1
+host alice
+replicated rep(alice, bob, carole)
+%0 = argument(dtype=float64, name='x', shape=(3,)) : float64[3] @alice
+%1 = cast(%0, dtype=fixed(14, 23)) : fixed(14, 23)[3] @alice  # ('credit.py', 18, 'x = ...')
 """
 
 from __future__ import annotations

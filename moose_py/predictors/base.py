@@ -15,7 +15,13 @@ from moose_py.dsl.computation import Argument, Computation
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.ir.dtypes import DType, as_dtype, fixed, float64
-from moose_py.ir.placements import HostPlacement, Placement, host_placement, mirrored_placement, replicated_placement
+from moose_py.ir.placements import (
+    HostPlacement,
+    Placement,
+    host_placement,
+    mirrored_placement,
+    replicated_placement,
+)
 from moose_py.predictors.ranges import check_ranges
 from moose_runtime.errors import ConfigurationError
 
@@ -90,7 +96,7 @@ class Predictor:
                 f"A prediction needs a local host for the client, and three others: any three, or {', '.join(ours)}."
             )
         if (key := (self.dtype, runtime.local, *parties)) not in self._computations:
-            roles = {_CLIENT: runtime.local, **dict(zip(ours, parties, strict=True))}
+            roles = {_CLIENT.name: runtime.local, **dict(zip(ours, parties, strict=True))}
             self._computations[key] = Computation(self._function(), roles)
         arguments = {f"input_{number}": value for number, value in enumerate(inputs)}
         program = runtime.compile(self._computations[key], **arguments)
@@ -105,7 +111,9 @@ class Predictor:
 
         vars(predict)["__signature__"] = inspect.Signature(
             [
-                inspect.Parameter(f"input_{number}", inspect.Parameter.KEYWORD_ONLY, annotation=Argument(_CLIENT, dtype))
+                inspect.Parameter(
+                    f"input_{number}", inspect.Parameter.KEYWORD_ONLY, annotation=Argument(_CLIENT, dtype)
+                )
                 for number, dtype in enumerate(self._input_dtypes())
             ]
         )

@@ -77,7 +77,7 @@ class OnnxPredictor(Predictor):
         """`x` is an array, or a dict or data frame for a model with several inputs."""
         ports = self.model.inputs
         if isinstance(x, Mapping) or len(ports) > 1:
-            given = getattr(x, "keys", tuple)()
+            given = x.keys() if hasattr(x, "keys") else ()
             if missing := [port.name for port in ports if port.name not in given]:
                 raise InputError(f"The model takes inputs by name, and {', '.join(map(repr, missing))} is missing.")
             inputs = [x[port.name] if isinstance(x, Mapping) else x[[port.name]] for port in ports]

@@ -44,7 +44,13 @@ def _transformed(scores: Tensor, post_transform: str) -> Tensor:
 
 @handles("LinearRegressor", domain=ML)
 def linear_regressor(
-    context: Context, x: Value, *, coefficients: Floats, intercepts: Floats = (), targets: int = 1, post_transform: str = "NONE"
+    context: Context,
+    x: Value,
+    *,
+    coefficients: Floats,
+    intercepts: Floats = (),
+    targets: int = 1,
+    post_transform: str = "NONE",
 ) -> Tensor:
     if post_transform != "NONE" and targets == 1:  # runtimes disagree on whether it applies
         raise ModelError(f"The post-transform {post_transform} of one target is not supported.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from onnx import helper
@@ -31,7 +31,7 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Neg": ops.negative,
     "Not": ops.logical_not,
     "Or": ops.logical_or,
-    "Reciprocal": lambda x: 1 / x,
+    "Reciprocal": partial(ops.div, 1),
     "Relu": ops.relu,
     "Sigmoid": ops.sigmoid,
     "Sub": ops.sub,
@@ -76,7 +76,9 @@ def leaky_relu(context: Context, x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 
 @handles("Clip")
-def clip(context: Context, x: Tensor, low: Any = None, high: Any = None, /, *, min: Any = None, max: Any = None) -> Tensor:
+def clip(
+    context: Context, x: Tensor, low: Any = None, high: Any = None, /, *, min: Any = None, max: Any = None
+) -> Tensor:
     """Exporters write "no limit" as the largest float, which no fixed dtype holds."""
     end = 2.0**x.dtype.integ if x.dtype.is_fixedpoint else float("inf")
     low, high = (min if low is None else low), (max if high is None else high)

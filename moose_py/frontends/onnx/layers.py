@@ -44,7 +44,14 @@ def _normalizing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _reducing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def handler(
-        context: Context, x: Tensor, given: Any = None, /, *, axes: Any = (), keepdims: int = 1, noop_with_empty_axes: int = 0
+        context: Context,
+        x: Tensor,
+        given: Any = None,
+        /,
+        *,
+        axes: Any = (),
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
     ) -> Tensor:
         axes = tuple(axes if given is None else known(given, "axes").reshape(-1).tolist())
         return function(x, axes if axes or noop_with_empty_axes else None, keepdims=bool(keepdims))

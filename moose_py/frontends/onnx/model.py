@@ -80,7 +80,9 @@ class Model:
         try:
             model = _read(source)
             self._weights = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
-            self._nodes = [(node, {each.name: _attribute(each) for each in node.attribute}) for node in model.graph.node]
+            self._nodes = [
+                (node, {each.name: _attribute(each) for each in node.attribute}) for node in model.graph.node
+            ]
             self.inputs = [Port.of(each) for each in model.graph.input if each.name not in self._weights]
             self.outputs = [Port.of(each) for each in model.graph.output]
         except OSError as error:
@@ -133,7 +135,9 @@ class Model:
             values.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
         return {port.name: values[port.name] for port in self.outputs}
 
-    def _apply(self, context: Context, node: onnx.NodeProto, inputs: list[Any], attributes: dict[str, Any]) -> Sequence[Value]:
+    def _apply(
+        self, context: Context, node: onnx.NodeProto, inputs: list[Any], attributes: dict[str, Any]
+    ) -> Sequence[Value]:
         handler = HANDLERS.get((_domain(node.domain), node.op_type))
         constant = all(isinstance(each, np.ndarray | None) for each in inputs)
         if handler and (not constant or _domain(node.domain) or node.op_type.startswith(_NOT_CONSTANT)):

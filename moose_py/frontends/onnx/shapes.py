@@ -81,10 +81,14 @@ def gather(context: Context, x: Value, indices: Value, *, axis: int = 0) -> Valu
 
 
 @handles("Slice")
-def slice_axes(context: Context, x: Value, *given: Any, starts: Any = None, ends: Any = None, axes: Any = None) -> Value:
+def slice_axes(
+    context: Context, x: Value, *given: Any, starts: Any = None, ends: Any = None, axes: Any = None
+) -> Value:
     inputs = zip([*given, None, None, None, None], (starts, ends, axes, None), strict=False)
     starts, ends, axes, steps = (_numbers(each, attribute, "bounds of a slice") for each, attribute in inputs)
-    for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True):
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
         axis = axis_of(axis, len(x.shape))
         start = max(start, -x.shape[axis])  # ONNX clamps where Python would give nothing
         x = _rearranged(context, x, movement.sliced, axis, slice(start, end, step))
@@ -93,7 +97,14 @@ def slice_axes(context: Context, x: Value, *given: Any, starts: Any = None, ends
 
 @handles("Split")
 def split(
-    context: Context, x: Tensor, given: Any = None, /, *, axis: int = 0, split: Any = None, num_outputs: int = 0
+    context: Context,
+    x: Tensor,
+    given: Any = None,
+    /,
+    *,
+    axis: int = 0,
+    split: Any = None,
+    num_outputs: int = 0,
 ) -> tuple[Tensor, ...]:
     axis = axis_of(axis, x.ndim)
     step = -(-x.shape[axis] // context.outputs)

@@ -39,7 +39,10 @@ class Credentials:
             folder /= name or "client"
         try:
             authority, certificate, key = ((folder / file).read_bytes() for file in (AUTHORITY, CERTIFICATE, KEY))
-            own, trusted = x509.load_pem_x509_certificate(certificate), x509.load_pem_x509_certificates(authority)
+            own, trusted = (
+                x509.load_pem_x509_certificate(certificate),
+                x509.load_pem_x509_certificates(authority),
+            )
             names = own.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
             [identity] = names.get_values_for_type(x509.DNSName)
             public_key = serialization.load_pem_private_key(key, None).public_key()

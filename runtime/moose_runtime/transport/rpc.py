@@ -44,9 +44,7 @@ def is_loopback(address: str) -> bool:
 
 def to_failure(error: MooseError) -> worker_pb2.Failure:
     """The part of an error that other parties may see."""
-    return worker_pb2.Failure(
-        kind=type(error).__name__, message=error.message, party=error.party, origin=error.origin
-    )
+    return worker_pb2.Failure(kind=type(error).__name__, message=error.message, party=error.party, origin=error.origin)
 
 
 def from_failure(failure: worker_pb2.Failure, reporter: str) -> MooseError:

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from moose_runtime.errors import MooseError
@@ -42,7 +42,7 @@ def _parser(program: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _serve(options: argparse.Namespace) -> None:
+def _serve(options: argparse.Namespace, on_ready: Callable[[], object]) -> None:
     from moose_runtime import kernels
     from moose_runtime.storage import FolderStorage
     from moose_runtime.worker.server import Worker
@@ -59,7 +59,8 @@ def _serve(options: argparse.Namespace) -> None:
     if options.until_stdin_closes:
         threading.Thread(target=_set_at_end_of_input, args=(stopping,), daemon=True).start()
     security = "mutual TLS" if options.certs else "plain text"
-    print(f"{options.name} is listening with {security} on {worker.address}", flush=True)
+    os.write(1, f"{options.name} is listening with {security} on {worker.address}\n".encode())  # in one piece
+    on_ready()
     while not stopping.wait(1):  # a signal that lands on another thread does not end an endless wait
         pass
     worker.stop(_GRACE_SECONDS)
@@ -71,13 +72,17 @@ def _set_at_end_of_input(event: threading.Event) -> None:
     event.set()
 
 
-def main(arguments: Sequence[str] | None = None, program: str = "python -m moose_runtime") -> int:
+def main(
+    arguments: Sequence[str] | None = None,
+    program: str = "python -m moose_runtime",
+    on_ready: Callable[[], object] = lambda: None,
+) -> int:
     options = _parser(program).parse_args(arguments)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
     try:
-        _serve(options)
+        _serve(options, on_ready)
     except MooseError as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         return 1

@@ -89,7 +89,8 @@ class Run:
         """Opens the stream at once, and reads it on demand."""
         address = self._addresses[peer]
         request = PullRequest(run_id=self.launch.run_id, digest=self.launch.digest, receiver=self.launch.host)
-        call: Any = self._dialer.channel(peer, address).unary_stream(rpc.PULL)(request.SerializeToString())
+        method: Any = self._dialer.channel(peer, address).unary_stream(rpc.PULL)
+        call = method(request.SerializeToString())
         self._pulls.append(call)
 
         def messages() -> Iterator[bytes]:

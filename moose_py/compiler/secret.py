@@ -15,7 +15,7 @@ from moose_py.compiler.protocols.shares import Shared, Trio, rearranged
 from moose_py.dsl.movement import MOVEMENTS
 
 Value = Wire | Shared | Flags
-Lowering = Callable[..., Value]
+Lowering = Callable[..., Any]
 
 
 def lower(site: Site, *inputs: Value) -> Value:
@@ -110,6 +110,7 @@ def _require(site: Site, x: Value, condition: Value) -> Value:
 
 
 _RULES: dict[str, Lowering] = {
+    "assume": _assume,
     "ring_add": _sum(operator.add),
     "ring_sub": _sum(operator.sub),
     "ring_mul": _product(operator.mul),
@@ -121,6 +122,5 @@ _RULES: dict[str, Lowering] = {
     "is_zero": _test(binary.is_zero),
     "bits": _bits,
     "mask": _mask,
-    "assume": _assume,
     "require": _require,
 }

@@ -135,6 +135,6 @@ def as_dtype(value: Any) -> DType:
     try:
         if value is not None:
             return _NAMED[value] if isinstance(value, str) and value in _NAMED else _NAMED[np.dtype(value).name]
-    except (TypeError, ValueError, KeyError):
+    except (TypeError, ValueError, KeyError, SyntaxError):
         pass
     raise TraceError(f"{value!r} is not a dtype. Use a float, an integer, bool_ or fixed(integ, frac).")

@@ -8,6 +8,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic as _intrinsic
 
 Loop = Callable[..., Any]
@@ -16,6 +17,11 @@ Loop = Callable[..., Any]
 def array(dtype: str, dimensions: int = 1, *, written: bool = False) -> Any:
     """The type of a contiguous array argument."""
     return types.Array(getattr(types, dtype), dimensions, "C", readonly=not written)
+
+
+def has_feature(name: str) -> bool:
+    """Whether loops are compiled for a CPU feature. Numba's cache is keyed by the same list."""
+    return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 def compiled(*arguments: Any) -> Callable[[Loop], Loop]:

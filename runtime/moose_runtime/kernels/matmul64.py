@@ -14,11 +14,12 @@ from llvmlite import ir
 from numba import types, uint64
 from numba.core import cgutils
 
-from moose_runtime.kernels.jit import array, compiled, intrinsic
+from moose_runtime.kernels.jit import array, compiled, has_feature, intrinsic
 from moose_runtime.values import Array
 
-_ROWS, _COLUMNS = 5, 4  # a tile's row is one vector, with two accumulators: ten of AVX2's 16 registers
-_DEPTH, _HEIGHT = 512, 60  # a panel of the right operand stays in L1, and a block of the left one in L2
+# A tile's row is one vector, with two accumulators: 20 of AVX-512's 32 registers, or 10 of AVX2's 16.
+_ROWS, _COLUMNS = (10, 8) if has_feature("avx512f") else (5, 4)
+_DEPTH, _HEIGHT = 2048 // _COLUMNS, 60  # a panel of the right operand stays in L1, and a block of the left one in L2
 _IN, _OUT = array("uint64", 3), array("uint64", 3, written=True)
 
 

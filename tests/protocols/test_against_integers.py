@@ -1,0 +1,138 @@
+"""Each protocol on three parties, from every kind of owner and in every state of its shares."""
+
+import operator
+
+import numpy as np
+import pytest
+
+import moose_py as pm
+from moose_py.compiler.circuit import Circuit
+from moose_py.compiler.protocols import binary, products, truncation
+from moose_py.compiler.protocols.opening import reshare, reveal
+from moose_py.compiler.protocols.shares import Trio, share
+from moose_py.compiler.schedule import schedule
+from moose_py.ir.dtypes import DType, Kind
+from moose_py.ir.graph import Graph
+from moose_runtime.kernels.bits import pack, unpack
+from moose_runtime.values import Layout
+from tests.integers import from_ring, numbers, to_ring
+
+TRIO = Trio("alice", "bob", "carole")
+HOSTS = [*TRIO, "dave", "erin", "client"]
+COUNT = 300
+
+pytestmark = [pytest.mark.parametrize("k", [64, 128]), pytest.mark.parametrize("owner", [*TRIO, "client"])]
+
+
+def play(protocol, arrays, owner, receiver="dave"):
+    circuit, names = Circuit(), [f"x{i}" for i in range(len(arrays))]
+    secrets = []
+    for name, array in zip(names, arrays, strict=True):
+        wire = circuit.wire("argument", [], Layout.of(array), frozenset([owner]), name=name)
+        secrets.append(share(TRIO, owner, wire.packed(0) if array.dtype == bool else wire))
+    opened = reveal(protocol(*secrets), receiver)
+    circuit.effects.append(circuit.wire("output", [opened], opened.layout, frozenset([receiver]), name="y"))
+    plan = schedule(circuit)
+    program = pm.Program(Graph(()), pm.Target(), plan.graphs, plan.rounds, plan.bytes_by_link)
+    arguments = {host: dict(zip(names, arrays, strict=True)) for host in HOSTS}
+    return pm.LocalMooseRuntime(HOSTS)._execute(program, arguments).outputs["y"]
+
+
+def signed(bits, seed=0, count=COUNT):
+    return numbers(count, -(2**bits), 2**bits, seed)
+
+
+def loosened(protocol):
+    """The same protocol on the unshared result of a product by a secret 1."""
+    return lambda x, one: protocol(products.multiply(x, one))
+
+
+def both_ways(protocol, x, k, owner):
+    yield play(protocol, [to_ring(x, k)], owner)
+    yield play(loosened(protocol), [to_ring(x, k), to_ring(x * 0 + 1, k)], owner)
+
+
+@pytest.mark.parametrize("receiver", [*TRIO, "dave", "client"])
+def test_share_and_reveal(k, owner, receiver):
+    x = signed(k - 1)
+    assert np.array_equal(from_ring(play(lambda x: x, [to_ring(x, k)], owner, receiver), True), x)
+    square = play(lambda x: products.multiply(x, x), [to_ring(x, k)], owner, receiver)
+    assert np.array_equal(from_ring(square), x * x % 2**k)
+
+
+@pytest.mark.parametrize("trio", [("bob", "carole", "alice"), ("dave", "erin", "alice"), ("dave", "erin", "client")])
+def test_reshare(k, owner, trio):
+    x = signed(k - 1)
+    for result in both_ways(lambda x: products.multiply(*[reshare(x, Trio(*trio))] * 2), x, k, owner):
+        assert np.array_equal(from_ring(result), x * x % 2**k)
+
+
+def test_add_and_multiply(k, owner):
+    x, y = signed(k - 1), signed(k - 1, 1)
+    result = play(
+        lambda x, y: products.multiply(products.multiply(x, y) + x, y) - y, [to_ring(x, k), to_ring(y, k)], owner
+    )
+    assert np.array_equal(from_ring(result), ((x * y + x) * y - y) % 2**k)
+
+
+def test_matmul(k, owner):
+    x, y = signed(k - 1).reshape(20, 15), signed(k - 1, 1).reshape(15, 20)
+    result = play(lambda x, y: products.multiply(x, y, operator.matmul), [to_ring(x, k), to_ring(y, k)], owner)
+    assert np.array_equal(from_ring(result), x @ y % 2**k)
+
+
+@pytest.mark.parametrize("ring", [64, 128])
+@pytest.mark.parametrize("spare", [True, False])
+@pytest.mark.parametrize("right", [1, 23, 62])
+def test_truncation(k, owner, ring, spare, right):
+    size = k - 1 - spare
+    x, source = signed(size), DType(Kind.FIXED, k, integ=size)
+    allowed = {
+        "floor": [x >> right],
+        "nearest": [x + 2 ** (right - 1) >> right],
+        "stochastic": [x >> right, -(-x >> right)],
+    }
+    for rounding, choices in allowed.items():
+        for result in both_ways(lambda x, how=rounding: truncation.shift(x, source, -right, ring, how), x, k, owner):
+            assert np.any([from_ring(result) == each % 2**ring for each in choices], axis=0).all(), rounding
+
+
+@pytest.mark.parametrize("left", [0, 5, 64])
+@pytest.mark.parametrize("is_signed", [True, False])
+def test_widening_an_integer(k, owner, left, is_signed):
+    bits = k // 2
+    x = signed(bits - 1) if is_signed else numbers(COUNT, 0, 2**bits)
+    source = DType(Kind.INTEGER, bits, is_signed)
+    for result in both_ways(lambda x: truncation.shift(x, source, left, k, "floor"), x, bits, owner):
+        assert np.array_equal(from_ring(result), (x << left) % 2**k)
+
+
+def test_stochastic_rounding_is_unbiased(k, owner):
+    count, source = 20000, DType(Kind.FIXED, k, integ=k - 2)
+    x = np.full(count, -(5 << 10) + 300, object)
+    for result in both_ways(lambda x: truncation.shift(x, source, -10, k, "stochastic"), x, k, owner):
+        assert abs(from_ring(result, True).mean() - x[0] / 1024) < 6 * 0.5 / count**0.5
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 39, None])
+def test_bits_of_a_secret(k, owner, width):
+    width = width or k
+    x = np.concatenate([signed(width - 1), np.array([0, 2 ** (width - 1)], object), signed(k - 1, 1, 40)])
+    expected = {
+        binary.sign_bit: [x >> (width - 1) & 1],
+        binary.is_zero: [x % 2**width == 0],
+        binary.bits: [x >> j & 1 for j in range(width)],
+    }
+    for protocol, rows in expected.items():
+        for result in both_ways(lambda x, protocol=protocol: protocol(x, width), x, k, owner):
+            assert np.array_equal(unpack(result, shape=x.shape), rows), protocol.__name__
+
+
+def test_inject_and_select(k, owner, rng):
+    x, flags = signed(k - 1), rng.random((2, COUNT)) < 0.7
+    both = flags[0] & flags[1]
+    assert np.array_equal(play(products.multiply, list(flags), owner), pack(both, leading=0))
+    injected = play(lambda a, b: products.inject(products.multiply(a, b), (COUNT,), f"uint{k}"), list(flags), owner)
+    assert np.array_equal(from_ring(injected), both)
+    chosen = play(lambda x, a: products.select(x, a, (COUNT,)), [to_ring(x, k), flags[0]], owner)
+    assert np.array_equal(from_ring(chosen, True), x * flags[0])

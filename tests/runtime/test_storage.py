@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+import moose_py as pm
+from moose_runtime.storage import FolderStorage
+from moose_runtime.storage.tables import read_table, write_table
+
+EXPECTED = [[1.5, -2], [3, 4e-3]]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"a,b\n1.5,-2\n3,4e-3\n",
+        b"1.5,-2\r\n\r\n3,0.004",
+        b"\xef\xbb\xbfa;b\r\n1,5;-2\r\n3;0,004\r\n;\r\n",
+        "a\tb\n1.5\t-2\n3\t.004\n".encode("utf-16"),
+        b'Quarterly figures\n\n"a, first","b"\n"1.5", -2\n3,0.004\n',
+        b",a,b\n0,1.5,-2\n1,3,0.004\n",
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, data):
+    (tmp_path / "t.csv").write_bytes(data)
+    assert FolderStorage(tmp_path).load("t").tolist() == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"a,b\n1,2\n3\n", "line 3: there are 1 cells"),
+        (b"a,b\n1,x\n", "line 2, column 'b'"),
+        (b'a,b\n"1,234",2\n', "thousands"),
+        (b"a,b\n", "no rows"),
+        (b"\x89PNG\0\0\0", "not a CSV"),
+    ],
+)
+def test_bad_tables(tmp_path, data, message):
+    (tmp_path / "t.csv").write_bytes(data)
+    with pytest.raises(pm.InputError, match=message):
+        read_table(tmp_path / "t.csv").numbers()
+
+
+def test_saving_loading_and_queries(tmp_path):
+    storage = FolderStorage(tmp_path)
+    for key in ("plain", "deep/er.csv", str(tmp_path / "absolute.npy")):
+        storage.save(key, np.array(EXPECTED))
+        assert storage.load(key).tolist() == EXPECTED
+    assert storage.load("deep/er", '{"select_columns": ["column_1"]}').tolist() == [[-2], [4e-3]]
+    storage.save("words", "héllo")
+    assert storage.load("words") == "héllo"
+
+
+def test_nothing_outside_the_folder_and_no_pickle(tmp_path):
+    (tmp_path / "inside").mkdir()
+    np.save(tmp_path / "outside.npy", np.ones(1))
+    (tmp_path / "inside/link.npy").symlink_to(tmp_path / "outside.npy")
+    np.save(tmp_path / "inside/objects.npy", np.array([{}], object))
+    for key in ("../outside", str(tmp_path / "outside"), "link", "objects", "", "a\0b"):
+        with pytest.raises(pm.StorageError):
+            FolderStorage(tmp_path / "inside").load(key)
+
+
+def test_text_stays_text_in_a_spreadsheet(tmp_path):
+    with (tmp_path / "t.csv").open("wb") as file:
+        write_table(file, {"=name": np.array(["=1+1", "ok"]), "n": np.array([-1, 2])})
+    assert (tmp_path / "t.csv").read_text().split() == ["'=name,n", "'=1+1,-1", "ok,2"]

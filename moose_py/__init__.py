@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from moose_py import compat
@@ -15,6 +16,8 @@ else:
     def __getattr__(name: str) -> object:
         if name in compat.MODULES and name != "computation":
             return compat.module(name)
+        if name.isidentifier() and name not in compat.MODULES and find_spec(f"moose_py.{name}"):
+            return import_module(f"moose_py.{name}")
         if name == "__all__" or not name.startswith("_"):
             api = import_module("moose_py.api")
             if name == "__all__" or name in api.__all__:

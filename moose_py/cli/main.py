@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -107,7 +108,10 @@ def status(cluster: Annotated[Path, typer.Option(metavar="FILE", help="A cluster
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a failed connection is reported once, as our own error
+    gc.set_threshold(50_000)  # imports and compiling make many objects, and little garbage
     try:
         app(prog_name="moose")
     except MooseError as error:
         sys.exit(f"{type(error).__name__}: {error}")
+    finally:
+        gc.freeze()  # which spares the exit a walk through all of them

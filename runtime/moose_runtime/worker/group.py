@@ -6,6 +6,7 @@ for each worker's process and one for its address, and ends once all have starte
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -19,7 +20,10 @@ def _close_output() -> None:
 
 
 def main() -> None:
+    gc.disable()  # loading makes many objects, and little garbage
     kernels.load()
+    gc.freeze()
+    gc.enable()
     children = []
     for name, options in json.loads(sys.argv[1]).items():
         if not (pid := os.fork()):

@@ -14,6 +14,7 @@ from moose_py.compiler.pipeline import compile_graph
 from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.dsl.boundary import constant, load, output, save
+from moose_py.dsl.ciphers import encrypt, split_key
 from moose_py.dsl.computation import Argument, Computation, computation
 from moose_py.dsl.current import get_current_runtime, set_current_runtime
 from moose_py.dsl.tensor import FUNCTIONS, Tensor
@@ -51,7 +52,6 @@ from moose_py.ir.placements import (
     mirrored_placement,
     replicated_placement,
 )
-from moose_py.ops import *  # noqa: F403
 from moose_runtime.errors import (
     CancelledError,
     ConfigurationError,
@@ -74,14 +74,68 @@ def compile(computation: Computation, arguments: dict[str, Any] | None = None, t
 
 # fmt: off
 __all__ = [
-    "AesKeyType", "AesTensorType", "Argument", "BytesType", "CancelledError", "Computation",
-    "ConfigurationError", "DType", "DomainError", "FloatType", "GrpcMooseRuntime", "InputError", "IntType",
-    "LocalMooseRuntime", "LocalWorkers", "ModelError", "MooseError", "Program", "ProgramError", "RangeError",
-    "RefusedError", "Result", "ShapeType", "Stats", "StorageError", "StringType", "Target", "Tensor",
-    "TensorType", "TraceError", "UnitType", "UnreachableError", "ValueType", "bool_", "compile", "computation",
-    "connect", "constant", "fixed", "float32", "float64", "get_current_placement", "get_current_runtime",
-    "host_placement", "int8", "int16", "int32", "int64", "load", "mirrored_placement", "output", "predictors",
-    "replicated_placement", "save", "set_current_runtime", "uint8", "uint16", "uint32", "uint64",
+    "AesKeyType",
+    "AesTensorType",
+    "Argument",
+    "BytesType",
+    "CancelledError",
+    "Computation",
+    "ConfigurationError",
+    "DType",
+    "DomainError",
+    "FloatType",
+    "GrpcMooseRuntime",
+    "InputError",
+    "IntType",
+    "LocalMooseRuntime",
+    "LocalWorkers",
+    "ModelError",
+    "MooseError",
+    "Program",
+    "ProgramError",
+    "RangeError",
+    "RefusedError",
+    "Result",
+    "ShapeType",
+    "Stats",
+    "StorageError",
+    "StringType",
+    "Target",
+    "Tensor",
+    "TensorType",
+    "TraceError",
+    "UnitType",
+    "UnreachableError",
+    "ValueType",
+    "bool_",
+    "compile",
+    "computation",
+    "connect",
+    "constant",
+    "encrypt",
+    "fixed",
+    "float32",
+    "float64",
+    "get_current_placement",
+    "get_current_runtime",
+    "host_placement",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "load",
+    "mirrored_placement",
+    "output",
+    "predictors",
+    "replicated_placement",
+    "save",
+    "set_current_runtime",
+    "split_key",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
 ]
 # fmt: on
-__all__.extend(FUNCTIONS)
+__all__.extend(FUNCTIONS)  # the ops, which importing the compiler has registered
+globals().update(FUNCTIONS)

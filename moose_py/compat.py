@@ -16,7 +16,7 @@ MODULES = {
     "logger": (__name__, "get_logger"),
     "computation": (__name__, ""),
     "computation.types": ("moose_py.api", _TYPES),
-    "predictors.predictor": ("moose_py.predictors", "Predictor"),
+    "predictors.predictor": ("moose_py.predictors", "AesWrapper Predictor"),
     "predictors.predictor_utils": ("moose_py.predictors", "DEFAULT_FIXED_DTYPE DEFAULT_FLOAT_DTYPE"),
     "predictors.linear_predictor": ("moose_py.predictors", "LinearClassifier LinearRegressor"),
     "predictors.multilayer_perceptron_predictor": ("moose_py.predictors", "MLPClassifier MLPRegressor"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple, Self
@@ -12,14 +12,15 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from moose_py.compiler.pipeline import compile_graph
-from moose_py.compiler.program import Program
+from moose_py.compiler.pipeline import compile_graph, compile_stage
+from moose_py.compiler.program import Disclosure, Program
 from moose_py.compiler.schedule import Link
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.dsl.current import get_current_runtime, set_current_runtime
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import text
+from moose_py.ir.graph import Graph
 from moose_py.ir.placements import Placement, host_name
 from moose_runtime.errors import ConfigurationError, InputError, MooseError
 from moose_runtime.executor import Executor
@@ -50,6 +51,17 @@ class Result:
     outputs: dict[str, Any]
     stats: Stats
     program: Program
+    caller: str | None  # the host that ran in the calling process
+
+    @property
+    def disclosures(self) -> list[Disclosure]:
+        """The program's, and the other hosts' arguments and outputs, which the caller has handled."""
+        nodes = [node for node in self.program.logical.nodes if node.op in ("argument", "output")]
+        foreign = [node for node in nodes if node.placement.name != self.caller]
+        handled = [
+            Disclosure(self.caller or "the caller", each.type, each.placement, each.location) for each in foreign
+        ]
+        return [*self.program.disclosures, *handled]
 
 
 class Outcome(NamedTuple):
@@ -61,6 +73,7 @@ class Outcome(NamedTuple):
 class _Compiled(NamedTuple):
     program: Program
     stored: dict[tuple[str, str, str], Layout]  # what tracing was told of stored values
+    counts: dict[Program, int]  # and what the earlier stages gave
 
 
 def as_computation(computation: Any) -> Computation:
@@ -90,19 +103,17 @@ class Runtime(ABC):
         """`arguments` are by host."""
 
     def compile(self, computation: Computation, /, *arguments: Any, **named: Any) -> Program:
-        """The program for these arguments' shapes. The function is traced once for each set of them."""
-        abstract = as_computation(computation).abstract(computation.bind(*arguments, **named))
+        """The program for these arguments' shapes. The function is traced once for each set of them.
+
+        If it uses `select` by a mask that depends on data, this runs the stage that counts the mask.
+        """
+        values = as_computation(computation).bind(*arguments, **named)
+        abstract = computation.abstract(values)
         with self._lock:
             programs = self._compiled.setdefault(computation, {})
             entry = programs.get(abstract)
-        if entry is None or not self._still_stored(entry):
-            stored: dict[tuple[str, str, str], Layout] = {}
-
-            def describe(host: str, key: str, query: str) -> Layout:
-                self._check_hosts([host])
-                return stored.setdefault((host, key, query), self._describe(host, key, query))
-
-            entry = _Compiled(compile_graph(computation.trace(abstract, describe), self.target), stored)
+        if entry is None or not self._still_holds(entry, values):
+            entry = self._trace(computation, abstract, values)
         with self._lock:
             programs.pop(abstract, None)
             programs[abstract] = entry
@@ -110,9 +121,30 @@ class Runtime(ABC):
                 del programs[next(iter(programs))]
         return entry.program
 
-    def _still_stored(self, entry: _Compiled) -> bool:
+    def _trace(self, computation: Computation, abstract: Sequence[Any], values: Mapping[str, Any]) -> _Compiled:
+        stored: dict[tuple[str, str, str], Layout] = {}
+        counts: dict[Program, int] = {}
+
+        def describe(host: str, key: str, query: str) -> Layout:
+            self._check_hosts([host])
+            return stored.setdefault((host, key, query), self._describe(host, key, query))
+
+        def count(graph: Graph) -> int:
+            stage = compile_stage(graph, next(reversed(counts)).target if counts else self.target, self.local)
+            return counts.setdefault(stage, self._count(stage, values))
+
+        graph = computation.trace(abstract, describe, count)
+        return _Compiled(compile_graph(graph, next(reversed(counts)).target if counts else self.target), stored, counts)
+
+    def _count(self, stage: Program, values: Mapping[str, Any]) -> int:
+        [total] = self.run(stage, **values).outputs.values()
+        return int(total)
+
+    def _still_holds(self, entry: _Compiled, values: Mapping[str, Any]) -> bool:
         try:
-            return all(self._describe(*where) == layout for where, layout in entry.stored.items())
+            return all(self._describe(*where) == layout for where, layout in entry.stored.items()) and all(
+                self._count(stage, values) == count for stage, count in entry.counts.items()
+            )
         except MooseError:  # tracing again raises it with the user's line
             return False
 
@@ -138,11 +170,8 @@ class Runtime(ABC):
             for name, node in program.logical.named("output").items()
         }
         traffic = {link: size for link, size in sorted(outcome.bytes_by_link.items()) if size}
-        return Result(
-            outputs,
-            Stats(perf_counter() - began, program.rounds, traffic, outcome.microseconds_by_host),
-            program,
-        )
+        stats = Stats(perf_counter() - began, program.rounds, traffic, outcome.microseconds_by_host)
+        return Result(outputs, stats, program, self.local)
 
     def _check_hosts(self, hosts: Iterable[str]) -> None:
         known = list(dict.fromkeys([*self.identities, *([self.local] if self.local else [])]))

@@ -13,12 +13,13 @@ from moose_py.compiler.circuit import Circuit, Wire
 from moose_py.compiler.protocols.truncation import Rounding
 from moose_py.compiler.target import Target
 from moose_py.dsl.movement import MOVEMENTS
-from moose_py.fixedpoint.arithmetic import bits_for
+from moose_py.fixedpoint.arithmetic import bits_for, size_of
+from moose_py.fixedpoint.primitives import SUMS
 from moose_py.ir.dtypes import DType
 from moose_py.ir.graph import Node, Type
 from moose_py.ir.ops import OPS
 from moose_runtime import kernels
-from moose_runtime.values import Layout
+from moose_runtime.values import UINT128, Layout
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,9 @@ def _rearrange(site: Site, *inputs: Wire) -> Wire:
 def _native(site: Site, *inputs: Wire) -> Wire:
     kernel, layout = str(OPS[site.node.op].kernel), Layout(_outer(site.dtype), site.layout.shape)
     operands = [x.viewed(_outer(each.type.dtype)) for x, each in zip(inputs, site.node.inputs, strict=True)]
-    attributes = {**site.node.attributes, "dtype": layout.dtype}
+    attributes = {key: value for key, value in site.node.attributes.items() if key != "method"} | {
+        "dtype": layout.dtype
+    }
     if kernels.load()[kernel].exact:
         result = site.circuit.apply(kernel, operands, layout, **attributes)
     else:  # CPUs may round differently, and mirrored values that disagree would corrupt shares
@@ -145,14 +148,9 @@ def _decoded(x: Wire, frac: int = 0) -> Wire:
     return x.linear("fixed.decode", Layout("float64", x.shape), frac=frac)
 
 
-def _size(dtype: DType) -> int:
-    """The bits of the largest magnitude."""
-    return dtype.integ + dtype.frac if dtype.is_fixedpoint else dtype.bits
-
-
 def _checked_exactly(site: Site, result: Wire, terms: int, kernel: str, *inputs: Wire, **options: Any) -> Wire:
     """A sum of `terms` products, with the same in floats beside it if it could go right round the ring."""
-    size = sum(_size(each.type.dtype) for each in site.node.inputs) + bits_for(terms)
+    size = sum(size_of(each.type.dtype) for each in site.node.inputs) + bits_for(terms)
     if not site.dtype.is_fixedpoint or size < site.dtype.bits - 1:
         return site.checked(result)
     layout, floats = Layout("float64", result.shape), [_decoded(each) for each in inputs]
@@ -179,12 +177,28 @@ def _matmul(site: Site, x: Wire, y: Wire) -> Wire:
     return _checked_exactly(site, x @ y, x.shape[-1], "numpy.matmul", x, y)
 
 
-@_rule("ring_sum")
+def summation(site: Site) -> tuple[str, dict[str, Any]]:
+    """The kernel of a primitive among SUMS, and its attributes."""
+    attributes = {key: value for key, value in site.node.attributes.items() if key != "dtype"}
+    return "bits.parity" if site.dtype.is_boolean else site.node.op.replace("_", ".", 1), attributes
+
+
+@_rule(*SUMS)
 def _sum(site: Site, x: Wire) -> Wire:
-    axis = site.node.attributes["axis"]
-    kernel = "bits.parity" if site.dtype.is_boolean else "ring.sum"
-    result = site.circuit.rearrange(kernel, [x], site.layout.shape, axis=axis)
-    return _checked_exactly(site, result, math.prod(x.shape[each] for each in axis), "numpy.sum", x, axis=axis)
+    kernel, attributes = summation(site)
+    result = site.circuit.rearrange(kernel, [x], site.layout.shape, **attributes)
+    return _checked_exactly(site, result, math.prod(x.shape), kernel.replace("ring", "numpy"), x, **attributes)
+
+
+@_rule("ring_constant")
+def _ring_constant(site: Site) -> Wire:
+    elements = site.node.attributes["words"].view(UINT128)[..., 0]
+    return site.circuit.constant(elements, "uint128").resized(site.layout.dtype)
+
+
+@_rule("lookup")
+def take(site: Site, table: Wire, index: Wire) -> Wire:
+    return site.circuit.apply("lookup.take", [table, index], site.layout, **site.node.attributes)
 
 
 def _truncated(site: Site, x: Wire, source: Type, bits: int) -> Wire:
@@ -202,9 +216,9 @@ def _shift(site: Site, x: Wire) -> Wire:
     source, left, dtype = site.node.inputs[0].type, site.node.attributes["left"], site.dtype
     if left < 0:
         x = _truncated(site, x, source, -left)
-    if _size(source.dtype) + left > _size(dtype):
+    if size_of(source.dtype) + left > size_of(dtype):
         # Rounding up may reach the end of the range, by a fraction of it that is one step.
-        slack = leeway(dtype) if site.node.attributes["approximate"] else _size(dtype) if left < 0 else None
+        slack = leeway(dtype) if site.node.attributes["approximate"] else size_of(dtype) if left < 0 else None
         x = site.checked(x, frac=dtype.frac - max(left, 0), signed=source.dtype.is_signed, leeway=slack)
     return x.resized(dtype.physical, source.dtype.is_signed) << max(left, 0)
 

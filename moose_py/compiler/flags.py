@@ -25,7 +25,8 @@ class Flags:
 
     @classmethod
     def of(cls, booleans: Shared) -> Flags:
-        return cls(booleans.map(lambda part: part.packed(0)), booleans.layout.shape)
+        tail = fewest_axes(booleans.layout.shape)
+        return cls(booleans.map(lambda part: pack(part, tail)), tail)
 
     @classmethod
     def of_row(cls, row: Shared, shape: Shape) -> Flags:
@@ -42,6 +43,12 @@ class Flags:
     @property
     def unpacked(self) -> Shared:
         return self.words.map(lambda part: part.unpacked(self.tail))
+
+
+def fewest_axes(shape: Shape) -> Shape:
+    """The shortest tail that fills its words well."""
+    tails = (shape[start:] for start in reversed(range(len(shape))))
+    return next((tail for tail in tails if 60 * words_for(tail) <= math.prod(tail)), shape)
 
 
 def _ends_with(shape: Shape, tail: Shape) -> bool:

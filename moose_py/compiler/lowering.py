@@ -7,7 +7,7 @@ from collections import Counter
 from moose_py.compiler import clear, secret
 from moose_py.compiler.circuit import Circuit, Wire
 from moose_py.compiler.clear import Site
-from moose_py.compiler.flags import Flags
+from moose_py.compiler.flags import Flags, fewest_axes, pack
 from moose_py.compiler.protocols.opening import reshare, reveal
 from moose_py.compiler.protocols.shares import Shared, Trio, share
 from moose_py.compiler.rewriter import Rewritten
@@ -25,7 +25,8 @@ def _send(site: Site, x: Wire) -> Value:
     if not isinstance(site.node.placement, ReplicatedPlacement) or x.known_to(*hosts):
         return x.sent(sender, *hosts).only(*hosts)
     if site.dtype.is_boolean:
-        return Flags(share(Trio(*hosts), sender, x.packed(0)), x.shape)
+        tail = fewest_axes(x.shape)
+        return Flags(share(Trio(*hosts), sender, pack(x, tail)), tail)
     return share(Trio(*hosts), sender, x)
 
 

@@ -2,22 +2,43 @@
 
 from __future__ import annotations
 
-import moose_py.ops  # noqa: F401 (fills the op table)
+from dataclasses import replace
+
 from moose_py.compiler.folding import FOLDING
-from moose_py.compiler.legalize import legalize
+from moose_py.compiler.legalize import Legalizer
 from moose_py.compiler.lowering import lower
+from moose_py.compiler.patterns import PATTERNS
 from moose_py.compiler.program import Program
 from moose_py.compiler.rewriter import Rewritten, rewrite
 from moose_py.compiler.schedule import schedule
 from moose_py.compiler.target import Target
-from moose_py.ir.graph import Graph
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.placements import HostPlacement
 from moose_py.ir.verifier import verify
 
 
-def compile_graph(graph: Graph, target: Target) -> Program:
-    simplified = rewrite(Rewritten.of(verify(graph)), FOLDING)
+def simplify(graph: Graph) -> Rewritten:
+    simplified = rewrite(Rewritten.of(verify(graph)), [*FOLDING, *PATTERNS])
     verify(simplified.graph)
-    legal = legalize(simplified)
+    return simplified
+
+
+def compile_graph(graph: Graph, target: Target) -> Program:
+    legalize = Legalizer(target)
+    legal = legalize(simplify(graph))
     verify(legal.graph)
     plan = schedule(lower(legal, graph, target))
-    return Program(graph, target, plan.graphs, plan.rounds, plan.bytes_by_link)
+    return Program(graph, target, plan.graphs, plan.rounds, plan.bytes_by_link, tuple(legalize.choices))
+
+
+def compile_stage(graph: Graph, target: Target, receiver: str | None) -> Program:
+    """A program that gives the graph's last value to `receiver`, or else to a host that has it.
+
+    The next stage computes that value again, so if rounding could change it, the target becomes an exact one.
+    """
+    last = graph.nodes[-1]
+    host = HostPlacement(receiver or last.placement.hosts[0])
+    moved = Node("move", (last,), {}, last.type, host, last.location)
+    graph = Graph((*graph.nodes, moved, Node("output", (moved,), {"name": "count"}, last.type, host, last.location)))
+    program, exact = (compile_graph(graph, each) for each in (target, replace(target, rounding="exact")))
+    return program if program.encoded_graphs == exact.encoded_graphs else exact

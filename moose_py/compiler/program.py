@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from moose_py.compiler.legalize import Choice
 from moose_py.compiler.schedule import Link
 from moose_py.compiler.target import Target
 from moose_py.dsl.constants import value_of
@@ -17,6 +18,8 @@ from moose_py.ir.placements import Placement, ReplicatedPlacement
 from moose_runtime.graph import PhysicalGraph
 from moose_runtime.program import digest_of, write_manifest
 from moose_runtime.values import Layout
+
+EVERYONE = "everyone"
 
 
 class Disclosure(NamedTuple):
@@ -46,6 +49,7 @@ class Program:
     graphs: Mapping[str, PhysicalGraph]  # by host
     rounds: int
     bytes_by_link: Mapping[Link, int]
+    choices: tuple[Choice, ...] = ()
 
     @property
     def bytes_sent(self) -> int:
@@ -57,6 +61,8 @@ class Program:
         """Who learns what. Beyond this, everyone may know the graph, its shapes and its constants."""
         found = []
         for node in self.logical.nodes:
+            if node.op == "counted":
+                found.append(Disclosure(EVERYONE, node.inputs[1].type, node.placement, node.location))
             if node.op != "move" or isinstance(node.placement, ReplicatedPlacement):
                 continue
             source = node.inputs[0].placement

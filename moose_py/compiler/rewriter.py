@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from moose_py.dsl.tensor import Tensor
-from moose_py.dsl.tracer import Tracer
+from moose_py.dsl.tracer import Tracer, current_tracer
 from moose_py.ir.graph import Graph, Node, fingerprint
 
 # Returns a tensor to stand for the node, or None if it does not match. It runs on the node's placement.
@@ -30,6 +31,7 @@ class _Rewriter(Tracer):
         super().__init__()
         self.origin = 0
         self.origins: dict[Node, int] = {}
+        self.uses: Counter[Node] = Counter()  # of the nodes that stand for the source's
         self._patterns = patterns
         self._seen: dict[Hashable, Node] = {}
 
@@ -50,13 +52,21 @@ class _Rewriter(Tracer):
         return super().record(node)
 
 
+def used_once(node: Node) -> bool:
+    """Whether the node being rewritten is the only one that needs this operand."""
+    rewriter = current_tracer()
+    return isinstance(rewriter, _Rewriter) and rewriter.uses[node] == 1
+
+
 def rewrite(source: Rewritten, patterns: Sequence[Pattern]) -> Rewritten:
     """Apply the patterns, to what they emit too. Equal nodes are merged, and dead ones dropped."""
     rewriter = _Rewriter(patterns)
     new: dict[Node, Node] = {}
+    uses = Counter(operand for node in source.graph.nodes for operand in node.inputs)
     with rewriter.active():
         for node in source.graph.nodes:
             rewriter.origin = source.origins[node]
             with rewriter.at(node.location):
                 new[node] = rewriter.record(replace(node, inputs=tuple(new[each] for each in node.inputs)))
+            rewriter.uses[new[node]] += uses[node]
     return Rewritten(Graph.live(rewriter.nodes), rewriter.origins)

@@ -8,11 +8,12 @@ from typing import Any
 
 from moose_py.compiler import flags
 from moose_py.compiler.circuit import Wire
-from moose_py.compiler.clear import Site, masked
+from moose_py.compiler.clear import Site, masked, summation, take
 from moose_py.compiler.flags import Flags
-from moose_py.compiler.protocols import binary, products, truncation
+from moose_py.compiler.protocols import binary, products, retrieval, truncation
 from moose_py.compiler.protocols.shares import Shared, Trio, rearranged
 from moose_py.dsl.movement import MOVEMENTS
+from moose_py.fixedpoint.primitives import SUMS
 
 Value = Wire | Shared | Flags
 Lowering = Callable[..., Any]
@@ -24,7 +25,7 @@ def lower(site: Site, *inputs: Value) -> Value:
         x.replicated if not isinstance(x, Wire) and each.type.size < site.node.type.size else x
         for x, each in zip(inputs, site.node.inputs, strict=True)
     ]
-    return (_rearrange if site.node.op in MOVEMENTS else _RULES[site.node.op])(site, *operands)
+    return (_rearrange if site.node.op in (*MOVEMENTS, *SUMS) else _RULES[site.node.op])(site, *operands)
 
 
 def _shared(site: Site, x: Wire | Shared) -> Shared:
@@ -33,8 +34,8 @@ def _shared(site: Site, x: Wire | Shared) -> Shared:
 
 def _rearrange(site: Site, *inputs: Any) -> Value:
     op, attributes, shape = site.node.op, site.node.attributes, site.node.type.shape
-    if op == "ring_sum":
-        op, attributes = "bits.parity" if site.dtype.is_boolean else "ring.sum", {"axis": attributes["axis"]}
+    if op in SUMS:
+        op, attributes = summation(site)
     if not site.dtype.is_boolean:
         return rearranged(op, [_shared(site, x) for x in inputs], shape, **attributes)
     tail = next(x.tail for x in inputs if isinstance(x, Flags))
@@ -105,8 +106,17 @@ def _inject(site: Site, x: Flags) -> Shared:
     return products.inject(x.words, x.tail, site.layout.dtype)
 
 
+def _lookup(site: Site, table: Wire | Shared, index: Wire | Shared) -> Shared:
+    if isinstance(index, Wire):
+        return _shared(site, table).map(lambda part: take(site, part, index))
+    return retrieval.lookup(_shared(site, table), index, site.node.attributes["signed"])
+
+
 def _require(site: Site, x: Value, condition: Value) -> Value:
-    return x
+    """A secret condition cannot be checked."""
+    if not isinstance(condition, Wire) or not isinstance(x, Shared):
+        return x
+    return x.map(lambda part: site.circuit.apply("fixed.require", [part, condition], x.layout, **site.node.attributes))
 
 
 _RULES: dict[str, Lowering] = {
@@ -115,7 +125,7 @@ _RULES: dict[str, Lowering] = {
     "ring_sub": _sum(operator.sub),
     "ring_mul": _product(operator.mul),
     "ring_matmul": _product(operator.matmul),
-    "ring_sum": _rearrange,
+    "lookup": _lookup,
     "shift": _shift,
     "inject": _inject,
     "sign_bit": _test(binary.sign_bit),

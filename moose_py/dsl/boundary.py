@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from moose_py.dsl.ciphers import enter_key
 from moose_py.dsl.constants import literal
 from moose_py.dsl.define import as_tensors, on
 from moose_py.dsl.tensor import FUNCTIONS, Tensor, emit, here
 from moose_py.dsl.tracer import current_tracer
 from moose_py.dsl.vtypes import (
+    AesKeyType,
     BytesType,
     FloatType,
     IntType,
@@ -140,6 +142,8 @@ def load(
     columns, tracer = selected_columns(query), current_tracer()
     with on(placement):
         host = get_current_placement()
+        if vtype == AesKeyType():
+            return enter_key(key, lambda label, size: enter("load", dtypes.bool_, size, key=label, query=query))
         if not isinstance(host, HostPlacement):
             raise TraceError(f"`load` needs a host placement, not {host}.")
         if saved := tracer.saves.get((host, key)):

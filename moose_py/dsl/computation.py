@@ -10,13 +10,33 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.dsl import boundary
+from moose_py.dsl import boundary, ciphers
 from moose_py.dsl.current import get_current_runtime
 from moose_py.dsl.tensor import Tensor
-from moose_py.dsl.tracer import Describe, Tracer, failed_line, is_tracing, line_at, nothing_stored
-from moose_py.dsl.vtypes import FloatType, IntType, ShapeType, StringType, TensorShape, Text, Unit, ValueType
+from moose_py.dsl.tracer import (
+    Count,
+    Describe,
+    Tracer,
+    failed_line,
+    is_tracing,
+    line_at,
+    nothing_counted,
+    nothing_stored,
+)
+from moose_py.dsl.vtypes import (
+    AesKeyType,
+    AesTensorType,
+    FloatType,
+    IntType,
+    ShapeType,
+    StringType,
+    TensorShape,
+    Text,
+    Unit,
+    ValueType,
+)
 from moose_py.errors import TraceError
-from moose_py.ir.dtypes import DType
+from moose_py.ir.dtypes import DType, bool_
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.placements import HostPlacement, Placement, host_name
 from moose_py.ir.verifier import verify
@@ -44,8 +64,8 @@ class Argument:
     ) -> None:
         if not isinstance(placement, Placement):
             raise TraceError(f"An Argument's first parameter is a placement, not {placement!r}.")
-        dtype = boundary.declared_dtype(dtype, vtype)
-        if dtype is None and vtype not in (StringType(), ShapeType()):
+        dtype = bool_ if isinstance(vtype, AesTensorType) else boundary.declared_dtype(dtype, vtype)
+        if dtype is None and not isinstance(vtype, StringType | ShapeType | AesKeyType):
             raise TraceError(f"An Argument needs dtype= or a vtype= that it can be read as, not {vtype}.")
         shape = () if vtype in (FloatType(), IntType()) else shape
         vars(self).update(placement=placement, dtype=dtype, vtype=vtype, shape=shape and tuple(shape))
@@ -54,6 +74,8 @@ class Argument:
         """What tracing needs of a value: a tensor's shape, or all of a string or a shape."""
         if self.vtype == ShapeType():
             return boundary.as_shape(value)
+        if self.vtype == AesKeyType():
+            return ()
         if isinstance(value, str) != (self.vtype == StringType()):
             raise InputError(f"Argument `{name}` takes {self.dtype or 'a string'}, not {type(value).__name__}.")
         if isinstance(value, str):
@@ -105,26 +127,39 @@ class Computation:
         return runtime.evaluate_computation(self, self.bind(*arguments, **named))
 
     def bind(self, /, *arguments: Any, **named: Any) -> dict[str, Any]:
+        keys = {name: each.placement for name, each in self.arguments.items() if each.vtype == AesKeyType()}
+        for name in keys:
+            if shares := {label: named.pop(label) for label in list(named) if label.startswith(f"{name}/")}:
+                named[name] = shares
         try:
             bound = self.signature.bind(*arguments, **named)
         except TypeError as error:
             raise self._located(InputError(f"The arguments do not fit the computation: {error}.")) from None
         bound.apply_defaults()
-        return {
+        values = {
             name: np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
             for name, value in bound.arguments.items()
         }
+        for name, placement in keys.items():
+            values.update(ciphers.key_arguments(name, values.pop(name), placement.renamed(self.role_map)))
+        return values
 
     def abstract(self, values: Mapping[str, Any]) -> tuple[Hashable, ...]:
         """All that a trace depends on, of bound arguments."""
         try:
-            return tuple(argument.abstract(name, values[name]) for name, argument in self.arguments.items())
+            return tuple(argument.abstract(name, values.get(name)) for name, argument in self.arguments.items())
         except MooseError as error:
             error.where = str(self.location)
             raise
 
-    def trace(self, abstract: Sequence[Any], describe: Describe = nothing_stored) -> Graph:
-        tracer = Tracer(lambda host, key, query: describe(self.role_map.get(host, host), key, query))
+    def trace(
+        self, abstract: Sequence[Any], describe: Describe = nothing_stored, count: Count = nothing_counted
+    ) -> Graph:
+        tracer = Tracer(
+            lambda host, key, query: describe(self.role_map.get(host, host), key, query),
+            lambda stage: count(self._with_roles(stage)),
+        )
+        tracer.roles = self.role_map
         try:
             with tracer.active():
                 with tracer.at(self.location):
@@ -139,10 +174,15 @@ class Computation:
 
     def _enter(self, name: str, abstract: Any) -> Any:
         argument = self.arguments[name]
-        if argument.dtype is None:
-            return abstract
         with argument.placement:
-            return boundary.enter("argument", argument.dtype, abstract, name=name)
+            if argument.vtype == AesKeyType():
+                return ciphers.enter_key(
+                    name, lambda label, shape: boundary.enter("argument", bool_, shape, name=label)
+                )
+            if argument.dtype is None:
+                return abstract
+            x = boundary.enter("argument", argument.dtype, abstract, name=name)
+        return ciphers.AesTensor(x, argument.vtype) if isinstance(argument.vtype, AesTensorType) else x
 
     def _return(self, tracer: Tracer, result: Any) -> None:
         several = isinstance(result, list | tuple) and not isinstance(result, TensorShape)

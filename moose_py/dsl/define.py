@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ import numpy as np
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import FUNCTIONS, Tensor, emit, here
 from moose_py.errors import TraceError
-from moose_py.ir.dtypes import Kind, bool_
+from moose_py.ir.dtypes import Kind, bool_, int64
 from moose_py.ir.ops import Op, Rule, register
 from moose_py.ir.placements import Placement
 
@@ -29,6 +29,7 @@ class Entry:
     function: Callable[..., Any]
     accepts: frozenset[Kind]
     reference: Callable[..., Any]
+    departure: str = ""  # from the meaning that NumPy, or failing that JAX, gives the name
 
 
 CATALOGUE: dict[str, Entry] = {}
@@ -68,30 +69,33 @@ def op(
     *,
     accepts: frozenset[Kind],
     reference: Callable[..., Any],
-    kernel: str | None = None,
+    departure: str = "",
+    **options: Any,
 ) -> Callable[[Callable[..., Any]], Function]:
     """Make a public op from its definition in terms of simpler ones.
 
     Parameters annotated `Tensor` or `Sequence[Tensor]` are operands: they move to the op's placement, and
-    their dtype must be of a kind that the op `accepts`. One annotated `Condition` is boolean, and one
-    annotated `AnyTensor` is left for the definition to check.
+    their dtype must be of a kind that the op `accepts`. One annotated `Condition` is boolean, an
+    `Index` is integers, and an `AnyTensor` is left for the definition to check.
 
     With a type `rule` the op is a node of the logical graph, and the definition runs when the compiler
-    legalizes it, unless NumPy's `kernel` applies. Without one, the definition runs while tracing.
+    legalizes it; the `options` are the other fields of `Op`. Without one, the definition runs while tracing.
     """
 
     def decorate(definition: Callable[..., Any]) -> Function:
         name, signature = definition.__name__.rstrip("_"), inspect.signature(definition)
         roles = {key: str(parameter.annotation) for key, parameter in signature.parameters.items()}
         if rule is not None:
-            register(Op(name, rule, definition, kernel))
+            register(Op(name, rule, definition, **options))
+        extras = ["placement", *(["method"] if options.get("nonlinear") else [])]
 
         @functools.wraps(definition)
-        def function(*arguments: Any, placement: Placement | None = None, **options: Any) -> Any:
+        def function(*arguments: Any, placement: Placement | None = None, **named: Any) -> Any:
+            method = named.pop("method", None) if "method" in extras else None
             if len(arguments) == len(roles) + 1 and isinstance(arguments[-1], Placement):
                 arguments, placement = arguments[:-1], arguments[-1]
             try:
-                bound = signature.bind(*arguments, **options)
+                bound = signature.bind(*arguments, **named)
             except TypeError as error:
                 raise TraceError(f"`{name}`: {error}.") from None
             bound.apply_defaults()
@@ -99,13 +103,14 @@ def op(
                 values = _prepare(name, accepts, roles, bound.arguments)
                 if rule is None:
                     return definition(**values)
+                values.update({} if method is None else {"method": method})
                 operands = [value for value in values.values() if isinstance(value, Tensor)]
                 return emit(name, *operands, **{k: v for k, v in values.items() if not isinstance(v, Tensor)})
 
-        placement = inspect.Parameter("placement", inspect.Parameter.KEYWORD_ONLY, default=None)
-        vars(function)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), placement])
+        more = [inspect.Parameter(extra, inspect.Parameter.KEYWORD_ONLY, default=None) for extra in extras]
+        vars(function)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), *more])
         FUNCTIONS[name] = function
-        CATALOGUE[name] = Entry(function, accepts, reference)
+        CATALOGUE[name] = Entry(function, accepts, reference, departure)
         return function
 
     return decorate
@@ -119,6 +124,19 @@ def exported(name: str, function: Named) -> Named:
 
 Condition = Tensor
 AnyTensor = Tensor
+Index = Tensor
+
+
+def as_index(value: Any) -> Tensor:
+    """Integers, of which an array or a list is public."""
+    if not isinstance(value, Tensor):
+        with suppress(ValueError):
+            array = np.asarray(value)
+            if array.dtype.kind in "iu" or not array.size:
+                return literal(array, int64)
+    elif value.dtype.is_integer:
+        return here(value)
+    raise TraceError(f"Indices are integers, not {getattr(value, 'dtype', type(value).__name__)}.")
 
 
 def _prepare(name: str, accepts: frozenset[Kind], roles: dict[str, str], given: dict[str, Any]) -> dict[str, Any]:
@@ -136,6 +154,8 @@ def _prepare(name: str, accepts: frozenset[Kind], roles: dict[str, str], given: 
             [values[key]] = as_tensors([given[key]])
             if role == "Condition" and values[key].dtype != bool_:
                 raise TraceError(f"`{name}` needs a bool `{key}`, not {values[key].dtype}.")
+        elif role == "Index":
+            values[key] = as_index(given[key])
         elif role not in ("Tensor", "Any"):
             if isinstance(given[key], Tensor):
                 raise TraceError(f"The `{key}` of `{name}` must be known while tracing, so it cannot be a tensor.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from moose_py.dsl import movement
 from moose_py.dsl.constants import value_of
-from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tensor import FUNCTIONS, Tensor
 from moose_py.errors import TraceError
 
 
@@ -19,11 +19,13 @@ def _is_basic(item: Any) -> bool:
 
 def _known(item: Any) -> Any:
     if isinstance(item, Tensor) and (item := value_of(item)) is None:
-        raise TraceError("An index must be known while tracing.")
+        raise TraceError("A tensor must be the only index, and integers. See `pm.take` and `pm.select`.")
     return item
 
 
 def index(x: Tensor, key: Any) -> Tensor:
+    if isinstance(key, Tensor) and key.dtype.is_integer:
+        return FUNCTIONS["take"](x, key, 0)
     items = tuple(map(_known, key if isinstance(key, tuple) else (key,)))
     try:
         shape = np.broadcast_to(False, x.shape)[items].shape

@@ -5,13 +5,14 @@ from __future__ import annotations
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 
+import moose_runtime
 from moose_py.errors import TraceError
-from moose_py.ir.graph import Location, Node
+from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.ops import OPS, Op, register
 from moose_py.ir.placements import Placement, get_current_placement
 from moose_runtime.errors import MooseError
@@ -20,7 +21,10 @@ from moose_runtime.values import Attributes, Layout
 # The layout of a stored value, by host, key and query.
 Describe = Callable[[str, str, str], Layout]
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Runs a graph, and gives the number that its last node makes.
+Count = Callable[[Graph], int]
+
+_PACKAGES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(moose_runtime.__file__) + os.sep)
 _active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 MOVE = register(Op("move", lambda x: x))
@@ -28,6 +32,10 @@ MOVE = register(Op("move", lambda x: x))
 
 def nothing_stored(host: str, key: str, query: str) -> Layout:
     raise TraceError(f"No runtime is at hand to ask {host} about {key!r}; give `load` a dtype and shape=.")
+
+
+def nothing_counted(stage: Graph) -> int:
+    raise TraceError("`select` by a mask that depends on data needs a runtime to count it; use `runtime.compile`.")
 
 
 def is_tracing() -> bool:
@@ -41,7 +49,7 @@ def current_tracer() -> Tracer:
 
 
 def _is_ours(file: str) -> bool:
-    return file.startswith(_PACKAGE) or file.endswith("contextlib.py")
+    return file.startswith(_PACKAGES) or file.endswith("contextlib.py")
 
 
 def line_at(file: str, line: int) -> Location:
@@ -67,10 +75,11 @@ def failed_line(error: BaseException) -> Location | None:
 
 
 class Tracer:
-    def __init__(self, describe: Describe = nothing_stored) -> None:
-        self.describe = describe
+    def __init__(self, describe: Describe = nothing_stored, count: Count = nothing_counted) -> None:
+        self.describe, self.count = describe, count
         self.nodes: dict[Node, None] = {}  # an ordered set
         self.saves: dict[tuple[Placement, str], Node] = {}  # the latest for each key
+        self.roles: Mapping[str, str] = {}  # the hosts that will take the traced ones' places
         self.latest_placement: Placement | None = None
         self._moves: dict[tuple[Node, Placement], Node] = {}
         self._location: Location | None = None

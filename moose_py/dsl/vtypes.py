@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType, as_dtype
 
 
@@ -23,7 +24,13 @@ class TensorType(ValueType):
 
 @dataclass(frozen=True)
 class AesTensorType(ValueType):
+    """Encrypted fixed-point values, as 224 booleans for each along a new first axis."""
+
     dtype: DType
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dtype, DType) or not self.dtype.is_fixedpoint:
+            raise TraceError(f"A ciphertext holds a fixed dtype, not {self.dtype!r}.")
 
 
 class FloatType(ValueType):

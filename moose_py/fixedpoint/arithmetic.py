@@ -28,6 +28,11 @@ def room(dtype: DType) -> int:
     return dtype.bits - 2 - dtype.integ - dtype.frac
 
 
+def size_of(dtype: DType) -> int:
+    """The bits of the largest magnitude, in steps."""
+    return dtype.integ + dtype.frac if dtype.is_fixedpoint else dtype.bits
+
+
 def wider(dtype: DType, extra: int) -> DType:
     """`dtype` with `extra` more integer bits. Integers wrap instead."""
     return inner(dtype.integ + extra, dtype.frac, dtype.bits) if dtype.is_fixedpoint else dtype
@@ -35,12 +40,36 @@ def wider(dtype: DType, extra: int) -> DType:
 
 def working(dtype: DType) -> DType:
     """The dtype in which to approximate a function of values near 1, for a result in `dtype`."""
-    return fixed(3, min(max(dtype.frac + 3, 12), 29 if dtype.bits == 64 else 61))
+    return fixed(3, min(max(dtype.frac + 4, 14), 29 if dtype.bits == 64 else 61))
 
 
 def rescale(x: Tensor, dtype: DType, rounding: Rounding = "target", approximate: bool = False) -> Tensor:
     """The same number in another dtype."""
     return primitives.shift(x, dtype.frac - x.dtype.frac, dtype, rounding, approximate)
+
+
+def relabel(x: Tensor, dtype: DType) -> Tensor:
+    """The same number of steps in another dtype."""
+    return primitives.shift(x, 0, dtype)
+
+
+def times_power_of_two(x: Tensor, exponent: int, dtype: DType, approximate: bool = False) -> Tensor:
+    return primitives.shift(x, exponent + dtype.frac - x.dtype.frac, dtype, approximate=approximate)
+
+
+def whole(x: Tensor, extra: int = 0) -> Tensor:
+    """The steps of `x` as a whole number that is checked and does not wrap, with `extra` bits to spare."""
+    if x.dtype.is_boolean:
+        return primitives.inject(x, inner(1 + extra, 0))
+    return relabel(x, inner(size_of(x.dtype) + extra, 0, x.dtype.bits))
+
+
+def from_bits(planes: Tensor, dtype: DType, signed: bool = False) -> Tensor:
+    """The inverse of `primitives.bits`."""
+    weights = [1 << bit for bit in range(len(planes))]
+    weights[-1] *= -1 if signed else 1
+    column = primitives.steps(np.array(weights, object).reshape(-1, *[1] * (planes.ndim - 1)), dtype)
+    return primitives.total(primitives.mask(column, planes), (0,), dtype)
 
 
 def in_ring(x: Tensor, bits: int) -> Tensor:
@@ -68,7 +97,8 @@ def loose(dtype: DType) -> DType:
 
 
 def difference(x: Tensor, y: Tensor) -> Tensor:
-    return primitives.sub(x, y, loose(x.dtype))
+    """Rounding may take each operand just past its end of the range, so this has a second bit where one is left."""
+    return primitives.sub(x, y, loose(loose(x.dtype) if room(x.dtype) > 0 else x.dtype))
 
 
 def sum_of_products(
@@ -116,7 +146,7 @@ def scale(x: Tensor, factors: Array | float, dtype: DType) -> Tensor:
         x.dtype,
         x.dtype.integ + dtype.frac + 1,
     )  # with these bits a factor errs by a quarter step
-    negligible = np.maximum(np.ldexp(np.abs(factors), 1 - max(dtype.frac, 12)), 2.0**-enough)
+    negligible = np.maximum(np.ldexp(np.abs(factors), -1 - max(dtype.frac, 12)), 2.0**-enough)
     exactly = True
     while (np.abs(rest) > 2.0**-enough).any():
         size = math.frexp(np.max(np.abs(rest)))[1]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
+
 from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import difference, zeros
+from moose_py.fixedpoint.arithmetic import difference, loose, rescale, size_of, wider, zeros
 from moose_py.ir.dtypes import DType, bool_
 
 
 def width(dtype: DType) -> int:
-    """The bits, sign included, of a difference of two values; integers have none to spare."""
-    return min(dtype.integ + dtype.frac + 2, dtype.bits) if dtype.is_fixedpoint else dtype.bits
+    """The bits, sign included, of a value that may overshoot its range; integers have none to spare."""
+    return min(size_of(dtype) + 2, dtype.bits)
 
 
 def is_negative(x: Tensor) -> Tensor:
@@ -23,17 +25,25 @@ def less(x: Tensor, y: Tensor) -> Tensor:
         return ~x & y
     if y.shape == () and value_of(y) == 0:
         return is_negative(x)
-    bits = width(x.dtype)
-    below = primitives.sign_bit(difference(x, y), bits)
+    bits = width(loose(x.dtype))
+    negative = primitives.sign_bit(difference(x, y), bits)
     if x.dtype.is_fixedpoint:
-        return below
+        return negative
     # The difference of integers can wrap, but only if their top bits differ, and then those decide.
     x_top, y_top = primitives.sign_bit(x, bits), primitives.sign_bit(y, bits)
-    return choose(x_top ^ y_top, x_top if x.dtype.is_signed else y_top, below)
+    return choose(x_top ^ y_top, x_top if x.dtype.is_signed else y_top, negative)
+
+
+def below(x: Tensor, bound: float) -> Tensor:
+    """x < bound, for any bound: on the dtype's steps or not, inside its range or not."""
+    if abs(bound) >= 2 ** (x.dtype.integ + 1):
+        return literal(bound > 0, bool_)
+    dtype = wider(x.dtype, abs(bound) >= 2**x.dtype.integ or math.ceil(bound) >= 2**x.dtype.integ)
+    return less(rescale(x, dtype), primitives.steps(math.ceil(math.ldexp(bound, dtype.frac)), dtype))
 
 
 def equal(x: Tensor, y: Tensor) -> Tensor:
-    return ~(x ^ y) if x.dtype.is_boolean else primitives.is_zero(difference(x, y), width(x.dtype))
+    return ~(x ^ y) if x.dtype.is_boolean else primitives.is_zero(difference(x, y), width(loose(x.dtype)))
 
 
 def choose(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:

@@ -5,14 +5,20 @@ from __future__ import annotations
 from moose_py.dsl.constants import value_of
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.approximation import approximate, centred, current_method
 from moose_py.fixedpoint.arithmetic import rescale, room, scale, sum_of_products, wider, with_room, working
 from moose_py.fixedpoint.exponents import normalize
+from moose_py.fixedpoint.fitting import Curve
 from moose_py.ir.dtypes import DType, inner
 from moose_runtime.errors import DomainError
 
+_RECIPROCAL = Curve(lambda mp, m: 1 / m, 0.5, 1)
+
 
 def invert_mantissa(m: Tensor) -> Tensor:
-    """1/m for 1/2 <= m <= 1 in a working dtype, by Goldschmidt's iteration, exactly at both ends."""
+    """1/m for 1/2 <= m <= 1 in a working dtype: from a table, or by Goldschmidt's iteration."""
+    if current_method() == "table":
+        return approximate(_RECIPROCAL, centred(m), m.dtype)
     estimate = 3 - 2 * m
     error, correct_bits = 1 - m * estimate, 3
     while correct_bits < m.dtype.frac - 2:

@@ -11,7 +11,7 @@ from moose_py.dsl.constants import literal
 from moose_py.dsl.movement import concatenate, gather, reshape, stack
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import in_ring, rescale, room, sum_of_products, wider, with_room, zeros
+from moose_py.fixedpoint.arithmetic import from_bits, in_ring, rescale, room, sum_of_products, wider, with_room, zeros
 from moose_py.fixedpoint.trees import fold, scan
 from moose_py.ir.dtypes import DType, Kind, bool_, inner
 from moose_runtime.values import Array
@@ -32,7 +32,7 @@ def power_of_two(digits: Tensor, largest: int, ring: int, more: Sequence[tuple[T
 class Normalized:
     """|x| = mantissa * 2^exponents[i], with 1/2 <= mantissa <= 1, where row i of `position` is set.
 
-    For zero no row is set, and the mantissa is zero.
+    For zero no row is set, and the mantissa is 1/2.
     """
 
     position: Tensor
@@ -46,11 +46,18 @@ class Normalized:
             return zeros(self.zero.shape, bool_)
         return primitives.total(gather(self.position, 0, np.flatnonzero(rows)), (0,), bool_)
 
+    def _digits(self, numbers: Array) -> Tensor:
+        return stack(
+            [self.among(numbers >> digit & 1 == 1) for digit in range(max(int(numbers.max()).bit_length(), 1))]
+        )
+
+    def exponent(self, ring: int) -> Tensor:
+        lowest, dtype = int(self.exponents.min()), inner(8, 0, ring)
+        return from_bits(self._digits(self.exponents - lowest), dtype) + lowest
+
     def power(self, exponents: Array, ring: int) -> Tensor:
         """sign(x) * 2^exponents[i], for exponents that are not negative."""
-        largest = int(exponents.max())
-        digits = stack([self.among(exponents >> digit & 1 == 1) for digit in range(max(largest.bit_length(), 1))])
-        return power_of_two(digits, largest, ring, [(self.negative, -1), (self.zero, 0)])
+        return power_of_two(self._digits(exponents), int(exponents.max()), ring, [(self.negative, -1), (self.zero, 0)])
 
     def shifted(self, value: Tensor, exponents: Array, dtype: DType) -> Tensor:
         """sign(x) * value * 2^exponents[i], which the caller expects to fit `dtype`.
@@ -84,4 +91,5 @@ def normalize(x: Tensor, work: DType) -> tuple[Tensor, Normalized]:
     rest = Normalized(position, size - x.dtype.frac - np.arange(size + 1), negative, ~seen[-1])
     aligned = inner(size + 1 - x.dtype.frac, x.dtype.frac, x.dtype.bits)
     scaled = primitives.mul(in_ring(x, aligned.bits), rest.power(np.arange(size + 1), aligned.bits), aligned)
-    return rescale(primitives.shift(scaled, 0, inner(1, size, aligned.bits)), work), rest
+    mantissa = rescale(primitives.shift(scaled, 0, inner(1, size, aligned.bits)), work)
+    return mantissa + primitives.mask(literal(0.5, work), rest.zero), rest

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
+
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType, bool_
@@ -18,6 +20,8 @@ from moose_py.ir.rules import common_shape, matmul_shape, reduction
 from moose_runtime.values import Shape
 
 Rounding = Literal["target", "nearest", "floor"]
+
+SUMS = ("ring_sum", "ring_cumsum", "ring_segment_sum")
 
 
 def _primitive(name: str) -> Callable[[Rule], Op]:
@@ -58,6 +62,10 @@ _primitive("ring_sub")(_summed)
 _primitive("ring_mul")(_multiplied(common_shape))
 _primitive("ring_matmul")(_multiplied(matmul_shape))
 _primitive("ring_sum")(lambda x, *, axis, dtype: reduction(_summed(x, dtype=dtype), axis=axis, keepdims=False))
+_primitive("ring_cumsum")(lambda x, *, axis, dtype: _summed(x, dtype=dtype))
+_primitive("ring_segment_sum")(lambda x, *, indices, count, dtype: Type(_in_ring(dtype, x), (count, *x.shape[1:])))
+_primitive("ring_constant")(lambda *, words, dtype: Type(dtype, words.shape[:-1]))
+_primitive("lookup")(lambda table, index, *, signed: Type(table.dtype, index.shape + table.shape[1:]))
 _primitive("shift")(_retyped)
 _primitive("inject")(_retyped)
 _primitive("convert")(_retyped)
@@ -89,6 +97,24 @@ def matmul(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
 
 def total(x: Tensor, axis: Shape, dtype: DType) -> Tensor:
     return emit("ring_sum", x, axis=axis, dtype=dtype)
+
+
+def steps(integers: Any, dtype: DType) -> Tensor:
+    """A constant from its ring elements, which are Python integers. A float would hold only 53 bits of each."""
+    elements = np.array(integers, object)
+    data = b"".join((int(each) % (1 << 128)).to_bytes(16, "little") for each in elements.flat)
+    return emit("ring_constant", words=np.frombuffer(data, np.uint64).reshape(*elements.shape, 2), dtype=dtype)
+
+
+def lookup(table: Tensor, index: Tensor, signed: bool = False) -> Tensor:
+    """table[index], for a table that is not boolean, and an index whose ring holds `modulus(len(table), signed)`."""
+    return emit("lookup", table, index, signed=signed)
+
+
+def modulus(rows: int, signed: bool) -> int:
+    """The power of two modulo which shares take an index: one under which no two rows meet."""
+    size = 1 << max(rows - 1, 0).bit_length()
+    return 2 * size if signed and size != rows else size
 
 
 def shift(x: Tensor, left: int, dtype: DType, rounding: Rounding = "target", approximate: bool = False) -> Tensor:
@@ -140,5 +166,5 @@ def assume(x: Tensor, matters: Tensor) -> Tensor:
 
 
 def require(x: Tensor, condition: Tensor, message: str, overflow: bool = False) -> Tensor:
-    """`x`. In the clear, a DomainError (or a RangeError) unless `condition` holds; nothing on shares."""
+    """`x`. In the clear, a DomainError (or a RangeError) unless `condition` holds; nothing if that is secret."""
     return emit("require", x, condition, message=message, overflow=overflow)

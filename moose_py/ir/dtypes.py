@@ -23,7 +23,7 @@ class Kind(StrEnum):
 
 REAL = frozenset({Kind.FLOAT, Kind.FIXED})
 NUMERIC = REAL | {Kind.INTEGER}
-BOOLEAN = frozenset({Kind.BOOL})
+BOOLEAN, INTEGER = frozenset({Kind.BOOL}), frozenset({Kind.INTEGER})
 ANY = NUMERIC | BOOLEAN
 
 

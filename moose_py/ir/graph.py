@@ -63,10 +63,10 @@ class Graph:
     nodes: tuple[Node, ...]
 
     @classmethod
-    def live(cls, nodes: Iterable[Node]) -> Graph:
-        """The nodes that an output or a save depends on."""
+    def live(cls, nodes: Iterable[Node], root: Node | None = None) -> Graph:
+        """The nodes that `root` depends on, or else any output or save."""
         ordered = list(nodes)
-        needed = {node for node in ordered if node.op in EFFECTS}
+        needed = {root} if root else {node for node in ordered if node.op in EFFECTS}
         for node in reversed(ordered):
             if node in needed:
                 needed.update(node.inputs)

@@ -15,6 +15,7 @@ from moose_runtime.values import Attributes
 Rule = Callable[..., Type]
 
 MOST_ELEMENTS = 1 << 40
+METHODS = ("polynomial", "table", "float")
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,17 @@ class Op:
     definition: Callable[..., Any] | None = None
     # Runs in place of the definition in the clear, where no fixed-point value is involved.
     kernel: str | None = None
+    # Runs in place of the definition on floats, if there is no kernel.
+    floats: Callable[..., Any] | None = None
+    # Whether the definition approximates, by one of METHODS. The attribute `method` overrides the compiler's choice.
+    nonlinear: bool = False
+    # A function of one variable, in mpmath, from which to make a table for a narrow dtype.
+    exact: Callable[..., Any] | None = None
 
     def infer(self, inputs: Sequence[Type], attributes: Attributes, placement: Placement) -> Type:
+        attributes = dict(attributes)
+        if self.nonlinear and (method := attributes.pop("method", METHODS[0])) not in METHODS:
+            raise TraceError(f"method= is one of {', '.join(map(repr, METHODS))}, not {method!r}.")
         try:
             result = self.rule(*inputs, **attributes)
         except (TypeError, ValueError, IndexError) as error:  # rules lean on NumPy's own checks

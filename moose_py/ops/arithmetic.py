@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from moose_py.dsl.define import exported, op
 from moose_py.dsl.tensor import Tensor, emit
-from moose_py.fixedpoint import arithmetic, casts, comparison, division, primitives
+from moose_py.fixedpoint import arithmetic, casts, comparison, division, exponential, integers, primitives
 from moose_py.ir.dtypes import ANY, NUMERIC, REAL, as_dtype
 from moose_py.ir.graph import Type
 from moose_py.ir.ops import Op, register
@@ -19,9 +19,13 @@ from moose_py.ir.rules import elementwise
 register(Op("cast", lambda x, *, dtype: Type(dtype, x.shape), casts.cast))
 
 
-@op(accepts=ANY, reference=lambda x, dtype: x.astype(as_dtype(dtype).numpy_dtype))
+@op(
+    accepts=ANY,
+    reference=lambda x, dtype: x.astype(as_dtype(dtype).numpy_dtype),
+    departure="`astype`. A real number that does not fit is an error in the clear, and wraps on shares.",
+)
 def cast(x: Tensor, dtype: Any) -> Tensor:
-    """`x` in another dtype. Integers wrap; a real number that does not fit is an error in the clear."""
+    """`x` in another dtype."""
     return x if as_dtype(dtype) == x.dtype else emit("cast", x, dtype=as_dtype(dtype))
 
 
@@ -43,7 +47,7 @@ def mul(lhs: Tensor, rhs: Tensor) -> Tensor:
     return arithmetic.multiply(lhs, rhs, lhs.dtype)
 
 
-@op(elementwise, accepts=REAL, reference=np.divide, kernel="numpy.divide")
+@op(elementwise, accepts=REAL, reference=np.divide, kernel="numpy.divide", nonlinear=True)
 def div(lhs: Tensor, rhs: Tensor) -> Tensor:
     """lhs / rhs."""
     return division.divide(lhs, rhs, lhs.dtype)
@@ -53,6 +57,29 @@ def div(lhs: Tensor, rhs: Tensor) -> Tensor:
 def negative(x: Tensor) -> Tensor:
     """-x."""
     return comparison.negated(x)
+
+
+def _floor_divide(function: Callable[[Tensor, Tensor], Tensor], lhs: Tensor, rhs: Tensor) -> Tensor:
+    result = function(lhs, rhs)
+    return primitives.require(result, rhs != 0, "Division by zero.") if lhs.dtype.is_fixedpoint else result
+
+
+@op(elementwise, accepts=NUMERIC, reference=np.floor_divide, kernel="numpy.floor_divide")
+def floor_divide(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """lhs // rhs, exactly."""
+    return arithmetic.rescale(_floor_divide(integers.floor_quotient, lhs, rhs), lhs.dtype)
+
+
+@op(elementwise, accepts=NUMERIC, reference=np.remainder, kernel="numpy.remainder")
+def remainder(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """lhs % rhs, exactly, with the sign of rhs."""
+    return _floor_divide(integers.remainder, lhs, rhs)
+
+
+@op(elementwise, accepts=NUMERIC, reference=np.power, kernel="numpy.power", nonlinear=True)
+def power(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """lhs ** rhs."""
+    return (integers.power if lhs.dtype.is_integer else exponential.power)(lhs, rhs)
 
 
 @op(accepts=NUMERIC, reference=np.square)
@@ -68,3 +95,4 @@ def add_n(arrays: Sequence[Tensor]) -> Tensor:
 
 
 subtract, multiply, divide = exported("subtract", sub), exported("multiply", mul), exported("divide", div)
+mod = exported("mod", remainder)

@@ -1,71 +1,171 @@
-"""Nonlinear functions of real numbers."""
+"""Nonlinear elementwise functions of real numbers."""
 
 from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from moose_py.dsl.constants import literal
-from moose_py.dsl.define import op
-from moose_py.dsl.movement import reshape
-from moose_py.dsl.tensor import Tensor, emit
-from moose_py.fixedpoint import division, exponential, primitives
-from moose_py.fixedpoint.arithmetic import rescale, sum_of_products, wide_sum, wider, with_room
-from moose_py.ir.dtypes import REAL, inner
-from moose_py.ir.graph import Type
+from moose_py.dsl.define import Function, exported, op
+from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint import activations, division, exponential, roots, trigonometry
+from moose_py.fixedpoint.arithmetic import rescale, wider
+from moose_py.ir.dtypes import REAL
 from moose_py.ir.ops import Op, register
-from moose_py.ir.rules import Axes, axes_of, elementwise, nonempty_reduction
-from moose_py.ops import reductions
+from moose_py.ir.rules import elementwise
+from moose_py.ops.logic import relu
 from moose_runtime.values import Array
 
+_erf = np.vectorize(math.erf, otypes=[float])
 
-@op(elementwise, accepts=REAL, reference=np.exp, kernel="numpy.exp")
+
+def _function(reference: Callable[..., Any], exact: Callable[..., Any], **options: Any) -> Callable[..., Function]:
+    """Floats use NumPy's kernel of the reference's name, unless `options` say otherwise."""
+    options = options if "floats" in options else {"kernel": f"numpy.{reference.__name__}", **options}
+    return op(elementwise, accepts=REAL, reference=reference, exact=exact, nonlinear=True, **options)
+
+
+def _roomier(x: Tensor) -> Tensor:
+    return rescale(x, wider(x.dtype, 1))
+
+
+@_function(np.reciprocal, lambda mp, x: 1 / x, floats=lambda x: 1 / x)
+def reciprocal(x: Tensor) -> Tensor:
+    """1 / x."""
+    return division.divide(literal(1, wider(x.dtype, not x.dtype.integ)), x, x.dtype)
+
+
+@_function(np.sqrt, lambda mp, x: mp.sqrt(x))
+def sqrt(x: Tensor) -> Tensor:
+    """The square root."""
+    return roots.times_root(None, x, 1, x.dtype)
+
+
+@_function(lambda x: 1 / np.sqrt(x), lambda mp, x: 1 / mp.sqrt(x), floats=lambda x: 1 / sqrt(x))
+def rsqrt(x: Tensor) -> Tensor:
+    """1 / sqrt(x)."""
+    return roots.times_root(None, x, -1, x.dtype)
+
+
+# x * rsqrt(y) as one op, since rsqrt(y) alone may leave the dtype's range or lose its digits.
+register(
+    Op(
+        "mul_rsqrt",
+        elementwise,
+        lambda x, y: roots.times_root(x, y, -1, x.dtype),
+        floats=lambda x, y: x / sqrt(y),
+        nonlinear=True,
+    )
+)
+
+
+@_function(np.exp, lambda mp, x: mp.exp(x))
 def exp(x: Tensor) -> Tensor:
     """e^x."""
     return exponential.exp(x, x.dtype)
 
 
-@op(elementwise, accepts=REAL, reference=lambda x: np.exp(-np.logaddexp(0, -x)), kernel="numpy.sigmoid")
+@_function(np.exp2, lambda mp, x: mp.power(2, x))
+def exp2(x: Tensor) -> Tensor:
+    """2^x."""
+    return exponential.exp(x, x.dtype, log2_base=1)
+
+
+@_function(np.expm1, lambda mp, x: mp.expm1(x))
+def expm1(x: Tensor) -> Tensor:
+    """e^x - 1."""
+    return rescale(exponential.exp(x, wider(x.dtype, 1)) - 1, x.dtype, approximate=True)
+
+
+@_function(np.log, lambda mp, x: mp.log(x))
+def log(x: Tensor) -> Tensor:
+    """The natural logarithm."""
+    return exponential.log(x, x.dtype)
+
+
+@_function(np.log2, lambda mp, x: mp.log(x, 2))
+def log2(x: Tensor) -> Tensor:
+    """The logarithm to base 2."""
+    return exponential.log(x, x.dtype, factor=1)
+
+
+@_function(np.log1p, lambda mp, x: mp.log(1 + x))
+def log1p(x: Tensor) -> Tensor:
+    """log(1 + x)."""
+    return exponential.log(_roomier(x) + 1, x.dtype)
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+
+
+@_function(_sigmoid, lambda mp, x: mp.sigmoid(x), kernel="numpy.sigmoid")
 def sigmoid(x: Tensor) -> Tensor:
     """1 / (1 + e^-x)."""
-    return exponential.sigmoid(x, x.dtype)
+    return activations.step(x, activations.logistic_tail, lowest=0)
 
 
-@op(elementwise, accepts=REAL, reference=np.tanh, kernel="numpy.tanh")
+@_function(np.tanh, lambda mp, x: mp.tanh(x))
 def tanh(x: Tensor) -> Tensor:
     """The hyperbolic tangent."""
-    dtype, x = x.dtype, with_room(x)
-    doubled = primitives.shift(x, 1, wider(x.dtype, 1))
-    halfway = exponential.sigmoid(doubled, inner(1, dtype.frac + 1, dtype.bits)) - 0.5
-    return primitives.shift(halfway, 0, dtype, approximate=True)
+    return activations.step(x, activations.tanh_tail, lowest=-1)
 
 
-def _along_axes(x: Type, *, axis: Axes) -> Type:
-    nonempty_reduction(x, axis=axis, keepdims=True)
-    return x
+@_function(lambda x: _erf(x), lambda mp, x: mp.erf(x), kernel="numpy.erf")
+def erf(x: Tensor) -> Tensor:
+    """The error function."""
+    return activations.step(x, activations.erf_tail, lowest=-1)
 
 
-def _softmax(x: Tensor, axis: Axes) -> Tensor:
-    largest = reductions.max(x, axis, keepdims=True)
-    if x.dtype.is_float:
-        weights = exp(x - largest)
-        return weights / reductions.sum(weights, axis, keepdims=True)
-    unit, wide = exponential.unit(x.dtype), wider(x.dtype, 1)
-    weights = exponential.exp(rescale(x, wide) - rescale(largest, wide), unit, positive=False)
-    total = reshape(wide_sum(weights, axes_of(axis, x.ndim)), largest.shape)
-    share = division.divide(literal(1, unit), total, unit)
-    result = sum_of_products([(weights, share)], inner(1, x.dtype.frac, x.dtype.bits))
-    return rescale(result, x.dtype, approximate=True)
+def _gelu(x: Any, approximate: bool, erf: Callable[..., Any], tanh: Callable[..., Any]) -> Any:
+    step = tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)) if approximate else erf(x * math.sqrt(0.5))
+    return x * (0.5 + 0.5 * step)
 
 
-register(Op("softmax", _along_axes, _softmax))
+@_function(
+    lambda x, approximate=False: _gelu(x, approximate, _erf, np.tanh),
+    lambda mp, x, approximate: _gelu(x, approximate, mp.erf, mp.tanh),
+    floats=lambda x, approximate: _gelu(x, approximate, erf, tanh),
+    departure="`approximate` is False by default, as in PyTorch and ONNX.",
+)
+def gelu(x: Tensor, approximate: bool = False) -> Tensor:
+    """x times the normal distribution function, or times its approximation by tanh."""
+    return activations.ramp(x, activations.tanh_gelu_tail if approximate else activations.gelu_tail)
 
 
-def _numpy_softmax(x: Array, axis: Axes = -1) -> Array:
-    return np.asarray(np.exp(x - np.logaddexp.reduce(x, axes_of(axis, x.ndim), keepdims=True)))
+@_function(lambda x: x * _sigmoid(x), lambda mp, x: x * mp.sigmoid(x), floats=lambda x: x * sigmoid(x))
+def silu(x: Tensor) -> Tensor:
+    """x * sigmoid(x)."""
+    return activations.ramp(x, activations.silu_tail)
 
 
-@op(accepts=REAL, reference=_numpy_softmax)
-def softmax(x: Tensor, axis: int = -1, upmost_index: int | None = None) -> Tensor:
-    """Exponentials along `axis`, scaled to sum to one."""
-    reductions.check_length(x, axis, upmost_index)
-    return emit("softmax", x, axis=axis)
+@_function(
+    lambda x: np.logaddexp(0, x), lambda mp, x: mp.log(1 + mp.exp(x)), floats=lambda x: relu(x) + log1p(exp(-abs(x)))
+)
+def softplus(x: Tensor) -> Tensor:
+    """log(1 + e^x)."""
+    return activations.ramp(x, activations.softplus_tail)
+
+
+@_function(np.sin, lambda mp, x: mp.sin(x))
+def sin(x: Tensor) -> Tensor:
+    """The sine, of radians."""
+    return trigonometry.periodic(trigonometry.SINE, x)
+
+
+@_function(np.cos, lambda mp, x: mp.cos(x))
+def cos(x: Tensor) -> Tensor:
+    """The cosine, of radians."""
+    return trigonometry.periodic(trigonometry.COSINE, x)
+
+
+@op(elementwise, accepts=REAL, reference=np.arctan2, kernel="numpy.arctan2", nonlinear=True)
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The angle of the point (x, y), from -pi to pi."""
+    return trigonometry.atan2(y, x)
+
+
+arctan2 = exported("arctan2", atan2)

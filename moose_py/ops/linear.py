@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and the inverse."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import numpy as np
 from moose_py.dsl.define import op
 from moose_py.dsl.movement import reshape, to_front
 from moose_py.dsl.tensor import Tensor
-from moose_py.fixedpoint import primitives
+from moose_py.errors import TraceError
+from moose_py.fixedpoint import matrices, primitives
 from moose_py.fixedpoint.arithmetic import sum_of_products
-from moose_py.ir.dtypes import NUMERIC
+from moose_py.ir.dtypes import NUMERIC, REAL
 from moose_py.ir.graph import Type
 from moose_py.ir.rules import common_dtype, matmul_shape
 
@@ -23,8 +24,8 @@ def _product(lhs: Type, rhs: Type) -> Type:
 @op(_product, accepts=NUMERIC, reference=np.matmul, kernel="numpy.matmul")
 def matmul(lhs: Tensor, rhs: Tensor) -> Tensor:
     """lhs @ rhs, with one rounding for each element of the result."""
-    matrices = lhs[None] if lhs.ndim == 1 else lhs, rhs[:, None] if rhs.ndim == 1 else rhs
-    return reshape(sum_of_products([matrices], lhs.dtype, primitives.matmul), matmul_shape(lhs.shape, rhs.shape))
+    factors = lhs[None] if lhs.ndim == 1 else lhs, rhs[:, None] if rhs.ndim == 1 else rhs
+    return reshape(sum_of_products([factors], lhs.dtype, primitives.matmul), matmul_shape(lhs.shape, rhs.shape))
 
 
 @op(accepts=NUMERIC, reference=np.dot)
@@ -36,3 +37,15 @@ def dot(lhs: Tensor, rhs: Tensor) -> Tensor:
         return lhs @ rhs
     rhs = to_front(rhs, [rhs.ndim - 2])
     return reshape(lhs @ reshape(rhs, (len(rhs), math.prod(rhs.shape[1:]))), lhs.shape[:-1] + rhs.shape[1:])
+
+
+def _square(x: Type) -> Type:
+    if len(x.shape) < 2 or x.shape[-1] != x.shape[-2]:
+        raise TraceError(f"Only square matrices have an inverse, and the shape is {x.shape}.")
+    return x
+
+
+@op(_square, accepts=REAL, reference=np.linalg.inv, kernel="numpy.inverse", departure="`linalg.inv`.")
+def inverse(x: Tensor) -> Tensor:
+    """The inverse of each matrix in the last two axes."""
+    return matrices.inverse(x)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.dsl.constants import literal
+from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.define import Condition, as_tensors, op
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
@@ -108,13 +108,13 @@ def _extreme(name: str, first: Any, second: Any) -> Tensor:
     return tensors[0]
 
 
-@op(accepts=ANY, reference=np.maximum)
+@op(accepts=ANY, reference=np.maximum, departure="Also takes one list of tensors.")
 def maximum(arrays: Any, other: Any = None) -> Tensor:
     """The elementwise largest of two tensors, or of a list."""
     return _extreme("maximum", arrays, other)
 
 
-@op(accepts=ANY, reference=np.minimum)
+@op(accepts=ANY, reference=np.minimum, departure="Also takes one list of tensors.")
 def minimum(arrays: Any, other: Any = None) -> Tensor:
     """The elementwise smallest of two tensors, or of a list."""
     return _extreme("minimum", arrays, other)
@@ -130,3 +130,29 @@ def abs(x: Tensor) -> Tensor:
 def relu(x: Tensor) -> Tensor:
     """max(x, 0)."""
     return maximum(x, 0) if x.dtype.is_float else primitives.mask(x, ~(x < 0))
+
+
+@op(elementwise, accepts=NUMERIC, reference=np.sign, kernel="numpy.sign")
+def sign(x: Tensor) -> Tensor:
+    """-1, 0 or 1."""
+    one = literal(1, x.dtype)
+    return primitives.mask(one, x > 0) - primitives.mask(one, x < 0)
+
+
+def _is_no_limit(limit: Any, x: Tensor, side: int) -> bool:
+    """Whether a limit is left out, or lies beyond all values of the dtype."""
+    if limit is None or x.dtype.is_float or (value := value_of(limit) if isinstance(limit, Tensor) else limit) is None:
+        return limit is None
+    end = (
+        2**x.dtype.integ
+        if x.dtype.is_fixedpoint
+        else side * getattr(np.iinfo(x.dtype.name), "max" if side > 0 else "min")
+    )
+    return np.ndim(value) == 0 and side * np.asarray(value).item() >= end
+
+
+@op(accepts=NUMERIC, reference=lambda x, min=None, max=None: np.clip(x, min, max))
+def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """`x`, but at least `min` and at most `max`."""
+    x = x if _is_no_limit(min, x, -1) else maximum(x, min)
+    return x if _is_no_limit(max, x, 1) else minimum(x, max)

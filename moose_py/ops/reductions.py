@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -12,13 +13,15 @@ from moose_py.dsl.define import op
 from moose_py.dsl.movement import broadcast_to, reshape, to_front
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
-from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint import moments, primitives
 from moose_py.fixedpoint.arithmetic import scale, wide_sum
 from moose_py.fixedpoint.trees import Columns, fold, tournament
-from moose_py.ir.dtypes import ANY, NUMERIC, REAL, uint64
+from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, REAL, uint64
+from moose_py.ir.graph import Type
 from moose_py.ir.ops import Op, register
-from moose_py.ir.rules import Axes, axes_of, nonempty_reduction, position, reduction
+from moose_py.ir.rules import Axes, axes_of, axis_of, nonempty_reduction, position, reduction
 from moose_py.ops.logic import maximum, minimum, where
+from moose_runtime.values import Shape
 
 
 def _kept(result: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
@@ -26,11 +29,18 @@ def _kept(result: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return reshape(result, reduction(x.node.type, axis=axis, keepdims=keepdims).shape)
 
 
-def _folded(x: Tensor, axis: Axes, keepdims: bool, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    return _kept(fold(to_front(x, axes_of(axis, x.ndim)), combine), x, axis, keepdims)
+def _folded(
+    x: Tensor, axis: Axes, keepdims: bool, combine: Callable[[Tensor, Tensor], Tensor], empty: int = 0
+) -> Tensor:
+    rows = to_front(x, axes_of(axis, x.ndim))
+    result = fold(rows, combine) if len(rows) else broadcast_to(literal(empty, x.dtype), rows.shape[1:])
+    return _kept(result, x, axis, keepdims)
 
 
-@op(reduction, accepts=NUMERIC, reference=np.sum, kernel="numpy.sum")
+_SAME_DTYPE = "A narrow integer is not widened."
+
+
+@op(reduction, accepts=NUMERIC, reference=np.sum, kernel="numpy.sum", departure=_SAME_DTYPE)
 def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The sum, in the dtype of `x`."""
     return _kept(primitives.total(x, axes_of(axis, x.ndim), x.dtype), x, axis, keepdims)
@@ -42,6 +52,55 @@ def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     axes = axes_of(axis, x.ndim)
     count = math.prod(x.shape[each] for each in axes)
     return _kept(scale(wide_sum(x, axes), 1 / count, x.dtype), x, axis, keepdims)
+
+
+@op(reduction, accepts=NUMERIC, reference=np.prod, kernel="numpy.prod", departure=_SAME_DTYPE)
+def prod(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The product, taken in pairs. Each partial product must fit the dtype."""
+    return _folded(x, axis, keepdims, operator.mul, empty=1)
+
+
+register(
+    Op("cumsum", lambda x, *, axis: x, lambda x, axis: emit("ring_cumsum", x, axis=axis, dtype=x.dtype), "numpy.cumsum")
+)
+
+
+@op(accepts=NUMERIC, reference=np.cumsum, departure=_SAME_DTYPE)
+def cumsum(x: Tensor, axis: int | None = None) -> Tensor:
+    """Running sums along an axis, or along the flattened tensor."""
+    return (
+        emit("cumsum", reshape(x, (x.size,)), axis=0) if axis is None else emit("cumsum", x, axis=axis_of(axis, x.ndim))
+    )
+
+
+@op(reduction, accepts=BOOLEAN, reference=np.any)
+def any(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether some element is true."""
+    return ~all(~x, axis, keepdims)
+
+
+@op(reduction, accepts=BOOLEAN, reference=np.all)
+def all(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every element is true."""
+    return _folded(x, axis, keepdims, operator.and_, empty=1)
+
+
+def _spread(x: Type, *, axis: Axes, ddof: int, keepdims: bool) -> Type:
+    if not 0 <= operator.index(ddof) < math.prod(x.shape[each] for each in axes_of(axis, len(x.shape))):
+        raise TraceError(f"ddof={ddof} leaves no degrees of freedom along those axes of shape {x.shape}.")
+    return reduction(x, axis=axis, keepdims=keepdims)
+
+
+@op(_spread, accepts=REAL, reference=np.var, kernel="numpy.var")
+def var(x: Tensor, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    """The variance, even where single squares leave the dtype's range."""
+    return _kept(moments.variance(x, axes_of(axis, x.ndim), ddof), x, axis, keepdims)
+
+
+@op(_spread, accepts=REAL, reference=np.std, kernel="numpy.std", nonlinear=True)
+def std(x: Tensor, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    """The standard deviation, even where the variance leaves the dtype's range."""
+    return _kept(moments.deviation(x, axes_of(axis, x.ndim), ddof), x, axis, keepdims)
 
 
 @op(nonempty_reduction, accepts=ANY, reference=np.max, kernel="numpy.max")
@@ -73,20 +132,20 @@ _search("argmax", lambda a, b: a > b)
 _search("argmin", lambda a, b: a < b)
 
 
-def check_length(x: Tensor, axis: int | None, upmost_index: int | None) -> None:
+def check_length(shape: Shape, axis: Axes, upmost_index: int | None) -> None:
     """PyMoose needed an axis's length spelled out."""
-    if upmost_index not in (None, length := math.prod(x.shape[each] for each in axes_of(axis, x.ndim))):
+    if upmost_index not in (None, length := math.prod(shape[each] for each in axes_of(axis, len(shape)))):
         raise TraceError(f"upmost_index is {upmost_index}, but the axis has length {length}. Leave it out, or slice.")
 
 
-@op(accepts=ANY, reference=np.argmax)
+@op(accepts=ANY, reference=np.argmax, departure="Gives uint64.")
 def argmax(x: Tensor, axis: int | None = None, upmost_index: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first largest element, as uint64."""
-    check_length(x, axis, upmost_index)
+    check_length(x.shape, axis, upmost_index)
     return emit("argmax", x, axis=axis, keepdims=keepdims)
 
 
-@op(accepts=ANY, reference=np.argmin)
+@op(accepts=ANY, reference=np.argmin, departure="Gives uint64.")
 def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first smallest element, as uint64."""
     return emit("argmin", x, axis=axis, keepdims=keepdims)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from moose_py.dsl import indexing, movement
 from moose_py.dsl.boundary import as_shape
 from moose_py.dsl.constants import literal
-from moose_py.dsl.define import exported, op
+from moose_py.dsl.define import as_tensors, exported, op
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.vtypes import TensorShape
 from moose_py.errors import TraceError
@@ -128,3 +129,63 @@ def strided_slice(x: Tensor, slices: Sequence[slice]) -> Tensor:
 
 exported("shape", shape)
 exported("sliced", sliced)
+
+
+@op(accepts=ANY, reference=np.moveaxis)
+def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
+    """One axis in another position."""
+    axes = list(range(x.ndim))
+    axes.insert(axis_of(destination, x.ndim), axes.pop(axis_of(source, x.ndim)))
+    return movement.transpose(x, axes)
+
+
+@op(accepts=ANY, reference=np.flip)
+def flip(x: Tensor, axis: Axes = None) -> Tensor:
+    """The elements in reverse order along the given axes, or along all."""
+    for each in axes_of(axis, x.ndim):
+        x = movement.sliced(x, each, slice(None, None, -1))
+    return x
+
+
+@op(accepts=ANY, reference=np.tile)
+def tile(x: Tensor, reps: int | Sequence[int]) -> Tensor:
+    """`x` repeated along each axis."""
+    ndim = max(x.ndim, len(counts := as_shape(reps)))
+    pairs = list(zip((1,) * (ndim - len(counts)) + counts, (1,) * (ndim - x.ndim) + x.shape, strict=True))
+    x = movement.reshape(x, [each for _, size in pairs for each in (1, size)])
+    x = movement.broadcast_to(x, [each for pair in pairs for each in pair])
+    return movement.reshape(x, [count * size for count, size in pairs])
+
+
+@op(accepts=ANY, reference=np.split)
+def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """Into so many equal parts, or at the given positions."""
+    axis, cuts = axis_of(axis, x.ndim), indices_or_sections
+    if isinstance(cuts, int):
+        if cuts < 1 or x.shape[axis] % cuts:
+            raise TraceError(f"An axis of length {x.shape[axis]} has no {cuts} equal parts.")
+        cuts = [x.shape[axis] // cuts * part for part in range(1, cuts)]
+    return [index_axis(x, axis, slice(start, end)) for start, end in pairwise([0, *cuts, None])]
+
+
+@op(
+    accepts=ANY,
+    reference=np.pad,
+    departure="Has the modes constant (with one value), edge, reflect, symmetric and wrap.",
+)
+def pad(x: Tensor, pad_width: int | Sequence[Any], mode: str = "constant", constant_values: Any = 0) -> Tensor:
+    """More elements before and after, along each axis."""
+    try:
+        widths = [as_shape(pair) for pair in np.broadcast_to(np.asarray(pad_width), (x.ndim, 2)).tolist()]
+    except ValueError:
+        raise TraceError(f"{pad_width} does not give two widths for each of {x.ndim} axes.") from None
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or (mode != "constant" and not x.size):
+        raise TraceError(f"A tensor of shape {x.shape} cannot be padded in the mode {mode!r}.")
+    value = as_tensors([x, constant_values])[1]
+    for axis, pair in enumerate(widths):
+        if mode == "constant":
+            before, after = (movement.broadcast_to(value, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in pair)
+            x = movement.concatenate([each for each in (before, x, after) if each.shape[axis] or each is x], axis)
+        elif any(pair):
+            x = movement.gather(x, axis, np.pad(np.arange(x.shape[axis]), pair, mode))  # type: ignore[call-overload]
+    return x

@@ -4,6 +4,7 @@ from types import ModuleType
 
 from moose_py import compat
 from moose_py.predictors.base import DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE, Predictor
+from moose_py.predictors.encrypted import AesWrapper
 from moose_py.predictors.imported import (
     LinearClassifier,
     LinearRegressor,
@@ -17,6 +18,7 @@ from moose_py.predictors.imported import (
 __all__ = [
     "DEFAULT_FIXED_DTYPE",
     "DEFAULT_FLOAT_DTYPE",
+    "AesWrapper",
     "LinearClassifier",
     "LinearRegressor",
     "MLPClassifier",

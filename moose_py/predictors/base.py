@@ -6,10 +6,12 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from moose_py import ops
 from moose_py.client.local import LocalMooseRuntime
 from moose_py.client.runtime import Result, Runtime
+from moose_py.compiler.program import Program
 from moose_py.dsl.boundary import constant, output
 from moose_py.dsl.computation import Argument, Computation
 from moose_py.dsl.tensor import Tensor
@@ -22,12 +24,13 @@ from moose_py.ir.placements import (
     mirrored_placement,
     replicated_placement,
 )
-from moose_py.predictors.ranges import check_ranges
+from moose_py.predictors.ranges import HOST, rehearsal
 from moose_runtime.errors import ConfigurationError
 
 DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE = fixed(24, 40), float64  # PyMoose's
 
 _CLIENT = host_placement("predictor.client")  # a role, which each runtime's own host plays
+_REHEARSER = LocalMooseRuntime([HOST])
 
 
 class Predictor:
@@ -87,6 +90,10 @@ class Predictor:
     def _computations(self) -> dict[tuple[Any, ...], Computation]:
         return {}
 
+    @cached_property
+    def _rehearsals(self) -> WeakKeyDictionary[Program, Program | None]:
+        return WeakKeyDictionary()
+
     def _run(self, inputs: Sequence[Any], runtime: Runtime | None) -> Result:
         runtime = runtime or self._local_runtime
         ours = [host.name for host in self.host_placements]
@@ -100,7 +107,10 @@ class Predictor:
             self._computations[key] = Computation(self._function(), roles)
         arguments = {f"input_{number}": value for number, value in enumerate(inputs)}
         program = runtime.compile(self._computations[key], **arguments)
-        check_ranges(program.logical, arguments)
+        if program not in self._rehearsals:
+            self._rehearsals[program] = rehearsal(program.logical)
+        if check := self._rehearsals[program]:
+            _REHEARSER.run(check, **arguments)
         return runtime.run(program, **arguments)
 
     def _function(self) -> Callable[..., Any]:

@@ -2,51 +2,60 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
-from moose_py.dsl.define import CATALOGUE
+from moose_py import ops
+from moose_py.compiler.pipeline import compile_graph, simplify
+from moose_py.compiler.program import Program
+from moose_py.compiler.target import Target
+from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.movement import MOVEMENTS
-from moose_py.ir.graph import EFFECTS, Graph, Node
-from moose_runtime import kernels
-from moose_runtime.errors import out_of_range
-from moose_runtime.storage import to_layout
-from moose_runtime.values import Array, Layout
+from moose_py.dsl.tensor import Tensor, emit
+from moose_py.dsl.tracer import Tracer
+from moose_py.fixedpoint import primitives
+from moose_py.ir.dtypes import float64
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.ops import Op, register
+from moose_py.ir.placements import HostPlacement
+
+HOST = HostPlacement("client")
+
+register(Op("admit", lambda x, *, integ, frac: x, kernel="fixed.admit"))
 
 
-def _evaluate(node: Node, inputs: list[Array], arguments: Mapping[str, Any]) -> Any:
-    if node.op == "argument":
-        layout = Layout(node.type.dtype.name, node.type.shape)
-        return to_layout(arguments[node.attributes["name"]], layout, "The input")
-    if node.op == "constant":
-        return node.attributes["value"]
-    if node.op in ("move", *EFFECTS):
-        return inputs[0]
-    function = kernels.load()[node.op].run if node.op in MOVEMENTS else CATALOGUE[node.op].reference
-    return function(*inputs, **node.attributes)
+def _check_weights(node: Node, result: Tensor, operands: list[Tensor]) -> Tensor:
+    """A matrix product rounds its weights to the dtype, and large inputs magnify that."""
+    frac = node.type.dtype.frac
+    for side, operand in enumerate(operands):
+        if (weights := value_of(operand)) is not None:
+            lost = literal(weights - np.ldexp(np.rint(np.ldexp(weights, frac)), -frac), float64)
+            error = lost @ operands[1] if side == 0 else operands[0] @ lost
+            precise = abs(error) <= max(1e-4, 2.0 ** (10 - frac)) * ops.maximum(abs(result), 1)
+            message = f"Weights lose too many digits in {node.type.dtype} for such inputs; use more fraction bits."
+            result = primitives.require(result, precise, message, overflow=True)
+    return result
 
 
-def check_ranges(graph: Graph, arguments: Mapping[str, Any]) -> None:
-    """Raise a RangeError at the first op whose result its dtype cannot hold. The results are thrown away."""
-    if any(node.op == "load" for node in graph.nodes):  # the client does not know the whole model
-        return
-    uses = Counter(operand for node in graph.nodes for operand in node.inputs)
-    values: dict[Node, Array] = {}
-    for node in graph.nodes:
-        dtype = node.type.dtype
-        with np.errstate(all="ignore"):
-            value = np.asarray(_evaluate(node, [values[each] for each in node.inputs], arguments), dtype.numpy_dtype)
-        if dtype.is_fixedpoint and node.op not in ("constant", "move", *MOVEMENTS):
-            largest = float(np.max(np.abs(value), initial=0))
-            if not largest < 2**dtype.integ:
-                error = out_of_range(largest, dtype.integ, dtype.frac)
-                error.where = str(node.location)
-                raise error
-        values[node] = value
-        for operand in node.inputs:
-            uses[operand] -= 1
-            if not uses[operand]:
-                del values[operand]
+def _in_floats(node: Node, operands: list[Tensor]) -> Tensor:
+    dtype, attributes = node.type.dtype, dict(node.attributes)
+    if node.op == "move":
+        return operands[0]
+    if dtype.is_fixedpoint and "dtype" in attributes:
+        attributes["dtype"] = float64
+    result = emit(node.op, *operands, **attributes)
+    if not dtype.is_fixedpoint or node.op in ("constant", *MOVEMENTS):
+        return result
+    result = emit("admit", result, integ=dtype.integ, frac=dtype.frac)
+    return _check_weights(node, result, operands) if node.op == "matmul" else result
+
+
+def rehearsal(graph: Graph) -> Program | None:
+    """A program for `HOST` alone that fails where `graph` would overflow. None if it needs others' stored values."""
+    if any(node.op in ("load", "save") for node in graph.nodes):
+        return None
+    tracer, values = Tracer(), dict[Node, Tensor]()
+    with tracer.active(), HOST:
+        for node in simplify(graph).graph.nodes:
+            with tracer.at(node.location):
+                values[node] = _in_floats(node, [values[each] for each in node.inputs])
+    return compile_graph(Graph.live(tracer.nodes), Target())

@@ -69,6 +69,10 @@ class Shared:
     def is_replicated(self) -> bool:
         return not any(map(self.is_loose, range(3)))
 
+    def rotated(self, by: int) -> Shared:
+        """The same shares, with party `by` in the helper's role."""
+        return Shared(Trio(*self.trio[by:], *self.trio[:by]), self.parts[by:] + self.parts[:by])
+
     def map(self, linear: Callable[[Wire], Wire]) -> Shared:
         return Shared(self.trio, tuple(map(linear, self.parts)))
 

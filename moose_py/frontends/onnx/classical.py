@@ -90,6 +90,9 @@ def scaler(context: Context, x: Tensor, *, offset: Floats = (0,), scale: Floats 
 def normalizer(context: Context, x: Tensor, *, norm: str = "MAX") -> Tensor:
     """A row whose norm is zero stays as it is."""
     x = ops.cast(x, context.dtype)
+    if norm == "L2":
+        squares = ops.sum(x * x, -1, keepdims=True)
+        return x / ops.sqrt(ops.where(squares == 0, 1, squares))
     if norm not in ("MAX", "L1"):
         raise ModelError(f"The norm {norm} is not supported.")
     size = ops.max(x, -1, keepdims=True) if norm == "MAX" else ops.sum(abs(x), -1, keepdims=True)

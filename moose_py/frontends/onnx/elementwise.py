@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 from onnx import helper
@@ -16,7 +16,18 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Abs": ops.abs,
     "Add": ops.add,
     "And": ops.logical_and,
+    "Ceil": ops.ceil,
+    "Cos": ops.cos,
     "Div": ops.div,
+    "Erf": ops.erf,
+    "Floor": ops.floor,
+    "Log": ops.log,
+    "Pow": lambda x, y: ops.power(x, ops.cast(y, x.dtype)),
+    "Round": ops.round,
+    "Sign": ops.sign,
+    "Sin": ops.sin,
+    "Softplus": ops.softplus,
+    "Sqrt": ops.sqrt,
     "Equal": ops.equal,
     "Exp": ops.exp,
     "Greater": ops.greater,
@@ -31,7 +42,7 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Neg": ops.negative,
     "Not": ops.logical_not,
     "Or": ops.logical_or,
-    "Reciprocal": partial(ops.div, 1),
+    "Reciprocal": ops.reciprocal,
     "Relu": ops.relu,
     "Sigmoid": ops.sigmoid,
     "Sub": ops.sub,
@@ -79,11 +90,5 @@ def leaky_relu(context: Context, x: Tensor, *, alpha: float = 0.01) -> Tensor:
 def clip(
     context: Context, x: Tensor, low: Any = None, high: Any = None, /, *, min: Any = None, max: Any = None
 ) -> Tensor:
-    """Exporters write "no limit" as the largest float, which no fixed dtype holds."""
-    end = 2.0**x.dtype.integ if x.dtype.is_fixedpoint else float("inf")
-    low, high = (min if low is None else low), (max if high is None else high)
-    if low is not None and (isinstance(low, Tensor) or low > -end):
-        x = ops.maximum(x, context.tensor(low))
-    if high is not None and (isinstance(high, Tensor) or high < end):
-        x = ops.minimum(x, context.tensor(high))
-    return x
+    limits = (min if low is None else low), (max if high is None else high)
+    return ops.clip(context.tensor(x), *(each if each is None else context.tensor(each) for each in limits))

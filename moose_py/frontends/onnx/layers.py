@@ -70,6 +70,7 @@ def _searching(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 handles("Softmax")(_normalizing(ops.softmax))
+handles("LogSoftmax")(_normalizing(ops.log_softmax))
 handles("ArgMax")(_searching(ops.argmax))
 handles("ArgMin")(_searching(ops.argmin))
 handles("ReduceSum")(_reducing(ops.sum))

@@ -27,9 +27,7 @@ def _round(x: Array, scale: float, largest: int, out: Array) -> None:
 @kernel("fixed.encode")
 def encode(x: Array, *, integ: int, frac: int, dtype: str) -> Array:
     """Round to the nearest step that fixed(integ, frac) holds."""
-    flat = np.ascontiguousarray(x, np.float64).reshape(-1)
-    if not (magnitude := _largest(flat)) < 2.0**integ:
-        raise out_of_range(magnitude, integ, frac)
+    flat = admit(np.ascontiguousarray(x, np.float64).reshape(-1), integ=integ, frac=frac)
     if integ + frac < 63:
         steps = np.empty(flat.size, np.int64)
         _round(flat, 2.0**frac, (1 << integ + frac) - 1, steps)
@@ -37,6 +35,14 @@ def encode(x: Array, *, integ: int, frac: int, dtype: str) -> Array:
     high, low = np.divmod(np.rint(np.ldexp(np.abs(flat), frac)), 2.0**64)
     size = wide.from_halves(low.astype(np.uint64), high.astype(np.uint64))
     return ring.resize(np.where(flat < 0, ring.negate(size), size), dtype=dtype).reshape(x.shape)
+
+
+@kernel("fixed.admit")
+def admit(x: Array, *, integ: int, frac: int, dtype: str = "float64") -> Array:
+    """Pass floats on if fixed(integ, frac) holds them."""
+    if not (magnitude := _largest(x)) < 2.0**integ:
+        raise out_of_range(magnitude, integ, frac)
+    return x
 
 
 @kernel("fixed.decode")

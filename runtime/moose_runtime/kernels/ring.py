@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from moose_runtime.kernels import wide
+from moose_runtime.kernels import native, wide
 from moose_runtime.kernels.table import kernel
 from moose_runtime.values import DTYPES, UINT128, Array
 
@@ -65,11 +66,23 @@ def resize(x: Array, *, dtype: str, signed: bool = False) -> Array:
     return wide.from_halves(low, shift_right(low, bits=63, signed=True) if signed else np.zeros_like(low))
 
 
+def _accumulate(x: Array, summation: Callable[..., Array]) -> Array:
+    return wide.accumulate(x, summation) if x.dtype == UINT128 else np.asarray(summation(x, dtype=x.dtype))
+
+
 @kernel("ring.sum")
 def total(x: Array, *, axis: tuple[int, ...]) -> Array:
-    if x.dtype == UINT128:
-        return wide.accumulate(x, partial(np.sum, axis=axis))
-    return np.asarray(np.sum(x, axis, dtype=x.dtype))
+    return _accumulate(x, partial(np.sum, axis=axis))
+
+
+@kernel("ring.cumsum")
+def running_total(x: Array, *, axis: int) -> Array:
+    return _accumulate(x, partial(np.cumsum, axis=axis))
+
+
+@kernel("ring.segment_sum")
+def segment_total(x: Array, *, indices: Array, count: int) -> Array:
+    return _accumulate(x, partial(native.segment_sum, indices=indices, count=count))
 
 
 @kernel("ring.is_zero")

@@ -1,0 +1,96 @@
+"""Fitting polynomials to the built-in functions, in integers, so that every machine gets the same coefficients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from operator import mul
+from typing import Any, NamedTuple
+
+# Takes an mpmath context and a number from it.
+RealFunction = Callable[[Any, Any], Any]
+
+SEGMENT_BITS = 7
+
+_GUARD = 24  # bits beyond those that a coefficient keeps
+
+
+class Curve(NamedTuple):
+    """A function on [low, high], as one of t in [-1, 1]. Its fit is exact where t is `pinned`: -1 or 0."""
+
+    function: RealFunction
+    low: float
+    high: float
+    pinned: int = -1
+
+    def at(self, t: Any, bits: int) -> int:
+        mp = exact_math()
+        return int(mp.nint(mp.ldexp(self.function(mp, self.low + (self.high - self.low) * (mp.one + t) / 2), bits)))
+
+
+@cache
+def exact_math() -> Any:
+    """mpmath computes on integers, so unlike libm it does not depend on the machine."""
+    import mpmath
+
+    context = mpmath.mp.clone()
+    context.prec = 160
+    return context
+
+
+def _rounded(value: int, bits: int) -> int:
+    return (value + (1 << bits - 1)) >> bits
+
+
+@cache
+def _nodes(count: int) -> tuple[list[Any], list[list[int]]]:
+    """Chebyshev's nodes, and each polynomial's values at them in steps of 2^-128."""
+    mp = exact_math()
+    cosines = [mp.cospi(mp.mpf(turn) / (2 * count)) for turn in range(4 * count)]
+    scaled, odd = [int(mp.ldexp(each, 128)) for each in cosines], range(1, 2 * count, 2)
+    return [cosines[turn] for turn in odd], [[scaled[k * turn % (4 * count)] for turn in odd] for k in range(count)]
+
+
+def _series(values: Sequence[int]) -> list[int]:
+    """The Chebyshev coefficients that interpolate `values` at the nodes."""
+    rows = _nodes(len(values))[1]
+    return [sum(map(mul, row, values)) // (len(values) << (127 if k else 128)) for k, row in enumerate(rows)]
+
+
+def _terms_needed(series: Sequence[int]) -> int:
+    """To come within four steps."""
+    return next(n for n in range(2, len(series) + 1) if sum(map(abs, series[n:])) <= 4 << _GUARD)
+
+
+@cache
+def fit_series(curve: Curve, frac: int) -> list[int]:
+    """The coefficients of one Chebyshev series, in steps of 2^-frac."""
+    for count in (32, 64, 128, 256):
+        series = _series([curve.at(t, frac + _GUARD) for t in _nodes(count)[0]])
+        if (terms := _terms_needed(series)) < count - 4:
+            break
+    kept = [_rounded(each, _GUARD) for each in series[:terms]]
+    values = (1, -1, 1, -1) if curve.pinned else (1, 0, -1, 0)
+    kept[0] += curve.at(curve.pinned, frac) - sum(each * values[k % 4] for k, each in enumerate(kept))
+    return kept
+
+
+def _monomials(series: Sequence[int]) -> list[int]:
+    total, term, following = [0] * len(series), [1] + [0] * len(series), [0, 1] + [0] * (len(series) - 1)
+    for weight in series:
+        total = [a + weight * b for a, b in zip(total, term, strict=False)]
+        term, following = following, [2 * a - b for a, b in zip([0, *following], term, strict=False)]
+    return total
+
+
+@cache
+def fit_segments(curve: Curve, frac: int) -> list[list[int]]:
+    """Row n holds a polynomial in r from -1 to 1, lowest power first, for t = (n + r) * 2^(1 - SEGMENT_BITS) - 1."""
+    mp, nodes = exact_math(), _nodes(frac // 5 + 4)[0]
+
+    def value(position: Any, bits: int) -> int:
+        return curve.at(mp.ldexp(position, 1 - SEGMENT_BITS) - 1, bits)
+
+    rows = [_series([value(n + r, frac + _GUARD) for r in nodes]) for n in range((1 << SEGMENT_BITS) + 1)]
+    terms = max(map(_terms_needed, rows))
+    return [[value(n, frac), *(_rounded(c, _GUARD) for c in _monomials(row[:terms])[1:])] for n, row in enumerate(rows)]

@@ -1,0 +1,46 @@
+"""The inverse of a matrix."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from moose_py.dsl.constants import literal
+from moose_py.dsl.movement import broadcast_to, concatenate, transpose
+from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.arithmetic import rescale
+from moose_py.fixedpoint.comparison import choose
+from moose_py.fixedpoint.division import divide
+from moose_py.fixedpoint.trees import Columns, tournament
+from moose_py.ir.dtypes import bool_, inner
+
+
+def _largest(column: Tensor) -> Tensor:
+    """For each row, whether it holds the first entry of the largest magnitude."""
+
+    def play(earlier: Columns, later: Columns) -> Columns:
+        wins = earlier[0] < later[0]
+        return choose(wins, later[0], earlier[0]), choose(wins[:, None], later[1], earlier[1])
+
+    rows = len(column)
+    marks = literal(np.eye(rows, dtype=bool).reshape(rows, rows, *[1] * (column.ndim - 1)), bool_)
+    return tournament((abs(column), broadcast_to(marks, (rows, *column.shape))), play)[1]
+
+
+def inverse(x: Tensor) -> Tensor:
+    """Gauss-Jordan elimination with partial pivoting, in as wide a dtype as the 128-bit ring allows."""
+    dtype, size, batch = x.dtype, x.shape[-1], range(x.ndim - 2)
+    integ = dtype.integ + min(dtype.integ + 4, (126 - dtype.integ - 2 * dtype.frac) // 3)
+    work = inner(integ, (126 - integ) // 2, 128)
+    matrix = transpose(rescale(x, work), [x.ndim - 2, x.ndim - 1, *batch])
+    identity = literal(np.eye(size).reshape(size, size, *[1] * len(batch)), work)
+    rows = concatenate([matrix, broadcast_to(identity, matrix.shape)], 1)
+    for done in range(size):
+        chosen = _largest(rows[done:, 0])[:, None]
+        pivot = primitives.total(primitives.mask(rows[done:], chosen), (0,), work)
+        pivot = primitives.require(pivot, pivot[0] != 0, "The matrix is singular.")
+        others = concatenate([rows[:done], choose(chosen[1:], rows[done], rows[done + 1 :])])
+        scaled = divide(pivot[1:], pivot[0], work)[None]
+        others = others[:, 1:] - others[:, :1] * scaled
+        rows = concatenate([others[:done], scaled, others[done:]])
+    return rescale(transpose(rows, [*(axis + 2 for axis in batch), 0, 1]), dtype)

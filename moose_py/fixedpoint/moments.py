@@ -1,0 +1,91 @@
+"""Variance, standard deviation and layer norm, from an exact sum of squares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from moose_py.dsl.constants import literal
+from moose_py.dsl.movement import reshape
+from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.arithmetic import bits_for, rescale, scale, times_power_of_two, wider
+from moose_py.fixedpoint.comparison import below, choose
+from moose_py.fixedpoint.roots import times_root
+from moose_py.ir.dtypes import inner
+from moose_runtime.values import Shape
+
+_MOST_BITS = 122  # of a sum that can still take an epsilon, and be normalized
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """n (x - mean), and the sum of its squares.
+
+    Where that sum might leave the ring, rows that are not `small` have been scaled by 2^-dropped.
+    """
+
+    count: int
+    deviations: Tensor
+    squares: Tensor
+    small: Tensor | None = None
+    dropped: int = 0
+
+    def either(self, function: Callable[[Tensor, int], Tensor]) -> Tensor:
+        """`function` takes the sum, and by how many bits the deviations were scaled down."""
+        if self.small is None:
+            return function(self.squares, 0)
+        fine, coarse = (primitives.assume(self.squares, rows) for rows in (self.small, ~self.small))
+        return choose(self.small, function(fine, 0), function(coarse, self.dropped))
+
+
+def _spread(x: Tensor, axes: Shape) -> _Spread:
+    count, frac = math.prod(x.shape[axis] for axis in axes), x.dtype.frac
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    integ = x.dtype.integ + bits_for(count) + 1
+    needed = 2 * (integ + frac) + bits_for(count)
+    squared = inner(min(needed, _MOST_BITS) - 2 * frac, 2 * frac, x.dtype.bits)
+    wide = inner(integ, frac, squared.bits)
+    x = rescale(x, wide)
+    deviations = primitives.mul(x, literal(count, inner(integ, 0, wide.bits)), wide)
+    deviations -= reshape(primitives.total(x, axes, wide), kept)
+
+    def sum_of_squares(d: Tensor) -> Tensor:
+        return reshape(primitives.total(primitives.mul(d, d, squared), axes, squared), kept)
+
+    if needed <= _MOST_BITS:
+        return _Spread(count, deviations, sum_of_squares(deviations))
+    dropped = -(-(needed - _MOST_BITS) // 2)
+    coarse = times_power_of_two(deviations, -dropped, wide)
+    small = below(sum_of_squares(coarse), 2.0 ** (squared.integ - 2 * dropped - 2))
+    deviations = choose(small, deviations, coarse)
+    return _Spread(count, deviations, sum_of_squares(deviations), small, dropped)
+
+
+def variance(x: Tensor, axes: Shape, ddof: int) -> Tensor:
+    spread, dtype = _spread(x, axes), x.dtype
+    fraction, exponent = math.frexp(1 / (spread.count**2 * (spread.count - ddof)))
+
+    def scaled(squares: Tensor, dropped: int) -> Tensor:
+        return times_power_of_two(squares, exponent + 2 * dropped, inner(dtype.integ + 1, dtype.frac + 1, dtype.bits))
+
+    return scale(spread.either(scaled), fraction, dtype)
+
+
+def deviation(x: Tensor, axes: Shape, ddof: int) -> Tensor:
+    spread, wide = _spread(x, axes), wider(x.dtype, 1)
+    divisor = spread.count**2 * (spread.count - ddof)
+    result = spread.either(lambda squares, dropped: times_root(None, squares, 1, wide, (1 << 2 * dropped) / divisor))
+    return rescale(result, x.dtype, approximate=True)
+
+
+def standardized(x: Tensor, axes: Shape, epsilon: float) -> Tensor:
+    """(x - mean) / sqrt(variance + epsilon)."""
+    spread, dtype = _spread(x, axes), x.dtype
+    floor = epsilon * spread.count**3
+    squared = spread.squares.dtype
+    total = inner(max(squared.integ, math.frexp(floor)[1]) + 1, squared.frac, squared.bits)
+    squares = spread.either(lambda each, dropped: rescale(each, total) + math.ldexp(floor, -2 * dropped))
+    narrow = inner(min(dtype.integ, bits_for(spread.count) // 2 + 2), dtype.frac, dtype.bits)
+    return rescale(times_root(spread.deviations, squares, -1, narrow, spread.count), dtype, approximate=True)

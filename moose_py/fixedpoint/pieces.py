@@ -1,0 +1,88 @@
+"""Fitting a user's function with polynomials, each on as long a piece as the tolerance allows."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from moose_py.errors import TraceError
+from moose_py.ir.dtypes import DType
+from moose_runtime.values import Array
+
+MOST_PIECES = 512
+
+_PROBES = 4096  # spread over the domain, so that a long piece cannot pass over a feature wider than their gap
+_SAMPLES = np.unique(np.concatenate([np.linspace(0, 1, 23), (1 - np.cos(np.linspace(0, np.pi, 40))) / 2]))
+
+
+class Grid:
+    """The values of a dtype within a domain, numbered as multiples of `step`, and a function's values there."""
+
+    def __init__(self, function: Callable[[float], Any], domain: tuple[float, ...], dtype: DType) -> None:
+        self._function, self._dtype, self._known = function, dtype, dict[int, float]()
+        if dtype.is_integer:
+            self._range = float(np.iinfo(dtype.name).min), float(np.iinfo(dtype.name).max)
+        else:
+            end = math.nextafter(2.0**dtype.integ, 0) if dtype.is_fixedpoint else float(np.finfo(dtype.name).max)
+            self._range = -end, end
+        low, high = max(domain[0], self._range[0]), min(domain[1], self._range[1])
+        finest = 2.0 ** (math.frexp(max(abs(low), abs(high)))[1] - 52)
+        self.is_whole = not dtype.is_float and 2.0**-dtype.frac >= finest  # whether no value of the dtype is left out
+        self.step = 2.0**-dtype.frac if self.is_whole else finest
+        self.first, self.last = math.ceil(low / self.step), math.floor(high / self.step)
+        self.size = self.last - self.first + 1
+        if self.size < 1 or (dtype.is_integer and not self.is_whole):
+            raise TraceError(f"The domain {domain} holds no value of {dtype} below 2^52 steps.")
+
+    def _value(self, point: int) -> float:
+        x = point if self._dtype.is_integer else point * self.step
+        try:
+            y = float(self._function(x))
+        except (ArithmeticError, ValueError, TypeError) as error:
+            raise TraceError(f"The function fails at {x}, inside its domain: {error}.") from None
+        if not self._range[0] <= y <= self._range[1]:
+            raise TraceError(f"The function is {y} at {x}, which {self._dtype} cannot hold.")
+        return self._known.setdefault(point, y)
+
+    def values(self, points: Iterable[int]) -> Array:
+        return np.array([self._known[point] if point in self._known else self._value(point) for point in points])
+
+    def table(self) -> Array:
+        return self.values(range(self.first, self.last + 1))
+
+
+def _piece(grid: Grid, first: int, last: int, probes: list[int], degree: int, tolerance: float) -> Array | None:
+    inside = probes[bisect_left(probes, first) : bisect_right(probes, last)]
+    points = sorted({*inside, *(first + round(each) for each in _SAMPLES * (last - first))})
+    centre, bits = (first + last) // 2, ((last - first + 1) // 2).bit_length()
+    y, r = grid.values(points), np.ldexp(np.array(points) - centre, -bits)
+    weights = 1 / np.maximum(1, np.abs(y))
+    powers = np.vander(r, min(degree + 1, len(points)), increasing=True)
+    coefficients = np.linalg.lstsq(powers * weights[:, None], y * weights)[0]
+    if np.max(np.abs(powers @ coefficients - y) * weights) > tolerance and first < last:
+        return None
+    head = [first * grid.step, centre * grid.step, 2.0**-bits / grid.step]
+    return np.concatenate([head, coefficients, np.zeros(degree + 1 - len(coefficients))])
+
+
+def fit_pieces(grid: Grid, tolerance: float) -> Array:
+    """A row for each piece: its start, its centre, a power of two s, and a polynomial in (x - centre) * s."""
+    degree = min(max(round(-math.log2(tolerance) / 4), 2), 9)
+    probes = sorted({grid.first + (grid.size - 1) * n // _PROBES for n in range(_PROBES + 1)})
+    rows, first = [], grid.first
+    while first <= grid.last:
+        if len(rows) == MOST_PIECES:
+            raise TraceError(
+                f"The function needs over {MOST_PIECES} pieces. Narrow its domain, or raise the tolerance."
+            )
+        good, bad = first, grid.last + 1
+        while bad - good > 1:
+            last = (good + bad) // 2
+            good, bad = (good, last) if _piece(grid, first, last, probes, degree, tolerance) is None else (last, bad)
+        rows.append(_piece(grid, first, good, probes, degree, tolerance))
+        first = good + 1
+    return np.array(rows)

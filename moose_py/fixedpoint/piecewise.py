@@ -1,0 +1,62 @@
+"""Evaluating what `pieces` has fitted."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from moose_py.dsl.movement import reshape
+from moose_py.dsl.tensor import Tensor
+from moose_py.errors import TraceError
+from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.approximation import current_method
+from moose_py.fixedpoint.arithmetic import in_ring, relabel, rescale, sum_of_products, whole
+from moose_py.ir.dtypes import DType, Kind, inner
+from moose_runtime.values import Array
+
+_GUARD = 5
+
+
+def _steps(values: Array | float, frac: int) -> Array:
+    return np.asarray(np.frompyfunc(int, 1, 1)(np.rint(np.ldexp(values, frac))), object)
+
+
+def _clamped(x: Tensor, low: float, high: float) -> Tensor:
+    """The steps of `x`, with both comparisons in the same rounds."""
+    n = whole(x, 2)
+    first, last = (primitives.steps(_steps(each, x.dtype.frac), n.dtype) for each in (low, high))
+    return n + primitives.mask(first - n, n < first) + primitives.mask(last - n, last < n)
+
+
+def _by_pieces(x: Tensor, pieces: Array, low: float, high: float) -> Tensor:
+    dtype, n = x.dtype, _clamped(x, low, high)
+    frac, size = dtype.frac + _GUARD, max(math.frexp(np.abs(pieces[:, 3:]).sum(1).max())[1], 0) + 1
+    scales = np.ldexp(pieces[:, 2], -dtype.frac)
+    exact = 1 - math.frexp(scales.min())[1]  # the fraction bits that hold every piece's variable exactly
+    kept = min(exact, size + frac, 126 - size - frac)
+    ring = max(n.dtype.bits, inner(size, frac + kept).bits)
+
+    starts = primitives.steps(_steps(pieces[1:, 0], dtype.frac), n.dtype)
+    passed = whole(x, 2) >= reshape(starts, (len(starts), *[1] * x.ndim))
+    index = primitives.total(primitives.inject(passed, inner(10, 0)), (0,), inner(10, 0))
+    table = np.column_stack([_steps(pieces[:, 1], dtype.frac), _steps(scales, exact), _steps(pieces[:, 3:], frac)])
+    row = primitives.lookup(primitives.steps(table, DType(Kind.INTEGER, ring)), index)
+
+    n, total = in_ring(n, ring), inner(size, frac, ring)
+    centre, scale = (relabel(row[..., column], n.dtype) for column in (0, 1))
+    r = rescale(relabel(primitives.mul(n - centre, scale, n.dtype), inner(1, exact, ring)), inner(1, kept, ring))
+    result = relabel(row[..., -1], total)
+    for column in reversed(range(2, table.shape[1] - 1)):
+        result = sum_of_products([(result, r)], total) + relabel(row[..., column], total)
+    return rescale(result, dtype, approximate=True)
+
+
+def evaluate(x: Tensor, pieces: Array | None, table: Array | None, low: float, high: float) -> Tensor:
+    if current_method() == "table" and table is not None:
+        n = _clamped(x, low, high)
+        index = n - primitives.steps(_steps(low, x.dtype.frac), n.dtype)
+        return primitives.lookup(primitives.steps(_steps(table, x.dtype.frac), x.dtype), index)
+    if current_method() == "table" or pieces is None:
+        raise TraceError(f"This function was not fitted for method={current_method()!r}; pass that where it is called.")
+    return _by_pieces(x, pieces, low, high)

@@ -1,0 +1,92 @@
+"""`elementwise`: any Python function of one variable, fitted while tracing and frozen into the graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from moose_py.dsl.constants import literal
+from moose_py.dsl.define import as_tensors, exported, on
+from moose_py.dsl.movement import reshape
+from moose_py.dsl.tensor import Tensor, emit
+from moose_py.errors import TraceError
+from moose_py.fixedpoint import piecewise
+from moose_py.fixedpoint.pieces import Grid, fit_pieces
+from moose_py.ir.dtypes import DType, int64
+from moose_py.ir.ops import Op, register
+from moose_py.ir.placements import Placement
+from moose_py.ops import reductions
+from moose_py.ops.arithmetic import cast
+from moose_py.ops.logic import clip, where
+from moose_py.ops.selection import take
+from moose_runtime.values import Array
+
+MOST_TABLE_ROWS = 1 << 16
+
+_CHEAP_TABLE_ROWS = 1 << 12
+
+
+def _on_floats(x: Tensor, pieces: Array, table: Array | None, low: float, high: float) -> Tensor:
+    x = clip(x, low, high)
+    starts = reshape(literal(pieces[1:, 0], x.dtype), (len(pieces) - 1, *[1] * x.ndim))
+    row = take(literal(pieces, x.dtype), reductions.sum(cast(x >= starts, int64), 0), 0)
+    r, result = (x - row[..., 1]) * row[..., 2], row[..., -1]
+    for column in reversed(range(3, pieces.shape[1] - 1)):
+        result = result * r + row[..., column]
+    return where(x == x, result, x)  # NaN stays NaN
+
+
+register(Op("piecewise", lambda x, **fit: x, piecewise.evaluate, floats=_on_floats, nonlinear=True))
+
+
+class Elementwise:
+    """Call it on a tensor, as any op."""
+
+    def __init__(self, function: Callable[[float], Any], domain: tuple[float, float], tolerance: float | None) -> None:
+        try:
+            self.domain = low, high = tuple(map(float, domain))
+            valid = -math.inf < low < high < math.inf and (tolerance is None or tolerance > 0) and callable(function)
+        except (TypeError, ValueError):
+            valid = False
+        if not valid:
+            raise TraceError(
+                "`elementwise` takes a function, domain=(low, high) with low < high, and a positive tolerance."
+            )
+        self.function, self._tolerance = function, tolerance
+        self._fits: dict[tuple[DType, bool], dict[str, Any]] = {}
+
+    def error(self, dtype: DType) -> float:
+        """The most by which a result is off, times max(1, |true value|), at the points that the fit has tried."""
+        if dtype.is_integer:
+            return 0.5
+        least = 4 * 2.0**-dtype.frac if dtype.is_fixedpoint else 1e-5 if dtype.bits == 32 else 1e-12
+        return max(self._tolerance or (8 * least if dtype.is_fixedpoint else 1e-9), least, 1e-12)
+
+    def _fit(self, dtype: DType, as_table: bool) -> dict[str, Any]:
+        grid = Grid(self.function, self.domain, dtype)
+        as_table |= dtype.is_integer
+        if as_table and grid.size > MOST_TABLE_ROWS:
+            raise TraceError(
+                f"The domain holds {grid.size} values of {dtype}, and a table has at most {MOST_TABLE_ROWS}."
+            )
+        table = grid.table() if grid.is_whole and (as_table or grid.size <= _CHEAP_TABLE_ROWS) else None
+        pieces = None if as_table and table is not None else fit_pieces(grid, self.error(dtype) / 2)
+        return {"pieces": pieces, "table": table, "low": grid.first * grid.step, "high": grid.last * grid.step}
+
+    def __call__(self, x: Tensor, *, placement: Placement | None = None, method: str | None = None) -> Tensor:
+        with on(placement):
+            [x] = as_tensors([x])
+            if x.dtype.is_boolean:
+                raise TraceError("`elementwise` takes numbers, not bool; cast first.")
+            if (key := (x.dtype, method == "table" and not x.dtype.is_float)) not in self._fits:
+                self._fits[key] = self._fit(*key)
+            return emit("piecewise", x, **self._fits[key], **({} if method is None else {"method": method}))
+
+
+def elementwise(fn: Callable[[float], Any], domain: tuple[float, float], tolerance: float | None = None) -> Elementwise:
+    """An op that computes `fn` within `domain`, and outside it gives the value at the nearer end."""
+    return Elementwise(fn, domain, tolerance)
+
+
+exported("elementwise", elementwise)

@@ -1,0 +1,42 @@
+"""Decrypting inputs, on a host or under a key that no party holds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from moose_py.dsl import ciphers
+from moose_py.dsl.ciphers import NONCE_BITS, AesKey, AesTensor
+from moose_py.dsl.constants import literal
+from moose_py.dsl.define import op
+from moose_py.dsl.movement import broadcast_to, concatenate
+from moose_py.dsl.tensor import Tensor, emit
+from moose_py.errors import TraceError
+from moose_py.fixedpoint import aes, primitives
+from moose_py.fixedpoint.arithmetic import from_bits, loose, rescale, size_of
+from moose_py.ir.dtypes import BOOLEAN, DType, bool_
+from moose_py.ir.graph import Type
+from moose_py.ir.ops import Op, register
+from moose_py.ops import reductions
+
+
+def _decrypt(key: Tensor, ciphertext: Tensor, dtype: DType) -> Tensor:
+    shape, size = ciphertext.shape[1:], size_of(dtype)
+    counter = literal(np.reshape(np.arange(32) == 30, (32, *[1] * len(shape))), bool_)
+    blocks = concatenate([ciphertext[:NONCE_BITS], broadcast_to(counter, (32, *shape))])
+    planes = (ciphertext[NONCE_BITS:] ^ aes.encrypt_blocks(key, blocks))[::-1]
+    fits = ~reductions.any(planes[size + 1 :] ^ planes[size], 0)
+    message = f"A decrypted value lies outside {dtype}. The key or the dtype may be wrong."
+    return rescale(primitives.require(from_bits(planes[: size + 1], loose(dtype), True), fits, message, True), dtype)
+
+
+register(Op("decrypt", lambda key, ciphertext, *, dtype: Type(dtype, ciphertext.shape[1:]), _decrypt))
+
+
+@op(accepts=BOOLEAN, reference=ciphers.decrypt, departure="PyMoose's. It gives the ciphertext's fixed dtype.")
+def decrypt(key: Any, ciphertext: Any) -> Tensor:
+    """The values under AES-128-GCM ciphertexts. No tag is checked."""
+    if not isinstance(key, AesKey) or not isinstance(ciphertext, AesTensor):
+        raise TraceError("`decrypt` takes a value of AesKeyType(), and then one of AesTensorType(dtype).")
+    return emit("decrypt", key.bits, ciphertext.bits, dtype=ciphertext.vtype.dtype)

@@ -1,0 +1,95 @@
+"""Softmax, its relatives, and layer norm."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from moose_py.dsl.constants import literal
+from moose_py.dsl.define import op
+from moose_py.dsl.movement import reshape
+from moose_py.dsl.tensor import Tensor
+from moose_py.errors import TraceError
+from moose_py.fixedpoint import division, exponential, moments
+from moose_py.fixedpoint.arithmetic import rescale, sum_of_products, wide_sum, wider
+from moose_py.ir.dtypes import REAL, inner
+from moose_py.ir.graph import Type
+from moose_py.ir.rules import Axes, axes_of, nonempty_reduction, reduction
+from moose_py.ops import functions, reductions
+from moose_py.ops.logic import where
+from moose_runtime.values import Array
+
+
+def _along_axes(x: Type, *, axis: Axes, upmost_index: int | None = None, epsilon: float = 0) -> Type:
+    nonempty_reduction(x, axis=axis, keepdims=True)
+    reductions.check_length(x.shape, axis, upmost_index)
+    if not 0 <= epsilon < math.inf:
+        raise TraceError(f"epsilon is a number that is not negative, not {epsilon}.")
+    return x
+
+
+def _exponentials(x: Tensor, axis: Axes) -> tuple[Tensor, Tensor, Tensor]:
+    """The largest element, e to each element's distance below it, and their sum."""
+    largest = reductions.max(x, axis, keepdims=True)
+    if x.dtype.is_float:
+        largest = where(abs(largest) < math.inf, largest, 0)
+        weights = functions.exp(x - largest)
+        return largest, weights, reductions.sum(weights, axis, keepdims=True)
+    largest = rescale(largest, wider(x.dtype, 1))
+    weights = exponential.exp(rescale(x, largest.dtype) - largest, exponential.unit(x.dtype), positive=False)
+    return largest, weights, reshape(wide_sum(weights, axes_of(axis, x.ndim)), largest.shape)
+
+
+def _logarithm(total: Tensor, like: Tensor) -> Tensor:
+    return functions.log(total) if total.dtype.is_float else exponential.log(total, like.dtype)
+
+
+def _logsumexp(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+    return np.asarray(np.logaddexp.reduce(x, axes_of(axis, x.ndim), keepdims=keepdims))
+
+
+@op(_along_axes, accepts=REAL, reference=lambda x, axis=-1: np.exp(x - _logsumexp(x, axis, True)), nonlinear=True)
+def softmax(x: Tensor, axis: Axes = -1, upmost_index: int | None = None) -> Tensor:
+    """Exponentials along `axis`, scaled to sum to one."""
+    _, weights, total = _exponentials(x, axis)
+    if x.dtype.is_float:
+        return weights / total
+    share = division.divide(literal(1, weights.dtype), total, weights.dtype)
+    result = sum_of_products([(weights, share)], inner(1, x.dtype.frac, x.dtype.bits))
+    return rescale(result, x.dtype, approximate=True)
+
+
+@op(_along_axes, accepts=REAL, reference=lambda x, axis=-1: x - _logsumexp(x, axis, True), nonlinear=True)
+def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+    """log(softmax(x)), which stays accurate where softmax is tiny."""
+    largest, _, total = _exponentials(x, axis)
+    return rescale(rescale(x, largest.dtype) - largest - _logarithm(total, largest), x.dtype, approximate=True)
+
+
+@op(nonempty_reduction, accepts=REAL, reference=_logsumexp, nonlinear=True)
+def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))), without overflow."""
+    largest, _, total = _exponentials(x, axis)
+    result = rescale(largest + _logarithm(total, largest), x.dtype, approximate=True)
+    return reshape(result, reduction(x.node.type, axis=axis, keepdims=keepdims).shape)
+
+
+def _layer_norm(x: Array, axis: Axes = -1, epsilon: float = 1e-5) -> Array:
+    axes = axes_of(axis, x.ndim)
+    return np.asarray((x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + epsilon))
+
+
+@op(
+    _along_axes,
+    accepts=REAL,
+    reference=_layer_norm,
+    nonlinear=True,
+    departure="`jax.nn.standardize`; it has no weights.",
+)
+def layer_norm(x: Tensor, axis: Axes = -1, epsilon: float = 1e-5) -> Tensor:
+    """(x - mean) / sqrt(variance + epsilon), along `axis`."""
+    if x.dtype.is_fixedpoint:
+        return moments.standardized(x, axes_of(axis, x.ndim), epsilon)
+    spread = functions.sqrt(reductions.var(x, axis, keepdims=True) + epsilon)
+    return (x - reductions.mean(x, axis, keepdims=True)) / spread

@@ -1,0 +1,44 @@
+"""Rounding to whole numbers, which is exact under either rounding of the target."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from moose_py.dsl.define import op
+from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.integers import rounded_down
+from moose_py.ir.dtypes import NUMERIC
+from moose_py.ir.rules import elementwise
+
+
+def _almost(x: Tensor, fraction_bits: int) -> Tensor:
+    """One step less than 2^fraction_bits steps."""
+    return primitives.steps((1 << fraction_bits) - 1, x.dtype)
+
+
+@op(elementwise, accepts=NUMERIC, reference=np.floor, kernel="numpy.floor")
+def floor(x: Tensor) -> Tensor:
+    """Down."""
+    return rounded_down(x) if x.dtype.frac else x
+
+
+@op(elementwise, accepts=NUMERIC, reference=np.ceil, kernel="numpy.ceil")
+def ceil(x: Tensor) -> Tensor:
+    """Up."""
+    return rounded_down(x, _almost(x, x.dtype.frac)) if x.dtype.frac else x
+
+
+@op(elementwise, accepts=NUMERIC, reference=np.trunc, kernel="numpy.trunc")
+def trunc(x: Tensor) -> Tensor:
+    """Toward zero."""
+    return rounded_down(x, primitives.mask(_almost(x, x.dtype.frac), x < 0)) if x.dtype.frac else x
+
+
+@op(elementwise, accepts=NUMERIC, reference=np.round, kernel="numpy.rint", departure="Takes no `decimals`.")
+def round(x: Tensor) -> Tensor:
+    """To the nearest, and from a half to the even one."""
+    if not x.dtype.frac:
+        return x
+    odd = primitives.inject(primitives.sign_bit(x, x.dtype.frac + 1), x.dtype)
+    return rounded_down(x, _almost(x, x.dtype.frac - 1) + odd)

@@ -1,0 +1,197 @@
+"""Reading and writing at indices, which may be secret."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from moose_py.dsl import movement
+from moose_py.dsl.boundary import constant
+from moose_py.dsl.constants import literal, value_of
+from moose_py.dsl.define import Index, op
+from moose_py.dsl.tensor import Tensor, emit, here
+from moose_py.dsl.tracer import current_tracer
+from moose_py.errors import TraceError
+from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.arithmetic import bits_for, zeros
+from moose_py.fixedpoint.trees import scan
+from moose_py.ir.dtypes import ANY, INTEGER, DType, as_dtype, bool_, inner, int64, uint8
+from moose_py.ir.graph import Graph, Type
+from moose_py.ir.ops import Op, register
+from moose_py.ir.placements import MirroredPlacement, ReplicatedPlacement
+from moose_py.ir.rules import axis_of
+from moose_py.ops import reductions
+from moose_py.ops.arithmetic import cast
+from moose_py.ops.logic import where
+from moose_py.ops.shapes import moveaxis
+from moose_runtime.values import Array
+
+
+def _rows_at(table: Type, index: Type) -> Type:
+    if not table.shape[0] and index.size:
+        raise TraceError("Nothing can be taken from an empty axis.")
+    return Type(table.dtype, index.shape + table.shape[1:])
+
+
+def _take(table: Tensor, index: Tensor) -> Tensor:
+    if table.dtype.is_boolean:
+        return cast(_take(cast(table, uint8), index), bool_)
+    if primitives.modulus(len(table), index.dtype.is_signed) > 2**index.dtype.bits:
+        index = cast(index, int64)
+    return primitives.lookup(table, index, index.dtype.is_signed)
+
+
+register(Op("take", _rows_at, _take))
+
+
+@op(accepts=ANY, reference=np.take, departure="On shares, an index out of range gives some other row, or zeros.")
+def take(x: Tensor, indices: Index, axis: int | None = None) -> Tensor:
+    """The slices at `indices` along an axis, or the elements of the flattened tensor."""
+    x, axis = (movement.reshape(x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    if (known := value_of(indices)) is not None:
+        return movement.gather(
+            x, axis, np.minimum(known, np.iinfo(np.int64).max) if known.dtype == np.uint64 else known
+        )
+    rows, count = emit("take", moveaxis(x, axis, 0), indices), indices.ndim
+    return movement.transpose(rows, [*range(count, count + axis), *range(count), *range(count + axis, rows.ndim)])
+
+
+@op(accepts=ANY, reference=lambda table, index: table[index], departure="`table[index]`.")
+def lookup(table: Any, index: Index, dtype: Any = None) -> Tensor:
+    """The rows of a table. One that is not a tensor is public, and takes `dtype` if that is given."""
+    table = table if isinstance(table, Tensor) else constant(table, dtype)
+    return take(table if dtype is None else cast(table, dtype), index, 0)
+
+
+def _classes(x: Type, *, count: int) -> Type:
+    if not isinstance(count, int) or count < 0:
+        raise TraceError(f"{count!r} is not a number of classes.")
+    return Type(bool_, (count, *x.shape))
+
+
+def _decoded(x: Tensor, count: int) -> Tensor:
+    """Each bit of the index, from the top, splits every flag in two: about one AND for each class."""
+    x = x if count < 2 ** (x.dtype.bits - 1) else cast(x, int64)
+    flags, planes = (cast(x, f"uint{x.dtype.bits}") < count)[None], primitives.bits(x, max(bits_for(count), 1))
+    for bit in reversed(range(len(planes))):
+        odd = flags & planes[bit]
+        flags = movement.reshape(movement.stack([flags ^ odd, odd], 1), (2 * len(flags), *x.shape))[: -(-count >> bit)]
+    return flags
+
+
+register(Op("one_hot", _classes, _decoded))
+
+
+def _one_hot(x: Array, num_classes: int, dtype: Any = bool_, axis: int = -1) -> Array:
+    return np.moveaxis(np.equal.outer(x, np.arange(num_classes)), -1, axis).astype(as_dtype(dtype).numpy_dtype)
+
+
+@op(accepts=INTEGER, reference=_one_hot, departure="Gives bool unless `dtype` says otherwise.")
+def one_hot(x: Index, num_classes: int, dtype: Any = bool_, axis: int = -1) -> Tensor:
+    """A new axis that is 1 at each index. An index outside 0 to `num_classes` - 1 gives all zeros."""
+    return moveaxis(cast(emit("one_hot", x, count=num_classes), dtype), 0, axis)
+
+
+def _routed(hits: Tensor, rows: Tensor) -> Tensor:
+    """For each column of the boolean matrix `hits`, the sum of the rows that it marks."""
+    if rows.dtype.is_boolean:
+        return reductions.any(hits[:, :, None] & rows[:, None], 0)
+    if rows.dtype.is_float:
+        return reductions.sum(where(hits[:, :, None], rows[:, None], 0), 0)
+    units: DType = rows.dtype if rows.dtype.is_integer else inner(1, 0, rows.dtype.bits)
+    return primitives.matmul(primitives.inject(hits.T, units), rows, rows.dtype)
+
+
+register(Op("route", lambda hits, rows: Type(rows.dtype, (hits.shape[1], rows.shape[1])), _routed))
+register(
+    Op(
+        "segment_sum",
+        lambda x, *, indices, count: Type(x.dtype, (count, *x.shape[1:])),
+        lambda x, **options: emit("ring_segment_sum", x, dtype=x.dtype, **options),
+        "numpy.segment_sum",
+    )
+)
+
+
+def _scatter_public(x: Tensor, indices: Array, updates: Tensor, mode: str) -> Tensor:
+    if ((indices < -len(x)) | (indices >= len(x))).any():
+        raise TraceError(f"An index lies outside an axis of length {len(x)}.")
+    if mode == "add":
+        return x + emit("segment_sum", updates, indices=indices.astype(np.int64), count=len(x))
+    sources = np.arange(len(x))
+    np.maximum.at(sources, indices, len(x) + np.arange(len(indices)))
+    return movement.gather(movement.concatenate([x, updates]), 0, sources)
+
+
+def _scatter_secret(x: Tensor, indices: Tensor, updates: Tensor, mode: str) -> Tensor:
+    if indices.dtype.is_signed:
+        indices = cast(indices, int64)
+        indices = where(indices < 0, indices + len(x), indices)
+    hits = one_hot(indices, len(x))
+    if mode == "add":
+        return x + emit("route", hits, updates)
+    from_here_on = scan(hits[::-1], lambda a, b: a | b)[::-1]
+    last = from_here_on ^ movement.concatenate([from_here_on[1:], zeros((1, len(x)), bool_)])
+    return where(from_here_on[0][:, None], emit("route", last, updates), x)
+
+
+def _scatter(x: Array, indices: Array, updates: Array, axis: int = 0, mode: str = "set") -> Array:
+    result, key = x.copy(), (*[slice(None)] * (axis % x.ndim), indices)
+    if mode == "add":
+        np.add.at(result, key, updates)
+    else:
+        result[key] = updates
+    return result
+
+
+@op(accepts=ANY, reference=_scatter, departure="`x.at[indices].set(updates)` or `.add`, along `axis`.")
+def scatter(x: Tensor, indices: Index, updates: Tensor, axis: int = 0, mode: str = "set") -> Tensor:
+    """`x` with `updates` written or added at `indices`. The last write wins; a tensor's stray index is dropped."""
+    if mode not in ("set", "add") or (mode == "add" and x.dtype.is_boolean):
+        raise TraceError(f'The mode is "set", or for numbers "add"; not {mode!r}.')
+    axis = axis_of(axis, x.ndim)
+    updates = movement.broadcast_to(updates, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+    rows = moveaxis(x, axis, 0)
+    width = math.prod(rows.shape[1:])
+    updates = movement.reshape(movement.to_front(updates, range(axis, axis + indices.ndim)), (indices.size, width))
+    matrix, known = movement.reshape(rows, (len(rows), width)), value_of(indices)
+    if known is not None:
+        matrix = _scatter_public(matrix, known.reshape(-1), updates, mode)
+    elif indices.size:
+        matrix = _scatter_secret(matrix, movement.reshape(indices, (indices.size,)), updates, mode)
+    return moveaxis(movement.reshape(matrix, rows.shape), 0, axis)
+
+
+_CHANGED = "The mask of `select` has changed since it was counted. Run the computation again."
+
+# Passes its first operand on. The second is a count that an earlier stage made public.
+register(
+    Op("counted", lambda x, total, *, count: x, lambda x, total, count: primitives.require(x, total == count, _CHANGED))
+)
+
+
+def _chosen(mask: Tensor) -> Tensor:
+    """The positions where `mask` holds, worked out on its own placement."""
+    tracer, placement = current_tracer(), mask.placement
+    with placement:
+        total = reductions.sum(cast(mask, int64))
+        if isinstance(placement, ReplicatedPlacement):
+            with MirroredPlacement(f"{placement.name[:120]}.public", placement.players):
+                total = here(total)
+        count = tracer.count(Graph.live(tracer.nodes, total.node))
+        return emit("counted", emit("order", mask, count=count, descending=True), total, count=count)
+
+
+@op(
+    accepts=ANY,
+    reference=lambda x, axis, index: np.compress(index, x, axis),
+    departure="`compress`. The count is public.",
+)
+def select(x: Tensor, axis: int, index: Any) -> Tensor:
+    """The slices along `axis` where the boolean vector `index` is true."""
+    mask = index if isinstance(index, Tensor) else literal(index, bool_)
+    if mask.node.type != (wanted := Type(bool_, (x.shape[axis_of(axis, x.ndim)],))):
+        raise TraceError(f"The index of `select` must be {wanted}, not {mask.node.type}.")
+    return take(x, _chosen(mask) if (known := value_of(mask)) is None else np.flatnonzero(known), axis)

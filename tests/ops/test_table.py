@@ -1,0 +1,113 @@
+"""Every cell of the completeness table against NumPy, and the rules of parity between the cells."""
+
+import numpy as np
+import pytest
+
+import moose_py as pm
+from moose_py.dsl.define import CATALOGUE
+from moose_py.dsl.tensor import FUNCTIONS
+from moose_py.ir.dtypes import Kind
+from moose_py.ops.coverage import PLACEMENTS, runs_on
+from tests.ops.cases import DTYPE, X, cases_for
+from tests.placements import EXACT, alice, evaluate, mir, rep
+
+DTYPES = {
+    Kind.FLOAT: [pm.float64, pm.float32],
+    Kind.FIXED: [pm.fixed(14, 23), pm.fixed(24, 40)],
+    Kind.INTEGER: [pm.int64, pm.uint8],
+    Kind.BOOL: [pm.bool_],
+}
+PLACES = dict(zip(PLACEMENTS, (alice, mir, rep), strict=True))
+
+# `decrypt` takes keys and ciphertexts, not tensors; test_decryption.py runs its cells.
+CELLS = [
+    pytest.param(name, dtype, id=f"{name}-{dtype}")
+    for name, entry in CATALOGUE.items()
+    for kind in DTYPES
+    for dtype in DTYPES[kind]
+    if kind in entry.accepts and name != "decrypt"
+]
+
+
+def substituted(value, replace):
+    if isinstance(value, X | np.ndarray):
+        return replace(value)
+    return [substituted(each, replace) for each in value] if isinstance(value, list) else value
+
+
+def call(function, case, dtype, operands):
+    operands, options = iter(operands), case[-1] if isinstance(case[-1], dict) else {}
+    arguments = [dtype if each is DTYPE else substituted(each, lambda _: next(operands)) for each in case]
+    result = function(*arguments[: len(case) - bool(options)], **options)
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def samples(case, dtype, rng):
+    arrays = []
+    for each in case:
+        substituted(
+            each, lambda x: arrays.append(x.sample(dtype, rng) if isinstance(x, X) else x.astype(dtype.numpy_dtype))
+        )
+    return arrays
+
+
+@pytest.mark.parametrize(("name", "dtype"), CELLS)
+def test_cell(name, dtype, rng):
+    entry = CATALOGUE[name]
+    tolerance = 32 * 2.0**-dtype.frac if dtype.is_fixedpoint else 1e-5 if dtype == pm.float32 else 1e-12
+    for case in cases_for(name, entry.function, dtype):
+        if dtype.is_float and name == "cast" and case[1].is_fixedpoint:
+            tolerance = 1e-5
+        arrays = samples(case, dtype, rng)
+        expected = [np.asarray(each) for each in call(entry.reference, case, dtype, arrays)]
+        if "not widened" in entry.departure:
+            expected = [each.astype(dtype.numpy_dtype) for each in expected]
+
+        def run(placement, target=None, case=case, arrays=arrays):
+            function = lambda *operands: call(entry.function, case, dtype, operands)  # noqa: E731
+            results = evaluate(function, *arrays, dtype=dtype, placement=placement, target=target)
+            return results if isinstance(results, list) else [results]
+
+        for place in (place for place in PLACEMENTS if runs_on(entry, dtype.kind, place)):
+            for result, wanted in zip(run(PLACES[place]), expected, strict=True):
+                assert result.shape == wanted.shape, (case, place)
+                assert result.dtype == (np.uint64 if "uint64" in entry.departure else wanted.dtype), (case, place)
+                if wanted.dtype.kind == "f":
+                    assert np.all(np.abs(result - wanted) <= tolerance * np.maximum(1, np.abs(wanted))), (case, place)
+                else:
+                    assert np.array_equal(result, wanted), (case, place)
+        if dtype.is_fixedpoint:
+            for on_host, on_shares in zip(run(alice, EXACT), run(rep, EXACT), strict=True):
+                assert on_host.tobytes() == on_shares.tobytes(), case
+
+
+def test_there_is_no_hole():
+    for name, entry in CATALOGUE.items():
+        assert callable(entry.reference), name
+        assert (Kind.FIXED in entry.accepts) == (Kind.FLOAT in entry.accepts), name
+    listed = {entry.function for entry in CATALOGUE.values()}
+    assert {name for name, function in FUNCTIONS.items() if function not in listed} == {
+        "shape",
+        "sliced",
+        "elementwise",
+    }
+
+
+ALL_DTYPES = [pm.bool_, pm.int8, pm.int16, pm.int32, pm.int64, pm.uint8, pm.uint16, pm.uint32, pm.uint64]
+ALL_DTYPES += [pm.fixed(14, 23), pm.fixed(8, 27), pm.fixed(24, 40), pm.float32, pm.float64]
+
+
+@pytest.mark.parametrize("source", ALL_DTYPES, ids=str)
+@pytest.mark.parametrize("placement", [alice, rep], ids=lambda each: each.name)
+def test_every_cast(source, placement):
+    if source.is_float and placement is rep:
+        source = pm.fixed(60, 30)
+    targets = [each for each in ALL_DTYPES if not (each.is_float and placement is rep)]
+    for values in ([0, 1, 2.75, 127], [-100.5, -1, -0.25]):
+        x = np.array(values).astype(np.int64 if source.is_integer else source.numpy_dtype).astype(source.numpy_dtype)
+        real = source.is_float or source.is_fixedpoint
+        fitting = [t for t in targets if values[0] >= 0 or not (t.is_integer and not t.is_signed and real)]
+        fitting = [t for t in fitting if not t.is_fixedpoint or np.abs(x.astype(float)).max() < 2**t.integ]
+        results = evaluate(lambda x, to=fitting: [pm.cast(x, t) for t in to], x, dtype=source, placement=placement)
+        for target, result in zip(fitting, results, strict=True):
+            assert np.array_equal(result, x.astype(target.numpy_dtype)), target

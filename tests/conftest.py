@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -7,6 +8,11 @@ import numpy as np
 import pytest
 
 import moose_py as pm
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection walks through all that the tests import
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture

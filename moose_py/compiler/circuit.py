@@ -64,6 +64,8 @@ class Wire:
 
     def sent(self, sender: str, *receivers: str) -> Wire:
         """The same value, now known to `receivers` too."""
+        if 0 in self.shape:
+            return self.circuit.zeros(self.layout)
         copies = [
             self.circuit.wire("transfer", [self], self.layout, frozenset([receiver]), sender=sender)
             for receiver in receivers

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from moose_py.compiler.folding import FOLDING
@@ -23,6 +26,19 @@ def simplify(graph: Graph) -> Rewritten:
     return simplified
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Compiling keeps nearly every object that it makes, so looking for garbage only adds a third to its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
 def compile_graph(graph: Graph, target: Target) -> Program:
     legalize = Legalizer(target)
     legal = legalize(simplify(graph))

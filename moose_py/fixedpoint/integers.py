@@ -100,7 +100,7 @@ def floor_quotient(x: Tensor, y: Tensor) -> Tensor:
         divisors = np.rint(np.ldexp(known.astype(float), y.dtype.frac)).astype(np.int64)
         if divisors.all() and np.all(np.abs(divisors) < _SMALL_DIVISOR):
             n = primitives.mul(n, primitives.steps(np.sign(divisors), n.dtype), n.dtype)
-            return relabel(_by_small_constants(n, np.array(np.abs(divisors), object)), n.dtype)
+            return relabel(_by_small_constants(n, np.asarray(np.abs(divisors)).astype(object)), n.dtype)
     d, flipped, defined = whole(y, 1), is_negative(y), y != 0
     n, d = broadcast_to(choose(flipped, -n, n), shape), choose(flipped, -d, d)
     return primitives.mask(

@@ -19,7 +19,9 @@ from moose_py.ir.rules import elementwise
 from moose_py.ops.logic import relu
 from moose_runtime.values import Array
 
-_erf = np.vectorize(math.erf, otypes=[float])
+
+def _erf(x: Array) -> Array:
+    return np.asarray(np.vectorize(math.erf, otypes=[x.dtype.char])(x))
 
 
 def _function(reference: Callable[..., Any], exact: Callable[..., Any], **options: Any) -> Callable[..., Function]:
@@ -114,7 +116,7 @@ def tanh(x: Tensor) -> Tensor:
     return activations.step(x, activations.tanh_tail, lowest=-1)
 
 
-@_function(lambda x: _erf(x), lambda mp, x: mp.erf(x), kernel="numpy.erf")
+@_function(_erf, lambda mp, x: mp.erf(x), kernel="numpy.erf")
 def erf(x: Tensor) -> Tensor:
     """The error function."""
     return activations.step(x, activations.erf_tail, lowest=-1)

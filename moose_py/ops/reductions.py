@@ -92,13 +92,13 @@ def _spread(x: Type, *, axis: Axes, ddof: int, keepdims: bool) -> Type:
 
 
 @op(_spread, accepts=REAL, reference=np.var, kernel="numpy.var")
-def var(x: Tensor, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
+def var(x: Tensor, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The variance, even where single squares leave the dtype's range."""
     return _kept(moments.variance(x, axes_of(axis, x.ndim), ddof), x, axis, keepdims)
 
 
 @op(_spread, accepts=REAL, reference=np.std, kernel="numpy.std", nonlinear=True)
-def std(x: Tensor, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
+def std(x: Tensor, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The standard deviation, even where the variance leaves the dtype's range."""
     return _kept(moments.deviation(x, axes_of(axis, x.ndim), ddof), x, axis, keepdims)
 

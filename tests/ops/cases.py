@@ -42,7 +42,7 @@ ALONG = [(CUBE,), (CUBE, 0), (X((11,)), None)]
 # Each case is positional arguments, and last perhaps a dict of keyword arguments.
 CASES = {
     **dict.fromkeys(["sum", "mean", "max", "min", "any", "all", "median", "logsumexp"], REDUCTION),
-    **dict.fromkeys(["var", "std"], (*REDUCTION, (CUBE, 2, 1))),
+    **dict.fromkeys(["var", "std"], (*REDUCTION, (CUBE, 2, {"ddof": 1}))),
     **dict.fromkeys(["argmax", "argmin"], ((CUBE,), (CUBE, -1), (CUBE, 1, {"keepdims": True}))),
     **dict.fromkeys(["sort", "argsort", "cumsum", "softmax", "log_softmax"], ALONG),
     **dict.fromkeys(["log", "log2", "log1p", "sqrt", "rsqrt"], ((POSITIVE,),)),

@@ -18,7 +18,8 @@ def edges(dtype, count=24):
     return numbers(count, limits.min, limits.max + 1).astype(dtype.name)
 
 
-OPERATORS = [getattr(operator, name) for name in ["floordiv", "mod", "and_", "or_", "xor", "lshift", "rshift", "lt", "ge", "eq", "mul"]]
+NAMES = ["floordiv", "mod", "and_", "or_", "xor", "lshift", "rshift", "lt", "ge", "eq", "mul"]
+OPERATORS = [getattr(operator, name) for name in NAMES]
 
 
 @dtypes

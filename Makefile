@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SPU_VENV ?= build/spu
 
-.PHONY: demo test test-install test-containers lint protos bench
+.PHONY: demo test test-install test-containers lint protos docs bench
 
 demo: $(VENV)/installed
 	$(BIN)/moose demo
@@ -27,6 +27,9 @@ lint: $(VENV)/installed-dev
 
 protos: $(VENV)/installed-dev
 	$(BIN)/python scripts/generate_protos.py
+
+docs: $(VENV)/installed
+	$(BIN)/python scripts/generate_docs.py
 
 # PEER is the path of spu_peer.py; without it, only moose-py is timed.
 bench: $(VENV)/installed $(if $(PEER),$(SPU_VENV)/installed)

@@ -1,6 +1,6 @@
 import re
 
-from moose_py.frontends.onnx import HANDLERS
+from scripts.generate_docs import regenerated
 from scripts.generate_protos import REPOSITORY
 
 
@@ -10,9 +10,10 @@ def test_the_readme_example_runs(capsys):
     assert capsys.readouterr().out.startswith("[0.81757")
 
 
-def test_the_listed_onnx_ops_are_those_that_have_handlers():
-    listed = re.search(r"^Abs, .*?\.$", (REPOSITORY / "docs/predictors.md").read_text(), re.DOTALL | re.MULTILINE)
-    assert re.findall(r"\w+", listed[0]) == sorted(name for _, name in HANDLERS)
+def test_generated_parts_are_current():
+    pages = [page.read_text() for page in (REPOSITORY / "docs").glob("*.md")]
+    assert sum("<!-- generated" in page for page in pages) == 2
+    assert list(map(regenerated, pages)) == pages, "run `make docs`"
 
 
 def test_links_lead_somewhere():

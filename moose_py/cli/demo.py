@@ -27,7 +27,7 @@ def run(cluster: Path | None, rows: Path | None) -> bool:
     plaintext = ReferenceEvaluator(str(MODEL)).run(None, {"rows": x.astype(np.float32)})
     labels, probabilities = map(np.asarray, plaintext)
     equal = int(np.sum(result.outputs["label"] == labels))
-    error = float(np.max(np.abs(result.outputs["probabilities"] - probabilities)))
+    error = float(np.max(np.abs(result.outputs["probabilities"] - probabilities), initial=0))
     stats, program = result.stats, result.program
 
     print(f"\nA neural network classified {len(x)} breast tumours, from {x.shape[1]} measurements of each.\n")

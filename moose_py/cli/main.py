@@ -65,6 +65,18 @@ def predict(
     run(model, rows, cluster, output, dtype)
 
 
+@app.command()
+def ops() -> None:
+    """List the ops, by dtype and placement."""
+    from moose_py.ops.coverage import table
+
+    rows = table()
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print("H: Host, M: Mirrored, R: Replicated\n")
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
 @app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def worker(context: typer.Context) -> None:
     """Serve one party."""

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Self
 
-from moose_runtime.errors import UnreachableError
+from moose_runtime.errors import ConfigurationError, UnreachableError
 
 PARTIES = ("alice", "bob", "carole")
 
@@ -35,6 +35,8 @@ class LocalWorkers:
     ) -> None:
         self._options = {name: ["--listen=127.0.0.1:0", *([f"--certs={certs}"] if certs else [])] for name in names}
         for name, folder in (storage or {}).items():
+            if name not in names:
+                raise ConfigurationError(f"storage= names {name}, which is not among {', '.join(names)}.")
             self._options[name].append(f"--storage={folder}")
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed by `close`)
         self._group = subprocess.Popen(

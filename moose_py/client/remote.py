@@ -73,7 +73,7 @@ class GrpcMooseRuntime(Runtime):
             except MooseError as error:
                 error.party = host
                 raise
-        request = pb.DescribeRequest(key=key, query=query)
+        request = pb.DescribeRequest(key=key, query=query, host=host)
         reply = pb.DescribeReply.FromString(self._dialer.ask(host, self.addresses[host], rpc.DESCRIBE, request))
         if reply.HasField("failure"):
             raise rpc.from_failure(reply.failure, host)

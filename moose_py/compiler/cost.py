@@ -34,15 +34,14 @@ def _each_element(node: Node, secrets: list[bool], target: Target) -> tuple[int,
         case "lookup" if secrets[1]:
             rows, *rest = node.inputs[0].type.shape
             columns = max(math.prod(rest), 1)
-            work = 2 * rows  # summing half the rows twice, at about four bits' time for each
-            return 2, query_bits(modulus(rows, attributes["signed"]), columns, k)[0] // columns + 3 * k + work
+            return 2, query_bits(modulus(rows, attributes["signed"]), columns, k)[0] // columns + 3 * k
     return 0, 0
 
 
 def nanoseconds(graph: Graph, target: Target) -> int:
     """With every argument secret. In integers, so that every machine makes the same choice."""
     ready: dict[Node, int] = {}
-    bits = 0
+    bits = work = 0
     for node in graph.nodes:
         secrets = [each in ready for each in node.inputs]
         if node.op == "argument" or any(secrets):
@@ -50,5 +49,8 @@ def nanoseconds(graph: Graph, target: Target) -> int:
             waits_for = node.inputs[:1] if node.op in ("assume", "require") else node.inputs
             ready[node] = max((ready.get(each, 0) for each in waits_for), default=0) + rounds
             bits += each_element * node.type.size
+            if node.op == "lookup":  # two parties each sum half the rows, at under a nanosecond for a value
+                work += 3 * node.inputs[0].type.shape[0] * node.type.size // 4
     network = NETWORKS[target.network]
-    return ready.get(graph.nodes[-1], 0) * network.nanoseconds_per_round + bits * network.nanoseconds_per_byte // 8
+    waiting = ready.get(graph.nodes[-1], 0) * network.nanoseconds_per_round
+    return waiting + bits * network.nanoseconds_per_byte // 8 + work

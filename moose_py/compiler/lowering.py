@@ -41,7 +41,9 @@ def _move(site: Site, x: Value) -> Value:
     opened = site.circuit.alias([reveal(shares, host) for host in hosts])
     if isinstance(x, Flags):
         return opened.unpacked(x.tail)
-    return site.checked(opened, leeway=clear.leeway(site.dtype))  # the first chance to notice an overflow
+    return site.checked(
+        opened, leeway=clear.leeway(site.dtype), revealed=True
+    )  # the first chance to notice an overflow
 
 
 def _lower(site: Site, inputs: list[Value]) -> Value:

@@ -71,7 +71,7 @@ def broadcast_divisor(node: Node) -> Tensor | None:
 
 def root_divisor(node: Node) -> Tensor | None:
     """x / sqrt(y) to x * rsqrt(y), and that to one op, in which the root keeps its own exponent."""
-    pairs = [(*node.inputs, "sqrt")] if _is(node, "div") else []
+    pairs = [(node.inputs[0], node.inputs[1], "sqrt")] if _is(node, "div") else []
     pairs += [(*pair, "rsqrt") for pair in _both_orders(node)] if _is(node, "mul") else []
     for x, root, name in pairs:
         if root.op == name:

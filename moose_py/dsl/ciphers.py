@@ -101,7 +101,7 @@ def split_key(key: Any, placement: Placement, name: str = "key") -> dict[str, Ar
 
 
 def _keystream(key: Any, nonces: Array) -> Array:
-    blocks = np.hstack([nonces, np.broadcast_to(np.uint8([0, 0, 0, 2]), (len(nonces), 4))])
+    blocks = np.hstack([nonces, np.broadcast_to(np.array([0, 0, 0, 2], np.uint8), (len(nonces), 4))])
     cipher = Cipher(algorithms.AES128(np.packbits(_key_bits(key)).tobytes()), modes.ECB())  # which makes it CTR
     return np.frombuffer(cipher.encryptor().update(blocks.tobytes()), np.uint8).reshape(-1, 16)
 

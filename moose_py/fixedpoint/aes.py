@@ -6,7 +6,7 @@ All but the S-box's inversion is linear over GF(2), and that takes four products
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import xor
 
 import numpy as np
@@ -53,7 +53,7 @@ def _power_of_two(x: Tensor, squarings: int) -> Tensor:
 
 def _times(x: Tensor, y: Tensor) -> Tensor:
     """The terms are summed before they are shared, so a product costs as much as eight ANDs."""
-    multiples = _linear(x, [lambda byte, bit=bit: _doubled(byte, bit) for bit in range(8)])  # type: ignore[misc]
+    multiples = _linear(x, [partial(_doubled, times=bit) for bit in range(8)])
     return primitives.total(multiples & y[:, None], (0,), bool_)
 
 

@@ -73,7 +73,8 @@ def fit_pieces(grid: Grid, tolerance: float) -> Array:
     """A row for each piece: its start, its centre, a power of two s, and a polynomial in (x - centre) * s."""
     degree = min(max(round(-math.log2(tolerance) / 4), 2), 9)
     probes = sorted({grid.first + (grid.size - 1) * n // _PROBES for n in range(_PROBES + 1)})
-    rows, first = [], grid.first
+    rows: list[Array | None] = []
+    first = grid.first
     while first <= grid.last:
         if len(rows) == MOST_PIECES:
             raise TraceError(

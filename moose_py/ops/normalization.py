@@ -46,7 +46,9 @@ def _logarithm(total: Tensor, like: Tensor) -> Tensor:
 
 
 def _logsumexp(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
-    return np.asarray(np.logaddexp.reduce(x, axes_of(axis, x.ndim), keepdims=keepdims))
+    axes = axes_of(axis, x.ndim)
+    result = np.asarray(np.logaddexp.reduce(x, axes))
+    return np.expand_dims(result, axes) if keepdims else result
 
 
 @op(_along_axes, accepts=REAL, reference=lambda x, axis=-1: np.exp(x - _logsumexp(x, axis, True)), nonlinear=True)

@@ -138,7 +138,8 @@ def _scatter_secret(x: Tensor, indices: Tensor, updates: Tensor, mode: str) -> T
 
 
 def _scatter(x: Array, indices: Array, updates: Array, axis: int = 0, mode: str = "set") -> Array:
-    result, key = x.copy(), (*[slice(None)] * (axis % x.ndim), indices)
+    result = x.copy()
+    key: Any = (*[slice(None)] * (axis % x.ndim), indices)
     if mode == "add":
         np.add.at(result, key, updates)
     else:

@@ -80,8 +80,11 @@ def _taps(x: Array, axes: Sequence[_Axis], fill: float) -> dict[Shape, Array]:
 
 def _conv(x: Array, w: Array, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1, groups: int = 1) -> Array:
     taps = _taps(x, _axes(x.shape, w.shape[2:], stride, padding, dilation), 0)
-    pairs = [zip(np.split(seen, groups, 1), np.split(w[(..., *at)], groups), strict=True) for at, seen in taps.items()]
-    return np.sum([np.hstack([np.einsum("nc...,oc->no...", *pair) for pair in each]) for each in pairs], 0, x.dtype)  # type: ignore[no-any-return]
+    pairs = [
+        zip(np.split(seen, groups, 1), np.split(w.transpose(*range(2, w.ndim), 0, 1)[at], groups), strict=True)
+        for at, seen in taps.items()
+    ]
+    return np.sum([np.hstack([np.einsum("nc...,oc->no...", *pair) for pair in each]) for each in pairs], 0, x.dtype)
 
 
 @op(accepts=NUMERIC, reference=_conv, departure="As PyTorch's `conv1d` to `conv3d`, without the bias.")

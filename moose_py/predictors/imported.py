@@ -16,7 +16,7 @@ from moose_py.frontends.onnx.model import Source
 from moose_py.frontends.onnx.table import Context
 from moose_py.ir.dtypes import DType, as_dtype
 from moose_py.predictors.base import Predictor
-from moose_runtime.errors import InputError
+from moose_runtime.errors import InputError, RangeError, out_of_range
 from moose_runtime.storage import describe, to_layout
 from moose_runtime.values import Array, Layout, Shape
 
@@ -32,12 +32,19 @@ def _check_shape(port: Port, shape: Shape) -> None:
     raise InputError(f"The model's input {port.name!r} has shape ({wanted}), and what was given has {shape}.")
 
 
-def _as_input(port: Port, value: Any) -> Array:
+def _as_input(port: Port, value: Any, dtype: DType) -> Array:
     """Rounded to the model's own dtype, as onnxruntime would need it."""
     what = f"The input {port.name!r}"
     shape = describe(np.asarray(value) if isinstance(value, str) else value, what).shape
     _check_shape(port, shape)
-    return to_layout(value, Layout(np.dtype(port.dtype).name, shape), what)
+    array = to_layout(value, Layout(np.dtype(port.dtype).name, shape), what)
+    if array.dtype.kind == "f" and (unfit := ~(np.abs(array) < 2.0**dtype.integ)).any():
+        error, index = out_of_range(float(np.max(np.abs(array))), dtype.integ, dtype.frac), np.argwhere(unfit)[0]
+        place = f"row {index[0] + 1}, column {index[1] + 1}" if len(index) == 2 else f"index {tuple(index.tolist())}"
+        raise RangeError(
+            f"{what} holds a value that {dtype} cannot.", private=f"The first is at {place}. {error.private}"
+        )
+    return array
 
 
 class OnnxPredictor(Predictor):
@@ -83,7 +90,9 @@ class OnnxPredictor(Predictor):
             inputs = [x[port.name] if isinstance(x, Mapping) else x[[port.name]] for port in ports]
         else:
             inputs = [x]
-        result = self._run([_as_input(port, value) for port, value in zip(ports, inputs, strict=True)], runtime)
+        result = self._run(
+            [_as_input(port, value, self.dtype) for port, value in zip(ports, inputs, strict=True)], runtime
+        )
         return replace(result, outputs={port.name: self._finished(port, result) for port in self.model.outputs})
 
     def _finished(self, port: Port, result: Result) -> Array:

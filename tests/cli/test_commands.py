@@ -96,3 +96,8 @@ def test_the_runtime_package_starts_a_worker_alone():
     assert subprocess.check_output([sys.executable, "-c", script, *options], input=b"").startswith(
         b"alice is listening"
     )
+
+
+def test_ops():
+    lines = {line.split()[0]: line.split()[1:] for line in moose("ops").stdout.splitlines()[3:]}
+    assert " ".join(lines["exp"]) == "H M H M R - -" and "decrypt" in lines and len(lines) > 100

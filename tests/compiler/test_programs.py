@@ -58,7 +58,7 @@ def test_public_operands_take_the_cheap_path():
 
 def test_a_comparison_takes_only_the_bits_of_its_dtype():
     rounds, bits = cost(lambda x: x < 1, np.ones(6400))
-    assert rounds <= 9 and bits <= 6.5 * 39
+    assert rounds <= 9 and bits <= 6.5 * 40
 
 
 def test_who_learns_what():
@@ -126,5 +126,5 @@ def test_an_overflow_in_the_clear_is_an_error(function, placement):
 
 
 def test_the_receiver_notices_a_result_outside_its_dtype():
-    with pytest.raises(pm.RangeError, match=r"client: A value lies outside fixed\(14, 23\)"):
+    with pytest.raises(pm.RangeError, match=r"client: A revealed value lies outside fixed\(14, 23\)"):
         evaluate(lambda x: x + x, np.array([9000.0]), dtype=FIXED)

@@ -30,12 +30,13 @@ MODELS = [
     (preprocessing.RobustScaler(), linear_model.RidgeClassifier(), CANCER, "LinearClassifier"),
     (preprocessing.MaxAbsScaler(), svm.LinearSVR(), DIABETES, "LinearRegressor"),
     (
-        preprocessing.MaxAbsScaler(),
-        linear_model.SGDClassifier("log_loss", alpha=0.01, random_state=0),
+        preprocessing.StandardScaler(),
+        linear_model.SGDClassifier("log_loss", random_state=0),
         WINE,
         "LinearClassifier",
     ),
     (preprocessing.Normalizer("l1"), linear_model.Ridge(0.01), DIABETES, "LinearRegressor"),
+    (preprocessing.Normalizer("l2"), linear_model.Ridge(0.01), DIABETES, "LinearRegressor"),
     (preprocessing.Normalizer("max"), linear_model.Lasso(), LINNERUD, "LinearRegressor"),
     (preprocessing.Binarizer(threshold=40), linear_model.PoissonRegressor(), DIABETES, "LinearRegressor"),
     (
@@ -99,7 +100,7 @@ def test_bad_rows():
         predictor.predict(DEMO_ROWS[:, 1:])
     with pytest.raises(pm.InputError, match=r"shape \(any, 30\)"):
         predictor.predict(DEMO_ROWS[0])
-    with pytest.raises(pm.RangeError, match="NaN"):
+    with pytest.raises(pm.RangeError, match=r"row 1, column 1\. It is NaN"):
         predictor.predict(DEMO_ROWS * np.nan)
 
 
@@ -108,6 +109,14 @@ def test_rows_that_would_overflow_inside_the_model_are_refused():
     assert_agrees(predictor.predict(DEMO_ROWS), plaintext(MODEL, DEMO_ROWS))
     with pytest.raises(pm.RangeError, match=r"breast_cancer\.onnx +Scaler node"):
         predictor.predict(rows)
+
+
+def test_weights_that_the_dtype_would_lose_are_refused(rng):
+    x = rng.uniform(0, 1e4, (20, 1)).astype(np.float32)
+    model = to_onnx(linear_model.LinearRegression().fit(x, 1.6e-7 * x[:, 0]), x[:1])
+    assert_agrees(pm.predictors.from_onnx(model).predict(x), plaintext(model, x), 1e-8)
+    with pytest.raises(pm.RangeError, match="Weights lose too many digits"):
+        pm.predictors.from_onnx(model, pm.fixed(14, 23)).predict(x)
 
 
 def test_corrupt_models(tmp_path, rng):

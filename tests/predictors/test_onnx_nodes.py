@@ -21,6 +21,9 @@ GRAPHS = [
     (11, "a = ReduceMean<axes = [0, 2]>(x) b = ReduceL1<keepdims = 0>(x)"
          " c = ReduceMin<axes = [1]>(x) y = Sum(a, b, c)"),
     (9, "a = LeakyRelu<alpha = 0.2>(x) y = Clip<min = -0.1, max = 3.4e38>(a)"),
+    (17, "a = Sin(x) b = Cos(x) c = Erf(x) d = Softplus(x) e = LogSoftmax(x) y = Sum(a, b, c, d, e)"),
+    (17, "a = Floor(x) b = Ceil(x) c = Round(x) d = Sign(x) y = Mean(a, b, c, d)"),
+    (15, "n = Constant<value = int64 {2}>() a = Pow(x, n) b = Sqrt(a) c = Log(b) y = Pow(b, c)"),
     (16, "a = Neg(x) b = LessOrEqual(x, a) c = Not(b) d = Reciprocal(x) y = Where(c, d, a)"),
 ]  # fmt: skip
 

@@ -6,7 +6,8 @@ import pytest
 
 import moose_py as pm
 from moose_py.compiler.protocols import shares
-from tests.placements import EXACT, alice, bob, carole, client, dave, rep
+from moose_py.fixedpoint import primitives
+from tests.placements import EXACT, alice, bob, carole, client, dave, rep, run
 from tests.protocols.views import SAMPLES, differ, recording
 
 owner, sink = pm.host_placement("owner"), pm.host_placement("sink")
@@ -37,6 +38,8 @@ CASES = {
     "relu": (lambda x, y: pm.relu(x) * y, pm.fixed(0, 1), (-0.5, 0.5), (0, 0)),
     "selection": (selected, pm.bool_, (True, True), (False, False)),
     "widening": (lambda x, y: pm.cast(x + y, pm.fixed(62, 9)), pm.fixed(62, 0), (1, -4.6e18), (2, 4.6e18)),
+    "bits": (lambda x, y: primitives.bits(x + y, 4), pm.int8, (-3, 1), (100, 5)),
+    "lookup": (lambda x, y: pm.lookup(np.int8([3, 1, 4, 1]), x) * y, pm.int8, (0, 1), (3, 2)),
     "resharing": (across, pm.int64, (2, 4), (-7, 3)),
 }
 
@@ -56,7 +59,7 @@ def record(function, dtype, secrets, owners=(client, owner), receiver=sink, targ
 
 def leaks(function, dtype, one, other, coalitions, **options):
     runs = [record(function, dtype, secrets, **options) for secrets in (one, other)]
-    return any(differ(*(run.view(coalition) for run in runs)) for coalition in coalitions)
+    return any(differ(*(each.view(coalition) for each in runs)) for coalition in coalitions)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -76,6 +79,12 @@ def test_nor_when_a_party_owns_the_secrets(name, inside):
     others = [[host] for host in PARTIES if host != inside.name]
     assert not leaks(*CASES[name], others, owners=(inside, inside))
     assert not leaks(*CASES[name], others, owners=(inside, client))
+
+
+def test_nor_a_secret_table():
+    """All samples use the same shares of the table, so what is computed from those differs between any two runs."""
+    one, other = (record(lambda x, y: pm.lookup(y[:2], x), pm.int8, secrets) for secrets in ((0, 7), (1, -100)))
+    assert not any(differ((one.view([host])[0], []), (other.view([host])[0], [])) for host in PARTIES)
 
 
 def test_nor_under_exact_rounding():
@@ -108,7 +117,13 @@ def without_mask(number):
 
 
 # Masks 0 to 3 share the inputs. Truncation's mask 7 hides a message that this reveal does not need.
-MASKS = {"product": range(7), "truncation": [4, 5, 6, 8], "comparison": range(4, 7), "selection": range(4, 11)}
+MASKS = {
+    "product": range(7),
+    "truncation": [4, 5, 6, 8],
+    "comparison": range(4, 7),
+    "selection": range(4, 11),
+    "lookup": [4],
+}
 
 
 @pytest.mark.parametrize(("name", "number"), [(name, number) for name in MASKS for number in MASKS[name]])
@@ -121,6 +136,16 @@ def test_removing_a_mask_is_noticed(name, number):
 def test_removing_a_mask_from_a_reveal_is_noticed(number):
     with without_mask(number):
         assert leaks(*EQUAL_RESULTS, [["sink", host] for host in PARTIES])
+
+
+def test_the_bits_that_pad_a_revealed_word_say_nothing():
+    paddings = set()
+    for x in (np.zeros(70), np.linspace(-1, 1, 70), -np.ones(70)):
+        with recording() as seen:
+            run(lambda x: ~(x < 0) | (x == 1), x, dtype=NARROW)
+        words = np.bitwise_xor.reduce([array for _, array in seen.received["client"]])
+        paddings.add(int(words.flat[-1]) >> 6)
+    assert len(paddings) == 1
 
 
 def test_runs_never_share_randomness():

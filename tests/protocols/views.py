@@ -78,6 +78,8 @@ def recording():
 def _elements(view):
     """For each element of the view, its bits as rows and the samples as columns."""
     for dtype, array in view:
+        if array.ndim > 1 and len(array) == SAMPLES:  # a lookup has its samples first
+            dtype, array = "ring", np.moveaxis(array, 0, -1)
         octets = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         bits = np.unpackbits(octets, bitorder="little")
         if dtype == "bits":

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_runtime.storage import FolderStorage
+from moose_runtime.storage import FolderStorage, to_layout
 from moose_runtime.storage.tables import read_table, write_table
+from moose_runtime.values import Layout
 
 EXPECTED = [[1.5, -2], [3, 4e-3]]
 
@@ -16,6 +17,7 @@ EXPECTED = [[1.5, -2], [3, 4e-3]]
         b"\xef\xbb\xbfa;b\r\n1,5;-2\r\n3;0,004\r\n;\r\n",
         "a\tb\n1.5\t-2\n3\t.004\n".encode("utf-16"),
         b'Quarterly figures\n\n"a, first","b"\n"1.5", -2\n3,0.004\n',
+        b"sep=;\n1.5;-2\n3;0.004\n",
         b",a,b\n0,1.5,-2\n1,3,0.004\n",
     ],
 )
@@ -31,6 +33,12 @@ def test_tables_as_people_save_them(tmp_path, data):
         (b"a,b\n1,x\n", "line 2, column 'b'"),
         (b'a,b\n"1,234",2\n', "thousands"),
         (b"a,b\n", "no rows"),
+        (b"a,b\nNA,NA\n1,2\n", "line 2, column 'a'"),
+        (b"NA,NA\n1,2\n", "line 1, column 1"),
+        (b"a,b\n1,2\n,\n3,4\n", "line 3: the row is empty"),
+        (b'x\n1\n""\n3\n', "line 3: the row is empty"),
+        (b"0,1\n1.5,2.5\n", "header or data"),
+        (b",0\n0,7\n", "header or data"),
         (b"\x89PNG\0\0\0", "not a CSV"),
     ],
 )
@@ -48,6 +56,22 @@ def test_saving_loading_and_queries(tmp_path):
     assert storage.load("deep/er", '{"select_columns": ["column_1"]}').tolist() == [[-2], [4e-3]]
     storage.save("words", "héllo")
     assert storage.load("words") == "héllo"
+
+
+def test_the_largest_integers_are_kept(tmp_path):
+    values = [2**64 - 1, 2**63 + 1, 5]
+    (tmp_path / "t.csv").write_text("\n".join(map(str, values)))
+    assert FolderStorage(tmp_path).load("t")[:, 0].tolist() == values
+    assert to_layout(values, Layout("uint64", (3,)), "x").tolist() == values
+
+
+def test_others_hear_of_a_missing_column_but_not_of_a_cell(tmp_path):
+    (tmp_path / "t.csv").write_text("age,name\n3,Confidential\n")
+    with pytest.raises(pm.StorageError, match="no columns named 'agee'") as missing:
+        FolderStorage(tmp_path).load("t", '{"select_columns": ["agee"]}')
+    with pytest.raises(pm.StorageError, match="Confidential") as text:
+        FolderStorage(tmp_path).load("t")
+    assert "agee" in missing.value.message and "Confidential" not in text.value.message
 
 
 def test_nothing_outside_the_folder_and_no_pickle(tmp_path):

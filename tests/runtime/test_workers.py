@@ -67,7 +67,10 @@ def test_runs_side_by_side(remote):
         assert [each.tolist() for each in results] == [[n * n] * n for n in range(1, 25)]
 
 
-def test_a_missing_key(remote):
+@pytest.mark.parametrize("runtime", ["local", "remote"])
+def test_a_missing_key(runtime, request):
+    remote = request.getfixturevalue(runtime)
+
     @pm.computation
     def declared():
         return pm.identity(pm.load("absent", dtype=pm.float64, shape=(2,), placement=bob), placement=alice)

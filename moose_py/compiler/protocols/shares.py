@@ -5,7 +5,7 @@ A secret is the sum of three parts, and each party lacks one:
     part 0   helper, second      part 1   helper, first      part 2   first, second
 
 The roles are fixed, as in ASTRA (Chaudhari et al., CCSW 2019). The helper's parts are made of random streams
-and of what the helper itself computed, so it never waits for the pair and its messages add no rounds.
+and of what the helper itself computed, so apart from keys it seldom waits for the pair, and adds no rounds.
 """
 
 from __future__ import annotations

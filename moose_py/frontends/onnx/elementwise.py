@@ -9,8 +9,15 @@ from typing import Any
 from onnx import helper
 
 from moose_py import ops
+from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.tensor import Tensor
 from moose_py.frontends.onnx.table import Context, Labels, Value, handles
+
+
+def _power(x: Tensor, y: Tensor) -> Tensor:
+    known = value_of(y)
+    return ops.power(x, ops.cast(y, x.dtype) if known is None else literal(known, x.dtype))
+
 
 _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Abs": ops.abs,
@@ -22,7 +29,7 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Erf": ops.erf,
     "Floor": ops.floor,
     "Log": ops.log,
-    "Pow": lambda x, y: ops.power(x, ops.cast(y, x.dtype)),
+    "Pow": _power,
     "Round": ops.round,
     "Sign": ops.sign,
     "Sin": ops.sin,

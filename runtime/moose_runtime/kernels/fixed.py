@@ -74,6 +74,7 @@ def check(
     nominal: tuple[int, int],
     signed: bool = True,
     leeway: int | None = None,
+    revealed: bool = False,
 ) -> Array:
     """Pass `x` on if it stays below 2^integ. An error speaks of the user's own dtype, `nominal`.
 
@@ -84,6 +85,11 @@ def check(
     limit = (1 << max(bits, 0)) + (0 if leeway is None else 1 << max(bits - leeway, 0))
     wrapped = estimate is not None and _largest(estimate) > 0.75 * 2.0 ** (8 * x.itemsize)
     if wrapped or not _below(x, limit, signed):
+        if revealed:  # the value has wrapped, so its magnitude would mislead
+            raise RangeError(
+                f"A revealed value lies outside fixed{nominal}, so an op on shares has overflowed. "
+                "To find it, run that placement's ops on a host."
+            )
         steps = _largest(decode(x, frac=0, signed=signed) if estimate is None else estimate)
         raise out_of_range(math.ldexp(steps, -frac), *nominal)
     return x

@@ -112,12 +112,14 @@ class Frame(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("key", "query")
+    __slots__ = ("key", "query", "host")
     KEY_FIELD_NUMBER: _ClassVar[int]
     QUERY_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
     key: str
     query: str
-    def __init__(self, key: _Optional[str] = ..., query: _Optional[str] = ...) -> None: ...
+    host: str
+    def __init__(self, key: _Optional[str] = ..., query: _Optional[str] = ..., host: _Optional[str] = ...) -> None: ...
 
 class DescribeReply(_message.Message):
     __slots__ = ("layout", "failure")

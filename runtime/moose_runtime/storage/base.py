@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,6 +36,10 @@ def selected_columns(query: str) -> list[str] | None:
 def _as_array(value: Any, what: str) -> Array:
     try:
         array = np.asarray(value)
+        if isinstance(value, list | tuple) and array.dtype == np.float64 and np.max(array, initial=0) >= 2**63:
+            with suppress(OverflowError):  # NumPy makes floats of a mix of small integers and huge ones
+                if all(isinstance(item, int | np.integer) for item in np.array(value, object).flat):
+                    array = np.array(value, np.uint64)
         if array.dtype == object and all(isinstance(item, int | float | np.number) for item in array.flat):
             array = array.astype(np.float64)  # a data frame of mixed dtypes, or integers past 64 bits
     except (ValueError, TypeError, OverflowError):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,36 @@ from moose_runtime.errors import ConfigurationError, InputError, StorageError
 from moose_runtime.storage.base import selected_columns
 from moose_runtime.storage.files import read_npy, replacing
 from moose_runtime.storage.tables import read_table, write_table
+from moose_runtime.values import Array
 
 _SUFFIXES = (".npy", ".csv")
+
+
+@contextmanager
+def _privately(key: str) -> Iterator[None]:
+    """For errors that may quote the file."""
+    try:
+        yield
+    except InputError as error:
+        message = f"{key!r} is not a table of numbers. Its owner sees why by loading it in a LocalMooseRuntime."
+        raise StorageError(message, private=str(error)) from None
+
+
+def _numbers(key: str, path: Path, columns: list[str] | None) -> Array:
+    with _privately(key):
+        table = read_table(path)
+    for name in columns or ():
+        table.position(name)
+    with _privately(key):
+        return table.numbers(columns)
 
 
 class FolderStorage:
     """A key is a path inside the folder. One without a known suffix means KEY.npy, or failing that KEY.csv."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
+        if not isinstance(folder, str | os.PathLike):
+            raise ConfigurationError(f"Storage is a dict of values or a folder's path, not {type(folder).__name__}.")
         self._folder = Path(folder).resolve()
         if not self._folder.is_dir():
             raise ConfigurationError(f"The storage folder {folder} does not exist.")
@@ -39,14 +63,14 @@ class FolderStorage:
             if path is None:
                 raise StorageError(f"There is no stored value {key!r}.")
             if path.suffix.lower() == ".csv":
-                return read_table(path).numbers(columns)
+                return _numbers(key, path, columns)
             if columns is not None:
                 raise StorageError(f"{key!r} is a .npy file, which has no named columns.")
             array = read_npy(path)
         except OSError as error:
             raise StorageError(f"{key!r} cannot be read: {error.strerror}.") from None
-        except InputError as error:  # its message may quote the file
-            raise StorageError(f"{key!r} cannot be read as the numbers asked for.", private=str(error)) from None
+        except InputError as error:  # about a column's name or the kind of file, and not about the values
+            raise StorageError(error.message) from None
         return array.item() if array.dtype.kind == "U" and array.ndim == 0 else array
 
     def save(self, key: str, value: Any) -> None:

@@ -8,6 +8,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -19,8 +20,9 @@ from moose_runtime.errors import InputError
 from moose_runtime.values import Array
 
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
-_INTEGER = re.compile(r"[-+]?\d{1,19}", re.ASCII)
+_INTEGER = re.compile(r"[-+]?\d{1,20}", re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}", re.ASCII)
+_NOT_A_NAME = re.compile(r"|#?n/?a|#\w+[!?]|null|none|true|false|[-?.\d]+", re.IGNORECASE)
 _SAMPLE_ROWS = 200
 
 
@@ -39,7 +41,7 @@ class Table:
     def numbers(self, columns: Sequence[str] | None = None) -> Array:
         """The named columns, or all but an unnamed first one (a data frame's index), as a 2-D array."""
         if columns is not None:
-            chosen = [self._position(name) for name in columns]
+            chosen = [self.position(name) for name in columns]
         elif self.names is not None:
             chosen = [index for index, name in enumerate(self.names) if name or index]
         else:
@@ -59,10 +61,9 @@ class Table:
             if grouped or any("." in cell for cell in cells):
                 raise refuse(commas[0], "may have a thousands separator; save the file without those")
             cells = [cell.replace(",", ".") for cell in cells]
-        whole = all(_INTEGER.fullmatch(cell) and abs(int(cell)) < 2**63 for cell in cells)
-        return np.array(cells, np.int64 if whole else np.float64).reshape(len(self.rows), len(chosen))
+        return _parsed(cells).reshape(len(self.rows), len(chosen))
 
-    def _position(self, name: str) -> int:
+    def position(self, name: str) -> int:
         if self.names is None:
             raise InputError(f"{self.source} has no header, so it has no column {name!r}.")
         matches = [index for index, own in enumerate(self.names) if own == name]
@@ -70,6 +71,14 @@ class Table:
         if len(matches) != 1:
             raise InputError(f"{self.source} has {len(matches) or 'no'} columns named {name!r}.")
         return matches[0]
+
+
+def _parsed(cells: list[str]) -> Array:
+    if all(map(_INTEGER.fullmatch, cells)):
+        for dtype in (np.int64, np.uint64):
+            with suppress(OverflowError):
+                return np.array(list(map(int, cells)), dtype)
+    return np.array(cells, np.float64)
 
 
 def _decode(data: bytes) -> str:
@@ -88,15 +97,13 @@ def _decode(data: bytes) -> str:
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     for record in reader:
-        cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in record]
-        if any(cells):
-            yield Row(reader.line_num, cells)
+        yield Row(reader.line_num, [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in record])
 
 
 def _delimiter(text: str) -> str:
     """The comma comes last, since it may be the decimal mark."""
     for candidate in ";\t|":
-        sample = list(islice(_rows(text, candidate), _SAMPLE_ROWS))
+        sample = list(islice((row for row in _rows(text, candidate) if any(row.cells)), _SAMPLE_ROWS))
         if sample and all(len(row.cells) > 1 for row in sample[len(sample) // 2 :]):
             return candidate
     return ","
@@ -111,30 +118,36 @@ def _has_number(row: Row) -> bool:
     return any(_NUMBER.fullmatch(cell) for cell in row.cells)
 
 
+def _split(source: str, rows: list[Row]) -> tuple[Row | None, list[Row], int]:
+    """The header, the data and the width. Above the first number may stand titles, of one cell, and then a header."""
+    first = next((index for index, row in enumerate(rows) if _has_number(row)), None)
+    if first is None:
+        raise InputError(f"{source} has no rows of numbers separated by commas, semicolons or tabs.")
+    width = Counter(map(_filled, rows[first:])).most_common(1)[0][0]
+    top = next((index for index in range(first) if _filled(rows[index]) >= min(width, 2)), first)
+    head = rows[top].cells[: _filled(rows[top])]
+    if top < first and not all(map(_NOT_A_NAME.fullmatch, head)):
+        return rows[top], rows[top + 1 :], len(head)
+    if (numbers := head if head[0] else head[1:]) == list(map(str, range(len(numbers)))):  # as pandas names columns
+        raise InputError(f"{source}: line {rows[top].line} may be a header or data; name the columns in words.")
+    return None, rows[top:], width
+
+
 def read_table(path: Path) -> Table:
     try:
         text = _decode(path.read_bytes()).rstrip("\x1a")
         if "\0" in text:
             raise csv.Error
         delimiter = _delimiter(text)
-        rows = list(_rows(text, delimiter))
+        lines = list(_rows(text, delimiter))
     except (UnicodeDecodeError, csv.Error):
         raise InputError(f"{path.name} is not a CSV file; save it as CSV in UTF-8.") from None
 
-    # Above the first number may stand titles, which are narrower than the header, and then the header.
-    first = next((index for index, row in enumerate(rows) if _has_number(row)), None)
-    if first is None:
-        raise InputError(f"{path.name} has no rows of numbers separated by commas, semicolons or tabs.")
-    above, rows = rows[:first], rows[first:]
-    header = max(reversed(above), key=_filled, default=None)
-    if header is not None:
-        rows = above[above.index(header) + 1 :] + rows
-        width = _filled(header)
-    else:
-        width = Counter(map(_filled, rows)).most_common(1)[0][0]
-        counting = [cell for cell in rows[0].cells if cell] == list(map(str, range(width - (not rows[0].cells[0]))))
-        if counting and width > 2 and any("." in cell for row in rows[1:2] for cell in row.cells):
-            raise InputError(f"{path.name}: line {rows[0].line} may be a header or data; name the columns in words.")
+    header, rows, width = _split(path.name, [row for row in lines if any(row.cells)])
+    start = (header or rows[0]).line
+    for row in lines:  # skipping a row of missing values would shift every result after it
+        if start < row.line < rows[-1].line and not any(row.cells) and max(len(row.cells), 1) >= width:
+            raise InputError(f"{path.name}, line {row.line}: the row is empty. Fill it in, or delete it.")
     for row in rows:
         if len(row.cells) < width or _filled(row) > width:
             expected = f"the header on line {header.line} has" if header else "most lines have"

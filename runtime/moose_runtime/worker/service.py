@@ -52,11 +52,16 @@ class Service:
     def _may_act_as(self, host: str, call: grpc.ServicerContext) -> bool:
         return not self._authenticates or list(call.peer_identities() or ()) == [host.encode()]
 
+    def _check_name(self, host: str) -> None:
+        if host != self._name:
+            raise RefusedError(f"The worker at this address is {self._name}, not {host}.")
+
     def identify(self, request: pb.IdentifyRequest, call: grpc.ServicerContext) -> pb.IdentifyReply:
         return pb.IdentifyReply(host=self._name, protocol_version=rpc.PROTOCOL_VERSION)
 
     def describe(self, request: pb.DescribeRequest, call: grpc.ServicerContext) -> pb.DescribeReply:
         try:
+            self._check_name(request.host)
             if self._authenticates:
                 raise RefusedError(f"A worker under TLS keeps the shape of {request.key!r} to itself; pass shape=.")
             value = self._storage.load(request.key, request.query)
@@ -98,8 +103,7 @@ class Service:
         if launch.protocol_version != rpc.PROTOCOL_VERSION:
             versions = f"{rpc.PROTOCOL_VERSION}, and the caller {launch.protocol_version}"
             raise RefusedError(f"The worker speaks protocol version {versions}.")
-        if launch.host != self._name:
-            raise RefusedError(f"The worker at this address is {self._name}, not {launch.host}.")
+        self._check_name(launch.host)
         if launch.caller_host and not self._may_act_as(launch.caller_host, call):
             raise RefusedError(f"The caller's certificate is not that of {launch.caller_host}.")
         if len(launch.run_id) != _RUN_ID_BYTES:

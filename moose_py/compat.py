@@ -21,6 +21,7 @@ MODULES = {
     "predictors.linear_predictor": ("moose_py.predictors", "LinearClassifier LinearRegressor"),
     "predictors.multilayer_perceptron_predictor": ("moose_py.predictors", "MLPClassifier MLPRegressor"),
     "predictors.neural_network_predictor": ("moose_py.predictors", "NeuralNetwork"),
+    "predictors.tree_ensemble": ("moose_py.predictors", "TreeEnsembleClassifier TreeEnsembleRegressor"),
     "predictors.onnx_convert": ("moose_py.predictors", "from_onnx"),
 }
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from moose_py.frontends.onnx import Model
+from moose_py.predictors.inputs import match_names
 from moose_runtime.errors import InputError
-from moose_runtime.storage.files import read_npy, replacing
-from moose_runtime.storage.tables import read_table, write_table
+from moose_runtime.storage.files import read_npy, read_npz, replacing
+from moose_runtime.storage.tables import Table, read_table, write_table
 from moose_runtime.values import Array
 
 
@@ -20,6 +23,41 @@ def read_array(path: Path) -> Array:
         return read_npy(path) if path.suffix.lower() == ".npy" else read_table(path).numbers()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
+
+
+def _from_table(table: Table, model: Model, columns: Sequence[str] | None, carried: str | None) -> Any:
+    ports, columns = model.inputs, columns or (model.columns if table.names else None)
+    if len(ports) == 1:
+        if carried and not columns:
+            skipped = table.position(carried)
+            columns = [name for index, name in enumerate(table.names or ()) if index != skipped and (name or index)]
+        names = match_names(columns, table.names) if columns and table.names else columns
+        return table.texts(names) if ports[0].dtype == object else table.numbers(names, missing=True)
+    if table.names is None or len(columns or ports) != len(ports):
+        raise InputError(f"The model takes {len(ports)} named columns: {', '.join(port.name for port in ports)}.")
+    names = match_names(columns or [port.name for port in ports], table.names)
+    return {
+        port.name: table.texts([name]) if port.dtype == object else table.numbers([name], missing=True)
+        for port, name in zip(ports, names, strict=True)
+    }
+
+
+def read_inputs(
+    path: Path, model: Model, columns: Sequence[str] | None, carried: str | None
+) -> tuple[Any, dict[str, Array]]:
+    """What `predict` takes, and the column to carry through, if any."""
+    if (suffix := path.suffix.lower()) in (".npy", ".npz") and (columns or carried):
+        raise InputError(f"{path.name} has no named columns.")
+    try:
+        if suffix == ".npz":
+            arrays = read_npz(path)
+            return next(iter(arrays.values())) if len(arrays) == 1 == len(model.inputs) else arrays, {}
+        if suffix == ".npy":
+            return read_npy(path), {}
+        table = read_table(path)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    return _from_table(table, model, columns, carried), {carried: table.texts([carried])} if carried else {}
 
 
 def check_destination(path: Path | None, *inputs: Path | None) -> None:
@@ -33,13 +71,13 @@ def check_destination(path: Path | None, *inputs: Path | None) -> None:
         raise InputError(f"{path} is one of the inputs, and would be lost.")
 
 
-def write_results(path: Path | None, outputs: Mapping[str, Array]) -> None:
-    """A row for each row of the outputs, to standard output if there is no path."""
-    arrays = {name: np.atleast_1d(value) for name, value in outputs.items()}
-    if len({len(value) for value in arrays.values()}) != 1:
+def write_results(path: Path | None, outputs: Mapping[str, Array], carried: Mapping[str, Array]) -> int:
+    """A row for each row of the outputs, to standard output if there is no path. Returns how many."""
+    arrays = [(name, np.atleast_1d(value)) for name, value in (*carried.items(), *outputs.items())]
+    if len(counts := {len(value) for _, value in arrays}) != 1:
         raise InputError("The outputs differ in their number of rows, so they make no table. Use `predict` in Python.")
     columns: dict[str, Array] = {}
-    for name, value in arrays.items():
+    for name, value in arrays:
         flat = value.reshape(len(value), math.prod(value.shape[1:]))
         flat = flat.astype(str).astype(float) if flat.dtype == np.float32 else flat  # the shortest digits
         for index, column in enumerate(flat.T):
@@ -49,9 +87,10 @@ def write_results(path: Path | None, outputs: Mapping[str, Array]) -> None:
             columns[heading] = column
     if path is None:
         write_table(sys.stdout.buffer, columns)
-        return
+        return counts.pop()
     try:
         with replacing(path) as file:
             write_table(file, columns)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+    return counts.pop()

@@ -53,16 +53,21 @@ def demo(
 
 @app.command()
 def predict(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
-    rows: Annotated[Path, typer.Argument(metavar="INPUT", help="A .csv or .npy file.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, or XGBoost's JSON.")],
+    rows: Annotated[Path, typer.Argument(metavar="INPUT", help="A CSV, TSV, .npy or .npz file.")],
     cluster: Cluster = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="A CSV file to write.")] = None,
     dtype: Annotated[str | None, typer.Option(metavar="'fixed(I, F)'", help="What to compute in.")] = None,
+    private: Annotated[bool, typer.Option("--private", help="Keep the weights from the workers too.")] = False,
+    columns: Annotated[str | None, typer.Option(metavar="A,B,...", help="The columns that the model takes.")] = None,
+    carried: Annotated[
+        str | None, typer.Option("--id", metavar="COLUMN", help="A column to copy to the output.")
+    ] = None,
 ) -> None:
     """Get predictions for rows that no worker sees."""
     from moose_py.cli.predict import run
 
-    run(model, rows, cluster, output, dtype)
+    run(model, rows, cluster, output, dtype, private, columns, carried)
 
 
 @app.command()

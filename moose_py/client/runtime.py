@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
@@ -44,6 +45,12 @@ class Stats:
     @property
     def bytes_sent(self) -> int:
         return sum(self.bytes_by_link.values())
+
+    @classmethod
+    def total(cls, runs: Sequence[Stats]) -> Stats:
+        traffic = sum((Counter(each.bytes_by_link) for each in runs), Counter[Link]())
+        times = sum((Counter(each.microseconds_by_host) for each in runs), Counter[str]())
+        return cls(sum(each.seconds for each in runs), sum(each.rounds for each in runs), dict(traffic), dict(times))
 
 
 @dataclass(frozen=True)
@@ -133,7 +140,7 @@ class Runtime(ABC):
             stage = compile_stage(graph, next(reversed(counts)).target if counts else self.target, self.local)
             return counts.setdefault(stage, self._count(stage, values))
 
-        graph = computation.trace(abstract, describe, count)
+        graph = computation.trace(abstract, describe, count, self.local or CLIENT)
         return _Compiled(compile_graph(graph, next(reversed(counts)).target if counts else self.target), stored, counts)
 
     def _count(self, stage: Program, values: Mapping[str, Any]) -> int:
@@ -160,7 +167,7 @@ class Runtime(ABC):
         self._check_hosts(program.graphs)
         began = perf_counter()
         try:
-            outcome = self._execute(program, _by_host(program, named))
+            outcome = self._execute(program, _by_host(program, {**named, **program.logical.parameters}))
         except MooseError as error:
             if error.origin is not None and error.origin < len(program.logical.nodes):
                 error.where = str(program.logical.nodes[error.origin].location)

@@ -55,6 +55,7 @@ def compile_stage(graph: Graph, target: Target, receiver: str | None) -> Program
     last = graph.nodes[-1]
     host = HostPlacement(receiver or last.placement.hosts[0])
     moved = Node("move", (last,), {}, last.type, host, last.location)
-    graph = Graph((*graph.nodes, moved, Node("output", (moved,), {"name": "count"}, last.type, host, last.location)))
+    output = Node("output", (moved,), {"name": "count"}, last.type, host, last.location)
+    graph = replace(graph, nodes=(*graph.nodes, moved, output))
     program, exact = (compile_graph(graph, each) for each in (target, replace(target, rounding="exact")))
     return program if program.encoded_graphs == exact.encoded_graphs else exact

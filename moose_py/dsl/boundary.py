@@ -57,6 +57,8 @@ register(Op("load", lambda *, key, query, dtype, shape: _outside(dtype, shape)))
 register(Op("output", lambda x, *, name: _outside(*x)))
 register(Op("save", lambda x, *, key: _outside(*x)))
 
+CALLER = HostPlacement("moose.caller")  # a role, which the runtime's own host plays
+
 _IMPLIED = {FloatType(): dtypes.float64, IntType(): dtypes.int64, BytesType(): dtypes.uint8}
 
 
@@ -86,6 +88,16 @@ def enter(op: str, dtype: DType, shape: Shape, **attributes: str) -> Tensor:
     with HostPlacement(placement.hosts[0]):
         x = emit(op, dtype=dtypes.float64 if dtype.is_fixedpoint else dtype, shape=tuple(shape), **attributes)
         x = FUNCTIONS["cast"](x, dtype) if dtype.is_fixedpoint else x
+    return here(x)
+
+
+def parameter(value: Any, dtype: DType) -> Tensor:
+    """A value that the calling process owns and supplies to each run, so that no graph holds it."""
+    parameters, layout = current_tracer().parameters, describe(value, "A parameter")
+    name = f"parameter {len(parameters)}"
+    parameters[name] = np.array(value)
+    with CALLER:
+        x = enter("argument", dtype, layout.shape, name=name)
     return here(x)
 
 

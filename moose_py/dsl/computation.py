@@ -153,13 +153,18 @@ class Computation:
             raise
 
     def trace(
-        self, abstract: Sequence[Any], describe: Describe = nothing_stored, count: Count = nothing_counted
+        self,
+        abstract: Sequence[Any],
+        describe: Describe = nothing_stored,
+        count: Count = nothing_counted,
+        caller: str = "client",
     ) -> Graph:
-        tracer = Tracer(
-            lambda host, key, query: describe(self.role_map.get(host, host), key, query),
-            lambda stage: count(self._with_roles(stage)),
+        roles = {**self.role_map, boundary.CALLER.name: caller}
+        tracer: Tracer = Tracer(
+            lambda host, key, query: describe(roles.get(host, host), key, query),
+            lambda stage: count(_finished(stage, tracer)),
         )
-        tracer.roles = self.role_map
+        tracer.roles = roles
         try:
             with tracer.active():
                 with tracer.at(self.location):
@@ -167,7 +172,7 @@ class Computation:
                         name: self._enter(name, each) for name, each in zip(self.arguments, abstract, strict=True)
                     }
                 self._return(tracer, self.func(**values))
-            return verify(self._with_roles(Graph.live(tracer.nodes)))
+            return verify(_finished(Graph.live(tracer.nodes), tracer))
         except MooseError as error:
             self._located(error)
             raise
@@ -200,12 +205,14 @@ class Computation:
         if not Graph.live(tracer.nodes).nodes:
             raise TraceError("The computation neither returns nor saves anything.")
 
-    def _with_roles(self, graph: Graph) -> Graph:
-        nodes: dict[Node, Node] = {}
-        for node in graph.nodes if self.role_map else ():
-            inputs = tuple(nodes[operand] for operand in node.inputs)
-            nodes[node] = replace(node, inputs=inputs, placement=node.placement.renamed(self.role_map))
-        return Graph(tuple(nodes.values())) if nodes else graph
+
+def _finished(graph: Graph, tracer: Tracer) -> Graph:
+    """With the hosts that play its roles, and with its parameters."""
+    placements, nodes = {each: each.renamed(tracer.roles) for each in graph.placements}, dict[Node, Node]()
+    for node in graph.nodes:
+        inputs = tuple(nodes[operand] for operand in node.inputs)
+        nodes[node] = replace(node, inputs=inputs, placement=placements[node.placement])
+    return Graph(tuple(nodes.values()), tracer.parameters)
 
 
 def computation(func: Callable[..., Any] | None = None, role_map: RoleMap | None = None) -> Any:

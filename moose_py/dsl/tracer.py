@@ -16,7 +16,7 @@ from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.ops import OPS, Op, register
 from moose_py.ir.placements import Placement, get_current_placement
 from moose_runtime.errors import MooseError
-from moose_runtime.values import Attributes, Layout
+from moose_runtime.values import Array, Attributes, Layout
 
 # The layout of a stored value, by host, key and query.
 Describe = Callable[[str, str, str], Layout]
@@ -80,6 +80,7 @@ class Tracer:
         self.nodes: dict[Node, None] = {}  # an ordered set
         self.saves: dict[tuple[Placement, str], Node] = {}  # the latest for each key
         self.roles: Mapping[str, str] = {}  # the hosts that will take the traced ones' places
+        self.parameters: dict[str, Array] = {}
         self.latest_placement: Placement | None = None
         self._moves: dict[tuple[Node, Placement], Node] = {}
         self._location: Location | None = None

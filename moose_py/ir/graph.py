@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 
 from moose_py.ir.dtypes import DType
 from moose_py.ir.placements import Placement
-from moose_runtime.values import Attributes, Shape
+from moose_runtime.values import Array, Attributes, Shape
 
 EFFECTS = ("output", "save")
 
@@ -61,6 +61,8 @@ class Graph:
     """Nodes, each after its inputs."""
 
     nodes: tuple[Node, ...]
+    # Values for some of the caller's arguments: private weights. No form of the graph holds them.
+    parameters: Mapping[str, Array] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def live(cls, nodes: Iterable[Node], root: Node | None = None) -> Graph:

@@ -12,6 +12,8 @@ from moose_py.predictors.imported import (
     MLPRegressor,
     NeuralNetwork,
     OnnxPredictor,
+    TreeEnsembleClassifier,
+    TreeEnsembleRegressor,
     from_onnx,
 )
 
@@ -26,6 +28,8 @@ __all__ = [
     "NeuralNetwork",
     "OnnxPredictor",
     "Predictor",
+    "TreeEnsembleClassifier",
+    "TreeEnsembleRegressor",
     "from_onnx",
 ]
 

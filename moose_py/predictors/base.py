@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,7 +13,7 @@ from moose_py import ops
 from moose_py.client.local import LocalMooseRuntime
 from moose_py.client.runtime import Result, Runtime
 from moose_py.compiler.program import Program
-from moose_py.dsl.boundary import constant, output
+from moose_py.dsl.boundary import CALLER, constant, output, parameter
 from moose_py.dsl.computation import Argument, Computation
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
@@ -26,10 +27,11 @@ from moose_py.ir.placements import (
 )
 from moose_py.predictors.ranges import HOST, rehearsal
 from moose_runtime.errors import ConfigurationError
+from moose_runtime.storage import describe
 
 DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE = fixed(24, 40), float64  # PyMoose's
 
-_CLIENT = host_placement("predictor.client")  # a role, which each runtime's own host plays
+_dtype_of_call: ContextVar[DType] = ContextVar("dtype")
 _REHEARSER = LocalMooseRuntime([HOST])
 
 
@@ -42,6 +44,7 @@ class Predictor:
     mirrored = mirrored_placement("mirrored", host_placements)
 
     dtype = fixed(40, 43)  # that `predict` computes in: room for 1e9, and seven digits of 1e-6
+    private = False  # whether parameters are kept from the workers
 
     def predictor_fn(self, x: Tensor, fixedpoint_dtype: DType) -> Tensor:
         raise ModelError(f"{type(self).__name__} needs a method predictor_fn(x, fixedpoint_dtype).")
@@ -53,9 +56,19 @@ class Predictor:
     def __call__(self, x: Tensor, fixedpoint_dtype: Any = None) -> Tensor:
         """The scores or probabilities, on the current placement."""
         dtype = ops.identity(x).dtype if fixedpoint_dtype is None else as_dtype(fixedpoint_dtype)
-        y = self.predictor_fn(ops.cast(x, dtype), dtype)
         transform: Callable[..., Tensor] = self.post_transform
-        return transform(y, dtype) if len(inspect.signature(transform).parameters) > 1 else transform(y)
+        token = _dtype_of_call.set(dtype)
+        try:
+            y = self.predictor_fn(ops.cast(x, dtype), dtype)
+            return transform(y, dtype) if len(inspect.signature(transform).parameters) > 1 else transform(y)
+        finally:
+            _dtype_of_call.reset(token)
+
+    def parameter(self, name: str, array: Any, dtype: Any = None) -> Tensor:
+        """A weight, in the dtype of the call. If the predictor is `private`, the caller shares it in each run."""
+        dtype = _dtype_of_call.get(self.dtype) if dtype is None else as_dtype(dtype)
+        describe(array, f"The parameter {name!r}")
+        return parameter(array, dtype) if self.private else self.fixedpoint_constant(array, None, dtype)
 
     @classmethod
     def fixedpoint_constant(cls, x: Any, plc: Placement | None = None, dtype: Any = DEFAULT_FIXED_DTYPE) -> Tensor:
@@ -74,10 +87,7 @@ class Predictor:
 
     def run(self, x: Any, runtime: Runtime | None = None) -> Result:
         """As `predict`, with the time, the traffic and the program."""
-        return self._run([x], runtime)
-
-    def _input_dtypes(self) -> Sequence[DType]:
-        return [self.dtype]
+        return self._run([x], [self.dtype], runtime)
 
     def _outputs(self, *inputs: Tensor) -> Mapping[str, Tensor]:
         return {"output_0": self(*inputs)}
@@ -94,7 +104,7 @@ class Predictor:
     def _rehearsals(self) -> WeakKeyDictionary[Program, Program | None]:
         return WeakKeyDictionary()
 
-    def _run(self, inputs: Sequence[Any], runtime: Runtime | None) -> Result:
+    def _run(self, inputs: Sequence[Any], dtypes: Sequence[DType], runtime: Runtime | None) -> Result:
         runtime = runtime or self._local_runtime
         ours = [host.name for host in self.host_placements]
         parties = ours if set(ours) <= set(runtime.identities) else runtime.identities
@@ -102,9 +112,9 @@ class Predictor:
             raise ConfigurationError(
                 f"A prediction needs a local host for the client, and three others: any three, or {', '.join(ours)}."
             )
-        if (key := (self.dtype, runtime.local, *parties)) not in self._computations:
-            roles = {_CLIENT.name: runtime.local, **dict(zip(ours, parties, strict=True))}
-            self._computations[key] = Computation(self._function(), roles)
+        if (key := (self.dtype, self.private, *dtypes, *parties)) not in self._computations:
+            roles = dict(zip(ours, parties, strict=True))
+            self._computations[key] = Computation(self._function(dtypes), roles)
         arguments = {f"input_{number}": value for number, value in enumerate(inputs)}
         program = runtime.compile(self._computations[key], **arguments)
         if program not in self._rehearsals:
@@ -113,18 +123,16 @@ class Predictor:
             _REHEARSER.run(check, **arguments)
         return runtime.run(program, **arguments)
 
-    def _function(self) -> Callable[..., Any]:
+    def _function(self, dtypes: Sequence[DType]) -> Callable[..., Any]:
         def predict(**inputs: Tensor) -> Any:
             with self.replicated:
                 outputs = self._outputs(*inputs.values())
-            return [output(name, value, _CLIENT) for name, value in outputs.items()]
+            return [output(name, value, CALLER) for name, value in outputs.items()]
 
         vars(predict)["__signature__"] = inspect.Signature(
             [
-                inspect.Parameter(
-                    f"input_{number}", inspect.Parameter.KEYWORD_ONLY, annotation=Argument(_CLIENT, dtype)
-                )
-                for number, dtype in enumerate(self._input_dtypes())
+                inspect.Parameter(f"input_{number}", inspect.Parameter.KEYWORD_ONLY, annotation=Argument(CALLER, dtype))
+                for number, dtype in enumerate(dtypes)
             ]
         )
         return predict

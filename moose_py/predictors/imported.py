@@ -2,97 +2,132 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from moose_py.client.runtime import Result, Runtime
+from moose_py.client.runtime import Result, Runtime, Stats
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
-from moose_py.frontends.onnx import Labels, Model, Port
-from moose_py.frontends.onnx.model import Source
-from moose_py.frontends.onnx.table import Context
-from moose_py.ir.dtypes import DType, as_dtype
+from moose_py.frontends.forest import CODE_DTYPE
+from moose_py.frontends.onnx import Labels, Model, Port, Source
+from moose_py.frontends.onnx.model import TREES, Feed
+from moose_py.frontends.onnx.table import ML, Context
+from moose_py.ir.dtypes import DType, as_dtype, fixed
 from moose_py.predictors.base import Predictor
-from moose_runtime.errors import InputError, RangeError, out_of_range
-from moose_runtime.storage import describe, to_layout
-from moose_runtime.values import Array, Layout, Shape
+from moose_py.predictors.inputs import check_range, check_shape, model_inputs
+from moose_runtime.errors import InputError
+from moose_runtime.values import Array
+
+_ELEMENTS_AT_ONCE = 1 << 22
 
 
-def _check_shape(port: Port, shape: Shape) -> None:
-    if port.shape is None or (
-        len(shape) == len(port.shape) and all(want in (None, got) for want, got in zip(port.shape, shape, strict=True))
+def _forest_dtype(model: Model) -> DType | None:
+    """A forest's leaves bound its scores whatever the rows are, so it can often use the 64-bit ring."""
+    step, *rest = model.shared_steps or [None]
+    if (
+        step is None
+        or step.op not in TREES[1:]
+        or any(each and each.op not in ("Cast", "Identity", "ZipMap") for each in rest)
     ):
-        return
-    if len(shape) == len(port.shape) == 2 and port.shape[1] not in (None, shape[1]):
-        raise InputError(f"The model takes {port.shape[1]} features, and the input has {shape[1]}.")
-    wanted = ", ".join("any" if size is None else str(size) for size in port.shape)
-    raise InputError(f"The model's input {port.name!r} has shape ({wanted}), and what was given has {shape}.")
+        return None
+    prefix, largest = "class" if step.op == "TreeEnsembleClassifier" else "target", Counter[int]()
+    if "base_values_as_tensor" in step.attributes or f"{prefix}_weights" not in step.attributes:
+        return None
+    for tree, weight in zip(
+        step.attributes.get(f"{prefix}_treeids", ()), step.attributes[f"{prefix}_weights"], strict=False
+    ):
+        largest[tree] = max(largest[tree], abs(weight))
+    bound = sum(largest.values()) + max(map(abs, step.attributes.get("base_values", [0])), default=0)
+    return next((fixed(integ, (62 - integ) // 2) for integ in (6, 12, 18) if bound + 32 < 2**integ), None)
 
 
-def _as_input(port: Port, value: Any, dtype: DType) -> Array:
-    """Rounded to the model's own dtype, as onnxruntime would need it."""
-    what = f"The input {port.name!r}"
-    shape = describe(np.asarray(value) if isinstance(value, str) else value, what).shape
-    _check_shape(port, shape)
-    array = to_layout(value, Layout(np.dtype(port.dtype).name, shape), what)
-    if array.dtype.kind == "f" and (unfit := ~(np.abs(array) < 2.0**dtype.integ)).any():
-        error, index = out_of_range(float(np.max(np.abs(array))), dtype.integ, dtype.frac), np.argwhere(unfit)[0]
-        place = f"row {index[0] + 1}, column {index[1] + 1}" if len(index) == 2 else f"index {tuple(index.tolist())}"
-        raise RangeError(
-            f"{what} holds a value that {dtype} cannot.", private=f"The first is at {place}. {error.private}"
-        )
-    return array
+def _is_tabular(model: Model) -> bool:
+    """Whether the model treats each row by itself, as all that these exporters and ops describe do."""
+    return model.producer in ("skl2onnx", "OnnxMLTools") or any(step.key[0] == ML for step in model.steps)
+
+
+def _batch_rows(model: Model, count: int) -> int:
+    """A model that was exported for a fixed number of rows takes that many; a table goes in parts of bounded memory."""
+    if size := (model.inputs[0].shape or [None])[0]:
+        if count % size and not _is_tabular(model):
+            raise InputError(f"The model takes {size} rows at a time, and the input has {count}.")
+        return size
+    if not _is_tabular(model):
+        return count
+    lists = [
+        value
+        for step in model.shared_steps
+        for name, value in step.attributes.items()
+        if name in ("nodes_modes", "coefficients")
+    ]
+    width = max(
+        [
+            512,
+            *map(len, lists),
+            *(each.size // max(len(each), 1) if each.ndim == 2 else each.size for each in model.weights.values()),
+        ]
+    )
+    return min(count, 1 << max(int(math.log2(_ELEMENTS_AT_ONCE / width)), 4))
 
 
 class OnnxPredictor(Predictor):
-    def __init__(self, model: Source | Model, dtype: Any = None) -> None:
-        self.model = model if isinstance(model, Model) else Model(model)
-        self.dtype = self.dtype if dtype is None else as_dtype(dtype)
+    def __init__(self, model: Source | Model, dtype: Any = None, private: bool = False) -> None:
+        self.model, self.private = model if isinstance(model, Model) else Model(model), private
+        self.dtype = (_forest_dtype(self.model) or self.dtype) if dtype is None else as_dtype(dtype)
         if not self.dtype.is_fixedpoint:
             raise ModelError(f"Shares hold a dtype such as fixed(24, 40), not {self.dtype}.")
         self._names: dict[str, Array] = {}  # for each output that is revealed as an index into them
 
     @classmethod
-    def from_onnx(cls, model: Source, dtype: Any = None) -> Self:
-        return cls(model, dtype)
+    def from_onnx(cls, model: Source, dtype: Any = None, *, private: bool = False) -> Self:
+        return cls(model, dtype, private)
 
     def predictor_fn(self, x: Tensor, fixedpoint_dtype: DType) -> Tensor:
         if len(self.model.inputs) != 1:
             raise ModelError(f"The model has {len(self.model.inputs)} inputs; give `predict` a dict of them.")
         [port] = self.model.inputs
-        _check_shape(port._replace(shape=port.shape and (None, *port.shape[1:])), x.shape)
-        outputs = self.model.emit({port.name: x}, fixedpoint_dtype).values()
+        check_shape(port, x.shape)
+        outputs = self.model.emit({Feed(port.name, False): x}, fixedpoint_dtype, self.private, whole=True).values()
         scores = [each for each in outputs if isinstance(each, Tensor) and each.dtype == fixedpoint_dtype]
         if not scores:
             raise ModelError("The model has no output of scores; use `predict`.")
         return scores[0]
 
-    def _input_dtypes(self) -> Sequence[DType]:
-        return [Context(self.dtype, 0).dtype_for(port.dtype) for port in self.model.inputs]
-
     def _outputs(self, *inputs: Tensor) -> Mapping[str, Tensor]:
-        named = {port.name: x for port, x in zip(self.model.inputs, inputs, strict=True)}
-        values = self.model.emit(named, self.dtype)
+        values = self.model.emit(dict(zip(self.model.feeds, inputs, strict=True)), self.dtype, self.private)
         self._names.update({name: value.names for name, value in values.items() if isinstance(value, Labels)})
-        context = Context(self.dtype, 0)
+        context = Context(self.dtype, 0, private=self.private)
         return {name: each.index if isinstance(each, Labels) else context.tensor(each) for name, each in values.items()}
 
     def run(self, x: Any, runtime: Runtime | None = None) -> Result:
-        """`x` is an array, or a dict or data frame for a model with several inputs."""
-        ports = self.model.inputs
-        if isinstance(x, Mapping) or len(ports) > 1:
-            given = x.keys() if hasattr(x, "keys") else ()
-            if missing := [port.name for port in ports if port.name not in given]:
-                raise InputError(f"The model takes inputs by name, and {', '.join(map(repr, missing))} is missing.")
-            inputs = [x[port.name] if isinstance(x, Mapping) else x[[port.name]] for port in ports]
-        else:
-            inputs = [x]
-        result = self._run(
-            [_as_input(port, value, self.dtype) for port, value in zip(ports, inputs, strict=True)], runtime
-        )
+        """`x` is an array or a data frame, or a dict for a model with several inputs."""
+        inputs = model_inputs(self.model, x)
+        lengths = {len(each) if each.ndim else None for each in inputs.values()}
+        count = lengths.pop() if len(lengths) == 1 else None
+        if not count or (size := _batch_rows(self.model, count)) == count:
+            return self._run_batch(inputs, runtime, 0)
+        results = []
+        for start in range(0, count, size):
+            rows = np.minimum(np.arange(start, start + size), count - 1)  # padded, so that one program serves all
+            results.append(self._run_batch({name: each[rows] for name, each in inputs.items()}, runtime, start))
+        if any(each.shape[:1] != (size,) for each in results[0].outputs.values()):
+            raise InputError(f"The model takes {size} rows, and its outputs for more cannot be put together.")
+        outputs = {
+            name: np.concatenate([each.outputs[name] for each in results])[:count] for name in results[0].outputs
+        }
+        return replace(results[0], outputs=outputs, stats=Stats.total([each.stats for each in results]))
+
+    def _run_batch(self, inputs: Mapping[str, Array], runtime: Runtime | None, first_row: int) -> Result:
+        arrays, dtypes = self.model.prepare(inputs), []
+        for feed, array in zip(self.model.feeds, arrays, strict=True):
+            dtypes.append(Context(CODE_DTYPE if feed.coded else self.dtype, 0).dtype_for(array.dtype))
+            check_range(feed.name, array, dtypes[-1], first_row)
+        result = self._run(arrays, dtypes, runtime)
         return replace(result, outputs={port.name: self._finished(port, result) for port in self.model.outputs})
 
     def _finished(self, port: Port, result: Result) -> Array:
@@ -125,13 +160,30 @@ class NeuralNetwork(OnnxPredictor):
     pass
 
 
-def from_onnx(model: Source, dtype: Any = None) -> OnnxPredictor:
-    """From a path, bytes or a ModelProto. `dtype` is the fixed dtype that `predict` computes in."""
+class TreeEnsembleRegressor(OnnxPredictor):
+    def post_transform(self, y: Tensor) -> Tensor:
+        """As in PyMoose, one target gives a vector."""
+        return y[:, 0] if y.shape[1:] == (1,) else y
+
+
+class TreeEnsembleClassifier(OnnxPredictor):
+    pass
+
+
+def from_onnx(model: Source, dtype: Any = None, *, private: bool = False) -> OnnxPredictor:
+    """From ONNX, as a path, bytes or a ModelProto, or from XGBoost's JSON.
+
+    `dtype` is the fixed dtype that `predict` computes in. A `private` model's weights are kept from the workers.
+    """
     parsed = Model(model)
-    counts = parsed.op_counts
-    classifies = counts["LinearClassifier"] or counts["ArgMax"] or counts["ZipMap"]
-    if parsed.producer != "skl2onnx" and not counts["LinearClassifier"] and not counts["LinearRegressor"]:
-        return NeuralNetwork(parsed, dtype)
+    counts = Counter(step.op for step in parsed.steps)
+    classifies = any(
+        counts[op] for op in ("LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier", "ArgMax", "ZipMap")
+    )
+    if any(counts[op] for op in TREES):
+        return (TreeEnsembleClassifier if classifies else TreeEnsembleRegressor)(parsed, dtype, private)
+    if not _is_tabular(parsed):
+        return NeuralNetwork(parsed, dtype, private)
     if counts["MatMul"] > 1:
-        return (MLPClassifier if classifies else MLPRegressor)(parsed, dtype)
-    return (LinearClassifier if classifies else LinearRegressor)(parsed, dtype)
+        return (MLPClassifier if classifies else MLPRegressor)(parsed, dtype, private)
+    return (LinearClassifier if classifies else LinearRegressor)(parsed, dtype, private)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from moose_py import ops
 from moose_py.compiler.pipeline import compile_graph, simplify
 from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
-from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.movement import MOVEMENTS
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.dsl.tracer import Tracer
@@ -23,13 +20,21 @@ HOST = HostPlacement("client")
 register(Op("admit", lambda x, *, integ, frac: x, kernel="fixed.admit"))
 
 
+def _rounds(weight: Node, op: str) -> bool:
+    """Whether an op rounds this operand to the dtype, and it is a weight. `*` keeps a constant's own precision."""
+    while weight.op in ("move", "cast", *MOVEMENTS):
+        weight = weight.inputs[0]
+    private = weight.op == "argument" and weight.attributes["name"].startswith("parameter ")
+    return private or (weight.op == "constant" and op == "matmul")
+
+
 def _check_weights(node: Node, result: Tensor, operands: list[Tensor]) -> Tensor:
-    """A matrix product rounds its weights to the dtype, and large inputs magnify that."""
+    """Large inputs magnify the rounding of a weight."""
     frac = node.type.dtype.frac
-    for side, operand in enumerate(operands):
-        if (weights := value_of(operand)) is not None:
-            lost = literal(weights - np.ldexp(np.rint(np.ldexp(weights, frac)), -frac), float64)
-            error = lost @ operands[1] if side == 0 else operands[0] @ lost
+    for side in (1,) if node.op == "div" else (0, 1):
+        if _rounds(node.inputs[side], node.op):
+            rounded = ops.round(operands[side] * 2.0**frac) * 2.0**-frac
+            error = emit(node.op, *operands[:side], rounded, *operands[side + 1 :]) - result
             precise = abs(error) <= max(1e-4, 2.0 ** (10 - frac)) * ops.maximum(abs(result), 1)
             message = f"Weights lose too many digits in {node.type.dtype} for such inputs; use more fraction bits."
             result = primitives.require(result, precise, message, overflow=True)
@@ -46,7 +51,7 @@ def _in_floats(node: Node, operands: list[Tensor]) -> Tensor:
     if not dtype.is_fixedpoint or node.op in ("constant", *MOVEMENTS):
         return result
     result = emit("admit", result, integ=dtype.integ, frac=dtype.frac)
-    return _check_weights(node, result, operands) if node.op == "matmul" else result
+    return _check_weights(node, result, operands) if node.op in ("matmul", "mul", "div") else result
 
 
 def rehearsal(graph: Graph) -> Program | None:
@@ -58,4 +63,4 @@ def rehearsal(graph: Graph) -> Program | None:
         for node in simplify(graph).graph.nodes:
             with tracer.at(node.location):
                 values[node] = _in_floats(node, [values[each] for each in node.inputs])
-    return compile_graph(Graph.live(tracer.nodes), Target())
+    return compile_graph(Graph(Graph.live(tracer.nodes).nodes, graph.parameters), Target())

@@ -1,7 +1,8 @@
 """ONNX models, node by node. Importing this package fills the table of handlers."""
 
-from moose_py.frontends.onnx import classical, elementwise, layers, shapes  # noqa: F401
-from moose_py.frontends.onnx.model import Model, Port
+from moose_py.frontends.onnx import classical, elementwise, layers, shapes, svm, trees, windows  # noqa: F401
+from moose_py.frontends.onnx.model import Model
+from moose_py.frontends.onnx.reading import Port, Source
 from moose_py.frontends.onnx.table import HANDLERS, Labels
 
-__all__ = ["HANDLERS", "Labels", "Model", "Port"]
+__all__ = ["HANDLERS", "Labels", "Model", "Port", "Source"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,12 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.shapes import gather
 from moose_py.frontends.onnx.table import ML, Context, Labels, Value, handles, known
+from moose_runtime.values import Array
 
 Floats = Sequence[float]
 
 
-def _rows(context: Context, x: Value) -> Tensor:
+def as_rows(context: Context, x: Value) -> Tensor:
     return ops.atleast_2d(ops.cast(context.tensor(x), context.dtype))
 
 
@@ -25,20 +27,39 @@ def _floats(context: Context, values: Any) -> Tensor:
 
 
 def _linear(context: Context, x: Value, coefficients: Floats, intercepts: Floats, targets: int) -> Tensor:
-    rows = _rows(context, x)
+    rows = as_rows(context, x)
     if rows.shape[1] * targets != len(coefficients):
         raise ModelError(f"The model takes {len(coefficients) // targets} features, and the input has {rows.shape[1]}.")
     scores = rows @ _floats(context, np.reshape(coefficients, (targets, -1)).T)
     return scores + _floats(context, intercepts) if intercepts else scores
 
 
-def _transformed(scores: Tensor, post_transform: str) -> Tensor:
+def _probit(p: float) -> float:
+    """By Winitzki's approximation of the inverse error function, as in onnxruntime."""
+    logarithm = math.log(4 * p * (1 - p))
+    middle = 2 / (3.14159 * 0.147) + logarithm / 2
+    return math.copysign(math.sqrt(2 * max(math.sqrt(middle**2 - logarithm / 0.147) - middle, 0)), p - 0.5)
+
+
+_PROBIT: Any = ops.elementwise(_probit, (1e-6, 1 - 1e-6), 1e-5)
+
+
+def class_names(integers: Sequence[int], strings: Sequence[str]) -> Array:
+    return np.array(strings, object) if strings else np.array(integers, np.int64)
+
+
+def transformed(scores: Tensor, post_transform: str) -> Tensor:
     if post_transform == "NONE":
         return scores
     if post_transform == "LOGISTIC":
         return ops.sigmoid(scores)
+    if post_transform == "PROBIT":
+        return _PROBIT(scores)
     if post_transform == "SOFTMAX" and scores.shape[1] > 1:
         return ops.softmax(scores, 1)
+    if post_transform == "SOFTMAX_ZERO" and scores.shape[1] > 1:
+        counts = abs(scores) > 1e-7
+        return ops.where(counts, ops.softmax(ops.where(counts, scores, ops.min(scores, 1, keepdims=True) - 20), 1), 0)
     raise ModelError(f"The post-transform {post_transform} of {scores.shape[1]} scores is not supported.")
 
 
@@ -54,7 +75,7 @@ def linear_regressor(
 ) -> Tensor:
     if post_transform != "NONE" and targets == 1:  # runtimes disagree on whether it applies
         raise ModelError(f"The post-transform {post_transform} of one target is not supported.")
-    return _transformed(_linear(context, x, coefficients, intercepts, targets), post_transform)
+    return transformed(_linear(context, x, coefficients, intercepts, targets), post_transform)
 
 
 @handles("LinearClassifier", domain=ML)
@@ -69,9 +90,9 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> tuple[Labels, Tensor]:
-    names = np.array(classlabels_strings, object) if classlabels_strings else np.array(classlabels_ints, np.int64)
+    names = class_names(classlabels_ints, classlabels_strings)
     scores = _linear(context, x, coefficients, intercepts, len(intercepts) or len(names))
-    result = _transformed(scores, post_transform)
+    result = transformed(scores, post_transform)
     if scores.shape[1] == 1 and len(names) == 2:
         return Labels(scores[:, 0] > 0, names), ops.concatenate([1 - result, result], 1)
     if scores.shape[1] != len(names):
@@ -97,6 +118,15 @@ def normalizer(context: Context, x: Tensor, *, norm: str = "MAX") -> Tensor:
         raise ModelError(f"The norm {norm} is not supported.")
     size = ops.max(x, -1, keepdims=True) if norm == "MAX" else ops.sum(abs(x), -1, keepdims=True)
     return x / ops.where(size == 0, 1, size)
+
+
+@handles("Imputer", domain=ML)
+def imputer(context: Context, x: Tensor, *, imputed_value_floats: Floats, replaced_value_float: float = 0) -> Tensor:
+    """`predict` leaves this to the client. Inside a computation, only floats can be NaN."""
+    if math.isnan(replaced_value_float) and not x.dtype.is_float:
+        return x
+    missing = x != x if math.isnan(replaced_value_float) else x == replaced_value_float
+    return ops.where(missing, _floats(context, imputed_value_floats), x)
 
 
 @handles("Binarizer", domain=ML)

@@ -12,6 +12,7 @@ from moose_py import ops
 from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.tensor import Tensor
 from moose_py.frontends.onnx.table import Context, Labels, Value, handles
+from moose_py.ir.dtypes import bool_
 
 
 def _power(x: Tensor, y: Tensor) -> Tensor:
@@ -25,7 +26,6 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "And": ops.logical_and,
     "Ceil": ops.ceil,
     "Cos": ops.cos,
-    "Div": ops.div,
     "Erf": ops.erf,
     "Floor": ops.floor,
     "Log": ops.log,
@@ -33,6 +33,7 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Round": ops.round,
     "Sign": ops.sign,
     "Sin": ops.sin,
+    "Softsign": lambda x: x / (abs(x) + 1),
     "Softplus": ops.softplus,
     "Sqrt": ops.sqrt,
     "Equal": ops.equal,
@@ -98,4 +99,53 @@ def clip(
     context: Context, x: Tensor, low: Any = None, high: Any = None, /, *, min: Any = None, max: Any = None
 ) -> Tensor:
     limits = (min if low is None else low), (max if high is None else high)
-    return ops.clip(context.tensor(x), *(each if each is None else context.tensor(each) for each in limits))
+    return ops.clip(context.tensor(x), *(context.tensor(each) if isinstance(each, Tensor) else each for each in limits))
+
+
+@handles("Div")
+def divide(context: Context, a: Value, b: Value) -> Tensor:
+    x, y = context.tensor(a), context.tensor(b)
+    return x // y + ops.cast(((x < 0) ^ (y < 0)) & (x % y != 0), x.dtype) if x.dtype.is_integer else x / y
+
+
+@handles("Mod")
+def mod(context: Context, a: Value, b: Value, *, fmod: int = 0) -> Tensor:
+    x, y = context.tensor(a), context.tensor(b)
+    rest = x % y
+    return rest - ops.where(((x < 0) ^ (y < 0)) & (rest != 0), y, 0) if fmod else rest
+
+
+@handles("CastLike")
+def cast_like(context: Context, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return ops.cast(context.tensor(x), context.tensor(like).dtype)
+
+
+@handles("Gelu")
+def gelu(context: Context, x: Tensor, *, approximate: str = "none") -> Tensor:
+    return ops.gelu(x, approximate == "tanh")
+
+
+@handles("PRelu")
+def prelu(context: Context, x: Tensor, slope: Value) -> Tensor:
+    return ops.where(x < 0, x * context.tensor(slope), x)
+
+
+@handles("Elu")
+def elu(context: Context, x: Tensor, *, alpha: float = 1) -> Tensor:
+    return ops.relu(x) + ops.expm1(x - ops.relu(x)) * alpha
+
+
+@handles("Selu")
+def selu(
+    context: Context, x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+) -> Tensor:
+    return elu(context, x, alpha=alpha) * gamma
+
+
+@handles("HardSigmoid")
+def hard_sigmoid(context: Context, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return ops.clip(x * alpha + beta, 0, 1)
+
+
+handles("HardSwish")(lambda context, x: x * hard_sigmoid(context, x, alpha=1 / 6))
+handles("IsNaN")(lambda context, x: x != x if x.dtype.is_float else ops.zeros(x.shape, bool_))

@@ -8,6 +8,8 @@ from typing import Any
 
 from moose_py import ops
 from moose_py.dsl.tensor import Tensor
+from moose_py.errors import ModelError
+from moose_py.frontends.onnx.reading import batch_norm_terms
 from moose_py.frontends.onnx.table import Context, Value, handles, known
 from moose_py.ir.dtypes import int64
 from moose_py.ir.rules import axis_of
@@ -79,3 +81,71 @@ handles("ReduceMax")(_reducing(ops.max))
 handles("ReduceMin")(_reducing(ops.min))
 handles("ReduceL1")(_reducing(lambda x, *axes, **options: ops.sum(abs(x), *axes, **options)))
 handles("ReduceSumSquare")(_reducing(lambda x, *axes, **options: ops.sum(x * x, *axes, **options)))
+handles("ReduceL2")(_reducing(lambda x, *axes, **options: ops.sqrt(ops.sum(x * x, *axes, **options))))
+handles("ReduceLogSum")(_reducing(lambda x, *axes, **options: ops.log(ops.sum(x, *axes, **options))))
+handles("ReduceLogSumExp")(_reducing(ops.logsumexp))
+handles("ReduceProd")(_reducing(ops.prod))
+
+
+def _by_channel(context: Context, x: Tensor, factor: Value, offset: Value) -> Tensor:
+    column = (-1, *[1] * (x.ndim - 2))
+    return x * ops.reshape(context.tensor(factor), column) + ops.reshape(context.tensor(offset), column)
+
+
+@handles("BatchNormalization")
+def batch_norm(
+    context: Context,
+    x: Tensor,
+    *terms: Value,
+    epsilon: float = 1e-5,
+    momentum: float = 0,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Tensor:
+    if training_mode or not spatial:
+        raise ModelError("Batch norm is supported for inference, by channel.")
+    scale, bias, mean, variance = (known(each, "statistics of a batch norm") for each in terms)
+    return _by_channel(context, x, *batch_norm_terms(scale, bias, mean, variance, epsilon))
+
+
+@handles("InstanceNormalization")
+def instance_norm(context: Context, x: Tensor, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Tensor:
+    return _by_channel(context, ops.layer_norm(x, range(2, x.ndim), epsilon), scale, bias)
+
+
+@handles("LayerNormalization")
+def layer_norm(
+    context: Context,
+    x: Tensor,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Tensor, ...]:
+    axes = range(axis_of(axis, x.ndim), x.ndim)
+    y = ops.layer_norm(x, axes, epsilon) * context.tensor(scale)
+    spread = ops.rsqrt(ops.var(x, axes, keepdims=True) + epsilon)
+    return y if bias is None else y + context.tensor(bias), ops.mean(x, axes, keepdims=True), spread
+
+
+@handles("Einsum")
+def einsum(context: Context, *inputs: Value, equation: str) -> Tensor:
+    return ops.einsum(equation, *map(context.tensor, inputs))
+
+
+@handles("CumSum")
+def cumsum(context: Context, x: Tensor, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    along = known(axis, "axis").item()
+    total = ops.flip(ops.cumsum(ops.flip(x, along), along), along) if reverse else ops.cumsum(x, along)
+    return total - x if exclusive else total
+
+
+@handles("TopK")
+def top_k(
+    context: Context, x: Tensor, given: Any = None, /, *, k: int = 0, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> Any:
+    reverse = ops.identity if largest else ops.invert if x.dtype.is_integer else ops.negative
+    values, positions = ops.top_k(reverse(x), k if given is None else known(given, "count").item(), axis)
+    return reverse(values), positions

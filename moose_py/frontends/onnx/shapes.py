@@ -75,9 +75,9 @@ def concat(context: Context, *inputs: Value, axis: int) -> Tensor:
 
 @handles("Gather")
 def gather(context: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    if isinstance(indices, Tensor) and isinstance(x, np.ndarray) and x.ndim == 1 and len(set(x.tolist())) == len(x):
+    if isinstance(indices, Tensor) and isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype == object:
         return Labels(indices, x)
-    return _rearranged(context, x, movement.gather, axis_of(axis, len(x.shape)), known(indices, "indices"))
+    return _rearranged(context, x, ops.take, context.tensor(indices), axis)
 
 
 @handles("Slice")
@@ -110,3 +110,8 @@ def split(
     step = -(-x.shape[axis] // context.outputs)
     ends = np.cumsum(_numbers(given, split, "lengths") or [step] * context.outputs).tolist()
     return tuple(movement.sliced(x, axis, slice(start, end)) for start, end in zip([0, *ends], ends, strict=False))
+
+
+@handles("Tile")
+def tile(context: Context, x: Value, repeats: Value) -> Value:
+    return _rearranged(context, x, ops.tile, _numbers(repeats, (), "repeats"))

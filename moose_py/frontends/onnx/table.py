@@ -8,13 +8,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from moose_py import ops
+from moose_py.dsl.boundary import parameter
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
-from moose_py.ir.dtypes import DType, as_dtype
+from moose_py.ir.dtypes import DType, as_dtype, int64
 from moose_runtime.values import Array, Shape
 
 ML = "ai.onnx.ml"
+
+_HUGE = np.float64(1e37)
 
 
 @dataclass(frozen=True)
@@ -38,14 +42,28 @@ class Context:
     dtype: DType  # of every float in the model
     opset: int
     outputs: int = 1  # of the node at hand
+    private: bool = False  # whether weights are kept out of the graph
 
     def dtype_for(self, numpy_dtype: Any) -> DType:
         return self.dtype if np.dtype(numpy_dtype).kind == "f" else as_dtype(numpy_dtype)
 
     def tensor(self, value: Any) -> Tensor:
+        """Floats with at least one axis are weights. Scalars, integers and booleans belong to the architecture."""
+        if isinstance(value, Tensor):
+            return value
         if isinstance(value, Labels):
-            raise ModelError("Class labels can be reshaped, cast and returned, but not computed with.")
-        return value if isinstance(value, Tensor) else literal(value, self.dtype_for(np.asarray(value).dtype))
+            if value.names.dtype == object:
+                raise ModelError("Strings can be reshaped, cast and returned, but not computed with.")
+            return ops.take(self.tensor(value.names), ops.cast(value.index, int64))
+        array = np.asarray(value)
+        if array.dtype.kind != "f":
+            return literal(array, self.dtype_for(array.dtype))
+        if self.dtype.is_fixedpoint:  # a mask's "minus infinity" keeps its meaning, and leaves room for a sum
+            array = np.where(np.abs(array) >= _HUGE, np.sign(array) * 2.0 ** (self.dtype.integ - 2), array)
+        return self.weight(array, self.dtype) if array.ndim else literal(array, self.dtype)
+
+    def weight(self, array: Array, dtype: DType) -> Tensor:
+        return parameter(array, dtype) if self.private else literal(array, dtype)
 
 
 def known(value: Any, what: str) -> Array:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import secrets
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 from typing import BinaryIO
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -22,6 +24,24 @@ def read_npy(path: Path) -> Array:
         return np.array(np.lib.format.open_memmap(path, mode="r"))
     except (ValueError, SyntaxError, TokenError, OverflowError):
         raise InputError(f"{path.name} is not a complete .npy file of numbers.") from None
+
+
+def read_npz(path: Path) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            return {name: np.asarray(archive[name]) for name in archive}
+    except (
+        ValueError,
+        SyntaxError,
+        TokenError,
+        OverflowError,
+        EOFError,
+        MemoryError,
+        RuntimeError,
+        BadZipFile,
+        zlib.error,
+    ):
+        raise InputError(f"{path.name} is not a complete .npz file of arrays.") from None
 
 
 @contextmanager

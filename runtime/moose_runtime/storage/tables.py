@@ -23,6 +23,7 @@ _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)
 _INTEGER = re.compile(r"[-+]?\d{1,20}", re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}", re.ASCII)
 _NOT_A_NAME = re.compile(r"|#?n/?a|#\w+[!?]|null|none|true|false|[-?.\d]+", re.IGNORECASE)
+_MISSING = ("", "na", "n/a", "#n/a", "null")
 _SAMPLE_ROWS = 200
 
 
@@ -38,15 +39,23 @@ class Table:
     names: list[str] | None
     rows: list[Row]
 
-    def numbers(self, columns: Sequence[str] | None = None) -> Array:
-        """The named columns, or all but an unnamed first one (a data frame's index), as a 2-D array."""
+    def _chosen(self, columns: Sequence[str] | None) -> list[int]:
+        """The named columns, or all but an unnamed first one, which is a data frame's index."""
         if columns is not None:
-            chosen = [self.position(name) for name in columns]
-        elif self.names is not None:
-            chosen = [index for index, name in enumerate(self.names) if name or index]
-        else:
-            chosen = list(range(len(self.rows[0].cells)))
+            return [self.position(name) for name in columns]
+        if self.names is not None:
+            return [index for index, name in enumerate(self.names) if name or index]
+        return list(range(len(self.rows[0].cells)))
+
+    def texts(self, columns: Sequence[str] | None = None) -> Array:
+        chosen = self._chosen(columns)
+        return np.array([[row.cells[index] for index in chosen] for row in self.rows], object)
+
+    def numbers(self, columns: Sequence[str] | None = None, missing: bool = False) -> Array:
+        """A 2-D array. With `missing`, a cell that is empty or says NA is NaN."""
+        chosen = self._chosen(columns)
         cells = [row.cells[index] for row in self.rows for index in chosen]
+        cells = ["nan" if cell.casefold() in _MISSING else cell for cell in cells] if missing else cells
 
         def refuse(position: int, reason: str) -> InputError:
             row, index = self.rows[position // len(chosen)], chosen[position % len(chosen)]

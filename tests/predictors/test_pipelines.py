@@ -1,0 +1,132 @@
+"""Whole scikit-learn pipelines, private weights, batches and files."""
+
+import csv
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from skl2onnx import to_onnx
+from sklearn import cluster, compose, datasets, decomposition, impute, linear_model, naive_bayes, preprocessing, svm
+from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
+
+import moose_py as pm
+from moose_py.demo import MODEL, ROWS
+from moose_py.ir import proto
+from tests.cli.commands import assert_demo_predictions, moose
+from tests.predictors.oracle import assert_agrees, plaintext
+
+WINE, CANCER = (load(return_X_y=True) for load in (datasets.load_wine, datasets.load_breast_cancer))
+DIABETES = datasets.load_diabetes(return_X_y=True, scaled=False)
+SCALER = preprocessing.StandardScaler()
+
+
+@pytest.mark.parametrize("private", [False, True], ids=["public", "private"])
+@pytest.mark.parametrize(
+    ("steps", "table"),
+    [
+        ([SCALER, decomposition.PCA(3), linear_model.LogisticRegression()], CANCER),
+        ([SCALER, svm.SVC()], CANCER),
+        ([svm.SVC()], WINE),
+        ([SCALER, svm.SVC(kernel="linear")], WINE),
+        ([SCALER, svm.SVC(kernel="poly")], WINE),
+        ([SCALER, svm.SVR()], DIABETES),
+        ([naive_bayes.GaussianNB()], WINE),
+        ([preprocessing.MinMaxScaler(), naive_bayes.MultinomialNB()], WINE),
+        ([SCALER, naive_bayes.BernoulliNB()], WINE),
+        ([SCALER, cluster.KMeans(3, random_state=0)], WINE),
+    ],
+    ids=lambda each: type(each[-1]).__name__,
+)
+def test_families(steps, table, private):
+    x = table[0].astype(np.float32)
+    pipeline = clone(make_pipeline(*steps)).fit(x, table[1])
+    model = to_onnx(
+        pipeline, x[:1], options={id(pipeline): {"zipmap": False}} if hasattr(pipeline, "classes_") else None
+    )
+    assert_agrees(pm.predictors.from_onnx(model, private=private).predict(x[::4]), plaintext(model, x[::4]))
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    """Unscaled columns from 1e-6 to 1e9, with gaps, and a column of words."""
+    x, y = CANCER
+    frame = pd.DataFrame({"Big area": x[:, 3] * 4e5, "tiny": x[:, 19] * 1e-3, "texture": x[:, 1]}).astype(np.float32)
+    frame.loc[::7, "texture"] = np.nan
+    frame["size"] = np.array(["small", "medium", "=large"], object)[np.digitize(x[:, 0], [12, 16])]
+    numbers = make_pipeline(impute.SimpleImputer(), preprocessing.StandardScaler())
+    columns = compose.make_column_transformer((numbers, [0, 1, 2]), (preprocessing.OneHotEncoder(), [3]))
+    frame = frame.astype({"size": object})
+    model = to_onnx(
+        make_pipeline(columns, linear_model.LogisticRegression()).fit(frame, np.array(["=bad", "good"])[y]), frame[:1]
+    )
+    inputs = {port.name: frame[[name]].to_numpy() for port, name in zip(model.graph.input, frame, strict=True)}
+    return model, frame, plaintext(model, inputs)
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_a_data_frame_with_words_and_gaps(mixed, private):
+    model, frame, expected = mixed
+    assert_agrees(pm.predictors.from_onnx(model, private=private).predict(frame[frame.columns[::-1]]), expected)
+
+
+def test_an_unknown_word_is_refused(mixed):
+    with pytest.raises(pm.InputError, match="OneHotEncoder"):
+        pm.predictors.from_onnx(mixed[0]).predict(mixed[1].assign(size="vast"))
+
+
+def test_the_same_table_as_a_spreadsheet_saves_it(mixed, tmp_path):
+    model, frame, expected = mixed
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    saved = frame.rename(columns=str.upper).assign(Patient=[f"00{n}" for n in range(len(frame))])
+    text = "Biopsies\r\n\r\n" + saved.to_csv(sep=";", decimal=",", index=False, lineterminator="\r\n")
+    (tmp_path / "rows.csv").write_bytes(text.encode("utf-16"))
+    done = moose("predict", tmp_path / "model.onnx", tmp_path / "rows.csv", "--id", "patient", "--private")
+    header, *rows = csv.reader(io.StringIO(done.stdout))
+    assert header[:2] == ["patient", "output_label"] and [row[0] for row in rows] == saved["Patient"].tolist()
+    assert [row[1] for row in rows] == [each.replace("=", "'=") for each in expected["output_label"]]
+    np.testing.assert_allclose(np.float32([row[2:] for row in rows]), expected["output_probability"], atol=1e-4)
+
+
+def test_columns_by_option_and_an_archive(tmp_path):
+    frame = pd.read_csv(ROWS)
+    frame[frame.columns[::-1]].assign(note="n").to_csv(tmp_path / "rows.tsv", sep="\t", index=False)
+    assert_demo_predictions(moose("predict", MODEL, tmp_path / "rows.tsv", "--columns", ",".join(frame.columns)).stdout)
+    np.savez(tmp_path / "rows.npz", anything=frame.to_numpy())
+    assert_demo_predictions(moose("predict", MODEL, tmp_path / "rows.npz").stdout)
+
+
+def test_private_weights_are_in_no_graph(remote):
+    x = WINE[0].astype(np.float32)
+    models = [to_onnx(make_pipeline(SCALER, linear_model.Ridge()).fit(x * n, WINE[1] * n), x[:1]) for n in (1, 3)]
+    for private in (True, False):
+        results = [pm.predictors.from_onnx(model, private=private).run(x, remote) for model in models]
+        for model, result in zip(models, results, strict=True):
+            assert_agrees(result.outputs, plaintext(model, x))
+        assert len({result.program.digest for result in results}) == (1 if private else 2)
+        assert len({proto.to_bytes(result.program.logical) for result in results}) == (1 if private else 2)
+        assert {each.host for each in results[0].disclosures} == {"client"}
+
+
+def test_private_parameters_in_the_dsl(rng):
+    class Mine(pm.predictors.Predictor):
+        private = True
+
+        def __init__(self):
+            self.weights = rng.normal(size=(3, 2))
+
+        def predictor_fn(self, x, fixedpoint_dtype):
+            return x @ self.parameter("weights", self.weights)
+
+    x, (one, other) = rng.normal(size=(4, 3)), (Mine(), Mine())
+    np.testing.assert_allclose(one.predict(x)["output_0"], x @ one.weights, atol=1e-9)
+    assert one.run(x).program.digest == other.run(x).program.digest
+
+
+def test_a_long_table_goes_in_batches_of_one_program():
+    x = np.tile(DIABETES[0].astype(np.float32), (40, 1))
+    model = to_onnx(linear_model.Ridge().fit(*DIABETES), x[:1])
+    result = pm.predictors.from_onnx(model).run(x)
+    assert_agrees(result.outputs, plaintext(model, x))
+    assert result.stats.bytes_sent == 3 * result.program.bytes_sent

@@ -1,0 +1,202 @@
+import lightgbm
+import numpy as np
+import onnxmltools
+import pandas as pd
+import pytest
+import xgboost
+from onnx import TensorProto, helper, numpy_helper
+from onnxmltools.convert.common.data_types import FloatTensorType
+from skl2onnx import to_onnx
+from sklearn import datasets, ensemble, preprocessing, tree
+from sklearn.pipeline import make_pipeline
+
+import moose_py as pm
+from tests.placements import alice, evaluate, rep
+from tests.predictors.oracle import assert_agrees, plaintext
+
+CANCER, WINE = (load(return_X_y=True) for load in (datasets.load_breast_cancer, datasets.load_wine))
+DIABETES = datasets.load_diabetes(return_X_y=True, scaled=False)
+privacy = pytest.mark.parametrize("private", [False, True], ids=["public", "private"])
+
+
+def with_gaps(x, rng):
+    return np.where(rng.random(x.shape) < 0.15, np.nan, x).astype(np.float32)
+
+
+@privacy
+@pytest.mark.parametrize(
+    ("estimator", "table"),
+    [
+        (tree.DecisionTreeClassifier(random_state=0), (WINE[0], np.array(["x", "y", "z"])[WINE[1]])),
+        (ensemble.RandomForestClassifier(15, random_state=0), CANCER),
+        (ensemble.ExtraTreesRegressor(3, random_state=0), datasets.load_linnerud(return_X_y=True)),
+        (ensemble.GradientBoostingClassifier(n_estimators=10, random_state=0), WINE),
+        (ensemble.GradientBoostingClassifier(n_estimators=10, random_state=0), CANCER),
+        (ensemble.AdaBoostClassifier(n_estimators=4, random_state=0), WINE),
+        (make_pipeline(preprocessing.StandardScaler(), ensemble.GradientBoostingRegressor(n_estimators=20)), DIABETES),
+        (tree.DecisionTreeRegressor(min_samples_split=10**6), DIABETES),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_scikit_learn(estimator, table, private):
+    x = table[0].astype(np.float32)
+    model = to_onnx(estimator.fit(x, table[1]), x[:1])
+    assert_agrees(pm.predictors.from_onnx(model, private=private).predict(x[::3]), plaintext(model, x[::3]))
+
+
+@privacy
+@pytest.mark.parametrize("table", [CANCER, WINE, DIABETES], ids=["binary", "multiclass", "regression"])
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
+def test_boosting_libraries_with_missing_values(library, table, private, rng):
+    x, kind = with_gaps(table[0], rng), "Regressor" if table is DIABETES else "Classifier"
+    if library == "xgboost":
+        estimator, convert = getattr(xgboost, f"XGB{kind}")(n_estimators=8, n_jobs=1), onnxmltools.convert_xgboost
+    else:
+        estimator, convert = (
+            getattr(lightgbm, f"LGBM{kind}")(n_estimators=8, n_jobs=1, verbose=-1),
+            onnxmltools.convert_lightgbm,
+        )
+    model = convert(estimator.fit(x, table[1]), initial_types=[("x", FloatTensorType([None, x.shape[1]]))])
+    predictor = pm.predictors.from_onnx(model, private=private)
+    assert type(predictor).__name__ == f"TreeEnsemble{kind}"
+    assert_agrees(predictor.predict(x[::3]), plaintext(model, x[::3]))
+
+
+@pytest.mark.parametrize(
+    ("estimator", "table"),
+    [
+        (xgboost.XGBClassifier(n_estimators=8, n_jobs=1), CANCER),
+        (xgboost.XGBClassifier(n_estimators=5, n_jobs=1), WINE),
+        (xgboost.XGBRegressor(n_estimators=8, n_jobs=1), DIABETES),
+        (xgboost.XGBRegressor(n_estimators=8, n_jobs=1, objective="count:poisson"), DIABETES),
+    ],
+    ids=["binary", "multiclass", "regression", "poisson"],
+)
+def test_xgboosts_own_json_with_named_columns(estimator, table, tmp_path, rng):
+    frame = pd.DataFrame(with_gaps(table[0], rng)).add_prefix("Column ")
+    estimator.fit(frame, table[1]).save_model(tmp_path / "model.json")
+    shuffled = frame[frame.columns[::-1]].rename(columns=str.lower).assign(other="text")
+    outputs = pm.predictors.from_onnx(tmp_path / "model.json").predict(shuffled)
+    if table is DIABETES:
+        assert_agrees(outputs, {"variable": estimator.predict(frame)[:, None]})
+    else:
+        assert_agrees(
+            outputs,
+            {"label": estimator.predict(frame).astype(np.int64), "probabilities": estimator.predict_proba(frame)},
+        )
+    with pytest.raises(pm.InputError, match="missing or not unique: Column 0"):
+        pm.predictors.from_onnx(tmp_path / "model.json").predict(frame.iloc[:, 1:])
+
+
+def model_of(op, version, targets=1, element=TensorProto.FLOAT, **attributes):
+    node = helper.make_node(op, ["x"], ["y"], domain="ai.onnx.ml", n_targets=targets, **attributes)
+    result = element if version == 5 else TensorProto.FLOAT
+    ports = [
+        [helper.make_tensor_value_info(*each)] for each in (("x", element, [None, 2]), ("y", result, [None, targets]))
+    ]
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", version)]
+    return helper.make_model(helper.make_graph([node], "trees", *ports), opset_imports=opsets, ir_version=10)
+
+
+def chains(modes, thresholds, missing, weights, **attributes):
+    """For each row of `modes`, a tree in which every branch has a leaf on its true side."""
+    nodes, leaves = [], []
+    for number, row in enumerate(modes):
+        for depth, mode in enumerate([*row, None]):
+            at = 2 * depth
+            if mode:
+                nodes.append((number, at, depth % 2, f"BRANCH_{mode}", at + 1, at + 2, thresholds[depth], missing))
+            nodes.append((number, at + bool(mode), 0, "LEAF", 0, 0, 0.0, 0))
+            leaves += [(number, at + bool(mode), target, float(each)) for target, each in enumerate(next(weights))]
+    names = [
+        "treeids",
+        "nodeids",
+        "featureids",
+        "modes",
+        "truenodeids",
+        "falsenodeids",
+        "values",
+        "missing_value_tracks_true",
+    ]
+    attributes |= {f"nodes_{name}": column for name, column in zip(names, zip(*nodes, strict=True), strict=True)}
+    names = ["treeids", "nodeids", "ids", "weights"]
+    attributes |= {f"target_{name}": column for name, column in zip(names, zip(*leaves, strict=True), strict=True)}
+    return model_of("TreeEnsembleRegressor", 3, max(attributes["target_ids"]) + 1, **attributes)
+
+
+def around(values, dtype=np.float32):
+    values = np.array(values, dtype)
+    column = np.concatenate([values, np.nextafter(values, dtype(9e9)), np.nextafter(values, dtype(-9e9))])
+    column = np.append(column, dtype([np.nan, np.inf, -np.inf, -0.0]))
+    return np.stack(np.meshgrid(column, column), -1).reshape(-1, 2)
+
+
+@privacy
+@pytest.mark.parametrize("missing", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_mode_at_its_threshold(missing, dtype, private, rng):
+    modes, thresholds = ["LEQ", "LT", "GTE", "GT", "EQ", "NEQ"], [1e-30, -3e9, 0.0]
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    model = chains(
+        [[a, b, a] for a in modes for b in modes], thresholds, missing, iter(rng.normal(size=(999, 1))), element=element
+    )
+    x = around(np.float32(thresholds), dtype)
+    assert_agrees(pm.predictors.from_onnx(model, private=private).predict(x), plaintext(model, x))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"aggregate_function": each} for each in ("AVERAGE", "MIN", "MAX")]
+    + [{"post_transform": each} for each in ("LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO", "PROBIT")],
+    ids=str,
+)
+def test_aggregates_and_post_transforms(options, rng):
+    weights = rng.uniform(0.02, 0.2, (99, 3)) * [1, 1, options.get("post_transform") != "SOFTMAX_ZERO"]
+    model, x = (
+        chains([["LEQ", "GT"]] * 3, [0.5, -0.5], 0, iter(weights), **options),
+        rng.normal(size=(30, 2)).astype("f"),
+    )
+    assert_agrees(pm.predictors.from_onnx(model).predict(x), plaintext(model, x))
+
+
+def test_cost_follows_the_nodes_and_not_the_depth(rng):
+    def result(depth):
+        model = chains([["LT"] * depth], np.linspace(-2, 2, depth).tolist(), 0, iter(rng.normal(size=(99, 1))))
+        x = rng.normal(size=(256, 2)).astype(np.float32)
+        outcome = pm.predictors.from_onnx(model).run(x)
+        assert_agrees(outcome.outputs, plaintext(model, x))
+        return outcome
+
+    assert result(40).stats.bytes_sent < 4 * result(10).stats.bytes_sent
+
+
+@privacy
+def test_the_new_op_with_membership_and_a_single_leaf(private):
+    def tensor(values, dtype=np.float32):
+        return numpy_helper.from_array(np.array(values, dtype))
+
+    model = model_of(
+        "TreeEnsemble", 5, 2, tree_roots=[0, 3], nodes_featureids=[0, 1, 1, 0], nodes_modes=tensor([0, 6, 6, 0], np.uint8),
+        nodes_splits=tensor([1.5, 0, 0, 0]), membership_values=tensor([1, 2, 7, np.nan, 0, np.nan]),
+        nodes_truenodeids=[1, 0, 2, 4], nodes_trueleafs=[0, 1, 1, 1], nodes_falsenodeids=[2, 1, 3, 4],
+        nodes_falseleafs=[0, 1, 1, 1], nodes_missing_value_tracks_true=[1, 0, 1, 0], leaf_targetids=[0, 1, 0, 1, 0],
+        leaf_weights=tensor([1, 10, 100, 1000, 0.5]),
+    )  # fmt: skip
+    x = around([0, 1, 1.5, 2, 7])
+    assert_agrees(pm.predictors.from_onnx(model, private=private).predict(x), plaintext(model, x))
+
+
+@privacy
+@pytest.mark.parametrize(("placement", "dtype"), [(rep, pm.fixed(24, 40)), (alice, pm.float32)])
+def test_a_forest_inside_a_computation(placement, dtype, private):
+    x = DIABETES[0].astype(np.float32)
+    model = to_onnx(ensemble.RandomForestRegressor(3, max_depth=4, random_state=0).fit(x, DIABETES[1]), x[:1])
+    scores = evaluate(pm.predictors.from_onnx(model, private=private), x[:50], dtype=dtype, placement=placement)
+    np.testing.assert_allclose(scores, plaintext(model, x[:50])["variable"][:, 0], rtol=1e-5)
+
+
+def test_a_cycle_is_refused(rng):
+    model = chains([["LT", "LT"]], [0.0, 1.0], 0, iter(np.ones((9, 1))))
+    next(each for each in model.graph.node[0].attribute if each.name == "nodes_falsenodeids").ints[2] = 0
+    with pytest.raises(pm.ModelError, match="cycle"):
+        pm.predictors.from_onnx(model).predict(np.zeros((1, 2)))

@@ -58,6 +58,7 @@ def predict(
     cluster: Cluster = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="A CSV file to write.")] = None,
     dtype: Annotated[str | None, typer.Option(metavar="'fixed(I, F)'", help="What to compute in.")] = None,
+    sample: Annotated[Path | None, typer.Option(metavar="FILE", help="Typical rows, to choose the dtype by.")] = None,
     private: Annotated[bool, typer.Option("--private", help="Keep the weights from the workers too.")] = False,
     columns: Annotated[str | None, typer.Option(metavar="A,B,...", help="The columns that the model takes.")] = None,
     carried: Annotated[
@@ -67,7 +68,7 @@ def predict(
     """Get predictions for rows that no worker sees."""
     from moose_py.cli.predict import run
 
-    run(model, rows, cluster, output, dtype, private, columns, carried)
+    run(model, rows, cluster, output, dtype, sample, private, columns, carried)
 
 
 @app.command()

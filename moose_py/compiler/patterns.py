@@ -13,9 +13,9 @@ from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint.integers import repeated_product
 from moose_py.ir.graph import Node
-from moose_py.ir.rules import axes_of
+from moose_py.ir.rules import axes_of, reduction
 
-_MOST_FACTORS = 64
+_MOST_FACTORS = 8  # each rounds, so with more the general way is more accurate
 
 
 def _is(node: Node, op: str) -> bool:
@@ -74,36 +74,49 @@ def root_divisor(node: Node) -> Tensor | None:
     pairs = [(node.inputs[0], node.inputs[1], "sqrt")] if _is(node, "div") else []
     pairs += [(*pair, "rsqrt") for pair in _both_orders(node)] if _is(node, "mul") else []
     for x, root, name in pairs:
-        if root.op == name:
+        rounded = name == "rsqrt" and x.op == "constant" and x.type.size > 1  # where a product keeps their precision
+        if root.op == name and not rounded:
             return emit("mul_rsqrt", Tensor(x), Tensor(root.inputs[0]), **_method(root, node))
     return None
 
 
-def _kept_axes(node: Node, op: str) -> tuple[int, ...] | None:
-    """The axes of a reduction whose result lines up with its operand."""
-    if node.op != op or node.attributes.get("ddof"):
+def _reduced(node: Node, op: str) -> tuple[Node, tuple[int, ...]] | None:
+    """The operand and the axes of a reduction whose result, perhaps reshaped, lines up with its operand."""
+    inner = node.inputs[0] if node.op == "reshape" else node
+    if inner.op != op or inner.attributes.get("ddof"):
         return None
-    axes = axes_of(node.attributes["axis"], len(node.inputs[0].type.shape))
-    return axes if node.attributes["keepdims"] or axes == tuple(range(len(axes))) else None
+    [x], shape = inner.inputs, node.type.shape
+    axes, kept = (
+        axes_of(inner.attributes["axis"], len(x.type.shape)),
+        reduction(x.type, axis=inner.attributes["axis"], keepdims=True).shape,
+    )
+    return (x, axes) if (1,) * (len(kept) - len(shape)) + shape == kept else None
 
 
-def layer_norm(node: Node) -> Tensor | None:
-    """(x - mean(x)) * rsqrt(v + epsilon), where v is var(x) or the mean of the squared numerator."""
-    if not _is(node, "mul_rsqrt") or (centred := node.inputs[0]).op != "sub":
-        return None
-    (x, mean), spread = centred.inputs, node.inputs[1]
-    if (axes := _kept_axes(mean, "mean")) is None or mean.inputs != (x,) or node.type != x.type:
+def _standardized(centred: Node, spread: Node, node: Node) -> Tensor | None:
+    if (
+        centred.op != "sub"
+        or (found := _reduced(centred.inputs[1], "mean")) is None
+        or found[0] is not centred.inputs[0]
+    ):
         return None
     sums = [(v, _number(epsilon)) for v, epsilon in _both_orders(spread)] if spread.op == "add" else [(spread, 0.0)]
     for v, epsilon in sums:
-        by_variance = _kept_axes(v, "var") == axes and v.inputs == (x,)
-        by_squares = _kept_axes(v, "mean") == axes and (v.inputs[0].op, *v.inputs[0].inputs) == (
-            "mul",
-            centred,
-            centred,
-        )
-        if epsilon is not None and 0 <= epsilon < np.inf and (by_variance or by_squares):
-            return ops.layer_norm(Tensor(x), axes, epsilon, **_method(node))
+        squares, axes = _reduced(v, "mean") or (v, None)
+        by_squares = axes == found[1] and (squares.op, *squares.inputs) == ("mul", centred, centred)
+        if epsilon is not None and 0 <= epsilon < np.inf and (by_squares or _reduced(v, "var") == found):
+            return ops.layer_norm(Tensor(found[0]), found[1], epsilon, **_method(node))
+    return None
+
+
+def layer_norm(node: Node) -> Tensor | None:
+    """(x - mean(x)) * rsqrt(v + epsilon), perhaps with a gain, where v is var(x) or the mean of the squares."""
+    if not _is(node, "mul_rsqrt"):
+        return None
+    top, spread = node.inputs
+    for centred, gain in _both_orders(top) if top.op == "mul" else [(top, None)]:
+        if (result := _standardized(centred, spread, node)) is not None:
+            return broadcast_to(result if gain is None else result * Tensor(gain), node.type.shape)
     return None
 
 

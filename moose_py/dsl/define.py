@@ -59,8 +59,8 @@ def as_tensors(values: Sequence[Any]) -> list[Tensor]:
 
 def _plain(value: Any) -> Any:
     """An attribute as Python's own immutable types."""
-    if isinstance(value, np.generic):
-        return value.item()
+    if isinstance(value, np.generic | np.ndarray):
+        return _plain(value.tolist())
     return tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else value
 
 

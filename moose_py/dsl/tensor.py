@@ -84,6 +84,14 @@ class Tensor:
     def __hash__(self) -> int:
         return id(self)
 
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
+
+    astype, sum, mean, var, std, max, min = map(_operator, ("cast", "sum", "mean", "var", "std", "max", "min"))
+    __round__ = _operator("round")
     __getitem__ = _operator("getitem")
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("sub")

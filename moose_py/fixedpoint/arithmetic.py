@@ -38,6 +38,12 @@ def wider(dtype: DType, extra: int) -> DType:
     return inner(dtype.integ + extra, dtype.frac, dtype.bits) if dtype.is_fixedpoint else dtype
 
 
+def widest(dtype: DType) -> DType:
+    """With all the bits that the 128-bit ring has for a product, shared between range and precision."""
+    integ = dtype.integ + min(dtype.integ + 4, (126 - dtype.integ - 2 * dtype.frac) // 3)
+    return inner(integ, (126 - integ) // 2, 128)
+
+
 def working(dtype: DType) -> DType:
     """The dtype in which to approximate a function of values near 1, for a result in `dtype`."""
     return fixed(3, min(max(dtype.frac + 4, 14), 29 if dtype.bits == 64 else 61))

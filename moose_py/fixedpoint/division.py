@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from moose_py.dsl.constants import value_of
+import numpy as np
+
+from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.approximation import approximate, centred, current_method
@@ -35,6 +37,14 @@ def times_mantissa(x: Tensor, m: Tensor, dtype: DType) -> Tensor:
     return sum_of_products([(x, m)], dtype, approximate=True)
 
 
+def numerator(x: Tensor, dtype: DType) -> tuple[Tensor, int]:
+    """`x` as a value and a public exponent, by which a constant keeps its precision, however large or small."""
+    if x.size != 1 or (value := value_of(x)) is None or not np.isfinite(value).all():
+        return with_room(x), 0
+    fraction, exponent = np.frexp(value)
+    return with_room(literal(2 * fraction, inner(2, dtype.frac + 1, dtype.bits))), exponent.item() - 1
+
+
 def divide(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
     """The reciprocal stays a mantissa and an exponent, in the divisor's shape. On shares, x / 0 is 0."""
     if (divisors := value_of(y)) is not None:
@@ -43,6 +53,6 @@ def divide(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
         return scale(x, 1 / divisors, dtype)
     mantissa, rest = normalize(y, working(dtype))
     mantissa = primitives.require(mantissa, ~rest.zero, "Division by zero.")
-    x = with_room(x)
-    shifted = rest.shifted(x, -rest.exponents, wider(inner(dtype.integ, dtype.frac, x.dtype.bits), 1))
+    x, exponent = numerator(x, dtype)
+    shifted = rest.shifted(x, exponent - rest.exponents, wider(inner(dtype.integ, dtype.frac, x.dtype.bits), 1))
     return times_mantissa(shifted, invert_mantissa(mantissa), dtype)

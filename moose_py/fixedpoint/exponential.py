@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from moose_py.dsl.constants import literal
+import math
+
+from moose_py.dsl.constants import literal, value_of
+from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.approximation import approximate, centred, require_fit
-from moose_py.fixedpoint.arithmetic import loose, rescale, room, scale, size_of, sum_of_products, working
+from moose_py.fixedpoint.arithmetic import loose, rescale, room, scale, size_of, sum_of_products, wider, working
 from moose_py.fixedpoint.comparison import below, choose
 from moose_py.fixedpoint.division import times_mantissa
 from moose_py.fixedpoint.exponents import normalize, power_of_two
-from moose_py.fixedpoint.fitting import Curve
+from moose_py.fixedpoint.fitting import Curve, exact_math
 from moose_py.ir.dtypes import DType, bool_, inner
+from moose_py.ir.rules import common_shape
 
 LOG2_E = 1.4426950408889634
 LN_2 = 0.6931471805599453
@@ -31,7 +35,8 @@ def exp(x: Tensor, dtype: DType, log2_base: float = LOG2_E, positive: bool = Tru
     matters = fits ^ vanishes
     size = (max(dtype.frac, top) + 1).bit_length()
     small = primitives.assume(require_fit(x, fits, dtype), matters)
-    small = rescale(small, inner(min(size, x.dtype.integ + 1), x.dtype.frac, x.dtype.bits))
+    reach = size + max(1 - math.frexp(log2_base)[1], 0)
+    small = rescale(small, inner(min(reach, x.dtype.integ + 1), x.dtype.frac, x.dtype.bits))
     t = scale(small, log2_base, inner(size, work.frac, work.bits))
     n = rescale(t, inner(size + 1, 0, work.bits))
     r = primitives.sub(t, rescale(n, inner(size + 1, work.frac, work.bits)), work)
@@ -71,6 +76,9 @@ def log(x: Tensor, dtype: DType, factor: float = LN_2) -> Tensor:
 def power(x: Tensor, y: Tensor) -> Tensor:
     """2^(y log2 |x|), with the sign that a whole y gives it. On shares it is 0 where that is not defined."""
     dtype, work = x.dtype, working(x.dtype)
+    if x.size == 1 and (base := value_of(x)) is not None and 0 < base.item() < math.inf and base.item() != 1:
+        rate, y = float(exact_math().log(base.item(), 2)), rescale(y, wider(dtype, 1))
+        return broadcast_to(exp(y if rate > 0 else -y, dtype, abs(rate)), common_shape(x.shape, y.shape))
     logarithm, negative, zero = log2_magnitude(x, work)
     is_whole = primitives.is_zero(y, dtype.frac) if dtype.frac else literal(True, bool_)
     defined = ~(negative & ~is_whole) & ~(zero & (y < 0))

@@ -8,11 +8,11 @@ from moose_py.dsl.constants import literal
 from moose_py.dsl.movement import broadcast_to, concatenate, transpose
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import rescale
+from moose_py.fixedpoint.arithmetic import rescale, widest
 from moose_py.fixedpoint.comparison import choose
 from moose_py.fixedpoint.division import divide
 from moose_py.fixedpoint.trees import Columns, tournament
-from moose_py.ir.dtypes import bool_, inner
+from moose_py.ir.dtypes import bool_
 
 
 def _largest(column: Tensor) -> Tensor:
@@ -30,8 +30,7 @@ def _largest(column: Tensor) -> Tensor:
 def inverse(x: Tensor) -> Tensor:
     """Gauss-Jordan elimination with partial pivoting, in as wide a dtype as the 128-bit ring allows."""
     dtype, size, batch = x.dtype, x.shape[-1], range(x.ndim - 2)
-    integ = dtype.integ + min(dtype.integ + 4, (126 - dtype.integ - 2 * dtype.frac) // 3)
-    work = inner(integ, (126 - integ) // 2, 128)
+    work = widest(dtype)
     matrix = transpose(rescale(x, work), [x.ndim - 2, x.ndim - 1, *batch])
     identity = literal(np.eye(size).reshape(size, size, *[1] * len(batch)), work)
     rows = concatenate([matrix, broadcast_to(identity, matrix.shape)], 1)

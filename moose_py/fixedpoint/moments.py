@@ -83,8 +83,8 @@ def deviation(x: Tensor, axes: Shape, ddof: int) -> Tensor:
 def standardized(x: Tensor, axes: Shape, epsilon: float) -> Tensor:
     """(x - mean) / sqrt(variance + epsilon)."""
     spread, dtype = _spread(x, axes), x.dtype
-    floor = epsilon * spread.count**3
     squared = spread.squares.dtype
+    floor = epsilon and max(epsilon * spread.count**3, 2.0**-squared.frac)
     total = inner(max(squared.integ, math.frexp(floor)[1]) + 1, squared.frac, squared.bits)
     squares = spread.either(lambda each, dropped: rescale(each, total) + math.ldexp(floor, -2 * dropped))
     narrow = inner(min(dtype.integ, bits_for(spread.count) // 2 + 2), dtype.frac, dtype.bits)

@@ -30,20 +30,22 @@ class Grid:
             end = math.nextafter(2.0**dtype.integ, 0) if dtype.is_fixedpoint else float(np.finfo(dtype.name).max)
             self._range = -end, end
         low, high = max(domain[0], self._range[0]), min(domain[1], self._range[1])
-        finest = 2.0 ** (math.frexp(max(abs(low), abs(high)))[1] - 52)
-        self.is_whole = not dtype.is_float and 2.0**-dtype.frac >= finest  # whether no value of the dtype is left out
-        self.step = 2.0**-dtype.frac if self.is_whole else finest
+        smallest = min(abs(each) for each in (low, high, 1) if each)
+        self.step = 2.0 ** (max(math.frexp(smallest)[1], -200) - 80 if dtype.is_float else -dtype.frac)
         self.first, self.last = math.ceil(low / self.step), math.floor(high / self.step)
         self.size = self.last - self.first + 1
+        self.is_whole = max(-self.first, self.last) <= 2**53  # whether a float holds each of the points
         if self.size < 1 or (dtype.is_integer and not self.is_whole):
-            raise TraceError(f"The domain {domain} holds no value of {dtype} below 2^52 steps.")
+            raise TraceError(f"The domain {domain} holds no value of {dtype}, or integers past 2^53.")
 
     def _value(self, point: int) -> float:
         x = point if self._dtype.is_integer else point * self.step
         try:
-            y = float(self._function(x))
+            y = float(exact := self._function(x))
         except (ArithmeticError, ValueError, TypeError) as error:
             raise TraceError(f"The function fails at {x}, inside its domain: {error}.") from None
+        if self._dtype.is_integer and isinstance(exact, int | np.integer) and int(exact) != y:
+            raise TraceError(f"The function is {exact} at {x}, and a table holds 53 bits of a value.")
         if not self._range[0] <= y <= self._range[1]:
             raise TraceError(f"The function is {y} at {x}, which {self._dtype} cannot hold.")
         return self._known.setdefault(point, y)
@@ -55,11 +57,24 @@ class Grid:
         return self.values(range(self.first, self.last + 1))
 
 
+def _held(point: int, first: int, last: int) -> int:
+    """A point nearby that a float holds, as it does `first`."""
+    near = float(min(point, last))
+    return max(int(near if near <= last else math.nextafter(near, -math.inf)), first)
+
+
+def _next(point: int) -> int:
+    """The first point after it that a float holds."""
+    near = float(point + 1)
+    return int(near if near > point else math.nextafter(near, math.inf))
+
+
 def _piece(grid: Grid, first: int, last: int, probes: list[int], degree: int, tolerance: float) -> Array | None:
     inside = probes[bisect_left(probes, first) : bisect_right(probes, last)]
-    points = sorted({*inside, *(first + round(each) for each in _SAMPLES * (last - first))})
-    centre, bits = (first + last) // 2, ((last - first + 1) // 2).bit_length()
-    y, r = grid.values(points), np.ldexp(np.array(points) - centre, -bits)
+    points = sorted({*inside, *(_held(first + round(each), first, last) for each in _SAMPLES * float(last - first))})
+    centre = _held((first + last) // 2, first, last)
+    bits = max(centre - first, _next(last) - centre).bit_length()
+    y, r = grid.values(points), np.ldexp([float(point - centre) for point in points], -bits)
     weights = 1 / np.maximum(1, np.abs(y))
     powers = np.vander(r, min(degree + 1, len(points)), increasing=True)
     coefficients = np.linalg.lstsq(powers * weights[:, None], y * weights)[0]
@@ -72,7 +87,9 @@ def _piece(grid: Grid, first: int, last: int, probes: list[int], degree: int, to
 def fit_pieces(grid: Grid, tolerance: float) -> Array:
     """A row for each piece: its start, its centre, a power of two s, and a polynomial in (x - centre) * s."""
     degree = min(max(round(-math.log2(tolerance) / 4), 2), 9)
-    probes = sorted({grid.first + (grid.size - 1) * n // _PROBES for n in range(_PROBES + 1)})
+    probes = sorted(
+        {_held(grid.first + (grid.size - 1) * n // _PROBES, grid.first, grid.last) for n in range(_PROBES + 1)}
+    )
     rows: list[Array | None] = []
     first = grid.first
     while first <= grid.last:
@@ -81,9 +98,9 @@ def fit_pieces(grid: Grid, tolerance: float) -> Array:
                 f"The function needs over {MOST_PIECES} pieces. Narrow its domain, or raise the tolerance."
             )
         good, bad = first, grid.last + 1
-        while bad - good > 1:
+        while _next(good) < bad:
             last = (good + bad) // 2
             good, bad = (good, last) if _piece(grid, first, last, probes, degree, tolerance) is None else (last, bad)
         rows.append(_piece(grid, first, good, probes, degree, tolerance))
-        first = good + 1
+        first = _next(good)
     return np.array(rows)

@@ -9,9 +9,9 @@ from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.approximation import approximate, centred
-from moose_py.fixedpoint.arithmetic import with_room, working
+from moose_py.fixedpoint.arithmetic import working
 from moose_py.fixedpoint.comparison import choose
-from moose_py.fixedpoint.division import times_mantissa
+from moose_py.fixedpoint.division import numerator, times_mantissa
 from moose_py.fixedpoint.exponents import normalize
 from moose_py.fixedpoint.fitting import Curve
 from moose_py.ir.dtypes import DType, inner
@@ -33,8 +33,8 @@ def times_root(x: Tensor | None, y: Tensor, sign: int, dtype: DType, square: flo
     factor = choose(rest.among(doubled % 2 == 1), *(literal(math.sqrt(each * fraction), work) for each in (2, 1)))
     mantissa = approximate(_ROOTS[sign], centred(mantissa), work) * factor  # from 1/2 to 2
 
-    x = with_room(literal(1, inner(1, dtype.frac, dtype.bits)) if x is None else x)
+    x, exponent = numerator(literal(1, dtype) if x is None else x, dtype)
     rest = replace(rest, zero=rest.zero ^ rest.negative)
     return times_mantissa(
-        rest.shifted(x, doubled // 2, inner(dtype.integ + 2, dtype.frac, dtype.bits)), mantissa, dtype
+        rest.shifted(x, doubled // 2 + exponent, inner(dtype.integ + 2, dtype.frac, dtype.bits)), mantissa, dtype
     )

@@ -32,8 +32,8 @@ def _trees(booster: dict[str, Any], count: int | None, prefix: str) -> dict[str,
     for number, (tree, target) in enumerate(zip(booster["trees"][:count], booster["tree_info"], strict=False)):
         if any(tree.get("split_type", ())) or int(tree["tree_param"].get("size_leaf_vector", 0)) > 1:
             raise ModelError("XGBoost's categorical splits and vector leaves are not supported.")
-        names = ("left_children", "right_children", "split_indices", "split_conditions", "default_left")
-        for node, (left, right, feature, value, missing) in enumerate(zip(*map(tree.get, names), strict=True)):
+        keys = ("left_children", "right_children", "split_indices", "split_conditions", "default_left")
+        for node, (left, right, feature, value, missing) in enumerate(zip(*map(tree.get, keys), strict=True)):
             if left < 0:
                 branches.append((number, node, 0, "LEAF", 0, 0, 0.0, 0))
                 leaves.append((number, node, target, float(value)))

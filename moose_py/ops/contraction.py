@@ -94,4 +94,9 @@ def einsum(subscripts: str, *operands: Tensor, placement: Placement | None = Non
         return a.reduced(result).arranged(*([label] for label in result))
 
 
-CATALOGUE["einsum"] = Entry(exported("einsum", einsum), NUMERIC, np.einsum, "Takes subscripts only as a string.")
+CATALOGUE["einsum"] = Entry(
+    exported("einsum", einsum),
+    NUMERIC,
+    np.einsum,
+    "Takes subscripts as a string. Works from the left, and each partial result must fit.",
+)

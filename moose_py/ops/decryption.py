@@ -18,6 +18,7 @@ from moose_py.fixedpoint.arithmetic import from_bits, loose, rescale, size_of
 from moose_py.ir.dtypes import BOOLEAN, DType, bool_
 from moose_py.ir.graph import Type
 from moose_py.ir.ops import Op, register
+from moose_py.ir.placements import ReplicatedPlacement, get_current_placement
 from moose_py.ops import reductions
 
 
@@ -39,4 +40,10 @@ def decrypt(key: Any, ciphertext: Any) -> Tensor:
     """The values under AES-128-GCM ciphertexts. No tag is checked."""
     if not isinstance(key, AesKey) or not isinstance(ciphertext, AesTensor):
         raise TraceError("`decrypt` takes a value of AesKeyType(), and then one of AesTensorType(dtype).")
+    if isinstance(key.bits.placement, ReplicatedPlacement) and not isinstance(
+        get_current_placement(), ReplicatedPlacement
+    ):
+        raise TraceError(
+            f"Decrypting on {get_current_placement()} would reveal the key. Decrypt on `{key.bits.placement.name}`."
+        )
     return emit("decrypt", key.bits, ciphertext.bits, dtype=ciphertext.vtype.dtype)

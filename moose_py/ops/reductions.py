@@ -14,7 +14,7 @@ from moose_py.dsl.movement import broadcast_to, reshape, to_front
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import moments, primitives
-from moose_py.fixedpoint.arithmetic import scale, wide_sum
+from moose_py.fixedpoint.arithmetic import rescale, scale, wide_sum, widest
 from moose_py.fixedpoint.trees import Columns, fold, tournament
 from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, REAL, uint64
 from moose_py.ir.graph import Type
@@ -37,6 +37,7 @@ def _folded(
     return _kept(result, x, axis, keepdims)
 
 
+_PARTIAL = "A partial product can overflow or vanish, though it has more bits than the dtype."
 _SAME_DTYPE = "A narrow integer is not widened."
 
 
@@ -54,10 +55,11 @@ def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return _kept(scale(wide_sum(x, axes), 1 / count, x.dtype), x, axis, keepdims)
 
 
-@op(reduction, accepts=NUMERIC, reference=np.prod, kernel="numpy.prod", departure=_SAME_DTYPE)
+@op(reduction, accepts=NUMERIC, reference=np.prod, kernel="numpy.prod", departure=f"{_SAME_DTYPE} {_PARTIAL}")
 def prod(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The product, taken in pairs. Each partial product must fit the dtype."""
-    return _folded(x, axis, keepdims, operator.mul, empty=1)
+    """The product, taken in pairs, and in fixed point with all the bits that the 128-bit ring has."""
+    wide = rescale(x, widest(x.dtype)) if x.dtype.is_fixedpoint else x
+    return rescale(_folded(wide, axis, keepdims, operator.mul, empty=1), x.dtype)
 
 
 register(

@@ -18,6 +18,7 @@ from moose_py.frontends.onnx import Labels, Model, Port, Source
 from moose_py.frontends.onnx.model import TREES, Feed
 from moose_py.frontends.onnx.table import ML, Context
 from moose_py.ir.dtypes import DType, as_dtype, fixed
+from moose_py.predictors import calibration
 from moose_py.predictors.base import Predictor
 from moose_py.predictors.inputs import check_range, check_shape, model_inputs
 from moose_runtime.errors import InputError
@@ -28,11 +29,12 @@ _ELEMENTS_AT_ONCE = 1 << 22
 
 def _forest_dtype(model: Model) -> DType | None:
     """A forest's leaves bound its scores whatever the rows are, so it can often use the 64-bit ring."""
-    step, *rest = model.shared_steps or [None]
+    if not model.shared_steps:
+        return None
+    step, *rest = model.shared_steps
     if (
-        step is None
-        or step.op not in TREES[1:]
-        or any(each and each.op not in ("Cast", "Identity", "ZipMap") for each in rest)
+        step.op not in TREES[1:]
+        or any(each.op not in ("Cast", "Identity", "ZipMap") for each in rest)
     ):
         return None
     prefix, largest = "class" if step.op == "TreeEnsembleClassifier" else "target", Counter[int]()
@@ -76,16 +78,31 @@ def _batch_rows(model: Model, count: int) -> int:
 
 
 class OnnxPredictor(Predictor):
-    def __init__(self, model: Source | Model, dtype: Any = None, private: bool = False) -> None:
+    def __init__(self, model: Source | Model, dtype: Any = None, private: bool = False, sample: Any = None) -> None:
         self.model, self.private = model if isinstance(model, Model) else Model(model), private
         self.dtype = (_forest_dtype(self.model) or self.dtype) if dtype is None else as_dtype(dtype)
         if not self.dtype.is_fixedpoint:
             raise ModelError(f"Shares hold a dtype such as fixed(24, 40), not {self.dtype}.")
         self._names: dict[str, Array] = {}  # for each output that is revealed as an index into them
+        self._limits: list[Array] = []  # for each feed, the largest magnitudes that are accepted
+        if sample is not None:
+            self.calibrate(sample, keep_dtype=dtype is not None)
+
+    def calibrate(self, sample: Any, keep_dtype: bool = False) -> None:
+        """From typical rows, choose the 64-bit ring if that is safe, and from now on refuse rows far beyond them."""
+        inputs, self._limits = model_inputs(self.model, sample), []
+        limits = [calibration.limits(array) for array in self.model.prepare(inputs)]
+
+        def outputs(dtype: DType) -> dict[str, Array]:
+            return OnnxPredictor(self.model, dtype, self.private).predict(calibration.some_rows(inputs))
+
+        if not keep_dtype and self.dtype.bits > 64:
+            self.dtype = calibration.narrower(outputs, self.dtype)
+        self._limits = limits
 
     @classmethod
-    def from_onnx(cls, model: Source, dtype: Any = None, *, private: bool = False) -> Self:
-        return cls(model, dtype, private)
+    def from_onnx(cls, model: Source, dtype: Any = None, *, sample: Any = None, private: bool = False) -> Self:
+        return cls(model, dtype, private, sample)
 
     def predictor_fn(self, x: Tensor, fixedpoint_dtype: DType) -> Tensor:
         if len(self.model.inputs) != 1:
@@ -127,6 +144,9 @@ class OnnxPredictor(Predictor):
         for feed, array in zip(self.model.feeds, arrays, strict=True):
             dtypes.append(Context(CODE_DTYPE if feed.coded else self.dtype, 0).dtype_for(array.dtype))
             check_range(feed.name, array, dtypes[-1], first_row)
+        for feed, array, limits in zip(self.model.feeds, arrays, self._limits, strict=False):
+            if not feed.coded and array.dtype.kind == "f":
+                calibration.check(feed.name, array, limits, first_row)
         result = self._run(arrays, dtypes, runtime)
         return replace(result, outputs={port.name: self._finished(port, result) for port in self.model.outputs})
 
@@ -170,10 +190,11 @@ class TreeEnsembleClassifier(OnnxPredictor):
     pass
 
 
-def from_onnx(model: Source, dtype: Any = None, *, private: bool = False) -> OnnxPredictor:
+def from_onnx(model: Source, dtype: Any = None, *, sample: Any = None, private: bool = False) -> OnnxPredictor:
     """From ONNX, as a path, bytes or a ModelProto, or from XGBoost's JSON.
 
-    `dtype` is the fixed dtype that `predict` computes in. A `private` model's weights are kept from the workers.
+    `dtype` is the fixed dtype that `predict` computes in; or it is chosen from a `sample` of rows.
+    A `private` model's weights are kept from the workers.
     """
     parsed = Model(model)
     counts = Counter(step.op for step in parsed.steps)
@@ -181,9 +202,9 @@ def from_onnx(model: Source, dtype: Any = None, *, private: bool = False) -> Onn
         counts[op] for op in ("LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier", "ArgMax", "ZipMap")
     )
     if any(counts[op] for op in TREES):
-        return (TreeEnsembleClassifier if classifies else TreeEnsembleRegressor)(parsed, dtype, private)
+        return (TreeEnsembleClassifier if classifies else TreeEnsembleRegressor)(parsed, dtype, private, sample)
     if not _is_tabular(parsed):
-        return NeuralNetwork(parsed, dtype, private)
+        return NeuralNetwork(parsed, dtype, private, sample)
     if counts["MatMul"] > 1:
-        return (MLPClassifier if classifies else MLPRegressor)(parsed, dtype, private)
-    return (LinearClassifier if classifies else LinearRegressor)(parsed, dtype, private)
+        return (MLPClassifier if classifies else MLPRegressor)(parsed, dtype, private, sample)
+    return (LinearClassifier if classifies else LinearRegressor)(parsed, dtype, private, sample)

@@ -106,6 +106,32 @@ def test_an_attention_mask_gives_exact_zeros_and_ones(placement):
     assert evaluate(pm.softmax, x, dtype=FIXED, placement=placement).tolist() == [[0, 1, 0], [0, 0, 1]]
 
 
+WITH_CONSTANTS = [
+    (lambda xp, x: 3e-4 * (xp.rsqrt(x) if xp is pm else x**-0.5), [2.0**-20, 2.0**-23]),
+    (lambda xp, x: 1e5 / xp.sqrt(x), [1e4, 100]),
+    (lambda xp, x: -1e-3 / x, [2.0**-23, 3]),
+    (lambda xp, x: 1e6 / x, [1000, -70]),
+    (lambda xp, x: 1e-8**x, [0.25, -0.5, 9000]),
+    (lambda xp, x: 1.001**x, [9000, -9000, 0]),
+    (lambda xp, x: x**-64, [0.9375, 1.0625]),
+    (lambda xp, x: xp.prod(x), [1000, 1000, 2.0**-10, 2.0**-10]),
+    (lambda xp, x: xp.prod(x), [2.0**-14, 2.0**-14, 100, 100]),
+    (lambda xp, x: xp.where((x < 1e6) & (x > -np.inf), x, 0), [-16000, 16000]),
+    (lambda xp, x: 1.5 * (x - x.mean()) / xp.sqrt(x.var() + 1e-5), [1000, -2000, 4]),
+    (
+        lambda xp, x: (x - x.mean(1)[:, None]) / xp.sqrt(xp.expand_dims(x.var(1), 1) + 1e-20),
+        [[1000, -2000, 4], [0, 0, 0]],
+    ),
+]
+
+
+@both
+@pytest.mark.parametrize(("function", "values"), WITH_CONSTANTS)
+def test_constants_and_spellings_that_could_lose_range_or_digits(function, values, placement):
+    result = evaluate(lambda x: function(pm, x), np.float64(values), dtype=FIXED, placement=placement)
+    assert steps_off(result, function(np, np.float64(values)), FIXED) <= BOUND
+
+
 @both
 def test_values_that_other_frameworks_get_wrong(placement):
     cases = [

@@ -80,6 +80,15 @@ def test_bad_keys_and_ciphertexts(local):
         local.run(decrypting(rep, FIXED), shares, data[:128])
 
 
+def test_a_shared_key_is_not_revealed_by_accident():
+    @pm.computation
+    def job(key: pm.Argument(rep, vtype=pm.AesKeyType()), data: pm.Argument(alice, vtype=pm.AesTensorType(FIXED))):
+        return pm.decrypt(key, data, placement=alice)
+
+    with pytest.raises(pm.TraceError, match="would reveal the key"):
+        pm.compile(job, {**pm.split_key(KEY, rep), "data": pm.encrypt(KEY, 1.0, FIXED)})
+
+
 def test_aes_wrapper(local):
     predictor = pm.predictors.AesWrapper(pm.predictors.MLPClassifier).from_onnx(MODEL)
     x = np.loadtxt(ROWS, np.float32, delimiter=",", skiprows=1)[:3]

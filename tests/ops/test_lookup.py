@@ -55,6 +55,7 @@ CUSTOM = {
     "hard swish": (lambda x: x * min(max(x + 3, 0), 6) / 6, (-10, 10)),
     "a jump": (lambda x: 100.0 if x > 0.3 else -x, (-1, 1)),
     "steep at one end": (math.log, (1e-3, 200)),
+    "wide": (lambda x: math.sqrt(x) + (x > 0), (0, 250)),
     "large": (lambda x: x**3, (-6, 6)),
     "constant": (lambda x: 2.5, (0, 1)),
 }
@@ -85,6 +86,13 @@ def test_a_python_function_under_exact_rounding_and_with_a_tolerance(rng):
     cheap, dear = (run(each, x, dtype=FIXED) for each in (rough, fine))
     assert cheap.stats.bytes_sent < 0.7 * dear.stats.bytes_sent
     np.testing.assert_allclose(cheap.outputs["output_0"], on_host, rtol=1e-2, atol=1e-2)
+
+
+def test_a_domain_of_more_steps_than_a_float_has():
+    dtype, x = pm.fixed(24, 40), np.array([1100 * 2.0**-40, 2.0**-20, 1, 999999.5])
+    op = pm.elementwise(math.log, (1e-9, 1e6), 1e-7)
+    for each in (dtype, pm.float64):
+        np.testing.assert_allclose(evaluate(op, x, dtype=each, placement=alice), np.log(x), 1e-7, 1e-7)
 
 
 @both

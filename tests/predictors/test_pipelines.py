@@ -17,6 +17,8 @@ from moose_py.ir import proto
 from tests.cli.commands import assert_demo_predictions, moose
 from tests.predictors.oracle import assert_agrees, plaintext
 
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
 WINE, CANCER = (load(return_X_y=True) for load in (datasets.load_wine, datasets.load_breast_cancer))
 DIABETES = datasets.load_diabetes(return_X_y=True, scaled=False)
 SCALER = preprocessing.StandardScaler()
@@ -94,7 +96,9 @@ def test_columns_by_option_and_an_archive(tmp_path):
     frame[frame.columns[::-1]].assign(note="n").to_csv(tmp_path / "rows.tsv", sep="\t", index=False)
     assert_demo_predictions(moose("predict", MODEL, tmp_path / "rows.tsv", "--columns", ",".join(frame.columns)).stdout)
     np.savez(tmp_path / "rows.npz", anything=frame.to_numpy())
-    assert_demo_predictions(moose("predict", MODEL, tmp_path / "rows.npz").stdout)
+    done = moose("predict", MODEL, tmp_path / "rows.npz", "--sample", ROWS)
+    assert "Computing in fixed(" in done.stderr
+    assert_demo_predictions(done.stdout)
 
 
 def test_private_weights_are_in_no_graph(remote):
@@ -122,6 +126,25 @@ def test_private_parameters_in_the_dsl(rng):
     x, (one, other) = rng.normal(size=(4, 3)), (Mine(), Mine())
     np.testing.assert_allclose(one.predict(x)["output_0"], x @ one.weights, atol=1e-9)
     assert one.run(x).program.digest == other.run(x).program.digest
+
+
+def test_calibration_takes_the_64_bit_ring_and_guards_its_range():
+    x = CANCER[0].astype(np.float32)[:, :4]
+    model = to_onnx(make_pipeline(SCALER, linear_model.LogisticRegression()).fit(x, CANCER[1]), x[:1])
+    plain, calibrated = pm.predictors.from_onnx(model), pm.predictors.from_onnx(model, sample=x[:200])
+    assert (plain.dtype.bits, calibrated.dtype.bits) == (128, 64)
+    result = calibrated.run(x)
+    assert_agrees(result.outputs, plaintext(model, x))
+    assert result.stats.bytes_sent < 0.6 * plain.run(x).stats.bytes_sent
+    with pytest.raises(pm.RangeError, match="row 1, column 2"):
+        calibrated.predict(x * [1, 100, 1, 1])
+
+
+def test_calibration_keeps_the_wide_ring_where_the_narrow_one_is_not_safe(mixed):
+    model, frame, expected = mixed
+    predictor = pm.predictors.from_onnx(model, sample=frame)
+    assert predictor.dtype.bits == 128
+    assert_agrees(predictor.predict(frame), expected)
 
 
 def test_a_long_table_goes_in_batches_of_one_program():

@@ -176,7 +176,8 @@ def test_the_new_op_with_membership_and_a_single_leaf(private):
         return numpy_helper.from_array(np.array(values, dtype))
 
     model = model_of(
-        "TreeEnsemble", 5, 2, tree_roots=[0, 3], nodes_featureids=[0, 1, 1, 0], nodes_modes=tensor([0, 6, 6, 0], np.uint8),
+        "TreeEnsemble", 5, 2, tree_roots=[0, 3], nodes_featureids=[0, 1, 1, 0],
+        nodes_modes=tensor([0, 6, 6, 0], np.uint8),
         nodes_splits=tensor([1.5, 0, 0, 0]), membership_values=tensor([1, 2, 7, np.nan, 0, np.nan]),
         nodes_truenodeids=[1, 0, 2, 4], nodes_trueleafs=[0, 1, 1, 1], nodes_falsenodeids=[2, 1, 3, 4],
         nodes_falseleafs=[0, 1, 1, 1], nodes_missing_value_tracks_true=[1, 0, 1, 0], leaf_targetids=[0, 1, 0, 1, 0],

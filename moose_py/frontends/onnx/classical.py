@@ -41,7 +41,7 @@ def _probit(p: float) -> float:
     return math.copysign(math.sqrt(2 * max(math.sqrt(middle**2 - logarithm / 0.147) - middle, 0)), p - 0.5)
 
 
-_PROBIT: Any = ops.elementwise(_probit, (1e-6, 1 - 1e-6), 1e-5)
+_PROBIT = ops.elementwise(_probit, (1e-6, 1 - 1e-6), 1e-5)
 
 
 def class_names(integers: Sequence[int], strings: Sequence[str]) -> Array:

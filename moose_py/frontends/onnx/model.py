@@ -76,7 +76,7 @@ class Model:
         self._check()
 
     def _partition(self) -> None:
-        """The client encodes its own columns, and does what comes before a forest, which must round as the model does."""
+        """The client encodes its own columns, and does all that comes before a forest, to round as the model does."""
         self._varying = {port.name for port in self.inputs}
         for step in self.steps:
             varies = not self._varying.isdisjoint(step.inputs) and step.op not in _SHAPE_READERS

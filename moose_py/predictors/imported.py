@@ -32,10 +32,7 @@ def _forest_dtype(model: Model) -> DType | None:
     if not model.shared_steps:
         return None
     step, *rest = model.shared_steps
-    if (
-        step.op not in TREES[1:]
-        or any(each.op not in ("Cast", "Identity", "ZipMap") for each in rest)
-    ):
+    if step.op not in TREES[1:] or any(each.op not in ("Cast", "Identity", "ZipMap") for each in rest):
         return None
     prefix, largest = "class" if step.op == "TreeEnsembleClassifier" else "target", Counter[int]()
     if "base_values_as_tensor" in step.attributes or f"{prefix}_weights" not in step.attributes:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+import numpy as np
 from onnx import helper
 
 from moose_py import ops
@@ -99,7 +100,7 @@ def clip(
     context: Context, x: Tensor, low: Any = None, high: Any = None, /, *, min: Any = None, max: Any = None
 ) -> Tensor:
     limits = (min if low is None else low), (max if high is None else high)
-    return ops.clip(context.tensor(x), *(context.tensor(each) if isinstance(each, Tensor) else each for each in limits))
+    return ops.clip(context.tensor(x), *(each.item() if isinstance(each, np.ndarray) else each for each in limits))
 
 
 @handles("Div")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from moose_py.cli.workers import say
 from moose_py.frontends.onnx import Model
 from moose_py.predictors.inputs import match_names
 from moose_runtime.errors import InputError
@@ -25,6 +26,16 @@ def read_array(path: Path) -> Array:
         raise InputError(f"{path}: {error.strerror}.") from None
 
 
+def _words(table: Table, names: Sequence[str] | None, model: Model) -> Array:
+    """Exporters write a missing category as "nan", and a file has an empty cell for it."""
+    words = table.texts(names)
+    values = [value for step in model.steps for value in step.attributes.values()]
+    knows_empty = any(
+        value == "" if isinstance(value, str) else isinstance(value, list) and "" in value for value in values
+    )
+    return words if knows_empty else np.where(words == "", "nan", words)
+
+
 def _from_table(table: Table, model: Model, columns: Sequence[str] | None, carried: str | None) -> Any:
     ports, columns = model.inputs, columns or (model.columns if table.names else None)
     if len(ports) == 1:
@@ -32,12 +43,12 @@ def _from_table(table: Table, model: Model, columns: Sequence[str] | None, carri
             skipped = table.position(carried)
             columns = [name for index, name in enumerate(table.names or ()) if index != skipped and (name or index)]
         names = match_names(columns, table.names) if columns and table.names else columns
-        return table.texts(names) if ports[0].dtype == object else table.numbers(names, missing=True)
+        return _words(table, names, model) if ports[0].dtype == object else table.numbers(names, missing=True)
     if table.names is None or len(columns or ports) != len(ports):
         raise InputError(f"The model takes {len(ports)} named columns: {', '.join(port.name for port in ports)}.")
     names = match_names(columns or [port.name for port in ports], table.names)
     return {
-        port.name: table.texts([name]) if port.dtype == object else table.numbers([name], missing=True)
+        port.name: _words(table, [name], model) if port.dtype == object else table.numbers([name], missing=True)
         for port, name in zip(ports, names, strict=True)
     }
 
@@ -57,6 +68,8 @@ def read_inputs(
         table = read_table(path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
+    if table.names is None:
+        say(f"{path.name} has no header of words, so line {table.rows[0].line} is read as data.")
     return _from_table(table, model, columns, carried), {carried: table.texts([carried])} if carried else {}
 
 

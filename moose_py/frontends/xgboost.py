@@ -58,7 +58,8 @@ def _convert(learner: dict[str, Any]) -> onnx.ModelProto:
     link, targets = _LINKS[objective], max(int(settings["num_class"]), int(settings.get("num_target", 1)))
     base = np.broadcast_to(np.array(json.loads(settings["base_score"]), float), targets)
     base = np.log(base / (1 - base)) if link == "Sigmoid" else np.log(base) if link == "Exp" else base
-    best = learner.get("attributes", {}).get("best_iteration")  # as XGBoost's scikit-learn classes predict
+    notes = learner.get("attributes", {})  # the scikit-learn classes stop at the best iteration, and Booster does not
+    best = notes.get("best_iteration") if "scikit_learn" in notes else None
     count = None if best is None else booster["model"]["iteration_indptr"][int(best) + 1]
 
     def port(name: str, element: int, *width: int) -> onnx.ValueInfoProto:

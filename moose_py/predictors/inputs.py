@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,9 @@ def _as_input(port: Port, value: Any) -> Array:
     if port.dtype == object:
         array = np.asarray(value, object).astype(str).astype(object)
     else:
+        if any(type(each).__module__.startswith("pandas") for each in np.ravel(getattr(value, "dtypes", ()))):
+            with suppress(TypeError, ValueError):  # nullable columns, whose NA is not a number
+                value = value.to_numpy(float, na_value=np.nan) if value.isna().to_numpy().any() else value
         shape = describe(np.asarray(value) if isinstance(value, str) else value, what).shape
         array = to_layout(value, Layout(np.dtype(port.dtype).name, shape), what)
     array = array[:, None] if array.ndim == 1 and port.shape and port.shape[1:] == (1,) else array

@@ -4,6 +4,7 @@ import csv
 import io
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 from skl2onnx import to_onnx
@@ -12,6 +13,7 @@ from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 
 import moose_py as pm
+from moose_py.cli.files import read_inputs
 from moose_py.demo import MODEL, ROWS
 from moose_py.ir import proto
 from tests.cli.commands import assert_demo_predictions, moose
@@ -111,6 +113,50 @@ def test_private_weights_are_in_no_graph(remote):
         assert len({result.program.digest for result in results}) == (1 if private else 2)
         assert len({proto.to_bytes(result.program.logical) for result in results}) == (1 if private else 2)
         assert {each.host for each in results[0].disclosures} == {"client"}
+
+
+def test_learned_scalars_are_private_too():
+    def digest(a, b):
+        model = onnx.parser.parse_model(f"""
+            <ir_version: 8, opset_import: ["" : 17]>
+            g (float[N] x) => (float[N] y)
+            <float[2] w = {{7, {a}}}, int64 i = {{1}}, float s = {{{b}}}, float[1] top = {{{a}}}> {{
+                picked = Gather(w, i)
+                product = Mul(x, picked)
+                y = Clip(product, s, top)
+            }}
+        """)
+        result = pm.predictors.from_onnx(model, private=True).run(np.array([-9, 0.5, 9]))
+        assert result.outputs["y"].tolist() == [b, a / 2, a]
+        return result.program.digest
+
+    assert digest(2, -1) == digest(3, -5)
+
+
+def test_missing_words_and_flags_in_a_file_are_read_as_in_the_frame(tmp_path):
+    frame = pd.DataFrame(
+        {"word": np.array(["a", np.nan, "b"] * 9, object), "flag": [True, False, False] * 9, "n": np.arange(27.0)}
+    )
+    numeric = frame.astype({"flag": np.float32, "n": np.float32, "word": object})
+    columns = compose.make_column_transformer(
+        (preprocessing.OneHotEncoder(handle_unknown="ignore"), [0]), (SCALER, [1, 2])
+    )
+    pipeline = make_pipeline(columns, linear_model.Ridge()).fit(numeric, np.arange(27) % 3 * 5.0)
+    predictor = pm.predictors.from_onnx(to_onnx(pipeline, numeric[:1]))
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    for x in (read_inputs(tmp_path / "rows.csv", predictor.model, None, None)[0], frame):
+        np.testing.assert_allclose(predictor.predict(x)["variable"][:, 0], pipeline.predict(numeric), atol=1e-4)
+
+
+def test_nullable_columns(mixed):
+    model, frame, expected = mixed
+    assert_agrees(pm.predictors.from_onnx(model).predict(frame.convert_dtypes()), expected)
+
+
+def test_normalizing_rows_of_any_size():
+    x = np.float32([[1e-6, -3e-6, 2e-6], [1e9, 5e8, 0], [0, 0, 0]])
+    model = to_onnx(preprocessing.Normalizer().fit(x), x[:1])
+    assert_agrees(pm.predictors.from_onnx(model).predict(x), plaintext(model, x))
 
 
 def test_private_parameters_in_the_dsl(rng):

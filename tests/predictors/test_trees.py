@@ -88,6 +88,21 @@ def test_xgboosts_own_json_with_named_columns(estimator, table, tmp_path, rng):
         pm.predictors.from_onnx(tmp_path / "model.json").predict(frame.iloc[:, 1:])
 
 
+def test_early_stopping_as_each_xgboost_class_predicts(tmp_path):
+    x, y = DIABETES
+    options = {
+        "early_stopping_rounds": 3,
+        "evals": [(xgboost.DMatrix(x[300:], y[300:]), "held_out")],
+        "verbose_eval": False,
+    }
+    booster = xgboost.train({"nthread": 1}, xgboost.DMatrix(x[:300], y[:300]), 30, **options)
+    wrapper = xgboost.XGBRegressor(n_jobs=1, early_stopping_rounds=3)
+    wrapper.fit(x[:300], y[:300], eval_set=[(x[300:], y[300:])], verbose=False)
+    for model, expected in ((booster, booster.predict(xgboost.DMatrix(x[:20]))), (wrapper, wrapper.predict(x[:20]))):
+        model.save_model(tmp_path / "model.json")
+        assert_agrees(pm.predictors.from_onnx(tmp_path / "model.json").predict(x[:20]), {"variable": expected[:, None]})
+
+
 def model_of(op, version, targets=1, element=TensorProto.FLOAT, **attributes):
     node = helper.make_node(op, ["x"], ["y"], domain="ai.onnx.ml", n_targets=targets, **attributes)
     result = element if version == 5 else TensorProto.FLOAT

@@ -33,6 +33,7 @@ def test_tables_as_people_save_them(tmp_path, data):
         (b"a,b\n1,x\n", "line 2, column 'b'"),
         (b'a,b\n"1,234",2\n', "thousands"),
         (b"a,b\n", "no rows"),
+        (b"a;b\n1;2.500\n3;12.000\n", "thousands"),
         (b"a,b\nNA,NA\n1,2\n", "line 2, column 'a'"),
         (b"NA,NA\n1,2\n", "line 1, column 1"),
         (b"a,b\n1,2\n,\n3,4\n", "line 3: the row is empty"),

@@ -13,6 +13,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.shapes import gather
 from moose_py.frontends.onnx.table import ML, Context, Labels, Value, handles, known
+from moose_py.ops.custom import Elementwise
 from moose_runtime.values import Array
 
 Floats = Sequence[float]
@@ -41,10 +42,12 @@ def _probit(p: float) -> float:
     return math.copysign(math.sqrt(2 * max(math.sqrt(middle**2 - logarithm / 0.147) - middle, 0)), p - 0.5)
 
 
-_PROBIT = ops.elementwise(_probit, (1e-6, 1 - 1e-6), 1e-5)
+_PROBIT = Elementwise(_probit, (1e-6, 1 - 1e-6), 1e-5)
 
 
 def class_names(integers: Sequence[int], strings: Sequence[str]) -> Array:
+    if len(strings or integers) < 2:
+        raise ModelError("A classifier needs at least two classes.")
     return np.array(strings, object) if strings else np.array(integers, np.int64)
 
 
@@ -107,16 +110,21 @@ def scaler(context: Context, x: Tensor, *, offset: Floats = (0,), scale: Floats 
     return (ops.cast(x, context.dtype) - _floats(context, offset)) * _floats(context, scale)
 
 
+@handles("LpNormalization")
+def lp_normalization(context: Context, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    """Scaled to unit size before any squaring, which would lose small rows and overflow on large ones."""
+    size = {1: ops.sum, 2: ops.max}[p](abs(x), axis, keepdims=True)
+    x = x / ops.where(size == 0, 1, size)
+    return x if p == 1 else x / ops.sqrt(ops.where(size == 0, 1, ops.sum(x * x, axis, keepdims=True)))
+
+
 @handles("Normalizer", domain=ML)
 def normalizer(context: Context, x: Tensor, *, norm: str = "MAX") -> Tensor:
     """A row whose norm is zero stays as it is."""
     x = ops.cast(x, context.dtype)
-    if norm == "L2":
-        squares = ops.sum(x * x, -1, keepdims=True)
-        return x / ops.sqrt(ops.where(squares == 0, 1, squares))
-    if norm not in ("MAX", "L1"):
-        raise ModelError(f"The norm {norm} is not supported.")
-    size = ops.max(x, -1, keepdims=True) if norm == "MAX" else ops.sum(abs(x), -1, keepdims=True)
+    if norm != "MAX":
+        return lp_normalization(context, x, p={"L1": 1, "L2": 2}[norm])
+    size = ops.max(x, -1, keepdims=True)
     return x / ops.where(size == 0, 1, size)
 
 

@@ -20,7 +20,7 @@ from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError
 from moose_py.frontends.forest import Codes, order_codes
 from moose_py.frontends.onnx.reading import Port, Source, Step, domain_of, fold_batch_norms, read
-from moose_py.frontends.onnx.table import HANDLERS, Context, Value
+from moose_py.frontends.onnx.table import HANDLERS, ML, Context, Value
 from moose_py.frontends.xgboost import COLUMNS
 from moose_py.ir.dtypes import DType
 from moose_py.ir.graph import Location
@@ -115,9 +115,9 @@ class Model:
                 parameters = inspect.signature(handler).parameters
                 unknown = set(step.attributes) - set(parameters) if varies and "attributes" not in parameters else ()
                 problems.update(f"{step.op} with attribute {name}" for name in sorted(unknown))
-            elif varies or step.key[0] or step.op.startswith(_NOT_CONSTANT):
+            elif varies or step.key[0] not in ("", ML) or step.op.startswith(_NOT_CONSTANT):
                 problems[step.op] += 1
-        problems.update(step.op for step in self.client_steps if step.key[0] not in ("", "ai.onnx.ml"))
+        problems.update(step.op for step in self.client_steps if step.key[0] not in ("", ML))
         if problems:
             listed = ", ".join(name if count == 1 else f"{name} ({count} nodes)" for name, count in problems.items())
             raise ModelError(f"{self.name} uses what is not supported: {listed}.")
@@ -141,6 +141,7 @@ class Model:
     def emit(self, given: Mapping[Feed, Any], dtype: DType, private: bool, whole: bool = False) -> dict[str, Value]:
         """Run the shared steps, or the `whole` model, on the current placement, with its floats in `dtype`."""
         values: dict[str, Value] = {**self.weights, **{feed.name: x for feed, x in given.items() if not feed.coded}}
+        learned = {name for name, array in self.weights.items() if private and array.dtype.kind == "f"}
         for step in self.steps if whole else self.shared_steps:
             context = Context(dtype, self._opsets.get("", 0), len(step.outputs), private)
             inputs: list[Any] = [values.get(name) for name in step.inputs]
@@ -148,17 +149,25 @@ class Model:
                 inputs = [Codes(given[feed])]
             with current_tracer().at(Location(self.name, 0, step.label)):
                 with _blaming(ModelError, "The node's inputs and attributes do not fit together"):
-                    results = self._apply(context, step, inputs)
+                    results = self._apply(context, step, inputs, learned)
                 if any(step.outputs[len(results) :]):
                     raise ModelError(f"Only {len(results)} of this node's outputs are supported.")
             values.update((name, result) for name, result in zip(step.outputs, results, strict=False) if name)
         return {port.name: values[port.name] for port in self.outputs}
 
-    def _apply(self, context: Context, step: Step, inputs: list[Any]) -> Sequence[Value]:
+    def _apply(self, context: Context, step: Step, inputs: list[Any], learned: set[str]) -> Sequence[Value]:
+        """`learned` names the private weights, and gains what is computed from those alone."""
         handler, constant = HANDLERS.get(step.key), all(isinstance(each, np.ndarray | None) for each in inputs)
         if constant and not (handler and (step.key[0] or step.op.startswith((*_NOT_CONSTANT, "Conv")))):
+            from_weights = step.op not in _SHAPE_READERS and not learned.isdisjoint(step.inputs)
+            learned.update(step.outputs if from_weights else ())
             return self._in_the_clear(step, inputs)
         if handler is None:
             raise ModelError("This node works only on a client's own rows, through `predict`.")
+        for position, (name, value) in enumerate(zip(step.inputs, inputs, strict=True)):
+            is_weight = name in learned and isinstance(value, np.ndarray) and value.dtype.kind == "f"
+            is_number = is_weight and (not value.ndim or step.op == "Clip")
+            if is_number and not (position and step.op in ("Dropout", "Pow")):
+                inputs[position] = context.tensor(value, learned=True)
         results = handler(context, *inputs, **step.attributes)
         return results if isinstance(results, tuple) else [results]

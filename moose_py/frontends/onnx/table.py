@@ -47,8 +47,8 @@ class Context:
     def dtype_for(self, numpy_dtype: Any) -> DType:
         return self.dtype if np.dtype(numpy_dtype).kind == "f" else as_dtype(numpy_dtype)
 
-    def tensor(self, value: Any) -> Tensor:
-        """Floats with at least one axis are weights. Scalars, integers and booleans belong to the architecture."""
+    def tensor(self, value: Any, learned: bool = False) -> Tensor:
+        """Floats are weights if they have an axis or are `learned`. All else belongs to the architecture."""
         if isinstance(value, Tensor):
             return value
         if isinstance(value, Labels):
@@ -60,7 +60,7 @@ class Context:
             return literal(array, self.dtype_for(array.dtype))
         if self.dtype.is_fixedpoint:  # a mask's "minus infinity" keeps its meaning, and leaves room for a sum
             array = np.where(np.abs(array) >= _HUGE, np.sign(array) * 2.0 ** (self.dtype.integ - 2), array)
-        return self.weight(array, self.dtype) if array.ndim else literal(array, self.dtype)
+        return self.weight(array, self.dtype) if array.ndim or learned else literal(array, self.dtype)
 
     def weight(self, array: Array, dtype: DType) -> Tensor:
         return parameter(array, dtype) if self.private else literal(array, dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import secrets
 import zlib
@@ -27,8 +28,9 @@ def read_npy(path: Path) -> Array:
 
 
 def read_npz(path: Path) -> dict[str, Array]:
+    data = path.read_bytes()
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as archive:
             return {name: np.asarray(archive[name]) for name in archive}
     except (
         ValueError,
@@ -36,6 +38,7 @@ def read_npz(path: Path) -> dict[str, Array]:
         TokenError,
         OverflowError,
         EOFError,
+        OSError,
         MemoryError,
         RuntimeError,
         BadZipFile,

@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)
 _INTEGER = re.compile(r"[-+]?\d{1,20}", re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}", re.ASCII)
 _NOT_A_NAME = re.compile(r"|#?n/?a|#\w+[!?]|null|none|true|false|[-?.\d]+", re.IGNORECASE)
-_MISSING = ("", "na", "n/a", "#n/a", "null")
+_SPELLINGS = {**dict.fromkeys(("", "na", "n/a", "#n/a", "null"), "nan"), "true": "1", "false": "0"}
 _SAMPLE_ROWS = 200
 
 
@@ -52,10 +52,10 @@ class Table:
         return np.array([[row.cells[index] for index in chosen] for row in self.rows], object)
 
     def numbers(self, columns: Sequence[str] | None = None, missing: bool = False) -> Array:
-        """A 2-D array. With `missing`, a cell that is empty or says NA is NaN."""
+        """A 2-D array. With `missing`, a cell that is empty or says NA is NaN, and True and False are 1 and 0."""
         chosen = self._chosen(columns)
         cells = [row.cells[index] for row in self.rows for index in chosen]
-        cells = ["nan" if cell.casefold() in _MISSING else cell for cell in cells] if missing else cells
+        cells = [_SPELLINGS.get(cell.casefold(), cell) for cell in cells] if missing else cells
 
         def refuse(position: int, reason: str) -> InputError:
             row, index = self.rows[position // len(chosen)], chosen[position % len(chosen)]
@@ -65,6 +65,9 @@ class Table:
         for position, cell in enumerate(cells):
             if not _NUMBER.fullmatch(cell):
                 raise refuse(position, "is not a plain number" if cell else "is empty, and a number is needed")
+        dotted = [position for position, cell in enumerate(cells) if "." in cell] if self.delimiter == ";" else []
+        if dotted and all(_THOUSANDS.fullmatch(cells[position].replace(".", ",")) for position in dotted):
+            raise refuse(dotted[0], "may have a thousands separator; save the file without those")
         if commas := [position for position, cell in enumerate(cells) if "," in cell]:
             grouped = self.delimiter != ";" and all(_THOUSANDS.fullmatch(cells[position]) for position in commas)
             if grouped or any("." in cell for cell in cells):

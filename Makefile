@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SPU_VENV ?= build/spu
 
-.PHONY: demo test test-install test-containers lint protos docs bench
+.PHONY: demo test test-exhaustive test-install test-containers lint protos docs bench
 
 demo: $(VENV)/installed
 	$(BIN)/moose demo
@@ -11,6 +11,9 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(BIN)/python -c "from moose_runtime import kernels; kernels.load()"
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-exhaustive: $(VENV)/installed-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m exhaustive
 
 # These two build the package: into new virtual environments, and into an image.
 test-install: $(VENV)/installed-dev

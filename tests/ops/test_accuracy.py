@@ -5,20 +5,28 @@ from scipy import special
 import moose_py as pm
 from tests.ops.accuracy import BOUND, DTYPES, FUNCTIONS, division_inputs, error, inputs, mp, steps_off, truths
 from tests.placements import EXACT, alice, evaluate, on_grid, rep, run
+from tests.repeats import only, repeat
 
 FIXED = pm.fixed(14, 23)
-dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+dtypes = pytest.mark.parametrize("dtype", only(DTYPES, DTYPES[0], DTYPES[-1]), ids=str)
 both = pytest.mark.parametrize("placement", [alice, rep], ids=lambda each: each.name)
 
 
-@dtypes
-@pytest.mark.parametrize("method", ["polynomial", "table"])
-@pytest.mark.parametrize("name", [*FUNCTIONS, "div"])
+# Every function at every dtype, with the methods taking turns.
+SWEEP = [
+    repeat(name, method, dtype, when=(i + j + k) % 2, id=f"{name}-{method}-{dtype}")
+    for i, name in enumerate([*FUNCTIONS, "div"])
+    for j, method in enumerate(["polynomial", "table"])
+    for k, dtype in enumerate(DTYPES)
+]
+
+
+@pytest.mark.parametrize(("name", "method", "dtype"), SWEEP)
 def test_over_the_whole_range(name, method, dtype, rng):
     assert error(name, dtype, method, rng, [alice, rep]) <= BOUND
 
 
-@pytest.mark.parametrize("method", ["polynomial", "table"])
+@pytest.mark.parametrize("method", [repeat("polynomial"), "table"])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_every_value_of_a_narrow_dtype(name, method):
     dtype = pm.fixed(4, 4)
@@ -77,7 +85,7 @@ ALONG_AXES = {
 
 
 @dtypes
-@pytest.mark.parametrize("length", [3, 100])
+@pytest.mark.parametrize("length", [repeat(3), 100])
 @pytest.mark.parametrize("name", ALONG_AXES)
 def test_ops_along_an_axis(name, length, dtype, rng):
     x = rows(dtype, rng, length)

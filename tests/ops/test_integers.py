@@ -8,8 +8,11 @@ import pytest
 import moose_py as pm
 from tests.integers import numbers
 from tests.placements import alice, evaluate, rep
+from tests.repeats import repeat
 
-dtypes = pytest.mark.parametrize("dtype", [pm.int8, pm.uint8, pm.int32, pm.uint32, pm.int64, pm.uint64], ids=str)
+dtypes = pytest.mark.parametrize(
+    "dtype", [pm.uint8, pm.int64, *map(repeat, (pm.int8, pm.int32, pm.uint32, pm.uint64))], ids=str
+)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
@@ -71,8 +74,9 @@ def test_rounding_is_exact(dtype, placement):
     ]
 
 
-def test_sorting_any_length_in_rounds_that_do_not_depend_on_the_data(rng):
-    for length in [*range(1, 20), 33, 100]:
+@pytest.mark.parametrize("lengths", [(1, 2, 3, 5, 6, 13), repeat((4, *range(7, 13), *range(14, 20), 33, 100))])
+def test_sorting_any_length_in_rounds_that_do_not_depend_on_the_data(lengths, rng):
+    for length in lengths:
         x, k = rng.integers(-5, 5, (length, 7)).astype(np.int8), int(rng.integers(0, length + 1))
         ordered, values, positions = evaluate(lambda x, k=k: [pm.sort(x, 0), *pm.top_k(x, k, 0)], x)
         assert np.array_equal(ordered, np.sort(x, 0)) and np.array_equal(values, np.sort(x, 0)[::-1][:k])

@@ -5,6 +5,7 @@ import pytest
 
 import moose_py as pm
 from tests.placements import EXACT, alice, client, evaluate, mir, on_grid, rep, run
+from tests.repeats import repeat
 
 FIXED = pm.fixed(14, 23)
 both = pytest.mark.parametrize("placement", [alice, rep], ids=lambda each: each.name)
@@ -62,7 +63,9 @@ CUSTOM = {
 
 
 @both
-@pytest.mark.parametrize("dtype", [FIXED, pm.fixed(26, 18), pm.fixed(24, 40), pm.fixed(8, 3), pm.float64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [FIXED, pm.float64, *map(repeat, (pm.fixed(26, 18), pm.fixed(24, 40), pm.fixed(8, 3)))], ids=str
+)
 @pytest.mark.parametrize("name", CUSTOM)
 def test_a_python_function(name, dtype, placement, rng):
     function, (low, high) = CUSTOM[name]

@@ -10,6 +10,7 @@ from moose_py.ir.dtypes import Kind
 from moose_py.ops.coverage import PLACEMENTS, runs_on
 from tests.ops.cases import DTYPE, X, cases_for
 from tests.placements import EXACT, alice, evaluate, mir, rep
+from tests.repeats import repeat
 
 DTYPES = {
     Kind.FLOAT: [pm.float64, pm.float32],
@@ -21,7 +22,7 @@ PLACES = dict(zip(PLACEMENTS, (alice, mir, rep), strict=True))
 
 # `decrypt` takes keys and ciphertexts, not tensors; test_decryption.py runs its cells.
 CELLS = [
-    pytest.param(name, dtype, id=f"{name}-{dtype}")
+    repeat(name, dtype, when=dtype != DTYPES[kind][0], id=f"{name}-{dtype}")
     for name, entry in CATALOGUE.items()
     for kind in DTYPES
     for dtype in DTYPES[kind]

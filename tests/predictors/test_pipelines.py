@@ -18,6 +18,7 @@ from moose_py.demo import MODEL, ROWS
 from moose_py.ir import proto
 from tests.cli.commands import assert_demo_predictions, moose
 from tests.predictors.oracle import assert_agrees, plaintext
+from tests.repeats import repeat
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -26,7 +27,7 @@ DIABETES = datasets.load_diabetes(return_X_y=True, scaled=False)
 SCALER = preprocessing.StandardScaler()
 
 
-@pytest.mark.parametrize("private", [False, True], ids=["public", "private"])
+@pytest.mark.parametrize("private", [repeat(False), True], ids=["public", "private"])
 @pytest.mark.parametrize(
     ("steps", "table"),
     [

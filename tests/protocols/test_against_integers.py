@@ -16,12 +16,16 @@ from moose_py.ir.graph import Graph
 from moose_runtime.kernels.bits import pack, unpack
 from moose_runtime.values import Layout
 from tests.integers import from_ring, numbers, to_ring
+from tests.repeats import only
 
 TRIO = Trio("alice", "bob", "carole")
 HOSTS = [*TRIO, "dave", "erin", "client"]
 COUNT = 300
 
-pytestmark = [pytest.mark.parametrize("k", [64, 128]), pytest.mark.parametrize("owner", [*TRIO, "client"])]
+pytestmark = [
+    pytest.mark.parametrize("k", [64, 128]),
+    pytest.mark.parametrize("owner", only([*TRIO, "client"], "alice", "client")),
+]
 
 
 def play(protocol, arrays, owner, receiver="dave"):

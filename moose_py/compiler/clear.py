@@ -122,9 +122,7 @@ def _rearrange(site: Site, *inputs: Wire) -> Wire:
 def _native(site: Site, *inputs: Wire) -> Wire:
     kernel, layout = str(OPS[site.node.op].kernel), Layout(_outer(site.dtype), site.layout.shape)
     operands = [x.viewed(_outer(each.type.dtype)) for x, each in zip(inputs, site.node.inputs, strict=True)]
-    attributes = {key: value for key, value in site.node.attributes.items() if key != "method"} | {
-        "dtype": layout.dtype
-    }
+    attributes = site.node.options | {"dtype": layout.dtype}
     if kernels.load()[kernel].exact:
         result = site.circuit.apply(kernel, operands, layout, **attributes)
     else:  # CPUs may round differently, and mirrored values that disagree would corrupt shares

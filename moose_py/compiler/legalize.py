@@ -44,17 +44,13 @@ def _runs_natively(node: Node) -> bool:
     )
 
 
-def _options(node: Node) -> dict[str, Any]:
-    return {key: value for key, value in node.attributes.items() if key != "method"}
-
-
 def _in_floats(node: Node) -> Tensor:
     if isinstance(node.placement, ReplicatedPlacement) or not node.type.dtype.is_fixedpoint:
         raise TraceError(
             f'method="float" needs fixed-point values in the clear, and `{node.op}` is on {node.placement}.'
         )
     floats = [emit("cast", Tensor(each), dtype=float64) for each in node.inputs]
-    return emit("cast", emit(node.op, *floats, **_options(node)), dtype=node.type.dtype)
+    return emit("cast", emit(node.op, *floats, **node.options), dtype=node.type.dtype)
 
 
 def _expanded(node: Node, method: str | None) -> Tensor:
@@ -62,8 +58,8 @@ def _expanded(node: Node, method: str | None) -> Tensor:
     definition: Any = op.floats if op.floats and node.type.dtype.is_float else op.definition
     with using(method):
         if method == "table" and op.exact and size_of(node.type.dtype) <= MOST_TABULATED_BITS:
-            return tabulate(partial(op.exact, **_options(node)), *operands)
-        result: Tensor = definition(*operands, **_options(node))
+            return tabulate(partial(op.exact, **node.options), *operands)
+        result: Tensor = definition(*operands, **node.options)
         return result
 
 

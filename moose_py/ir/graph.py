@@ -52,6 +52,11 @@ class Node:
     placement: Placement
     location: Location
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The attributes that the op's definition or kernel takes: all but `method`, which is for the compiler."""
+        return {key: value for key, value in self.attributes.items() if key != "method"}
+
     def __repr__(self) -> str:
         return f"<{self.op} {self.type} @{self.placement.name}>"
 

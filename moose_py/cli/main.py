@@ -10,6 +10,8 @@ from typing import Annotated
 
 import typer
 
+from moose_py.cli import programs
+from moose_py.cli.options import Cluster
 from moose_runtime import __version__
 from moose_runtime.errors import MooseError
 
@@ -21,10 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Cluster = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="A cluster file. Without it, three local worker processes."),
-]
+app.add_typer(programs.app)
 
 
 def _show_version(wanted: bool) -> None:

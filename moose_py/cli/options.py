@@ -1,0 +1,11 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Cluster = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A cluster file. Without it, three local worker processes."),
+]

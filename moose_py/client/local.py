@@ -4,19 +4,39 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from moose_py.client.runtime import CLIENT, Outcome, Result, Runtime
+import numpy as np
+
+from moose_py.client.faults import explain
+from moose_py.client.runtime import CLIENT, Outcome, Result, Runtime, as_computation
+from moose_py.client.trials import Trial
+from moose_py.compiler.pipeline import compile_graph
+from moose_py.compiler.probes import showing_watches
 from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
-from moose_py.ir.placements import Placement, host_name
-from moose_runtime.errors import CancelledError, ConfigurationError, MooseError
+from moose_py.dsl.watches import Watched
+from moose_py.ir.placements import Placement, host_name, is_stand_in
+from moose_runtime.errors import CancelledError, ConfigurationError, DomainError, InputError, MooseError, RangeError
 from moose_runtime.executor import Context
 from moose_runtime.storage import FolderStorage, MemoryStorage, Storage, describe
 from moose_runtime.transport.streams import Inbox, Outbox
 from moose_runtime.values import Array, Layout
+
+
+@dataclass(frozen=True)
+class LocalResult(Result):
+    watched: dict[str, Array] = field(default_factory=dict)
+
+
+def _show(watched: dict[str, Array]) -> dict[str, Array]:
+    for label, value in watched.items():
+        print(f"{label} = {np.array2string(value, prefix=f'{label} = ', threshold=100)}")
+    return watched
 
 
 class LocalMooseRuntime(Runtime):
@@ -37,6 +57,7 @@ class LocalMooseRuntime(Runtime):
         self._storages: dict[str, Storage] = {
             host: MemoryStorage() for host in (*self.identities, self.local) if host is not None
         }
+        self._watched: WeakKeyDictionary[Program, tuple[Program, dict[str, str]] | None] = WeakKeyDictionary()
         for host, values in (storage_mapping or {}).items():
             self._storage(host)
             self._storages[host_name(host)] = (
@@ -60,6 +81,38 @@ class LocalMooseRuntime(Runtime):
         result: Result = self.run(computation, **(arguments or {}))
         return result.outputs
 
+    def run(self, computation: Computation | Program, /, *arguments: Any, **named: Any) -> LocalResult:
+        """This process holds all the data, so it also shows what is watched on a host, and looks into a fault."""
+        if isinstance(computation, Program):
+            if arguments:
+                raise InputError("A compiled program takes its arguments by name.")
+            program = computation
+        else:
+            named = as_computation(computation).bind(*arguments, **named)
+            program = self.compile(computation, **named)
+        watching, labels = self._watching(program)
+        try:
+            result = super().run(watching, **named)
+        except (RangeError, DomainError) as error:
+            trial = Trial(super().run, named, program.target)
+            _show(trial.watched_before(watching.logical, labels))
+            explain(error, watching.logical, trial)
+            raise
+        watched = _show({label: result.outputs.pop(name) for name, label in labels.items()})
+        return LocalResult(result.outputs, result.stats, program, result.caller, watched)
+
+    def _watching(self, program: Program) -> tuple[Program, dict[str, str]]:
+        """A program that also gives the values that are watched on a host, and the watches' labels by output."""
+        if not isinstance(program.logical, Watched):
+            return program, {}
+        if program not in self._watched:
+            graph, labels = showing_watches(program.logical.watching)
+            self._watched[program] = (compile_graph(graph, program.target), labels) if labels else None
+        return self._watched[program] or (program, {})
+
+    def _check_hosts(self, hosts: Iterable[str]) -> None:
+        super()._check_hosts([host for host in hosts if not is_stand_in(host)])
+
     def _describe(self, host: str, key: str, query: str) -> Layout:
         try:
             return describe(self._storage(host).load(key, query), f"Stored value {key!r}")
@@ -68,7 +121,10 @@ class LocalMooseRuntime(Runtime):
             raise
 
     def _execute(self, program: Program, arguments: Mapping[str, Mapping[str, Array]]) -> Outcome:
-        contexts = {host: Context(self._storages[host], arguments[host]) for host in program.graphs}
+        contexts = {
+            host: Context(MemoryStorage() if is_stand_in(host) else self._storages[host], arguments[host])
+            for host in program.graphs
+        }
         links = {link: Outbox() for link in program.bytes_by_link}
         for (sender, receiver), outbox in links.items():
             contexts[sender].outboxes[receiver] = outbox

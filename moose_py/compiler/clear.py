@@ -11,6 +11,7 @@ import numpy as np
 
 from moose_py.compiler.circuit import Circuit, Wire
 from moose_py.compiler.protocols.truncation import Rounding
+from moose_py.compiler.rewriter import blaming
 from moose_py.compiler.target import Target
 from moose_py.dsl.movement import MOVEMENTS
 from moose_py.fixedpoint.arithmetic import bits_for, size_of
@@ -79,7 +80,8 @@ def _rule(*names: str) -> Callable[[Lowering], Lowering]:
 
 def lower(site: Site, *inputs: Wire) -> Wire:
     op = site.node.op
-    return (_rearrange if op in MOVEMENTS else _RULES.get(op, _native))(site, *inputs)
+    with blaming(site.circuit.origin):
+        return (_rearrange if op in MOVEMENTS else _RULES.get(op, _native))(site, *inputs)
 
 
 def _outer(dtype: DType) -> str:

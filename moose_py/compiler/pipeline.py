@@ -18,6 +18,7 @@ from moose_py.compiler.target import Target
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.placements import HostPlacement
 from moose_py.ir.verifier import verify
+from moose_runtime.errors import DomainError, RangeError
 
 
 def simplify(graph: Graph) -> Rewritten:
@@ -41,9 +42,16 @@ def _without_collection() -> Iterator[None]:
 @_without_collection()
 def compile_graph(graph: Graph, target: Target) -> Program:
     legalize = Legalizer(target)
-    legal = legalize(simplify(graph))
-    verify(legal.graph)
-    plan = schedule(lower(legal, graph, target))
+    try:
+        legal = legalize(simplify(graph))
+        verify(legal.graph)
+        plan = schedule(lower(legal, graph, target))
+    except (RangeError, DomainError) as error:
+        if error.origin is not None:  # only constants are computed with while compiling
+            op = graph.nodes[error.origin].op
+            blamed = "It is a constant." if op == "constant" else f"The op is `{op}`, with a constant."
+            error.private = f"{blamed} {error.private}".strip()
+        raise
     return Program(graph, target, plan.graphs, plan.rounds, plan.bytes_by_link, tuple(legalize.choices))
 
 

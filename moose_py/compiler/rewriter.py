@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import Tracer, current_tracer
 from moose_py.ir.graph import Graph, Node, fingerprint
+from moose_py.ir.placements import OBSERVER
+from moose_runtime.errors import DomainError, RangeError
 
 # Returns a tensor to stand for the node, or None if it does not match. It runs on the node's placement.
 Pattern = Callable[[Node], Tensor | None]
@@ -58,15 +61,26 @@ def used_once(node: Node) -> bool:
     return isinstance(rewriter, _Rewriter) and rewriter.uses[node] == 1
 
 
+@contextmanager
+def blaming(origin: int) -> Iterator[None]:
+    """A constant that fails a check while compiling names its node, as a value does in a run."""
+    try:
+        yield
+    except (RangeError, DomainError) as error:
+        error.origin = origin
+        raise
+
+
 def rewrite(source: Rewritten, patterns: Sequence[Pattern]) -> Rewritten:
     """Apply the patterns, to what they emit too. Equal nodes are merged, and dead ones dropped."""
     rewriter = _Rewriter(patterns)
     new: dict[Node, Node] = {}
-    uses = Counter(operand for node in source.graph.nodes for operand in node.inputs)
+    # Looking at a value must not change how the others are computed.
+    uses = Counter(operand for node in source.graph.nodes if node.placement != OBSERVER for operand in node.inputs)
     with rewriter.active():
         for node in source.graph.nodes:
             rewriter.origin = source.origins[node]
-            with rewriter.at(node.location):
+            with rewriter.at(node.location), blaming(rewriter.origin):
                 new[node] = rewriter.record(replace(node, inputs=tuple(new[each] for each in node.inputs)))
             rewriter.uses[new[node]] += uses[node]
     return Rewritten(Graph.live(rewriter.nodes), rewriter.origins)

@@ -35,6 +35,7 @@ from moose_py.dsl.vtypes import (
     Unit,
     ValueType,
 )
+from moose_py.dsl.watches import Watched, with_watches
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType, bool_
 from moose_py.ir.graph import Graph, Location, Node
@@ -172,7 +173,9 @@ class Computation:
                         name: self._enter(name, each) for name, each in zip(self.arguments, abstract, strict=True)
                     }
                 self._return(tracer, self.func(**values))
-            return verify(_finished(Graph.live(tracer.nodes), tracer))
+            graph = verify(_finished(Graph.live(tracer.nodes), tracer))
+            watching = with_watches(tracer.nodes)
+            return graph if watching is None else Watched.of(graph, _finished(watching, tracer))
         except MooseError as error:
             self._located(error)
             raise

@@ -12,6 +12,8 @@ from moose_py.errors import TraceError
 
 NAME = re.compile(r"\w[\w.-]{0,127}")
 
+_STAND_IN = ".on-host"
+
 _entered: ContextVar[tuple[Placement, ...]] = ContextVar("placements", default=())
 
 
@@ -109,6 +111,18 @@ def host_name(host: str | Placement) -> str:
     if isinstance(host, Placement) and not isinstance(host, HostPlacement):
         raise TraceError(f"A host is needed here, not {host}.")
     return (host if isinstance(host, HostPlacement) else HostPlacement(host)).name
+
+
+def stand_in(name: str) -> HostPlacement:
+    """A host for debugging, which only the local runtime plays."""
+    return HostPlacement(name[: 128 - len(_STAND_IN)] + _STAND_IN)
+
+
+def is_stand_in(host: str) -> bool:
+    return host.endswith(_STAND_IN)
+
+
+OBSERVER = stand_in("moose.observer")  # receives the values that a person asks to see
 
 
 def innermost() -> Placement | None:

@@ -78,12 +78,17 @@ def out_of_range(magnitude: float, integ: int, frac: int) -> RangeError:
     message = f"A value lies outside fixed({integ}, {frac}), which ends at ±{2**integ}."
     if not math.isfinite(magnitude):
         return RangeError(message, private="It is NaN or infinite, which no fixed dtype holds.")
-    needed = max(math.frexp(magnitude)[1], integ + 1)
-    narrow, broad = min(frac, (62 - needed) // 2), min(frac, (126 - needed) // 2)
-    if narrow >= min(frac, _FEWEST_FRACTION_BITS):
-        advice = f"fixed({needed}, {narrow}) holds it in the 64-bit ring."
-    elif broad >= 0:
-        advice = f"fixed({needed}, {broad}) holds it in the 128-bit ring."
-    else:
-        advice = "No fixed dtype holds it, so scale it down first."
+    fits = roomier(max(math.frexp(magnitude)[1], integ + 1), frac)
+    advice = holds_it(*fits[0]) if fits else "No fixed dtype holds it, so scale it down first."
     return RangeError(message, private=f"The largest magnitude is {magnitude:.6g}. {advice}")
+
+
+def roomier(integ: int, frac: int) -> list[tuple[int, int]]:
+    """The dtypes with `integ` integer bits that come nearest to `frac` fraction bits, the cheaper first."""
+    narrow, broad = min(frac, (62 - integ) // 2), min(frac, (126 - integ) // 2)
+    fractions = [narrow] * (narrow >= min(frac, _FEWEST_FRACTION_BITS)) + [broad] * (broad >= 0)
+    return [(integ, each) for each in dict.fromkeys(fractions)]
+
+
+def holds_it(integ: int, frac: int) -> str:
+    return f"fixed({integ}, {frac}) holds it in the {64 if integ + 2 * frac <= 62 else 128}-bit ring."

@@ -88,7 +88,7 @@ def check(
         if revealed:  # the value has wrapped, so its magnitude would mislead
             raise RangeError(
                 f"A revealed value lies outside fixed{nominal}, so an op on shares has overflowed. "
-                "To find it, run that placement's ops on a host."
+                "To find it, run the computation through pm.debug.on_host, or with --on-host."
             )
         steps = _largest(decode(x, frac=0, signed=signed) if estimate is None else estimate)
         raise out_of_range(math.ldexp(steps, -frac), *nominal)

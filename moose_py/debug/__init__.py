@@ -1,0 +1,6 @@
+"""Finding the line at which a secret computation goes wrong, on data that you hold."""
+
+from moose_py.debug.hosting import HostRuntime, on_host
+from moose_py.dsl.watches import watch
+
+__all__ = ["HostRuntime", "on_host", "watch"]

@@ -1,0 +1,51 @@
+"""Values that a person wants to see while debugging. They are kept beside the graph, so no program holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, fields, replace
+
+from moose_py.dsl.tensor import Tensor, emit
+from moose_py.dsl.tracer import current_tracer, is_tracing
+from moose_py.errors import TraceError
+from moose_py.ir.graph import EFFECTS, Graph, Node
+from moose_py.ir.ops import Op, register
+
+register(Op("watch", lambda x, *, name: x))  # nothing uses its result, so it is dead in the graph proper
+
+
+def watch(name: str, x: Tensor) -> Tensor:
+    """Show `x` in each local run in which it is on a host. Elsewhere this compiles to nothing. Returns `x`."""
+    if not isinstance(name, str) or (is_tracing() and not isinstance(x, Tensor)):
+        raise TraceError(f"`watch` takes a name and a tensor, not {type(name).__name__} and {type(x).__name__}.")
+    tracer = current_tracer()
+    latest = tracer.latest_placement
+    with x.placement:
+        emit("watch", x, name=name)
+    tracer.latest_placement = latest
+    return x
+
+
+@dataclass(frozen=True)
+class Watched(Graph):
+    # The same nodes, with the watches and all that only they need.
+    watching: Graph = field(default=Graph(()), compare=False, repr=False)
+
+    @classmethod
+    def of(cls, graph: Graph, watching: Graph) -> Watched:
+        return cls(**{each.name: getattr(graph, each.name) for each in fields(Graph)}, watching=watching)
+
+
+def needed_by(roots: Iterable[Node], nodes: Collection[Node]) -> tuple[Node, ...]:
+    """The roots and what they depend on, in the order of `nodes`."""
+    if not nodes:
+        return ()
+    sink = replace(next(iter(nodes)), inputs=tuple(roots))
+    return Graph.live([*nodes, sink], sink).nodes[:-1]
+
+
+def with_watches(nodes: Collection[Node]) -> Graph | None:
+    """None if nothing is watched."""
+    if not any(node.op == "watch" for node in nodes):
+        return None
+    return Graph(needed_by((node for node in nodes if node.op in (*EFFECTS, "watch")), nodes))

@@ -31,6 +31,7 @@ from moose_py.dsl.vtypes import (
     ValueType,
 )
 from moose_py.errors import ModelError, TraceError
+from moose_py.frontends.stablehlo import from_jax, from_stablehlo
 from moose_py.ir.dtypes import (
     DType,
     bool_,
@@ -116,6 +117,8 @@ __all__ = [
     "fixed",
     "float32",
     "float64",
+    "from_jax",
+    "from_stablehlo",
     "get_current_placement",
     "get_current_runtime",
     "host_placement",

@@ -1,0 +1,96 @@
+"""Finding out what the body of a reduction, a scatter or a sort does, so that a native op can stand for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.tensor import Tensor
+from moose_py.frontends.stablehlo.interpreter import Site
+from moose_py.frontends.stablehlo.simplification import extreme
+from moose_py.frontends.stablehlo.sketch import in_order, known, placeholder, public
+from moose_py.ir.dtypes import REAL, DType, fixed, int64
+from moose_py.ir.graph import Node, Type
+from moose_runtime.errors import MooseError
+
+_NUMBERS = fixed(24, 40)  # which have no NaN, so that a body's guards against it drop out
+_ORDER_ONLY = "argument less less_equal equal where maximum minimum logical_and logical_or logical_xor logical_not"
+
+
+class Monoid(NamedTuple):
+    combine: Callable[..., Tensor]
+    reduce: Callable[..., Tensor]
+    identity: Callable[[DType], Any]
+
+
+MONOIDS = {
+    "add": Monoid(ops.add, ops.sum, lambda dtype: 0),
+    "mul": Monoid(ops.mul, ops.prod, lambda dtype: 1),
+    "maximum": Monoid(ops.maximum, ops.max, lambda dtype: extreme(dtype, -1)),
+    "minimum": Monoid(ops.minimum, ops.min, lambda dtype: extreme(dtype, 1)),
+    "logical_and": Monoid(ops.logical_and, ops.all, lambda dtype: True),
+    "logical_or": Monoid(ops.logical_or, ops.any, lambda dtype: False),
+}
+
+
+def _tried(site: Site, position: int, arguments: Sequence[Tensor]) -> list[Node] | None:
+    trial = replace(site, interpreter=replace(site.interpreter, real=_NUMBERS))
+    try:
+        return [x.node for x in trial.body(position)(*arguments)]
+    except MooseError:  # it mixes its arguments with other values; if it is at fault, running it will say so
+        return None
+
+
+def _probed(site: Site, position: int) -> tuple[list[Node], list[Node] | None]:
+    """The arguments of a body, and what it makes of them."""
+    dtypes = [site.interpreter.dtype_for(each) for each in site.operation.regions[position].types]
+    arguments = [placeholder(Type(_NUMBERS if each.kind in REAL else each, ())) for each in dtypes]
+    return [x.node for x in arguments], _tried(site, position, arguments)
+
+
+def operator_of(site: Site, position: int = 0) -> str | None:
+    """A key of MONOIDS, "sub", or "set" for a body that returns its second argument."""
+    arguments, results = _probed(site, position)
+    if results is None or len(arguments) != 2:
+        return None
+    [result], (a, b) = results, arguments
+    if result.op == "where" and result.inputs[0].op in ("less", "less_equal"):
+        (low, high), chosen = result.inputs[0].inputs, result.inputs[1:]
+        if {low, high} == {a, b} == set(chosen):
+            return "minimum" if chosen[0] is low else "maximum"
+    if (result.op in MONOIDS and set(result.inputs) == {a, b}) or (result.op, *result.inputs) == ("sub", a, b):
+        return result.op
+    return "set" if result is b else None
+
+
+def key_of(site: Site, position: int = 0) -> tuple[int, bool] | None:
+    """For a comparator of one pair of its arguments: which pair, and whether the larger comes first."""
+    arguments, results = _probed(site, position)
+    if results is not None and results[0].op in ("less", "less_equal"):
+        for key, pair in enumerate(zip(arguments[::2], arguments[1::2], strict=True)):
+            if results[0].inputs in (pair, pair[::-1]):
+                return key, results[0].inputs != pair
+    return None
+
+
+def search_of(site: Site) -> str | None:
+    """Whether a body on values and positions keeps the first "maximum" or the first "minimum".
+
+    One that only compares and chooses is known in full once it has been tried on every order of its arguments.
+    """
+    dtypes = (_NUMBERS, int64) * 2
+    results = _tried(site, 0, [placeholder(Type(each, ())) for each in dtypes])
+    if results is None or any(each.op not in _ORDER_ONLY.split() for each in in_order(results)):
+        return None
+    a, i = np.array([0, 1, 2] * 2), np.repeat([0, 2], 3)
+    b, j = np.ones_like(a), np.ones_like(i)
+    found = [known(each) for each in _tried(site, 0, list(map(public, (a, i, b, j), dtypes))) or ()]
+    for name, first_wins in (("maximum", a > b), ("minimum", a < b)):
+        wins = first_wins | ((a == b) & (i < j))
+        if found and all(map(np.array_equal, found, (np.where(wins, a, b), np.where(wins, i, j)))):  # type: ignore[arg-type]
+            return name
+    return None

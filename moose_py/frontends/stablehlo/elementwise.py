@@ -1,0 +1,218 @@
+"""Ops that work on each element by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.movement import broadcast_to, reshape
+from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.trees import scan
+from moose_py.frontends.stablehlo.interpreter import HANDLERS, Site, handles
+from moose_py.frontends.stablehlo.shapes import spread
+from moose_py.frontends.stablehlo.simplification import extreme
+from moose_py.frontends.stablehlo.sketch import known, public
+from moose_py.ir.dtypes import REAL, DType, as_dtype, bool_, int64, uint64
+
+Function = Callable[..., Tensor]
+
+
+def pointwise(name: str, function: Function, on_booleans: Function | None = None) -> None:
+    def handler(site: Site, *operands: Tensor) -> Tensor:
+        if (axes := site.integers("broadcast_dimensions", None)) is not None:  # of CHLO's broadcasting ops
+            operands = tuple(x if x.ndim == len(site.shape) else spread(x, site.shape, axes) for x in operands)
+        if name == "compare":
+            return function(*operands, site["comparison_direction"], site.get("compare_type"))
+        return (on_booleans if on_booleans and operands[0].dtype.is_boolean else function)(*operands)
+
+    HANDLERS[name] = handler
+
+
+def _integer(x: Tensor, signed: bool) -> Tensor:
+    return ops.cast(x, f"{'' if signed else 'u'}int{x.dtype.bits}")
+
+
+def _signed_as(size: Tensor, negative: Tensor) -> Tensor:
+    return ops.where(negative, -size, size)
+
+
+def _divide(x: Tensor, y: Tensor) -> Tensor:
+    """Integers round toward zero, and as in XLA a quotient by zero has all bits set."""
+    if x.dtype.kind in REAL:
+        return x / y
+    if x.dtype.is_signed:
+        size = ops.cast(_integer(abs(x), False) // _integer(abs(y), False), x.dtype)
+        quotient = _signed_as(size, ops.logical_xor(x < 0, y < 0))
+    else:
+        quotient = x // y
+    return ops.where(y == 0, public(-1, x.dtype), quotient)
+
+
+def _remainder(x: Tensor, y: Tensor) -> Tensor:
+    """With the sign of x."""
+    return _signed_as(abs(x) % abs(y), x < 0) if x.dtype.kind in REAL else x - _divide(x, y) * y
+
+
+def _power(x: Tensor, y: Tensor) -> Tensor:
+    """An integer to a negative power is rounded toward zero."""
+    if x.dtype.kind in REAL or not x.dtype.is_signed:
+        return x**y
+    power = ops.cast(_integer(x, False) ** _integer(abs(y), False), x.dtype)
+    return ops.where(ops.logical_and(y < 0, abs(x) != 1), 0, power)
+
+
+def _round_away(x: Tensor) -> Tensor:
+    whole = ops.floor(size := abs(x))
+    return _signed_as(whole + ops.cast(size - whole >= 0.5, x.dtype), x < 0)
+
+
+def _count(flags: Tensor, dtype: DType) -> Tensor:
+    return ops.sum(ops.cast(flags, dtype), 0)
+
+
+def _leading_zeros(x: Tensor) -> Tensor:
+    return _count(ops.logical_not(scan(primitives.bits(x, x.dtype.bits)[::-1], ops.logical_or)), x.dtype)
+
+
+def _high_product(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.bits < 64:
+        wide = int64 if x.dtype.is_signed else uint64
+        return ops.cast((ops.cast(x, wide) * ops.cast(y, wide)) >> x.dtype.bits, x.dtype)
+    (a, b), (c, d) = ((z >> 32, z - (z >> 32 << 32)) for z in (_integer(x, False), _integer(y, False)))
+    middle = a * d + (b * d >> 32)
+    high = ops.cast(a * c + (middle >> 32) + (middle - (middle >> 32 << 32) + b * c >> 32), x.dtype)
+    return high - ops.where(x < 0, y, 0) - ops.where(y < 0, x, 0) if x.dtype.is_signed else high
+
+
+def _compare(x: Tensor, y: Tensor, direction: str, kind: str | None) -> Tensor:
+    if direction in ("GT", "GE"):
+        return _compare(y, x, direction.replace("G", "L"), kind)
+    if direction == "NE":
+        return ops.logical_not(_compare(x, y, "EQ", kind))
+    result: Tensor = {"LT": ops.less, "LE": ops.less_equal, "EQ": ops.equal}[direction](x, y)
+    if kind != "TOTALORDER":
+        return result
+    x_is_number, y_is_number = ops.equal(x, x), ops.equal(y, y)  # NaN comes last
+    if_nan = {"LT": x_is_number, "LE": public(True, bool_), "EQ": ops.logical_not(x_is_number)}[direction]
+    return ops.where(y_is_number, result, if_nan)
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+_NAMESAKES = "abs atan2 ceil erf floor log rsqrt sign sqrt square tanh"
+_FUNCTIONS: dict[str, Function] = {
+    **{name: getattr(ops, name) for name in _NAMESAKES.split()},
+    **dict.fromkeys(["conj", "copy", "real"], _same),
+    "clamp": lambda low, x, high: ops.minimum(ops.maximum(x, low), high),
+    "compare": _compare,
+    "cosine": ops.cos,
+    "count_leading_zeros": _leading_zeros,
+    "divide": _divide,
+    "exponential": ops.exp,
+    "exponential_minus_one": ops.expm1,
+    "imag": lambda x: ops.zeros(x.shape, x.dtype),
+    "is_finite": lambda x: ops.logical_and(x < np.inf, x > -np.inf),
+    "is_inf": lambda x: ops.logical_or(x == np.inf, x == -np.inf),
+    "is_neg_inf": lambda x: x == -np.inf,
+    "is_pos_inf": lambda x: x == np.inf,
+    "log_plus_one": ops.log1p,
+    "logistic": ops.sigmoid,
+    "mulhi": _high_product,
+    "negate": ops.negative,
+    "popcnt": lambda x: _count(primitives.bits(x, x.dtype.bits), x.dtype),
+    "power": _power,
+    "remainder": _remainder,
+    "round_nearest_afz": _round_away,
+    "round_nearest_even": ops.round,
+    "select": ops.where,
+    "shift_left": ops.left_shift,
+    "shift_right_arithmetic": lambda x, y: ops.cast(_integer(x, True) >> _integer(y, True), x.dtype),
+    "shift_right_logical": lambda x, y: ops.cast(_integer(x, False) >> _integer(y, False), x.dtype),
+    "sine": ops.sin,
+    "subtract": ops.sub,
+}
+_ALSO_ON_BOOLEANS = {
+    "add": (ops.add, ops.logical_or),
+    "and": (ops.bitwise_and, ops.logical_and),
+    "maximum": (ops.maximum, ops.logical_or),
+    "minimum": (ops.minimum, ops.logical_and),
+    "multiply": (ops.mul, ops.logical_and),
+    "not": (ops.invert, ops.logical_not),
+    "or": (ops.bitwise_or, ops.logical_or),
+    "xor": (ops.bitwise_xor, ops.logical_xor),
+}
+for _name, _function in _FUNCTIONS.items():
+    pointwise(_name, _function)
+for _name, _pair in _ALSO_ON_BOOLEANS.items():
+    pointwise(_name, *_pair)
+
+
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    """A real number that an integer dtype cannot hold saturates, as in XLA."""
+    if x.dtype.kind in REAL and dtype.is_integer and known(x) is None:
+        high: Any = np.array(extreme(dtype, 1), x.dtype.numpy_dtype)
+        high = np.nextafter(high, 0) if int(high) > extreme(dtype, 1) else high
+        x = ops.where(ops.equal(x, x), ops.minimum(ops.maximum(x, float(extreme(dtype, -1))), float(high)), 0)
+    return ops.cast(x, dtype)
+
+
+@handles("convert")
+def convert(site: Site, x: Tensor) -> Tensor:
+    return converted(x, site.dtype())
+
+
+@handles("bitcast_convert")
+def bitcast_convert(site: Site, x: Tensor) -> Tensor:
+    """Between integers. The parts of a wider one lie along the last axis, the least significant first."""
+    dtype = site.dtype()
+    narrow, wide = sorted([x.dtype.bits, dtype.bits])
+    if narrow == wide:
+        return ops.cast(x, dtype)
+    x, shifts = _integer(x, False), range(0, wide, narrow)
+    if dtype.bits == narrow:
+        return ops.cast(ops.stack([x >> shift for shift in shifts], -1), dtype)
+    return ops.add_n([ops.cast(x[..., at], dtype) << shift for at, shift in enumerate(shifts)])
+
+
+@handles("reduce_precision")
+def reduce_precision(site: Site, x: Tensor) -> Tensor:
+    """To the nearest float of that format, or the even one. As in XLA, it has no subnormal numbers."""
+    own = np.finfo(site.type().dtype)
+    exponent_bits, mantissa_bits = min(site["exponent_bits"], own.nexp), min(site["mantissa_bits"], own.nmant)
+    if (exponent_bits, mantissa_bits) == (own.nexp, own.nmant):
+        return x
+    top = (1 << exponent_bits - 1) - 1
+    lowest, highest = -top, top
+    if x.dtype.is_fixedpoint:  # below `lowest`, every step of the dtype is such a float
+        lowest, highest = max(lowest, mantissa_bits - x.dtype.frac), min(top, x.dtype.integ - 1)
+    size = abs(x)
+    if lowest <= highest:
+        binades = np.arange(lowest, highest).reshape(-1, *[1] * x.ndim)
+        growth = ops.where(size >= public(2.0 ** (binades + 1), x.dtype), public(2.0**binades, x.dtype), 0)
+        unit = (ops.sum(growth, 0) + 2.0**lowest) * 2.0**-mantissa_bits
+        rest = size % (unit + unit)
+        rounded = size - rest + ops.where(rest + rest > unit, unit, 0) + ops.where(rest + rest >= 3 * unit, unit, 0)
+        size = ops.where(size < np.inf, rounded, size)
+    size = ops.where(size < 2.0 ** (1 - top), 0, ops.where(size > (2 - 2.0**-mantissa_bits) * 2.0**top, np.inf, size))
+    return _signed_as(size, x < 0)
+
+
+@handles("constant_like")
+def constant_like(site: Site, x: Tensor) -> Tensor:
+    return broadcast_to(public(site["value"], x.dtype), x.shape)
+
+
+@handles("map")
+def map_(site: Site, *operands: Tensor) -> Tensor:
+    return reshape(site.body()(*operands)[0], operands[0].shape)
+
+
+@handles("get_dimension_size")
+def get_dimension_size(site: Site, x: Tensor) -> Tensor:
+    return public(site.operand_type(0).shape[site["dimension"]], as_dtype("int32"))

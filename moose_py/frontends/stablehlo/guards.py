@@ -1,0 +1,144 @@
+"""Keeps the checks of a host away from values that a `where` throws away.
+
+JAX computes both sides of `where(x > 0, log(x), 0)` and counts on a NaN doing no harm. On shares it does none. In the
+clear the logarithm would be an error, so there its operand is replaced wherever the result will not be chosen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from moose_py import ops
+from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import current_tracer
+from moose_py.fixedpoint import primitives
+from moose_py.frontends.stablehlo import infinities
+from moose_py.frontends.stablehlo.infinities import Extended
+from moose_py.frontends.stablehlo.simplification import again, is_elementwise
+from moose_py.frontends.stablehlo.sketch import in_order, is_factor, is_ordinary, known, public
+from moose_py.ir.dtypes import bool_
+from moose_py.ir.graph import Node
+from moose_runtime.values import Shape
+
+# Ops that can fail, with the operand for which 1 is harmless and 0 is not.
+_FALLIBLE = {"div": 1, "remainder": 1, "log": 0, "sqrt": 0, "rsqrt": 0, "power": 0}
+_FALLIBLE |= dict.fromkeys(["add", "sub", "mul", "matmul", "sum", "cumsum", "prod", "var"], -1)
+_FALLIBLE |= dict.fromkeys(["exp", "expm1", "log1p", "cast"], -1)
+
+
+@dataclass(frozen=True, eq=False)
+class _Guard:
+    """A value matters only where `condition` is `wanted`, and the guard around this one holds."""
+
+    outer: _Guard | None
+    condition: Node
+    wanted: bool
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + (self.outer.depth if self.outer else 0)
+
+    @cached_property
+    def is_scalar(self) -> bool:
+        return not self.condition.type.shape and (self.outer is None or self.outer.is_scalar)
+
+
+def _common(a: _Guard | None, b: _Guard | None) -> _Guard | None:
+    while a is not None and b is not None and a is not b:
+        a, b = (a.outer, b) if a.depth >= b.depth else (a, b.outer)
+    return a if a is b else None
+
+
+def _covers(shape: Shape, inner: Shape) -> bool:
+    return len(inner) <= len(shape) and all(n in (1, full) for n, full in zip(inner[::-1], shape[::-1], strict=False))
+
+
+class _Guards:
+    def __init__(self, nodes: Sequence[Node], roots: Sequence[Node]) -> None:
+        self._made: dict[tuple[_Guard | None, Node, bool], _Guard] = {}
+        self.of: dict[Node, _Guard | None] = dict.fromkeys(roots)
+        for node in reversed(nodes):
+            for position, operand in enumerate(node.inputs):
+                guard = self.on(node, position)
+                self.of[operand] = _common(self.of.get(operand, guard), guard)
+
+    def _within(self, outer: _Guard | None, condition: Node, wanted: bool) -> _Guard:
+        guard = self._made.setdefault((outer, condition, wanted), _Guard(outer, condition, wanted))
+        _ = guard.depth, guard.is_scalar  # now, while the outer one's are known and no recursion is needed
+        return guard
+
+    def on(self, node: Node, position: int) -> _Guard | None:
+        """Under which an operand matters to this node. Only its conditions that line up with the operand count."""
+        guard, operand = self.of[node], node.inputs[position]
+        if node.op == "where" and position:
+            guard = self._within(guard, node.inputs[0], position == 1)
+        lined_up, kept = is_elementwise(node), []
+        while guard is not None and not guard.is_scalar:
+            shape = guard.condition.type.shape
+            kept += [guard] if not shape or (lined_up and _covers(operand.type.shape, shape)) else []
+            guard = guard.outer
+        for each in reversed(kept):
+            guard = self._within(guard, each.condition, each.wanted)
+        return guard
+
+
+class _Pass:
+    def __init__(self, roots: Sequence[Node]) -> None:
+        self.nodes = in_order(roots)
+        self.guards = _Guards(self.nodes, roots)
+        self.values: dict[Node, Tensor | Extended] = {}
+        self._flags: dict[_Guard | None, Tensor] = {None: public(True, bool_)}
+
+    def matters(self, guard: _Guard | None) -> Tensor:
+        pending, outer = [], guard
+        while outer is not None and outer not in self._flags:
+            pending.append(outer)
+            outer = outer.outer
+        for each in reversed(pending):
+            flag = self.values[each.condition]
+            self._flags[each] = ops.logical_and(self._flags[each.outer], flag if each.wanted else ops.logical_not(flag))
+        return self._flags[guard]
+
+    def _harmless(self, node: Node, position: int, x: Tensor) -> Tensor:
+        guard, source, needs_one = self.guards.on(node, position), node.inputs[position], _FALLIBLE[node.op] == position
+        if guard is None or not x.dtype.is_fixedpoint or known(x) is not None:
+            return x
+        if self.guards.of[source] is guard and source.op in _FALLIBLE and (not needs_one or source.op == "sqrt"):
+            return x  # its own operands have been replaced
+        matters = self.matters(guard)
+        if known(matters) is not None:
+            return ops.where(matters, x, int(needs_one))
+        return primitives.assume(x - 1, matters) + 1 if needs_one else primitives.assume(x, matters)
+
+    def value(self, node: Node) -> Tensor | Extended:
+        if not node.inputs:
+            return Tensor(node) if is_ordinary(node) or node.type.dtype.is_float else infinities.of_constant(node)
+        operands = [Tensor(each) if is_factor(node, at) else self.values[each] for at, each in enumerate(node.inputs)]
+
+        def ordinary(*inputs: Tensor) -> Tensor:
+            if node.op == "require":
+                return again(node, inputs[0], ops.logical_or(inputs[1], ops.logical_not(self.matters(guard))))
+            if node.op in _FALLIBLE:
+                inputs = tuple(self._harmless(node, position, x) for position, x in enumerate(inputs))
+            return again(node, *inputs)
+
+        guard = self.guards.of[node]
+        if all(isinstance(x, Tensor) for x in operands):
+            return ordinary(*operands)  # type: ignore[arg-type]
+        return infinities.applied(infinities.Step(node, ordinary, self.matters(guard)), operands)
+
+
+def made_finite(results: Sequence[Tensor]) -> list[Tensor]:
+    """The same results of the current sketch, from no value that fixed point cannot hold."""
+    roots, sketch = [x.node for x in results], current_tracer()
+    work = _Pass(roots)
+    for node in work.nodes:
+        with sketch.at(node.location):
+            work.values[node] = work.value(node)
+    finished = []
+    for node in roots:
+        with sketch.at(node.location):
+            finished.append(infinities.returned(work.values[node]))
+    return finished

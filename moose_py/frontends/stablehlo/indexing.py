@@ -1,0 +1,261 @@
+"""gather, scatter and dynamic slices.
+
+The operand is arranged as a table of shape (rows, columns, width). The public parts of an index pick the row and
+the secret parts the column, so `x[arange(n), labels]` costs n choices among the classes, not among all elements.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl import movement
+from moose_py.dsl.movement import broadcast_to, concatenate, reshape, transpose
+from moose_py.dsl.tensor import Tensor, emit
+from moose_py.fixedpoint.trees import scan
+from moose_py.frontends.stablehlo.bodies import MONOIDS, operator_of
+from moose_py.frontends.stablehlo.interpreter import Site, handles, needed
+from moose_py.frontends.stablehlo.shapes import counting, ordered_as
+from moose_py.frontends.stablehlo.simplification import extreme
+from moose_py.frontends.stablehlo.sketch import is_ordinary, known, public
+from moose_py.ir.dtypes import bool_, int64, uint32, uint64
+from moose_runtime.values import Array, Shape
+
+
+class Places(NamedTuple):
+    """Vectors with an entry for each slice that is read or written."""
+
+    rows: Array
+    columns: Tensor | None
+    valid: Tensor
+
+
+def _clamped(start: Tensor, last: int) -> Tensor:
+    start = ops.maximum(start, 0) if start.dtype.is_signed else start
+    return ops.minimum(start, min(last, extreme(start.dtype, 1))) if last else ops.zeros(start.shape, start.dtype)
+
+
+class _Layout:
+    """For windows of `sizes`, whose `starts` along some axes are tensors of the shape `batch`."""
+
+    def __init__(self, shape: Shape, sizes: Sequence[int], starts: Mapping[int, Tensor], batch: Shape) -> None:
+        self.shape, self.sizes, self.starts, self.batch = shape, sizes, starts, batch
+        self.by_row = [axis for axis in sorted(starts) if known(starts[axis]) is not None]
+        self.by_column = [axis for axis in sorted(starts) if axis not in self.by_row]
+        self.whole = [axis for axis in range(len(shape)) if axis not in starts]
+        self.order = [*self.by_row, *self.by_column, *self.whole]
+        # The axes of all windows together: those of the batch, and then the operand's in that order.
+        self.windows = (*batch, *(sizes[axis] for axis in self.order))
+
+    def table(self, x: Tensor) -> Tensor:
+        groups = self.by_row, self.by_column, self.whole
+        return reshape(transpose(x, self.order), [math.prod(x.shape[axis] for axis in group) for group in groups])
+
+    def places(self, clamp: bool) -> Places:
+        """A window that leaves the operand is moved back inside, or else is not valid."""
+        shape, valid = self.windows[: len(self.batch) + len(self.starts)], public(True, bool_)
+        narrow = uint32 if math.prod(self.shape[axis] for axis in self.by_column) < 1 << 32 else uint64
+        parts = []
+        for group, dtype in ((self.by_row, int64), (self.by_column, narrow)):
+            flat = public(0, dtype)
+            for axis in group:
+                start = reshape(self.starts[axis], self.batch + (1,) * len(self.starts))
+                last = self.shape[axis] - self.sizes[axis]
+                if not clamp:
+                    unsigned = ops.cast(start, f"uint{start.dtype.bits}")  # so one comparison tests both ends
+                    valid = ops.logical_and(valid, unsigned <= min(last, extreme(start.dtype, 1)))
+                start = _clamped(start, last) if clamp or dtype == int64 else start
+                offsets = public(counting(shape, len(self.batch) + self.order.index(axis)), dtype)
+                flat = flat * self.shape[axis] + ops.cast(start, dtype) + offsets
+            parts.append(flat)
+        rows, columns, valid = (reshape(broadcast_to(x, shape), (math.prod(shape),)) for x in (*parts, valid))
+        return Places(needed(rows, "rows"), columns if self.by_column else None, valid)
+
+
+def _grouped(rows: Array) -> tuple[Array, Array, Array, Array]:
+    """The distinct rows; for each, its entries in order, and which of those exist; and where each entry went."""
+    distinct, group, counts = np.unique(rows, return_inverse=True, return_counts=True)
+    order, most = np.argsort(rows, kind="stable"), counts.max()
+    slots = np.empty(len(rows), np.int64)
+    slots[order] = group[order] * most + np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
+    members = np.zeros(len(distinct) * most, np.int64)
+    members[slots] = np.arange(len(rows))
+    return distinct, members.reshape(-1, most), np.arange(most) < counts[:, None], slots
+
+
+def _marked_sums(marks: Tensor, x: Tensor) -> Tensor:
+    """marks @ x, for stacks of boolean matrices."""
+    if x.dtype.is_boolean:
+        return ops.any(ops.logical_and(marks[..., None], x[:, None]), 2)
+    if x.shape[-1] == 1 or not is_ordinary(x):  # a product with zero would not drop an infinity
+        return ops.sum(ops.where(marks[..., None], x[:, None], 0), 2)
+    return ops.cast(marks, x.dtype) @ x
+
+
+def _read(x: Tensor, sizes: Sequence[int], starts: Mapping[int, Tensor], batch: Shape) -> Tensor:
+    """Of shape (*batch, *sizes)."""
+    layout = _Layout(x.shape, sizes, starts, batch)
+    for axis in layout.whole:
+        x = movement.sliced(x, axis, slice(sizes[axis]))
+    table, (rows, columns, _) = layout.table(x), layout.places(clamp=True)
+    if columns is None:
+        found = movement.gather(table, 0, rows)
+    elif rows.min() == rows.max():
+        found = emit("take", table[int(rows[0])], columns)
+    else:
+        distinct, members, _, slots = _grouped(rows)
+        marks = ops.one_hot(movement.gather(columns, 0, members), table.shape[1])
+        found = _marked_sums(marks, movement.gather(table, 0, distinct))
+        found = movement.gather(reshape(found, (members.size, table.shape[2])), 0, slots)
+    return ordered_as(reshape(found, layout.windows), [*range(-len(batch), 0), *layout.order])
+
+
+def _replaced(table: Tensor, rows: Array, new: Tensor) -> Tensor:
+    sources = np.arange(len(table))
+    np.maximum.at(sources, rows, len(table) + np.arange(len(rows)))
+    return movement.gather(concatenate([table, new]), 0, sources)
+
+
+def scattered(
+    site: Site, body: int | None, tables: Sequence[Tensor], places: Places, updates: Sequence[Tensor]
+) -> list[Tensor]:
+    """The tables, once a region of the op has combined each update with its place. Without one, the last stays."""
+    (rows, columns, valid), name = places, "set" if body is None else operator_of(site, body)
+    if (kept := known(valid)) is not None and not kept.all():
+        if not len(chosen := np.flatnonzero(kept)):
+            return list(tables)
+        rows, valid, updates = rows[chosen], public(kept[chosen], bool_), [x[chosen] for x in updates]
+        columns = None if columns is None else columns[chosen]
+    if name == "sub":
+        name, updates = "add", [-updates[0]]
+    if columns is None and name == "add":
+        terms = ops.where(valid[:, None], updates[0], 0)[:, None]
+        return [tables[0] + emit("segment_sum", terms, indices=np.array(rows), count=len(tables[0]))]
+    if columns is None and name == "set" and kept is not None:
+        return [_replaced(tables[0], rows, updates[0][:, None])]
+
+    distinct, members, exist, _ = _grouped(rows)
+    hits = ops.logical_and(movement.gather(valid, 0, members), public(exist, bool_))[..., None]
+    if columns is not None:
+        hits = ops.logical_and(hits, ops.one_hot(movement.gather(columns, 0, members), tables[0].shape[1]))
+    old, new = [movement.gather(x, 0, distinct) for x in tables], [movement.gather(x, 0, members) for x in updates]
+    if name == "add":
+        old = [old[0] + _marked_sums(transpose(hits, (0, 2, 1)), new[0])]
+    elif name == "set":
+        from_here_on = scan(transpose(hits, (1, 0, 2))[::-1], ops.logical_or)[::-1]
+        last = ops.logical_xor(from_here_on, ops.pad(from_here_on[1:], [(0, 1), (0, 0), (0, 0)]))
+        old = [ops.where(from_here_on[0][..., None], _marked_sums(transpose(last, (1, 2, 0)), new[0]), old[0])]
+    elif monoid := MONOIDS.get(str(name)):
+        terms = ops.where(hits[..., None], new[0][:, :, None], public(monoid.identity(new[0].dtype), new[0].dtype))
+        old = [monoid.combine(old[0], monoid.reduce(terms, 1))]
+    else:  # a body need not be associative, so the updates to a row go one after another
+        for turn in range(members.shape[1]):
+            combined = site.body(body or 0)(*old, *(x[:, turn, None] for x in new))
+            old = [ops.where(hits[:, turn, :, None], *pair) for pair in zip(combined, old, strict=True)]
+    return [_replaced(table, distinct, x) for table, x in zip(tables, old, strict=True)]
+
+
+def _written(
+    site: Site, body: int | None, inputs: Sequence[Tensor], starts: Mapping[int, Tensor], updates: Sequence[Tensor]
+) -> list[Tensor]:
+    """The updates have the shape (*batch, *sizes). Without a body, windows are moved inside the operand."""
+    shape, rank = inputs[0].shape, updates[0].ndim - inputs[0].ndim
+    batch, sizes = updates[0].shape[:rank], updates[0].shape[rank:]
+    zero = ops.zeros(batch, int64)
+    layout = _Layout(shape, sizes, {axis: zero for axis, n in enumerate(sizes) if n < shape[axis]} | {**starts}, batch)
+    tables, places = [layout.table(x) for x in inputs], layout.places(clamp=body is None)
+    order = [*range(rank), *(rank + axis for axis in layout.order)]
+    slices = [reshape(transpose(x, order), (len(places.rows), tables[0].shape[2])) for x in updates]
+    results = scattered(site, body, tables, places, slices)
+    return [ordered_as(reshape(x, [shape[axis] for axis in layout.order]), layout.order) for x in results]
+
+
+def _starts(indices: Tensor, vector_axis: int, axes: Sequence[int], batching: Any) -> tuple[dict[int, Tensor], Shape]:
+    """Where windows start along each axis of the operand, and the shape of the batch."""
+    indices = indices if vector_axis < indices.ndim else indices[..., None]
+    batch = indices.shape[:vector_axis] + indices.shape[vector_axis + 1 :]
+    starts = {axis: ops.index_axis(indices, vector_axis, position) for position, axis in enumerate(axes)}
+    starts.update((axis, public(counting(batch, own - (own > vector_axis)), int64)) for axis, own in batching)
+    return starts, batch
+
+
+@handles("gather", "dynamic_gather")
+def gather(site: Site, x: Tensor, indices: Tensor, *given: Tensor) -> Tensor:
+    n = site["dimension_numbers"]
+    sizes = needed(given[0], "slice sizes").tolist() if given else site.integers("slice_sizes")
+    batching = zip(n.operand_batching_dims, n.start_indices_batching_dims, strict=True)
+    starts, batch = _starts(indices, n.index_vector_dim, n.start_index_map, batching)
+    kept = [size for axis, size in enumerate(sizes) if axis not in (*n.collapsed_slice_dims, *n.operand_batching_dims)]
+    others = [axis for axis in range(len(site.shape)) if axis not in n.offset_dims]
+    return ordered_as(reshape(_read(x, sizes, starts, batch), (*batch, *kept)), [*others, *n.offset_dims])
+
+
+@handles("torch_index_select")
+def torch_index_select(site: Site, x: Tensor, indices: Tensor) -> Tensor:
+    axis, shared = site["dim"] % x.ndim, site["batch_dims"] + indices.ndim * (site["batch_dims"] < 0)
+    numbers = SimpleNamespace(
+        offset_dims=[*range(shared, axis), *range(axis + indices.ndim - shared, len(site.shape))],
+        collapsed_slice_dims=[axis],
+        operand_batching_dims=range(shared),
+        start_indices_batching_dims=range(shared),
+        start_index_map=[axis],
+        index_vector_dim=indices.ndim,
+    )
+    sizes = [1 if each < shared or each == axis else size for each, size in enumerate(x.shape)]
+    return gather(site.having(dimension_numbers=numbers, slice_sizes=sizes), x, indices)
+
+
+@handles("scatter")
+def scatter(site: Site, *operands: Tensor) -> tuple[Tensor, ...]:
+    """As in XLA, a window that does not lie wholly inside the operand is dropped."""
+    n, count = site["scatter_dimension_numbers"], len(operands) // 2
+    inputs, updates = (
+        [ops.cast(x, site.dtype(position)) for position, x in enumerate(part)]
+        for part in (operands[:count], operands[count + 1 :])
+    )
+    if not updates[0].size:
+        return tuple(inputs)
+    batching = zip(n.input_batching_dims, n.scatter_indices_batching_dims, strict=True)
+    starts, batch = _starts(operands[count], n.index_vector_dim, n.scattered_dims_to_operand_dims, batching)
+    lengths = iter([updates[0].shape[axis] for axis in n.update_window_dims])
+    single = (*n.inserted_window_dims, *n.input_batching_dims)
+    sizes = [1 if axis in single else next(lengths) for axis in range(inputs[0].ndim)]
+    order = [*(axis for axis in range(updates[0].ndim) if axis not in n.update_window_dims), *n.update_window_dims]
+    return tuple(_written(site, 0, inputs, starts, [reshape(transpose(x, order), (*batch, *sizes)) for x in updates]))
+
+
+def _offsets(x: Tensor, sizes: Sequence[int], starts: Sequence[Tensor]) -> dict[int, Any]:
+    """Along the axes that a window does not fill: a number if it is public, or else the tensor."""
+    return {
+        axis: start if (value := known(start)) is None else min(max(int(value), 0), x.shape[axis] - sizes[axis])
+        for axis, start in enumerate(starts)
+        if sizes[axis] < x.shape[axis]
+    }
+
+
+@handles("dynamic_slice")
+def dynamic_slice(site: Site, x: Tensor, *starts: Tensor) -> Tensor:
+    secret = {}
+    for axis, start in _offsets(x, site.shape, starts).items():
+        if isinstance(start, Tensor):
+            secret[axis] = start
+        else:
+            x = movement.sliced(x, axis, slice(start, start + site.shape[axis]))
+    return _read(x, site.shape, secret, ()) if secret else x
+
+
+@handles("dynamic_update_slice")
+def dynamic_update_slice(site: Site, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
+    def updated(x: Tensor, offsets: dict[int, Any]) -> Tensor:
+        if (axis := next((each for each, start in offsets.items() if isinstance(start, int)), None)) is None:
+            return _written(site, None, [x], offsets, [update])[0] if offsets else update
+        start = offsets.pop(axis)
+        before, middle, after = ops.split(x, [start, start + update.shape[axis]], axis)
+        return concatenate([each for each in (before, updated(middle, offsets), after) if each.size], axis)
+
+    return updated(x, _offsets(x, update.shape, starts)) if update.size else x

@@ -1,0 +1,152 @@
+"""Runs a program on tensors: the table of handlers, and what a handler is told of its op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from moose_py.dsl.movement import broadcast_to
+from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import current_tracer
+from moose_py.errors import ModelError
+from moose_py.frontends.stablehlo.sketch import known, public
+from moose_py.frontends.stablehlo.syntax import Operation, Program, Region, TensorType
+from moose_py.ir.dtypes import DType, as_dtype
+from moose_py.ir.rules import common_shape
+from moose_runtime.values import Array, Shape
+
+MOST_OPS = 200_000  # once calls are inlined and loops unrolled
+
+Value = Any  # a tensor, or for a tuple a list of values
+Body = Callable[..., list[Value]]
+
+# Takes a Site and the op's operands. Returns its result, or a tuple of them.
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+HANDLERS: dict[str, Callable[..., Any]] = {}
+
+# Those of a scalar do nothing, which matters in a body: there a whole tensor stands for it.
+_REARRANGEMENTS = ("broadcast", "broadcast_in_dim", "reshape", "reverse", "slice", "transpose")
+
+
+def handles(*names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+@dataclass
+class Budget:
+    spent: int = 0
+
+    def spend(self, count: int = 1) -> None:
+        self.check(count)
+        self.spent += count
+
+    def check(self, count: int) -> None:
+        if self.spent + count > MOST_OPS:
+            raise ModelError(f"Unrolled, the program has more than {MOST_OPS} ops, which is the limit.")
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    program: Program
+    real: DType  # of every float in the module
+    max_iterations: int | None
+    in_body: bool = False  # where whole tensors stand for scalars
+    budget: Budget = field(default_factory=Budget)
+
+    def dtype_for(self, of: Any) -> DType:
+        return self.real if of.dtype.kind == "f" else as_dtype(of.dtype)
+
+    def run(self, region: Region, arguments: Sequence[Value], scope: dict[int, Value]) -> list[Value]:
+        scope.update(zip(region.arguments, arguments, strict=True))
+        for operation in region.operations:
+            with current_tracer().at(operation.location):
+                self.budget.spend()
+                try:
+                    results = self._apply(Site(self, operation, scope), [scope[each] for each in operation.operands])
+                    scope.update(zip(operation.results, results, strict=True))
+                except (ValueError, TypeError, IndexError, KeyError, ArithmeticError) as error:
+                    raise ModelError(f"The operands and attributes of {operation.name} do not fit: {error}") from error
+        return [scope[each] for each in region.results]
+
+    def _apply(self, site: Site, operands: list[Value]) -> Sequence[Value]:
+        operation = site.operation
+        tensors = [each for each in operation.types if isinstance(each, TensorType)]
+        if tensors and len(tensors) == len(operation.types) and all(0 in each.shape for each in tensors):
+            return [public(np.zeros(each.shape), self.dtype_for(each)) for each in tensors]
+        if operation.name in _REARRANGEMENTS and not site.shape and not site.operand_type(0).shape:
+            return operands
+        types = (*operation.operand_types, *operation.types)
+        is_quantized = any(isinstance(each, TensorType) and each.quantization for each in types)
+        results = HANDLERS["quantized" if is_quantized else operation.name](site, *operands)
+        results = results if isinstance(results, tuple) else (results,)
+        for result, declared in zip(results, operation.types, strict=True):
+            if isinstance(declared, TensorType) and not self.in_body and result.shape != declared.shape:
+                raise ModelError(f"{operation.name} gives the shape {result.shape}, and declares {declared.shape}.")
+        return results
+
+
+@dataclass(frozen=True)
+class Site:
+    """An op that is being run. Indexing it gives an attribute."""
+
+    interpreter: Interpreter
+    operation: Operation
+    scope: dict[int, Value]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.operation.attributes[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.operation.attributes.get(name, default)
+
+    def integers(self, name: str, default: Any = ()) -> Any:
+        return np.asarray(self.get(name, default)).tolist()
+
+    def type(self, position: int = 0) -> TensorType:
+        return _tensor(self.operation.types[position])
+
+    def operand_type(self, position: int) -> TensorType:
+        return _tensor(self.operation.operand_types[position])
+
+    @property
+    def shape(self) -> Shape:
+        return self.type().shape
+
+    def dtype(self, position: int = 0) -> DType:
+        return self.interpreter.dtype_for(self.type(position))
+
+    def having(self, **attributes: Any) -> Site:
+        return replace(self, operation=replace(self.operation, attributes={**self.operation.attributes, **attributes}))
+
+    def region(self, position: int) -> Body:
+        return lambda *arguments: self.interpreter.run(self.operation.regions[position], arguments, self.scope)
+
+    def body(self, position: int = 0) -> Body:
+        """A region on scalars, as a function that works on every element of its arguments at once."""
+        region = replace(self, interpreter=replace(self.interpreter, in_body=True)).region(position)
+
+        def apply(*arguments: Tensor) -> list[Value]:
+            shape = common_shape(*(x.shape for x in arguments))
+            return [broadcast_to(x, shape) for x in region(*arguments)]
+
+        return apply
+
+
+def _tensor(of: Any) -> TensorType:
+    if not isinstance(of, TensorType):
+        raise ModelError("A tensor is needed here, not a tuple.")
+    return of
+
+
+def needed(x: Tensor, what: str) -> Array:
+    if (value := known(x)) is None:
+        raise ModelError(f"The {what} must not depend on the arguments' values: that would make a dynamic shape.")
+    return value

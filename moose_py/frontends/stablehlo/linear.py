@@ -1,0 +1,142 @@
+"""Products, factorizations and batch norm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.movement import broadcast_to, concatenate, reshape, transpose
+from moose_py.dsl.tensor import Tensor
+from moose_py.errors import ModelError
+from moose_py.frontends.stablehlo.interpreter import Site, handles
+from moose_py.frontends.stablehlo.sketch import public
+from moose_py.ir.dtypes import bool_, uint32
+
+
+def _arranged(x: Tensor, batch: Sequence[int], *groups: Sequence[int]) -> Tensor:
+    sizes = [*(x.shape[axis] for axis in batch), *(math.prod(x.shape[axis] for axis in group) for group in groups)]
+    return reshape(transpose(x, [*batch, *(axis for group in groups for axis in group)]), sizes)
+
+
+def contracted(site: Site, x: Tensor, y: Tensor) -> Tensor:
+    n = site.get("dot_dimension_numbers") or SimpleNamespace(  # `dot` has none
+        lhs_batching_dimensions=[],
+        rhs_batching_dimensions=[],
+        lhs_contracting_dimensions=[x.ndim - 1],
+        rhs_contracting_dimensions=[0],
+    )
+    x_batch, x_depth = n.lhs_batching_dimensions, n.lhs_contracting_dimensions
+    y_batch, y_depth = n.rhs_batching_dimensions, n.rhs_contracting_dimensions
+    if not x.size or not y.size:
+        return ops.zeros(site.shape, x.dtype)
+    rows = [axis for axis in range(x.ndim) if axis not in (*x_batch, *x_depth)]
+    columns = [axis for axis in range(y.ndim) if axis not in (*y_batch, *y_depth)]
+    if not x.ndim and not y.ndim:
+        return ops.logical_and(x, y) if x.dtype.is_boolean else x * y
+    x, y = _arranged(x, x_batch, rows, x_depth), _arranged(y, y_batch, y_depth, columns)
+    return reshape(ops.cast(x, uint32) @ ops.cast(y, uint32) != 0 if x.dtype.is_boolean else x @ y, site.shape)
+
+
+@handles("dot", "dot_general")
+def dot_general(site: Site, x: Tensor, y: Tensor) -> Tensor:
+    return contracted(site, ops.cast(x, site.dtype()), ops.cast(y, site.dtype()))
+
+
+@handles("ragged_dot")
+def ragged_dot(site: Site, x: Tensor, y: Tensor, sizes: Tensor) -> Tensor:
+    """Every group is multiplied in full, with zeros for what is not in it."""
+    n = site["ragged_dot_dimension_numbers"]
+    [ragged] = n.lhs_ragged_dimensions
+    x, y = ops.cast(x, site.dtype()), ops.cast(y, site.dtype())
+    if ragged in n.lhs_batching_dimensions:
+        return contracted(site.having(dot_dimension_numbers=n), x, y)
+    if sizes.ndim != 1:
+        raise ModelError("The group sizes of a ragged_dot must be a vector.")
+    ends = ops.cumsum(sizes)[:, None]
+    positions = public(np.arange(x.shape[ragged]), sizes.dtype)
+    member = ops.logical_and(ends - sizes[:, None] <= positions, positions < ends)
+    x = ops.where(reshape(member, (len(sizes), *(x.shape[a] if a == ragged else 1 for a in range(x.ndim)))), x, 0)
+    numbers = {key: [axis + key.startswith("lhs") for axis in axes] for key, axes in vars(n).items()}
+    if ragged in n.lhs_contracting_dimensions:  # the groups are the first axis of the result
+        y = broadcast_to(y, (len(sizes), *y.shape))
+        numbers = {key: [0] * ("batching" in key) + [axis + 1 for axis in axes] for key, axes in vars(n).items()}
+    else:
+        numbers["lhs_contracting_dimensions"].append(0)
+        numbers["rhs_contracting_dimensions"] += n.rhs_group_dimensions
+    return contracted(site.having(dot_dimension_numbers=SimpleNamespace(**numbers)), x, y)
+
+
+@handles("einsum", "unary_einsum")
+def einsum(site: Site, *operands: Tensor) -> Tensor:
+    return ops.einsum(site["einsum_config"], *(ops.cast(x, site.dtype()) for x in operands))
+
+
+def _swapped(x: Tensor) -> Tensor:
+    return ops.moveaxis(x, -1, -2)
+
+
+@handles("cholesky")
+def cholesky(site: Site, a: Tensor) -> Tensor:
+    """A column at a time. The other triangle is not read, and comes out as zeros."""
+    lower, columns = site.get("lower", False), []
+    a = a if lower else _swapped(a)
+    a = ops.where(public(np.tri(a.shape[-1]), bool_), a, _swapped(a))
+    for done in range(a.shape[-1]):
+        column = a[..., :1] / ops.sqrt(a[..., :1, :1])
+        columns.append(ops.pad(column, [*[(0, 0)] * (a.ndim - 2), (done, 0), (0, 0)]))
+        a = a[..., 1:, 1:] - column[..., 1:, :] * _swapped(column[..., 1:, :])
+    factor = concatenate(columns, a.ndim - 1)
+    return factor if lower else _swapped(factor)
+
+
+@handles("triangular_solve")
+def triangular_solve(site: Site, a: Tensor, b: Tensor) -> Tensor:
+    """By substitution, after one division of all rows by the diagonal."""
+    left, size = site["left_side"], a.shape[-1]
+    transposed = (site["transpose_a"] != "NO_TRANSPOSE") == left  # x a = b is a' x' = b'
+    a, b = _swapped(a) if transposed else a, b if left else _swapped(b)
+    if upper := site["lower"] == transposed:
+        a, b = ops.flip(a, (-1, -2)), ops.flip(b, -2)
+    rows = concatenate([ops.where(public(np.tri(size, k=-1), bool_), a, 0), b], a.ndim - 1)
+    if not site["unit_diagonal"]:
+        rows /= reshape(a, (*a.shape[:-2], size * size))[..., :: size + 1, None]
+    solved = rows[..., :1, size:]
+    for done in range(1, size):
+        row = rows[..., done : done + 1, :]
+        solved = concatenate([solved, row[..., size:] - row[..., :done] @ solved], a.ndim - 2)
+    solved = ops.flip(solved, -2) if upper else solved
+    return solved if left else _swapped(solved)
+
+
+def _features(site: Site, x: Tensor, *vectors: Tensor) -> tuple[tuple[int, ...], list[Tensor]]:
+    """The axes that statistics are taken over, and the vectors lined up with the one that is left."""
+    axis = site["feature_index"]
+    shape = [size if each == axis else 1 for each, size in enumerate(x.shape)]
+    return tuple(each for each in range(x.ndim) if each != axis), [reshape(vector, shape) for vector in vectors]
+
+
+@handles("batch_norm_inference")
+def batch_norm_inference(site: Site, x: Tensor, *vectors: Tensor) -> Tensor:
+    _, (scale, offset, mean, variance) = _features(site, x, *vectors)
+    return (x - mean) * (scale * ops.rsqrt(variance + site["epsilon"])) + offset
+
+
+@handles("batch_norm_training")
+def batch_norm_training(site: Site, x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+    axes, (scale, offset) = _features(site, x, *vectors)
+    return ops.layer_norm(x, axes, site["epsilon"]) * scale + offset, ops.mean(x, axes), ops.var(x, axes)
+
+
+@handles("batch_norm_grad")
+def batch_norm_grad(site: Site, x: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
+    *vectors, gradient = operands
+    axes, (scale, mean, variance) = _features(site, x, *vectors)
+    root = ops.rsqrt(variance + site["epsilon"])
+    normalized = (x - mean) * root
+    weighted = gradient * normalized
+    centred = gradient - ops.mean(gradient, axes, True) - normalized * ops.mean(weighted, axes, True)
+    return centred * (scale * root), ops.sum(weighted, axes), ops.sum(gradient, axes)

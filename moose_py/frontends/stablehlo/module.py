@@ -1,0 +1,97 @@
+"""A program as a function of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.constants import literal, value_of
+from moose_py.dsl.tensor import Tensor, here
+from moose_py.dsl.tracer import current_tracer
+from moose_py.errors import ModelError, TraceError
+from moose_py.frontends.stablehlo import support
+from moose_py.frontends.stablehlo.guards import made_finite
+from moose_py.frontends.stablehlo.idioms import IDIOMS
+from moose_py.frontends.stablehlo.interpreter import Interpreter
+from moose_py.frontends.stablehlo.simplification import SIMPLIFICATION
+from moose_py.frontends.stablehlo.sketch import Sketch, copied, placeholder, public
+from moose_py.frontends.stablehlo.syntax import Program, TensorType, leaves
+from moose_py.ir.dtypes import REAL, DType, as_dtype, fixed, float64
+from moose_py.ir.placements import ReplicatedPlacement, get_current_placement
+
+NOT_A_TENSOR = "An array is not a tensor. Pass it to the computation, or make it public with `pm.constant`."
+
+
+class Options(NamedTuple):
+    dtype: DType | None
+    max_iterations: int | None
+
+    @classmethod
+    def checked(cls, dtype: Any, max_iterations: Any) -> Options:
+        if dtype is not None and as_dtype(dtype).kind not in REAL:
+            raise TraceError(f"dtype= is what the floats become: a float or a fixed dtype, not {as_dtype(dtype)}.")
+        if max_iterations is not None and not (isinstance(max_iterations, int | np.integer) and max_iterations >= 0):
+            raise TraceError(f"max_iterations= is a count, not {max_iterations!r}.")
+        return cls(None if dtype is None else as_dtype(dtype), None if max_iterations is None else int(max_iterations))
+
+
+def _nested(of: Any, values: Iterator[Tensor]) -> Any:
+    return [_nested(each, values) for each in of] if isinstance(of, list) else next(values)
+
+
+class Module:
+    """Call it inside a computation, with a tensor for each of `inputs`. It runs on the current placement."""
+
+    def __init__(self, program: Program, options: Options) -> None:
+        self.name, self._program, self._options = program.name, program, options
+        self.inputs: list[TensorType] = list(leaves(list(program.main.types)))  # with tuples flattened
+
+    def __repr__(self) -> str:
+        return f"<Module {self.name}({', '.join(f'{each.dtype}{list(each.shape)}' for each in self.inputs)})>"
+
+    def __call__(self, *arguments: Any) -> Any:
+        """One tensor, or a tuple of them."""
+        results = self.results(arguments)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _real_dtype(self, arguments: Sequence[Any]) -> DType:
+        found = dict.fromkeys(x.dtype for x in arguments if isinstance(x, Tensor) and x.dtype.kind in REAL)
+        if self._options.dtype is None and len(found) > 1:
+            raise TraceError(f"The arguments are {' and '.join(map(str, found))}. Cast them to one dtype.")
+        default = fixed(14, 23) if isinstance(get_current_placement(), ReplicatedPlacement) else float64
+        return self._options.dtype or next(iter(found), default)
+
+    def _argument(self, position: int, x: Any, dtype: DType) -> Tensor:
+        wanted = self.inputs[position]
+        if isinstance(x, int | float | np.number | np.bool_):
+            x = literal(x, dtype)
+        if not isinstance(x, Tensor):
+            raise TraceError(NOT_A_TENSOR if hasattr(x, "shape") else f"A tensor is needed, not {type(x).__name__}.")
+        if x.shape != wanted.shape or not (x.dtype == dtype or (x.dtype.kind in REAL and dtype.kind in REAL)):
+            kind = "real numbers" if dtype.kind in REAL else dtype
+            raise TraceError(
+                f"Argument {position} of {self.name} is {kind} of shape {wanted.shape}, not {x.node.type}."
+            )
+        return ops.cast(x, dtype) if value_of(x) is None else literal(value_of(x), dtype)
+
+    def results(self, arguments: Sequence[Any]) -> list[Tensor]:
+        current_tracer()
+        if len(arguments) != len(self.inputs):
+            raise TraceError(f"{self.name} takes {len(self.inputs)} arguments, not {len(arguments)}.")
+        interpreter = Interpreter(self._program, self._real_dtype(arguments), self._options.max_iterations)
+        given = [
+            here(self._argument(position, x, interpreter.dtype_for(self.inputs[position])))
+            for position, x in enumerate(arguments)
+        ]
+        patterns = [*SIMPLIFICATION, *IDIOMS]
+        try:
+            with Sketch(patterns).active():
+                inputs = [placeholder(x.node.type) if (v := value_of(x)) is None else public(v, x.dtype) for x in given]
+                nested = _nested(list(self._program.main.types), iter(inputs))
+                results = made_finite(list(leaves(interpreter.run(self._program.main, nested, {}))))
+        except RecursionError:
+            raise ModelError(f"{self.name} cannot be imported: {support.TOO_DEEP}.") from None
+        return copied(results, {x.node: y for x, y in zip(inputs, given, strict=True) if x.node.op == "argument"})

@@ -1,0 +1,66 @@
+"""A JAX function as one of pytrees of tensors."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+import numpy as np
+
+from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import current_tracer
+from moose_py.errors import TraceError
+from moose_py.frontends.stablehlo.module import Module, Options
+from moose_py.frontends.stablehlo.reading import read
+from moose_py.ir.dtypes import REAL
+from moose_runtime.errors import MooseError
+
+# JAX has no rules of its own for this name, so it lowers to plain StableHLO and not to a backend's custom calls.
+PLATFORM = "moose"
+
+
+def lowered(function: Callable[..., Any], *shapes: Any) -> Any:
+    return jax.jit(function, keep_unused=True).trace(*shapes).lower(lowering_platforms=(PLATFORM,))
+
+
+def wrapped(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    if not callable(function):
+        raise TraceError(f"`from_jax` takes a function, not {type(function).__name__}.")
+    name = getattr(function, "__name__", type(function).__name__)
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        leaves, tree = jax.tree.flatten((arguments, named))
+        if any(isinstance(each, jax.core.Tracer) for each in leaves):  # inside jax.grad, jax.vmap or the like
+            return function(*arguments, **named)
+        current_tracer()
+        if any(isinstance(each, np.ndarray | jax.Array) and each.ndim for each in leaves):
+            raise TraceError(
+                f"An array is not a tensor. Pass it to the computation; or, to make it public, let `{name}` close "
+                "over it or use `pm.constant`."
+            )
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
+
+        def flat(*arrays: Any) -> Any:
+            traced = iter(arrays)
+            by_position, by_name = tree.unflatten([next(traced) if isinstance(x, Tensor) else x for x in leaves])
+            return function(*by_position, **by_name)
+
+        real = jax.dtypes.canonicalize_dtype(np.float64)
+        shapes = [jax.ShapeDtypeStruct(x.shape, real if x.dtype.kind in REAL else x.dtype.numpy_dtype) for x in tensors]
+        wide = any(x.dtype.is_integer and x.dtype.bits == 64 for x in tensors)  # or JAX would drop their upper halves
+        try:
+            with jax.enable_x64(True) if wide else nullcontext():
+                module = lowered(flat, *shapes)
+        except MooseError:
+            raise
+        except Exception as error:
+            raise TraceError(f"JAX cannot trace `{name}`: {type(error).__name__}: {error}") from error
+        bytecode = io.BytesIO()
+        module.compiler_ir("stablehlo").operation.write_bytecode(bytecode)
+        return module.out_tree.unflatten(Module(read(bytecode.getvalue(), name), options).results(tensors))
+
+    call.__name__, call.__doc__ = name, function.__doc__
+    return call

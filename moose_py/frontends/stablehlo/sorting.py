@@ -1,0 +1,81 @@
+"""`sort` with any comparator, and `top_k`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.movement import concatenate, gather
+from moose_py.dsl.tensor import Tensor, emit
+from moose_py.fixedpoint.trees import Columns
+from moose_py.frontends.stablehlo.bodies import key_of
+from moose_py.frontends.stablehlo.interpreter import Site, handles
+from moose_py.frontends.stablehlo.shapes import counting
+from moose_py.frontends.stablehlo.sketch import known, public
+from moose_py.ir.dtypes import int16, int32
+from moose_runtime.values import Array
+
+
+def _network(count: int) -> Iterator[tuple[Array, Array]]:
+    """The pairs of each step of Batcher's merge exchange (Knuth, TAOCP 5.2.2, Algorithm M)."""
+    rows, top = np.arange(count), (count - 1).bit_length()
+    for level in reversed(range(top)):
+        p = 1 << level
+        for distance, bit in [(p, 0), *(((1 << upper) - p, p) for upper in range(top - 1, level, -1))]:
+            if len(lower := rows[(rows & p == bit) & (rows + distance < count)]):
+                yield lower, lower + distance
+
+
+def _by_comparator(site: Site, columns: Columns) -> Columns:
+    """Along the first axis. A stable sort carries the positions, to break ties."""
+    body, count, width, stable = site.body(), len(columns[0]), len(columns), site.get("is_stable")
+
+    def precedes(a: Columns, b: Columns) -> Tensor:
+        result: Tensor = body(*(x for pair in zip(a[:width], b[:width], strict=True) for x in pair))[0]
+        return result
+
+    columns += (public(counting(columns[0].shape, 0), int16 if count < 1 << 15 else int32),) if stable else ()
+    for lower, upper in _network(count):
+        a, b = (tuple(gather(x, 0, rows) for x in columns) for rows in (lower, upper))
+        swap = precedes(b, a)
+        if stable:
+            swap = ops.where(ops.logical_xor(swap, precedes(a, b)), swap, b[-1] < a[-1])
+        sources = np.arange(count)
+        sources[np.concatenate([lower, upper])] = count + np.arange(2 * len(lower))
+        exchanged = [(ops.where(swap, y, x), ops.where(swap, x, y)) for x, y in zip(a, b, strict=True)]
+        columns = tuple(gather(concatenate([x, *pair]), 0, sources) for x, pair in zip(columns, exchanged, strict=True))
+    return columns[:width]
+
+
+def _natively(site: Site, columns: Columns) -> Columns | None:
+    """By one key, where all else that is sorted is positions, counted up or down."""
+    if (found := key_of(site)) is None:
+        return None
+    key, count = columns[found[0]], len(columns[0])
+    options, positions, results = {"count": count, "descending": found[1]}, counting(key.shape, 0), []
+    for x in columns:
+        if x is key:
+            results.append(emit("ordered", key, **options, keyed=len(columns) > 1))
+        elif (values := known(x)) is not None and np.array_equal(values, positions):
+            results.append(ops.cast(emit("order", key, **options), x.dtype))
+        elif values is not None and np.array_equal(values, positions[::-1]):
+            results.append(ops.cast(count - 1 - emit("order", key, **options), x.dtype))
+        else:
+            return None
+    return tuple(results)
+
+
+@handles("sort")
+def sort(site: Site, *operands: Tensor) -> Columns:
+    axis = site.get("dimension", -1)
+    columns = tuple(ops.moveaxis(x, axis, 0) for x in operands)
+    return tuple(ops.moveaxis(x, 0, axis) for x in _natively(site, columns) or _by_comparator(site, columns))
+
+
+@handles("top_k")
+def top_k(site: Site, x: Tensor) -> Columns:
+    rows, options = ops.moveaxis(x, -1, 0), {"count": site["k"], "descending": bool(site.get("largest", True))}
+    found = emit("ordered", rows, **options, keyed=True), ops.cast(emit("order", rows, **options), site.dtype(1))
+    return tuple(ops.moveaxis(each, 0, -1) for each in found)

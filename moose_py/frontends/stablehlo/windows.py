@@ -1,0 +1,151 @@
+"""Ops on sliding windows: reduce_window, select_and_scatter and convolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.movement import broadcast_to, concatenate, gather, reshape, transpose
+from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint.trees import Columns, scan, tournament
+from moose_py.frontends.stablehlo.bodies import MONOIDS, Monoid, key_of, operator_of
+from moose_py.frontends.stablehlo.indexing import Places, scattered
+from moose_py.frontends.stablehlo.interpreter import Site, handles, needed
+from moose_py.frontends.stablehlo.reductions import by_body, promoted
+from moose_py.frontends.stablehlo.shapes import ordered_as, padded
+from moose_py.frontends.stablehlo.sketch import number, public
+from moose_py.ir.dtypes import bool_
+from moose_runtime.values import Array
+
+
+class _Axis(NamedTuple):
+    size: int
+    stride: int
+    padding: Sequence[int]
+    spacing: int  # between the elements of the operand
+    dilation: int  # between those of the window
+
+    def taps(self, length: int) -> Array:
+        """For each position in the window and each output, an element of the operand, or `length` for padding."""
+        padded_length = max((length - 1) * self.spacing + 1, 0) + sum(self.padding)
+        starts = np.arange(0, padded_length - (self.size - 1) * self.dilation, self.stride) - self.padding[0]
+        source, rest = np.divmod(np.add.outer(np.arange(self.size) * self.dilation, starts), self.spacing)
+        return np.where((rest == 0) & (source >= 0) & (source < length), source, length)
+
+    @property
+    def is_trivial(self) -> bool:
+        return (self.size, self.stride, self.spacing, *self.padding) == (1, 1, 1, 0, 0)
+
+
+def _axes(
+    site: Site, sizes: Sequence[int], spacing: str = "base_dilations", gaps: str = "window_dilations"
+) -> list[_Axis]:
+    ones = [1] * len(sizes)
+    strides, spacings, dilations = (site.integers(name, ones) or ones for name in ("window_strides", spacing, gaps))
+    return list(map(_Axis, sizes, strides, site.integers("padding") or [[0, 0]] * len(sizes), spacings, dilations))
+
+
+def _along(x: Tensor, fill: Tensor, position: int, axis: _Axis) -> Tensor:
+    """With that axis replaced by two: the window and the outputs."""
+    taps = axis.taps(x.shape[position])
+    return gather(padded(x, fill, position, 0, int((taps == x.shape[position]).any())), position, taps)
+
+
+def _windows(x: Tensor, fill: Tensor, axes: Sequence[_Axis]) -> Tensor:
+    """Of shape (elements of a window, *outputs)."""
+    for position, axis in reversed(list(enumerate(axes))):
+        x = ops.expand_dims(x, position) if axis.is_trivial else _along(x, fill, position, axis)
+    x = transpose(x, [*range(0, x.ndim, 2), *range(1, x.ndim, 2)])
+    return reshape(x, (math.prod(x.shape[: len(axes)]), *x.shape[len(axes) :]))
+
+
+def _running(x: Tensor, position: int, axis: _Axis, monoid: Monoid) -> Tensor | None:
+    """JAX writes a cumulative op as a window as long as the axis, whose elements would number its square."""
+    length = x.shape[position]
+    if (axis.size, axis.stride, axis.spacing, axis.dilation, *sorted(axis.padding)) != (length, 1, 1, 1, 0, length - 1):
+        return None
+    order = slice(None, None, -1 if axis.padding[1] else 1)
+    rows = ops.moveaxis(x, position, 0)[order]
+    rows = ops.cumsum(rows, 0) if monoid is MONOIDS["add"] else scan(rows, monoid.combine)
+    return ops.moveaxis(rows[order], 0, position)
+
+
+@handles("reduce_window")
+def reduce_window(site: Site, *operands: Tensor) -> Columns:
+    (inputs, starts), axes = promoted(site, operands), _axes(site, site.integers("window_dimensions"))
+    monoid, x = MONOIDS.get(str(operator_of(site))), inputs[0]
+    if monoid is None or number(starts[0]) != monoid.identity(x.dtype):
+        return by_body(site, tuple(_windows(*pair, axes) for pair in zip(inputs, starts, strict=True)), starts)
+    for position, axis in enumerate(axes):
+        if not axis.is_trivial:
+            running = _running(x, position, axis, monoid)
+            x = monoid.reduce(_along(x, starts[0], position, axis), position) if running is None else running
+    return (x,)
+
+
+@handles("select_and_scatter")
+def select_and_scatter(site: Site, x: Tensor, source: Tensor, start: Tensor) -> Tensor:
+    """The choice in each window is kept as a flag for each of its elements, so that no index is secret."""
+    result = broadcast_to(ops.cast(start, site.dtype()), x.shape)
+    if not source.size:
+        return result
+    axes, select = _axes(site, site.integers("window_dimensions", [1] * x.ndim)), site.body(0)
+    count, outputs = math.prod(axis.size for axis in axes), source.shape
+    places, inside = np.zeros((), np.int64), np.ones((), bool)
+    for position, (axis, length) in enumerate(zip(axes, x.shape, strict=True)):
+        taps = axis.taps(length)
+        shape = [1] * (2 * x.ndim)
+        shape[position], shape[x.ndim + position] = taps.shape
+        places, inside = places * length + taps.reshape(shape), inside & (taps < length).reshape(shape)
+    places, inside = np.where(inside, places, 0).reshape(count, *outputs), inside.reshape(count, *outputs)
+    marks = np.broadcast_to(np.eye(count, dtype=bool).reshape(count, count, *[1] * x.ndim), (count, count, *outputs))
+    rows = gather(reshape(x, (x.size,)), 0, places), public(inside, bool_), public(marks, bool_)
+
+    def play(earlier: Columns, later: Columns) -> Columns:
+        stays = ops.logical_or(ops.logical_not(later[1]), ops.logical_and(earlier[1], select(earlier[0], later[0])[0]))
+        chosen = ops.where(stays[:, None], earlier[2], later[2])
+        return ops.where(stays, earlier[0], later[0]), ops.logical_or(earlier[1], later[1]), chosen
+
+    if key_of(site) is None:  # only an order is sure to give the same winner in a tree
+        while len(rows[0]) > 2:
+            first = play(tuple(each[:1] for each in rows), tuple(each[1:2] for each in rows))
+            rows = tuple(concatenate([won, each[2:]]) for won, each in zip(first, rows, strict=True))  # type: ignore[assignment]
+    chosen = ops.logical_and(tournament(rows, play)[2], public(inside, bool_))
+    flags, values = (
+        reshape(ops.moveaxis(broadcast_to(each, inside.shape), 0, -1), (inside.size,)) for each in (chosen, source)
+    )
+    where = Places(np.moveaxis(places, 0, -1).reshape(-1), None, flags)
+    [table] = scattered(site, 1, [reshape(result, (x.size, 1, 1))], where, [ops.cast(values, site.dtype())[:, None]])
+    return reshape(table, x.shape)
+
+
+def convolved(site: Site, x: Tensor, w: Tensor) -> Tensor:
+    n = site["dimension_numbers"]
+    x = transpose(x, [n.input_batch_dimension, n.input_feature_dimension, *n.input_spatial_dimensions])
+    w = transpose(
+        w, [n.kernel_output_feature_dimension, n.kernel_input_feature_dimension, *n.kernel_spatial_dimensions]
+    )
+    if not w.size or not x.size:
+        return ops.zeros(site.shape, x.dtype)
+    axes, groups = _axes(site, w.shape[2:], "lhs_dilation", "rhs_dilation"), site["feature_group_count"]
+    w = ops.flip(w, [2 + position for position, flag in enumerate(site.integers("window_reversal")) if flag])
+    for position, axis in enumerate(axes, 2):
+        x = padded(x, public(0, x.dtype), position, axis.padding[0], axis.padding[1], axis.spacing - 1)
+    if (batches := site["batch_group_count"]) > 1:  # as groups of channels
+        x = ops.moveaxis(reshape(x, (batches, len(x) // batches, *x.shape[1:])), 0, 1)
+        x, groups = reshape(x, (len(x), batches * x.shape[2], *x.shape[3:])), batches
+    if axes:
+        y = ops.conv(x, w, [axis.stride for axis in axes], 0, [axis.dilation for axis in axes], groups)
+    else:
+        y = ops.conv(x[..., None], w[..., None], groups=groups)[..., 0]
+    return ordered_as(y, [n.output_batch_dimension, n.output_feature_dimension, *n.output_spatial_dimensions])
+
+
+@handles("convolution", "dynamic_conv")
+def convolution(site: Site, x: Tensor, w: Tensor, *padding: Tensor) -> Tensor:
+    site = site.having(padding=needed(padding[0], "padding")) if padding else site
+    return convolved(site, ops.cast(x, site.dtype()), ops.cast(w, site.dtype()))

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from shutil import copyfileobj
+from tempfile import SpooledTemporaryFile
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from moose_py.cli.workers import say
 from moose_py.frontends.onnx import Model
+from moose_py.frontends.onnx.client import ClientSide
 from moose_py.predictors.inputs import match_names
 from moose_runtime.errors import InputError
-from moose_runtime.storage.files import read_npy, read_npz, replacing
-from moose_runtime.storage.tables import Table, read_table, write_table
+from moose_runtime.storage.files import map_npy, read_npy, read_npz, replacing
+from moose_runtime.storage.tables import Table, read_table, read_tables, write_table
 from moose_runtime.values import Array
+
+Taker = Model | ClientSide  # which names the inputs
 
 
 def read_array(path: Path) -> Array:
@@ -26,7 +32,7 @@ def read_array(path: Path) -> Array:
         raise InputError(f"{path}: {error.strerror}.") from None
 
 
-def _words(table: Table, names: Sequence[str] | None, model: Model) -> Array:
+def _words(table: Table, names: Sequence[str] | None, model: Taker) -> Array:
     """Exporters write a missing category as "nan", and a file has an empty cell for it."""
     words = table.texts(names)
     values = [value for step in model.steps for value in step.attributes.values()]
@@ -36,7 +42,7 @@ def _words(table: Table, names: Sequence[str] | None, model: Model) -> Array:
     return words if knows_empty else np.where(words == "", "nan", words)
 
 
-def _from_table(table: Table, model: Model, columns: Sequence[str] | None, carried: str | None) -> Any:
+def _from_table(table: Table, model: Taker, columns: Sequence[str] | None, carried: str | None) -> Any:
     ports, columns = model.inputs, columns or (model.columns if table.names else None)
     if len(ports) == 1:
         if carried and not columns:
@@ -53,24 +59,63 @@ def _from_table(table: Table, model: Model, columns: Sequence[str] | None, carri
     }
 
 
-def read_inputs(
-    path: Path, model: Model, columns: Sequence[str] | None, carried: str | None
-) -> tuple[Any, dict[str, Array]]:
-    """What `predict` takes, and the column to carry through, if any."""
+class Piece(NamedTuple):
+    x: Any  # as `predict` takes it
+    carried: dict[str, Array]  # the column to copy to the output, if any
+    done: float  # the fraction of the file that has been read
+
+
+def _array_pieces(path: Path, most_values: int | None, multiple: int) -> Iterator[Piece]:
+    shape = map_npy(path).shape
+    if not (most_values and shape and math.prod(shape)):
+        yield Piece(read_npy(path), {}, 1)
+        return
+    count = multiple << max((most_values // math.prod(shape[1:]) // multiple).bit_length() - 1, 0)
+    for start in range(0, shape[0], count):  # mapped anew, so that what has been read leaves memory
+        yield Piece(np.array(map_npy(path)[start : start + count]), {}, min((start + count) / shape[0], 1))
+
+
+def _table_pieces(
+    path: Path, model: Taker, columns: Sequence[str] | None, carried: str | None, most_values: int | None, multiple: int
+) -> Iterator[Piece]:
+    wanted = columns or model.columns or [port.name for port in model.inputs]
+
+    def is_header(cells: list[str]) -> bool:
+        with suppress(InputError):
+            return bool(match_names(wanted, cells)) and (len(wanted) > 1 or wanted in (columns, model.columns))
+        return False
+
+    for number, table in enumerate(read_tables(path, most_values, is_header, multiple)):
+        if table.names is None and not number:
+            say(f"{path.name} has no header of words, so line {table.rows[0].line} is read as data.")
+        ids = {carried: table.texts([carried])} if carried else {}
+        yield Piece(_from_table(table, model, columns, carried), ids, 1 if table.is_last else min(table.done, 0.999))
+
+
+def read_pieces(
+    path: Path, model: Taker, columns: Sequence[str] | None, carried: str | None, most_values: int | None
+) -> Iterator[Piece]:
     if (suffix := path.suffix.lower()) in (".npy", ".npz") and (columns or carried):
         raise InputError(f"{path.name} has no named columns.")
+    multiple = (model.inputs[0].shape or [None])[0] or 1
     try:
         if suffix == ".npz":
             arrays = read_npz(path)
-            return next(iter(arrays.values())) if len(arrays) == 1 == len(model.inputs) else arrays, {}
-        if suffix == ".npy":
-            return read_npy(path), {}
-        table = read_table(path)
+            yield Piece(next(iter(arrays.values())) if len(arrays) == 1 == len(model.inputs) else arrays, {}, 1)
+        elif suffix == ".npy":
+            yield from _array_pieces(path, most_values, multiple)
+        else:
+            yield from _table_pieces(path, model, columns, carried, most_values, multiple)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    if table.names is None:
-        say(f"{path.name} has no header of words, so line {table.rows[0].line} is read as data.")
-    return _from_table(table, model, columns, carried), {carried: table.texts([carried])} if carried else {}
+
+
+def read_inputs(
+    path: Path, model: Taker, columns: Sequence[str] | None, carried: str | None
+) -> tuple[Any, dict[str, Array]]:
+    """All that `predict` takes, and the column to carry through, if any."""
+    [piece] = read_pieces(path, model, columns, carried, None)
+    return piece.x, piece.carried
 
 
 def check_destination(path: Path | None, *inputs: Path | None) -> None:
@@ -84,10 +129,9 @@ def check_destination(path: Path | None, *inputs: Path | None) -> None:
         raise InputError(f"{path} is one of the inputs, and would be lost.")
 
 
-def write_results(path: Path | None, outputs: Mapping[str, Array], carried: Mapping[str, Array]) -> int:
-    """A row for each row of the outputs, to standard output if there is no path. Returns how many."""
+def _columns(outputs: Mapping[str, Array], carried: Mapping[str, Array]) -> dict[str, Array]:
     arrays = [(name, np.atleast_1d(value)) for name, value in (*carried.items(), *outputs.items())]
-    if len(counts := {len(value) for _, value in arrays}) != 1:
+    if len({len(value) for _, value in arrays}) != 1:
         raise InputError("The outputs differ in their number of rows, so they make no table. Use `predict` in Python.")
     columns: dict[str, Array] = {}
     for name, value in arrays:
@@ -98,12 +142,33 @@ def write_results(path: Path | None, outputs: Mapping[str, Array], carried: Mapp
             while heading in columns:
                 heading += "_"
             columns[heading] = column
-    if path is None:
-        write_table(sys.stdout.buffer, columns)
-        return counts.pop()
+    return columns
+
+
+@contextmanager
+def _destination(path: Path | None) -> Iterator[Any]:
+    """A file, or standard output, that gets all that is written or nothing."""
     try:
-        with replacing(path) as file:
-            write_table(file, columns)
+        with replacing(path) if path else SpooledTemporaryFile(1 << 22) as file:
+            yield file
+            if not path:
+                file.seek(0)
+                copyfileobj(file, sys.stdout.buffer)
+    except BrokenPipeError:
+        raise
     except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
-    return counts.pop()
+        raise InputError(f"{path or 'The output'} cannot be written: {error.strerror}.") from None
+
+
+def write_pieces(path: Path | None, pieces: Iterable[tuple[Mapping[str, Array], Mapping[str, Array]]]) -> int:
+    """A row for each row of each piece's outputs and carried columns. Returns how many."""
+    count = 0
+    with _destination(path) as file:
+        for number, piece in enumerate(pieces):
+            write_table(file, columns := _columns(*piece), header=not number)
+            count += len(next(iter(columns.values()), ()))
+    return count
+
+
+def write_results(path: Path | None, outputs: Mapping[str, Array], carried: Mapping[str, Array]) -> int:
+    return write_pieces(path, [(outputs, carried)])

@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
-from moose_py.cli import programs
-from moose_py.cli.options import Cluster
+from moose_py.cli import models, programs
+from moose_py.cli.options import Cluster, RequiredCluster
 from moose_runtime import __version__
 from moose_runtime.errors import MooseError
 
@@ -23,6 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+app.add_typer(models.app)
 app.add_typer(programs.app)
 
 
@@ -51,35 +52,13 @@ def demo(
 
 
 @app.command()
-def predict(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, or XGBoost's JSON.")],
-    rows: Annotated[Path, typer.Argument(metavar="INPUT", help="A CSV, TSV, .npy or .npz file.")],
-    cluster: Cluster = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="A CSV file to write.")] = None,
-    dtype: Annotated[str | None, typer.Option(metavar="'fixed(I, F)'", help="What to compute in.")] = None,
-    sample: Annotated[Path | None, typer.Option(metavar="FILE", help="Typical rows, to choose the dtype by.")] = None,
-    private: Annotated[bool, typer.Option("--private", help="Keep the weights from the workers too.")] = False,
-    columns: Annotated[str | None, typer.Option(metavar="A,B,...", help="The columns that the model takes.")] = None,
-    carried: Annotated[
-        str | None, typer.Option("--id", metavar="COLUMN", help="A column to copy to the output.")
-    ] = None,
-) -> None:
-    """Get predictions for rows that no worker sees."""
-    from moose_py.cli.predict import run
-
-    run(model, rows, cluster, output, dtype, sample, private, columns, carried)
-
-
-@app.command()
 def ops() -> None:
     """List the ops, by dtype and placement."""
+    from moose_py.cli.workers import print_rows
     from moose_py.ops.coverage import table
 
-    rows = table()
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print("H: Host, M: Mirrored, R: Replicated\n")
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print_rows(table())
 
 
 @app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -107,7 +86,7 @@ def certs(
 
 
 @app.command()
-def status(cluster: Annotated[Path, typer.Option(metavar="FILE", help="A cluster file.")]) -> None:
+def status(cluster: RequiredCluster) -> None:
     """Say which workers of a cluster can take runs."""
     from moose_py.client.cluster import connect
 

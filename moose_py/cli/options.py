@@ -7,5 +7,10 @@ import typer
 
 Cluster = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="A cluster file. Without it, three local worker processes."),
+    typer.Option(
+        metavar="FILE", envvar="MOOSE_CLUSTER", help="A cluster file. Without it, three local worker processes."
+    ),
+]
+RequiredCluster = Annotated[
+    Path, typer.Option("--cluster", metavar="FILE", envvar="MOOSE_CLUSTER", help="A cluster file.")
 ]

@@ -2,33 +2,122 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from moose_py.cli.workers import in_bytes, say, workers
+from moose_py.cli.scripts import file_of, python_object
+from moose_py.cli.workers import compile_kernels, in_bytes, say, workers
+from moose_py.errors import ModelError
+from moose_runtime.errors import ConfigurationError
+
+if TYPE_CHECKING:  # the rest is imported while the local workers start
+    from moose_py.client.runtime import Result
+    from moose_py.frontends.onnx.client import ClientSide
+    from moose_py.predictors import Predictor
+    from moose_runtime.values import Array
+
+Numbers = Literal["fixed", "float"]
+
+_VALUES_AT_ONCE = 1 << 18
+
+
+class Job(NamedTuple):
+    model: str
+    rows: Path
+    output: Path | None
+    columns: list[str] | None
+    carried: str | None
+
+
+def load_predictor(model: str, dtype: str | None, private: bool) -> Predictor:
+    from moose_py.ir.dtypes import as_dtype
+    from moose_py.predictors import Predictor, from_onnx
+
+    if ".py:" not in model:
+        return from_onnx(model, dtype, private=private)
+    found = python_object(model)
+    found = found() if isinstance(found, type) and issubclass(found, Predictor) else found
+    if not isinstance(found, Predictor):
+        raise ModelError(f"{model} is not a Predictor.")
+    return found.variant(private=private or found.private, dtype=as_dtype(dtype or found.dtype))
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[float, int], None]]:
+    """A bar on a terminal. It takes the fraction that is done, and the rows."""
+    if not sys.stderr.isatty():
+        yield lambda done, rows: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("0 rows", total=1)
+        yield lambda done, rows: bar.update(task, completed=done, description=f"{rows} rows")
+
+
+def _score(job: Job, client: ClientSide, predict: Callable[..., Result], divides: Callable[[Any], bool]) -> None:
+    """Piece by piece, unless the rows do not `divide` so."""
+    from moose_py.cli.files import read_pieces, write_pieces
+    from moose_py.client.runtime import Stats
+
+    read, stats = partial(read_pieces, job.rows, client, job.columns, job.carried), Stats.total([])
+    first = next(rest := read(_VALUES_AT_ONCE))
+    pieces = chain([first], rest) if first.done == 1 or divides(first.x) else read(None)
+
+    def results() -> Iterator[tuple[Mapping[str, Array], Mapping[str, Array]]]:
+        nonlocal stats
+        rows = 0
+        with _progress() as show:
+            for x, carried, done in pieces:
+                result = predict(x, first_row=rows)
+                stats = Stats.total([stats, result.stats])
+                rows += (next(iter(result.outputs.values())).shape or [1])[0]
+                show(done, rows)
+                yield result.outputs, carried
+
+    count = write_pieces(job.output, results())
+    say(f"{count} rows in {stats.seconds:.2f} s: {stats.rounds} rounds, {in_bytes(stats.bytes_sent)}.")
+
+
+def _with_deployed(job: Job, cluster: Path) -> None:
+    from moose_py.cli.files import check_destination
+    from moose_py.predictors import connect
+
+    check_destination(job.output, job.rows, cluster)
+    with connect(cluster) as runtime:
+        version = runtime.model(job.model).live()  # one for the whole file
+        compile_kernels()
+        fixed_rows = bool((version.client.inputs[0].shape or [None])[0])
+        _score(job, version.client, version.run, lambda x: version.manifest.pads or fixed_rows)
 
 
 def run(
-    model: Path,
-    rows: Path,
-    cluster: Path | None,
-    output: Path | None,
-    dtype: str | None,
-    sample: Path | None,
-    private: bool,
-    columns: str | None,
-    carried: str | None,
+    job: Job, cluster: Path | None, dtype: str | None, sample: Path | None, private: bool, on_host: Numbers | None
 ) -> None:
-    with workers(cluster) as connect:
-        from moose_py.cli.files import check_destination, read_inputs, write_results
-        from moose_py.predictors import from_onnx
+    if on_host and cluster:
+        raise ConfigurationError("--on-host computes in this process, on your own data, so it takes no cluster.")
+    path = file_of(job.model)
+    if not path.is_file() and path.name == job.model and path.suffix.lower() not in (".onnx", ".json"):
+        if cluster is None:
+            raise ModelError(f"There is no file {job.model}. If that is a deployed model, give --cluster.")
+        if dtype or sample or private:
+            raise ConfigurationError("--dtype, --sample and --private need the model's file.")
+        return _with_deployed(job, cluster)
+    with nullcontext() if on_host else workers(cluster) as connect:
+        from moose_py.cli.files import check_destination, read_inputs
+        from moose_py.debug.hosting import HostRuntime
 
-        check_destination(output, model, rows, cluster, sample)
-        predictor = from_onnx(model, dtype, private=private)
-        names = [name.strip() for name in columns.split(",")] if columns else None
-        x, ids = read_inputs(rows, predictor.model, names, carried)
+        check_destination(job.output, path, job.rows, cluster, sample)
+        predictor = load_predictor(job.model, dtype, private)
+        client = predictor.interface.client
         if sample:
-            predictor.calibrate(read_inputs(sample, predictor.model, names, carried)[0], keep_dtype=bool(dtype))
+            predictor.calibrate(read_inputs(sample, client, job.columns, job.carried)[0], keep_dtype=bool(dtype))
             say(f"Computing in {predictor.dtype}.")
-        result = predictor.run(x, connect())
-    count, stats = write_results(output, result.outputs, ids), result.stats
-    say(f"{count} rows in {stats.seconds:.2f} s: {stats.rounds} rounds, {in_bytes(stats.bytes_sent)}.")
+        runtime = connect() if connect else HostRuntime(numbers=on_host or "fixed")
+        return _score(job, client, partial(predictor.run, runtime=runtime), predictor.divides)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +18,18 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def print_rows(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def compile_kernels() -> None:
+    from moose_runtime import kernels
+
+    kernels.load(lambda: say("Compiling the kernels for this machine. This happens once, and takes a while."))
+
+
 @contextmanager
 def workers(cluster: Path | None) -> Iterator[Callable[[], GrpcMooseRuntime]]:
     """Gives a function that connects. Until it is called, local workers start while the command does other work."""
@@ -27,9 +39,8 @@ def workers(cluster: Path | None) -> Iterator[Callable[[], GrpcMooseRuntime]]:
         def connected() -> GrpcMooseRuntime:
             from moose_py.client.cluster import connect
             from moose_py.client.remote import GrpcMooseRuntime
-            from moose_runtime import kernels
 
-            kernels.load(lambda: say("Compiling the kernels for this machine. This happens once, and takes a while."))
+            compile_kernels()
             return stack.enter_context(GrpcMooseRuntime(local.addresses) if local else connect(cluster or ""))
 
         yield connected

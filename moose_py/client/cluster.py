@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from moose_py.client.remote import GrpcMooseRuntime
 from moose_py.compiler.target import Target
 from moose_runtime.errors import ConfigurationError, MooseError
 
 FORMAT_VERSION = 1
+
+Connected = TypeVar("Connected", bound=GrpcMooseRuntime)
 
 _FIELDS: dict[str, tuple[type, str]] = {
     "version": (int, "a number"),
@@ -43,11 +45,10 @@ def _read(path: Path) -> dict[str, Any]:
     return fields
 
 
-def connect(path: str | os.PathLike[str], *, target: Target | None = None) -> GrpcMooseRuntime:
-    """A runtime for the workers in a cluster file. Its `certs` folder is relative to the file."""
+def connect_as(cls: type[Connected], path: str | os.PathLike[str], target: Target | None) -> Connected:
     try:
         fields = _read(Path(path))
-        return GrpcMooseRuntime(
+        return cls(
             fields["workers"],
             local=fields.get("client"),
             certs=Path(path).parent / fields["certs"] if "certs" in fields else None,
@@ -56,3 +57,8 @@ def connect(path: str | os.PathLike[str], *, target: Target | None = None) -> Gr
         )
     except MooseError as error:
         raise ConfigurationError(f"{path}: {error.message}") from None
+
+
+def connect(path: str | os.PathLike[str], *, target: Target | None = None) -> GrpcMooseRuntime:
+    """A runtime for the workers in a cluster file, without the cost of importing what deployed models need."""
+    return connect_as(GrpcMooseRuntime, path, target)

@@ -44,7 +44,9 @@ class Launch:
         workers: Mapping[str, str],
         own: Executor | None,
         context: Context,
+        model: pb.ModelVersion | None = None,
     ) -> None:
+        self._model = model
         self._program, self._dialer, self._own, self._context = program, dialer, own, context
         self._name = own.graph.host if own else ""
         self._streams = [_Stream(host, address) for host, address in workers.items()]
@@ -82,6 +84,7 @@ class Launch:
             run_id=os.urandom(16),
             digest=self._program.digest,
             caller_host=self._name,
+            model=self._model,
             peers=[pb.Launch.Address(host=each.host, address=each.address) for each in self._streams],
         )
         for stream in self._streams:

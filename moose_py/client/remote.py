@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -48,6 +49,7 @@ class GrpcMooseRuntime(Runtime):
         credentials = None if certs is None else Credentials.load(certs, self.local)
         if (name := credentials.name if credentials else self.local or CLIENT) not in self.identities:
             self.local = name
+        self._model: pb.ModelVersion | None = None
         self._dialer = Dialer(credentials, insecure)
         for address in self.addresses.values():
             self._dialer.check(address)
@@ -66,6 +68,23 @@ class GrpcMooseRuntime(Runtime):
         """Raises an error unless the worker answers under that name, and can take runs."""
         self._dialer.ping(host, self.addresses[host])
 
+    def ask_about_models(self, request: pb.ModelRequest) -> pb.ModelReply:
+        host = request.host
+        reply = pb.ModelReply.FromString(self._dialer.ask(host, self.addresses[host], rpc.MODELS, request))
+        if reply.HasField("failure"):
+            raise rpc.from_failure(reply.failure, host)
+        return reply
+
+    def for_model(self, name: str, version: str) -> GrpcMooseRuntime:
+        """The same connections, for runs whose storage is a version's shares, and whose programs suit any caller."""
+        view = copy.copy(self)
+        view.local, view._model, view._storage = (
+            rpc.CALLER,
+            pb.ModelVersion(name=name, version=version),
+            MemoryStorage(),
+        )
+        return view
+
     def _describe(self, host: str, key: str, query: str) -> Layout:
         if host == self.local:
             try:
@@ -77,13 +96,13 @@ class GrpcMooseRuntime(Runtime):
         reply = pb.DescribeReply.FromString(self._dialer.ask(host, self.addresses[host], rpc.DESCRIBE, request))
         if reply.HasField("failure"):
             raise rpc.from_failure(reply.failure, host)
-        return Layout.from_proto(reply.layout)
+        return Layout(reply.layout.dtype, tuple(reply.layout.shape))  # a secret's dtype may be a fixed one
 
     def _execute(self, program: Program, arguments: Mapping[str, Mapping[str, Array]]) -> Outcome:
         own = self._executor(program, self.local) if self.local and self.local in program.graphs else None
         context = Context(self._storage, arguments.get(self.local or "", {}))
         workers = {host: self.addresses[host] for host in program.graphs if host != self.local}
-        return Launch(program, self._dialer, workers, own, context).run(arguments)
+        return Launch(program, self._dialer, workers, own, context, self._model).run(arguments)
 
     def close(self) -> None:
         super().close()

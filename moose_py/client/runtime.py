@@ -22,8 +22,8 @@ from moose_py.dsl.current import get_current_runtime, set_current_runtime
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import text
 from moose_py.ir.graph import Graph
-from moose_py.ir.placements import Placement, host_name
-from moose_runtime.errors import ConfigurationError, InputError, MooseError
+from moose_py.ir.placements import Placement, host_name, is_stand_in
+from moose_runtime.errors import ConfigurationError, InputError, MooseError, RefusedError
 from moose_runtime.executor import Executor
 from moose_runtime.storage import to_layout
 from moose_runtime.values import Array, Layout, array_to_text
@@ -181,6 +181,10 @@ class Runtime(ABC):
         return Result(outputs, stats, program, self.local)
 
     def _check_hosts(self, hosts: Iterable[str]) -> None:
+        if any(map(is_stand_in, hosts := list(hosts))):
+            raise RefusedError(
+                "A computation that was moved to Host runs only on LocalMooseRuntime, on data that you hold."
+            )
         known = list(dict.fromkeys([*self.identities, *([self.local] if self.local else [])]))
         if missing := [host for host in hosts if host not in known]:
             raise ConfigurationError(

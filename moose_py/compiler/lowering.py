@@ -9,12 +9,13 @@ from moose_py.compiler.circuit import Circuit, Wire
 from moose_py.compiler.clear import Site
 from moose_py.compiler.flags import Flags, fewest_axes, pack
 from moose_py.compiler.protocols.opening import reshare, reveal
-from moose_py.compiler.protocols.shares import Shared, Trio, share
+from moose_py.compiler.protocols.shares import Trio, share
 from moose_py.compiler.rewriter import Rewritten
 from moose_py.compiler.secret import Value
 from moose_py.compiler.target import Target
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.placements import ReplicatedPlacement
+from moose_py.ir.verifier import ON_SHARES
 from moose_runtime.errors import MooseError
 
 
@@ -49,13 +50,11 @@ def _move(site: Site, x: Value) -> Value:
 def _lower(site: Site, inputs: list[Value]) -> Value:
     if site.node.op == "move":
         return _move(site, *inputs)
+    if site.node.op in ON_SHARES:
+        return secret.lower(site, *inputs)
     wires = [x for x in inputs if isinstance(x, Wire)]
     if len(wires) == len(inputs):
         return clear.lower(site, *wires)
-    if site.node.op == "concatenate":  # or the parts that are replicated already would be shared again
-        secrets = [x.words if isinstance(x, Flags) else x for x in inputs]
-        if any(not isinstance(x, Shared) or x.is_replicated for x in secrets):
-            inputs = [x if isinstance(x, Wire) else x.replicated for x in inputs]
     return secret.lower(site, *inputs)
 
 

@@ -10,7 +10,7 @@ from moose_py.compiler import flags
 from moose_py.compiler.circuit import Wire
 from moose_py.compiler.clear import Site, masked, summation, take
 from moose_py.compiler.flags import Flags
-from moose_py.compiler.protocols import binary, products, retrieval, truncation
+from moose_py.compiler.protocols import binary, products, retrieval, storing, truncation
 from moose_py.compiler.protocols.shares import Shared, Trio, rearranged
 from moose_py.dsl.movement import MOVEMENTS
 from moose_py.fixedpoint.primitives import SUMS
@@ -20,7 +20,7 @@ Lowering = Callable[..., Any]
 
 
 def lower(site: Site, *inputs: Value) -> Value:
-    # Sharing a loose part costs its size, so do it before the op makes it larger.
+    # Sharing a loose part costs its size, so do it before the op makes it larger, as `concatenate` does.
     operands = [
         x.replicated if not isinstance(x, Wire) and each.type.size < site.node.type.size else x
         for x, each in zip(inputs, site.node.inputs, strict=True)
@@ -119,6 +119,21 @@ def _require(site: Site, x: Value, condition: Value) -> Value:
     return x.map(lambda part: site.circuit.apply("fixed.require", [part, condition], x.layout, **site.node.attributes))
 
 
+def _save(site: Site, x: Value) -> Value:
+    storing.save(
+        x.replicated.unpacked if isinstance(x, Flags) else _shared(site, x),
+        site.node.attributes["key"],
+        site.dtype.name,
+    )
+    return x
+
+
+def _load(site: Site) -> Value:
+    trio = Trio(*site.node.placement.hosts)
+    x = storing.load(site.circuit, trio, site.node.attributes["key"], site.dtype.name, site.layout)
+    return Flags.of(x) if site.dtype.is_boolean else x
+
+
 _RULES: dict[str, Lowering] = {
     "assume": _assume,
     "ring_add": _sum(operator.add),
@@ -133,4 +148,6 @@ _RULES: dict[str, Lowering] = {
     "bits": _bits,
     "mask": _mask,
     "require": _require,
+    "save_shares": _save,
+    "load_shares": _load,
 }

@@ -37,11 +37,12 @@ from moose_py.ir.placements import (
     HostPlacement,
     MirroredPlacement,
     Placement,
+    ReplicatedPlacement,
     get_current_placement,
     innermost,
 )
 from moose_runtime.errors import InputError, out_of_range
-from moose_runtime.storage import describe
+from moose_runtime.storage import describe, shares
 from moose_runtime.storage.base import selected_columns
 from moose_runtime.values import Shape, text_to_array
 
@@ -56,6 +57,8 @@ register(Op("argument", lambda *, name, dtype, shape: _outside(dtype, shape)))
 register(Op("load", lambda *, key, query, dtype, shape: _outside(dtype, shape)))
 register(Op("output", lambda x, *, name: _outside(*x)))
 register(Op("save", lambda x, *, key: _outside(*x)))
+register(Op("load_shares", lambda *, key, dtype, shape: Type(dtype, shape)))
+register(Op("save_shares", lambda x, *, key: x))
 
 CALLER = HostPlacement("moose.caller")  # a role, which the runtime's own host plays
 
@@ -106,7 +109,7 @@ def leave(op: str, value: Any, **attributes: str) -> Tensor:
     placement = get_current_placement()
     if not isinstance(placement, HostPlacement | MirroredPlacement):
         raise TraceError(
-            f"A secret on `{placement.name}` cannot be {'saved' if op == 'save' else 'returned'}. "
+            f"A secret on `{placement.name}` cannot be returned. "
             "Reveal it to a host first: `with alice: y = pm.cast(y, pm.float64)`."
         )
     if isinstance(value, str):
@@ -149,21 +152,25 @@ def load(
     *,
     shape: Sequence[int] | None = None,
 ) -> Any:
-    """A value from the host's storage. Without `dtype` and `shape`, the host is asked for them when tracing."""
+    """A value from the host's storage, or a secret from the players'. Without `dtype` and `shape`, they are asked."""
     key, query, dtype = _name(key, "A key"), _name(query, "A query"), declared_dtype(dtype, vtype)
     columns, tracer = selected_columns(query), current_tracer()
     with on(placement):
         host = get_current_placement()
         if vtype == AesKeyType():
             return enter_key(key, lambda label, size: enter("load", dtypes.bool_, size, key=label, query=query))
-        if not isinstance(host, HostPlacement):
-            raise TraceError(f"`load` needs a host placement, not {host}.")
+        if isinstance(host, MirroredPlacement):
+            raise TraceError(f"`load` needs a host or a replicated placement, not {host}.")
         if saved := tracer.saves.get((host, key)):
             if columns:
                 raise TraceError(f"{key!r} is saved by this computation, and has no named columns.")
             return Tensor(saved.inputs[0]) if dtype is None else FUNCTIONS["cast"](Tensor(saved.inputs[0]), dtype)
         if vtype in (FloatType(), IntType()):
             shape = ()
+        if isinstance(host, ReplicatedPlacement):
+            if columns:
+                raise TraceError("A secret has no named columns.")
+            return _load_shares(key, dtype, shape)
         if shape is None or dtype is None:
             stored = tracer.describe(host.name, key, query)
             dtype = dtypes.text if vtype == StringType() else dtype or as_dtype(stored.dtype)
@@ -171,13 +178,24 @@ def load(
         return enter("load", dtype, as_shape(shape), key=key, query=query)
 
 
+def _load_shares(key: str, dtype: DType | None, shape: Sequence[int] | None) -> Tensor:
+    if dtype is not None and shape is not None:
+        return emit("load_shares", key=key, dtype=dtype, shape=tuple(as_shape(shape)))
+    stored = current_tracer().describe(get_current_placement().hosts[0], key, shares.QUERY)
+    x = _load_shares(key, as_dtype(stored.dtype), stored.shape if shape is None else shape)
+    return x if dtype is None else FUNCTIONS["cast"](x, dtype)
+
+
 def save(key: str, value: Any, placement: Placement | None = None) -> Unit:
-    """Store `value` on the host, once the rest of that host's work has succeeded."""
+    """Store `value` on the host, or as a share with each player, once the rest of that host's work has succeeded."""
     tracer, key = current_tracer(), _name(key, "A key")
     with on(placement):
-        if not isinstance(get_current_placement(), HostPlacement):
-            raise TraceError(f"`save` needs a host placement, not {get_current_placement()}.")
-        node = leave("save", value, key=key).node
+        if isinstance(host := get_current_placement(), MirroredPlacement):
+            raise TraceError(f"`save` needs a host or a replicated placement, not {host}.")
+        if isinstance(host, ReplicatedPlacement):
+            node = emit("save_shares", *as_tensors([value]), key=key).node
+        else:
+            node = leave("save", value, key=key).node
     if earlier := tracer.saves.get((node.placement, key)):
         del tracer.nodes[earlier]
     tracer.saves[node.placement, key] = node

@@ -46,20 +46,25 @@ Leaf = dict[int, float]  # by target
 
 
 class Codes(NamedTuple):
-    """Rows from `order_codes`."""
+    """Rows from `order_codes`: of the forest's features, or of columns to which `moved` takes its tests."""
 
     tensor: Tensor
+    moved: Callable[[Array, Array, Array, Array], tuple[Array, Array, Array]] | None = None
 
 
-def _code(x: Array) -> Array:
+def code_of(x: Array) -> Array:
     bits = x.view(f"i{x.itemsize}").astype(np.int64)
     return np.where(bits < 0, -(bits & np.iinfo(f"i{x.itemsize}").max), bits)
+
+
+def float_of(codes: Array, dtype: np.dtype[Any]) -> Array:
+    return np.asarray(np.copysign(np.abs(codes).astype(f"i{dtype.itemsize}").view(dtype), codes), dtype)
 
 
 def order_codes(x: Array) -> Array:
     """Integers in the order of the floats, each column twice: with NaN below everything, and with it above."""
     x = np.atleast_2d(x if x.dtype == np.float64 else x.astype(np.float32))
-    codes, end = _code(x), _code(np.array(np.inf, x.dtype)) + 2
+    codes, end = code_of(x), code_of(np.array(np.inf, x.dtype)) + 2
     both = np.hstack([np.where(np.isnan(x), side * end, codes) for side in (-1, 1)])
     return both if x.dtype == np.float64 else both.astype(np.float64)
 
@@ -68,7 +73,7 @@ def _bounds(values: Array, above: Array, rows: Tensor | Codes) -> Array:
     """The least of the rows' values that is at least each value, or above it."""
     if isinstance(rows, Codes):
         with np.errstate(over="ignore"):
-            return np.asarray(_code(values.astype("f8" if rows.tensor.dtype == int64 else "f4")) + above)
+            return np.asarray(code_of(values.astype("f8" if rows.tensor.dtype == int64 else "f4")) + above)
     if rows.dtype.is_float:
         rounded = values.astype(rows.dtype.name)
         return np.where(above, np.nextafter(rounded, np.inf), rounded)
@@ -116,15 +121,20 @@ class Forest:
         missing = (branch.missing_is_true or branch.mode == "NEQ") != negated
         bounds = [(value, above) for value in dict.fromkeys(branch.values) for above in sides]
         self.spans.append(range(len(self.tests), len(self.tests) + len(bounds)))
-        self.tests.extend((branch.feature, *bound, missing and not n) for n, bound in enumerate(bounds))
+        self.tests.extend((branch.feature, *bound, missing and n == len(bounds)) for n, bound in enumerate(bounds, 1))
         return (branch.if_false, branch.if_true) if negated else (branch.if_true, branch.if_false)
 
-    def _decisions(self, rows: Tensor | Codes, weight: Weight, private: bool) -> Tensor:
+    def passed(self, rows: Tensor | Codes, weight: Weight, private: bool) -> Tensor:
+        """For each test and each row."""
         x = rows.tensor if isinstance(rows, Codes) else rows
         if x.dtype.is_float:
             x = concatenate([ops.where(x == x, x, side * np.inf) for side in (-1, 1)], 1)
         count = x.shape[1] // (1 if x.dtype.is_fixedpoint and not isinstance(rows, Codes) else 2)
         features, values, above, missing = map(np.array, zip(*self.tests, strict=True))
+        if isinstance(rows, Codes) and rows.moved:
+            features, bounds, missing = rows.moved(features, values, above, missing)
+        else:
+            bounds = _bounds(values, above, rows)
         if features.max() >= count or features.min() < 0:
             raise ModelError(f"The model takes {features.max() + 1} features, and the input has {count}.")
         columns = features + (x.shape[1] - count) * ~missing
@@ -132,18 +142,20 @@ class Forest:
             picked = weight(np.equal.outer(columns, np.arange(x.shape[1])), x.dtype) @ x.T
         else:
             picked = gather(x.T, 0, columns)
-        passed = picked < weight(_bounds(values, above, rows)[:, None], x.dtype)
+        return picked < weight(bounds[:, None], x.dtype)
+
+    def _decisions(self, passed: Tensor) -> Tensor:
         if len(self.tests) == len(self.spans):
             return passed
         # The XOR of each span is the parity of a difference of running sums, which cost no message.
-        totals = ops.cumsum(ops.cast(concatenate([zeros((1, len(x)), bool_), passed]), "uint8"), 0)
+        totals = ops.cumsum(ops.cast(concatenate([zeros((1, passed.shape[1]), bool_), passed]), "uint8"), 0)
         ends = [gather(totals, 0, [getattr(span, end) for span in self.spans]) for end in ("stop", "start")]
         return (ends[0] - ends[1]) * 128 != 0
 
     def reached(self, rows: Tensor | Codes, weight: Weight, private: bool) -> Tensor:
         """For each leaf and each row, whether the row ends there."""
         count = len(rows.tensor if isinstance(rows, Codes) else rows)
-        decisions = self._decisions(rows, weight, private) if self.tests else None
+        decisions = self._decisions(self.passed(rows, weight, private)) if self.tests else None
         level, ends, done = broadcast_to(literal(True, bool_), (sum(map(len, self.levels[0])), count)), [], 0
         for branches, leaves in self.levels:
             ends += [gather(level, 0, leaves)] if leaves else []

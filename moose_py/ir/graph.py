@@ -15,7 +15,7 @@ from moose_py.ir.dtypes import DType
 from moose_py.ir.placements import Placement
 from moose_runtime.values import Array, Attributes, Shape
 
-EFFECTS = ("output", "save")
+EFFECTS = ("output", "save", "save_shares")
 
 
 class Type(NamedTuple):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from moose_py.errors import TraceError
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.ops import OPS
-from moose_py.ir.placements import HostPlacement
+from moose_py.ir.placements import HostPlacement, ReplicatedPlacement
 
 ON_ONE_HOST = ("argument", "output", "load", "save")
+ON_SHARES = ("load_shares", "save_shares")
 
 
 def verify(graph: Graph) -> Graph:
@@ -40,6 +41,8 @@ def _verify_node(node: Node, seen: set[Node]) -> None:
         raise TraceError(f"`{node.op}` uses a value from another placement without a move.")
     if node.op in ON_ONE_HOST and not isinstance(node.placement, HostPlacement):
         raise TraceError(f"`{node.op}` needs a host placement, not {node.placement}.")
+    if node.op in ON_SHARES and not isinstance(node.placement, ReplicatedPlacement):
+        raise TraceError(f"`{node.op}` needs a replicated placement, not {node.placement}.")
     inferred = OPS[node.op].infer([operand.type for operand in node.inputs], node.attributes, node.placement)
     if inferred != node.type:
         raise TraceError(f"`{node.op}` gives {inferred}, not {node.type}.")

@@ -13,6 +13,7 @@ from moose_py.ops import (  # noqa: F401
     logic,
     normalization,
     ordering,
+    quantized,
     reductions,
     rounding,
     selection,

@@ -3,15 +3,18 @@
 from types import ModuleType
 
 from moose_py import compat
+from moose_py.predictors.arrays import Tree
 from moose_py.predictors.base import DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE, Predictor
+from moose_py.predictors.cluster import Cluster, connect
+from moose_py.predictors.deployed import DeployedModel
 from moose_py.predictors.encrypted import AesWrapper
-from moose_py.predictors.imported import (
+from moose_py.predictors.imported import OnnxPredictor
+from moose_py.predictors.kinds import (
     LinearClassifier,
     LinearRegressor,
     MLPClassifier,
     MLPRegressor,
     NeuralNetwork,
-    OnnxPredictor,
     TreeEnsembleClassifier,
     TreeEnsembleRegressor,
     from_onnx,
@@ -21,6 +24,8 @@ __all__ = [
     "DEFAULT_FIXED_DTYPE",
     "DEFAULT_FLOAT_DTYPE",
     "AesWrapper",
+    "Cluster",
+    "DeployedModel",
     "LinearClassifier",
     "LinearRegressor",
     "MLPClassifier",
@@ -28,8 +33,10 @@ __all__ = [
     "NeuralNetwork",
     "OnnxPredictor",
     "Predictor",
+    "Tree",
     "TreeEnsembleClassifier",
     "TreeEnsembleRegressor",
+    "connect",
     "from_onnx",
 ]
 

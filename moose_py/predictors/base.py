@@ -2,49 +2,77 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from moose_py import ops
 from moose_py.client.local import LocalMooseRuntime
-from moose_py.client.runtime import Result, Runtime
+from moose_py.client.processes import PARTIES
+from moose_py.client.runtime import CLIENT, Result, Runtime
 from moose_py.compiler.program import Program
 from moose_py.dsl.boundary import CALLER, constant, output, parameter
 from moose_py.dsl.computation import Argument, Computation
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
+from moose_py.frontends.onnx import Port
+from moose_py.frontends.onnx.client import ClientSide, Feed
 from moose_py.ir.dtypes import DType, as_dtype, fixed, float64
+from moose_py.ir.graph import Graph
 from moose_py.ir.placements import (
     HostPlacement,
     Placement,
     host_placement,
+    is_stand_in,
     mirrored_placement,
     replicated_placement,
 )
-from moose_py.predictors.ranges import HOST, rehearsal
+from moose_py.predictors import calibration
+from moose_py.predictors.batches import Inputs, in_batches
+from moose_py.predictors.inputs import model_inputs
+from moose_py.predictors.interface import Interface, Ranges, as_arguments
+from moose_py.predictors.ranges import rehearsal, rehearse
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.storage import describe
+from moose_runtime.values import Array
 
 DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE = fixed(24, 40), float64  # PyMoose's
 
 _dtype_of_call: ContextVar[DType] = ContextVar("dtype")
-_REHEARSER = LocalMooseRuntime([HOST])
+
+
+def parties_among(identities: Sequence[str]) -> Sequence[str]:
+    """The three hosts that hold a predictor's shares."""
+    if len(parties := PARTIES if set(PARTIES) <= set(identities) else identities) != 3:
+        raise ConfigurationError(f"A predictor needs three hosts: any three, or {', '.join(PARTIES)}.")
+    return parties
 
 
 class Predictor:
     """Subclass it and write `predictor_fn`, and if you wish `post_transform`."""
 
-    alice, bob, carole = map(host_placement, ("alice", "bob", "carole"))
+    alice, bob, carole = map(host_placement, PARTIES)
     host_placements = (alice, bob, carole)
     replicated = replicated_placement("replicated", host_placements)
     mirrored = mirrored_placement("mirrored", host_placements)
 
     dtype = fixed(40, 43)  # that `predict` computes in: room for 1e9, and seven digits of 1e-6
     private = False  # whether parameters are kept from the workers
+    columns: Sequence[str] | None = None  # by which to match those of a file or a data frame
+    input_shape: tuple[int | None, ...] | None = None  # such as (None, 30), if there are no `columns`
+
+    is_tabular = False  # whether it is known to treat each row by itself
+    sample: Inputs | None = None  # that it is calibrated on
+    _ranges: Ranges = ()
+    _calibrated_dtype: DType | None = None
+    _dtype_is_stated = False
 
     def predictor_fn(self, x: Tensor, fixedpoint_dtype: DType) -> Tensor:
         raise ModelError(f"{type(self).__name__} needs a method predictor_fn(x, fixedpoint_dtype).")
@@ -85,9 +113,72 @@ class Predictor:
         """Arrays by output name. With no runtime, the three parties are threads of this process."""
         return self.run(x, runtime).outputs
 
-    def run(self, x: Any, runtime: Runtime | None = None) -> Result:
-        """As `predict`, with the time, the traffic and the program."""
-        return self._run([x], [self.dtype], runtime)
+    def run(self, x: Any, runtime: Runtime | None = None, *, first_row: int = 0) -> Result:
+        """As `predict`, with the time, the traffic and the program. Errors count the rows from `first_row`."""
+        inputs, runtime = model_inputs(self.interface.client, x), runtime or self._local_runtime
+        if runtime.local is None:
+            raise ConfigurationError("A prediction needs a local host for the client.")
+
+        def run_batch(batch: Inputs, start: int) -> Result:
+            feeds = self.interface.feeds(batch, first_row + start)
+            arguments = as_arguments(feeds)
+            program = runtime.compile(self._computation(feeds, parties_among(runtime.identities)), **arguments)
+            if program not in self._rehearsals:  # one that is moved to a host checks itself
+                self._rehearsals[program] = (
+                    None if any(map(is_stand_in, program.graphs)) else rehearsal(program.logical)
+                )
+            rehearse(self._rehearsals[program], arguments)
+            result = runtime.run(program, **arguments)
+            return replace(result, outputs=self.interface.finished(result.outputs))
+
+        return in_batches(inputs, self.batch_rows(inputs), run_batch)
+
+    def batch_rows(self, inputs: Inputs) -> int | None:
+        """How many rows go through at once, if not all."""
+        return None
+
+    def divides(self, x: Any) -> bool:
+        """Whether rows like these give the same results in several calls as in one."""
+        return self.is_tabular
+
+    def computation(self, x: Any) -> tuple[Computation, dict[str, Array]]:
+        """What `predict` would run for these rows as one batch, and its arguments."""
+        feeds = self.interface.feeds(model_inputs(self.interface.client, x))
+        return self._computation(feeds, PARTIES), as_arguments(feeds)
+
+    def trace(self, feeds: Sequence[Array], parties: Sequence[str] = PARTIES, caller: str = CLIENT) -> Graph:
+        computation = self._computation(feeds, parties)
+        return computation.trace(computation.abstract(as_arguments(feeds)), caller=caller)
+
+    def calibrate(
+        self, sample: Any, keep_dtype: bool = False, *, holds: Callable[[DType], bool] = lambda dtype: True
+    ) -> None:
+        """From typical rows, choose the 64-bit ring if that is safe, and from now on refuse rows far beyond them."""
+        client, self._ranges = self.interface.client, ()
+        self.sample = inputs = model_inputs(client, sample)
+        feeds = zip(client.feeds, client.prepare(inputs), strict=True)
+        ends = [None if feed.coded or x.dtype.kind != "f" else calibration.extremes(x) for feed, x in feeds]
+
+        def outputs(dtype: DType) -> dict[str, Array]:
+            return self.variant(dtype=dtype).predict(calibration.some_rows(inputs))
+
+        if not keep_dtype and not self._dtype_is_stated and self.dtype in (Predictor.dtype, self._calibrated_dtype):
+            self.dtype = self._calibrated_dtype = calibration.narrower(outputs, Predictor.dtype, holds)
+        self._ranges = [None if each is None else calibration.with_headroom(each) for each in ends]
+
+    def variant(self, **attributes: Any) -> Self:
+        """A copy with other attributes, such as `dtype` or `private`."""
+        other = copy.copy(self)
+        for cache in ("_computations", "_rehearsals"):  # which are of this instance's methods
+            vars(other).pop(cache, None)
+        vars(other).update(attributes)
+        return other
+
+    @property
+    def interface(self) -> Interface:
+        shape = (None, len(self.columns)) if self.columns else self.input_shape
+        client = ClientSide([Port("x", np.dtype(float), shape)], [Feed("x", False)], self.columns)
+        return Interface(client, self.dtype, self._ranges)
 
     def _outputs(self, *inputs: Tensor) -> Mapping[str, Tensor]:
         return {"output_0": self(*inputs)}
@@ -104,24 +195,12 @@ class Predictor:
     def _rehearsals(self) -> WeakKeyDictionary[Program, Program | None]:
         return WeakKeyDictionary()
 
-    def _run(self, inputs: Sequence[Any], dtypes: Sequence[DType], runtime: Runtime | None) -> Result:
-        runtime = runtime or self._local_runtime
-        ours = [host.name for host in self.host_placements]
-        parties = ours if set(ours) <= set(runtime.identities) else runtime.identities
-        if len(parties) != 3 or runtime.local is None:
-            raise ConfigurationError(
-                f"A prediction needs a local host for the client, and three others: any three, or {', '.join(ours)}."
-            )
+    def _computation(self, feeds: Sequence[Array], parties: Sequence[str]) -> Computation:
+        dtypes = self.interface.dtypes(feeds)
         if (key := (self.dtype, self.private, *dtypes, *parties)) not in self._computations:
-            roles = dict(zip(ours, parties, strict=True))
+            roles = dict(zip(self.host_placements, parties, strict=True))
             self._computations[key] = Computation(self._function(dtypes), roles)
-        arguments = {f"input_{number}": value for number, value in enumerate(inputs)}
-        program = runtime.compile(self._computations[key], **arguments)
-        if program not in self._rehearsals:
-            self._rehearsals[program] = rehearsal(program.logical)
-        if check := self._rehearsals[program]:
-            _REHEARSER.run(check, **arguments)
-        return runtime.run(program, **arguments)
+        return self._computations[key]
 
     def _function(self, dtypes: Sequence[DType]) -> Callable[..., Any]:
         def predict(**inputs: Tensor) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from moose_py.frontends.onnx import Model, Port
-from moose_py.ir.dtypes import DType
-from moose_runtime.errors import InputError, RangeError, out_of_range
+from moose_py.frontends.onnx.client import ClientSide
+from moose_runtime.errors import InputError
 from moose_runtime.storage import describe, to_layout
 from moose_runtime.values import Array, Layout, Shape
 
@@ -60,24 +60,14 @@ def _as_input(port: Port, value: Any) -> Array:
     return array
 
 
-def model_inputs(model: Model, x: Any) -> dict[str, Array]:
+def model_inputs(model: Model | ClientSide, x: Any) -> dict[str, Array]:
     ports, is_frame = model.inputs, hasattr(x, "columns")
     if is_frame and len(ports) == 1:
         values = [x[match_names(model.columns, list(x.columns))] if model.columns else x]
     elif is_frame or isinstance(x, Mapping) or len(ports) > 1:
         given = list(x.columns if is_frame else x if isinstance(x, Mapping) else ())
-        values = [x[name] for name in match_names([port.name for port in ports], given)]
+        names = model.columns if is_frame and model.columns and len(model.columns) == len(ports) else None
+        values = [x[name] for name in match_names(names or [port.name for port in ports], given)]
     else:
         values = [x]
     return {port.name: _as_input(port, value) for port, value in zip(ports, values, strict=True)}
-
-
-def check_range(name: str, array: Array, dtype: DType, first_row: int) -> None:
-    if dtype.is_fixedpoint and (unfit := ~(np.abs(array) < 2.0**dtype.integ)).any():
-        error, index = out_of_range(float(np.max(np.abs(array))), dtype.integ, dtype.frac), np.argwhere(unfit)[0]
-        place = (
-            f"row {first_row + index[0] + 1}, column {index[1] + 1}" if len(index) == 2 else f"index {index.tolist()}"
-        )
-        raise RangeError(
-            f"{name!r} holds a value that {dtype} cannot.", private=f"The first is at {place}. {error.private}"
-        )

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from moose_py import ops
+from moose_py.client.local import LocalMooseRuntime
 from moose_py.compiler.pipeline import compile_graph, simplify
 from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
@@ -14,8 +17,11 @@ from moose_py.ir.dtypes import float64
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.ops import Op, register
 from moose_py.ir.placements import HostPlacement
+from moose_runtime.values import Array
 
 HOST = HostPlacement("client")
+
+_REHEARSER = LocalMooseRuntime([HOST])
 
 register(Op("admit", lambda x, *, integ, frac: x, kernel="fixed.admit"))
 
@@ -54,13 +60,33 @@ def _in_floats(node: Node, operands: list[Tensor]) -> Tensor:
     return _check_weights(node, result, operands) if node.op in ("matmul", "mul", "div") else result
 
 
+def _check_index(table: Node, index: Tensor) -> Tensor:
+    return emit("take", ops.zeros(table.type.shape[:1], float64), index)
+
+
 def rehearsal(graph: Graph) -> Program | None:
-    """A program for `HOST` alone that fails where `graph` would overflow. None if it needs others' stored values."""
-    if any(node.op in ("load", "save") for node in graph.nodes):
+    """A program for `HOST` alone that fails where `graph` would overflow. None if it needs others' stored values.
+
+    Of a deployed private model it has only what comes before the weights, and a check of the indices into those.
+    """
+    if any(node.op in ("load", "save", "save_shares") for node in graph.nodes):
         return None
-    tracer, values = Tracer(), dict[Node, Tensor]()
+    tracer, values, inputs = Tracer(), dict[Node, Tensor](), set[Node]()
     with tracer.active(), HOST:
         for node in simplify(graph).graph.nodes:
+            inputs.update([node] if node.op == "argument" or not inputs.isdisjoint(node.inputs) else ())
             with tracer.at(node.location):
-                values[node] = _in_floats(node, [values[each] for each in node.inputs])
-    return compile_graph(Graph(Graph.live(tracer.nodes).nodes, graph.parameters), Target())
+                if node.op != "load_shares" and all(each in values for each in node.inputs):
+                    values[node] = _in_floats(node, [values[each] for each in node.inputs])
+                    continue
+                for each in filter(lambda each: each in values and each in inputs, node.inputs):
+                    is_index = node.op == "take" and each is node.inputs[1]
+                    checked = _check_index(node.inputs[0], values[each]) if is_index else values[each]
+                    emit("output", checked, name=f"checked {len(tracer.nodes)}")
+    live = Graph.live(tracer.nodes).nodes
+    return compile_graph(Graph(live, graph.parameters), Target()) if live else None
+
+
+def rehearse(program: Program | None, arguments: Mapping[str, Array]) -> dict[str, Array]:
+    """The outputs in floats."""
+    return _REHEARSER.run(program, **arguments).outputs if program else {}

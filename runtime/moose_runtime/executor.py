@@ -12,7 +12,7 @@ import numpy as np
 from moose_runtime import kernels
 from moose_runtime.errors import InputError, MooseError, ProgramError, StorageError
 from moose_runtime.graph import NOTHING, Instruction, PhysicalGraph
-from moose_runtime.storage import Storage, to_layout
+from moose_runtime.storage import Storage, shares, to_layout
 from moose_runtime.transport.streams import Inbox, Outbox
 from moose_runtime.values import DTYPES, Array, array_to_text
 
@@ -59,6 +59,30 @@ def _save(context: Context, step: Instruction, value: Array) -> Array:
     return value
 
 
+def _save_share(context: Context, step: Instruction, first: Array, second: Array, tag: Array) -> Array:
+    about = dict(step.attributes)
+    context.storage.save(about.pop("key"), shares.Share(tag.tobytes().hex(), parts=(first, second), **about))
+    return _NOTHING
+
+
+def _load_tag(context: Context, step: Instruction) -> Array:
+    return np.frombuffer(bytes.fromhex(context.storage.load(step.attributes["key"], shares.QUERY).tag), np.uint64)
+
+
+def _load_share(context: Context, step: Instruction, *tags: Array) -> Array:
+    wanted, key = step.attributes, step.attributes["key"]
+    share: shares.Share = context.storage.load(key, shares.QUERY)
+    if any(tag.tobytes().hex() != share.tag for tag in tags):
+        raise StorageError(f"The parties' shares of {key!r} come from different saves. Save it again.")
+    if (share.players, share.holder) != (wanted["players"], wanted["holder"]):
+        raise StorageError(f"The share of {key!r} is that of {share.holder} among {', '.join(share.players)}.")
+    if (share.dtype, share.shape) != (wanted["dtype"], step.layout.shape):
+        message = f"The secret {key!r} is not {wanted['dtype']}{list(step.layout.shape)}."
+        raise StorageError(message, private=f"It is {share.dtype}{list(share.shape)}.")
+    part: Array = share.parts[wanted["part"]]
+    return part
+
+
 def _send(context: Context, step: Instruction, *values: Array) -> Array:
     context.outboxes[step.attributes["peer"]].send(values)
     return _NOTHING
@@ -69,7 +93,8 @@ def _receive(context: Context, step: Instruction) -> Array:
 
 
 _EFFECTS: dict[str, Callable[..., Array]] = {
-    effect.__name__.lstrip("_"): effect for effect in (_argument, _output, _load, _save, _send, _receive)
+    effect.__name__.lstrip("_"): effect
+    for effect in (_argument, _output, _load, _save, _load_tag, _load_share, _save_share, _send, _receive)
 }
 
 

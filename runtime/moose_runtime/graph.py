@@ -19,6 +19,9 @@ _ADDRESSED = {
     "output": "name",
     "load": "key",
     "save": "key",
+    "load_tag": "key",
+    "load_share": "key",
+    "save_share": "key",
     "send": "peer",
     "receive": "peer",
 }

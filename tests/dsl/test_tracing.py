@@ -19,7 +19,7 @@ MISTAKES = [
     (lambda x: x if x[0, 0] > 0 else -x, "cannot branch"),
     (lambda x: x + np.ones(3), "pm.constant"),
     (lambda x: pm.exp(x > 0), "takes fixed or float"),
-    (lambda x: pm.save("key", x), "needs a host"),
+    (lambda x: pm.save("key", x, placement=mir), "needs a host"),
     (lambda x: pm.reshape(x, (4, -1)), "cannot be reshaped"),
     (lambda x: pm.exp(x, placement="alice"), "takes a placement"),
     (lambda x: x + 1e9, "outside fixed"),

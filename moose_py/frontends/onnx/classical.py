@@ -13,6 +13,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.shapes import gather
 from moose_py.frontends.onnx.table import ML, Context, Labels, Value, handles, known
+from moose_py.ir.dtypes import int64
 from moose_py.ops.custom import Elementwise
 from moose_runtime.values import Array
 
@@ -135,6 +136,12 @@ def imputer(context: Context, x: Tensor, *, imputed_value_floats: Floats, replac
         return x
     missing = x != x if math.isnan(replaced_value_float) else x == replaced_value_float
     return ops.where(missing, _floats(context, imputed_value_floats), x)
+
+
+@handles("OneHotEncoder", domain=ML)
+def one_hot_encoder(context: Context, x: Tensor, *, cats_int64s: Sequence[int], zeros: int = 1) -> Tensor:
+    """`predict` leaves this to the client, unless a private model's weights come before it."""
+    return ops.cast(ops.cast(x, int64)[..., None] == context.tensor(np.array(cats_int64s, np.int64)), context.dtype)
 
 
 @handles("Binarizer", domain=ML)

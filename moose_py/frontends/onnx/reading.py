@@ -62,6 +62,17 @@ class Step(NamedTuple):
             node, f"{node.op_type} node {node.name or number!r}", list(node.input), list(node.output), attributes
         )
 
+    def derived(self, op: str, inputs: Sequence[str], output: str, domain: str = "", **attributes: Any) -> Step:
+        """A step that does a part of this one's work, under its label."""
+        plain: Any = {k: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v for k, v in attributes.items()}
+        return Step.of(0, helper.make_node(op, inputs, [output], domain=domain, **plain))._replace(label=self.label)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a standard op that holds no subgraph and reads no file, and so is safe to run in the clear."""
+        nested = any(each.HasField("g") or each.graphs or each.t.external_data for each in self.node.attribute)
+        return self.key[0] in ("", "ai.onnx.ml") and not nested
+
     @property
     def op(self) -> str:
         return self.node.op_type

@@ -12,6 +12,7 @@ from moose_py import ops
 from moose_py.dsl import movement
 from moose_py.dsl.tensor import Tensor
 from moose_py.frontends.onnx.table import Context, Labels, Value, handles, known
+from moose_py.ir.dtypes import int64
 from moose_py.ir.rules import axis_of
 from moose_runtime.values import Array
 
@@ -78,6 +79,15 @@ def gather(context: Context, x: Value, indices: Value, *, axis: int = 0) -> Valu
     if isinstance(indices, Tensor) and isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype == object:
         return Labels(indices, x)
     return _rearranged(context, x, ops.take, context.tensor(indices), axis)
+
+
+@handles("GatherElements")
+def gather_elements(context: Context, x: Value, indices: Value, *, axis: int = 0) -> Tensor:
+    axis, index = axis_of(axis, len(x.shape)), ops.cast(context.tensor(indices), int64)
+    key = tuple(slice(None if each == axis else size) for each, size in enumerate(index.shape))
+    choices, length = ops.expand_dims(context.tensor(x)[key], axis + 1), x.shape[axis]
+    hits = ops.one_hot(ops.where(index < 0, index + length, index), length, axis=axis)
+    return ops.any(hits & choices, axis) if choices.dtype.is_boolean else ops.sum(ops.where(hits, choices, 0), axis)
 
 
 @handles("Slice")

@@ -43,6 +43,7 @@ class Context:
     opset: int
     outputs: int = 1  # of the node at hand
     private: bool = False  # whether weights are kept out of the graph
+    padding: tuple[int, int] | None = None  # the trees, and the nodes of each, that a forest is to seem to have
 
     def dtype_for(self, numpy_dtype: Any) -> DType:
         return self.dtype if np.dtype(numpy_dtype).kind == "f" else as_dtype(numpy_dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -14,6 +15,7 @@ from moose_py.errors import ModelError
 from moose_py.frontends.forest import Branch, Codes, Forest, Leaf
 from moose_py.frontends.onnx.classical import as_rows, class_names, transformed
 from moose_py.frontends.onnx.table import ML, Context, Labels, handles
+from moose_py.frontends.padding import PaddedForest
 
 _MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
@@ -51,9 +53,12 @@ def _old_forest(a: dict[str, Any], prefix: str, targets: int, one_column: bool =
 def _scores(context: Context, x: Any, forest: Forest, aggregate: str, base: Sequence[float] = ()) -> Tensor:
     if aggregate in ("MIN", "MAX") and forest.leaves.shape[1] > 1 and not forest.leaves.all():
         raise ModelError(f"{aggregate} over leaves that score only some of the targets is not supported.")
+    if aggregate == "AVERAGE":
+        forest, aggregate = replace(forest, leaves=forest.leaves / (max(forest.trees) + 1)), "SUM"
+    if context.padding:
+        forest = PaddedForest.around(forest, *context.padding, adds=aggregate == "SUM")
     reached = forest.reached(x if isinstance(x, Codes) else as_rows(context, x), context.weight, context.private)
-    leaves = forest.leaves / (max(forest.trees) + 1 if aggregate == "AVERAGE" else 1)
-    scores = forest.scores(reached, context.tensor(leaves), aggregate.replace("AVERAGE", "SUM"))
+    scores = forest.scores(reached, context.tensor(forest.leaves), aggregate)
     return scores + context.tensor(np.array(base, float)) if any(base) or (base and context.private) else scores
 
 
@@ -75,7 +80,8 @@ def classifier(context: Context, x: Any, **attributes: Any) -> tuple[Labels, Ten
     forest = _old_forest(attributes, "class", 1, one_column=True)
     score = _scores(context, x, forest, "SUM", base[:1])
     if transform == "NONE" and forest.leaves.min() >= 0:  # the leaves hold probabilities, and a tie is the first class
-        rounding = (max(forest.trees) + 1) * 2.0 ** -(score.dtype.frac + 1) if score.dtype.is_fixedpoint else 0
+        trees = context.padding[0] if context.padding else max(forest.trees) + 1
+        rounding = trees * 2.0 ** -(score.dtype.frac + 1) if score.dtype.is_fixedpoint else 0
         return Labels(score[:, 0] > 0.5 + max(rounding, 2.0**-20), names), ops.concatenate([1 - score, score], 1)
     if transform not in ("NONE", "LOGISTIC"):
         raise ModelError(f"The post-transform {transform} of one score is not supported.")

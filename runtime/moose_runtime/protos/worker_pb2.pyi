@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Launch(_message.Message):
-    __slots__ = ("protocol_version", "run_id", "digest", "host", "caller_host", "peers")
+    __slots__ = ("protocol_version", "run_id", "digest", "host", "caller_host", "peers", "model")
     class Address(_message.Message):
         __slots__ = ("host", "address")
         HOST_FIELD_NUMBER: _ClassVar[int]
@@ -22,13 +22,15 @@ class Launch(_message.Message):
     HOST_FIELD_NUMBER: _ClassVar[int]
     CALLER_HOST_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     run_id: bytes
     digest: bytes
     host: str
     caller_host: str
     peers: _containers.RepeatedCompositeFieldContainer[Launch.Address]
-    def __init__(self, protocol_version: _Optional[int] = ..., run_id: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., host: _Optional[str] = ..., caller_host: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[Launch.Address, _Mapping]]] = ...) -> None: ...
+    model: ModelVersion
+    def __init__(self, protocol_version: _Optional[int] = ..., run_id: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., host: _Optional[str] = ..., caller_host: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[Launch.Address, _Mapping]]] = ..., model: _Optional[_Union[ModelVersion, _Mapping]] = ...) -> None: ...
 
 class Upload(_message.Message):
     __slots__ = ("manifest", "graph_size")
@@ -128,6 +130,67 @@ class DescribeReply(_message.Message):
     layout: _values_pb2.Layout
     failure: Failure
     def __init__(self, layout: _Optional[_Union[_values_pb2.Layout, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class ModelVersion(_message.Message):
+    __slots__ = ("name", "version")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    version: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
+
+class ModelRequest(_message.Message):
+    __slots__ = ("host", "model", "list", "read", "append", "activate", "remove")
+    class Piece(_message.Message):
+        __slots__ = ("file", "offset", "data")
+        FILE_FIELD_NUMBER: _ClassVar[int]
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        file: str
+        offset: int
+        data: bytes
+        def __init__(self, file: _Optional[str] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    LIST_FIELD_NUMBER: _ClassVar[int]
+    READ_FIELD_NUMBER: _ClassVar[int]
+    APPEND_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATE_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    model: ModelVersion
+    list: Signal
+    read: ModelRequest.Piece
+    append: ModelRequest.Piece
+    activate: int
+    remove: Signal
+    def __init__(self, host: _Optional[str] = ..., model: _Optional[_Union[ModelVersion, _Mapping]] = ..., list: _Optional[_Union[Signal, _Mapping]] = ..., read: _Optional[_Union[ModelRequest.Piece, _Mapping]] = ..., append: _Optional[_Union[ModelRequest.Piece, _Mapping]] = ..., activate: _Optional[int] = ..., remove: _Optional[_Union[Signal, _Mapping]] = ...) -> None: ...
+
+class ModelReply(_message.Message):
+    __slots__ = ("failure", "models", "data")
+    class Entry(_message.Message):
+        __slots__ = ("number", "version")
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        number: int
+        version: str
+        def __init__(self, number: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
+    class Model(_message.Message):
+        __slots__ = ("name", "history", "versions")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        HISTORY_FIELD_NUMBER: _ClassVar[int]
+        VERSIONS_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        history: _containers.RepeatedCompositeFieldContainer[ModelReply.Entry]
+        versions: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, name: _Optional[str] = ..., history: _Optional[_Iterable[_Union[ModelReply.Entry, _Mapping]]] = ..., versions: _Optional[_Iterable[str]] = ...) -> None: ...
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    failure: Failure
+    models: _containers.RepeatedCompositeFieldContainer[ModelReply.Model]
+    data: bytes
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelReply.Model, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class IdentifyRequest(_message.Message):
     __slots__ = ()

@@ -9,12 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from moose_runtime.errors import InputError, StorageError
+from moose_runtime.storage.shares import Share
 from moose_runtime.values import Array, Layout, text_to_array
 
 
 class Storage(Protocol):
     def load(self, key: str, query: str = "") -> Any:
-        """An array, a number or a string."""
+        """An array, a number or a string; or for `shares.QUERY`, a share."""
 
     def save(self, key: str, value: Any) -> None: ...
 
@@ -50,6 +51,8 @@ def _as_array(value: Any, what: str) -> Array:
 
 
 def describe(value: Any, what: str) -> Layout:
+    if isinstance(value, Share):
+        return Layout(value.dtype, value.shape)
     if isinstance(value, str):
         return Layout("text", text_to_array(value).shape)
     array = _as_array(value, what)

@@ -20,9 +20,13 @@ from moose_runtime.values import Array
 
 
 def read_npy(path: Path) -> Array:
+    return np.array(map_npy(path))
+
+
+def map_npy(path: Path) -> Array:
     try:
         # Mapping refuses pickles, and compares the header's size with the file's before it allocates.
-        return np.array(np.lib.format.open_memmap(path, mode="r"))
+        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except (ValueError, SyntaxError, TokenError, OverflowError):
         raise InputError(f"{path.name} is not a complete .npy file of numbers.") from None
 
@@ -45,6 +49,16 @@ def read_npz(path: Path) -> dict[str, Array]:
         zlib.error,
     ):
         raise InputError(f"{path.name} is not a complete .npz file of arrays.") from None
+
+
+def sync(*paths: Path) -> None:
+    """Make files, or the entries of folders, outlast a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager

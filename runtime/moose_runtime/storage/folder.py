@@ -1,4 +1,4 @@
-"""Storage in a folder of plain .npy and .csv files."""
+"""Storage in a folder of plain .npy and .csv files, and of shares."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from moose_runtime.errors import ConfigurationError, InputError, StorageError
+from moose_runtime.storage import shares
 from moose_runtime.storage.base import selected_columns
 from moose_runtime.storage.files import read_npy, replacing
 from moose_runtime.storage.tables import read_table, write_table
 from moose_runtime.values import Array
+
+MODELS = ".models"  # the subfolder of deployed models, which no key reaches
 
 _SUFFIXES = (".npy", ".csv")
 
@@ -27,6 +30,16 @@ def _privately(key: str) -> Iterator[None]:
     except InputError as error:
         message = f"{key!r} is not a table of numbers. Its owner sees why by loading it in a LocalMooseRuntime."
         raise StorageError(message, private=str(error)) from None
+
+
+@contextmanager
+def _saving(key: str, path: Path) -> Iterator[BinaryIO]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, 0o600) as file:
+            yield file
+    except OSError as error:
+        raise StorageError(f"{key!r} cannot be saved: {error.strerror}.") from None
 
 
 def _numbers(key: str, path: Path, columns: list[str] | None) -> Array:
@@ -44,21 +57,28 @@ class FolderStorage:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         if not isinstance(folder, str | os.PathLike):
             raise ConfigurationError(f"Storage is a dict of values or a folder's path, not {type(folder).__name__}.")
-        self._folder = Path(folder).resolve()
-        if not self._folder.is_dir():
+        self.folder = Path(folder).resolve()
+        if not self.folder.is_dir():
             raise ConfigurationError(f"The storage folder {folder} does not exist.")
 
-    def _paths(self, key: str) -> list[Path]:
-        names = [key] if key.lower().endswith(_SUFFIXES) else [key + suffix for suffix in _SUFFIXES]
+    def _paths(self, key: str, suffixes: tuple[str, ...] = _SUFFIXES) -> list[Path]:
+        names = [key] if key.lower().endswith(suffixes) else [key + suffix for suffix in suffixes]
         if key and "\0" not in key:
-            paths = [Path(os.path.realpath(self._folder / name)) for name in names]
-            if all(path.is_relative_to(self._folder) for path in paths):
+            paths = [Path(os.path.realpath(self.folder / name)) for name in names]
+            if all(
+                path.is_relative_to(self.folder) and not path.is_relative_to(self.folder / MODELS) for path in paths
+            ):
                 return paths
         raise StorageError(f"The key {key!r} does not name a file inside the storage folder.")
 
     def load(self, key: str, query: str = "") -> Any:
-        columns = selected_columns(query)
+        columns = None if query == shares.QUERY else selected_columns(query)
         try:
+            if query == shares.QUERY:
+                [share] = self._paths(key, (shares.SUFFIX,))
+                if not share.is_file():
+                    raise StorageError(f"There is no stored secret {key!r}.")
+                return shares.read_share(share)
             path = next((path for path in self._paths(key) if path.is_file()), None)
             if path is None:
                 raise StorageError(f"There is no stored value {key!r}.")
@@ -74,17 +94,15 @@ class FolderStorage:
         return array.item() if array.dtype.kind == "U" and array.ndim == 0 else array
 
     def save(self, key: str, value: Any) -> None:
+        if isinstance(value, shares.Share):
+            with _saving(key, *self._paths(key, (shares.SUFFIX,))) as file:
+                return shares.write_share(file, value)
         path, array = self._paths(key)[0], np.asarray(value)
         is_table = path.suffix.lower() == ".csv"
         if is_table and (array.ndim not in (1, 2) or array.dtype.kind == "U"):
             raise StorageError(f"Only numbers with one or two axes can be saved as {key!r}; use .npy.")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path, 0o600) as file:
-                if is_table:
-                    columns = np.atleast_2d(array.T).astype(np.uint8 if array.dtype == bool else array.dtype)
-                    write_table(file, {f"column_{index}": column for index, column in enumerate(columns)})
-                else:
-                    np.save(file, array, allow_pickle=False)
-        except OSError as error:
-            raise StorageError(f"{key!r} cannot be saved: {error.strerror}.") from None
+        with _saving(key, path) as file:
+            if not is_table:
+                return np.save(file, array, allow_pickle=False)
+            columns = np.atleast_2d(array.T).astype(np.uint8 if array.dtype == bool else array.dtype)
+            return write_table(file, {f"column_{index}": column for index, column in enumerate(columns)})

@@ -6,13 +6,14 @@ import codecs
 import csv
 import io
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}", re.ASCII)
 _NOT_A_NAME = re.compile(r"|#?n/?a|#\w+[!?]|null|none|true|false|[-?.\d]+", re.IGNORECASE)
 _SPELLINGS = {**dict.fromkeys(("", "na", "n/a", "#n/a", "null"), "nan"), "true": "1", "false": "0"}
 _SAMPLE_ROWS = 200
+_MOST_TITLES = 10
 
 
 class Row(NamedTuple):
@@ -32,12 +34,24 @@ class Row(NamedTuple):
     cells: list[str]
 
 
+class _Mark(NamedTuple):
+    """A dot or a comma in numbers."""
+
+    error: InputError  # about its first use
+    grouped: bool  # whether every use could separate thousands
+
+
 @dataclass(frozen=True)
 class Table:
+    """A file, or a piece of one."""
+
     source: str
     delimiter: str
     names: list[str] | None
     rows: list[Row]
+    done: float  # the fraction of the file that has been read
+    is_last: bool
+    marks: dict[Any, dict[str, _Mark]]  # by columns, in this piece and those before: only all can settle a doubt
 
     def _chosen(self, columns: Sequence[str] | None) -> list[int]:
         """The named columns, or all but an unnamed first one, which is a data frame's index."""
@@ -65,14 +79,18 @@ class Table:
         for position, cell in enumerate(cells):
             if not _NUMBER.fullmatch(cell):
                 raise refuse(position, "is not a plain number" if cell else "is empty, and a number is needed")
-        dotted = [position for position, cell in enumerate(cells) if "." in cell] if self.delimiter == ";" else []
-        if dotted and all(_THOUSANDS.fullmatch(cells[position].replace(".", ",")) for position in dotted):
-            raise refuse(dotted[0], "may have a thousands separator; save the file without those")
-        if commas := [position for position, cell in enumerate(cells) if "," in cell]:
-            grouped = self.delimiter != ";" and all(_THOUSANDS.fullmatch(cells[position]) for position in commas)
-            if grouped or any("." in cell for cell in cells):
-                raise refuse(commas[0], "may have a thousands separator; save the file without those")
-            cells = [cell.replace(",", ".") for cell in cells]
+        marks = self.marks.setdefault(tuple(chosen), {})
+        for mark in ".,":
+            if found := [position for position, cell in enumerate(cells) if mark in cell]:
+                grouped = all(_THOUSANDS.fullmatch(cells[position].replace(".", ",")) for position in found)
+                error = refuse(found[0], "may have a thousands separator; save the file without those")
+                first = marks.get(mark, _Mark(error, True))
+                marks[mark] = _Mark(first.error, first.grouped and grouped)
+        if len(marks) == 2:
+            raise marks[","].error
+        if self.is_last and (unusual := marks.get("." if self.delimiter == ";" else ",")) and unusual.grouped:
+            raise unusual.error
+        cells = [cell.replace(",", ".") for cell in cells] if "," in marks else cells
         return _parsed(cells).reshape(len(self.rows), len(chosen))
 
     def position(self, name: str) -> int:
@@ -93,31 +111,47 @@ def _parsed(cells: list[str]) -> Array:
     return np.array(cells, np.float64)
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be")
+def _encoding(file: BinaryIO) -> str:
+    start = file.read(4)
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in start[:2]:
+        return "utf-16-le" if start[0] else "utf-16-be"
+    file.seek(0)
     try:
-        return data.decode("utf-8-sig")
+        deque(codecs.iterdecode(iter(partial(file.read, 1 << 20), b""), "utf-8"), maxlen=0)
     except UnicodeDecodeError:
-        return data.decode("cp1252")
+        return "cp1252"
+    return "utf-8-sig"
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def _lines(text: TextIO) -> Iterator[str]:
+    text.seek(0)
+    for line in iter(text.readline, ""):
+        if "\0" in line:
+            raise csv.Error
+        yield line.rstrip("\x1a")
+
+
+def _rows(text: TextIO, delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
     for record in reader:
         yield Row(reader.line_num, [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in record])
 
 
-def _delimiter(text: str) -> str:
+def _sample(text: TextIO, delimiter: str) -> list[Row]:
+    return list(islice((row for row in _rows(text, delimiter) if any(row.cells)), _SAMPLE_ROWS))
+
+
+def _delimiter(text: TextIO) -> str:
     """The comma comes last, since it may be the decimal mark."""
     for candidate in ";\t|":
-        sample = list(islice((row for row in _rows(text, candidate) if any(row.cells)), _SAMPLE_ROWS))
-        if sample and all(len(row.cells) > 1 for row in sample[len(sample) // 2 :]):
-            return candidate
+        with suppress(csv.Error):  # a wide line is one huge cell under the wrong delimiter
+            sample = _sample(text, candidate)
+            if sample and all(len(row.cells) > 1 for row in sample[len(sample) // 2 :]):
+                return candidate
     return ","
 
 
@@ -130,42 +164,70 @@ def _has_number(row: Row) -> bool:
     return any(_NUMBER.fullmatch(cell) for cell in row.cells)
 
 
-def _split(source: str, rows: list[Row]) -> tuple[Row | None, list[Row], int]:
-    """The header, the data and the width. Above the first number may stand titles, of one cell, and then a header."""
+def _is_no_title(row: Row, width: int) -> bool:
+    return _filled(row) >= min(width, 2) or _has_number(row)
+
+
+def _split(source: str, rows: list[Row]) -> tuple[Row | None, int]:
+    """The header and the width. Above the first number may stand titles, of one cell, and then a header."""
     first = next((index for index, row in enumerate(rows) if _has_number(row)), None)
     if first is None:
         raise InputError(f"{source} has no rows of numbers separated by commas, semicolons or tabs.")
     width = Counter(map(_filled, rows[first:])).most_common(1)[0][0]
-    top = next((index for index in range(first) if _filled(rows[index]) >= min(width, 2)), first)
+    top = next((index for index in range(first) if _is_no_title(rows[index], width)), first)
     head = rows[top].cells[: _filled(rows[top])]
     if top < first and not all(map(_NOT_A_NAME.fullmatch, head)):
-        return rows[top], rows[top + 1 :], len(head)
+        return rows[top], len(head)
     if (numbers := head if head[0] else head[1:]) == list(map(str, range(len(numbers)))):  # as pandas names columns
         raise InputError(f"{source}: line {rows[top].line} may be a header or data; name the columns in words.")
-    return None, rows[top:], width
+    return None, width
+
+
+def _data(source: str, rows: Iterable[Row], header: Row | None, start: int, width: int) -> Iterator[Row]:
+    empty = None
+    for row in rows:
+        if row.line < start:
+            continue
+        if not any(row.cells):
+            empty = empty or (row if max(len(row.cells), 1) >= width else None)
+            continue
+        if empty:  # skipping a row of missing values would shift every result after it
+            raise InputError(f"{source}, line {empty.line}: the row is empty. Fill it in, or delete it.")
+        if len(row.cells) < width or _filled(row) > width:
+            expected = f"the header on line {header.line} has" if header else "most lines have"
+            raise InputError(f"{source}, line {row.line}: there are {_filled(row)} cells, but {expected} {width}.")
+        del row.cells[width:]
+        yield row
+
+
+def read_tables(
+    path: Path, most_cells: int | None, is_header: Callable[[list[str]], bool] = lambda cells: False, multiple: int = 1
+) -> Iterator[Table]:
+    """The file in pieces, whose rows number a power of two times `multiple`. `is_header` may know the header."""
+    try:
+        with open(path, "rb") as raw:
+            file = raw if raw.seekable() else io.BytesIO(raw.read())
+            text, size = io.TextIOWrapper(file, _encoding(file), newline=""), file.seek(0, io.SEEK_END)
+            sample = _sample(text, delimiter := _delimiter(text))
+            header = next((row for row in sample[:_MOST_TITLES] if is_header(row.cells)), None)
+            header, width = (header, _filled(header)) if header else _split(path.name, sample)
+            start = header.line + 1 if header else next(row.line for row in sample if _is_no_title(row, width))
+            rows = _data(path.name, _rows(text, delimiter), header, start, width)
+            count = most_cells and multiple << max((most_cells // width // multiple).bit_length() - 1, 0)
+            piece, marks = list(islice(rows, count)), dict[Any, dict[str, _Mark]]()
+            if not piece:
+                raise InputError(f"{path.name} has no rows below its header.")
+            while piece:
+                done, following = file.tell() / size, list(islice(rows, 1))
+                yield Table(path.name, delimiter, header and header.cells[:width], piece, done, not following, marks)
+                piece = following and [*following, *islice(rows, count and count - 1)]
+    except (UnicodeError, csv.Error):
+        raise InputError(f"{path.name} is not a CSV file; save it as CSV in UTF-8.") from None
 
 
 def read_table(path: Path) -> Table:
-    try:
-        text = _decode(path.read_bytes()).rstrip("\x1a")
-        if "\0" in text:
-            raise csv.Error
-        delimiter = _delimiter(text)
-        lines = list(_rows(text, delimiter))
-    except (UnicodeDecodeError, csv.Error):
-        raise InputError(f"{path.name} is not a CSV file; save it as CSV in UTF-8.") from None
-
-    header, rows, width = _split(path.name, [row for row in lines if any(row.cells)])
-    start = (header or rows[0]).line
-    for row in lines:  # skipping a row of missing values would shift every result after it
-        if start < row.line < rows[-1].line and not any(row.cells) and max(len(row.cells), 1) >= width:
-            raise InputError(f"{path.name}, line {row.line}: the row is empty. Fill it in, or delete it.")
-    for row in rows:
-        if len(row.cells) < width or _filled(row) > width:
-            expected = f"the header on line {header.line} has" if header else "most lines have"
-            raise InputError(f"{path.name}, line {row.line}: there are {_filled(row)} cells, but {expected} {width}.")
-        del row.cells[width:]
-    return Table(path.name, delimiter, header.cells[:width] if header else None, rows)
+    [table] = read_tables(path, None)
+    return table
 
 
 def _inert(value: object) -> object:
@@ -173,7 +235,7 @@ def _inert(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
-def write_table(file: BinaryIO, columns: Mapping[str, Array]) -> None:
+def write_table(file: BinaryIO, columns: Mapping[str, Array], header: bool = True) -> None:
     writer = csv.writer(codecs.getwriter("utf-8")(file))
-    writer.writerow(map(_inert, columns))
+    writer.writerows([map(_inert, columns)] if header else [])
     writer.writerows(map(_inert, row) for row in zip(*(column.tolist() for column in columns.values()), strict=True))

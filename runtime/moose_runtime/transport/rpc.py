@@ -10,7 +10,9 @@ from moose_runtime.protos import worker_pb2
 
 PROTOCOL_VERSION = 1
 
-RUN, DESCRIBE, IDENTIFY = (f"/moose.Worker/{method}" for method in ("Run", "Describe", "Identify"))
+CALLER = "moose.caller"  # in a program, the host that whoever launches it plays
+
+RUN, DESCRIBE, MODELS, IDENTIFY = (f"/moose.Worker/{method}" for method in ("Run", "Describe", "Models", "Identify"))
 PULL = "/moose.Peer/Pull"
 
 # gRPC's own threads answer pings, so a busy party stays connected and a frozen one does not.

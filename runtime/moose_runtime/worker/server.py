@@ -27,6 +27,7 @@ def _handlers(service: Service) -> dict[str, Any]:
         rpc.RUN: grpc.stream_stream_rpc_method_handler(service.run),
         rpc.PULL: grpc.unary_stream_rpc_method_handler(service.pull, pb.PullRequest.FromString),
         rpc.DESCRIBE: unary(service.describe, pb.DescribeRequest, pb.DescribeReply),
+        rpc.MODELS: unary(service.models, pb.ModelRequest, pb.ModelReply),
         rpc.IDENTIFY: unary(service.identify, pb.IdentifyRequest, pb.IdentifyReply),
     }
 

@@ -12,11 +12,13 @@ from moose_runtime.errors import InputError, MooseError, ProgramError, RefusedEr
 from moose_runtime.executor import Executor
 from moose_runtime.program import MOST_GRAPH_BYTES, open_graph
 from moose_runtime.protos import worker_pb2 as pb
-from moose_runtime.storage import Storage, describe
+from moose_runtime.storage import FolderStorage, Storage, describe
+from moose_runtime.storage.models import ModelStore
 from moose_runtime.transport import rpc
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.streams import Inbox
 from moose_runtime.values import Layout
+from moose_runtime.worker.models import answer
 from moose_runtime.worker.programs import ProgramCache
 from moose_runtime.worker.run import Run, failure_message
 
@@ -44,6 +46,7 @@ class Service:
     def __init__(self, name: str, storage: Storage, dialer: Dialer) -> None:
         self._name = name
         self._storage = storage
+        self._model_store = ModelStore(storage) if isinstance(storage, FolderStorage) else None
         self._dialer = dialer
         self._authenticates = dialer.credentials is not None
         self._programs = ProgramCache()
@@ -55,6 +58,11 @@ class Service:
     def _check_name(self, host: str) -> None:
         if host != self._name:
             raise RefusedError(f"The worker at this address is {self._name}, not {host}.")
+
+    def _models(self) -> ModelStore:
+        if self._model_store is None:
+            raise RefusedError("The worker has no folder to keep models in. Start it with --storage DIR.")
+        return self._model_store
 
     def identify(self, request: pb.IdentifyRequest, call: grpc.ServicerContext) -> pb.IdentifyReply:
         return pb.IdentifyReply(host=self._name, protocol_version=rpc.PROTOCOL_VERSION)
@@ -68,6 +76,13 @@ class Service:
             return pb.DescribeReply(layout=describe(value, f"Stored value {request.key!r}").to_proto())
         except MooseError as error:
             return pb.DescribeReply(failure=rpc.to_failure(error))
+
+    def models(self, request: pb.ModelRequest, call: grpc.ServicerContext) -> pb.ModelReply:
+        try:
+            self._check_name(request.host)
+            return answer(self._models(), request)
+        except MooseError as error:
+            return pb.ModelReply(failure=rpc.to_failure(error))
 
     def pull(self, request: pb.PullRequest, call: grpc.ServicerContext) -> Iterator[bytes]:
         if not self._may_act_as(request.receiver, call):
@@ -104,7 +119,7 @@ class Service:
             versions = f"{rpc.PROTOCOL_VERSION}, and the caller {launch.protocol_version}"
             raise RefusedError(f"The worker speaks protocol version {versions}.")
         self._check_name(launch.host)
-        if launch.caller_host and not self._may_act_as(launch.caller_host, call):
+        if launch.caller_host not in ("", rpc.CALLER) and not self._may_act_as(launch.caller_host, call):
             raise RefusedError(f"The caller's certificate is not that of {launch.caller_host}.")
         if len(launch.run_id) != _RUN_ID_BYTES:
             raise InputError(f"A run's id has {_RUN_ID_BYTES} bytes.")
@@ -121,7 +136,9 @@ class Service:
 
     def _register(self, launch: pb.Launch, executor: Executor, call: grpc.ServicerContext) -> Run:
         """Let peers find the run for as long as the caller's stream is open."""
-        run = Run(launch, executor, self._storage, self._dialer)
+        model = launch.model
+        storage = self._models().storage(model.name, model.version) if model.name else self._storage
+        run = Run(launch, executor, storage, self._dialer)
         if self._runs.setdefault(launch.run_id, run) is not run:
             raise RefusedError("A run with this id is under way.")
 

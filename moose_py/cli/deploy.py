@@ -1,0 +1,47 @@
+"""`moose deploy` and `moose models`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from moose_py.cli.files import read_inputs
+from moose_py.cli.predict import load_predictor
+from moose_py.cli.workers import compile_kernels, print_rows
+from moose_py.predictors import connect
+
+
+def run(
+    model: str,
+    name: str,
+    cluster: Path,
+    private: bool,
+    dtype: str | None,
+    sample: Path | None,
+    columns: list[str] | None,
+    carried: str | None,
+    sizes: Mapping[str, Any],
+) -> None:
+    with connect(cluster) as runtime:
+        predictor = load_predictor(model, dtype, private)
+        predictor = predictor.variant(columns=columns) if columns else predictor
+        rows = read_inputs(sample, predictor.interface.client, None, carried)[0] if sample else None
+        compile_kernels()
+        deployment = runtime.deploy(predictor, name, private=private, sample=rows, **sizes)
+    print(f"Deployed {name}, version {deployment.version[:8]}.\n{deployment.disclosure}")
+
+
+def manage(cluster: Path, action: str, name: str, version: str | None) -> None:
+    with connect(cluster) as runtime:
+        if action == "rollback":
+            print(f"Version {runtime.rollback(name, version)[:8]} of {name} is live.")
+        elif action == "remove":
+            runtime.remove(name, version)
+            print(f"Removed version {version} of {name}." if version else f"Removed {name}.")
+        elif listings := runtime.models(name):
+            weights = {True: "private", False: "public", None: ""}
+            rows = [[each.name, each.version[:8], each.state, each.created, weights[each.private]] for each in listings]
+            print_rows([["name", "version", "state", "deployed (UTC)", "weights"], *rows])
+        else:
+            print(f"No model is deployed{f' as {name}' if name else ''}.")

@@ -1,0 +1,92 @@
+"""The commands that predict with models and deploy them, and their options."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moose_py.cli.options import Cluster, RequiredCluster
+
+app = typer.Typer()
+
+_MODEL = "An ONNX file, XGBoost's JSON, or FILE.py:PREDICTOR"
+
+DTypeOption = Annotated[str | None, typer.Option(metavar="'fixed(I, F)'", help="What to compute in.")]
+Sample = Annotated[Path | None, typer.Option(metavar="FILE", help="Typical rows, to choose the dtype and ranges by.")]
+Columns = Annotated[str | None, typer.Option(metavar="A,B,...", help="The columns that the model takes.")]
+Carried = Annotated[str | None, typer.Option("--id", metavar="COLUMN", help="A column that identifies the rows.")]
+
+
+def _names(columns: str | None) -> list[str] | None:
+    return [name.strip() for name in columns.split(",")] if columns else None
+
+
+def _numbers(text: str | None, option: str) -> list[int] | None:
+    try:
+        return None if text is None else [int(each) for each in text.split(",")]
+    except ValueError:
+        raise typer.BadParameter("Give whole numbers, with commas between them.", param_hint=option) from None
+
+
+@app.command()
+def predict(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{_MODEL}; or the name of a deployed model.")],
+    rows: Annotated[Path, typer.Argument(metavar="INPUT", help="A CSV, TSV, .npy or .npz file.")],
+    cluster: Cluster = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="A CSV file to write.")] = None,
+    dtype: DTypeOption = None,
+    sample: Sample = None,
+    private: Annotated[bool, typer.Option("--private", help="Keep the weights from the workers too.")] = False,
+    columns: Columns = None,
+    carried: Carried = None,
+    on_host: Annotated[bool, typer.Option("--on-host", help="Compute in the clear, here, checking each op.")] = False,
+    floats: Annotated[bool, typer.Option("--floats", help="As --on-host, but in floating point.")] = False,
+) -> None:
+    """Get predictions for rows that no worker sees."""
+    from moose_py.cli.predict import Job, run
+
+    run(
+        Job(model, rows, output, _names(columns), carried),
+        cluster,
+        dtype,
+        sample,
+        private,
+        "float" if floats else "fixed" if on_host else None,
+    )
+
+
+@app.command()
+def deploy(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{_MODEL}.")],
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="What clients will call it.")],
+    cluster: RequiredCluster,
+    public: Annotated[bool, typer.Option("--public", help="Let workers and clients see the weights.")] = False,
+    dtype: DTypeOption = None,
+    sample: Sample = None,
+    columns: Columns = None,
+    carried: Carried = None,
+    pad: Annotated[str | None, typer.Option(metavar="TREES,NODES", help="Hide a forest's shape in this size.")] = None,
+    batch_sizes: Annotated[str | None, typer.Option(metavar="N,N,...", help="The rows that go at once.")] = None,
+) -> None:
+    """Share a model among the workers, under a name."""
+    from moose_py.cli.deploy import run
+
+    sizes = {"pad": _numbers(pad, "--pad"), "batch_sizes": _numbers(batch_sizes, "--batch-sizes")}
+    run(model, name, cluster, not public, dtype, sample, _names(columns), carried, sizes)
+
+
+@app.command()
+def models(
+    cluster: RequiredCluster,
+    action: Annotated[str, typer.Argument(metavar="[list|rollback|remove]", show_default=False)] = "list",
+    name: Annotated[str, typer.Argument(metavar="[NAME]", show_default=False)] = "",
+    version: Annotated[str | None, typer.Argument(metavar="[VERSION]", help="Its first digits will do.")] = None,
+) -> None:
+    """List the deployed models, roll one back, or remove it or one of its versions."""
+    from moose_py.cli.deploy import manage
+
+    if action not in ("list", "rollback", "remove") or not (name or action == "list"):
+        raise typer.BadParameter("Say `list [NAME]`, `rollback NAME [VERSION]` or `remove NAME [VERSION]`.")
+    manage(cluster, action, name, version)

@@ -1,0 +1,34 @@
+"""Keeping a secret between runs, as one share in each party's storage."""
+
+from __future__ import annotations
+
+from moose_py.compiler.circuit import Circuit
+from moose_py.compiler.protocols.shares import Shared, Trio
+from moose_runtime.graph import NOTHING
+from moose_runtime.storage.shares import TAG
+from moose_runtime.values import Layout
+
+
+def save(x: Shared, key: str, dtype: str) -> None:
+    """Each party keeps the two parts that it knows, and a random tag that all three draw alike."""
+    trio, parts = x.trio, x.replicated.parts
+    circuit = parts[0].circuit
+    tag = circuit.random(trio, TAG)
+    for index, host in enumerate(trio):
+        inputs = [parts[index], parts[(index + 1) % 3], tag]
+        about = {"key": key, "dtype": dtype, "players": tuple(trio), "holder": host, "ring": x.layout.dtype}
+        circuit.effects.append(circuit.wire("save_share", inputs, NOTHING, frozenset([host]), **about))
+
+
+def load(circuit: Circuit, trio: Trio, key: str, dtype: str, layout: Layout) -> Shared:
+    """One round, to compare tags: an interrupted save may have left shares of two secrets, whose sum is noise."""
+    tags = [circuit.wire("load_tag", [], TAG, frozenset([host]), key=key).sent(host, *trio) for host in trio]
+    about = {"key": key, "dtype": dtype, "players": tuple(trio)}
+    copies = [
+        [
+            circuit.wire("load_share", tags, layout, frozenset([host]), holder=host, part=part, **about)
+            for part, host in enumerate(trio.holders(index))
+        ]
+        for index in range(3)
+    ]
+    return Shared(trio, tuple(map(circuit.alias, copies)))

@@ -1,0 +1,82 @@
+"""The client's side of a model: the inputs that it takes, and the steps that it does in the clear before sharing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moose_py.frontends.forest import order_codes
+from moose_py.frontends.onnx.reading import Port, Step
+from moose_runtime.errors import InputError, MooseError
+from moose_runtime.values import Array
+
+
+class Feed(NamedTuple):
+    """A value that the client shares. For trees, it shares codes that keep the order of its floats."""
+
+    name: str
+    coded: bool
+
+
+@contextmanager
+def blaming(error_class: type[MooseError], message: str) -> Iterator[None]:
+    try:
+        yield
+    except MooseError:
+        raise
+    except (ValueError, TypeError, IndexError, KeyError, RuntimeError, ArithmeticError) as error:
+        raise error_class(f"{message}: {error.__cause__ or error}") from None
+
+
+def in_the_clear(step: Step, opsets: Mapping[str, int], inputs: Sequence[Any]) -> list[Array]:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and most models do without
+
+    feeds = {name: value for name, value in zip(step.node.input, inputs, strict=True) if name}
+    if step.op.endswith("QuantizeLinear"):  # the reference has no older version, and the meaning is the same
+        opsets = {"": max(opsets[""], 19)}
+    with np.errstate(all="ignore"):
+        return [np.asarray(each) for each in ReferenceEvaluator(step.node, opsets=dict(opsets)).run(None, feeds)]
+
+
+def evaluate(steps: Sequence[Step], opsets: Mapping[str, int], given: Mapping[str, Array]) -> dict[str, Array]:
+    values = dict(given)
+    for step in steps:
+        with blaming(InputError, f"The input does not suit the model's {step.label}"):
+            results = in_the_clear(step, opsets, [values.get(name) for name in step.inputs])
+        values.update(zip(step.outputs, results, strict=False))
+    return values
+
+
+def _lenient(step: Step) -> Step:
+    if step.op != "OneHotEncoder":
+        return step
+    return step.derived(step.op, step.inputs, step.outputs[0], step.key[0], **{**step.attributes, "zeros": 1})
+
+
+@dataclass(frozen=True)
+class ClientSide:
+    inputs: Sequence[Port]
+    feeds: Sequence[Feed]
+    columns: Sequence[str] | None = None
+    steps: Sequence[Step] = ()
+    weights: Mapping[str, Array] = field(default_factory=dict)
+    opsets: Mapping[str, int] = field(default_factory=dict)
+
+    def prepare(self, inputs: Mapping[str, Array]) -> list[Array]:
+        """An array for each feed."""
+        values = evaluate(self.steps, self.opsets, {**self.weights, **inputs})
+        return [order_codes(values[name]) if coded else values[name] for name, coded in self.feeds]
+
+    def blank(self, rows: int) -> list[Array] | None:
+        """The feeds for rows of zeros and empty words; None if the model leaves the shape of a row open."""
+        inputs = {}
+        for name, dtype, shape in self.inputs:
+            if not shape or None in shape[1:]:
+                return None
+            sizes: Any = (shape[0] or rows, *shape[1:])
+            inputs[name] = np.full(sizes, "" if np.dtype(dtype).hasobject else 0, dtype)
+        return replace(self, steps=list(map(_lenient, self.steps))).prepare(inputs)

@@ -1,0 +1,159 @@
+"""Which of a model's steps the client does, and whether the rest are supported.
+
+The client encodes its own columns, and does all that comes before a forest, to round as the model does. For a private
+model it does none of that which needs a learned value.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from moose_py.errors import ModelError
+from moose_py.frontends.onnx.client import ClientSide, Feed
+from moose_py.frontends.onnx.dataflow import TREES, following, needed_for, varying
+from moose_py.frontends.onnx.integer_rules import REARRANGING
+from moose_py.frontends.onnx.model import Model
+from moose_py.frontends.onnx.reading import Step
+from moose_py.frontends.onnx.table import HANDLERS, ML
+from moose_py.frontends.onnx.thresholds import Rising
+
+OLDEST_OPSET = 7  # before it, broadcasting had other rules
+
+NOT_CONSTANT = ("Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan")
+
+_ENCODERS = ("Imputer", "IsInf", "IsNaN", "LabelEncoder", "OneHotEncoder")  # of what shares cannot hold
+_UNLEARNED = (
+    "ArrayFeatureExtractor",
+    "Binarizer",
+    "CategoryMapper",
+    "FeatureVectorizer",
+    "Normalizer",
+    "OneHotEncoder",
+)
+
+
+def _holds_weights(step: Step) -> bool:
+    if step.op in ("Constant", "LabelEncoder"):
+        values = [np.asarray(value) for name, value in step.attributes.items() if name.startswith("value")]
+        return any(each.dtype.kind == "f" and each.ndim for each in values)
+    return step.key[0] == ML and step.op not in _UNLEARNED
+
+
+class Split:
+    def __init__(self, model: Model, private: bool) -> None:
+        self.model, self.private, self.weights = model, private, dict(model.weights)
+        self.rising: dict[str, Rising] = {}  # by the feed that a forest takes in place of its features
+        self._gaps: set[str] = set()  # what the client computes of an imputer whose values are private
+        self._steps = needed_for(model.steps, (port.name for port in model.outputs))
+        for rewrite in (self._moving_thresholds, self._without_weights) if private else ():
+            barred = self._barred()
+            steps = [each for step in self._steps for each in rewrite(step, barred)]
+            self._steps = needed_for(steps, (port.name for port in model.outputs))
+        self._varying = varying(self._steps, (port.name for port in model.inputs))
+        self._partition()
+        self._check()
+
+    def _barred(self) -> set[str]:
+        """What the client does not compute."""
+        made = [step for step in self._steps if step.op in TREES or (self.private and _holds_weights(step))]
+        names = [name for name, array in self.weights.items() if self.private and array.dtype.kind == "f"]
+        return following(
+            self._steps,
+            [*names, *(name for step in made for name in step.outputs if name not in self._gaps)],
+            lambda step: step.inputs[:1] if step.op == "QuantizeLinear" else step.inputs,  # scales are public
+        )
+
+    def _client(self, feeds: Iterable[Feed]) -> ClientSide:
+        feeds = list(feeds)
+        steps = needed_for(self._steps, (feed.name for feed in feeds))
+        weights = {name: self.weights[name] for step in steps for name in step.inputs if name in self.weights}
+        return ClientSide(self.model.inputs, feeds, self.model.columns, steps, weights, self.model.opsets)
+
+    def _moving_thresholds(self, step: Step, barred: set[str]) -> Iterator[Step]:
+        """Give a forest the client's own columns, if the steps between only scale and impute them."""
+        if step.op in TREES and step.inputs[0] in barred:
+            varies = varying(self._steps, (port.name for port in self.model.inputs))
+            own = varies - barred
+            before = needed_for([each for each in self._steps if own.isdisjoint(each.outputs)], step.inputs)
+            names = list(dict.fromkeys(name for each in before for name in each.inputs if name in own))
+            known = all(each.is_plain for each in needed_for(self._steps, step.inputs))
+            rows = self._client(Feed(name, False) for name in names).blank(1) if known else None
+            sources = dict(zip(names, rows or (), strict=False))
+            if sources and (rising := Rising.of(before, self.model.opsets, self.weights, sources)):
+                name, element = f"{step.outputs[0]}\0columns", helper.np_dtype_to_tensor_dtype(rising.dtype)
+                for each in names:
+                    yield step.derived("Flatten", [each], f"{name} {each} flat")
+                    yield step.derived("Cast", [f"{name} {each} flat"], f"{name} {each}", to=element)
+                yield step.derived("Concat", [f"{name} {each}" for each in names], name, axis=1)
+                self.rising[name], step = rising, step._replace(inputs=[name])
+        yield step
+
+    def _without_weights(self, step: Step, barred: set[str]) -> Iterator[Step]:
+        """An encoder with learned values, as a part for the client and a part on shares."""
+        if step.op not in ("Imputer", "LabelEncoder") or not _holds_weights(step) or step.inputs[0] in barred:
+            yield step
+            return
+        [x], [y], given = step.inputs, step.outputs, step.attributes
+        if step.op == "LabelEncoder":
+            values = np.asarray(given.get("values_tensor", given.get("values_floats")))
+            default = given.get("default_tensor", given.get("default_float", 0))
+            self.weights[f"{y}\0values"] = np.append(values, default)
+            keys = {name: value for name, value in given.items() if name.startswith("keys")}
+            positions = {"values_int64s": list(range(len(values))), "default_int64": len(values)}
+            yield step.derived("LabelEncoder", [x], f"{y}\0index", ML, **keys, **positions)
+            yield step.derived("Gather", [f"{y}\0values", f"{y}\0index"], y)
+            return
+        kind, element = (
+            ("float", TensorProto.FLOAT) if "imputed_value_floats" in given else ("int64", TensorProto.INT64)
+        )
+        self.weights[f"{y}\0values"] = np.array(given[f"imputed_value_{kind}s"], float)
+        replaced = {f"replaced_value_{kind}": given.get(f"replaced_value_{kind}", 0.0 if kind == "float" else 0)}
+        self._gaps.update(f"{y}\0{part}" for part in ("with 0", "with 1", "missing"))
+        for fill in (0, 1):  # the two results differ just where a value is missing
+            fills = {f"imputed_value_{kind}s": [float(fill) if kind == "float" else fill]}
+            yield step.derived("Imputer", [x], f"{y}\0with {fill}", ML, **fills, **replaced)
+        yield step.derived("Less", [f"{y}\0with 0", f"{y}\0with 1"], f"{y}\0missing")
+        yield step.derived("Cast", [f"{y}\0values"], f"{y}\0fills", to=element)
+        yield step.derived("Where", [f"{y}\0missing", f"{y}\0fills", f"{y}\0with 0"], y)
+
+    def _partition(self) -> None:
+        inputs, own = {port.name for port in self.model.inputs}, self._varying - self._barred()
+        rearranged = following(self._steps, inputs, lambda step: step.inputs[:1] if step.op in REARRANGING else ())
+        wanted = self._gaps | {step.inputs[0] for step in self._steps if step.op in TREES}
+        for step in self._steps:
+            quantizes = step.op == "QuantizeLinear" and step.inputs[0] in rearranged
+            wanted.update(step.outputs if step.op in _ENCODERS or quantizes else ())
+        clear = {*inputs, *(name for step in needed_for(self._steps, wanted & own) for name in step.outputs)} & own
+        self.shared_steps = [step for step in self._steps if clear.isdisjoint(step.outputs)]
+        uses = [Feed(name, step.op in TREES) for step in self.shared_steps for name in step.inputs]
+        uses += [Feed(port.name, False) for port in self.model.outputs]
+        self.client = self._client(dict.fromkeys(feed for feed in uses if feed.name in clear))
+
+    def _check(self) -> None:
+        model, shared = self.model, {feed.name for feed in self.client.feeds}
+        problems = Counter(
+            f"input {port.name!r}, which is not a tensor of numbers"
+            for port in model.inputs
+            if port.dtype is None or port.dtype.kind not in ("biuf" if port.name in shared else "biufO")
+        )
+        if model.opsets[""] < OLDEST_OPSET and any(not step.key[0] for step in model.steps):
+            problems[f"opset {model.opsets['']}, older than {OLDEST_OPSET}"] += 1
+        if not model.inputs or not model.outputs:
+            problems["a graph without inputs or without outputs"] += 1
+        for step in self.shared_steps:
+            varies = not self._varying.isdisjoint(step.outputs)
+            if handler := HANDLERS.get(step.key):
+                parameters = inspect.signature(handler).parameters
+                unknown = set(step.attributes) - set(parameters) if varies and "attributes" not in parameters else ()
+                problems.update(f"{step.op} with attribute {name}" for name in sorted(unknown))
+            elif varies or step.key[0] not in ("", ML) or step.op.startswith(NOT_CONSTANT):
+                problems[step.op] += 1
+        problems.update(step.op for step in self.client.steps if not step.is_plain)
+        if problems:
+            listed = ", ".join(name if count == 1 else f"{name} ({count} nodes)" for name, count in problems.items())
+            raise ModelError(f"{model.name} uses what is not supported: {listed}.")

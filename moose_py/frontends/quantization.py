@@ -1,0 +1,74 @@
+"""Quantized arithmetic for any front end: sums of integers times public scales, rounded once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.constants import literal
+from moose_py.dsl.tensor import Tensor, emit
+from moose_py.errors import ModelError
+from moose_py.ir.dtypes import DType, int64
+from moose_py.ir.placements import HostPlacement
+from moose_runtime.values import Array
+
+Limits = tuple[int, int]
+
+_GUARD_BITS = 14  # a factor's rounding moves a result by 2^-15 steps, about as float32's own does
+
+
+class Term(NamedTuple):
+    """The real numbers `integers * factor`."""
+
+    integers: Tensor  # int64
+    factor: Array  # which broadcasts to them
+    largest: int  # of their magnitudes, as their dtypes and shapes bound it
+
+
+def widened(q: Tensor) -> Tensor:
+    """As int64. That is free while a host still has it."""
+    return ops.cast(q, int64, placement=q.placement if isinstance(q.placement, HostPlacement) else None)
+
+
+def term(q: Tensor, scale: Any, zero: Any) -> Term:
+    return Term(widened(q) - literal(zero, int64), np.asarray(scale, float), 1 << q.dtype.bits)
+
+
+def limits_of(dtype: DType) -> Limits:
+    return int(np.iinfo(dtype.name).min), int(np.iinfo(dtype.name).max)
+
+
+def requantize(terms: Sequence[Term], scale: Any, zero: Any, dtype: DType, limits: Limits | None = None) -> Tensor:
+    """The sum of the terms in steps of `scale`: to the nearest, from a tie to the even one, and then saturated."""
+    with np.errstate(all="ignore"):
+        factors = [np.asarray(each.factor / np.asarray(scale, float)) for each in terms]
+    span, sizes = 2.0**dtype.bits, [np.abs(each) for each in factors]
+    bound = sum(each.largest * size.max() for each, size in zip(terms, sizes, strict=True)) + span
+    # The largest integers whose results do not saturate are those that magnify a factor's rounding most.
+    reach = max(min(t.largest, span / size[size > 0].min(initial=1)) for t, size in zip(terms, sizes, strict=True))
+    integ, wanted = math.frexp(bound)[1], math.frexp(reach)[1] + _GUARD_BITS
+    if not math.isfinite(bound) or 62 - integ < wanted - _GUARD_BITS:
+        raise ModelError("The scales of this quantized op are zero, not finite, or too far apart.")
+    most = min(wanted, 62 - integ)
+    exact = next((bits for bits in range(most) if not any((np.ldexp(f, bits) % 1).any() for f in factors)), None)
+    frac = most if exact is None else exact  # only exact factors make ties
+    parts = [t.integers * literal(np.rint(np.ldexp(f, frac)), int64) for t, f in zip(terms, factors, strict=True)]
+    low, high = limits or limits_of(dtype)
+    options = {"integ": integ, "frac": frac, "even": exact is not None, "low": low, "high": high, "dtype": dtype}
+    return emit("requantize", reduce(ops.add, parts), zero=np.asarray(zero, np.int64), **options)
+
+
+def dequantize(terms: Sequence[Term], dtype: DType) -> Tensor:
+    parts = [emit("dequantize", t.integers, factor=t.factor, integ=t.largest.bit_length(), dtype=dtype) for t in terms]
+    return reduce(ops.add, parts)
+
+
+def quantize(x: Tensor, scale: Any, zero: Any, dtype: DType) -> Tensor:
+    """From real numbers. `scale` and `zero` may be tensors."""
+    scale, zero = (ops.cast(v, x.dtype) if isinstance(v, Tensor) else literal(v, x.dtype) for v in (scale, zero))
+    return ops.cast(ops.clip(ops.round(x / scale) + zero, *limits_of(dtype)), dtype)

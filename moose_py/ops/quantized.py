@@ -1,0 +1,45 @@
+"""Between integer sums, quantized values and real numbers. The front ends use these."""
+
+from __future__ import annotations
+
+from moose_py.dsl.constants import literal
+from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.arithmetic import relabel, scale
+from moose_py.ir.dtypes import DType, inner, int16, int32, int64
+from moose_py.ir.graph import Type
+from moose_py.ir.ops import Op, register
+from moose_py.ir.rules import common_shape
+from moose_py.ops.arithmetic import cast
+from moose_runtime.values import Array
+
+
+def _requantize(x: Tensor, zero: Array, integ: int, frac: int, even: bool, low: int, high: int, dtype: DType) -> Tensor:
+    """clip(round(x / 2^frac) + zero, low, high), where that sum and its distance from each limit are below 2^integ.
+
+    The quotient goes straight into a narrow ring, and the choice is made in the result's own, to send few bits.
+    """
+    real, ring = relabel(x, inner(integ, frac)), next(each for each in (int16, int32, int64) if each.bits > integ)
+    if even and frac:  # a tie then rounds down unless the whole part is odd
+        is_even = ~primitives.sign_bit(real, frac + 1)
+        real = primitives.sub(real, primitives.inject(is_even, real.dtype), real.dtype)
+    y = primitives.shift(real, -frac, ring, "nearest") + literal(zero, ring)
+    under, over = (primitives.sign_bit(each, integ + 1) for each in (y - low, high - y))
+    inside = primitives.mask(relabel(y, dtype) - low, ~(under ^ over))
+    return inside + primitives.mask(primitives.steps(high - low, dtype), over) + low
+
+
+def _dequantize(x: Tensor, factor: Array, integ: int, dtype: DType) -> Tensor:
+    """x * factor, where |x| < 2^integ, which may be more than `dtype` holds."""
+    return scale(relabel(x, inner(integ, 0)), factor, dtype)
+
+
+register(Op("requantize", lambda x, *, zero, dtype, **_: Type(dtype, common_shape(x.shape, zero.shape)), _requantize))
+register(
+    Op(
+        "dequantize",
+        lambda x, *, factor, integ, dtype: Type(dtype, common_shape(x.shape, factor.shape)),
+        _dequantize,
+        floats=lambda x, factor, integ, dtype: cast(x, dtype) * literal(factor, dtype),
+    )
+)

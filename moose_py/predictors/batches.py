@@ -1,0 +1,65 @@
+"""Many rows as batches of one size, which share a program and bound the memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from moose_py.client.runtime import Result, Stats
+from moose_py.ir.graph import Graph, Node
+from moose_runtime.errors import InputError
+from moose_runtime.values import Array
+
+Inputs = Mapping[str, Array]
+
+_ELEMENTS_AT_ONCE = 1 << 22
+_MOST_ROWS = 1 << 13
+
+
+def row_count(inputs: Inputs) -> int | None:
+    lengths = {len(each) if each.ndim else None for each in inputs.values()}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def take_rows(inputs: Inputs, rows: Sequence[int] | Array | slice) -> dict[str, Array]:
+    return {name: each[rows] for name, each in inputs.items()}
+
+
+def most_rows(one_row: Graph) -> int:
+    """A power of two, from the largest value that one row gives rise to."""
+    varying: set[Node] = set()
+    for node in one_row.nodes:
+        if not varying.isdisjoint(node.inputs) or (
+            node.op == "argument" and node.attributes["name"] not in one_row.parameters
+        ):
+            varying.add(node)
+    width = max([1, *(node.type.size for node in varying)])
+    return min(1 << max((_ELEMENTS_AT_ONCE // width).bit_length() - 1, 0), _MOST_ROWS)
+
+
+def is_rowwise(inputs: Inputs, in_floats: Callable[[Inputs], Mapping[str, Array]]) -> bool:
+    """Whether the first and the last row give the same results alone as among the others."""
+    together = in_floats(inputs)
+    if row_count(together) != row_count(inputs):
+        return False
+    for row in (0, -1):
+        for name, alone in in_floats(take_rows(inputs, [row])).items():
+            if alone.shape != (among := together[name][[row]]).shape or not np.allclose(alone, among, 1e-6, 1e-9):
+                return False
+    return True
+
+
+def in_batches(inputs: Inputs, size: int | None, run: Callable[[Inputs, int], Result]) -> Result:
+    """`run` takes a batch and the position of its first row. The last batch is padded with its last row."""
+    count = row_count(inputs)
+    if not count or not size or size == count:
+        return run(inputs, 0)
+    results = []
+    for start in range(0, count, size):
+        results.append(run(take_rows(inputs, np.minimum(np.arange(start, start + size), count - 1)), start))
+        if row_count(results[-1].outputs) != size:
+            raise InputError(f"The model takes {size} rows, and its outputs for more cannot be put together.")
+    outputs = {name: np.concatenate([each.outputs[name] for each in results])[:count] for name in results[0].outputs}
+    return replace(results[0], outputs=outputs, stats=Stats.total([each.stats for each in results]))

@@ -1,0 +1,135 @@
+"""A connection to workers, on which models are deployed and found by name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from moose_py.client import cluster
+from moose_py.client.registry import Registry, State
+from moose_py.client.remote import GrpcMooseRuntime
+from moose_py.compiler.target import Target
+from moose_py.dsl.boundary import parameter, save
+from moose_py.dsl.computation import Computation
+from moose_py.errors import ModelError
+from moose_py.ir import proto
+from moose_py.predictors import disclosure
+from moose_py.predictors.base import Predictor, parties_among
+from moose_py.predictors.deployed import DeployedModel
+from moose_py.predictors.imported import OnnxPredictor
+from moose_py.predictors.kinds import from_onnx
+from moose_py.predictors.manifest import Manifest
+from moose_py.predictors.plans import Plan, Weight, plan
+from moose_runtime.storage.models import MANIFEST, check_name
+
+_WEIGHTS_AT_ONCE = 1 << 22
+
+
+class Deployment(NamedTuple):
+    name: str
+    version: str
+    disclosure: str  # what it has made public, in words
+
+
+class Listing(NamedTuple):
+    name: str
+    version: str
+    state: State
+    created: str  # in UTC; empty if the deploy is incomplete
+    private: bool | None
+
+
+def _groups(weights: Mapping[str, Weight]) -> Iterator[dict[str, Weight]]:
+    group, size = dict[str, Weight](), 0
+    for key, weight in weights.items():
+        group[key], size = weight, size + weight.array.size
+        if size >= _WEIGHTS_AT_ONCE:
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group
+
+
+def _sharing(weights: Mapping[str, Weight]) -> Computation:
+    def share() -> None:
+        for key, (array, dtype, placement) in weights.items():
+            with placement:
+                save(key, parameter(array, dtype))
+
+    return Computation(share)
+
+
+class Cluster(GrpcMooseRuntime):
+    """Takes the arguments of `GrpcMooseRuntime`, and does all that it does."""
+
+    @cached_property
+    def _registry(self) -> Registry:
+        return Registry(self, parties_among(self.identities))
+
+    def model(self, name: str) -> DeployedModel:
+        return DeployedModel(self._registry, name)
+
+    def deploy(
+        self,
+        model: Any,
+        name: str,
+        *,
+        private: bool = True,
+        sample: Any = None,
+        pad: tuple[int, int] | None = None,
+        batch_sizes: Sequence[int] | None = None,
+    ) -> Deployment:
+        """Share a predictor, or what `from_onnx` takes, and make it the live version of `name`.
+
+        `pad` gives the trees, and the nodes of each, that a forest is to seem to have.
+        """
+        self._registry.survey(check_name(name))  # an unreachable worker shows before the slow work
+        predictor = model if isinstance(model, Predictor) else from_onnx(model, private=private)
+        if pad is not None:
+            if not isinstance(predictor, OnnxPredictor) or not private:
+                raise ModelError("Only a private forest can be padded.")
+            predictor = predictor.padded(pad)
+        planned = plan(predictor, self._registry.parties, private, sample, batch_sizes)
+        version = planned.manifest.version
+        try:
+            self._stage(name, planned)
+        except BaseException:
+            self._registry.discard(name, version)
+            raise
+        self._registry.activate(name, version)
+        return Deployment(name, version, disclosure.describe(planned))
+
+    def _stage(self, name: str, planned: Plan) -> None:
+        version = planned.manifest.version
+        self._registry.upload(name, version, MANIFEST, planned.manifest.encoded)
+        for size, graph in planned.graphs.items():
+            self._registry.upload(name, version, f"graph-{size}", proto.to_bytes(graph, locations=False))
+        for group in _groups(planned.weights):
+            self.for_model(name, version).run(_sharing(group))
+
+    def models(self, name: str = "") -> list[Listing]:
+        """Every version of every model, or of one, from the oldest on."""
+        listings = []
+        for each, versions in self._registry.survey(name).items():
+            for version, state in versions.items():
+                manifest = (
+                    None if state == "incomplete" else Manifest.from_bytes(self._registry.manifest(each, version))
+                )
+                details = (manifest.created, manifest.private) if manifest else ("", None)
+                listings.append(Listing(each, version, state, *details))
+        return listings
+
+    def rollback(self, name: str, version: str | None = None) -> str:
+        """Make another version live: by default, the one deployed before the live one. Returns it."""
+        return self._registry.rollback(name, version)
+
+    def remove(self, name: str, version: str | None = None) -> None:
+        """Delete a model's shares, or those of one version that is not live. A version's first digits will do."""
+        self._registry.remove(name, version)
+
+
+def connect(path: str | os.PathLike[str], *, target: Target | None = None) -> Cluster:
+    """The workers in a cluster file. Its `certs` folder is relative to the file."""
+    return cluster.connect_as(Cluster, path, target)

@@ -1,0 +1,73 @@
+"""The client's part in a prediction: from its inputs to a program's arguments, and from the results to outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from moose_py.frontends.forest import CODE_DTYPE
+from moose_py.frontends.onnx import Port
+from moose_py.frontends.onnx.client import ClientSide
+from moose_py.frontends.onnx.table import Context
+from moose_py.ir.dtypes import DType
+from moose_runtime.errors import InputError, RangeError, out_of_range
+from moose_runtime.values import Array
+
+# For each feed, None or the lowest and the highest values that are accepted: two rows, or two numbers for all columns.
+Ranges = Sequence[Array | None]
+
+
+def as_arguments(feeds: Sequence[Array]) -> dict[str, Array]:
+    return {f"input_{number}": array for number, array in enumerate(feeds)}
+
+
+def _first(faults: Array, first_row: int) -> str:
+    index = np.argwhere(faults)[0].tolist()
+    if len(index) == 2:
+        return f"The first is at row {first_row + index[0] + 1}, column {index[1] + 1}."
+    return f"The first is at index {[first_row + each if not axis else each for axis, each in enumerate(index)]}."
+
+
+@dataclass(frozen=True)
+class Interface:
+    client: ClientSide
+    dtype: DType  # of the floats on shares
+    ranges: Ranges = ()
+    outputs: Sequence[Port] = ()  # those whose dtype the model states
+    labels: Mapping[str, Array] = field(default_factory=dict)  # for each output that is revealed as an index into them
+
+    def dtypes(self, feeds: Sequence[Array]) -> list[DType]:
+        pairs = zip(self.client.feeds, feeds, strict=True)
+        return [Context(CODE_DTYPE if feed.coded else self.dtype, 0).dtype_for(array.dtype) for feed, array in pairs]
+
+    def feeds(self, inputs: Mapping[str, Array], first_row: int = 0) -> list[Array]:
+        """What the client shares, once it is seen to be in range."""
+        feeds = self.client.prepare(inputs)
+        names = [repr(feed.name.partition("\0")[0]) for feed in self.client.feeds]
+        for name, array, dtype in zip(names, feeds, self.dtypes(feeds), strict=True):
+            if dtype.is_fixedpoint and (unfit := ~(np.abs(array) < 2.0**dtype.integ)).any():
+                advice = out_of_range(float(np.max(np.abs(array))), dtype.integ, dtype.frac).private
+                message = f"{name} holds a value that {dtype} cannot."
+                raise RangeError(message, private=f"{_first(unfit, first_row)} {advice}")
+        for name, array, ends in zip(names, feeds, self.ranges, strict=False):
+            if ends is None:
+                continue
+            ends = ends if ends.shape[1:] == array.shape[1:] else np.array([ends.min(), ends.max()])
+            if (far := (array < ends[0]) | (array > ends[1])).any():
+                low, high = (np.broadcast_to(end, array.shape)[far][0] for end in ends)
+                message = f"{name} holds a value outside the range that the model is calibrated for."
+                raise RangeError(
+                    message, private=f"{_first(far, first_row)} There, {low:.4g} to {high:.4g} is accepted."
+                )
+        return feeds
+
+    def finished(self, results: Mapping[str, Array]) -> dict[str, Array]:
+        outputs = dict(results)
+        for name, labels in self.labels.items():
+            index = outputs[name].astype(np.int64)
+            if ((index < -len(labels)) | (index >= len(labels))).any():
+                raise InputError(f"An index for the output {name!r} lies outside its {len(labels)} values.")
+            outputs[name] = np.asarray(labels[index], labels.dtype)
+        return outputs | {port.name: outputs[port.name].astype(port.dtype) for port in self.outputs if port.dtype}

@@ -1,0 +1,106 @@
+"""What the workers publish of a deployed model, as JSON. Its SHA-256 is the model's version."""
+
+from __future__ import annotations
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+from google.protobuf import json_format
+from onnx import NodeProto
+
+from moose_py.errors import ModelError
+from moose_py.frontends.onnx import Port
+from moose_py.frontends.onnx.client import ClientSide, Feed
+from moose_py.frontends.onnx.reading import Step
+from moose_py.ir.dtypes import as_dtype
+from moose_py.predictors.interface import Interface
+from moose_runtime.values import Array
+
+FORMAT_VERSION = 1
+
+
+def _write_array(array: Array) -> dict[str, Any]:
+    return {"dtype": array.dtype.name, "shape": array.shape, "values": array.ravel().tolist()}
+
+
+def _read_array(fields: Mapping[str, Any]) -> Array:
+    return np.array(fields["values"], fields["dtype"]).reshape(fields["shape"])
+
+
+def _write_ports(ports: Sequence[Port]) -> list[Any]:
+    return [port._asdict() | {"dtype": port.dtype and port.dtype.name} for port in ports]
+
+
+def _read_ports(ports: Sequence[Mapping[str, Any]]) -> list[Port]:
+    return [Port(str(p["name"]), p["dtype"] and np.dtype(p["dtype"]), p["shape"] and tuple(p["shape"])) for p in ports]
+
+
+def _read_interface(fields: Mapping[str, Any]) -> Interface:
+    steps = [Step.of(number, json_format.ParseDict(each, NodeProto())) for number, each in enumerate(fields["steps"])]
+    if not all(step.is_plain for step in steps):
+        raise ValueError
+    client = ClientSide(
+        _read_ports(fields["inputs"]),
+        [Feed(**each) for each in fields["feeds"]],
+        fields["columns"],
+        steps,
+        {name: _read_array(each) for name, each in fields["constants"].items()},
+        dict(fields["opsets"]),
+    )
+    ranges = [each and _read_array(each) for each in fields["ranges"]]
+    labels = {name: _read_array(each) for name, each in fields["labels"].items()}
+    return Interface(client, as_dtype(fields["dtype"]), ranges, _read_ports(fields["outputs"]), labels)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    interface: Interface
+    graphs: Mapping[int, str]  # for each batch size, the SHA-256 of the logical graph
+    private: bool
+    pads: bool  # whether rows are independent, so that a batch may be filled up with copies
+    created: str = field(default_factory=lambda: datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S"))
+    nonce: str = field(default_factory=lambda: secrets.token_hex(16))  # so that no two deploys share a version
+
+    @cached_property
+    def encoded(self) -> bytes:
+        interface, client = self.interface, self.interface.client
+        fields = {
+            "version": FORMAT_VERSION,
+            **{name: getattr(self, name) for name in ("created", "nonce", "private", "pads", "graphs")},
+            "dtype": interface.dtype.name,
+            "inputs": _write_ports(client.inputs),
+            "columns": client.columns,
+            "opsets": client.opsets,
+            "steps": [json_format.MessageToDict(step.node) for step in client.steps],
+            "constants": {name: _write_array(array) for name, array in client.weights.items()},
+            "feeds": [feed._asdict() for feed in client.feeds],
+            "ranges": [None if ends is None else _write_array(ends) for ends in interface.ranges],
+            "outputs": _write_ports(interface.outputs),
+            "labels": {name: _write_array(array) for name, array in interface.labels.items()},
+        }
+        return json.dumps(fields).encode()
+
+    @property
+    def version(self) -> str:
+        return sha256(self.encoded).hexdigest()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Manifest:
+        try:
+            fields = json.loads(data)
+            if fields["version"] != FORMAT_VERSION:
+                raise ModelError(f"The model's manifest is not in format version {FORMAT_VERSION}. Upgrade moose-py.")
+            graphs = {int(size): str(digest) for size, digest in fields["graphs"].items()}
+            if min(graphs) < 1:
+                raise ValueError
+            options = bool(fields["private"]), bool(fields["pads"]), str(fields["created"]), str(fields["nonce"])
+            return cls(_read_interface(fields), graphs, *options)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError, json_format.Error):
+            raise ModelError("The model's manifest is malformed.") from None

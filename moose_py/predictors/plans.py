@@ -1,0 +1,178 @@
+"""All that a deploy will send: the public manifest and graphs, and the weights that it will share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moose_py.compiler.program import Program
+from moose_py.compiler.target import Target
+from moose_py.dsl.boundary import CALLER
+from moose_py.errors import ModelError
+from moose_py.ir import proto
+from moose_py.ir.dtypes import DType
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.placements import ReplicatedPlacement
+from moose_py.predictors import batches, calibration
+from moose_py.predictors.base import Predictor
+from moose_py.predictors.bounds import Prober
+from moose_py.predictors.inputs import model_inputs
+from moose_py.predictors.interface import Ranges, as_arguments
+from moose_py.predictors.manifest import Manifest
+from moose_py.predictors.ranges import rehearsal, rehearse
+from moose_runtime.errors import ConfigurationError, DomainError, InputError, MooseError, RangeError
+from moose_runtime.values import Array
+
+_BATCH_STEP = 8
+_PROBED_ROWS = 64
+_MOST_BATCH_SIZES = 16
+
+
+class Weight(NamedTuple):
+    array: Array
+    dtype: DType
+    placement: ReplicatedPlacement
+
+
+@dataclass(frozen=True)
+class Plan:
+    manifest: Manifest
+    graphs: Mapping[int, Graph]  # by batch size
+    weights: Mapping[str, Weight]  # by key
+    ranges_hold: bool  # whether the model was seen not to overflow at their corners
+
+
+def check_graph(graph: Graph, parties: Sequence[str]) -> Graph:
+    """Whoever wrote a model, it must keep a client's rows among the three workers, and reveal to the client alone."""
+    for node in graph.nodes:
+        hosts = node.placement.hosts
+        if node.op in ("load", "save", "save_shares", "counted") or not set(hosts) <= {CALLER.name, *parties}:
+            raise ModelError(f"A deployed model cannot use `{node.op}` on {node.placement}.")
+        if CALLER.name in hosts and len(hosts) > 1:
+            raise ModelError(f"A deployed model cannot make its client one of {node.placement}.")
+        if node.op in ("argument", "output") and node.placement != CALLER:
+            raise ModelError(f"A deployed model has no {node.op} on {node.placement}.")
+    for disclosure in Program(graph, Target(), {}, 0, {}).disclosures:
+        if disclosure.host != CALLER.name:
+            raise ModelError(f"A deployed model reveals to its client alone, and in this one {disclosure}.")
+    return graph
+
+
+def _loading(graph: Graph, weights: dict[str, Weight]) -> Graph:
+    """The graph with stored shares in place of its parameters, which go into `weights`."""
+    names: dict[Node, str] = {}  # of the parameters, as their owner has them
+    nodes: dict[Node, Node] = {}
+    for node in graph.nodes:
+        name: Any = (
+            node.attributes["name"] if node.op == "argument" else next(filter(None, map(names.get, node.inputs)), None)
+        )
+        if name not in graph.parameters:
+            nodes[node] = replace(node, inputs=tuple(nodes[each] for each in node.inputs))
+        elif node.op in ("argument", "cast"):
+            names[node] = name
+        elif node.op == "move" and isinstance(node.placement, ReplicatedPlacement):
+            weight = Weight(graph.parameters[name], node.type.dtype, node.placement)
+            known = weights.get(name, weight)  # from another batch size, which may have other weights
+            same = known[1:] == weight[1:] and np.array_equal(known.array, weight.array)
+            weights.setdefault(key := name if same else f"{name}, {len(weights)}", weight)
+            attributes = {"key": key, "dtype": node.type.dtype, "shape": node.type.shape}
+            nodes[node] = replace(node, op="load_shares", inputs=(), attributes=attributes)
+        else:
+            raise ModelError(f"A private parameter is used on {node.placement}, where it would not stay private.")
+    return Graph(tuple(nodes.values()))
+
+
+class _Planner:
+    def __init__(self, predictor: Predictor, parties: Sequence[str], sample: Any) -> None:
+        self.predictor, self._parties, self._client = predictor, parties, predictor.interface.client
+        self._sample = None if sample is None else model_inputs(self._client, sample)
+        if self._sample is None:
+            feeds = self._client.blank(1)
+        else:
+            feeds = replace(predictor.interface, ranges=()).feeds(self._sample)
+        if not feeds:
+            raise ModelError("The model leaves the shape of a row open. Give a sample of its inputs.")
+        if not all(each.ndim and len(each) == len(feeds[0]) > 0 for each in feeds):
+            raise InputError("To be deployed, a model needs inputs that have the same number of rows, at least one.")
+        self._feeds, self._extremes = feeds, [calibration.extremes(each) for each in feeds]
+
+    def rows(self, count: int) -> list[Array]:
+        return [each[np.linspace(0, len(each) - 1, count, dtype=int)] for each in self._feeds]
+
+    def trace(self, feeds: Sequence[Array]) -> Graph:
+        return self.predictor.trace(feeds, self._parties, CALLER.name)
+
+    def batch_sizes(self) -> list[int]:
+        if size := (self._client.inputs[0].shape or [None])[0]:
+            return [size]
+        most = batches.most_rows(self.trace(self.rows(1)))
+        return [_BATCH_STEP**power for power in range(most.bit_length()) if _BATCH_STEP**power <= most]
+
+    def pads(self) -> bool:
+        if self.predictor.is_tabular or (self._client.inputs[0].shape or [None])[0]:
+            return self.predictor.is_tabular
+
+        def in_floats(feeds: batches.Inputs) -> Mapping[str, Array]:
+            return rehearse(rehearsal(self.trace(list(feeds.values()))), feeds)
+
+        rng, feeds = np.random.default_rng(0), self.rows(3)
+        for spread in (1, 1e-3):  # copies of one row would hide that rows affect each other
+            with suppress(RangeError, DomainError):
+                varied = [
+                    x + spread * rng.random(x.shape) * (x + (x == 0)) if x.dtype.kind == "f" else x for x in feeds
+                ]
+                return batches.is_rowwise(as_arguments(varied), in_floats)
+        raise ModelError("The model overflows on rows of small numbers. Give a sample of its inputs, or a wider dtype.")
+
+    def _prober(self, rows: int) -> Prober:
+        return Prober(self.trace(self.rows(rows)), self._client.feeds, self.rows(rows))
+
+    def calibrate(self, rows: int) -> None:
+        def holds(dtype: DType) -> bool:
+            try:
+                prober = _Planner(self.predictor.variant(dtype=dtype), self._parties, self._sample)._prober(rows)
+            except MooseError:
+                return False
+            return prober.holds(next(prober.around(self._extremes)))
+
+        if self._sample is not None:
+            self.predictor.calibrate(self._sample, holds=holds if self.predictor.private else lambda dtype: True)
+
+    def ranges(self, rows: int) -> tuple[Ranges, bool]:
+        """The widest that hold, or else the tightest; and whether they hold."""
+        prober = self._prober(rows)
+        if self._sample is None:
+            if (widest := prober.widest(self.predictor.dtype.integ)) is None:
+                raise ModelError("No range of inputs was found that the model holds. Give a sample of its inputs.")
+            return widest, True
+        rehearse(rehearsal(self.trace(feeds := self.rows(rows))), as_arguments(feeds))
+        candidates = list(prober.around(self._extremes))
+        found = next(filter(prober.holds, candidates), None)
+        return (candidates[-1], prober.holds(candidates[-1], margin=1)) if found is None else (found, True)
+
+
+def plan(
+    predictor: Predictor, parties: Sequence[str], private: bool, sample: Any, batch_sizes: Sequence[int] | None
+) -> Plan:
+    if batch_sizes is not None and not (
+        0 < len(batch_sizes) <= _MOST_BATCH_SIZES and all(isinstance(size, int) and size > 0 for size in batch_sizes)
+    ):
+        raise ConfigurationError(f"Batch sizes are 1 to {_MOST_BATCH_SIZES} positive whole numbers.")
+    sample = predictor.sample if sample is None else sample
+    planner = _Planner(predictor.variant(private=private), parties, sample)
+    sizes, pads = sorted(set(batch_sizes or planner.batch_sizes())), planner.pads()
+    if not (pads or batch_sizes or len(sizes) == 1):
+        raise ModelError("The model's rows affect each other, so batches cannot be padded. State its batch sizes.")
+    probed = max([sizes[0], *(size for size in sizes if size <= _PROBED_ROWS)])
+    planner.calibrate(probed)
+    ranges, hold = planner.ranges(probed) if private else (planner.predictor.interface.ranges, True)
+    weights: dict[str, Weight] = {}
+    graphs = {size: check_graph(_loading(planner.trace(planner.rows(size)), weights), parties) for size in sizes}
+    digests = {size: sha256(proto.to_bytes(graph, locations=False)).hexdigest() for size, graph in graphs.items()}
+    manifest = Manifest(replace(planner.predictor.interface, ranges=ranges), digests, private, pads)
+    return Plan(manifest, graphs, weights, hold)

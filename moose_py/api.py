@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from moose_py import predictors
-from moose_py.client.cluster import connect
 from moose_py.client.local import LocalMooseRuntime
 from moose_py.client.processes import LocalWorkers
 from moose_py.client.remote import GrpcMooseRuntime
@@ -53,6 +52,7 @@ from moose_py.ir.placements import (
     mirrored_placement,
     replicated_placement,
 )
+from moose_py.predictors import connect
 from moose_runtime.errors import (
     CancelledError,
     ConfigurationError,

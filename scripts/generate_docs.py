@@ -4,7 +4,7 @@ import re
 import textwrap
 from pathlib import Path
 
-from moose_py.frontends.onnx import HANDLERS
+from moose_py.frontends.onnx import SUPPORTED
 from moose_py.ops.coverage import table
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -17,7 +17,7 @@ def op_table() -> str:
 
 
 def onnx_ops() -> str:
-    return textwrap.fill(", ".join(sorted(name for _, name in HANDLERS)) + ".", 116)
+    return textwrap.fill(", ".join(sorted(name for _, name in SUPPORTED)) + ".", 116)
 
 
 def regenerated(text: str) -> str:

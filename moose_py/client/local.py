@@ -94,7 +94,7 @@ class LocalMooseRuntime(Runtime):
         try:
             result = super().run(watching, **named)
         except (RangeError, DomainError) as error:
-            trial = Trial(super().run, named, program.target)
+            trial = Trial(super().run, {**named, **program.logical.parameters}, program.target)
             _show(trial.watched_before(watching.logical, labels))
             explain(error, watching.logical, trial)
             raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from moose_py.client.runtime import Result
 from moose_py.compiler.pipeline import compile_graph
@@ -26,6 +26,12 @@ class Failed(Exception):
 
     def __init__(self, error: MooseError, node: Node) -> None:
         self.error, self.node = error, node
+
+
+class Attempt(NamedTuple):
+    values: Values
+    failure: Failed | None
+    again: Callable[..., Values]
 
 
 @dataclass(frozen=True)
@@ -58,14 +64,13 @@ class Trial:
 
         return values
 
-    def as_far_as_possible(
-        self, graph: Graph, nodes: Iterable[Node], change: Change = Rewritten.of
-    ) -> tuple[Values, Failed | None]:
+    def as_far_as_possible(self, graph: Graph, nodes: Iterable[Node], change: Change = Rewritten.of) -> Attempt:
         """The values before the first node that fails. A run need not meet faults in the order of the graph."""
         nodes, failure = list(nodes), None
         while True:
+            again = self.prepare(graph, nodes, change)
             try:
-                return self.prepare(graph, nodes, change)(), failure
+                return Attempt(again(), failure, again)
             except Failed as earlier:
                 failure, before = earlier, set(graph.nodes[: graph.nodes.index(earlier.node)])
                 nodes = [node for node in nodes if node in before]
@@ -79,6 +84,6 @@ class Trial:
                 node = node.inputs[0]
             nodes[label] = node
         with suppress(MooseError):
-            values, _ = self.as_far_as_possible(graph, nodes.values())
+            values = self.as_far_as_possible(graph, nodes.values()).values
             return {label: values[node] for label, node in nodes.items() if node in values}
         return {}

@@ -10,13 +10,11 @@ from moose_py.ir.dtypes import DType, float64
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.ops import OPS
 from moose_py.ir.placements import HostPlacement, Placement, stand_in
+from moose_py.ir.verifier import ON_SHARES
 from moose_runtime.values import Attributes
 
 Place = Callable[[Placement], Placement]
 Retype = Callable[[DType, Placement], DType]  # of a fixed dtype, on a placement of the source
-
-# The players' storage holds shares of one dtype, wherever the rest of the placement goes.
-_ON_SHARES = ("load_shares", "save_shares")
 
 # These work on the bits of a dtype, so their operands are cast back to it.
 _ON_BITS = ("bits", "convert", "decrypt", "inject", "is_zero", "shift", "sign_bit")
@@ -26,7 +24,7 @@ def is_rigid(node: Node, in_floats: bool = False) -> bool:
     """Whether the op has a meaning only in the dtype that it was traced in."""
     if node.op == "piecewise":  # which was fitted for that dtype
         return not in_floats or node.attributes["pieces"] is None
-    return node.op in (*_ON_SHARES, *_ON_BITS) or node.op.startswith("ring_")
+    return node.op in (*ON_SHARES, *_ON_BITS) or node.op.startswith("ring_")
 
 
 class _Builder:
@@ -60,7 +58,8 @@ class _Builder:
             new = self._retype(dtype, node.placement) if dtype.is_fixedpoint else dtype
             return dtype if is_rigid(node, new.is_float) else new
 
-        placement = node.placement if node.op in _ON_SHARES else self._place(node.placement)
+        # The players' storage holds shares, wherever the rest of their placement goes.
+        placement = node.placement if node.op in ON_SHARES else self._place(node.placement)
         inputs = [self._bring(self._new[each], wanted(each.type.dtype), placement) for each in node.inputs]
         if node.op == "move":
             return inputs[0]

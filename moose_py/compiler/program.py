@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from moose_py.compiler.legalize import Choice
@@ -13,7 +15,7 @@ from moose_py.compiler.target import Target
 from moose_py.dsl.constants import value_of
 from moose_py.dsl.tensor import Tensor
 from moose_py.ir import proto
-from moose_py.ir.graph import Graph, Location, Type
+from moose_py.ir.graph import Graph, Location, Node, Type
 from moose_py.ir.placements import Placement, ReplicatedPlacement
 from moose_runtime.graph import PhysicalGraph
 from moose_runtime.program import digest_of, write_manifest
@@ -59,17 +61,21 @@ class Program:
     @cached_property
     def disclosures(self) -> list[Disclosure]:
         """Who learns what. Beyond this, everyone may know the graph, its shapes and its constants."""
-        found = []
+        return [each for some in self.disclosures_by_node.values() for each in some]
+
+    @cached_property
+    def disclosures_by_node(self) -> dict[Node, list[Disclosure]]:
+        found = {}
         for node in self.logical.nodes:
             if node.op == "counted":
-                found.append(Disclosure(EVERYONE, node.inputs[1].type, node.placement, node.location))
+                found[node] = [Disclosure(EVERYONE, node.inputs[1].type, node.placement, node.location)]
             if node.op != "move" or isinstance(node.placement, ReplicatedPlacement):
                 continue
             source = node.inputs[0].placement
             knew = () if isinstance(source, ReplicatedPlacement) else source.hosts
-            if value_of(Tensor(node)) is None:
-                learners = [host for host in node.placement.hosts if host not in knew]
-                found += [Disclosure(host, node.type, source, node.location) for host in learners]
+            learners = [host for host in node.placement.hosts if host not in knew]
+            if learners and value_of(Tensor(node)) is None:
+                found[node] = [Disclosure(host, node.type, source, node.location) for host in learners]
         return found
 
     @cached_property
@@ -88,6 +94,19 @@ class Program:
     def digest(self) -> bytes:
         """Names the program. It is the same on every machine, and does not depend on source locations."""
         return digest_of(self.manifest)
+
+    def save(self, path: str | os.PathLike[str], source: bool = True) -> None:
+        """Write a program file. It holds no private parameter, and without `source` no line of the user's code."""
+        from moose_py.compiler.program_file import write
+
+        write(self, Path(path), source)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Program:
+        """Read a program file, and check that its parties' graphs are what its logical graph compiles to."""
+        from moose_py.compiler.program_file import read
+
+        return read(Path(path))
 
     def __repr__(self) -> str:
         return f"<Program for {', '.join(self.graphs)}: {self.rounds} rounds, {self.bytes_sent} bytes>"

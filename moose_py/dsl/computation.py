@@ -22,6 +22,7 @@ from moose_py.dsl.tracer import (
     line_at,
     nothing_counted,
     nothing_stored,
+    user_location,
 )
 from moose_py.dsl.vtypes import (
     AesKeyType,
@@ -117,7 +118,9 @@ class Computation:
 
     def with_role_map(self, role_map: RoleMap) -> Computation:
         """The same computation, with other hosts in its hosts' places."""
-        return Computation(self.func, role_map)
+        renamed = Computation(self.func, role_map)
+        renamed.location = self.location
+        return renamed
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         """Evaluate on the default runtime, or, inside another computation, become part of it."""
@@ -163,8 +166,10 @@ class Computation:
         roles = {**self.role_map, boundary.CALLER.name: caller}
         tracer: Tracer = Tracer(
             lambda host, key, query: describe(roles.get(host, host), key, query),
-            lambda stage: count(_finished(stage, tracer)),
+            lambda stage: count(_finished(stage, tracer, relocated)),
         )
+        # What is wrapped around a model has no line of the user's, and would get that of whatever runs it.
+        relocated = {user_location(): self.location} if self.location.file and not self.location.line else {}
         tracer.roles = roles
         try:
             with tracer.active():
@@ -173,9 +178,9 @@ class Computation:
                         name: self._enter(name, each) for name, each in zip(self.arguments, abstract, strict=True)
                     }
                 self._return(tracer, self.func(**values))
-            graph = verify(_finished(Graph.live(tracer.nodes), tracer))
+            graph = verify(_finished(Graph.live(tracer.nodes), tracer, relocated))
             watching = with_watches(tracer.nodes)
-            return graph if watching is None else Watched.of(graph, _finished(watching, tracer))
+            return graph if watching is None else Watched.of(graph, _finished(watching, tracer, relocated))
         except MooseError as error:
             self._located(error)
             raise
@@ -209,12 +214,13 @@ class Computation:
             raise TraceError("The computation neither returns nor saves anything.")
 
 
-def _finished(graph: Graph, tracer: Tracer) -> Graph:
+def _finished(graph: Graph, tracer: Tracer, relocated: Mapping[Location, Location]) -> Graph:
     """With the hosts that play its roles, and with its parameters."""
     placements, nodes = {each: each.renamed(tracer.roles) for each in graph.placements}, dict[Node, Node]()
     for node in graph.nodes:
         inputs = tuple(nodes[operand] for operand in node.inputs)
-        nodes[node] = replace(node, inputs=inputs, placement=placements[node.placement])
+        location = relocated.get(node.location, node.location)
+        nodes[node] = replace(node, inputs=inputs, placement=placements[node.placement], location=location)
     return Graph(tuple(nodes.values()), tracer.parameters)
 
 

@@ -31,20 +31,22 @@ _NODE = re.compile(
 )
 
 
-def to_text(graph: Graph, locations: bool = False) -> str:
+def to_text(graph: Graph, locations: bool = False, most_values: int | None = None) -> str:
+    """An array of more than `most_values` elements is left out, and then the text is for reading only."""
     lines = [HEADER, *map(repr, graph.placements)]
     names = {node: f"%{position}" for position, node in enumerate(graph.nodes)}
     for node, name in names.items():
         words = [names[operand] for operand in node.inputs]
-        words += [f"{key}={_show(value)}" for key, value in sorted(node.attributes.items())]
+        words += [f"{key}={_show(value, most_values)}" for key, value in sorted(node.attributes.items())]
         comment = f"  # {tuple(node.location)!r}" if locations else ""
         lines.append(f"{name} = {node.op}({', '.join(words)}) : {node.type} @{node.placement.name}{comment}")
     return "\n".join(lines) + "\n"
 
 
-def _show(value: Any) -> str:
+def _show(value: Any, most_values: int | None) -> str:
     if isinstance(value, np.ndarray):
-        return f"array({value.dtype.name}, {value.shape}, {value.ravel().tolist()})"
+        values = "..." if most_values is not None and value.size > most_values else value.ravel().tolist()
+        return f"array({value.dtype.name}, {value.shape}, {values})"
     return repr(value)
 
 
@@ -97,3 +99,8 @@ def _read(expression: ast.expr) -> Any:
             element: DType = as_dtype(ast.unparse(dtype))
             return np.array(_read(values), element.numpy_dtype).reshape(_read(shape))
     return as_dtype(ast.unparse(expression))
+
+
+def printable(text: str) -> str:
+    """With escapes for line breaks, terminal controls and the like, which a name in a model may hold."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,0 +1,78 @@
+"""The graph after each pass, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from moose_py.compiler.circuit import Circuit, Wire
+from moose_py.compiler.legalize import Legalizer
+from moose_py.compiler.lowering import lower
+from moose_py.compiler.pipeline import simplify
+from moose_py.compiler.program import Program
+from moose_py.ir.graph import Graph
+from moose_py.ir.text import printable, to_text
+from moose_runtime.errors import ConfigurationError
+from moose_runtime.values import Layout
+
+PASSES = ("trace", "rewrite", "legalize", "lower", "schedule")
+
+_MOST_VALUES = 16  # of an array that is written out
+
+
+def logical_listing(graph: Graph) -> str:
+    """The text form, under a comment for each source line."""
+    lines, above = to_text(graph, most_values=_MOST_VALUES).split("\n")[:-1], None
+    listing = lines[: len(lines) - len(graph.nodes)]
+    for node, line in zip(graph.nodes, lines[len(listing) :], strict=True):
+        listing += [f"# {printable(str(node.location))}", line] if node.location != above else [line]
+        above = node.location
+    return "\n".join(listing)
+
+
+def _call(position: int, kernel: str, inputs: Iterable[int], attributes: Mapping[str, Any], layout: Layout) -> str:
+    words = [f"%{index}" for index in inputs]
+    words += [
+        f"{key}={Layout.of(each) if isinstance(each, np.ndarray) else repr(each)}" for key, each in attributes.items()
+    ]
+    return f"%{position} = {kernel}({', '.join(words)}) : {layout}"
+
+
+def physical_listing(program: Program, host: str) -> str:
+    """Each instruction, with the logical node that it serves."""
+    if host not in program.graphs:
+        raise ConfigurationError(f"The program has no party {host!r}. It has {', '.join(program.graphs)}.")
+    steps = program.graphs[host].instructions
+    return "\n".join(
+        [f"host {host}", *(f"{_call(n, *step[:4])}  # for %{step.origin}" for n, step in enumerate(steps))]
+    )
+
+
+def _circuit_listing(circuit: Circuit) -> str:
+    """Each wire that an output or a save needs, with the hosts that know it."""
+    names, lines, stack = dict[Wire, int](), ["circuit"], circuit.effects[::-1]
+    while stack:
+        if pending := [each for each in stack[-1].inputs if each not in names]:
+            stack += reversed(pending)
+        elif (wire := stack.pop()) not in names:
+            names[wire] = len(names)
+            call = _call(names[wire], wire.kernel, [names[each] for each in wire.inputs], wire.attributes, wire.layout)
+            lines.append(f"{call} @{'everyone' if wire.hosts is None else ','.join(sorted(wire.hosts))}")
+    return "\n".join(lines)
+
+
+def after(program: Program, name: str) -> str:
+    """What the pass of this name made."""
+    if name not in PASSES:
+        raise ConfigurationError(f"The passes are {', '.join(PASSES)}; there is no {name!r}.")
+    if name == "trace":
+        return logical_listing(program.logical)
+    if name == "schedule":
+        return "\n\n".join(physical_listing(program, host) for host in program.graphs)
+    graph = simplify(program.logical)
+    graph = graph if name == "rewrite" else Legalizer(program.target)(graph)
+    if name == "lower":
+        return _circuit_listing(lower(graph, program.logical, program.target))
+    return logical_listing(graph.graph)

@@ -1,0 +1,127 @@
+"""Finding the first op that diverges."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import numpy as np
+
+from moose_py.client.faults import explain, in_floats, largest
+from moose_py.client.trials import Failed, Values
+from moose_py.debug.measuring import Measures
+from moose_py.debug.shadow import distance
+from moose_py.debug.subject import Subject
+from moose_py.ir.graph import Location, Node
+from moose_py.ir.text import printable
+from moose_runtime.errors import DomainError
+
+_CANCELLED_BITS = 8  # of a difference, at the least
+_CANCELLED_SHARE = 0.1  # of its elements. By chance, one in some hundreds loses that many bits
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Literal["overflow", "domain", "precision", "cancellation"]
+    op: str
+    location: Location
+    origin: int  # the op's position in the logical graph
+    message: str
+
+    @property
+    def headline(self) -> str:
+        what = {"domain": "domain error", "precision": "too few fraction bits"}.get(self.kind, self.kind)
+        return f"First op that diverges: `{self.op}` ({what})"
+
+    def __str__(self) -> str:
+        return f"{self.headline}\n  {printable(str(self.location))}\n{self.message}"
+
+
+def _place(node: Node) -> str:
+    where = node.location._replace(text="") if node.location.line else node.location.text
+    return f"`{node.op}` ({printable(str(where))})"
+
+
+def _failed(failure: Failed, subject: Subject, measures: Measures) -> Fault:
+    error, origin = failure.error, measures.origins[failure.node]
+    error.origin, node = origin, subject.graph.nodes[origin]
+    explain(error, subject.graph, subject.trial)
+    kind: Literal["domain", "overflow"] = "domain" if isinstance(error, DomainError) else "overflow"
+    return Fault(kind, node.op, node.location, origin, f"{error.message} {error.private}".strip())
+
+
+def _descendants(source: Node, nodes: Sequence[Node]) -> list[Node]:
+    found = {source: None}
+    for node in nodes:
+        if not found.keys().isdisjoint(node.inputs):
+            found[node] = None
+    return list(found)
+
+
+def _cancellation(
+    nodes: Sequence[Node], subject: Subject, measures: Measures, fixed: Values, tolerance: float
+) -> tuple[Node, float] | None:
+    """The first sum whose terms are accurate, and whose result is not because they cancel; and the bits lost."""
+    sums = [node for node in nodes if node.op in ("add", "sub", "sum") and not node.type.dtype.is_integer]
+    terms = subject.trial.prepare(measures.graph, [node.inputs[0] for node in sums], in_floats)()
+    for node in sums:
+        size, term = np.abs(measures.floats[node]), np.abs(terms[node.inputs[0]])
+        term = np.broadcast_to(largest(term) if node.op == "sum" else term, size.shape)
+        error = np.abs(fixed[node] - measures.floats[node])
+        lost = (size * 2**_CANCELLED_BITS < term) & (tolerance * size < error) & (error < tolerance * term)
+        if lost.any() and lost.mean() >= _CANCELLED_SHARE:
+            return node, float(np.median(np.log2(term[lost] / np.maximum(size, error)[lost])))
+    return None
+
+
+def _imprecise(subject: Subject, measures: Measures, fixed: Values, tolerance: float) -> Fault:
+    """Bisects for the op after which the results miss the tolerance even if all that follows is done in floats."""
+
+    @cache
+    def harm(count: int) -> float:
+        given = {node: fixed[node] for node in measures.nodes[:count]}
+        try:
+            return max(measures.errors(measures.shadow.after(given) | given).values())
+        except Failed:
+            return math.inf
+
+    count = bisect_left(range(len(measures.nodes)), True, lo=1, key=lambda each: harm(each) > tolerance)
+    source = measures.nodes[count - 1]
+    later = [node for node in _descendants(source, measures.graph.nodes) if node in measures.rows]
+    off = largest(fixed[source].astype(float) - measures.floats[source].astype(float))
+    rounding = f"values of up to {largest(measures.floats[source]):.3g} are off by up to {off:.2g}"
+    kind: Literal["cancellation", "precision"] = "precision"
+    if cancelled := _cancellation(later[1:], subject, measures, fixed, tolerance):
+        kind, (node, bits) = "cancellation", cancelled
+        message = (
+            f"Its terms are nearly equal and opposite, so it loses about {bits:.0f} leading bits, and what is left is "
+            f"swamped by earlier rounding: after {_place(source)}, {rounding}. Rearrange the formula, or use more "
+            "fraction bits."
+        )
+    else:
+        node = source
+        message = (
+            f"In {source.type.dtype}, its {rounding}. Even with all later ops in floats, that leaves the results "
+            f"off by {harm(count):.2g}; the ops before it account for {harm(count - 1):.2g}."
+        )
+        shows = next((each for each in later if distance(fixed[each], measures.floats[each]) > tolerance), source)
+        message += "" if shows is source else f" The error first passes the tolerance at {_place(shows)}."
+    origin = measures.origins[node]
+    return Fault(kind, subject.graph.nodes[origin].op, node.location, origin, message)
+
+
+def first_fault(subject: Subject, measures: Measures, tolerance: float) -> Fault | None:
+    if measures.failure:
+        return _failed(measures.failure, subject, measures)
+    if failure := measures.shadow.failure:  # as where `select` keeps other rows in floats
+        node, origin = failure.node, measures.origins[failure.node]
+        message = f"It succeeds in fixed point only because of rounding. In floats: {failure.error.message}"
+        return Fault("precision", node.op, node.location, origin, message)
+    for fixed in (measures.on_host, measures.on_shares):
+        if max(measures.errors(fixed).values(), default=0) > tolerance:
+            return _imprecise(subject, measures, fixed, tolerance)
+    return None

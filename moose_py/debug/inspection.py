@@ -1,0 +1,144 @@
+"""What can be said of a program without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from moose_py.compiler.listing import logical_listing, physical_listing
+from moose_py.compiler.program import Program
+from moose_py.compiler.target import Target
+from moose_py.debug.costs import Costs
+from moose_py.debug.exposure import Exposure, exposures
+from moose_py.debug.graphviz import to_dot
+from moose_py.debug.page import Chart, Presentable, scrolling, section
+from moose_py.debug.subject import Bench, Debuggable, Subject
+from moose_py.debug.tables import Table, clipped, escaped, in_bytes, in_seconds
+from moose_py.ir.graph import EFFECTS
+
+_VERBS = {"argument": "takes", "load": "loads", "output": "gives", "save": "saves"}
+_PUBLIC = "Everyone may also know the graph, its shapes and all its constants."
+
+
+class Inspection(Presentable):
+    def __init__(
+        self, program: Program, name: str = "Program", latency: float | None = None, bandwidth: float | None = None
+    ) -> None:
+        self.program, self.name, self._costs = program, name, Costs(program, latency, bandwidth)
+        self.lines, self.seconds = self._costs.lines, self._costs.seconds
+        self.bytes_by_origin = self._costs.bytes_by_origin
+
+    @cached_property
+    def exposures(self) -> list[Exposure]:
+        """Who learns what."""
+        return exposures(self.program)
+
+    @property
+    def doubts(self) -> list[Exposure]:
+        """The values that a host learns, and that are not results."""
+        return [each for each in self.exposures if each.doubt]
+
+    def logical(self) -> str:
+        return logical_listing(self.program.logical)
+
+    def physical(self, host: str) -> str:
+        return physical_listing(self.program, host)
+
+    def dot(self) -> str:
+        return to_dot(self.program.logical, {each.origin for each in self.doubts})
+
+    @property
+    def summary(self) -> str:
+        program, costs = self.program, self._costs
+        return (
+            f"{program.rounds} rounds and {in_bytes(program.bytes_sent)}: about {in_seconds(self.seconds)} on the "
+            f"network, at {in_seconds(costs.latency)} a round and {costs.bandwidth / 1e6:,.4g} Mbit/s."
+        )
+
+    def _boundary(self) -> Table:
+        rows, parameters = [], self.program.logical.parameters
+        for node in self.program.logical.nodes:
+            name = node.attributes.get("name", node.attributes.get("key"))
+            if node.op in (*EFFECTS, "argument", "load", "load_shares") and name not in parameters:
+                rows.append([node.placement.name, _VERBS[node.op.removesuffix("_shares")], str(name), str(node.type)])
+        return Table(["owner", "", "name", "type"], rows)
+
+    def _cost_table(self) -> Table:
+        rows = [
+            [
+                str(each.rounds),
+                str(each.waited),
+                in_bytes(each.bytes_sent),
+                in_seconds(each.seconds),
+                str(each.location),
+            ]
+            for each in self.lines
+        ]
+        return Table(["rounds", "waited", "sent", "time", "source"], rows, range(4))
+
+    def __str__(self) -> str:
+        program, learned = self.program, []
+        for each in self.exposures:
+            learned += [f"  {each}", f"    {clipped(each.location, 110)}", *[f"    ! {each.doubt}"] * bool(each.doubt)]
+        private = len(program.logical.parameters)
+        return "\n".join(
+            [
+                f"{clipped(self.name, 100)}, for {', '.join(program.graphs)} ({program.target})",
+                f"Digest {program.digest.hex()}",
+                "\nInputs and results",
+                str(self._boundary()),
+                *[f"  The caller also supplies {private} private parameters."] * bool(private),
+                "\nWho learns what",
+                *learned,
+                f"  {_PUBLIC}",
+                "\nCost by line",
+                *[str(self._cost_table())] * bool(self.lines),
+                f"  {self.summary}",
+            ]
+        )
+
+    __repr__ = __str__
+
+    def warnings(self) -> str:
+        """As HTML."""
+        return "".join(
+            f'<div class="verdict bad"><p><b>{escaped(each)}.</b> {escaped(each.doubt)}</p>'
+            f"<p><code>{escaped(each.location)}</code></p></div>"
+            for each in self.doubts[:3]
+        )
+
+    def sections(self) -> str:
+        """The costs and the disclosures, as HTML."""
+        table, dearest = self._cost_table(), max((each.seconds for each in self.lines), default=0) or 1
+        order = sorted(zip(self.lines, table.rows, strict=True), key=lambda pair: -pair[0].seconds)
+        bars = [each.seconds / dearest for each, _ in order]
+        costs = Table(table.head, [row for _, row in order], table.numeric).html(bars)
+        note = f"{self.summary} Dearest first; <i>waited</i> counts rounds on the longest chain of messages."
+        rows = [[str(each), str(each.location), each.doubt] for each in self.exposures]
+        learned = Table(["who", "source", ""], rows).html()
+        return section("Cost by line", note, scrolling(costs)) + section("Who learns what", _PUBLIC, scrolling(learned))
+
+    def _body(self) -> str:
+        chart = Chart(self.program.logical, [each.origin for each in self.doubts])
+        about = f'<p class="aside">{escaped(self.program.target)}, digest {self.program.digest.hex()[:16]}</p>'
+        boundary = section("Inputs and results", "", scrolling(self._boundary().html()))
+        return about + self.warnings() + chart.graph(self.bytes_by_origin) + self.sections() + boundary
+
+
+def inspect(
+    computation: Debuggable,
+    arguments: Any = None,
+    storage_mapping: Mapping[Any, Any] | None = None,
+    *,
+    target: Target | None = None,
+    latency: float | None = None,
+    bandwidth: float | None = None,
+) -> Inspection:
+    """Who learns what, and what each line costs, of a computation, a predictor or a program.
+
+    `latency` is in seconds for a round, and `bandwidth` in bits a second for a link. They default to the target's.
+    """
+    subject = Subject.of(computation, arguments, Bench(storage_mapping, target))
+    program = computation if isinstance(computation, Program) else subject.compiled()
+    return Inspection(program, subject.name, latency, bandwidth)

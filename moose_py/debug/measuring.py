@@ -1,0 +1,85 @@
+"""Running a graph three ways, and what each op gave."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from moose_py.client.faults import bits_to_hold
+from moose_py.client.trials import Failed, Values
+from moose_py.compiler.moving import on_hosts
+from moose_py.compiler.pipeline import simplify
+from moose_py.debug.shadow import Shadow, distance
+from moose_py.debug.subject import Subject, results
+from moose_py.dsl.movement import MOVEMENTS
+from moose_py.ir.dtypes import text
+from moose_py.ir.graph import EFFECTS, Location, Node, Type
+from moose_py.ir.placements import Placement
+
+_COMPUTE_NOTHING = ("argument", "constant", "load", "move")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One op. Errors are against Float@Host, as a fraction of max(1, |true value|), and None past a fault."""
+
+    op: str
+    type: Type
+    placement: Placement
+    location: Location
+    origin: int  # the position in the logical graph of the op that the user wrote
+    low: float | None
+    high: float | None
+    spare_bits: int | None  # of integer bits that the values leave unused; negative if they overflow
+    error: float | None  # of Fixed@Host
+    made: float | None  # against the op in floats, on the same rounded operands
+    inherited: float | None  # of that
+    secret_error: float | None  # of Fixed@Replicated
+
+
+class Measures:
+    """Of the graph after the compiler's rewrites, since those decide which values exist."""
+
+    def __init__(self, subject: Subject) -> None:
+        simplified, trial = simplify(subject.graph), subject.trial
+        self.graph, self.origins = simplified.graph, simplified.origins
+        self.results = results(self.graph)
+        skipped = {*_COMPUTE_NOTHING, *MOVEMENTS, *EFFECTS}
+        ops = {node for node in self.graph.nodes if node.op not in skipped and node.type.dtype != text}
+        wanted = {*ops, *self.results.values()}
+        self.nodes = [node for node in self.graph.nodes if node in wanted]
+
+        self.shadow = Shadow(self.graph, self.nodes, trial)
+        self.floats = self.shadow.values
+        self.on_host, on_host_failure, _ = trial.as_far_as_possible(self.graph, self.nodes, on_hosts)
+        self.on_shares, on_shares_failure, _ = trial.as_far_as_possible(self.graph, self.on_host)
+        self.failure = on_host_failure or on_shares_failure
+        try:
+            exactly = self.shadow.after(self.on_host)
+        except Failed:  # in an op past the one that failed in fixed point
+            exactly = Shadow(self.graph, list(self.on_host), trial).after(self.on_host)
+        self.rows = {node: self._row(node, exactly) for node in self.nodes if node in ops}
+
+    def errors(self, values: Values) -> dict[str, float]:
+        """Of each result that both the floats and `values` reached."""
+        reached = {label: node for label, node in self.results.items() if node in values and node in self.floats}
+        return {label: distance(values[node], self.floats[node]) for label, node in reached.items()}
+
+    def _row(self, node: Node, exactly: Values) -> Row:
+        true, dtype = self.floats.get(node), node.type.dtype
+        low = high = spare = None
+        if true is not None and (numbers := true[~np.isnan(true)]).size:
+            low, high = float(numbers.min()), float(numbers.max())
+            if dtype.is_fixedpoint and math.isfinite(magnitude := max(-low, high)):
+                spare = dtype.integ - bits_to_hold(max(magnitude, 0.5))
+
+        def between(a: Values, b: Values) -> float | None:
+            reached = true is not None and node in self.on_host and node in a and node in b
+            return distance(a[node], b[node], true) if reached else None
+
+        pairs = (self.on_host, self.floats), (self.on_host, exactly), (exactly, self.floats)
+        error, made, inherited = (between(*pair) for pair in pairs)
+        place = node.op, node.type, node.placement, node.location, self.origins[node]
+        return Row(*place, low, high, spare, error, made, inherited, between(self.on_shares, self.floats))

@@ -1,0 +1,74 @@
+"""A graph as a person reads it: one step for each source line, or node of a model, on each placement."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import cycle
+
+from moose_py.dsl.movement import MOVEMENTS
+from moose_py.ir.graph import EFFECTS, Graph, Location, Node, Type
+from moose_py.ir.placements import Placement
+
+_ENTRIES = ("argument", "load", "load_shares")
+
+# Dark enough for white text. Placements of one kind take related colours.
+_COLOURS = {
+    "host": ("#1b7f5a", "#5f7f12", "#0e7c8c", "#6b6b6b"),
+    "mirrored": ("#b26a00", "#8c4a1d"),
+    "replicated": ("#5a4fcf", "#a03fa8", "#2563c9"),
+}
+
+
+@dataclass(eq=False)
+class Step:
+    location: Location
+    placement: Placement
+    nodes: dict[int, Node] = field(default_factory=dict)  # by position in the graph
+    inputs: dict[Step, Type] = field(default_factory=dict)
+
+    @property
+    def ops(self) -> str:
+        every = Counter(node.op for node in self.nodes.values())
+        return ", ".join([op for op in every if op != "move" and op not in MOVEMENTS] or every)
+
+    @property
+    def type(self) -> Type:
+        return next(reversed(self.nodes.values())).type
+
+
+def _in_reading_order(graph: Graph) -> Iterator[Node]:
+    """Without constants, and with each input just before its first use, so that few edges are long."""
+    public, waiting = set[Node](), set[Node]()
+    for node in graph.nodes:
+        operands = [each for each in node.inputs if each not in public]
+        if not operands and node.op not in (*_ENTRIES, *EFFECTS):
+            public.add(node)
+        elif node.op in _ENTRIES or (node.op in ("cast", "move") and operands[0] in waiting):
+            waiting.add(node)
+        else:
+            for each in operands:
+                chain: list[Node | None] = [each]
+                while (link := chain[-1]) is not None and link in waiting:
+                    waiting.remove(link)
+                    chain.append(next(iter(link.inputs), None))
+                yield from (link for link in reversed(chain[:-1]) if link)
+            yield node
+
+
+def outline(graph: Graph) -> list[Step]:
+    positions = {node: position for position, node in enumerate(graph.nodes)}
+    steps, made_by = list[Step](), dict[Node, Step]()
+    for node in _in_reading_order(graph):
+        if not steps or (steps[-1].location, steps[-1].placement) != (node.location, node.placement):
+            steps.append(Step(node.location, node.placement))
+        step = made_by[node] = steps[-1]
+        step.nodes[positions[node]] = node
+        step.inputs.update((made_by[each], each.type) for each in node.inputs if made_by.get(each, step) is not step)
+    return steps
+
+
+def colours(graph: Graph) -> dict[Placement, str]:
+    palettes = {kind: cycle(each) for kind, each in _COLOURS.items()}
+    return {placement: next(palettes[placement.kind]) for placement in graph.placements}

@@ -1,0 +1,122 @@
+"""Searching for the cheapest dtype that meets a tolerance. Every candidate is judged by running it."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import count
+
+from moose_py.client.faults import bits_to_hold, largest
+from moose_py.client.trials import Change, Failed
+from moose_py.compiler.moving import on_hosts
+from moose_py.compiler.rewriter import Rewritten
+from moose_py.debug.shadow import distance
+from moose_py.debug.subject import Subject, results
+from moose_py.errors import ModelError, TraceError
+from moose_py.ir.dtypes import DType, fixed
+from moose_runtime.errors import DomainError, RangeError
+from moose_runtime.values import Array
+
+_MORE_BITS = (0, 2, 8, 24)  # than the ops' results need, which are tried if an inner step overflows
+_FEWEST_RUNS, _MOST_RUNS = 4, 32  # of a candidate under stochastic rounding
+_WORK = 1 << 21  # elements in all runs of a candidate, with 4096 more for each op
+_GUESSES = 4  # before the search falls back on halving
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    dtype: DType
+    replaces: tuple[DType, ...]
+    error: float  # the largest that its results showed, on Host and on shares
+    rounds: int
+    bytes_sent: int
+
+
+class _Search:
+    def __init__(self, subject: Subject, true: Mapping[str, Array], tolerance: float) -> None:
+        self._subject, self._true = subject, true
+        self._errors: dict[DType, float] = {}
+        self.overflowed = False  # at the latest candidate
+        # Stochastic rounding gives another error in each run, so a candidate gets several, and must leave a margin.
+        work = sum(node.type.size + 4096 for node in subject.graph.nodes)
+        stochastic = subject.trial.target.rounding == "stochastic"
+        self._runs = min(max(_WORK // work, _FEWEST_RUNS), _MOST_RUNS) if stochastic else 1
+        self.bound = tolerance / 2 if stochastic else tolerance
+
+    def measure(self, dtype: DType, change: Change, runs: int) -> float:
+        worst, self.overflowed = 0.0, False
+        try:
+            subject = self._subject.in_dtype(dtype)
+            nodes = results(subject.graph)
+            run = subject.trial.prepare(subject.graph, nodes.values(), change)
+            for _ in range(runs):
+                values = run()
+                worst = max(worst, *(distance(values[node], self._true[label]) for label, node in nodes.items()))
+                if worst > self.bound:
+                    break
+        except (Failed, RangeError, DomainError, TraceError, ModelError) as error:
+            self.overflowed = isinstance(getattr(error, "error", error), RangeError)
+            return math.inf
+        return worst
+
+    def error(self, dtype: DType) -> float:
+        if dtype not in self._errors:
+            self._errors[dtype] = self.measure(dtype, on_hosts, self._runs)
+        return self._errors[dtype]
+
+    def fewest_fraction_bits(self, integ: int, least: int) -> int | None:
+        """An error mostly halves with each bit, so a candidate's error says which to try next."""
+        most = (126 - integ) // 2
+        fails, passes, frac = least - 1, most + 1, 4 - bits_to_hold(self.bound)
+        for step in count():
+            if passes - fails <= 1:
+                break
+            frac = min(max(frac, fails + 1), passes - 1)
+            error = self.error(fixed(integ, frac))
+            fails, passes = (fails, frac) if error <= self.bound else (frac, passes)
+            if step < _GUESSES and 0 < error < 1:
+                frac += math.ceil(math.log2(error / self.bound))
+            else:
+                frac = frac + 8 if passes > most else (fails + passes) // 2
+        return passes if passes <= most else None
+
+
+def _integer_bits(subject: Subject, search: _Search, magnitude: float, headroom: int) -> int:
+    constants = [node for node in subject.graph.nodes if node.op == "constant" and node.type.dtype in subject.dtypes]
+    sizes = [(bits_to_hold(largest(node.attributes["value"])), node.type) for node in constants]
+    # A Python scalar that is past the range is a factor or a bound, and need not fit.
+    held = max((bits for bits, (dtype, shape) in sizes if shape or bits <= dtype.integ), default=0)
+    integ = max(bits_to_hold(magnitude) + headroom, held, 1)
+    if subject.rebuild and any(0 <= dtype.integ - bits <= 3 for bits, (dtype, _) in sizes):
+        # An importer's "minus infinity" is a share of the range, whatever that is, so sizes say nothing here.
+        def suffices(bits: int) -> bool:
+            return search.error(fixed(bits, min(32, (126 - bits) // 2))) <= search.bound
+
+        integ = min(bisect_left(range(min(integ, 100)), True, lo=1, key=suffices) + headroom, integ)
+    return integ
+
+
+def recommend(
+    subject: Subject, true: Mapping[str, Array], magnitude: float, tolerance: float, headroom: int
+) -> Recommendation | None:
+    """`true` holds the results in floats, and `magnitude` is the largest that any op in fixed point gave there.
+
+    Traffic grows with the ring and with both counts of bits, so the cheapest dtype is the one with the fewest.
+    """
+    if not subject.dtypes or not true or not math.isfinite(magnitude):
+        return None
+    search = _Search(subject, true, tolerance)
+    fitted = [node.type.dtype.frac for node in subject.graph.nodes if node.op == "piecewise"]
+    needed, least = _integer_bits(subject, search, magnitude, headroom), max(fitted, default=0)
+    for integ in (needed + more for more in _MORE_BITS if needed + more <= 126):
+        while (frac := search.fewest_fraction_bits(integ, least)) is not None:
+            dtype = fixed(integ, frac)
+            if (on_shares := search.measure(dtype, Rewritten.of, 1)) <= tolerance:
+                program, error = subject.in_dtype(dtype).compiled(), max(on_shares, search.error(dtype))
+                return Recommendation(dtype, tuple(subject.dtypes), error, program.rounds, program.bytes_sent)
+            least = frac + 1
+        if not search.overflowed:
+            break
+    return None

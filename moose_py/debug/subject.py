@@ -1,0 +1,138 @@
+"""What is being debugged: a graph with its data, whether it came from a function, a predictor or a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from moose_py.client.local import LocalMooseRuntime
+from moose_py.client.runtime import CLIENT, Runtime, as_computation
+from moose_py.client.trials import Trial
+from moose_py.compiler.moving import on_hosts, retyped
+from moose_py.compiler.pipeline import compile_graph, compile_stage
+from moose_py.compiler.program import Program
+from moose_py.compiler.target import Target
+from moose_py.dsl.computation import Computation
+from moose_py.ir.dtypes import DType, text
+from moose_py.ir.graph import EFFECTS, Graph, Location, Node
+from moose_py.ir.placements import host_name
+from moose_py.predictors import Predictor
+from moose_py.predictors.batches import Inputs, row_count, take_rows
+from moose_py.predictors.inputs import model_inputs
+from moose_runtime.errors import ConfigurationError, InputError
+from moose_runtime.storage import MemoryStorage
+
+Debuggable = Computation | Program | Predictor
+Rebuild = Callable[[DType], tuple[Computation, Mapping[str, Any]]]
+
+
+class Bench(LocalMooseRuntime):
+    """A local runtime that plays whichever hosts it is asked to."""
+
+    def __init__(self, storage_mapping: Mapping[Any, Any] | None = None, target: Target | None = None) -> None:
+        if not isinstance(storage_mapping, Mapping | None):
+            raise ConfigurationError('storage_mapping is a dict by host, such as {"bob": {"w": w}}.')
+        super().__init__(map(host_name, storage_mapping or ()), storage_mapping, target=target)
+
+    def _check_hosts(self, hosts: Iterable[str]) -> None:
+        for host in hosts:
+            self._storages.setdefault(host, MemoryStorage())
+
+    def traced(self, computation: Computation, arguments: Mapping[str, Any]) -> tuple[Graph, Trial]:
+        """Nothing is compiled, so this works even where a constant does not fit."""
+        values, exact = as_computation(computation).bind(**arguments), replace(self.target, rounding="exact")
+
+        def describe(host: str, key: str, query: str) -> Any:
+            self._check_hosts([host])
+            return self._describe(host, key, query)
+
+        def count(stage: Graph) -> int:
+            return self._count(compile_stage(on_hosts(stage).graph, exact, None), values)
+
+        graph = computation.trace(computation.abstract(values), describe, count, CLIENT)
+        counts = any(node.op == "counted" for node in graph.nodes)  # which every later run must find again
+        return graph, self.trial(graph, values, exact if counts else self.target)
+
+    def trial(self, graph: Graph, values: Mapping[str, Any], target: Target) -> Trial:
+        return Trial(partial(Runtime.run, self), {**values, **graph.parameters}, target)
+
+
+def results(graph: Graph) -> dict[str, Node]:
+    """The numbers that a graph returns or saves, by a label."""
+    return {
+        each.attributes.get("name") or f"{each.placement.name}'s {each.attributes['key']}": each.inputs[0]
+        for each in graph.nodes
+        if each.op in EFFECTS and each.inputs[0].type.dtype != text
+    }
+
+
+def _name(source: Debuggable) -> str:
+    name = getattr(source, "__name__", None) or getattr(getattr(source, "model", None), "name", None)
+    return name or type(source).__name__
+
+
+def around_model(computation: Computation, name: str) -> Computation:
+    """A computation that only hands a model its inputs and takes its results, and so has no source lines to show."""
+    computation = copy(computation)
+    computation.location = Location(name, 0, "inputs and results")
+    return computation
+
+
+def first_batch(predictor: Predictor, x: Any) -> tuple[Inputs, str]:
+    """The rows, or as many as the model was exported for; and words that say so if some are left out."""
+    inputs = model_inputs(client := predictor.interface.client, x)
+    count, size = row_count(inputs), (client.inputs[0].shape or [None])[0]
+    if not count or not size or size == count:
+        return inputs, ""
+    return take_rows(inputs, np.minimum(np.arange(size), count - 1)), f", first {size} of {count} rows" * (count > size)
+
+
+def from_predictor(
+    predictor: Predictor, rows: Inputs, dtype: DType | None = None
+) -> tuple[Computation, dict[str, Any]]:
+    computation, arguments = (predictor if dtype is None else predictor.variant(dtype=dtype)).computation(
+        rows if len(rows) > 1 else next(iter(rows.values()))
+    )
+    return around_model(computation, _name(predictor)), arguments
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    graph: Graph
+    trial: Trial
+    bench: Bench
+    rebuild: Rebuild | None = None  # traces it anew in another dtype
+
+    @classmethod
+    def of(cls, source: Debuggable, arguments: Any, bench: Bench, rebuild: Rebuild | None = None) -> Subject:
+        name = _name(source)
+        if isinstance(source, Predictor):
+            rows, part = first_batch(source, arguments)
+            name, rebuild = name + part, partial(from_predictor, source, rows)
+            source, arguments = from_predictor(source, rows)
+        if not isinstance(arguments, Mapping | None) or not all(isinstance(key, str) for key in arguments or ()):
+            raise InputError(f"The arguments are a dict by name, not {type(arguments).__name__}.")
+        if isinstance(source, Program):
+            return cls(name, source.logical, bench.trial(source.logical, arguments or {}, source.target), bench)
+        return cls(name, *bench.traced(source, arguments or {}), bench, rebuild)
+
+    @property
+    def dtypes(self) -> list[DType]:
+        """The fixed dtypes that are the user's to choose. One without a fraction, beside others, holds codes."""
+        found = dict.fromkeys(node.type.dtype for node in self.graph.nodes if node.type.dtype.is_fixedpoint)
+        return [each for each in found if each.frac] or list(found)
+
+    def in_dtype(self, dtype: DType) -> Subject:
+        if self.rebuild is None:
+            return replace(self, graph=retyped(self.graph, self.dtypes, dtype).graph)
+        graph, trial = self.bench.traced(*self.rebuild(dtype))
+        return replace(self, graph=graph, trial=trial)
+
+    def compiled(self) -> Program:
+        return compile_graph(self.graph, self.trial.target)

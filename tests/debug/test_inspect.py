@@ -1,0 +1,189 @@
+import shutil
+import subprocess
+from dataclasses import replace
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import moose_py as pm
+from moose_py.compiler import listing, program_file
+from moose_py.dsl.tracer import current_tracer
+from moose_py.ir.graph import Location
+from tests.debug.faults import FIXED, ROWS, WEIGHTS, expected, is_line_of, planted
+from tests.placements import EXACT, alice, bob, carole, mir, rep
+
+HOSTILE = '</td></title><script>alert(1)</script><img src=x> "&lt;\\N\\" \x1b[2J\n{0}'
+
+
+def test_an_unintended_reveal_is_traced_to_its_line():
+    assert pm.debug.inspect(planted(), {"x": ROWS}).doubts == []
+    report = pm.debug.compare(planted("reveal"), {"x": ROWS})
+    [doubt] = report.inspection.doubts
+    assert doubt.hosts == ("carole",) and is_line_of("reveal", doubt.location) and "shared afterwards" in doubt.doubt
+    assert report.fault is None and "carole learns fixed(14, 23)[6, 4], revealed by rep" in str(report)
+
+
+def test_plain_moves_mirrored_values_and_constants_are_listed():
+    @pm.computation
+    def job(x: pm.Argument(alice, FIXED)):
+        with mir:
+            rate = pm.constant(0.5, FIXED)
+        with rep:
+            y = x * rate
+        with mir:
+            public = pm.identity(y)
+        with bob:
+            return pm.sum(x), y[0], public
+
+    found = pm.debug.inspect(job, {"x": np.ones(3)}).exposures
+    assert [(str(each), bool(each.doubt)) for each in found] == [
+        ("alice, bob, carole learn fixed(14, 23)[3], revealed by rep", False),
+        ("bob learns fixed(14, 23)[3], sent in the clear by alice", True),
+        ("bob learns fixed(14, 23)[3], revealed by rep", True),  # and returns one element of three
+        ("everyone learns 1 constant value on mir", False),
+    ]
+
+
+def test_the_lines_add_up_to_the_measured_run(local):
+    def job(both):
+        @pm.computation
+        def comparing(x: pm.Argument(alice, FIXED), y: pm.Argument(bob, FIXED)):
+            with rep:
+                x, y = x + y, x - y
+                first = x < 0
+                second = y < 0 if both else first
+            return pm.identity(first, placement=carole), pm.identity(second, placement=carole)
+
+        return comparing
+
+    x = np.ones(640)
+    one, two = (local.run(job(both), x, x) for both in (False, True))
+    inspection = pm.debug.inspect(two.program, latency=0.02, bandwidth=1e6)
+    lines = {each.location.text.split()[0]: each for each in inspection.lines}
+    assert sum(each.bytes_sent for each in inspection.lines) == two.stats.bytes_sent
+    assert sum(each.waited for each in inspection.lines) == two.stats.rounds == one.stats.rounds
+    assert lines["second"].bytes_sent == pytest.approx(two.stats.bytes_sent - one.stats.bytes_sent, rel=0.02)
+    assert lines["second"].rounds >= 6 > min(lines["first"].waited, lines["second"].waited)
+    on_links = inspection.seconds - 0.02 * two.stats.rounds
+    assert 8e-6 * max(two.stats.bytes_by_link.values()) <= on_links + 1e-9 <= 8e-6 * two.stats.bytes_sent
+    for options in ({"latency": -1}, {"latency": "20ms"}, {"bandwidth": 0}):
+        with pytest.raises(pm.ConfigurationError):
+            pm.debug.inspect(two.program, **options)
+
+
+def test_each_pass_prints_what_it_made():
+    program = pm.compile(planted("overflow"), {"x": ROWS})
+    traced, rewritten, legal, circuit, parties = (listing.after(program, name) for name in listing.PASSES)
+    assert "= div(" in traced and "= div(" not in rewritten and "= matmul(" in rewritten
+    assert "= matmul(" not in legal and "= ring_matmul(" in legal and "# faults.py:" in legal
+    assert "= transfer(" in circuit and "@alice,bob" in circuit
+    assert parties.count(" = ") == sum(len(each.instructions) for each in program.graphs.values())
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.links, self.ids, self.text = set(), set(), set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links.update(value for name, value in attributes if name in ("href", "src"))
+        self.ids.update(f"#{value}" for name, value in attributes if name == "id")
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def hostile():
+    @pm.computation
+    def job(x: pm.Argument(alice, FIXED)):
+        with rep, current_tracer().at(Location("", 0, HOSTILE)):
+            y = pm.debug.watch(HOSTILE, x * x)
+        return pm.output(HOSTILE, y, bob)
+
+    report = pm.debug.compare(job, {"x": [200.0]})
+    report.name = report.inspection.name = HOSTILE
+    return report
+
+
+def test_names_stay_text_and_a_page_needs_nothing_else(hostile):
+    for findings in (hostile, hostile.inspection):
+        for html in (findings.html(), findings._repr_html_()):
+            page = Page(html)
+            assert not page.tags & {"script", "img", "iframe"} and "url(" not in html and "@import" not in html
+            assert page.links - page.ids <= {"data:,"} and '<script>alert(1)</script><img src=x> "&lt;' in page.text
+        assert "\x1b" not in str(findings) and "\\x1b[2J\\n{0}" in str(findings)
+    assert "\x1b" not in hostile.inspection.logical()
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+def test_graphviz_draws_names_as_they_are(hostile):
+    svg = subprocess.run(["dot", "-Tsvg"], input=hostile.dot(), capture_output=True, text=True, check=True).stdout
+    texts = [each.text for each in ElementTree.fromstring(svg).iter("{http://www.w3.org/2000/svg}text")]
+    assert {"share", "reveal", "mul @rep"} <= set(texts)
+    assert any('<script>alert(1)</script><img src=x> "&lt;\\N' in each for each in texts), texts
+
+
+@pytest.fixture(scope="module")
+def program():
+    return pm.compile(planted(), {"x": ROWS}, replace(EXACT, methods={"exp": "table"}))
+
+
+def test_a_program_file_gives_the_same_program(program, local, tmp_path):
+    program.save(tmp_path / "a.moose")
+    program.save(tmp_path / "bare.moose", source=False)
+    loaded, bare = (pm.Program.load(tmp_path / name) for name in ("a.moose", "bare.moose"))
+    assert loaded.digest == bare.digest == program.digest and loaded.target == program.target
+    np.testing.assert_allclose(local.run(loaded, x=ROWS).outputs["output_0"], expected(), atol=1e-5)
+    assert loaded.disclosures[0].location.file == "faults.py" and b"first" not in (tmp_path / "bare.moose").read_bytes()
+    assert b"tests/debug" not in (tmp_path / "a.moose").read_bytes()
+
+
+def test_private_parameters_stay_out_of_the_file(local, tmp_path):
+    class Model(pm.predictors.Predictor):
+        def predictor_fn(self, x, fixedpoint_dtype):
+            return x @ self.parameter("w", WEIGHTS[0])
+
+    for private in (False, True):
+        Model.private = private
+        Model().run(ROWS).program.save(tmp_path / "a.moose")
+        assert (WEIGHTS[0].tobytes() in (tmp_path / "a.moose").read_bytes()) != private
+    with pytest.raises(pm.InputError, match="parameter 0"):
+        local.run(pm.Program.load(tmp_path / "a.moose"), input_0=ROWS)
+
+
+def test_a_file_whose_parties_do_more_than_it_says_is_refused(program, tmp_path):
+    leaky = pm.compile(planted("reveal"), {"x": ROWS}, program.target)
+    replace(leaky, logical=program.logical).save(tmp_path / "a.moose")  # with a manifest that fits its graphs
+    with pytest.raises(pm.ProgramError, match="not what its logical graph compiles to"):
+        pm.Program.load(tmp_path / "a.moose")
+
+
+def test_damaged_files_are_refused_or_mean_the_same(program, rng, tmp_path):
+    program.save(path := tmp_path / "a.moose")
+    data, head = path.read_bytes(), len(program_file.MAGIC) + 2
+    known = {
+        data[:-1]: "cut short",
+        data + b"\0": "past its last graph",
+        data.replace(b"\n", b"\r\n"): "copied as text",
+        data.replace(b"program 1", b"program 2", 1): "format version 2",
+        data.replace(pm.__version__.encode(), b"9" * len(pm.__version__), 1): "compiled by release 9",
+        data[:head] + b"\xff" * 8: "cut short",
+        b"": "not a program file",
+    }
+    for damaged, message in known.items():
+        path.write_bytes(damaged)
+        with pytest.raises(pm.ProgramError, match=message):
+            pm.Program.load(path)
+    refused = 0
+    for position in rng.integers(0, 2500, 30):
+        path.write_bytes(data[:position] + bytes([data[position] ^ 1 << rng.integers(8)]) + data[position + 1 :])
+        try:
+            assert pm.Program.load(path).digest == program.digest  # a source line has changed
+        except pm.ProgramError:
+            refused += 1
+    assert refused > 10

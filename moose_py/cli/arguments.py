@@ -1,0 +1,119 @@
+"""The arguments of a computation, from the words of a command line."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from moose_py.cli.request import assignments
+from moose_py.cli.workers import say
+from moose_py.ir.ops import MOST_ELEMENTS
+from moose_runtime.errors import InputError
+from moose_runtime.storage.files import read_npy, read_npz
+from moose_runtime.storage.tables import read_table
+from moose_runtime.values import Array, Shape
+
+
+class Slot(NamedTuple):
+    """What is known of an argument before it is given."""
+
+    shape: tuple[int | None, ...] | None = None
+    kind: Literal["tensor", "text", "shape"] = "tensor"
+    needed: bool = True
+
+
+def read_shape(text: str) -> Shape:
+    words = text.strip("()[] ").replace("x", ",").replace(",", " ").split()
+    if not all(word.isascii() and word.isdigit() and len(word) < 14 for word in words) or len(words) > 32:
+        raise InputError(f"{text!r} is not a shape such as 4,3.")
+    if math.prod(max(int(word), 1) for word in words) > MOST_ELEMENTS:
+        raise InputError(f"A tensor has at most 2^40 elements, and shape {text} has more.")
+    return tuple(map(int, words))
+
+
+def _arrays(path: Path) -> dict[str, Array] | Array:
+    try:
+        if path.suffix.lower() == ".npz":
+            return read_npz(path)
+        if path.suffix.lower() == ".npy":
+            return read_npy(path)
+        table = read_table(path)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    if table.names is None:
+        say(f"{path.name} has no header of words, so line {table.rows[0].line} is read as data.")
+    return table.numbers()
+
+
+def _value(name: str, slot: Slot, word: str) -> Any:
+    if slot.kind != "tensor":
+        return word if slot.kind == "text" else read_shape(word)
+    if not os.path.exists(word):
+        if word.lower() in ("true", "false"):
+            return word.lower() == "true"
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(word)
+    array = _arrays(path := Path(word))
+    if isinstance(array, dict):
+        if name not in array and len(array) != 1:
+            raise InputError(f"{path.name} holds {len(array)} arrays, and none is called {name}.")
+        return array[name] if name in array else next(iter(array.values()))
+    # A table is a matrix, unless the argument is known to have fewer axes.
+    if path.suffix.lower() != ".npy" and slot.shape is not None and len(slot.shape) < 2 and 1 in array.shape:
+        return array.reshape(() if slot.shape == () and array.size == 1 else -1)
+    return array
+
+
+def read_arguments(
+    slots: Mapping[str, Slot], words: Sequence[str], shapes: Sequence[str] | None
+) -> tuple[dict[str, Any], bool]:
+    """Named inputs go to their arguments, and the others in order to the rest. Also says whether all are real values.
+
+    Where `shapes` is not None, zeros stand for an argument that has a shape there, or a shape of its own.
+    """
+    values, unnamed, listed = dict[str, Any](), list[str | Array](), ", ".join(slots) or "none"
+
+    def give(name: str, value: Any) -> None:
+        if name not in slots and name.partition("/")[0] not in slots:  # which is a share of a key
+            raise InputError(f"There is no argument {name!r}. The arguments are: {listed}.")
+        if name in values:
+            raise InputError(f"Argument `{name}` is given twice.")
+        values[name] = value
+
+    for word in words:
+        name, equals, rest = word.partition("=")
+        if equals and not os.path.exists(word):
+            give(name, _value(name, slots[name], rest) if name in slots else None)
+        elif word.lower().endswith(".npz") and isinstance(arrays := _arrays(Path(word)), dict):
+            in_order = list(arrays) == [f"arr_{number}" for number in range(len(arrays))]  # as np.savez names them
+            if (in_order or len(arrays) == 1) and not arrays.keys() <= slots.keys():
+                unnamed += arrays.values()
+            else:
+                for key, array in arrays.items():
+                    give(key, array)
+        else:
+            unnamed.append(word)
+    for name, shape in assignments(shapes or (), "--shape NAME=4,3").items():
+        give(name, np.broadcast_to(False, read_shape(shape)))
+    given = {name.partition("/")[0] for name in values} | set(values)
+    rest_of = [name for name in slots if name not in given]
+    if len(unnamed) > len(rest_of):
+        raise InputError(f"There are more inputs than arguments. The arguments are: {listed}.")
+    for name, each in zip(rest_of, unnamed, strict=False):
+        values[name] = _value(name, slots[name], each) if isinstance(each, str) else each
+    real = not shapes
+    for name in rest_of[len(unnamed) :]:
+        known = slots[name].shape
+        if slots[name].needed and (shapes is None or known is None or None in known):
+            other = "" if shapes is None else f", or as --shape {name}=..."
+            raise InputError(f"Argument `{name}` is missing. Give it as {name}=FILE{other}.")
+        if slots[name].needed:
+            values[name], real = np.broadcast_to(False, [size or 0 for size in known or ()]), False
+    return values, real

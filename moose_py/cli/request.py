@@ -1,0 +1,57 @@
+"""What `run`, `compile`, `inspect` and `debug` are all told."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from moose_runtime.errors import InputError
+
+
+def assignments(words: Sequence[str], form: str) -> dict[str, str]:
+    pairs = [word.partition("=")[::2] for word in words]
+    for word, (name, _) in zip(words, pairs, strict=True):
+        if not name or "=" not in word:
+            raise InputError(f"Write {form}, not {word!r}.")
+        if sum(other == name for other, _ in pairs) > 1:
+            raise InputError(f"{name} is given twice.")
+    return dict(pairs)
+
+
+class Request(NamedTuple):
+    source: str
+    inputs: Sequence[str]
+    storage: Sequence[str]
+    dtype: str | None
+    private: bool
+    columns: str | None
+    max_iterations: int | None
+    rounding: str | None
+    network: str | None
+    shapes: Sequence[str] | None = None  # None where the values are needed, and not their shapes alone
+
+    @property
+    def file_and_name(self) -> tuple[Path, str]:
+        file, _, name = self.source.rpartition(":")
+        return (Path(file), name) if file.lower().endswith(".py") else (Path(self.source), "")
+
+    @property
+    def folders(self) -> dict[str, str]:
+        folders = assignments(self.storage, "--storage HOST=DIR")
+        if not all(folders.values()):
+            raise InputError("--storage needs a folder after the `=`.")
+        return folders
+
+    def check_destination(self, path: Path | None, *suffixes: str) -> None:
+        """Before any work is done, so that none is lost."""
+        if path is None:
+            return
+        if path.suffix.lower() not in suffixes:
+            raise InputError(f"{path} must end in {' or '.join(suffixes)}.")
+        if not path.parent.is_dir() or path.is_dir():
+            raise InputError(f"{path} is a folder." if path.is_dir() else f"The folder {path.parent} does not exist.")
+        read = [str(self.file_and_name[0]), *self.inputs, *(word.partition("=")[2] for word in self.inputs)]
+        if path.exists() and any(os.path.exists(each) and path.samefile(each) for each in read):
+            raise InputError(f"{path} is one of the inputs, and would be lost.")

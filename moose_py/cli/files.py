@@ -82,7 +82,7 @@ def _table_pieces(
 
     def is_header(cells: list[str]) -> bool:
         with suppress(InputError):
-            return bool(match_names(wanted, cells)) and (len(wanted) > 1 or wanted in (columns, model.columns))
+            return bool(match_names(wanted, cells))
         return False
 
     for number, table in enumerate(read_tables(path, most_values, is_header, multiple)):

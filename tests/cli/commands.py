@@ -18,6 +18,12 @@ def moose(*arguments, program=MOOSE, **options):
     return subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options)
 
 
+def cluster_file(folder, addresses, *settings):
+    lines = ["version = 1", *settings, "[workers]", *(f'{name} = "{each}"' for name, each in addresses.items())]
+    (folder / "cluster.toml").write_text("\n".join(lines))
+    return folder / "cluster.toml"
+
+
 def assert_demo_predictions(text):
     header, *rows = csv.reader(io.StringIO(text))
     assert header == ["label", "probabilities_0", "probabilities_1"]

@@ -8,13 +8,7 @@ import pytest
 
 import moose_py as pm
 from moose_py.demo import MODEL, ROWS
-from tests.cli.commands import MOOSE, assert_demo_predictions, moose
-
-
-def cluster_file(folder, addresses, *settings):
-    lines = ["version = 1", *settings, "[workers]", *(f'{name} = "{each}"' for name, each in addresses.items())]
-    (folder / "cluster.toml").write_text("\n".join(lines))
-    return folder / "cluster.toml"
+from tests.cli.commands import MOOSE, assert_demo_predictions, cluster_file, moose
 
 
 def test_help_imports_nothing_heavy():

@@ -7,12 +7,13 @@ import xgboost
 from onnx import TensorProto, helper, numpy_helper
 from onnxmltools.convert.common.data_types import FloatTensorType
 from skl2onnx import to_onnx
-from sklearn import datasets, ensemble, preprocessing, tree
+from sklearn import datasets, decomposition, ensemble, impute, preprocessing, tree
 from sklearn.pipeline import make_pipeline
 
 import moose_py as pm
 from tests.placements import alice, evaluate, rep
 from tests.predictors.oracle import assert_agrees, plaintext
+from tests.repeats import repeat
 
 CANCER, WINE = (load(return_X_y=True) for load in (datasets.load_breast_cancer, datasets.load_wine))
 DIABETES = datasets.load_diabetes(return_X_y=True, scaled=False)
@@ -216,3 +217,45 @@ def test_a_cycle_is_refused(rng):
     next(each for each in model.graph.node[0].attribute if each.name == "nodes_falsenodeids").ints[2] = 0
     with pytest.raises(pm.ModelError, match="cycle"):
         pm.predictors.from_onnx(model).predict(np.zeros((1, 2)))
+
+
+@pytest.mark.parametrize("aggregate", ["SUM", "AVERAGE", "MAX"])
+def test_padding_keeps_the_results(aggregate, rng):
+    modes, thresholds = [["LEQ", "EQ", "GT"], ["NEQ"], [], ["GTE", "LT"]], [1e-30, -3e9, 0.0]
+    model = chains(modes, thresholds, 1, iter(-rng.random((99, 1))), aggregate_function=aggregate)
+    predictor, x = pm.predictors.from_onnx(model), around(np.float32(thresholds))
+    assert_agrees(predictor.padded((6, 300 if aggregate == "SUM" else 4)).predict(x), plaintext(model, x))
+    with pytest.raises(pm.ModelError, match="at least 4 trees of 4 nodes"):
+        predictor.padded((9, 3)).predict(x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, repeat(np.float64)])
+def test_a_private_forest_behind_a_scaler_and_an_imputer_is_exact_at_every_threshold(dtype):
+    x = DIABETES[0][:, [2, 8]].astype(dtype)
+    x[::9, 0] = np.nan
+    forest = ensemble.ExtraTreesRegressor(2, max_depth=3, random_state=0)
+    pipeline = make_pipeline(impute.SimpleImputer(), preprocessing.StandardScaler(), forest).fit(x, DIABETES[1])
+    pipeline = pipeline if dtype == np.float32 else pipeline[1:]  # ONNX imputes only float32
+    model, scaler = to_onnx(pipeline, x[:1]), pipeline[-2]
+    model.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT  # as the op gives it, whatever it takes
+    cuts = np.concatenate([each.tree_.threshold for each in forest])[:, None] * scaler.scale_ + scaler.mean_
+    rows = np.concatenate([(cuts.astype(dtype).view(f"i{x.itemsize}") + step).view(dtype) for step in range(-3, 4)])
+    rows = np.concatenate([rows, x[:20]])
+    predictor = pm.predictors.from_onnx(model, private=True)
+    assert_agrees(predictor.predict(rows), plaintext(model, rows))
+    assert {step.op for step in predictor.interface.client.steps} <= {"Flatten", "Cast", "Concat"}
+
+
+@privacy
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        make_pipeline(decomposition.PCA(3), ensemble.RandomForestRegressor(2, max_depth=3, random_state=0)),
+        ensemble.AdaBoostRegressor(n_estimators=3, random_state=0),
+    ],
+    ids=["PCA", "AdaBoost"],
+)
+def test_other_steps_around_forests(estimator, private):
+    x = DIABETES[0].astype(np.float32)
+    model = to_onnx(estimator.fit(x, DIABETES[1]), x[:1])
+    assert_agrees(pm.predictors.from_onnx(model, private=private).predict(x[:40]), plaintext(model, x[:40]))

@@ -1,0 +1,68 @@
+"""Download ResNet-18 and DistilBERT from Hugging Face, and export each to ONNX with an input and sample inputs.
+
+Run it as `python benchmarks/export_networks.py FOLDER` where torch, transformers, onnx and scikit-learn are installed.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from sklearn.datasets import load_sample_images
+from torch import nn
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+RESNET, DISTILBERT = "timm/resnet18.a1_in1k", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SENTENCES = ["The plot is thin, but the acting makes it a joy to watch.", "A dull, slow film that I could not finish."]
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, outputs // inputs, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        shortcut = [nn.Conv2d(inputs, outputs, 1, 2, bias=False), nn.BatchNorm2d(outputs)]
+        self.downsample = nn.Sequential(*(shortcut if inputs != outputs else []))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
+
+
+def resnet() -> nn.Module:
+    """With timm's names for the layers."""
+    model = nn.Sequential()
+    model.conv1, model.bn1, model.relu = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU()
+    model.maxpool = nn.MaxPool2d(3, 2, 1)
+    for number, width in enumerate((64, 128, 256, 512), 1):
+        model.add_module(f"layer{number}", nn.Sequential(Block(max(width // 2, 64), width), Block(width, width)))
+    model.pool, model.flatten, model.fc = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
+    model.load_state_dict(load_file(hf_hub_download(RESNET, "model.safetensors")))
+    return model
+
+
+def photographs() -> torch.Tensor:
+    """The middles of scikit-learn's two, a flower and a temple, normalised as for ImageNet."""
+    pixels = torch.tensor(np.stack(load_sample_images().images[::-1])[:, :, 106:533]).permute(0, 3, 1, 2) / 255
+    small = nn.functional.interpolate(pixels, 224, mode="bilinear", antialias=True)
+    return (small - torch.tensor([[[0.485]], [[0.456]], [[0.406]]])) / torch.tensor([[[0.229]], [[0.224]], [[0.225]]])
+
+
+def export(path: Path, model: nn.Module, rows: dict[str, torch.Tensor]) -> None:
+    axes = {name: {0: "rows"} for name in (*rows, "logits")}
+    names = {"input_names": list(rows), "output_names": ["logits"], "dynamic_axes": axes}
+    torch.onnx.export(model.eval(), tuple(rows.values()), path.with_suffix(".onnx"), dynamo=False, **names)
+    np.savez(path.with_suffix(".npz"), **{name: each.numpy() for name, each in rows.items()})
+
+
+def main(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    export(folder / "resnet18", resnet(), {"image": photographs()})
+    tokens = AutoTokenizer.from_pretrained(DISTILBERT)(SENTENCES, padding="max_length", max_length=32, return_tensors="pt")
+    model = AutoModelForSequenceClassification.from_pretrained(DISTILBERT, attn_implementation="eager")
+    export(folder / "distilbert", model, {name: tokens[name] for name in ("input_ids", "attention_mask")})
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,6 +1,5 @@
 """XGBoost with 500 trees of depth 6 on 100 made-up features, with private weights, on three worker processes."""
 
-import re
 import resource
 import tempfile
 from pathlib import Path
@@ -8,12 +7,9 @@ from time import perf_counter
 
 import numpy as np
 import xgboost
+from memory import peaks
 
 import moose_py as pm
-
-
-def peak_megabytes(pid: int) -> float:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1e3
 
 
 def main() -> None:
@@ -37,14 +33,11 @@ def main() -> None:
             predictor.run(x[: min(rows, 64)], runtime)
             began = perf_counter()
             result = predictor.run(x[:rows], runtime)
-            seconds, peaks = (
-                perf_counter() - began,
-                ", ".join(f"{peak_megabytes(pid):.0f}" for pid in workers.pids.values()),
-            )
+            seconds = perf_counter() - began
             equal = np.sum(result.outputs["label"] == estimator.predict(x[:rows]))
             error = np.abs(result.outputs["probabilities"] - estimator.predict_proba(x[:rows])).max()
             traffic = result.stats.bytes_sent / 1e6
-            print(f"| {rows} | {seconds:.2f} s | {traffic:.0f} MB | {peaks} MB | {equal} | {error:.0e} |")
+            print(f"| {rows} | {seconds:.2f} s | {traffic:.0f} MB | {peaks(workers)} | {equal} | {error:.0e} |")
 
 
 if __name__ == "__main__":

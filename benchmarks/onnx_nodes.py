@@ -10,7 +10,7 @@ import onnxruntime
 from onnx.backend.test.case.node import collect_testcases
 
 import moose_py as pm
-from moose_py.frontends.onnx import HANDLERS
+from moose_py.frontends.onnx import SUPPORTED
 from moose_py.frontends.onnx.reading import domain_of
 
 
@@ -59,7 +59,7 @@ def main() -> None:
     counts: Counter[str] = Counter()
     for case in collect_testcases(None):
         nodes = case.model.graph.node
-        if len(nodes) == 1 and (domain_of(nodes[0].domain), nodes[0].op_type) in HANDLERS:
+        if len(nodes) == 1 and (domain_of(nodes[0].domain), nodes[0].op_type) in SUPPORTED:
             counts[result := outcome(case.model, *case.data_sets[0])] += 1
             if result != "passed":
                 print(f"{case.name}: {result}", flush=True)

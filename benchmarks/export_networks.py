@@ -59,7 +59,9 @@ def export(path: Path, model: nn.Module, rows: dict[str, torch.Tensor]) -> None:
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     export(folder / "resnet18", resnet(), {"image": photographs()})
-    tokens = AutoTokenizer.from_pretrained(DISTILBERT)(SENTENCES, padding="max_length", max_length=32, return_tensors="pt")
+    tokens = AutoTokenizer.from_pretrained(DISTILBERT)(
+        SENTENCES, padding="max_length", max_length=32, return_tensors="pt"
+    )
     model = AutoModelForSequenceClassification.from_pretrained(DISTILBERT, attn_implementation="eager")
     export(folder / "distilbert", model, {name: tokens[name] for name in ("input_ids", "attention_mask")})
 

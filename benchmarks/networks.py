@@ -46,7 +46,9 @@ def measure(path: Path) -> str:
 
 
 def main(folder: Path, names: list[str]) -> None:
-    headings = "Deploy | Compile | Predict | Rounds | Traffic | Peak memory of alice, bob, carole | Label, and in the clear"
+    headings = (
+        "Deploy | Compile | Predict | Rounds | Traffic | Peak memory of alice, bob, carole | Label, and in the clear"
+    )
     print(f"| Model | {headings} | Largest error |\n|---|{'--:|' * 8}")
     for name in names or ("resnet18", "distilbert"):
         print(measure(folder / f"{name}.onnx"), flush=True)

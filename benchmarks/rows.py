@@ -31,7 +31,9 @@ def predict(folder: Path) -> tuple[float, float]:
 
 def main(folder: Path) -> None:
     header, *lines = ROWS.read_text().splitlines(keepends=True)
-    with pm.LocalWorkers(storage={name: tempfile.mkdtemp(dir=folder) for name in ("alice", "bob", "carole")}) as workers:
+    with pm.LocalWorkers(
+        storage={name: tempfile.mkdtemp(dir=folder) for name in ("alice", "bob", "carole")}
+    ) as workers:
         addresses = "".join(f'{name} = "{address}"\n' for name, address in workers.addresses.items())
         (folder / "cluster.toml").write_text(f"version = 1\n[workers]\n{addresses}")
         with pm.connect(folder / "cluster.toml") as cluster:

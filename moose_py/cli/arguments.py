@@ -14,6 +14,7 @@ import numpy as np
 from moose_py.cli.request import assignments
 from moose_py.cli.workers import say
 from moose_py.ir.ops import MOST_ELEMENTS
+from moose_py.ir.text import printable
 from moose_runtime.errors import InputError
 from moose_runtime.storage.files import read_npy, read_npz
 from moose_runtime.storage.tables import read_table
@@ -78,7 +79,7 @@ def read_arguments(
 
     Where `shapes` is not None, zeros stand for an argument that has a shape there, or a shape of its own.
     """
-    values, unnamed, listed = dict[str, Any](), list[str | Array](), ", ".join(slots) or "none"
+    values, unnamed, listed = dict[str, Any](), list[str | Array](), printable(", ".join(slots)) or "none"
 
     def give(name: str, value: Any) -> None:
         if name not in slots and name.partition("/")[0] not in slots:  # which is a share of a key
@@ -113,7 +114,7 @@ def read_arguments(
         known = slots[name].shape
         if slots[name].needed and (shapes is None or known is None or None in known):
             other = "" if shapes is None else f", or as --shape {name}=..."
-            raise InputError(f"Argument `{name}` is missing. Give it as {name}=FILE{other}.")
+            raise InputError(printable(f"Argument `{name}` is missing. Give it as {name}=FILE{other}."))
         if slots[name].needed:
             values[name], real = np.broadcast_to(False, [size or 0 for size in known or ()]), False
     return values, real

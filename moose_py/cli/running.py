@@ -29,6 +29,8 @@ from moose_py.predictors import Predictor
 from moose_runtime.errors import ConfigurationError, DomainError, InputError, RangeError, RefusedError
 from moose_runtime.storage.files import replacing
 
+_MOST_WORKERS = 16
+
 
 class Hosting(NamedTuple):
     numbers: Any
@@ -62,7 +64,7 @@ def _rehearse(job: Job) -> None:
     try:
         _on_host(job, {}, Hosting("fixed", None))
     except RangeError as error:
-        error.party, error.private = None, f"{error.private} Choose another with --dtype."
+        error.party, error.private = None, f"{error.private} Give --dtype, or if the value is unused, --unchecked."
         raise
     except DomainError as error:  # exported code may compute log(0), say, and then select something else
         error.party = None
@@ -74,6 +76,8 @@ def _processes(hosts: Iterable[str], folders: Mapping[str, str], job: Job) -> It
     names = [host for host in hosts if host != CLIENT]
     if any(map(is_stand_in, names)):
         raise RefusedError("This computation is moved to Host, so it runs only with --on-host.")
+    if len(names) > _MOST_WORKERS:
+        raise ConfigurationError(f"It has {len(names)} hosts, and at most {_MOST_WORKERS} are started. Use --cluster.")
     with ExitStack() as stack:
         storage = {host: folder for host, folder in folders.items() if host != CLIENT}
         addresses = stack.enter_context(LocalWorkers(names, storage=storage)).addresses if names else {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,7 +20,7 @@ from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.dsl.watches import Watched
-from moose_py.ir.placements import Placement, host_name, is_stand_in
+from moose_py.ir.placements import OBSERVER, Placement, host_name, is_stand_in
 from moose_runtime.errors import CancelledError, ConfigurationError, DomainError, InputError, MooseError, RangeError
 from moose_runtime.executor import Context
 from moose_runtime.storage import FolderStorage, MemoryStorage, Storage, describe
@@ -99,7 +99,9 @@ class LocalMooseRuntime(Runtime):
             explain(error, watching.logical, trial)
             raise
         watched = _show({label: result.outputs.pop(name) for name, label in labels.items()})
-        return LocalResult(result.outputs, result.stats, program, result.caller, watched)
+        traffic = {link: size for link, size in result.stats.bytes_by_link.items() if OBSERVER.name not in link}
+        stats = replace(result.stats, rounds=program.rounds, bytes_by_link=traffic)
+        return LocalResult(result.outputs, stats, program, result.caller, watched)
 
     def _watching(self, program: Program) -> tuple[Program, dict[str, str]]:
         """A program that also gives the values that are watched on a host, and the watches' labels by output."""

@@ -21,7 +21,7 @@ from moose_py.ir.text import printable
 from moose_runtime.errors import DomainError
 
 _CANCELLED_BITS = 8  # of a difference, at the least
-_CANCELLED_SHARE = 0.1  # of its elements. By chance, one in some hundreds loses that many bits
+_MOST_SUSPECTS = 8  # among sums, each of which takes two runs to try
 
 
 @dataclass(frozen=True)
@@ -62,40 +62,54 @@ def _descendants(source: Node, nodes: Sequence[Node]) -> list[Node]:
     return list(found)
 
 
+def _harm(measures: Measures, given: Values) -> float:
+    """The results' error, if the first ops give these values and all that follows is done in floats."""
+    try:
+        return max(measures.errors(measures.shadow.after(given) | given).values())
+    except Failed:
+        return math.inf
+
+
 def _cancellation(
     nodes: Sequence[Node], subject: Subject, measures: Measures, fixed: Values, tolerance: float
 ) -> tuple[Node, float] | None:
-    """The first sum whose terms are accurate, and whose result is not because they cancel; and the bits lost."""
+    """The first sum whose terms are accurate, and whose result is not because they cancel; and the bits lost.
+
+    A few elements of any large sum cancel by chance, so it counts only if mending those mends the results.
+    """
     sums = [node for node in nodes if node.op in ("add", "sub", "sum") and not node.type.dtype.is_integer]
     terms = subject.trial.prepare(measures.graph, [node.inputs[0] for node in sums], in_floats)()
+    suspects = {}
     for node in sums:
         size, term = np.abs(measures.floats[node]), np.abs(terms[node.inputs[0]])
         term = np.broadcast_to(largest(term) if node.op == "sum" else term, size.shape)
         error = np.abs(fixed[node] - measures.floats[node])
         lost = (size * 2**_CANCELLED_BITS < term) & (tolerance * size < error) & (error < tolerance * term)
-        if lost.any() and lost.mean() >= _CANCELLED_SHARE:
-            return node, float(np.median(np.log2(term[lost] / np.maximum(size, error)[lost])))
+        if lost.any():
+            suspects[node] = lost, float(np.median(np.log2(term[lost] / np.maximum(size, error)[lost])))
+    likeliest = sorted(suspects, key=lambda node: -suspects[node][0].mean())[:_MOST_SUSPECTS]
+    for node in (each for each in suspects if each in likeliest):
+        (lost, bits), given = suspects[node], _first(measures.nodes.index(node) + 1, measures, fixed)
+        mended = given | {node: np.where(lost, measures.floats[node], fixed[node])}
+        if 2 * _harm(measures, mended) < _harm(measures, given):
+            return node, bits
     return None
+
+
+def _first(count: int, measures: Measures, fixed: Values) -> Values:
+    return {node: fixed[node] for node in measures.nodes[:count]}
 
 
 def _imprecise(subject: Subject, measures: Measures, fixed: Values, tolerance: float) -> Fault:
     """Bisects for the op after which the results miss the tolerance even if all that follows is done in floats."""
-
-    @cache
-    def harm(count: int) -> float:
-        given = {node: fixed[node] for node in measures.nodes[:count]}
-        try:
-            return max(measures.errors(measures.shadow.after(given) | given).values())
-        except Failed:
-            return math.inf
-
+    harm = cache(lambda count: _harm(measures, _first(count, measures, fixed)))
     count = bisect_left(range(len(measures.nodes)), True, lo=1, key=lambda each: harm(each) > tolerance)
     source = measures.nodes[count - 1]
     later = [node for node in _descendants(source, measures.graph.nodes) if node in measures.rows]
     off = largest(fixed[source].astype(float) - measures.floats[source].astype(float))
     rounding = f"values of up to {largest(measures.floats[source]):.3g} are off by up to {off:.2g}"
     kind: Literal["cancellation", "precision"] = "precision"
-    if cancelled := _cancellation(later[1:], subject, measures, fixed, tolerance):
+    if cancelled := _cancellation([each for each in later if each is not source], subject, measures, fixed, tolerance):
         kind, (node, bits) = "cancellation", cancelled
         message = (
             f"Its terms are nearly equal and opposite, so it loses about {bits:.0f} leading bits, and what is left is "

@@ -98,6 +98,7 @@ class Report(Presentable):
             return "Nothing is in fixed point, so there is no dtype to choose."
         if (found := self.recommendation) is None:
             cause = "a value is NaN or infinite in floats too" if self._undefined else "rescale or rearrange the values"
+            cause = cause if self._true else "it fails in floats too"
             return f"No fixed dtype was found that meets the tolerance: {cause}."
         now = self.inspection and self.inspection.program
         change = f" in place of {' and '.join(map(str, found.replaces))}" * (found.replaces != (found.dtype,))

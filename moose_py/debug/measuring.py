@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,10 +57,10 @@ class Measures:
         self.on_host, on_host_failure, _ = trial.as_far_as_possible(self.graph, self.nodes, on_hosts)
         self.on_shares, on_shares_failure, _ = trial.as_far_as_possible(self.graph, self.on_host)
         self.failure = on_host_failure or on_shares_failure
-        try:
-            exactly = self.shadow.after(self.on_host)
-        except Failed:  # in an op past the one that failed in fixed point
-            exactly = Shadow(self.graph, list(self.on_host), trial).after(self.on_host)
+        exactly: Values = {}
+        with suppress(Failed):  # floats may refuse what rounding let through, such as a singular matrix
+            shadow = Shadow(self.graph, list(self.on_host), trial) if self.failure else self.shadow
+            exactly = shadow.after(self.on_host)
         self.rows = {node: self._row(node, exactly) for node in self.nodes if node in ops}
 
     def errors(self, values: Values) -> dict[str, float]:

@@ -15,7 +15,7 @@ _ENTRIES = ("argument", "load", "load_shares")
 
 # Dark enough for white text. Placements of one kind take related colours.
 _COLOURS = {
-    "host": ("#1b7f5a", "#5f7f12", "#0e7c8c", "#6b6b6b"),
+    "host": ("#1b7f5a", "#5b6270", "#6f7a0c", "#0e7490"),
     "mirrored": ("#b26a00", "#8c4a1d"),
     "replicated": ("#5a4fcf", "#a03fa8", "#2563c9"),
 }

@@ -143,9 +143,10 @@ class Chart:
             zip(self._steps, drawing.edges(self._steps, self._colours), strict=True)
         ):
             source, ops = escaped(clipped(step.location, 400)), escaped(step.ops)
+            shown = source if step.location.line else escaped(clipped(step.location.text, 400))
             lines.append(
                 f'<tr id="moose-step-{number}" class="{"marked" * (number in marked)}"><td>{strip}</td>'
-                f'<td>{chips[step.placement]}</td><td class="source" title="{source}">{source}</td>'
+                f'<td>{chips[step.placement]}</td><td class="source" title="{source}">{shown}</td>'
                 f'<td class="ops" title="{ops}">{ops}</td><td title="{step.type}">{list(step.type.shape)}</td>'
                 f"{''.join(cells[number] for cells in columns.values())}</tr>"
             )

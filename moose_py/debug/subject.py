@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -122,7 +122,7 @@ class Subject:
             return cls(name, source.logical, bench.trial(source.logical, arguments or {}, source.target), bench)
         return cls(name, *bench.traced(source, arguments or {}), bench, rebuild)
 
-    @property
+    @cached_property
     def dtypes(self) -> list[DType]:
         """The fixed dtypes that are the user's to choose. One without a fraction, beside others, holds codes."""
         found = dict.fromkeys(node.type.dtype for node in self.graph.nodes if node.type.dtype.is_fixedpoint)

@@ -35,6 +35,17 @@ def test_the_recommended_dtype_meets_the_tolerance(local, fault, tolerance):
     assert (found.rounds, found.bytes_sent) == (result.stats.rounds, result.stats.bytes_sent)
 
 
+def test_one_cancelling_element_among_many_is_found_if_it_matters(rng):
+    x = rng.uniform(1, 2, 40)
+    y = np.append(x[0] - 1e-5, x[1:] - 1)
+
+    def fault(function):
+        return pm.debug.compare(on(rep, function, [pm.fixed(20, 20)] * 2), {"x0": x, "x1": y}).fault
+
+    assert fault(lambda x, y: (x - y) * 1e4 * ((x - y) < 0.5).astype(x.dtype)).kind == "cancellation"
+    assert fault(lambda x, y: (x - y) + x * 1e-5 * 1e5).kind == "precision"
+
+
 def test_nothing_cheaper_meets_it():
     found = pm.debug.compare(planted(), {"x": ROWS}, tolerance=1e-3, headroom=0, target=EXACT).recommendation.dtype
     runtime = pm.debug.HostRuntime(target=EXACT)

@@ -79,7 +79,7 @@ def test_stored_shares_stay_shares(local):
     @pm.computation
     def square():
         with rep:
-            y = pm.load("w", dtype=FIXED, shape=(2,)) ** 2
+            y = pm.load("w") ** 2
         return pm.cast(y, pm.float64, placement=bob)
 
     for saving, loading in ((keep, pm.debug.on_host(square, "float")), (pm.debug.on_host(keep, "float"), square)):

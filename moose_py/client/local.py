@@ -21,7 +21,7 @@ from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.dsl.watches import Watched
 from moose_py.ir.placements import OBSERVER, Placement, host_name, is_stand_in
-from moose_runtime.errors import CancelledError, ConfigurationError, DomainError, InputError, MooseError, RangeError
+from moose_runtime.errors import CancelledError, ConfigurationError, DomainError, MooseError, RangeError
 from moose_runtime.executor import Context
 from moose_runtime.storage import FolderStorage, MemoryStorage, Storage, describe
 from moose_runtime.transport.streams import Inbox, Outbox
@@ -83,16 +83,13 @@ class LocalMooseRuntime(Runtime):
 
     def run(self, computation: Computation | Program, /, *arguments: Any, **named: Any) -> LocalResult:
         """This process holds all the data, so it also shows what is watched on a host, and looks into a fault."""
-        if isinstance(computation, Program):
-            if arguments:
-                raise InputError("A compiled program takes its arguments by name.")
-            program = computation
-        else:
+        if not isinstance(computation, Program):
             named = as_computation(computation).bind(*arguments, **named)
-            program = self.compile(computation, **named)
+            return self.run(self.compile(computation, **named), **named)
+        program = computation
         watching, labels = self._watching(program)
         try:
-            result = super().run(watching, **named)
+            result = super().run(watching, *arguments, **named)
         except (RangeError, DomainError) as error:
             trial = Trial(super().run, {**named, **program.logical.parameters}, program.target)
             _show(trial.watched_before(watching.logical, labels))

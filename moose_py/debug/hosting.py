@@ -41,6 +41,14 @@ class _Move:
             raise ConfigurationError(f"placements= takes some placements or their names, not {placements!r}.")
         return cls(numbers == "float", frozenset(each if isinstance(each, str) else each.name for each in listed))
 
+    def changes(self, graph: Graph) -> bool:
+        """False for a graph that has been moved already, in whole or in part."""
+        placements = graph.placements
+        if any(is_stand_in(each.name) for each in placements):
+            return False
+        is_fixed = any(node.type.dtype.is_fixedpoint for node in graph.nodes)
+        return (self.in_floats and is_fixed) or not all(isinstance(each, HostPlacement) for each in placements)
+
     def part(self, graph: Graph) -> Graph:
         return on_hosts(graph, self.in_floats, self.names).graph
 
@@ -127,7 +135,7 @@ class HostRuntime(LocalMooseRuntime):
         return super().compile(computation, *arguments, **named)
 
     def run(self, computation: Computation | Program, /, *arguments: Any, **named: Any) -> LocalResult:
-        if isinstance(computation, Program) and not any(map(is_stand_in, computation.graphs)):
+        if isinstance(computation, Program) and self._move.changes(computation.logical):
             if computation not in self._programs:
                 self._programs[computation] = compile_graph(self._move.part(computation.logical), computation.target)
             computation = self._programs[computation]

@@ -39,21 +39,28 @@ class Step:
 
 
 def _in_reading_order(graph: Graph) -> Iterator[Node]:
-    """Without constants, and with each input just before its first use, so that few edges are long."""
+    """Without constants, and with each input and each move just before its first use, so that few edges are long."""
     public, waiting = set[Node](), set[Node]()
+
+    def released(node: Node) -> list[Node]:
+        chain = []
+        while node in waiting:
+            waiting.remove(node)
+            chain.append(node)
+            node = next(iter(node.inputs), node)
+        return chain[::-1]
+
     for node in graph.nodes:
         operands = [each for each in node.inputs if each not in public]
         if not operands and node.op not in (*_ENTRIES, *EFFECTS):
             public.add(node)
-        elif node.op in _ENTRIES or (node.op in ("cast", "move") and operands[0] in waiting):
+        elif node.op in (*_ENTRIES, "move") or (node.op == "cast" and operands[0] in waiting):
             waiting.add(node)
         else:
-            for each in operands:
-                chain: list[Node | None] = [each]
-                while (link := chain[-1]) is not None and link in waiting:
-                    waiting.remove(link)
-                    chain.append(next(iter(link.inputs), None))
-                yield from (link for link in reversed(chain[:-1]) if link)
+            links = [link for each in operands for link in released(each)]
+            needed = {source for link in links for source in link.inputs}
+            # An operand's last move goes with the op, unless another operand is made from it.
+            yield from sorted(links, key=lambda link: link.op == "move" and link not in needed)
             yield node
 
 

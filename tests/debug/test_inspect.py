@@ -9,6 +9,7 @@ import pytest
 
 import moose_py as pm
 from moose_py.compiler import listing, program_file
+from moose_py.debug.outline import outline
 from moose_py.dsl.tracer import current_tracer
 from moose_py.ir.graph import Location
 from tests.debug.faults import FIXED, ROWS, WEIGHTS, expected, is_line_of, planted
@@ -80,6 +81,18 @@ def test_each_pass_prints_what_it_made():
     assert "= matmul(" not in legal and "= ring_matmul(" in legal and "# faults.py:" in legal
     assert "= transfer(" in circuit and "@alice,bob" in circuit
     assert parties.count(" = ") == sum(len(each.instructions) for each in program.graphs.values())
+
+
+def test_the_outline_has_a_step_for_each_line_and_placement():
+    steps = outline(pm.compile(planted("reveal"), {"x": ROWS}).logical)
+    assert [(step.placement.name, step.ops) for step in steps] == [
+        ("alice", "argument, cast"),
+        ("rep", "matmul"),
+        ("carole", "mul"),
+        ("rep", "matmul"),
+        ("bob", "cast, output"),
+    ]
+    assert [list(step.inputs) for step in steps] == [[], *([each] for each in steps[:-1])]
 
 
 class Page(HTMLParser):

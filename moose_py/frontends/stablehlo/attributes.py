@@ -122,6 +122,8 @@ def attribute_value(attribute: Any, resources: Resources) -> Any:
         return _dense(attribute)
     if isinstance(attribute, ir.DictAttr):
         return {each.name: attribute_value(each.attr, resources) for each in attribute}
+    if isinstance(attribute, ir.ArrayAttr):
+        return [attribute_value(each, resources) for each in attribute]
     if str(attribute).startswith("dense_resource<"):
         return _resource(attribute, resources)
     for dialect in (stablehlo, chlo, mhlo):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,7 +26,7 @@ def _each(function: Callable[..., Tensor], *values: Value) -> Any:
 
 @handles("call", "composite")
 def call(site: Site, *arguments: Value) -> tuple[Value, ...]:
-    interpreter = site.interpreter
+    interpreter = replace(site.interpreter, caller=site.interpreter.location_of(site.operation))
     return tuple(interpreter.run(interpreter.program.functions[str(site.operation.callee)], arguments, {}))
 
 

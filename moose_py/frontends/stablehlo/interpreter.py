@@ -15,6 +15,7 @@ from moose_py.errors import ModelError
 from moose_py.frontends.stablehlo.sketch import known, public
 from moose_py.frontends.stablehlo.syntax import Operation, Program, Region, TensorType
 from moose_py.ir.dtypes import DType, as_dtype
+from moose_py.ir.graph import Location
 from moose_py.ir.rules import common_shape
 from moose_runtime.values import Array, Shape
 
@@ -59,15 +60,19 @@ class Interpreter:
     real: DType  # of every float in the module
     max_iterations: int | None
     in_body: bool = False  # where whole tensors stand for scalars
+    caller: Location | None = None  # for the ops of JAX's own helpers, which have no line
     budget: Budget = field(default_factory=Budget)
 
     def dtype_for(self, of: Any) -> DType:
         return self.real if of.dtype.kind == "f" else as_dtype(of.dtype)
 
+    def location_of(self, operation: Operation) -> Location:
+        return operation.location if operation.location.line else self.caller or operation.location
+
     def run(self, region: Region, arguments: Sequence[Value], scope: dict[int, Value]) -> list[Value]:
         scope.update(zip(region.arguments, arguments, strict=True))
         for operation in region.operations:
-            with current_tracer().at(operation.location):
+            with current_tracer().at(self.location_of(operation)):
                 self.budget.spend()
                 try:
                     results = self._apply(Site(self, operation, scope), [scope[each] for each in operation.operands])
@@ -84,8 +89,9 @@ class Interpreter:
         if operation.name in _REARRANGEMENTS and not site.shape and not site.operand_type(0).shape:
             return operands
         types = (*operation.operand_types, *operation.types)
+        # The handler of that op takes every op that has a quantized type.
         is_quantized = any(isinstance(each, TensorType) and each.quantization for each in types)
-        results = HANDLERS["quantized" if is_quantized else operation.name](site, *operands)
+        results = HANDLERS["uniform_quantize" if is_quantized else operation.name](site, *operands)
         results = results if isinstance(results, tuple) else (results,)
         for result, declared in zip(results, operation.types, strict=True):
             if isinstance(declared, TensorType) and not self.in_body and result.shape != declared.shape:

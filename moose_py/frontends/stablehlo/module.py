@@ -12,7 +12,7 @@ from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.tensor import Tensor, here
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError, TraceError
-from moose_py.frontends.stablehlo import support
+from moose_py.frontends.stablehlo import normalizations, support  # noqa: F401
 from moose_py.frontends.stablehlo.guards import made_finite
 from moose_py.frontends.stablehlo.idioms import IDIOMS
 from moose_py.frontends.stablehlo.interpreter import Interpreter

@@ -51,8 +51,8 @@ def wrapped(function: Callable[..., Any], options: Options) -> Callable[..., Any
         real = jax.dtypes.canonicalize_dtype(np.float64)
         shapes = [jax.ShapeDtypeStruct(x.shape, real if x.dtype.kind in REAL else x.dtype.numpy_dtype) for x in tensors]
         wide = any(x.dtype.is_integer and x.dtype.bits == 64 for x in tensors)  # or JAX would drop their upper halves
-        try:
-            with jax.enable_x64(True) if wide else nullcontext():
+        try:  # softmax's own rule has a gradient in terms of its result, which is cheaper and stays in range
+            with jax.enable_x64(True) if wide else nullcontext(), jax.softmax_custom_jvp(True):
                 module = lowered(flat, *shapes)
         except MooseError:
             raise

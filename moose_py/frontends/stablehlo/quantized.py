@@ -1,1 +1,143 @@
-"""Quantized types."""
+"""Quantized types. A tensor of one is its stored integers, and the type says what they stand for."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.tensor import Tensor
+from moose_py.errors import ModelError
+from moose_py.frontends import quantization
+from moose_py.frontends.quantization import Term
+from moose_py.frontends.stablehlo.interpreter import HANDLERS, Site, handles
+from moose_py.frontends.stablehlo.linear import contracted
+from moose_py.frontends.stablehlo.sketch import known, public
+from moose_py.frontends.stablehlo.syntax import Quantization, Region, TensorType
+from moose_py.frontends.stablehlo.windows import convolved
+from moose_py.ir.dtypes import DType, fixed, int64
+
+# These only pass elements on, or leave them to the ops of a region.
+_UNCHANGED = """broadcast broadcast_in_dim bitcast_convert call case composite constant copy dynamic_broadcast_in_dim
+    dynamic_gather dynamic_reshape dynamic_slice gather get_dimension_size get_tuple_element if map
+    optimization_barrier real_dynamic_slice reshape reverse slice transpose tuple while"""
+# These give the same on the integers as on what they stand for, if all have one quantization.
+_ORDERLY = "clamp compare concatenate dynamic_pad dynamic_update_slice maximum minimum pad select sort"
+
+
+def _quantization(of: Any) -> Quantization | None:
+    return of.quantization if isinstance(of, TensorType) else None
+
+
+def _term(x: Tensor, of: Quantization) -> Term:
+    return Term(ops.cast(x, int64) - public(of.zero_point, int64), of.scale, of.highest - of.lowest + 1)
+
+
+def _real(terms: list[Term], dtype: DType) -> Tensor:
+    if len(terms) == 1 and (integers := known(terms[0].integers)) is not None:
+        return public(integers * terms[0].factor, dtype)
+    return quantization.dequantize(terms, dtype)
+
+
+def _stored(x: Tensor, of: Quantization, storage: DType) -> Tensor:
+    """The quotient by the scale has its own range, since what lies beyond the storage's must saturate."""
+    if x.dtype.is_fixedpoint:
+        integ = max(x.dtype.integ + math.frexp(1 / of.scale.min())[1], storage.bits) + 1
+        x = ops.cast(x, fixed(integ, min(x.dtype.frac, (126 - integ) // 2)))
+    else:
+        x = ops.cast(x, "float64") if storage.bits > 16 else x
+    steps = ops.round(x / public(of.scale, x.dtype)) + public(of.zero_point, x.dtype)
+    return ops.cast(ops.clip(steps, of.lowest, of.highest), storage)
+
+
+def _result(site: Site, terms: list[Term]) -> Tensor:
+    if (to := site.type().quantization) is None:
+        return _real(terms, site.dtype())
+    return quantization.requantize(terms, to.scale, to.zero_point, site.dtype(), (to.lowest, to.highest))
+
+
+def _product(site: Site, x: Term, y: Term) -> Term | None:
+    """Summed exactly in integers. None if the scales vary along an axis that is summed over."""
+    name = site.operation.name
+    if name == "multiply":
+        return Term(x.integers * y.integers, x.factor * y.factor, x.largest * y.largest)
+    if x.factor.size > 1 or name not in ("convolution", "dot", "dot_general"):
+        return None
+    if name == "convolution":
+        n, integers = site["dimension_numbers"], convolved(site, x.integers, y.integers)
+        axes = {n.kernel_output_feature_dimension: n.output_feature_dimension}
+    else:
+        n, integers = site.get("dot_dimension_numbers"), contracted(site, x.integers, y.integers)
+        batch, summed = (n.rhs_batching_dimensions, n.rhs_contracting_dimensions) if n else ([], [0])
+        free = [axis for axis in range(y.integers.ndim) if axis not in (*batch, *summed)]
+        axes = {axis: at for at, axis in enumerate(batch)} | {a: at - len(free) for at, a in enumerate(free)}
+    depth = math.prod(size for axis, size in enumerate(y.integers.shape) if axis not in axes)
+    if y.factor.size == 1:
+        factor = np.asarray(x.factor.item() * y.factor.item())
+    else:
+        if (axis := axes.get(int(np.argmax(y.factor.shape)))) is None:
+            return None
+        factor = x.factor.item() * np.moveaxis(y.factor.reshape(-1, *[1] * (integers.ndim - 1)), 0, axis)
+    return Term(integers, factor, max(depth, 1) * x.largest * y.largest)
+
+
+def _in_integers(site: Site, terms: list[Term]) -> list[Term] | None:
+    name = site.operation.name
+    if name in ("uniform_quantize", "uniform_dequantize", "convert", "add"):
+        return terms
+    if name == "subtract":
+        return [terms[0], terms[1]._replace(integers=-terms[1].integers)]
+    product = _product(site, *terms) if len(terms) == 2 and terms[0].largest * terms[1].largest <= 1 << 32 else None
+    return None if product is None else [product]
+
+
+def _plain(of: Any) -> Any:
+    return TensorType(of.shape, np.dtype("float32")) if _quantization(of) else of
+
+
+def _on_reals(region: Region) -> Region:
+    """A body that is rounded once, at the end, and not at each of its steps."""
+    operations = tuple(
+        replace(each, operand_types=tuple(map(_plain, each.operand_types)), types=tuple(map(_plain, each.types)))
+        for each in region.operations
+    )
+    return replace(region, types=tuple(map(_plain, region.types)), operations=operations)
+
+
+def _alike(found: list[Quantization]) -> bool:
+    return len({(x.scale.item(), x.zero_point.item()) if x.scale.size == 1 else id(x) for x in found}) == 1
+
+
+@handles("uniform_quantize", "uniform_dequantize")
+def quantized(site: Site, *operands: Tensor) -> Any:
+    """Any op with a quantized type: it means to dequantize, to do the op, and to quantize."""
+    operation = site.operation
+    sources, targets = list(map(_quantization, operation.operand_types)), list(map(_quantization, operation.types))
+    inner = [each for region in operation.regions for each in region.walk()]
+    only_orders = operation.name in _ORDERLY.split() or (inner and all(x.name in _ORDERLY.split() for x in inner))
+    types = [*operation.operand_types, *operation.types, *(each for x in inner for each in x.operand_types)]
+    if operation.name in _UNCHANGED.split() or (only_orders and _alike([*filter(None, map(_quantization, types))])):
+        return HANDLERS[operation.name](site, *operands)
+    terms = [None if of is None else _term(x, of) for x, of in zip(operands, sources, strict=True)]
+    is_real = site.type().quantization or site.type().dtype.kind == "f"
+    if is_real and None not in terms and (exact := _in_integers(site, [each for each in terms if each])):
+        return _result(site, exact)
+    if any(each.name == "constant" and _quantization(each.types[0]) for each in inner):
+        raise ModelError("A body that computes with quantized values cannot have quantized constants.")
+    reals = [
+        x if term is None else _real([term], site.interpreter.real) for x, term in zip(operands, terms, strict=True)
+    ]
+    plain = replace(
+        operation, types=tuple(map(_plain, operation.types)), regions=tuple(map(_on_reals, operation.regions))
+    )
+    is_cast = operation.name.startswith("uniform_")
+    results = reals[0] if is_cast else HANDLERS[operation.name](replace(site, operation=plain), *reals)
+    return tuple(
+        x if to is None else _stored(x, to, site.dtype(position))
+        for position, (x, to) in enumerate(
+            zip(results if isinstance(results, tuple) else [results], targets, strict=True)
+        )
+    )

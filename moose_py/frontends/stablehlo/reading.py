@@ -17,6 +17,7 @@ from moose_py.dsl.tracer import line_at
 from moose_py.errors import ModelError
 from moose_py.frontends.stablehlo import support
 from moose_py.frontends.stablehlo.attributes import BUFFERIZED, UnreadableError, attribute_value, value_type
+from moose_py.frontends.stablehlo.interpreter import HANDLERS
 from moose_py.frontends.stablehlo.syntax import Operation, Problem, Program, Region, TensorType, ValueType, refusal
 from moose_py.ir.graph import Location
 
@@ -66,6 +67,12 @@ def _position(location: Any) -> tuple[str, int] | None:
     return next(filter(None, map(_position, location.locations)), None) if isinstance(location, ir.FusedLoc) else None
 
 
+def _label(location: Any) -> str:
+    """Exporters name an op after the layer that it comes from."""
+    parts = location.locations if isinstance(location, ir.FusedLoc) else [location]
+    return next((each.name_str for each in parts if isinstance(each, ir.NameLoc)), "")
+
+
 class _Reader:
     def __init__(self, name: str, quotes_source: bool) -> None:
         self.name, self.quotes_source = name, quotes_source
@@ -77,12 +84,14 @@ class _Reader:
         file, line = _position(location) or ("-", 0)
         if self.quotes_source and (quoted := line_at(file, line)).text:
             return quoted
-        return Location(self.name if file == "-" else file, line, what)
+        label = _label(location)
+        return Location(self.name if file == "-" else file, line, f"{what} {label[:120]!r}" if label else what)
 
     def parse(self, data: bytes) -> None:
         def note(diagnostic: Any) -> bool:
             message = BUFFERIZED if "lmhlo" in diagnostic.message else f"malformed: {diagnostic.message}"
-            self.problems.append(Problem(self.locate(diagnostic.location, ""), message[:_LONGEST_MESSAGE]))
+            location = self.locate(ir.Location.from_attr(diagnostic.location.attr), "")  # which gives it its class
+            self.problems.append(Problem(location, message[:_LONGEST_MESSAGE]))
             return True
 
         handler = _context().attach_diagnostic_handler(note)
@@ -150,7 +159,7 @@ class _Reader:
         operands, results = self._number(source.operands), self._number(source.results)
         operation = Operation(name, operands, operand_types, results, types, attributes, regions, location)
         cause = BUFFERIZED if source.name.startswith(("lmhlo", "memref.")) else support.objection(operation)
-        if cause and (cause is BUFFERIZED or name != "bitcast_convert" or all(each is not _UNKNOWN for each in types)):
+        if cause and (name not in HANDLERS or all(each is not _UNKNOWN for each in (*types, *operand_types))):
             self.problems.append(Problem(location, cause))
         return operation
 
@@ -163,13 +172,18 @@ class _Reader:
             raise refusal(
                 self.name, [Problem(Location(self.name), "it needs a function @main, or one public function")]
             )
-        pending, functions = ["main" if "main" in sources else public[0]], dict[str, Region]()
-        for name in pending:
+        main, functions = "main" if "main" in sources else public[0], dict[str, Region]()
+        pending: list[tuple[str, Location | None]] = [(main, None)]
+        for name, caller in pending:
             if name not in functions:
-                source = sources[name]
+                source, earlier = sources[name], len(self.problems)
                 functions[name] = self.region(source.regions[0], self.locate(source.location, f"func.func @{name}"))
-                pending += [each.callee for each in functions[name].walk() if each.callee in sources]
-        program = Program(self.name, functions[pending[0]], functions)
+                calls = [each for each in functions[name].walk() if each.callee in sources]
+                pending += [(str(each.callee), each.location if each.location.line else caller) for each in calls]
+                self.problems[earlier:] = [  # the ops of JAX's own helpers have no line
+                    Problem(at if at.line else caller or at, cause) for at, cause in self.problems[earlier:]
+                ]
+        program = Program(self.name, functions[main], functions)
         if problems := [*self.problems, *support.structural_problems(program)]:
             raise refusal(self.name, problems)
         return program

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from moose_py import ops
-from moose_py.dsl.movement import concatenate, gather
+from moose_py.dsl.movement import concatenate, gather, sliced
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint.trees import Columns
 from moose_py.frontends.stablehlo.bodies import key_of
@@ -72,6 +73,14 @@ def sort(site: Site, *operands: Tensor) -> Columns:
     axis = site.get("dimension", -1)
     columns = tuple(ops.moveaxis(x, axis, 0) for x in operands)
     return tuple(ops.moveaxis(x, 0, axis) for x in _natively(site, columns) or _by_comparator(site, columns))
+
+
+@handles("approx_top_k")
+def approx_top_k(site: Site, *operands: Tensor) -> Columns:
+    """The custom call that JAX's `approx_max_k` becomes. Here it is exact."""
+    comparator, axis = site.interpreter.program.functions[site["comparator"]], site["reduction_dim"]
+    site = Site(site.interpreter, replace(site.operation, regions=(comparator,)), {}).having(dimension=axis)
+    return tuple(sliced(x, axis, slice(site.shape[axis])) for x in sort(site, *operands[: len(operands) // 2]))
 
 
 @handles("top_k")

@@ -29,12 +29,13 @@ _REASONS = {
         reduce_scatter replica_id""",
     "Values enter and leave only as arguments and results, so there are no tokens or channels": """after_all
         create_token infeed outfeed recv send""",
-    "Complex numbers are not supported": "broadcast_complex complex",
+    "Complex numbers are not supported": "complex",
     "The FFT needs complex numbers, which are not supported": "fft",
     "The bits that it draws are left to each backend. Pass random values as an argument": """rng rng_bit_generator
         stochastic_convert""",
+    "It runs code that the module does not hold. Only those for sharding, top-k and CHLO ops are known": "custom_call",
     "It makes a dynamic shape": "set_dimension_size",
-    "It depends on the bits of a float, which fixed point does not have": "broadcast_next_after next_after",
+    "It depends on the bits of a float, which fixed point does not have": "next_after",
 }
 REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
 
@@ -56,6 +57,9 @@ def resolved(name: str, attributes: dict[str, Any]) -> tuple[str, dict[str, Any]
     inner = str(attributes.get("name" if name == "composite" else "call_target_name"))
     if name == "custom_call" and inner in _ANNOTATIONS:
         return "copy", {}
+    if name == "custom_call" and inner == "ApproxTopK":
+        [comparator, *_] = attributes.get("called_computations") or [None]
+        return "approx_top_k", {**(attributes.get("mhlo.backend_config") or {}), "comparator": comparator}
     if name in ("composite", "custom_call") and inner.startswith(("chlo.", "mhlo.")) and _bare(inner) in HANDLERS:
         return _bare(inner), attributes.get("composite_attributes") or attributes.get("mhlo.attributes") or {}
     return name, attributes
@@ -74,9 +78,7 @@ def objection(operation: Operation) -> str | None:
         return f"{name} is not supported. {reason}"
     types = list(leaves([*operation.operand_types, *operation.types]))
     if name == "bitcast_convert" and any(each.dtype.kind in "fb" for each in types):
-        return "a float has no bits to cast, since it becomes fixed point" + " (nor has a boolean)" * any(
-            each.dtype.kind == "b" for each in types
-        )
+        return "bits can be cast only between integers: a float becomes fixed point, whose bits are others"
     return None
 
 

@@ -64,7 +64,7 @@ class Operation:
 
     @property
     def callee(self) -> str | None:
-        key = {"call": "callee", "composite": "decomposition"}.get(self.name)
+        key = {"call": "callee", "composite": "decomposition", "approx_top_k": "comparator"}.get(self.name)
         return None if key is None else str(self.attributes[key])
 
 

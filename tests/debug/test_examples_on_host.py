@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from examples import joint_statistics, train_logistic_regression
+from examples import jax_cnn, jax_training, joint_statistics, train_logistic_regression
 from scripts.generate_protos import REPOSITORY
 from tests.placements import EXACT
 from tests.repeats import repeat
@@ -18,7 +18,21 @@ def training(rows):
     return train_logistic_regression.train, {"x": x, "y": x[:, 0] > 14}, {}
 
 
-EXAMPLES = {"joint_statistics": statistics, "train_logistic_regression": training}
+def cnn(rows):
+    return jax_cnn.classify, {"images": jax_cnn.data()[0][:rows]}, {"bob": jax_cnn.weights()}
+
+
+def gradients(rows):
+    arrays = [array[:rows] for table in jax_training.data() for array in table]
+    return jax_training.train, jax_training.train.bind(*arrays), {}
+
+
+EXAMPLES = {
+    "jax_cnn": cnn,
+    "jax_training": gradients,
+    "joint_statistics": statistics,
+    "train_logistic_regression": training,
+}
 
 
 def test_no_example_is_left_out():

@@ -54,6 +54,7 @@ from moose_py.ir.placements import (
 )
 from moose_py.predictors import connect
 from moose_runtime.errors import (
+    BusyError,
     CancelledError,
     ConfigurationError,
     DomainError,
@@ -78,6 +79,7 @@ __all__ = [
     "AesKeyType",
     "AesTensorType",
     "Argument",
+    "BusyError",
     "BytesType",
     "CancelledError",
     "Computation",

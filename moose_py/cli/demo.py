@@ -6,23 +6,29 @@ from pathlib import Path
 
 from moose_py.cli.workers import in_bytes, say, workers
 from moose_py.demo import MODEL, ROWS
+from moose_runtime.errors import ConfigurationError
 
 TOLERANCE = 1e-4
 
 
-def run(cluster: Path | None, rows: Path | None) -> bool:
+def run(cluster: Path | None, rows: Path | None, deployed: str | None = None) -> bool:
     """Returns whether the secret predictions agree with the plaintext model's."""
+    if deployed and not cluster:
+        raise ConfigurationError("A deployed model needs --cluster.")
     say(f"Using the workers in {cluster}." if cluster else "Starting three worker processes.")
     with workers(cluster) as connect:
         import numpy as np
         from onnx.reference import ReferenceEvaluator
 
+        from moose_py import predictors
         from moose_py.cli.files import read_array
-        from moose_py.predictors import from_onnx
 
-        predictor, x = from_onnx(MODEL), read_array(rows or ROWS)
-        runtime = connect()
-        result = predictor.run(x, runtime)
+        x, runtime = read_array(rows or ROWS), connect()
+        if deployed and cluster:
+            with predictors.connect(cluster) as connected:
+                result = connected.model(deployed).run(x)
+        else:
+            result = predictors.from_onnx(MODEL).run(x, runtime)
 
     plaintext = ReferenceEvaluator(str(MODEL)).run(None, {"rows": x.astype(np.float32)})
     labels, probabilities = map(np.asarray, plaintext)
@@ -41,8 +47,9 @@ def run(cluster: Path | None, rows: Path | None) -> bool:
     for host in program.graphs:
         seen = [str(each.type.shape) for each in program.disclosures if each.host == host]
         learned = f"the results, of shapes {' and '.join(seen)}" if seen else "nothing of the rows or the results"
-        print(f"  {host:<9}{learned}")
-    print(f"  {'everyone':<9}the model with its weights, and the number of rows")
+        print(f"  {host.removeprefix('moose.'):<9}{learned}")
+    private = any(node.op == "load_shares" for node in program.logical.nodes)
+    print(f"  {'everyone':<9}the model {'without' if private else 'with'} its weights, and the number of rows")
     agrees = equal == len(x) and error <= TOLERANCE
     if not agrees:
         say(f"The predictions differ from the plaintext model's by more than {TOLERANCE}.")

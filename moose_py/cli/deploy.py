@@ -8,8 +8,10 @@ from typing import Any
 
 from moose_py.cli.files import read_inputs
 from moose_py.cli.predict import load_predictor
+from moose_py.cli.scripts import file_of
 from moose_py.cli.workers import compile_kernels, print_rows
 from moose_py.predictors import connect
+from moose_runtime.errors import InputError
 
 
 def run(
@@ -22,14 +24,22 @@ def run(
     columns: list[str] | None,
     carried: str | None,
     sizes: Mapping[str, Any],
+    plan: Path | None,
 ) -> None:
+    if (
+        plan
+        and plan.exists()
+        and any(each and each.exists() and plan.samefile(each) for each in (file_of(model), sample, cluster))
+    ):
+        raise InputError(f"{plan} is one of the inputs, and would be lost.")
     with connect(cluster) as runtime:
         predictor = load_predictor(model, dtype, private)
         predictor = predictor.variant(columns=columns) if columns else predictor
         rows = read_inputs(sample, predictor.interface.client, None, carried)[0] if sample else None
         compile_kernels()
-        deployment = runtime.deploy(predictor, name, private=private, sample=rows, **sizes)
-    print(f"Deployed {name}, version {deployment.version[:8]}.\n{deployment.disclosure}")
+        deployment = runtime.deploy(predictor, name, private=private, sample=rows, plan=plan, **sizes)
+    print(f"Wrote the programs of {name} to {plan}." if plan else f"Deployed {name}, version {deployment.version[:8]}.")
+    print(deployment.disclosure)
 
 
 def manage(cluster: Path, action: str, name: str, version: str | None) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from moose_py.cli.options import Cluster, RequiredCluster
+from moose_py.cli.programs import Numbers
 
 app = typer.Typer()
 
@@ -32,6 +33,7 @@ def _numbers(text: str | None, option: str) -> list[int] | None:
 
 @app.command()
 def predict(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{_MODEL}; or the name of a deployed model.")],
     rows: Annotated[Path, typer.Argument(metavar="INPUT", help="A CSV, TSV, .npy or .npz file.")],
     cluster: Cluster = None,
@@ -42,19 +44,18 @@ def predict(
     columns: Columns = None,
     carried: Carried = None,
     on_host: Annotated[bool, typer.Option("--on-host", help="Compute in the clear, here, checking each op.")] = False,
-    floats: Annotated[bool, typer.Option("--floats", help="As --on-host, but in floating point.")] = False,
+    numbers: Annotated[Numbers | None, typer.Option(help="With --on-host; fixed by default.")] = None,
+    labels_only: Annotated[bool, typer.Option("--labels-only", help="Of a deployed model, and no scores.")] = False,
 ) -> None:
     """Get predictions for rows that no worker sees."""
     from moose_py.cli.predict import Job, run
 
-    run(
-        Job(model, rows, output, _names(columns), carried),
-        cluster,
-        dtype,
-        sample,
-        private,
-        "float" if floats else "fixed" if on_host else None,
-    )
+    if numbers and not on_host:
+        raise typer.BadParameter("It goes with --on-host.", param_hint="--numbers")
+    if on_host and getattr(context.get_parameter_source("cluster"), "name", None) == "ENVIRONMENT":
+        cluster = None
+    job = Job(model, rows, output, _names(columns), carried, labels_only)
+    run(job, cluster, dtype, sample, private, ("float" if numbers == "float" else "fixed") if on_host else None)
 
 
 @app.command()
@@ -69,12 +70,13 @@ def deploy(
     carried: Carried = None,
     pad: Annotated[str | None, typer.Option(metavar="TREES,NODES", help="Hide a forest's shape in this size.")] = None,
     batch_sizes: Annotated[str | None, typer.Option(metavar="N,N,...", help="The rows that go at once.")] = None,
+    plan: Annotated[Path | None, typer.Option(metavar="FILE", help="Only write its programs, for approval.")] = None,
 ) -> None:
     """Share a model among the workers, under a name."""
     from moose_py.cli.deploy import run
 
     sizes = {"pad": _numbers(pad, "--pad"), "batch_sizes": _numbers(batch_sizes, "--batch-sizes")}
-    run(model, name, cluster, not public, dtype, sample, _names(columns), carried, sizes)
+    run(model, name, cluster, not public, dtype, sample, _names(columns), carried, sizes, plan)
 
 
 @app.command()

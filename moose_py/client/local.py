@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from moose_py.client.faults import explain
-from moose_py.client.runtime import CLIENT, Outcome, Result, Runtime, as_computation
+from moose_py.client.runtime import CLIENT, Result, Runtime, as_computation, timeout_among
 from moose_py.client.trials import Trial
 from moose_py.compiler.pipeline import compile_graph
 from moose_py.compiler.probes import showing_watches
@@ -23,6 +23,7 @@ from moose_py.dsl.watches import Watched
 from moose_py.ir.placements import OBSERVER, Placement, host_name, is_stand_in
 from moose_runtime.errors import CancelledError, ConfigurationError, DomainError, MooseError, RangeError
 from moose_runtime.executor import Context
+from moose_runtime.launch import Outcome, timed_out
 from moose_runtime.storage import FolderStorage, MemoryStorage, Storage, describe
 from moose_runtime.transport.streams import Inbox, Outbox
 from moose_runtime.values import Array, Layout
@@ -84,8 +85,9 @@ class LocalMooseRuntime(Runtime):
     def run(self, computation: Computation | Program, /, *arguments: Any, **named: Any) -> LocalResult:
         """This process holds all the data, so it also shows what is watched on a host, and looks into a fault."""
         if not isinstance(computation, Program):
+            options = timeout_among(computation, named)
             named = as_computation(computation).bind(*arguments, **named)
-            return self.run(self.compile(computation, **named), **named)
+            return self.run(self.compile(computation, **named), **named, **options)
         program = computation
         watching, labels = self._watching(program)
         try:
@@ -119,7 +121,9 @@ class LocalMooseRuntime(Runtime):
             error.party = host
             raise
 
-    def _execute(self, program: Program, arguments: Mapping[str, Mapping[str, Array]]) -> Outcome:
+    def _execute(
+        self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None
+    ) -> Outcome:
         contexts = {
             host: Context(MemoryStorage() if is_stand_in(host) else self._storages[host], arguments[host])
             for host in program.graphs
@@ -149,8 +153,11 @@ class LocalMooseRuntime(Runtime):
         try:
             for thread in threads:
                 thread.start()
+            deadline = perf_counter() + (timeout or 0)
             for thread in threads:
-                thread.join()
+                thread.join(timeout and max(deadline - perf_counter(), 0))
+                if thread.is_alive():
+                    raise timed_out(timeout or 0)
         finally:
             stop(CancelledError("The run is over."))
         if len(errors) > 1:

@@ -6,18 +6,22 @@ a deploy or a rollback takes effect when the last worker records it, and one tha
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any, Literal
 
 from moose_py.client.remote import GrpcMooseRuntime
 from moose_py.errors import ModelError
-from moose_runtime.errors import MooseError, StorageError
+from moose_runtime.errors import BusyError, MooseError, StorageError
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.storage.models import MANIFEST, MOST_FILE_BYTES, PIECE_BYTES, Entry, check_name
 
 State = Literal["live", "kept", "incomplete"]
+Worker = tuple[GrpcMooseRuntime, str]  # a lane and a host
+
+_MOST_READINGS = 100
+_ANY_NUMBER = 1 << 63
 
 
 def _states(copies: Sequence[pb.ModelReply.Model]) -> dict[str, State]:
@@ -28,18 +32,36 @@ def _states(copies: Sequence[pb.ModelReply.Model]) -> dict[str, State]:
     return states | {version: "incomplete" for copy in copies for version in copy.versions if version not in states}
 
 
-class Registry:
-    def __init__(self, runtime: GrpcMooseRuntime, parties: Sequence[str]) -> None:
-        self.runtime, self.parties = runtime, parties
+def _latest(copies: Sequence[pb.ModelReply.Model]) -> int:
+    return max((entry.number for copy in copies for entry in copy.history), default=0)
 
-    def _ask(self, host: str, name: str, version: str = "", **kind: Any) -> pb.ModelReply:
-        request = pb.ModelRequest(host=host, model=pb.ModelVersion(name=name, version=version), **kind)
-        return self.runtime.ask_about_models(request)
+
+def _named(name: str, versions: Iterable[str], prefix: str) -> str:
+    if len(found := [version for version in versions if prefix and version.startswith(prefix)]) != 1:
+        raise ModelError(f"{name!r} has {len(found) or 'no'} versions that start with {prefix!r}.")
+    return found[0]
+
+
+class Registry:
+    def __init__(self, lanes: Sequence[GrpcMooseRuntime], parties: Sequence[str]) -> None:
+        self.lanes, self.parties = lanes, parties
+        self._workers = [(lane, host) for lane in lanes for host in parties]
+
+    def _ask(self, worker: Worker, name: str, version: str = "", **kind: Any) -> pb.ModelReply:
+        request = pb.ModelRequest(host=worker[1], model=pb.ModelVersion(name=name, version=version), **kind)
+        return worker[0].ask_about_models(request)
 
     def _copies(self, name: str) -> dict[str, list[pb.ModelReply.Model]]:
-        replies = [{each.name: each for each in self._ask(host, name, list={}).models} for host in self.parties]
-        names = sorted({each for reply in replies for each in reply})
-        return {each: [reply.get(each, pb.ModelReply.Model()) for reply in replies] for each in names}
+        """Workers are asked in turn, so differences may come from changes meanwhile. Those that last are real."""
+        earlier = None
+        for _ in range(_MOST_READINGS):
+            replies = [self._ask(worker, name, list={}) for worker in self._workers]
+            if replies == earlier or all(reply == replies[0] for reply in replies):
+                models = [{each.name: each for each in reply.models} for reply in replies]
+                names = sorted({each for some in models for each in some})
+                return {each: [some.get(each, pb.ModelReply.Model()) for some in models] for each in names}
+            earlier = replies
+        raise BusyError("The deployed models keep changing. Try again.")
 
     def survey(self, name: str = "") -> dict[str, dict[str, State]]:
         """By model, its versions in the order of their deploys."""
@@ -55,60 +77,64 @@ class Registry:
             raise ModelError(f"The workers agree on no version of {name!r}. Deploy it again.")
         return found[0]
 
-    def _read(self, host: str, name: str, version: str, file: str, digest: str) -> bytes:
+    def _read(self, worker: Worker, name: str, version: str, file: str, digest: str) -> bytes:
         pieces: list[bytes] = []
         while not pieces or (len(pieces[-1]) == PIECE_BYTES and len(pieces) * PIECE_BYTES <= MOST_FILE_BYTES):
-            pieces.append(self._ask(host, name, version, read={"file": file, "offset": len(pieces) * PIECE_BYTES}).data)
+            piece = {"file": file, "offset": len(pieces) * PIECE_BYTES}
+            pieces.append(self._ask(worker, name, version, read=piece).data)
         if sha256(data := b"".join(pieces)).hexdigest() != digest:
-            raise StorageError(f"Its {file} of {name!r} is not the one that the workers agreed on.", party=host)
+            raise StorageError(f"Its {file} of {name!r} is not the one that the workers agreed on.", party=worker[1])
         return data
 
     def manifest(self, name: str, version: str) -> bytes:
-        [data] = {self._read(host, name, version, MANIFEST, version) for host in self.parties}
+        [data] = {self._read(worker, name, version, MANIFEST, version) for worker in self._workers}
         return data
 
     def file(self, name: str, version: str, file: str, digest: str) -> bytes:
-        return self._read(self.parties[0], name, version, file, digest)
+        return self._read(self._workers[0], name, version, file, digest)
+
+    def unapproving(self, name: str, digests: Sequence[bytes] | None = None) -> list[str]:
+        """The parties that have not approved all these programs; or without any, that will have to."""
+        replies = [self._ask(worker, name, approved={"digests": digests}) for worker in self._workers]
+        lacking = [reply.needs_approvals and (digests is None or reply.unapproved) for reply in replies]
+        return list(dict.fromkeys(host for (_, host), lacks in zip(self._workers, lacking, strict=True) if lacks))
 
     def upload(self, name: str, version: str, file: str, data: bytes) -> None:
-        for host in self.parties:
+        for worker in self._workers:
             for offset in range(0, len(data), PIECE_BYTES):
                 piece = {"file": file, "offset": offset, "data": data[offset : offset + PIECE_BYTES]}
-                self._ask(host, name, version, append=piece)
+                self._ask(worker, name, version, append=piece)
 
     def activate(self, name: str, version: str) -> None:
-        """Only for a version that all three workers have whole."""
-        numbers = [entry.number for copy in self._copies(name).get(name, ()) for entry in copy.history]
-        for host in self.parties:
-            self._ask(host, name, version, activate=max(numbers, default=0) + 1)
+        """Only for a version that all workers have whole."""
+        number = _latest(self._copies(name).get(name, ())) + 1
+        for worker in self._workers:
+            self._ask(worker, name, version, activate=number)
+        if self.survey(name).get(name, {}).get(version, "incomplete") == "incomplete":
+            raise ModelError(f"Version {version[:8]} of {name!r} has been removed meanwhile.")
 
     def discard(self, name: str, version: str) -> None:
-        """At as many workers as can be reached."""
-        for host in self.parties:
+        """A version that was never activated, at as many workers as can be reached."""
+        for worker in self._workers:
             with suppress(MooseError):
-                self._ask(host, name, version, remove={})
-
-    def _named(self, name: str, prefix: str) -> tuple[str, State]:
-        found = [each for each in self._versions(name).items() if prefix and each[0].startswith(prefix)]
-        if len(found) != 1:
-            raise ModelError(f"{name!r} has {len(found) or 'no'} versions that start with {prefix!r}.")
-        return found[0]
+                self._ask(worker, name, version, remove=_ANY_NUMBER)
 
     def rollback(self, name: str, prefix: str | None) -> str:
+        states = self._versions(name)
         if prefix is None:
-            states = self._versions(name)
             if "live" not in states.values() or not (position := list(states.values()).index("live")):
                 raise ModelError(f"{name!r} has no earlier version.")
             prefix = list(states)[position - 1]
-        version, state = self._named(name, prefix)
-        if state == "incomplete":
+        if states[version := _named(name, states, prefix)] == "incomplete":
             raise ModelError(f"The deploy of version {version[:8]} of {name!r} did not finish.")
         self.activate(name, version)
         return version
 
     def remove(self, name: str, prefix: str | None) -> None:
-        states, version = self._versions(name), "" if prefix is None else self._named(name, prefix)[0]
-        if states.get(version) == "live":
+        """Workers refuse to remove a version if their history has grown since it was seen not to be live."""
+        self._versions(name)
+        states = _states(copies := self._copies(name)[name])
+        if states.get(version := "" if prefix is None else _named(name, states, prefix)) == "live":
             raise ModelError(f"Version {version[:8]} of {name!r} is live. Roll back first, or remove the whole model.")
-        for host in self.parties:
-            self._ask(host, name, version, remove={})
+        for worker in self._workers:
+            self._ask(worker, name, version, remove=_latest(copies))

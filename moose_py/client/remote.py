@@ -4,58 +4,114 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping
-from typing import Any
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
-from moose_py.client.launch import Launch
-from moose_py.client.runtime import CLIENT, Outcome, Runtime
+from google.protobuf.message import Message
+
+from moose_py.client.runtime import CLIENT, Runtime, as_timeout
 from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.ir.placements import Placement
-from moose_runtime.errors import ConfigurationError, MooseError
-from moose_runtime.executor import Context
+from moose_runtime.errors import ConfigurationError, MooseError, UnreachableError
+from moose_runtime.launch import Launcher, Outcome
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.storage import FolderStorage, MemoryStorage, Storage, describe
 from moose_runtime.transport import rpc
+from moose_runtime.transport.broker import Broker
 from moose_runtime.transport.certificates import Credentials
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.values import Array, Layout
 
+if TYPE_CHECKING:
+    from moose_py.client.jobs import Board, Job
+
 
 class GrpcMooseRuntime(Runtime):
-    """`identities` maps each worker's host to its address, as its peers reach it too.
+    """`identities` maps each worker's host to its address, or to a list with one for each lane. Runs go to `lane`.
 
     `local` is the host that runs in this process, which only dials out; by default it is the one that the
     certificate names, or "client". `storage` is that host's: a dict of values, or the path of a folder.
+    `timeout` is for each run, and `wait` is how many seconds to keep trying a worker that is not there.
     """
 
     def __init__(
         self,
-        identities: Mapping[Any, str],
+        identities: Mapping[Any, str | Sequence[str]],
         *,
         local: str | Placement | None = None,
         certs: str | os.PathLike[str] | None = None,
         insecure: bool = False,
         target: Target | None = None,
         storage: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+        wait: float = 1,
+        lane: int = 0,
+        broker: Broker | None = None,
     ) -> None:
         if not isinstance(identities, Mapping):
             raise ConfigurationError('The workers are given as a dict, such as {"alice": "10.0.0.1:50000"}.')
         super().__init__(identities, local, target)
         if self.local in self.identities:
             raise ConfigurationError(f"{self.local} cannot both run in this process and have an address.")
-        self.addresses = dict(zip(self.identities, identities.values(), strict=True))
-        credentials = None if certs is None else Credentials.load(certs, self.local)
-        if (name := credentials.name if credentials else self.local or CLIENT) not in self.identities:
+        lists: list[Any] = [each if isinstance(each, list | tuple) else [each] for each in identities.values()]
+        if len(set(map(len, lists))) > 1 or not all(lists):
+            raise ConfigurationError("Every party needs the same number of addresses, one for each lane.")
+        self.lanes = [dict(zip(self.identities, each, strict=True)) for each in zip(*lists, strict=True)] or [{}]
+        self.lane, self.broker = self._checked_lane(lane), broker
+        self.timeout, self.wait = as_timeout(timeout), as_timeout(wait or None) or 0
+        self.credentials = credentials = None if certs is None else Credentials.reloading(certs, self.local)
+        if (name := credentials().name if credentials else self.local or CLIENT) not in self.identities:
             self.local = name
         self._model: pb.ModelVersion | None = None
+        self._reached: set[tuple[int, str]] = set()
         self._dialer = Dialer(credentials, insecure)
-        for address in self.addresses.values():
+        for address in (address for each in lists for address in each):
             self._dialer.check(address)
         self._storage: Storage = (
             MemoryStorage(storage) if isinstance(storage, Mapping | None) else FolderStorage(storage)
         )
+
+    def _checked_lane(self, lane: int) -> int:
+        if lane not in range(len(self.lanes)):
+            raise ConfigurationError(
+                f"The lanes are numbered from 0 to {len(self.lanes) - 1}, so there is no {lane!r}."
+            )
+        return lane
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        return self.lanes[self.lane]
+
+    def on_lane(self, lane: int) -> Self:
+        """The same connections and programs, for runs on another lane."""
+        view = copy.copy(self)
+        view.lane = self._checked_lane(lane)
+        return view
+
+    @property
+    def board(self) -> Board:
+        from moose_py.client.jobs import Board  # with asyncio and MQTT, which most clients do without
+
+        if not (self.broker and self.credentials):
+            raise ConfigurationError("Jobs need a [broker] in the cluster file, and certificates to sign them with.")
+        return Board(self.broker, self.credentials)
+
+    def submit(
+        self, computation: Computation | Program, *, expires: float = 86400, timeout: float | None = None
+    ) -> Job:
+        """Queue a job on stored values. It runs once all its hosts are up, if that is within `expires` seconds."""
+        board, program = self.board, computation if isinstance(computation, Program) else self.compile(computation)
+        if others := program.graphs.keys() - self.addresses.keys():
+            raise ConfigurationError(f"A job runs on workers alone, and {min(others)} is not one.")
+        return board.submit(program, self.lane, expires, as_timeout(self.timeout if timeout is None else timeout))
+
+    def job(self, job_id: str) -> Job:
+        from moose_py.client.jobs import Job
+
+        return Job(self.board, job_id)
 
     def evaluate_computation(
         self, computation: Computation, arguments: Mapping[str, Any] | None = None
@@ -68,9 +124,26 @@ class GrpcMooseRuntime(Runtime):
         """Raises an error unless the worker answers under that name, and can take runs."""
         self._dialer.ping(host, self.addresses[host])
 
+    def _ask(self, host: str, method: str, request: Message) -> bytes:
+        """Waits for a worker first, and not by asking again, since a request may change something."""
+        deadline = time.monotonic() + self.wait
+        while (self.lane, host) not in self._reached:
+            try:
+                self._dialer.ask(host, self.addresses[host], rpc.IDENTIFY, pb.IdentifyRequest(), self.timeout)
+                self._reached.add((self.lane, host))
+            except UnreachableError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.2)
+        try:
+            return self._dialer.ask(host, self.addresses[host], method, request, self.timeout)
+        except UnreachableError:
+            self._reached.discard((self.lane, host))
+            raise
+
     def ask_about_models(self, request: pb.ModelRequest) -> pb.ModelReply:
         host = request.host
-        reply = pb.ModelReply.FromString(self._dialer.ask(host, self.addresses[host], rpc.MODELS, request))
+        reply = pb.ModelReply.FromString(self._ask(host, rpc.MODELS, request))
         if reply.HasField("failure"):
             raise rpc.from_failure(reply.failure, host)
         return reply
@@ -93,16 +166,19 @@ class GrpcMooseRuntime(Runtime):
                 error.party = host
                 raise
         request = pb.DescribeRequest(key=key, query=query, host=host)
-        reply = pb.DescribeReply.FromString(self._dialer.ask(host, self.addresses[host], rpc.DESCRIBE, request))
+        reply = pb.DescribeReply.FromString(self._ask(host, rpc.DESCRIBE, request))
         if reply.HasField("failure"):
             raise rpc.from_failure(reply.failure, host)
         return Layout(reply.layout.dtype, tuple(reply.layout.shape))  # a secret's dtype may be a fixed one
 
-    def _execute(self, program: Program, arguments: Mapping[str, Mapping[str, Array]]) -> Outcome:
+    def _execute(
+        self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None
+    ) -> Outcome:
         own = self._executor(program, self.local) if self.local and self.local in program.graphs else None
-        context = Context(self._storage, arguments.get(self.local or "", {}))
         workers = {host: self.addresses[host] for host in program.graphs if host != self.local}
-        return Launch(program, self._dialer, workers, own, context, self._model).run(arguments)
+        return Launcher(self._dialer, workers, own, self._storage, self._model, wait=self.wait).run(
+            program, arguments, timeout
+        )
 
     def close(self) -> None:
         super().close()

@@ -23,8 +23,10 @@ from moose_py.errors import TraceError
 from moose_py.ir.dtypes import text
 from moose_py.ir.graph import Graph
 from moose_py.ir.placements import Placement, host_name, is_stand_in
+from moose_runtime.config import SECONDS
 from moose_runtime.errors import ConfigurationError, InputError, MooseError, RefusedError
 from moose_runtime.executor import Executor
+from moose_runtime.launch import Outcome
 from moose_runtime.storage import to_layout
 from moose_runtime.values import Array, Layout, array_to_text
 
@@ -71,12 +73,6 @@ class Result:
         return [*self.program.disclosures, *handled]
 
 
-class Outcome(NamedTuple):
-    outputs: dict[str, Array]
-    bytes_by_link: dict[Link, int]
-    microseconds_by_host: dict[str, int]
-
-
 class _Compiled(NamedTuple):
     program: Program
     stored: dict[tuple[str, str, str], Layout]  # what tracing was told of stored values
@@ -89,7 +85,27 @@ def as_computation(computation: Any) -> Computation:
     return computation
 
 
+def as_timeout(seconds: Any) -> float | None:
+    if seconds is not None and not (SECONDS.accepts(seconds) and seconds):
+        raise ConfigurationError(f"A timeout is a positive number of seconds, not {seconds!r}.")
+    return None if seconds is None else float(seconds)
+
+
+def timeout_among(computation: Computation | Program, named: dict[str, Any]) -> dict[str, Any]:
+    """Takes `timeout=` out of the named arguments, unless the computation has one of that name."""
+    own = (
+        computation.logical.named("argument")
+        if isinstance(computation, Program)
+        else as_computation(computation).arguments
+    )
+    return {"timeout": named.pop("timeout")} if "timeout" in named and "timeout" not in own else {}
+
+
 class Runtime(ABC):
+    """Any number of threads may use one."""
+
+    timeout: float | None = None  # in seconds, for each run that states none
+
     def __init__(self, identities: Iterable[str | Placement], local: str | Placement | None, target: Target | None):
         self.identities = [host_name(each) for each in identities]
         if len(set(self.identities)) != len(self.identities):
@@ -106,7 +122,9 @@ class Runtime(ABC):
     def _describe(self, host: str, key: str, query: str) -> Layout: ...
 
     @abstractmethod
-    def _execute(self, program: Program, arguments: Mapping[str, Mapping[str, Array]]) -> Outcome:
+    def _execute(
+        self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None
+    ) -> Outcome:
         """`arguments` are by host."""
 
     def compile(self, computation: Computation, /, *arguments: Any, **named: Any) -> Program:
@@ -156,7 +174,8 @@ class Runtime(ABC):
             return False
 
     def run(self, computation: Computation | Program, /, *arguments: Any, **named: Any) -> Result:
-        """Run a computation, or a compiled program, whose arguments then go by name."""
+        """Run a computation, or a compiled program, whose arguments then go by name. `timeout=` is in seconds."""
+        timeout = as_timeout(timeout_among(computation, named).get("timeout", self.timeout))
         if isinstance(computation, Program):
             if arguments:
                 raise InputError("A compiled program takes its arguments by name.")
@@ -167,7 +186,7 @@ class Runtime(ABC):
         self._check_hosts(program.graphs)
         began = perf_counter()
         try:
-            outcome = self._execute(program, _by_host(program, {**named, **program.logical.parameters}))
+            outcome = self._execute(program, _by_host(program, {**named, **program.logical.parameters}), timeout)
         except MooseError as error:
             if error.origin is not None and error.origin < len(program.logical.nodes):
                 error.where = str(program.logical.nodes[error.origin].location)

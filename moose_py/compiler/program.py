@@ -17,9 +17,8 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.ir import proto
 from moose_py.ir.graph import Graph, Location, Node, Type
 from moose_py.ir.placements import Placement, ReplicatedPlacement
-from moose_runtime.graph import PhysicalGraph
+from moose_runtime.graph import Boundary, PhysicalGraph
 from moose_runtime.program import digest_of, write_manifest
-from moose_runtime.values import Layout
 
 EVERYONE = "everyone"
 
@@ -35,13 +34,6 @@ class Disclosure(NamedTuple):
     def __str__(self) -> str:
         how = "revealed by" if isinstance(self.source, ReplicatedPlacement) else "sent by"
         return f"{self.host} learns {self.type}, {how} {self.source.name}"
-
-
-class Boundary(NamedTuple):
-    """What one host takes and gives, by name, in the order in which it travels."""
-
-    arguments: dict[str, Layout]
-    outputs: dict[str, Layout]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

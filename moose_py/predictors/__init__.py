@@ -19,6 +19,7 @@ from moose_py.predictors.kinds import (
     TreeEnsembleRegressor,
     from_onnx,
 )
+from moose_py.predictors.partitions import predict_dask
 
 __all__ = [
     "DEFAULT_FIXED_DTYPE",
@@ -38,6 +39,7 @@ __all__ = [
     "TreeEnsembleRegressor",
     "connect",
     "from_onnx",
+    "predict_dask",
 ]
 
 

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from moose_py.client import cluster
 from moose_py.client.registry import Registry, State
 from moose_py.client.remote import GrpcMooseRuntime
+from moose_py.compiler.pipeline import compile_graph
+from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.dsl.boundary import parameter, save
 from moose_py.dsl.computation import Computation
 from moose_py.errors import ModelError
 from moose_py.ir import proto
-from moose_py.predictors import disclosure
+from moose_py.predictors import disclosure, plan_file, plans
 from moose_py.predictors.base import Predictor, parties_among
-from moose_py.predictors.deployed import DeployedModel
+from moose_py.predictors.deployed import DeployedModel, Version, label_outputs, only_labels
 from moose_py.predictors.imported import OnnxPredictor
 from moose_py.predictors.kinds import from_onnx
 from moose_py.predictors.manifest import Manifest
-from moose_py.predictors.plans import Plan, Weight, plan
+from moose_py.predictors.plans import Plan, Weight
+from moose_runtime.errors import RefusedError
 from moose_runtime.storage.models import MANIFEST, check_name
 
 _WEIGHTS_AT_ONCE = 1 << 22
@@ -64,12 +67,33 @@ def _sharing(weights: Mapping[str, Weight]) -> Computation:
 class Cluster(GrpcMooseRuntime):
     """Takes the arguments of `GrpcMooseRuntime`, and does all that it does."""
 
-    @cached_property
+    @property
     def _registry(self) -> Registry:
-        return Registry(self, parties_among(self.identities))
+        """Changes go to every lane."""
+        return Registry(list(map(self.on_lane, range(len(self.lanes)))), parties_among(self.identities))
 
-    def model(self, name: str) -> DeployedModel:
-        return DeployedModel(self._registry, name)
+    def model(self, name: str, *, labels_only: bool = False) -> DeployedModel:
+        """The model on this lane. With `labels_only`, its scores are not revealed."""
+        return DeployedModel(Registry([self], parties_among(self.identities)), name, labels_only)
+
+    def version(self, name: str, version: str, labels_only: bool = False) -> Version:
+        return Version(Registry([self], parties_among(self.identities)), name, version, labels_only)
+
+    def _plan(self, model: Any, private: bool, sample: Any, pad: Any, batch_sizes: Sequence[int] | None) -> Plan:
+        predictor = model if isinstance(model, Predictor) else from_onnx(model, private=private)
+        if pad is not None:
+            if not isinstance(predictor, OnnxPredictor) or not private:
+                raise ModelError("Only a private forest can be padded.")
+            predictor = predictor.padded(pad)
+        return plans.plan(predictor, parties_among(self.identities), private, sample, batch_sizes)
+
+    def _programs(self, planned: Plan) -> Iterator[Program]:
+        """All that clients may run."""
+        for graph in planned.graphs.values():
+            published = proto.from_bytes(proto.to_bytes(graph, locations=False))
+            yield compile_graph(published, self.target)
+            if label_outputs(published) not in ([], list(published.named("output"))):
+                yield compile_graph(only_labels(published), self.target)
 
     def deploy(
         self,
@@ -80,18 +104,26 @@ class Cluster(GrpcMooseRuntime):
         sample: Any = None,
         pad: tuple[int, int] | None = None,
         batch_sizes: Sequence[int] | None = None,
+        plan: str | os.PathLike[str] | None = None,
     ) -> Deployment:
         """Share a predictor, or what `from_onnx` takes, and make it the live version of `name`.
 
-        `pad` gives the trees, and the nodes of each, that a forest is to seem to have.
+        `pad` gives the trees, and the nodes of each, that a forest is to seem to have. With `plan`, nothing is
+        deployed: that file gets the model's programs, for the parties to approve.
         """
-        self._registry.survey(check_name(name))  # an unreachable worker shows before the slow work
-        predictor = model if isinstance(model, Predictor) else from_onnx(model, private=private)
-        if pad is not None:
-            if not isinstance(predictor, OnnxPredictor) or not private:
-                raise ModelError("Only a private forest can be padded.")
-            predictor = predictor.padded(pad)
-        planned = plan(predictor, self._registry.parties, private, sample, batch_sizes)
+        check_name(name)
+        approvers = [] if plan else self._registry.unapproving(name)  # so that a refusal comes before the slow work
+        planned = self._plan(model, private, sample, pad, batch_sizes)
+        if plan:
+            plan_file.write(Path(plan), name, self._programs(planned))
+            return Deployment(name, "", disclosure.describe(planned))
+        if approvers and (
+            missing := self._registry.unapproving(name, [each.digest for each in self._programs(planned)])
+        ):
+            raise RefusedError(
+                f"The approval of {' and '.join(missing)} is missing for the programs of {name!r}. Send them the file "
+                "that the same command writes with --plan FILE, for `moose approve`."
+            )
         version = planned.manifest.version
         try:
             self._stage(name, planned)
@@ -106,8 +138,9 @@ class Cluster(GrpcMooseRuntime):
         self._registry.upload(name, version, MANIFEST, planned.manifest.encoded)
         for size, graph in planned.graphs.items():
             self._registry.upload(name, version, f"graph-{size}", proto.to_bytes(graph, locations=False))
-        for group in _groups(planned.weights):
-            self.for_model(name, version).run(_sharing(group))
+        for sharing in map(_sharing, _groups(planned.weights)):
+            for lane in self._registry.lanes:  # each gets shares of its own
+                lane.for_model(name, version).run(sharing)
 
     def models(self, name: str = "") -> list[Listing]:
         """Every version of every model, or of one, from the oldest on."""

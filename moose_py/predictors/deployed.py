@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,8 +15,10 @@ from moose_py.client.registry import Registry
 from moose_py.client.runtime import Result
 from moose_py.compiler.pipeline import compile_graph
 from moose_py.compiler.program import Program
+from moose_py.errors import ModelError
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.ir import proto
+from moose_py.ir.graph import Graph
 from moose_py.predictors import batches
 from moose_py.predictors.inputs import model_inputs
 from moose_py.predictors.interface import as_arguments
@@ -27,13 +31,26 @@ from moose_runtime.values import Array
 _MOST_SMALL_BATCHES = 4  # beyond which one of the next size takes their place
 
 
+def label_outputs(graph: Graph) -> list[str]:
+    """Those that are one whole number or flag for each row."""
+    outputs = graph.named("output").items()
+    return [name for name, node in outputs if not node.type.dtype.is_float and math.prod(node.type.shape[1:]) == 1]
+
+
+def only_labels(graph: Graph) -> Graph:
+    if not (labels := label_outputs(graph)):
+        raise ModelError("The model gives no labels, only scores.")
+    return Graph.live(node for node in graph.nodes if node.op != "output" or node.attributes["name"] in labels)
+
+
 class Version:
     """One deploy of a model, which never changes. The client checks its graphs, and compiles them itself."""
 
-    def __init__(self, registry: Registry, name: str, version: str) -> None:
+    def __init__(self, registry: Registry, name: str, version: str, labels_only: bool = False) -> None:
         self.name, self.version, self._registry = name, version, registry
         self.manifest = Manifest.from_bytes(registry.manifest(name, version))
-        self._runtime = registry.runtime.for_model(name, version)
+        self._runtime = registry.lanes[0].for_model(name, version)
+        self._labels_only = labels_only
         self._programs: dict[int, tuple[Program, Program | None]] = {}
         self._lock = threading.Lock()
 
@@ -49,6 +66,7 @@ class Version:
             if size not in self._programs:
                 data = self._registry.file(self.name, self.version, f"graph-{size}", self.manifest.graphs[size])
                 graph = check_graph(proto.from_bytes(data), self._registry.parties)
+                graph = only_labels(graph) if self._labels_only else graph
                 self._programs[size] = compile_graph(graph, self._runtime.target), rehearsal(graph)
             return self._programs[size]
 
@@ -76,20 +94,26 @@ class Version:
                 raise InputError(f"The model is deployed for rows of shape {node.type.shape[1:]}, not {shape[1:]}.")
         rehearse(check, arguments)
         result = self._runtime.run(program, **arguments)
-        return replace(result, outputs=interface.finished(result.outputs))
+        return replace(result, outputs=self.finished(result.outputs))
+
+    def finished(self, results: Mapping[str, Array]) -> dict[str, Array]:
+        interface = self.manifest.interface
+        ports = [port for port in interface.outputs if port.name in results]
+        labels = {name: each for name, each in interface.labels.items() if name in results}
+        return replace(interface, outputs=ports, labels=labels).finished(results)
 
 
 class DeployedModel:
     """Each call asks the workers which version is live, and uses that one for all its rows."""
 
-    def __init__(self, registry: Registry, name: str) -> None:
-        self.name, self._registry = name, registry
-        self._latest = Version(registry, name, registry.live(name))
+    def __init__(self, registry: Registry, name: str, labels_only: bool = False) -> None:
+        self.name, self._registry, self._labels_only = name, registry, labels_only
+        self._latest = Version(registry, name, registry.live(name), labels_only)
 
     def live(self) -> Version:
         version, latest = self._registry.live(self.name), self._latest
         if version != latest.version:
-            self._latest = latest = Version(self._registry, self.name, version)
+            self._latest = latest = Version(self._registry, self.name, version, self._labels_only)
         return latest
 
     def run(self, x: Any) -> Result:

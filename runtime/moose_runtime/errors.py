@@ -62,8 +62,14 @@ class UnreachableError(MooseError):
     retryable = True
 
 
+class BusyError(MooseError):
+    """A party has as many runs as it takes, and as many waiting."""
+
+    retryable = True
+
+
 class CancelledError(MooseError):
-    """The run was stopped from outside."""
+    """The run was stopped from outside, or by its timeout."""
 
     retryable = True
 

@@ -96,6 +96,7 @@ _EFFECTS: dict[str, Callable[..., Array]] = {
     effect.__name__.lstrip("_"): effect
     for effect in (_argument, _output, _load, _save, _load_tag, _load_share, _save_share, _send, _receive)
 }
+_STORAGE = ("load", "load_tag", "load_share", "save", "save_share")
 
 
 class Executor:
@@ -105,6 +106,11 @@ class Executor:
         self.graph = graph
         self.arguments, self.outputs = graph.layouts("argument"), graph.layouts("output")
         self.senders, self.receivers = graph.peers("receive"), graph.peers("send")
+        self.keys = list(
+            dict.fromkeys(
+                (step.kernel[:4], step.attributes["key"]) for step in graph.instructions if step.kernel in _STORAGE
+            )
+        )
         table, steps = kernels.load(), graph.instructions
         last_use = list(range(len(steps)))
         for position, step in enumerate(steps):
@@ -115,6 +121,11 @@ class Executor:
         self._spent: list[list[int]] = [[] for _ in steps]
         for index, position in enumerate(last_use):
             self._spent[position].append(index)
+        held = self.peak_bytes = 0  # of the arrays that are alive at once, as if none were a view of another
+        for step, spent in zip(steps, self._spent, strict=True):
+            held += step.layout.nbytes
+            self.peak_bytes = max(self.peak_bytes, held)
+            held -= sum(steps[index].layout.nbytes for index in spent if steps[index].kernel != "argument")
         self._kernels = [
             None if step.kernel in _EFFECTS else partial(table[step.kernel].run, **step.attributes) for step in steps
         ]

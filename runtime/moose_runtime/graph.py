@@ -37,6 +37,13 @@ class Instruction(NamedTuple):
     origin: int
 
 
+class Boundary(NamedTuple):
+    """What one host takes and gives, by name, in the order in which it travels."""
+
+    arguments: dict[str, Layout]
+    outputs: dict[str, Layout]
+
+
 @dataclass(frozen=True)
 class PhysicalGraph:
     host: str

@@ -25,6 +25,7 @@ DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NATIVE} | 
     "bits": np.dtype(np.uint64),
     "text": np.dtype(np.uint8),
 }
+_MOST_AXES, _MOST_ELEMENTS = 64, 1 << 56
 
 
 class Layout(NamedTuple):
@@ -51,6 +52,8 @@ class Layout(NamedTuple):
     def from_proto(cls, message: values_pb2.Layout) -> Layout:
         if message.dtype not in DTYPES:
             raise ProgramError(f"Unknown dtype {message.dtype!r}.")
+        if len(message.shape) > _MOST_AXES or math.prod(filter(None, message.shape)) > _MOST_ELEMENTS:
+            raise ProgramError("An array has too many axes or elements.")
         return cls(message.dtype, tuple(message.shape))
 
 

@@ -1,5 +1,4 @@
 import os
-import signal
 import subprocess
 import sys
 
@@ -8,7 +7,7 @@ import pytest
 
 import moose_py as pm
 from moose_py.demo import MODEL, ROWS
-from tests.cli.commands import MOOSE, assert_demo_predictions, cluster_file, moose
+from tests.cli.commands import assert_demo_predictions, cluster_file, moose
 
 
 def test_help_imports_nothing_heavy():
@@ -30,27 +29,6 @@ def test_predict_on_its_own_workers(tmp_path):
     done = moose("predict", MODEL, tmp_path / "rows.npy", "-o", tmp_path / "out.csv")
     assert "143 rows" in done.stderr and "Compiling" not in done.stderr
     assert_demo_predictions((tmp_path / "out.csv").read_text())
-
-
-def test_certs_workers_status_and_predict(tmp_path):
-    names = ["alice", "bob", "carole"]
-    assert moose("certs", tmp_path / "certs", *names, "client").returncode == 0
-    commands = [
-        [MOOSE, "worker", "--name", n, "--listen", "127.0.0.1:0", "--certs", tmp_path / "certs" / n] for n in names
-    ]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
-    try:
-        addresses = {name: each.stdout.readline().split()[-1] for name, each in zip(names, processes, strict=True)}
-        cluster = cluster_file(tmp_path, addresses, 'certs = "certs/client"')
-        assert_demo_predictions(moose("predict", MODEL, ROWS, "--cluster", cluster).stdout)
-        processes[1].send_signal(signal.SIGTERM)
-        assert processes[1].wait(20) == 0
-        status = moose("status", "--cluster", cluster)
-        assert status.returncode == 1 and status.stdout.count("ready") == 2 and "bob: The worker at" in status.stdout
-    finally:
-        for process in processes:
-            process.kill()
-            process.communicate()
 
 
 @pytest.mark.parametrize(

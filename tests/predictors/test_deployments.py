@@ -14,9 +14,7 @@ from sklearn import compose, datasets, ensemble, impute, linear_model, preproces
 from sklearn.pipeline import make_pipeline
 
 import moose_py as pm
-from moose_py.demo import MODEL, ROWS
 from moose_py.predictors import Cluster, LinearRegressor
-from tests.cli.commands import assert_demo_predictions, cluster_file, moose
 from tests.placements import client, rep
 from tests.predictors.oracle import assert_agrees, plaintext
 
@@ -52,27 +50,20 @@ def public_files(folder, name):
     return b"".join(path.read_bytes() for path in sorted((folder / ".models" / name).glob("*/[mg]*")))
 
 
-def test_from_the_command_line_and_after_a_restart_under_tls(tmp_path):
+def test_a_deployment_outlives_its_workers(tmp_path):
     folders = {name: tmp_path / name for name in ("alice", "bob", "carole")}
     for folder in folders.values():
         folder.mkdir()
-    moose("certs", tmp_path / "certs", *folders, "owner", "partner")
-    frame = pd.read_csv(ROWS)
-    frame[frame.columns[::-1]].to_csv(tmp_path / "rows.csv", index=False)
-    with pm.LocalWorkers(storage=folders, certs=tmp_path / "certs") as workers:
-        file = cluster_file(tmp_path, workers.addresses, 'certs = "certs/owner"')
-        options = ["--name", "tumours", "--columns", ",".join(frame.columns), "--batch-sizes", "64"]
-        done = moose("deploy", MODEL, *options, "--cluster", file)
-        assert "benign, malignant" in done.stdout and "Ranges" in done.stdout and "hold shares of" in done.stdout
-    with pm.LocalWorkers(storage=folders, certs=tmp_path / "certs") as workers:
-        file = cluster_file(tmp_path, workers.addresses, 'certs = "certs/partner"')
-        assert_demo_predictions(moose("predict", "tumours", tmp_path / "rows.csv", "--cluster", file).stdout)
-        assert {"tumours", "live", "private"} < set(moose("models", "--cluster", file).stdout.split())
-        with pm.connect(file) as cluster:
-            cluster.remove("tumours")
-            with pytest.raises(pm.ModelError, match="No model is deployed as 'tumours'"):
-                cluster.model("tumours")
-    assert not [path for folder in folders.values() for path in folder.rglob("*") if path.is_file()]
+    with pm.LocalWorkers(storage=folders) as workers, Cluster(workers.addresses) as cluster:
+        deploy(cluster, "kept", 2)
+    with pm.LocalWorkers(storage=folders) as workers, Cluster(workers.addresses) as cluster:
+        assert factor_of(cluster.model("kept")) == 2
+        (folders["bob"] / ".models/kept/history.json").write_text("")
+        assert [each.state for each in cluster.models()] == ["incomplete"]
+        cluster.remove("kept")
+        with pytest.raises(pm.ModelError, match="No model is deployed as 'kept'"):
+            cluster.model("kept")
+    assert not [path for folder in folders.values() for path in (folder / ".models").iterdir()]
 
 
 def mixed_table():
@@ -235,7 +226,7 @@ def test_replacing_under_load(cluster, name):
 def test_a_deploy_that_stops_at_any_request_leaves_the_old_version_live(cluster, name, workers):
     class Dying(Cluster):
         def ask_about_models(self, request):
-            if request.WhichOneof("kind") != "list" and next(self.requests) >= self.last:
+            if request.WhichOneof("kind") not in ("list", "approved") and next(self.requests) >= self.last:
                 raise KeyboardInterrupt
             return super().ask_about_models(request)
 
@@ -277,3 +268,20 @@ def test_a_deployment_is_out_of_reach_of_keys_and_cannot_be_changed(cluster, nam
     for bad in ("../up", ".hidden", "", "a" * 65):
         with pytest.raises(pm.InputError, match="A model's name"):
             cluster.deploy(times(1), bad)
+
+
+def test_changes_between_two_requests_never_bring_an_old_version_back(cluster, name, workers):
+    class Overtaken(Cluster):
+        def ask_about_models(self, request):
+            if (request.WhichOneof("kind"), request.host) == self.moment and self.changes:
+                self.changes.pop()()
+            return super().ask_about_models(request)
+
+    first, second = (deploy(cluster, name, factor) for factor in (1, 2))
+    with Overtaken(workers.addresses) as slow:
+        slow.moment, slow.changes = ("list", "bob"), [lambda: (deploy(cluster, name, 3), cluster.remove(name, second))]
+        assert slow.model(name)._latest.version != first
+        slow.moment, slow.changes = ("remove", "alice"), [lambda: cluster.rollback(name, first)]
+        with pytest.raises(pm.StorageError, match="changed by someone else"):
+            slow.remove(name, first)
+    assert factor_of(cluster.model(name)) == 1

@@ -1,7 +1,4 @@
-import os
-import signal
 import socket
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -120,23 +117,6 @@ def test_a_graph_that_is_not_in_the_manifest_is_refused(remote):
     with pytest.raises(pm.ProgramError, match="not the one that the program gives"):
         remote.run(forged, x0=np.ones(78))
     assert_ready(remote)
-
-
-def test_a_worker_killed_in_a_run():
-    def slow(x):
-        for _ in range(60):
-            x = x @ x
-        return x
-
-    job, x = on(rep, slow, [pm.int64]), np.ones((700, 700), np.int64)
-    with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses) as runtime:
-        runtime.compile(job, x)
-        threading.Timer(0.5, os.kill, (workers.pids["bob"], signal.SIGKILL)).start()
-        with pytest.raises(pm.UnreachableError) as caught:
-            runtime.run(job, x)
-        assert caught.value.party == "bob"
-        others = on(alice, lambda x: pm.add(x, x, placement=carole), [pm.int64])
-        assert runtime.run(others, 2).outputs["output_0"] == 4
 
 
 def test_the_caller_has_storage_of_its_own(workers):

@@ -36,9 +36,10 @@ class Wiretap:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
-        with suppress(OSError):
-            while True:
-                near, far = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))
+        while self._listener.fileno() >= 0:
+            with suppress(OSError):
+                with self._listener.accept()[0] as accepted:
+                    far, near = socket.create_connection(("127.0.0.1", self._port)), accepted.dup()
                 for source, destination, records in ((near, far, self.inbound), (far, near, self.outbound)):
                     records.append(bytearray())
                     threading.Thread(target=self._pump, args=(source, destination, records[-1]), daemon=True).start()

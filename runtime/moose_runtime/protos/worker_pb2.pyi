@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Launch(_message.Message):
-    __slots__ = ("protocol_version", "run_id", "digest", "host", "caller_host", "peers", "model")
+    __slots__ = ("protocol_version", "run_id", "digest", "host", "caller_host", "peers", "model", "waits", "job")
     class Address(_message.Message):
         __slots__ = ("host", "address")
         HOST_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,8 @@ class Launch(_message.Message):
     CALLER_HOST_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     run_id: bytes
     digest: bytes
@@ -30,7 +32,9 @@ class Launch(_message.Message):
     caller_host: str
     peers: _containers.RepeatedCompositeFieldContainer[Launch.Address]
     model: ModelVersion
-    def __init__(self, protocol_version: _Optional[int] = ..., run_id: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., host: _Optional[str] = ..., caller_host: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[Launch.Address, _Mapping]]] = ..., model: _Optional[_Union[ModelVersion, _Mapping]] = ...) -> None: ...
+    waits: bool
+    job: bytes
+    def __init__(self, protocol_version: _Optional[int] = ..., run_id: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., host: _Optional[str] = ..., caller_host: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[Launch.Address, _Mapping]]] = ..., model: _Optional[_Union[ModelVersion, _Mapping]] = ..., waits: _Optional[bool] = ..., job: _Optional[bytes] = ...) -> None: ...
 
 class Upload(_message.Message):
     __slots__ = ("manifest", "graph_size")
@@ -140,7 +144,7 @@ class ModelVersion(_message.Message):
     def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class ModelRequest(_message.Message):
-    __slots__ = ("host", "model", "list", "read", "append", "activate", "remove")
+    __slots__ = ("host", "model", "list", "read", "append", "activate", "remove", "approved")
     class Piece(_message.Message):
         __slots__ = ("file", "offset", "data")
         FILE_FIELD_NUMBER: _ClassVar[int]
@@ -150,6 +154,11 @@ class ModelRequest(_message.Message):
         offset: int
         data: bytes
         def __init__(self, file: _Optional[str] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    class Digests(_message.Message):
+        __slots__ = ("digests",)
+        DIGESTS_FIELD_NUMBER: _ClassVar[int]
+        digests: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, digests: _Optional[_Iterable[bytes]] = ...) -> None: ...
     HOST_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     LIST_FIELD_NUMBER: _ClassVar[int]
@@ -157,17 +166,19 @@ class ModelRequest(_message.Message):
     APPEND_FIELD_NUMBER: _ClassVar[int]
     ACTIVATE_FIELD_NUMBER: _ClassVar[int]
     REMOVE_FIELD_NUMBER: _ClassVar[int]
+    APPROVED_FIELD_NUMBER: _ClassVar[int]
     host: str
     model: ModelVersion
     list: Signal
     read: ModelRequest.Piece
     append: ModelRequest.Piece
     activate: int
-    remove: Signal
-    def __init__(self, host: _Optional[str] = ..., model: _Optional[_Union[ModelVersion, _Mapping]] = ..., list: _Optional[_Union[Signal, _Mapping]] = ..., read: _Optional[_Union[ModelRequest.Piece, _Mapping]] = ..., append: _Optional[_Union[ModelRequest.Piece, _Mapping]] = ..., activate: _Optional[int] = ..., remove: _Optional[_Union[Signal, _Mapping]] = ...) -> None: ...
+    remove: int
+    approved: ModelRequest.Digests
+    def __init__(self, host: _Optional[str] = ..., model: _Optional[_Union[ModelVersion, _Mapping]] = ..., list: _Optional[_Union[Signal, _Mapping]] = ..., read: _Optional[_Union[ModelRequest.Piece, _Mapping]] = ..., append: _Optional[_Union[ModelRequest.Piece, _Mapping]] = ..., activate: _Optional[int] = ..., remove: _Optional[int] = ..., approved: _Optional[_Union[ModelRequest.Digests, _Mapping]] = ...) -> None: ...
 
 class ModelReply(_message.Message):
-    __slots__ = ("failure", "models", "data")
+    __slots__ = ("failure", "models", "data", "needs_approvals", "unapproved")
     class Entry(_message.Message):
         __slots__ = ("number", "version")
         NUMBER_FIELD_NUMBER: _ClassVar[int]
@@ -187,19 +198,25 @@ class ModelReply(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_APPROVALS_FIELD_NUMBER: _ClassVar[int]
+    UNAPPROVED_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     models: _containers.RepeatedCompositeFieldContainer[ModelReply.Model]
     data: bytes
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelReply.Model, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    needs_approvals: bool
+    unapproved: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ..., models: _Optional[_Iterable[_Union[ModelReply.Model, _Mapping]]] = ..., data: _Optional[bytes] = ..., needs_approvals: _Optional[bool] = ..., unapproved: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class IdentifyRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class IdentifyReply(_message.Message):
-    __slots__ = ("host", "protocol_version")
+    __slots__ = ("host", "protocol_version", "failure")
     HOST_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     host: str
     protocol_version: int
-    def __init__(self, host: _Optional[str] = ..., protocol_version: _Optional[int] = ...) -> None: ...
+    failure: Failure
+    def __init__(self, host: _Optional[str] = ..., protocol_version: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...

@@ -47,15 +47,15 @@ def check_name(name: str) -> str:
     return name
 
 
-class _VersionStorage:
+class VersionStorage:
     """All that a run for a model can reach."""
 
     def __init__(self, store: ModelStore, name: str, version: str) -> None:
         self._store, self._where = store, (name, version)
-        self._folder, self._sealed = FolderStorage(store.folder(name, version)), store.is_sealed(name, version)
+        self._folder, self.sealed = FolderStorage(store.folder(name, version)), store.is_sealed(name, version)
 
     def load(self, key: str, query: str = "") -> Any:
-        if query != shares.QUERY or not self._sealed:
+        if query != shares.QUERY or not self.sealed:
             raise RefusedError("A run for a model can load only the shares of a complete deployment.")
         return self._folder.load(key, query)
 
@@ -108,7 +108,8 @@ class ModelStore:
             return []
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             pass
-        raise StorageError(f"The history of {name!r} is damaged, or not in format version {FORMAT_VERSION}.")
+        fault = f"damaged, or not in format version {FORMAT_VERSION}"
+        raise StorageError(f"The history of {name!r} is {fault}. Restore it, or remove the model and deploy again.")
 
     def _record(self, name: str, entries: list[Entry]) -> None:
         with replacing(self._root / name / "history.json") as file:
@@ -118,8 +119,8 @@ class ModelStore:
     def is_sealed(self, name: str, version: str) -> bool:
         return any(entry.version == version for entry in self.history(name))
 
-    def storage(self, name: str, version: str) -> _VersionStorage:
-        return _VersionStorage(self, name, version)
+    def storage(self, name: str, version: str) -> VersionStorage:
+        return VersionStorage(self, name, version)
 
     def read(self, name: str, version: str, file: str, offset: int) -> bytes:
         try:
@@ -151,10 +152,12 @@ class ModelStore:
             sync(*(path for path in folder.iterdir() if not path.suffix), folder)
             self._record(name, sorted({*self.history(name), entry}))
 
-    def remove(self, name: str, version: str = "") -> None:
+    def remove(self, name: str, version: str, latest: int) -> None:
         """One version, or else the whole model. The history goes first, so that no caller picks what is half gone."""
         folder = self._path(name, version).parent if version else self._root / check_name(name)
         with self._changing(name):
+            if version and any(each.number > latest for each in self.history(name)):
+                raise StorageError(f"The model {name!r} has just been changed by someone else. Look again.")
             if (self._root / name).is_dir():
                 self._record(name, [each for each in self.history(name) if each.version != version] if version else [])
                 if not set(self.versions(name)) - {version}:

@@ -6,10 +6,11 @@ import json
 import mmap
 import os
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, reduce
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -24,6 +25,7 @@ TAG = Layout("uint64", (2,))
 
 _MOST_HEADER_BYTES = 4096
 _ALIGNMENT = 64
+_FIELDS = ("tag", "dtype", "players", "holder", "ring", "shape")
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,15 @@ class Share:
         return self.parts[0].shape
 
 
+def _checksum(fields: Mapping[str, Any], *data: memoryview) -> int:
+    start = zlib.crc32(json.dumps([fields[name] for name in _FIELDS]).encode())
+    return reduce(lambda total, piece: zlib.crc32(piece, total), data, start)
+
+
 def write_share(file: BinaryIO, share: Share) -> None:
     first, second = (np.ascontiguousarray(part).reshape(-1).view(np.uint8).data for part in share.parts)
-    fields = {name: getattr(share, name) for name in ("tag", "dtype", "players", "holder", "ring", "shape")}
-    header = json.dumps({"version": FORMAT_VERSION, **fields, "crc32": zlib.crc32(second, zlib.crc32(first))})
+    fields = {name: getattr(share, name) for name in _FIELDS}
+    header = json.dumps({"version": FORMAT_VERSION, **fields, "crc32": _checksum(fields, first, second)})
     file.write(f"{header}{' ' * (~len(header) % _ALIGNMENT)}\n".encode())
     file.writelines([first, second])
 
@@ -65,7 +72,7 @@ def read_share(path: Path) -> Share:
             data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[len(header) :]
             both = np.frombuffer(data, DTYPES[fields["ring"]]).reshape((2, *fields["shape"]))
             matched = _checksums(status.st_dev, status.st_ino, status.st_ctime_ns)
-            if fields["crc32"] not in matched and fields["crc32"] != zlib.crc32(data):
+            if fields["crc32"] not in matched and fields["crc32"] != _checksum(fields, data):
                 raise ValueError
             matched.add(fields["crc32"])
             names = fields["tag"], fields["dtype"], tuple(fields["players"]), fields["holder"], fields["ring"]

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from moose_runtime.errors import ConfigurationError
+from moose_runtime.config import Reloading
+from moose_runtime.errors import ConfigurationError, MooseError, RefusedError
 
 AUTHORITY, AUTHORITY_KEY, CERTIFICATE, KEY = "ca.pem", "ca.key", "cert.pem", "key.pem"
+TRUSTED = "trusted"  # a subfolder, in which NAME.pem is the authority of NAME
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")  # TLS ignores case, so "Bob" could pass for "bob"
 _PEM = serialization.Encoding.PEM
@@ -30,14 +33,14 @@ class Credentials:
     authority: bytes
     certificate: bytes
     key: bytes = field(repr=False)
+    trusted: Mapping[str, bytes] = field(default_factory=dict)  # the authorities of those whose own is not ours
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], name: str | None) -> Credentials:
         """From a party's folder, or from the folder above it. Refuses what a handshake would fail on."""
-        folder = Path(folder)
-        if not (folder / CERTIFICATE).exists() and (folder / (name or "client")).is_dir():
-            folder /= name or "client"
+        folder = _own_folder(Path(folder), name)
         try:
+            others = {path.stem: path.read_bytes() for path in _trusted_files(folder)}
             authority, certificate, key = ((folder / file).read_bytes() for file in (AUTHORITY, CERTIFICATE, KEY))
             own, trusted = (
                 x509.load_pem_x509_certificate(certificate),
@@ -50,6 +53,8 @@ class Credentials:
             raise ConfigurationError(f"{error.filename}: {error.strerror}. `moose certs` makes these.") from None
         except (ValueError, TypeError, x509.ExtensionNotFound):
             raise ConfigurationError(f"{folder} does not hold a PEM key and a certificate for one name.") from None
+        if faulty := [other for other, data in others.items() if not _authorities(data)]:
+            raise ConfigurationError(f"{folder / TRUSTED / faulty[0]}.pem does not hold a PEM certificate.")
         if name not in (None, identity):
             problem = f"belongs to {identity}, not to {name}"
         elif public_key != own.public_key():
@@ -59,14 +64,78 @@ class Credentials:
         elif not any(_issued_by(own, issuer) for issuer in trusted):
             problem = f"was not issued by the authority in {AUTHORITY}"
         else:
-            return cls(identity, authority, certificate, key)
+            return cls(identity, authority, certificate, key, others)
         raise ConfigurationError(f"The certificate in {folder} {problem}.")
+
+    @classmethod
+    def reloading(
+        cls,
+        folder: str | os.PathLike[str],
+        name: str | None,
+        instead: Callable[[Credentials, MooseError], Credentials] = lambda old, error: old,
+    ) -> Callable[[], Credentials]:
+        """Files that do not fit together, as in the middle of a renewal, leave the earlier ones in use."""
+        own = _own_folder(Path(folder), name)
+        files, identity = [own / file for file in (AUTHORITY, CERTIFICATE, KEY)], cls.load(own, name).name
+        return Reloading(lambda: [*files, *_trusted_files(own)], lambda: cls.load(own, identity), instead)
+
+    def authority_of(self, name: str) -> bytes:
+        return self.trusted.get(name, self.authority)
+
+    @property
+    def authorities(self) -> bytes:
+        return b"\n".join([self.authority, *self.trusted.values()])
+
+    def identify(self, certificate: bytes) -> str:
+        """The name in a certificate that is valid now. One party's authority cannot vouch for another's name."""
+        name, begins, ends = _claims(certificate)
+        if not _vouches(self.authority_of(name), certificate):
+            raise RefusedError(f"The certificate of {name} comes from an authority that is not trusted for that name.")
+        if not begins <= datetime.now(UTC) <= ends:
+            raise RefusedError(f"The certificate of {name} has expired, or is not yet valid.")
+        return name
+
+
+def _own_folder(folder: Path, name: str | None) -> Path:
+    below = folder / (name or "client")
+    return below if not (folder / CERTIFICATE).exists() and below.is_dir() else folder
+
+
+def _trusted_files(folder: Path) -> list[Path]:
+    try:
+        return [folder / TRUSTED / file for file in sorted(os.listdir(folder / TRUSTED)) if file.endswith(".pem")]
+    except FileNotFoundError:
+        return []
+
+
+def _authorities(data: bytes) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(data)
+    except ValueError:
+        return []
+
+
+@lru_cache(1024)
+def _claims(certificate: bytes) -> tuple[str, datetime, datetime]:
+    try:
+        parsed = x509.load_pem_x509_certificate(certificate)
+        [name] = parsed.extensions.get_extension_for_class(x509.SubjectAlternativeName).value.get_values_for_type(
+            x509.DNSName
+        )
+    except (ValueError, x509.ExtensionNotFound, x509.DuplicateExtension, x509.InvalidVersion):
+        raise RefusedError("The certificate is malformed, or is not for exactly one name.") from None
+    return name[:128], parsed.not_valid_before_utc, parsed.not_valid_after_utc
+
+
+@lru_cache(1024)
+def _vouches(authority: bytes, certificate: bytes) -> bool:
+    return any(_issued_by(x509.load_pem_x509_certificate(certificate), issuer) for issuer in _authorities(authority))
 
 
 def _issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
     try:
         certificate.verify_directly_issued_by(issuer)
-    except (ValueError, TypeError, InvalidSignature):
+    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
         return False
     return True
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 
-from moose_runtime.errors import ConfigurationError, MooseError, RefusedError, UnreachableError
+from moose_runtime.errors import BusyError, ConfigurationError, MooseError, RefusedError, UnreachableError
 from moose_runtime.protos.worker_pb2 import IdentifyReply, IdentifyRequest
 from moose_runtime.transport import rpc
 from moose_runtime.transport.certificates import Credentials
@@ -16,11 +17,12 @@ from moose_runtime.transport.certificates import Credentials
 _MOST_CHANNELS = 64
 _PING_SECONDS = 5
 _OPTIONS = [
-    *rpc.OPTIONS,
     ("grpc.enable_http_proxy", 0),  # "loopback" must mean this machine
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),  # so that a new channel does not inherit a failed one's backoff
-    ("grpc.min_reconnect_backoff_ms", 10_000),  # despite its name, the time allowed for connecting
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 500),  # a restarted container may have another address
     ("SingleThreadedUnaryStream", 1),  # a pulled stream is read by the thread that needs it
 ]
 
@@ -32,16 +34,20 @@ _TLS_CAUSES = {
     "certificate_verify_failed": "its certificate comes from an authority that is not trusted here",
     "wrong_version_number": "it speaks plain text, not TLS",
 }
+_HANG_UPS = ("socket closed", "connection reset", "broken pipe", "end of tcp stream")
 
 
 class Dialer:
-    def __init__(self, credentials: Credentials | None, insecure: bool) -> None:
+    def __init__(self, credentials: Callable[[], Credentials] | None, insecure: bool) -> None:
         if credentials and insecure:
             raise ConfigurationError("Choose certificates or insecure, not both.")
         self.credentials = credentials
         self._insecure = insecure
         self._channels: dict[tuple[str, str], grpc.Channel] = {}
         self._lock = threading.Lock()
+        self._in_use = credentials and credentials()
+        # Despite its name, the last option is the time allowed for connecting.
+        self._options = [*rpc.options(), *_OPTIONS, ("grpc.min_reconnect_backoff_ms", rpc.patience_ms() // 2)]
 
     def check(self, address: str) -> None:
         if not (rpc.is_loopback(address) or self.credentials or self._insecure):
@@ -53,6 +59,8 @@ class Dialer:
     def channel(self, host: str, address: str) -> grpc.Channel:
         self.check(address)
         with self._lock:
+            if self.credentials and (own := self.credentials()) is not self._in_use:
+                self._in_use, self._channels = own, {}  # calls under way keep their channels
             channel = self._channels.pop((host, address), None) or self._open(host, f"dns:///{address}")
             self._channels[host, address] = channel
             if len(self._channels) > _MOST_CHANNELS:
@@ -60,10 +68,10 @@ class Dialer:
             return channel
 
     def _open(self, host: str, target: str) -> grpc.Channel:
-        if (own := self.credentials) is None:
-            return grpc.insecure_channel(target, _OPTIONS)
-        tls = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
-        return grpc.secure_channel(target, tls, [*_OPTIONS, ("grpc.ssl_target_name_override", host)])
+        if (own := self._in_use) is None:
+            return grpc.insecure_channel(target, self._options)
+        tls = grpc.ssl_channel_credentials(own.authority_of(host), own.key, own.certificate)
+        return grpc.secure_channel(target, tls, [*self._options, ("grpc.ssl_target_name_override", host)])
 
     def ask(self, host: str, address: str, method: str, request: Message, timeout: float | None = None) -> bytes:
         call: Any = self.channel(host, address).unary_unary(method)
@@ -74,6 +82,8 @@ class Dialer:
 
     def ping(self, host: str, address: str) -> None:
         reply = IdentifyReply.FromString(self.ask(host, address, rpc.IDENTIFY, IdentifyRequest(), _PING_SECONDS))
+        if reply.HasField("failure"):
+            raise rpc.from_failure(reply.failure, host)
         if reply.host != host:
             raise ConfigurationError(f"The worker at {address} is {reply.host}.", party=host)
 
@@ -82,6 +92,9 @@ class Dialer:
         details = str(failure.details())
         if failure.code() in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED):
             return RefusedError(f"The server at {address} refused: {details}", party=host)
+        if failure.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            kind = BusyError if "limit exceeded" in details.lower() else RefusedError
+            return kind(f"The server at {address} refused: {details}", party=host)
         if failure.code() != grpc.StatusCode.CANCELLED:
             with self._lock:
                 self._channels.pop((host, address), None)
@@ -89,8 +102,12 @@ class Dialer:
             if symptom in details.lower():
                 return ConfigurationError(f"TLS with the worker at {address} failed: {cause}.", party=host)
         reason = details.rpartition("last error: ")[2]
-        if "failed to connect to all addresses" in details and "socket closed" in details.lower():
-            own = "does not trust this certificate" if self.credentials else "expects TLS"
+        if "failed to connect to all addresses" in details and any(each in details.lower() for each in _HANG_UPS):
+            own = (
+                "does not trust this certificate's authority, or finds it expired"
+                if self.credentials
+                else "expects TLS"
+            )
             reason = f"it hung up at once, as a worker does that {own}"
         return UnreachableError(f"The worker at {address} is unreachable: {reason}.", party=host)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import os
 import re
 
 from moose_runtime.errors import ConfigurationError, MooseError, error_class
@@ -15,18 +16,31 @@ CALLER = "moose.caller"  # in a program, the host that whoever launches it plays
 RUN, DESCRIBE, MODELS, IDENTIFY = (f"/moose.Worker/{method}" for method in ("Run", "Describe", "Models", "Identify"))
 PULL = "/moose.Peer/Pull"
 
-# gRPC's own threads answer pings, so a busy party stays connected and a frozen one does not.
-OPTIONS = [
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 15_000),
-    ("grpc.http2.ping_timeout_ms", 15_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    ("grpc.http2.max_ping_strikes", 0),
-    ("grpc.http2.max_frame_size", 1 << 21),
-]
+MOST_MESSAGE_BYTES = 4 << 20
+PATIENCE = "MOOSE_PATIENCE_SECONDS"
 
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", re.ASCII)
+
+
+def patience_ms() -> int:
+    """How long a party may be silent before it counts as lost."""
+    if not re.fullmatch(r"[1-9]\d{0,3}", seconds := os.environ.get(PATIENCE, "20")):
+        raise ConfigurationError(f"{PATIENCE} is a whole number from 1 to 9999.")
+    return 1000 * int(seconds)
+
+
+def options() -> list[tuple[str, int]]:
+    """gRPC's own threads answer pings, so a busy party stays connected and a frozen one does not."""
+    patience = patience_ms()
+    return [
+        ("grpc.keepalive_time_ms", patience // 4),
+        ("grpc.keepalive_timeout_ms", 3 * patience // 4),
+        ("grpc.http2.ping_timeout_ms", 3 * patience // 4),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+        ("grpc.http2.max_frame_size", 1 << 21),
+        ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
+    ]
 
 
 def split_address(address: str) -> tuple[str, int]:

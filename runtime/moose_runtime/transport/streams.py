@@ -77,6 +77,7 @@ class Outbox(Pipe[Bundle | bytes]):
         super().__init__()
         self.payload_bytes = 0  # taken by the transport so far
         self._offered = 0
+        self._queued = self._taken = 0  # with arguments and outputs
         self._progress = threading.Condition()
 
     def send(self, arrays: Sequence[Array]) -> None:
@@ -86,6 +87,16 @@ class Outbox(Pipe[Bundle | bytes]):
         bundle = Bundle(arrays)
         self._offered += bundle.nbytes
         self.put(bundle)
+
+    def flush(self) -> None:
+        """Wait until the transport has taken all that is queued, or the run has failed."""
+        with self._progress:
+            self._progress.wait_for(lambda: self._error or self._taken == self._queued)
+
+    def put(self, item: Bundle | bytes) -> None:
+        with self._progress:
+            self._queued += item.nbytes if isinstance(item, Bundle) else 0
+        super().put(item)
 
     def close(self, error: MooseError | None = None) -> None:
         super().close(error)
@@ -109,6 +120,7 @@ class Outbox(Pipe[Bundle | bytes]):
             size = sum(map(len, pieces))
             with self._progress:
                 self.payload_bytes += size * bundle.payload
+                self._taken += size
                 self._progress.notify_all()
             yield b"".join([_data_header(size), *pieces])
 

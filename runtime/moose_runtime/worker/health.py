@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("certs", nargs="?", help="the worker's own folder, if it uses TLS")
     options = parser.parse_args()
     try:
-        credentials = options.certs and Credentials.load(options.certs, options.name)
+        credentials = options.certs and Credentials.reloading(options.certs, options.name)
         Dialer(credentials, insecure=False).ping(options.name, options.address)
     except MooseError as error:
         sys.exit(str(error))

@@ -12,12 +12,12 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from moose_runtime.errors import MooseError
 
 log = logging.getLogger("moose")
 
-_GRACE_SECONDS = 5
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
 
 
@@ -31,45 +31,57 @@ def keep_freed_memory() -> None:
 
 
 def _parser(program: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(program, description="Serve one party until SIGTERM or Ctrl-C.")
-    parser.add_argument("--name", required=True, help="the host that this worker is")
-    parser.add_argument("--listen", required=True, metavar="HOST:PORT", help="port 0 picks a free one")
-    parser.add_argument("--storage", metavar="DIR", help="a folder of .npy and .csv files (default: memory)")
+    description = "Serve one party. SIGTERM or Ctrl-C lets the runs under way finish, and a second one does not."
+    parser = argparse.ArgumentParser(program, description=description)
+    parser.add_argument("--config", metavar="FILE", help="settings in TOML: these, and peers, limits and a broker")
+    parser.add_argument("--name", help="the host that this worker is")
+    parser.add_argument("--listen", metavar="HOST:PORT", help="port 0 picks a free one")
+    parser.add_argument("--storage", metavar="DIR", help="a folder for values, models and records (default: memory)")
     security = parser.add_mutually_exclusive_group()
     security.add_argument("--certs", metavar="DIR", help="use mutual TLS, with a folder from `moose certs`")
     security.add_argument("--insecure", action="store_true", help="allow plain text beyond loopback")
+    parser.add_argument("--policy", metavar="FILE", help="who may do what; under TLS, all else is refused")
     parser.add_argument("--until-stdin-closes", action="store_true", help="stop with the process that started it")
     return parser
 
 
-def _serve(options: argparse.Namespace, on_ready: Callable[[], object]) -> None:
+def _serve(flags: dict[str, Any], on_ready: Callable[[], object]) -> None:
     from moose_runtime import kernels
-    from moose_runtime.storage import FolderStorage
+    from moose_runtime.worker.audit import JsonFormatter
     from moose_runtime.worker.server import Worker
+    from moose_runtime.worker.settings import read_settings
 
+    follows_input = flags.pop("until_stdin_closes")
+    settings = read_settings(flags.pop("config"), flags)
+    if settings.log_format == "json":
+        logging.root.handlers[0].setFormatter(JsonFormatter())
     keep_freed_memory()
-    storage = None if options.storage is None else FolderStorage(options.storage)
+    worker = Worker(settings)
+    others = {"health": worker.health_address, "metrics": worker.party.metrics and worker.party.metrics.address}
+    for service in filter(others.get, others):
+        log.info("serving %s on %s", service, others[service])
     kernels.load(lambda: log.info("compiling the kernels for this machine, which happens once"))
-    worker = Worker(options.name, options.listen, storage, options.certs, options.insecure)
     gc.freeze()  # collections need not walk Numba's many objects
 
-    stopping = threading.Event()
+    stopping, hurried = threading.Event(), threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stopping.set())
-    if options.until_stdin_closes:
-        threading.Thread(target=_set_at_end_of_input, args=(stopping,), daemon=True).start()
-    security = "mutual TLS" if options.certs else "plain text"
-    os.write(1, f"{options.name} is listening with {security} on {worker.address}\n".encode())  # in one piece
+        signal.signal(number, lambda *_: (hurried if stopping.is_set() else stopping).set())
+    if follows_input:
+        threading.Thread(target=_set_at_end_of_input, args=(hurried, stopping), daemon=True).start()
+    worker.open()
+    security = "mutual TLS" if settings.certs else "plain text"
+    os.write(1, f"{settings.name} is listening with {security} on {worker.address}\n".encode())  # in one piece
     on_ready()
     while not stopping.wait(1):  # a signal that lands on another thread does not end an endless wait
         pass
-    worker.stop(_GRACE_SECONDS)
+    worker.stop(hurried.is_set)
 
 
-def _set_at_end_of_input(event: threading.Event) -> None:
+def _set_at_end_of_input(*events: threading.Event) -> None:
     with open(0, "rb", buffering=0, closefd=False) as unlocked:  # sys.stdin's lock would block the exit
         unlocked.read()
-    event.set()
+    for event in events:
+        event.set()
 
 
 def main(
@@ -82,7 +94,7 @@ def main(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
     try:
-        _serve(options, on_ready)
+        _serve(vars(options), on_ready)
     except MooseError as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         return 1

@@ -2,46 +2,50 @@
 
 from __future__ import annotations
 
-import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
 import grpc
 
-from moose_runtime.errors import CancelledError, MooseError, ProgramError
+from moose_runtime.errors import CancelledError, MooseError, RefusedError
 from moose_runtime.executor import Context, Executor
 from moose_runtime.protos.worker_pb2 import Done, Launch, PullRequest, WorkerMessage
-from moose_runtime.storage import Storage
 from moose_runtime.transport import rpc
-from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.streams import Bundle, Inbox, Outbox
+from moose_runtime.worker.party import Party
+from moose_runtime.worker.permit import Permit
 
-log = logging.getLogger("moose")
 
-
-def failure_message(error: MooseError, run_id: bytes) -> bytes:
-    """Log an error, and serialize it for the caller. Neither gets its private part."""
-    log.warning("run %s failed: %s: %r", run_id[:4].hex(), type(error).__name__, error.message)
+def failure_message(error: MooseError) -> bytes:
     return WorkerMessage(failure=rpc.to_failure(error)).SerializeToString()
 
 
+def _addresses(party: Party, launch: Launch, peers: set[str]) -> Mapping[str, str]:
+    """A caller's word is taken only in plain text, where it is trusted with everything."""
+    own = party.peers()
+    addresses = own if own or party.credentials else {peer.host: peer.address for peer in launch.peers}
+    for peer in sorted(peers):
+        if peer not in addresses:
+            raise RefusedError(f"The worker has no address for {peer[:128]}, which belongs in its [peers].")
+        party.dialer.check(addresses[peer])
+    return addresses
+
+
 class Run:
-    def __init__(self, launch: Launch, executor: Executor, storage: Storage, dialer: Dialer) -> None:
+    def __init__(self, party: Party, launch: Launch, executor: Executor, permit: Permit) -> None:
         self.launch = launch
         self.to_caller = Outbox()
-        self._executor = executor
-        self._dialer = dialer
-        self._addresses = {peer.host: peer.address for peer in launch.peers}
-        for peer in (executor.senders | executor.receivers) - {launch.caller_host}:
-            if peer not in self._addresses:
-                raise ProgramError(f"The launch gives no address for {peer}.")
-            dialer.check(self._addresses[peer])
+        self._party, self._dialer, self._executor, self._permit = party, party.dialer, executor, permit
+        self._addresses = _addresses(party, launch, (executor.senders | executor.receivers) - {launch.caller_host})
         self._unclaimed = {peer: Outbox() for peer in executor.receivers - {launch.caller_host}}
         self._delivered = {peer: threading.Event() for peer in self._unclaimed}
-        self._context = Context(storage, outboxes={**self._unclaimed, launch.caller_host: self.to_caller})
+        self._context = Context(permit.storage, outboxes={**self._unclaimed, launch.caller_host: self.to_caller})
         self._pulls: list[Any] = []
+        self._is_executing = False
+        self.ticket = party.admission.queue(executor.peak_bytes, launch.waits)
 
     def claim(self, peer: str, call: grpc.ServicerContext) -> Outbox | None:
         """The messages for `peer`, which can be pulled once."""
@@ -57,15 +61,27 @@ class Run:
             call.cancel()
         for event in self._delivered.values():
             event.set()
+        if not self._is_executing:  # or it keeps its place until its memory is free
+            self._party.admission.leave(self.ticket)
 
     def execute(self, caller: Inbox) -> None:
         """After a failure the links to peers stay open, so that the caller hears the cause before its echoes."""
+        self._is_executing, done, error = True, Done(), None
         try:
-            self.to_caller.put(WorkerMessage(done=self._execute(caller)).SerializeToString())
-            self.to_caller.close()
+            done = self._execute(caller)
         except Exception as cause:
             error = cause if isinstance(cause, MooseError) else MooseError(f"{type(cause).__name__} in the worker.")
-            self.to_caller.put(failure_message(self._context.error or error, self.launch.run_id))
+            error = (self._context.error or error).with_traceback(None)
+        self._context.arguments, self._context.outputs = {}, {}
+        with suppress(MooseError):  # a job that cannot be recorded as ended has been as started
+            sent = sum(each.payload_bytes for each in self._context.outboxes.values())
+            self._permit.end(error, done.microseconds / 1e6, sent)
+        self._party.admission.leave(self.ticket)
+        if error:
+            self.to_caller.put(failure_message(error))
+        else:
+            self.to_caller.put(WorkerMessage(done=done).SerializeToString())
+            self.to_caller.close()
 
     def _execute(self, caller: Inbox) -> Done:
         executor, context, began = self._executor, self._context, perf_counter()
@@ -82,7 +98,7 @@ class Run:
         for peer, delivered in self._delivered.items():
             delivered.wait()
             traffic.append(Done.Traffic(receiver=peer, payload_bytes=context.outboxes[peer].payload_bytes))
-        log.info("run %s done in %.1f ms", self.launch.run_id[:4].hex(), microseconds / 1e3)
+        self.to_caller.flush()
         return Done(microseconds=microseconds, sent=traffic)
 
     def _pull(self, peer: str) -> Iterator[bytes]:
@@ -92,6 +108,8 @@ class Run:
         method: Any = self._dialer.channel(peer, address).unary_stream(rpc.PULL)
         call = method(request.SerializeToString())
         self._pulls.append(call)
+        if self._context.error:  # `close` has been through the list already
+            call.cancel()
 
         def messages() -> Iterator[bytes]:
             try:

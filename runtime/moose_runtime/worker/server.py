@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-import os
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.protos import worker_pb2 as pb
-from moose_runtime.storage import MemoryStorage, Storage
 from moose_runtime.transport import rpc
 from moose_runtime.transport.certificates import Credentials
-from moose_runtime.transport.dialer import Dialer
+from moose_runtime.worker.party import Party
 from moose_runtime.worker.service import Service
+from moose_runtime.worker.settings import Settings
 
-_MOST_CALLS = 256  # each holds a thread; one more is refused, since waiting for a thread could deadlock
+LIVENESS = "liveness"  # a health service that is serving from the start, while "" waits until runs can be taken
+
+_SPARE_CALLS = 128  # beyond those of runs. Each holds a thread; one more is refused, since waiting could deadlock.
+_LAST_WORDS_SECONDS = 1
 
 
 def _handlers(service: Service) -> dict[str, Any]:
@@ -32,40 +37,78 @@ def _handlers(service: Service) -> dict[str, Any]:
     }
 
 
-class Worker:
-    """Serves from its creation until `stop`. Port 0 picks a free port, which `address` then shows."""
+def _tls(credentials: Callable[[], Credentials]) -> grpc.ServerCredentials:
+    """gRPC asks at each new connection whether the certificates have changed."""
+    served: Credentials | None = None
 
-    def __init__(
-        self,
-        name: str,
-        listen: str,
-        storage: Storage | None = None,
-        certs: str | os.PathLike[str] | None = None,
-        insecure: bool = False,
-    ) -> None:
-        own = None if certs is None else Credentials.load(certs, name)
-        self._dialer = Dialer(own, insecure)
-        self._dialer.check(listen)
-        self._server = grpc.server(
-            ThreadPoolExecutor(_MOST_CALLS, "moose-call"),
-            options=[*rpc.OPTIONS, ("grpc.so_reuseport", 0)],
-            maximum_concurrent_rpcs=_MOST_CALLS,
-        )
-        for path, handler in _handlers(Service(name, storage or MemoryStorage(), self._dialer)).items():
+    def changed() -> Any:
+        nonlocal served
+        if (own := credentials()) is served:
+            return None
+        served = own
+        return grpc.ssl_server_certificate_configuration([(own.key, own.certificate)], own.authorities)
+
+    return grpc.dynamic_ssl_server_credentials(changed(), changed, require_client_authentication=True)
+
+
+class Worker:
+    """Listens from its creation, takes runs after `open`, and ends with `stop`. Port 0 picks a free port."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.party = party = Party(settings)
+        self._health = health.HealthServicer()
+        self._set_ready(False)
+        self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
+        self._servers: list[grpc.Server] = []
+        self._jobs: Any = None
+        calls = 3 * settings.limits.runs + settings.limits.queue + _SPARE_CALLS
+        tls = _tls(party.credentials) if party.credentials else None
+        self.address = self._serve(settings.listen, _handlers(Service(party)), calls, tls)
+        # Kubernetes' probes speak no TLS, so health alone may have a port in plain text.
+        self.health_address = settings.health and self._serve(settings.health, {}, _SPARE_CALLS, None)
+
+    def _serve(self, listen: str, handlers: dict[str, Any], calls: int, tls: grpc.ServerCredentials | None) -> str:
+        options = [*rpc.options(), ("grpc.so_reuseport", 0)]
+        server = grpc.server(ThreadPoolExecutor(calls, "moose-call"), options=options, maximum_concurrent_rpcs=calls)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        for path, handler in handlers.items():
             _, service, method = path.split("/")
-            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, {method: handler})])
+            server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, {method: handler})])
+        host = rpc.split_address(listen)[0]
         try:
-            if own is None:
-                port = self._server.add_insecure_port(listen)
-            else:
-                tls = grpc.ssl_server_credentials([(own.key, own.certificate)], own.authority, require_client_auth=True)
-                port = self._server.add_secure_port(listen, tls)
+            port = server.add_secure_port(listen, tls) if tls else server.add_insecure_port(listen)
         except RuntimeError:
             raise ConfigurationError(f"Cannot listen on {listen}: it is in use, or not on this machine.") from None
-        self.address = f"{rpc.split_address(listen)[0]}:{port}"
-        self._server.start()
+        server.start()
+        self._servers.append(server)
+        return f"{host}:{port}"
 
-    def stop(self, grace: float | None = None) -> None:
-        """Refuse new calls, and cancel those still open after `grace` seconds."""
-        self._server.stop(grace).wait()
-        self._dialer.close()
+    def _set_ready(self, ready: bool) -> None:
+        status = health_pb2.HealthCheckResponse
+        for service in ("", "moose.Worker"):
+            self._health.set(service, status.SERVING if ready else status.NOT_SERVING)
+
+    def open(self) -> None:
+        """Call it once the kernels are compiled."""
+        party = self.party
+        party.audit.record("worker started", vital=True, address=self.address, lane=party.settings.lane)
+        party.admission.open()
+        self._set_ready(True)
+        if party.settings.broker:
+            from moose_runtime.worker.jobs import JobTaker  # with asyncio and MQTT, which most workers do without
+
+            self._jobs = JobTaker(party, party.settings.broker, self.address)
+
+    def stop(self, hurried: Callable[[], bool] = lambda: True) -> None:
+        """Refuse new runs, and let those under way finish, up to the limit for that or until `hurried`."""
+        party, deadline = self.party, time.monotonic() + self.party.settings.limits.drain_seconds
+        self._set_ready(False)
+        party.admission.close()
+        while party.admission.running and not hurried() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if self._jobs:
+            self._jobs.stop()
+        for stopped in [server.stop(_LAST_WORDS_SECONDS) for server in self._servers]:
+            stopped.wait()
+        party.audit.record("worker stopped", unfinished=len(party.admission.running) or None)
+        party.close()

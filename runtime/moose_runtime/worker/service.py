@@ -1,4 +1,4 @@
-"""The handlers of protos/moose_runtime/protos/worker.proto, and who may call them."""
+"""The handlers of protos/moose_runtime/protos/worker.proto."""
 
 from __future__ import annotations
 
@@ -8,21 +8,23 @@ from collections.abc import Generator, Iterator
 import grpc
 from google.protobuf.message import DecodeError
 
-from moose_runtime.errors import InputError, MooseError, ProgramError, RefusedError
+from moose_runtime.errors import BusyError, MooseError, ProgramError, RefusedError
 from moose_runtime.executor import Executor
-from moose_runtime.program import MOST_GRAPH_BYTES, open_graph
+from moose_runtime.program import open_graph
 from moose_runtime.protos import worker_pb2 as pb
-from moose_runtime.storage import FolderStorage, Storage, describe
-from moose_runtime.storage.models import ModelStore
+from moose_runtime.storage import describe
 from moose_runtime.transport import rpc
-from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.streams import Inbox
 from moose_runtime.values import Layout
 from moose_runtime.worker.models import answer
+from moose_runtime.worker.party import Party
+from moose_runtime.worker.permit import Permit
 from moose_runtime.worker.programs import ProgramCache
 from moose_runtime.worker.run import Run, failure_message
 
-_RUN_ID_BYTES = 16
+
+class _CallerLeft(Exception):
+    """Before the run started, as it does when another worker is busy or refuses."""
 
 
 def _until_closed(requests: Iterator[bytes]) -> Iterator[bytes]:
@@ -34,7 +36,9 @@ def _until_closed(requests: Iterator[bytes]) -> Iterator[bytes]:
 
 def _expect(requests: Iterator[bytes], kind: str) -> pb.CallerMessage:
     try:
-        message = pb.CallerMessage.FromString(next(requests, b""))
+        message = pb.CallerMessage.FromString(next(requests))
+    except StopIteration:
+        raise _CallerLeft from None
     except DecodeError:
         message = pb.CallerMessage()
     if message.WhichOneof("kind") != kind:
@@ -43,50 +47,50 @@ def _expect(requests: Iterator[bytes], kind: str) -> pb.CallerMessage:
 
 
 class Service:
-    def __init__(self, name: str, storage: Storage, dialer: Dialer) -> None:
-        self._name = name
-        self._storage = storage
-        self._model_store = ModelStore(storage) if isinstance(storage, FolderStorage) else None
-        self._dialer = dialer
-        self._authenticates = dialer.credentials is not None
+    def __init__(self, party: Party) -> None:
+        self._party = party
         self._programs = ProgramCache()
         self._runs: dict[bytes, Run] = {}
 
-    def _may_act_as(self, host: str, call: grpc.ServicerContext) -> bool:
-        return not self._authenticates or list(call.peer_identities() or ()) == [host.encode()]
-
-    def _check_name(self, host: str) -> None:
-        if host != self._name:
-            raise RefusedError(f"The worker at this address is {self._name}, not {host}.")
-
-    def _models(self) -> ModelStore:
-        if self._model_store is None:
-            raise RefusedError("The worker has no folder to keep models in. Start it with --storage DIR.")
-        return self._model_store
-
     def identify(self, request: pb.IdentifyRequest, call: grpc.ServicerContext) -> pb.IdentifyReply:
-        return pb.IdentifyReply(host=self._name, protocol_version=rpc.PROTOCOL_VERSION)
+        try:
+            self._party.identity(call)
+            self._party.admission.check_open()
+        except MooseError as error:
+            return pb.IdentifyReply(failure=rpc.to_failure(error))
+        return pb.IdentifyReply(host=self._party.name, protocol_version=rpc.PROTOCOL_VERSION)
 
     def describe(self, request: pb.DescribeRequest, call: grpc.ServicerContext) -> pb.DescribeReply:
+        party, identity = self._party, None
         try:
-            self._check_name(request.host)
-            if self._authenticates:
-                raise RefusedError(f"A worker under TLS keeps the shape of {request.key!r} to itself; pass shape=.")
-            value = self._storage.load(request.key, request.query)
+            party.check_name(request.host)
+            rights = party.rights(identity := party.identity(call))
+            rights.check_acting(f"learn the shape of {request.key!r:.200}; give `load` a dtype and shape=")
+            rights.check_key("load", request.key, party.folder)
+            party.audit.record("shape given", vital=True, identity=identity, key=request.key[:200])
+            value = party.storage.load(request.key, request.query)
             return pb.DescribeReply(layout=describe(value, f"Stored value {request.key!r}").to_proto())
         except MooseError as error:
+            party.audit.record("shape refused", identity=identity, error=type(error).__name__, reason=error.message)
             return pb.DescribeReply(failure=rpc.to_failure(error))
 
     def models(self, request: pb.ModelRequest, call: grpc.ServicerContext) -> pb.ModelReply:
+        party, identity = self._party, None
         try:
-            self._check_name(request.host)
-            return answer(self._models(), request)
+            party.check_name(request.host)
+            return answer(party, party.rights(identity := party.identity(call)), request)
         except MooseError as error:
+            about = {"identity": identity, "request": request.WhichOneof("kind"), "model": request.model.name[:64]}
+            party.audit.record("model request refused", **about, error=type(error).__name__, reason=error.message)
             return pb.ModelReply(failure=rpc.to_failure(error))
 
     def pull(self, request: pb.PullRequest, call: grpc.ServicerContext) -> Iterator[bytes]:
-        if not self._may_act_as(request.receiver, call):
-            call.abort(grpc.StatusCode.PERMISSION_DENIED, f"the certificate is not that of {request.receiver}")
+        try:
+            if self._party.identity(call) not in (None, request.receiver):
+                raise RefusedError(f"The certificate is not that of {request.receiver[:128]}.")
+        except MooseError as error:
+            self._party.audit.record("peer refused", error=type(error).__name__, reason=error.message)
+            call.abort(grpc.StatusCode.PERMISSION_DENIED, error.message)
         run = self._runs.get(request.run_id)
         outbox = run.claim(request.receiver, call) if run and run.launch.digest == request.digest else None
         if outbox is None:
@@ -94,57 +98,46 @@ class Service:
         return outbox.messages()
 
     def run(self, requests: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
-        requests, launch = _until_closed(requests), pb.Launch()
+        requests, permit = _until_closed(requests), Permit(self._party, pb.Launch())
         try:
             launch = _expect(requests, "launch").launch
-            self._admit(launch, call)
+            permit = Permit(self._party, launch)
+            permit.check_launch(self._party.identity(call))
             caller = Inbox(launch.caller_host or "the caller", requests)
             executor = self._programs.get(launch.digest) or (yield from self._fetch(launch, requests, caller))
-            if self._authenticates and (executor.arguments or executor.outputs):
-                raise RefusedError(
-                    "A worker under TLS neither takes its arguments from the caller nor hands over its outputs. "
-                    "Place those on the caller's own host (local=), or use `load` and `save`."
-                )
-            run = self._register(launch, executor, call)
+            permit.check_graph(executor)
+            run = self._admit(Run(self._party, launch, executor, permit), call)
             yield pb.WorkerMessage(ready=pb.Signal()).SerializeToString()
             _expect(requests, "start")
+            permit.start(executor)
+        except _CallerLeft:
+            return
         except MooseError as error:
-            yield failure_message(error, launch.run_id)
+            if not isinstance(error, BusyError) or launch.waits:  # or the caller will ask again, to wait
+                permit.end(error)
+            yield failure_message(error)
             return
         threading.Thread(target=run.execute, args=(caller,), name="moose-run", daemon=True).start()
         yield from run.to_caller.messages()
 
-    def _admit(self, launch: pb.Launch, call: grpc.ServicerContext) -> None:
-        if launch.protocol_version != rpc.PROTOCOL_VERSION:
-            versions = f"{rpc.PROTOCOL_VERSION}, and the caller {launch.protocol_version}"
-            raise RefusedError(f"The worker speaks protocol version {versions}.")
-        self._check_name(launch.host)
-        if launch.caller_host not in ("", rpc.CALLER) and not self._may_act_as(launch.caller_host, call):
-            raise RefusedError(f"The caller's certificate is not that of {launch.caller_host}.")
-        if len(launch.run_id) != _RUN_ID_BYTES:
-            raise InputError(f"A run's id has {_RUN_ID_BYTES} bytes.")
-
     def _fetch(self, launch: pb.Launch, requests: Iterator[bytes], caller: Inbox) -> Generator[bytes, None, Executor]:
         yield pb.WorkerMessage(need_program=pb.Signal()).SerializeToString()
-        upload = _expect(requests, "upload").upload
-        if upload.graph_size > MOST_GRAPH_BYTES:
-            raise RefusedError(f"The graph has {upload.graph_size} bytes, and the limit is {MOST_GRAPH_BYTES}.")
+        upload, most = _expect(requests, "upload").upload, self._party.settings.limits.program_mb
+        if upload.graph_size > most << 20:
+            raise RefusedError(f"The graph has {upload.graph_size} bytes, and the limit is {most} MB.")
         data = caller.receive(Layout("uint8", (upload.graph_size,))).tobytes()
-        executor = Executor(open_graph(launch.digest, upload.manifest, self._name, data))
+        executor = Executor(open_graph(launch.digest, upload.manifest, self._party.name, data))
         self._programs.add(launch.digest, executor, len(data))
         return executor
 
-    def _register(self, launch: pb.Launch, executor: Executor, call: grpc.ServicerContext) -> Run:
-        """Let peers find the run for as long as the caller's stream is open."""
-        model = launch.model
-        storage = self._models().storage(model.name, model.version) if model.name else self._storage
-        run = Run(launch, executor, storage, self._dialer)
-        if self._runs.setdefault(launch.run_id, run) is not run:
-            raise RefusedError("A run with this id is under way.")
+    def _admit(self, run: Run, call: grpc.ServicerContext) -> Run:
+        """Wait for a place, and let peers find the run for as long as the caller's stream is open."""
+        self._runs[run.launch.run_id] = run
 
         def forget() -> None:
-            self._runs.pop(launch.run_id).close()
+            self._runs.pop(run.launch.run_id).close()
 
         if not call.add_callback(forget):
             forget()
+        self._party.admission.wait(run.ticket)
         return run

@@ -5,22 +5,84 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Mapping
-from time import perf_counter
-from typing import Any
+from dataclasses import dataclass
+from time import perf_counter, sleep
+from typing import Any, NamedTuple, Protocol
 
 import grpc
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from moose_py.client.runtime import Outcome
-from moose_py.compiler.program import Program
-from moose_runtime.errors import CancelledError, MooseError, ProgramError, UnreachableError
+from moose_runtime.errors import BusyError, CancelledError, MooseError, ProgramError, UnreachableError
 from moose_runtime.executor import Context, Executor
+from moose_runtime.graph import Boundary
 from moose_runtime.protos import worker_pb2 as pb
+from moose_runtime.storage import MemoryStorage, Storage
 from moose_runtime.transport import rpc
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.streams import Bundle, Inbox, Outbox, Pipe, data_of
 from moose_runtime.values import Array
+
+Arguments = Mapping[str, Mapping[str, Array]]  # by host
+
+_RETRY_SECONDS = 0.2
+
+
+class Program(Protocol):
+    @property
+    def digest(self) -> bytes: ...
+    @property
+    def manifest(self) -> bytes: ...
+    @property
+    def encoded_graphs(self) -> Mapping[str, bytes]: ...
+    @property
+    def layouts(self) -> Mapping[str, Boundary]: ...
+
+
+class Outcome(NamedTuple):
+    outputs: dict[str, Array]
+    bytes_by_link: dict[tuple[str, str], int]
+    microseconds_by_host: dict[str, int]
+
+
+def timed_out(seconds: float) -> CancelledError:
+    return CancelledError(f"The run took longer than its timeout of {seconds:g} s.")
+
+
+@dataclass
+class Launcher:
+    """Starts one run, and tries again if that fails before any data has moved."""
+
+    dialer: Dialer
+    workers: Mapping[str, str]  # addresses by host
+    own: Executor | None = None  # for the host that runs in this process
+    storage: Storage | None = None  # of that host
+    model: pb.ModelVersion | None = None
+    job: bytes = b""
+    wait: float = 0  # how long to keep trying a worker that is not there
+    has_started: bool = False
+
+    def run(self, program: Program, arguments: Arguments | None = None, timeout: float | None = None) -> Outcome:
+        began, waits, arguments = perf_counter(), False, arguments or {}
+        while True:
+            own = arguments.get(self.own.graph.host, {}) if self.own else {}
+            attempt = _Attempt(program, self, Context(self.storage or MemoryStorage(), own), waits)
+            timer = timeout and threading.Timer(began + timeout - perf_counter(), attempt.stop, [timed_out(timeout)])
+            try:
+                if timer:
+                    timer.start()
+                return attempt.run(arguments)
+            except BusyError:
+                if waits or self.has_started:
+                    raise
+                waits = True
+            except UnreachableError:
+                if self.has_started or perf_counter() + _RETRY_SECONDS > began + min(self.wait, timeout or self.wait):
+                    raise
+                sleep(_RETRY_SECONDS)
+            finally:
+                if timer:
+                    timer.cancel()
 
 
 class _Stream:
@@ -36,34 +98,26 @@ class _Stream:
         self.outbox.put(pb.CallerMessage(**message).SerializeToString())
 
 
-class Launch:
-    def __init__(
-        self,
-        program: Program,
-        dialer: Dialer,
-        workers: Mapping[str, str],
-        own: Executor | None,
-        context: Context,
-        model: pb.ModelVersion | None = None,
-    ) -> None:
-        self._model = model
-        self._program, self._dialer, self._own, self._context = program, dialer, own, context
-        self._name = own.graph.host if own else ""
-        self._streams = [_Stream(host, address) for host, address in workers.items()]
+class _Attempt:
+    def __init__(self, program: Program, launcher: Launcher, context: Context, waits: bool) -> None:
+        self._program, self._launcher, self._context, self._waits = program, launcher, context, waits
+        self._dialer, self._own = launcher.dialer, launcher.own
+        self._name = launcher.own.graph.host if launcher.own else ""
+        self._streams = [_Stream(host, address) for host, address in sorted(launcher.workers.items())]
         for stream in self._streams:
             context.inboxes[stream.host], context.outboxes[stream.host] = stream.inbox, stream.outbox
 
-    def run(self, arguments: Mapping[str, Mapping[str, Array]]) -> Outcome:
+    def run(self, arguments: Arguments) -> Outcome:
         try:
             self._start(arguments)
             return self._finish()
         finally:  # which also cancels the run on every worker that is still at it
-            self._stop(CancelledError("The run is over."))
+            self.stop(CancelledError("The run is over."))
             for stream in self._streams:
                 if stream.call is not None:
                     stream.call.cancel()
 
-    def _stop(self, error: MooseError) -> None:
+    def stop(self, error: MooseError) -> None:
         """The first error is the cause; those that follow are its echoes."""
         self._context.abort(error)
         for stream in self._streams:
@@ -77,14 +131,16 @@ class Launch:
         if self._context.error:
             raise self._context.error
 
-    def _start(self, arguments: Mapping[str, Mapping[str, Array]]) -> None:
+    def _start(self, arguments: Arguments) -> None:
         """No data moves until every worker has checked the program."""
         launch = pb.Launch(
             protocol_version=rpc.PROTOCOL_VERSION,
             run_id=os.urandom(16),
             digest=self._program.digest,
             caller_host=self._name,
-            model=self._model,
+            model=self._launcher.model,
+            job=self._launcher.job,
+            waits=self._waits,
             peers=[pb.Launch.Address(host=each.host, address=each.address) for each in self._streams],
         )
         for stream in self._streams:
@@ -93,7 +149,9 @@ class Launch:
             method: Any = self._dialer.channel(stream.host, stream.address).stream_stream(rpc.RUN)
             stream.call = method(stream.outbox.messages())
             threading.Thread(target=self._listen, args=(stream,), name="moose-listen", daemon=True).start()
+            self._wait([stream.ready] if self._waits else [])  # worker/admission.py says why
         self._wait([stream.ready for stream in self._streams])
+        self._launcher.has_started = True
         for stream in self._streams:
             stream.say(start=pb.Signal())
             if names := self._program.layouts[stream.host].arguments:
@@ -123,13 +181,13 @@ class Launch:
                     stream.data.put(message)
                 elif self._obey(stream, pb.WorkerMessage.FromString(message)):
                     return
-            self._stop(UnreachableError("This party left before the run was over.", party=stream.host))
+            self.stop(UnreachableError("This party left before the run was over.", party=stream.host))
         except grpc.RpcError as failure:
-            self._stop(self._dialer.explain(stream.host, stream.address, failure))
+            self.stop(self._dialer.explain(stream.host, stream.address, failure))
         except DecodeError:
-            self._stop(ProgramError("The worker sent a malformed message.", party=stream.host))
+            self.stop(ProgramError("The worker sent a malformed message.", party=stream.host))
         except MooseError as error:
-            self._stop(error)
+            self.stop(error)
 
     def _obey(self, stream: _Stream, message: pb.WorkerMessage) -> bool:
         """Returns whether the worker is done."""

@@ -1,0 +1,75 @@
+"""The commands that parties run a cluster with, and their options."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moose_py.cli.options import RequiredCluster
+
+app = typer.Typer()
+
+
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def worker(context: typer.Context) -> None:
+    """Serve one party."""
+    from moose_runtime.worker import process
+
+    raise typer.Exit(process.main(context.args, "moose worker"))
+
+
+@app.command()
+def certs(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Holds the authority, and a folder for each party.")],
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The workers and the clients.")],
+    days: Annotated[int, typer.Option(min=1, max=3650, help="How long a certificate lasts.")] = 365,
+    renew: Annotated[bool, typer.Option("--renew", help="Replace certificates that exist.")] = False,
+) -> None:
+    """Issue keys and certificates for mutual TLS."""
+    from moose_runtime.transport.certificates import AUTHORITY_KEY, issue
+
+    issued = issue(folder, names, days, renew)
+    for name in names:
+        print(f"{folder / name}: {'issued' if name in issued else 'exists, and is kept'}")
+    print(f"Give each party its own folder alone, and {folder / AUTHORITY_KEY} to nobody.")
+
+
+@app.command()
+def approve(
+    program: Annotated[Path, typer.Argument(metavar="PROGRAM", help="From `moose compile` or `moose deploy --plan`.")],
+    policy: Annotated[Path, typer.Option(metavar="FILE", envvar="MOOSE_WORKER_POLICY", help="This party's policy.")],
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    revoke: Annotated[bool, typer.Option("--revoke", help="Take the approval back.")] = False,
+) -> None:
+    """Check a program, see who learns what, and let this party's worker run it."""
+    from moose_py.cli.approve import run
+
+    run(program, policy, yes, revoke)
+
+
+@app.command()
+def submit(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A program, or FILE.py:NAME, on stored values.")],
+    cluster: RequiredCluster,
+    expires: Annotated[float, typer.Option(metavar="SECONDS", help="By when it must start.")] = 86400,
+    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="How long it may run.")] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow it until it ends.")] = False,
+) -> None:
+    """Queue a job on the broker, and print its id."""
+    from moose_py.cli.status import submit
+
+    submit(source, cluster, expires, timeout, wait)
+
+
+@app.command()
+def status(
+    cluster: RequiredCluster,
+    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Follow this job until it ends.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow workers and jobs on the broker.")] = False,
+) -> None:
+    """Say which workers of a cluster can take runs."""
+    from moose_py.cli.status import run
+
+    raise typer.Exit(0 if run(cluster, job, watch) else 1)

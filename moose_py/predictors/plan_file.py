@@ -1,0 +1,57 @@
+"""A model's programs, without its weights, for other parties to approve: an uncompressed ZIP of program files."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from moose_py.compiler.program import Program
+from moose_runtime.errors import InputError, ProgramError
+from moose_runtime.storage.files import replacing
+from moose_runtime.storage.models import check_name
+
+FORMAT_VERSION = 1
+MAGIC = b"PK"
+
+_INDEX = "plan.json"
+_MOST_PROGRAMS = 32
+
+
+def write(path: Path, model: str, programs: Iterable[Program]) -> None:
+    try:
+        with tempfile.TemporaryDirectory() as folder, replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(_INDEX, json.dumps({"version": FORMAT_VERSION, "model": model}))
+            for number, program in enumerate(programs):
+                program.save(draft := Path(folder, "program"), source=False)
+                archive.write(draft, f"{number}.moose")
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def _checked(archive: zipfile.ZipFile, path: Path) -> Iterator[Program]:
+    members = [each for each in archive.infolist() if each.filename != _INDEX]
+    if not 0 < len(members) <= _MOST_PROGRAMS:
+        raise ValueError
+    with tempfile.TemporaryDirectory() as folder:
+        for member in members:
+            with archive.open(member) as source, open(copy := Path(folder, path.name), "wb") as target:
+                shutil.copyfileobj(source, target)
+            yield Program.load(copy)
+
+
+def read(path: Path) -> tuple[str, list[Program]]:
+    """The model's name, and the programs, each checked against what its logical graph compiles to."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if any(each.compress_type != zipfile.ZIP_STORED for each in archive.infolist()):
+                raise ValueError
+            index = json.loads(archive.read(_INDEX))
+            if index["version"] != FORMAT_VERSION:
+                raise ProgramError(f"{path.name} is not in format version {FORMAT_VERSION}, which this release reads.")
+            return check_name(index["model"]), list(_checked(archive, path))
+    except (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError):
+        raise ProgramError(f"{path.name} is not a whole plan, as `moose deploy --plan` writes it.") from None

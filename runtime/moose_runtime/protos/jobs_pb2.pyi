@@ -1,0 +1,63 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable
+from typing import ClassVar as _ClassVar, Optional as _Optional
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Signed(_message.Message):
+    __slots__ = ("content", "certificate", "signature")
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    content: bytes
+    certificate: bytes
+    signature: bytes
+    def __init__(self, content: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
+
+class Job(_message.Message):
+    __slots__ = ("format_version", "id", "cluster", "lane", "digest", "hosts", "expires", "timeout")
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    HOSTS_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    format_version: int
+    id: str
+    cluster: str
+    lane: int
+    digest: bytes
+    hosts: _containers.RepeatedScalarFieldContainer[str]
+    expires: float
+    timeout: float
+    def __init__(self, format_version: _Optional[int] = ..., id: _Optional[str] = ..., cluster: _Optional[str] = ..., lane: _Optional[int] = ..., digest: _Optional[bytes] = ..., hosts: _Optional[_Iterable[str]] = ..., expires: _Optional[float] = ..., timeout: _Optional[float] = ...) -> None: ...
+
+class Submission(_message.Message):
+    __slots__ = ("job", "manifest", "graphs")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    job: bytes
+    manifest: bytes
+    graphs: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, job: _Optional[bytes] = ..., manifest: _Optional[bytes] = ..., graphs: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("format_version", "job", "state", "detail", "time", "leads")
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    LEADS_FIELD_NUMBER: _ClassVar[int]
+    format_version: int
+    job: str
+    state: str
+    detail: str
+    time: float
+    leads: bool
+    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., time: _Optional[float] = ..., leads: _Optional[bool] = ...) -> None: ...

@@ -1,0 +1,49 @@
+"""Who asked for what: a line of JSON for each event, in the log and in the audit file. It holds no value."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from moose_runtime.errors import StorageError
+
+FORMAT_VERSION = 1
+
+log = logging.getLogger("moose")
+
+
+def _time(seconds: float | None = None) -> str:
+    moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    return moment.isoformat(timespec="milliseconds")
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", None) or {"message": record.getMessage()}
+        return json.dumps({"time": _time(record.created), "level": record.levelname.lower(), **fields})
+
+
+class Audit:
+    def __init__(self, host: str, path: Path | None) -> None:
+        self._host, self._path = host, path
+
+    def record(self, event: str, *, vital: bool = False, **details: Any) -> None:
+        """What a `vital` event announces must not go ahead unrecorded, so failing to write it is an error."""
+        details = {name: value for name, value in details.items() if value not in ("", None)}
+        fields = {"host": self._host, "event": event, **details}
+        level = logging.WARNING if "error" in details else logging.DEBUG if event == "run started" else logging.INFO
+        log.log(level, "%s %s", event, json.dumps(details), extra={"fields": fields})
+        if self._path is None:
+            return
+        line = json.dumps({"version": FORMAT_VERSION, "time": _time(), **fields}) + "\n"
+        try:  # opened each time, so that the file can be rotated by renaming it
+            with open(self._path, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(line)
+        except OSError as error:
+            log.error("the audit log cannot be written: %s", error.strerror)
+            if vital:
+                raise StorageError(f"The worker cannot write its audit log: {error.strerror}.") from None

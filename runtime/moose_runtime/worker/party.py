@@ -1,0 +1,96 @@
+"""All that one worker has and has decided: its storage, keys, peers, policy and records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import grpc
+
+from moose_runtime import config
+from moose_runtime.config import Reloading
+from moose_runtime.errors import ConfigurationError, MooseError, RefusedError
+from moose_runtime.storage import FolderStorage, MemoryStorage
+from moose_runtime.storage.models import ModelStore
+from moose_runtime.transport.certificates import Credentials
+from moose_runtime.transport.dialer import Dialer
+from moose_runtime.worker import approvals
+from moose_runtime.worker.admission import Admission
+from moose_runtime.worker.audit import Audit
+from moose_runtime.worker.ledger import Ledger
+from moose_runtime.worker.metrics import Metrics
+from moose_runtime.worker.policy import EVERYTHING, Policy, Rights
+from moose_runtime.worker.settings import Settings, read_peers
+
+STATE = ".state"  # the subfolder of the storage that holds the records
+
+_NO_POLICY = Policy(fault="The worker has no policy, and so refuses everything. Start it with --policy FILE.")
+_FAULTY_POLICY = Policy(fault="The worker's policy file is faulty, so it refuses everything. Its log says why.")
+
+
+class Party:
+    def __init__(self, settings: Settings) -> None:
+        if not settings.certs and (settings.policy or settings.broker):
+            raise ConfigurationError("A policy and a broker need certificates, by which to know who is asking.")
+        if settings.broker and not settings.storage:
+            raise ConfigurationError("A broker's jobs work on stored values, so the worker needs --storage.")
+        self.settings, self.name = settings, settings.name
+        self.storage = FolderStorage(settings.storage) if settings.storage else MemoryStorage()
+        self.folder = self.storage.folder if isinstance(self.storage, FolderStorage) else None
+        self._models = ModelStore(self.storage) if isinstance(self.storage, FolderStorage) else None
+        if state := self.folder and self.folder / STATE / self.name:
+            with config.about(state):
+                state.mkdir(0o700, parents=True, exist_ok=True)
+        self.audit = Audit(self.name, settings.audit or (state and state / "audit.log"))
+
+        certs, policy, file = settings.certs, settings.policy, settings.file
+        self.credentials = Credentials.reloading(certs, self.name, partial(self._keep, "certificates")) if certs else None
+        self.dialer = Dialer(self.credentials, settings.insecure)
+        self.dialer.check(settings.listen)
+        self._policy: Callable[[], Policy] = lambda: _NO_POLICY
+        if policy:
+            refusing = lambda old, error: self._keep("policy", _FAULTY_POLICY, error)  # noqa: E731
+            self._policy = Reloading(lambda: [policy, approvals.beside(policy)], partial(Policy.read, policy), refusing)
+        self.peers: Callable[[], Mapping[str, str]] = lambda: settings.peers
+        if file:
+            self.peers = Reloading(
+                lambda: [file], partial(read_peers, file, settings.lane), partial(self._keep, "peers")
+            )
+        for address in self.peers().values():
+            self.dialer.check(address)
+
+        self.ledger = Ledger(state and state / "ledger.sqlite")
+        self.admission = Admission(settings.limits)
+        self.metrics = Metrics(settings.metrics, self.admission) if settings.metrics else None
+        self.report_job: Callable[[str, str, str], None] = lambda job_id, state, detail: None
+
+    def _keep(self, what: str, value: Any, error: MooseError) -> Any:
+        self.audit.record(f"{what} not reloaded", error=error.message)
+        return value
+
+    @property
+    def models(self) -> ModelStore:
+        if self._models is None:
+            raise RefusedError("The worker has no folder to keep models in. Start it with --storage DIR.")
+        return self._models
+
+    def identity(self, call: grpc.ServicerContext) -> str | None:
+        """Who is calling; None in plain text, where anyone may be anyone."""
+        if not self.credentials:
+            return None
+        properties: Any = call.auth_context()
+        return self.credentials().identify(properties["x509_pem_cert"][0])
+
+    def rights(self, identity: str | None) -> Rights:
+        return EVERYTHING if identity is None else self._policy().of(identity)
+
+    def check_name(self, host: str) -> None:
+        if host != self.name:
+            raise RefusedError(f"The worker at this address is {self.name}, not {host[:128]}.")
+
+    def close(self) -> None:
+        self.dialer.close()
+        self.ledger.close()
+        if self.metrics:
+            self.metrics.stop()

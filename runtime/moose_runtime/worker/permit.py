@@ -1,0 +1,105 @@
+"""Whether one run may go ahead, asked before its program is fetched, once that is known, and as it starts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from moose_runtime.errors import InputError, MooseError, RefusedError
+from moose_runtime.executor import Executor
+from moose_runtime.jobs import open_job
+from moose_runtime.protos.worker_pb2 import Launch
+from moose_runtime.storage import Storage
+from moose_runtime.transport import rpc
+from moose_runtime.worker.party import Party
+
+RUN_ID_BYTES = 16
+
+REPLAYED = "The job has been taken before, and runs only once."
+
+
+class Permit:
+    def __init__(self, party: Party, launch: Launch) -> None:
+        self._party, self._launch = party, launch
+        self._identity: str | None = None
+        self._job, self._started, self._deploys, self._leads = "", False, False, False
+        self.storage: Storage = party.storage
+
+    def _record(self, event: str, **details: Any) -> None:
+        launch, model = self._launch, self._launch.model
+        about: dict[str, Any] = {"run": launch.run_id[:RUN_ID_BYTES].hex(), "identity": self._identity, "job": self._job}
+        about |= {"program": launch.digest[:32].hex(), "model": model.name[:64], "model_version": model.version[:64]}
+        self._party.audit.record(event, **about, **details)
+
+    def check_launch(self, caller: str | None) -> None:
+        party, launch = self._party, self._launch
+        self._identity = caller
+        if launch.protocol_version != rpc.PROTOCOL_VERSION:
+            versions = f"{rpc.PROTOCOL_VERSION}, and the caller {launch.protocol_version}"
+            raise RefusedError(f"The worker speaks protocol version {versions}.")
+        party.check_name(launch.host)
+        party.admission.check_open()
+        if caller is not None and launch.caller_host not in ("", rpc.CALLER, caller):
+            raise RefusedError(f"The caller's certificate is not that of {launch.caller_host[:128]}.")
+        if len(launch.run_id) != RUN_ID_BYTES:
+            raise InputError(f"A run's id has {RUN_ID_BYTES} bytes.")
+        if launch.job:
+            self._take_job(caller)
+        if launch.model.name:
+            party.rights(self._identity).check_sees(launch.model.name)
+            storage = party.models.storage(launch.model.name, launch.model.version)
+            self.storage, self._deploys = storage, not storage.sealed
+        self._check_rights(trial=True)
+        party.ledger.claim_run(launch.run_id)
+
+    def _take_job(self, caller: str | None) -> None:
+        """The job's first host launches it, on behalf of whoever signed it."""
+        party, launch = self._party, self._launch
+        if not party.credentials or not party.settings.broker:
+            raise RefusedError("The worker has no broker, and so takes no jobs.")
+        self._identity, job = open_job(
+            launch.job, party.credentials(), party.settings.broker.topic, party.settings.lane
+        )
+        if (job.digest, job.hosts[0]) != (launch.digest, caller) or launch.caller_host or launch.model.name:
+            raise RefusedError("The launch is not that of the job.")
+        self._job, self._leads = job.id, caller == party.name
+        if party.ledger.job(job.id):
+            raise RefusedError(REPLAYED)
+
+    def _check_rights(self, trial: bool) -> None:
+        rights, model, digest = self._party.rights(self._identity), self._launch.model.name, self._launch.digest
+        if not model:
+            rights.check_program(digest)
+        elif self._deploys:  # such a run can do nothing but save shares
+            rights.check_deploy(model)
+        elif (rows := rights.check_scoring(model, digest)) and (grant := rights.grant(model)):
+            self._party.ledger.use_rows(rights.identity, model, rows, grant.rows or 0, trial)
+
+    def check_graph(self, executor: Executor) -> None:
+        if self._job and (executor.arguments or executor.outputs):
+            raise RefusedError("A job has no arguments and no outputs.")
+        self._party.rights(self._identity).check_graph(executor, self._party.folder, bool(self._launch.model.name))
+
+    def start(self, executor: Executor) -> None:
+        """The policy may have changed while the run was queued."""
+        self.check_graph(executor)
+        self._check_rights(trial=False)
+        keys = [] if self._launch.model.name else [f"{verb} {key}" for verb, key in executor.keys]
+        self._record("run started", vital=True, keys=keys or None)
+        if self._job and not self._party.ledger.start_job(self._job):
+            raise RefusedError(REPLAYED)
+        self._started = True
+        if self._job:
+            self._party.report_job(self._job, "running", "")
+
+    def end(self, error: MooseError | None, seconds: float = 0, payload_bytes: int = 0) -> None:
+        outcome = "done" if error is None else "failed" if self._started else "refused"
+        if error is None:
+            self._record("run done", seconds=round(seconds, 6), bytes=payload_bytes)
+        else:
+            self._record(f"run {outcome}", error=type(error).__name__, party=error.party, reason=error.message)
+        if self._party.metrics:
+            self._party.metrics.count(outcome, seconds, payload_bytes)
+        if self._job and self._started and not self._leads:  # whoever leads it waits for the others
+            detail = "" if error is None else f"{error.party or self._party.name}: {error.message}"
+            self._party.report_job(self._job, outcome, detail)
+            self._party.ledger.end_job(self._job, outcome, detail)

@@ -1,0 +1,133 @@
+"""What a party lets each identity do. Whatever the policy file does not allow is refused."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moose_runtime import config
+from moose_runtime.config import COUNT, FLAG, TABLE, TEXTS
+from moose_runtime.errors import RefusedError
+from moose_runtime.executor import Executor
+from moose_runtime.worker import approvals
+from moose_runtime.worker.approvals import Approval, Approvals
+
+_RIGHTS = {
+    "programs": config.one_of("any", "approved"),
+    **dict.fromkeys(("load", "save", "deploy"), TEXTS),
+    "acts_for_host": FLAG,
+    "models": TABLE,
+}
+_GRANT = {"rows": COUNT, "labels_only": FLAG}
+
+
+class Grant(NamedTuple):
+    """The use of one model."""
+
+    rows: int | None = None  # in all, or None for no limit
+    labels_only: bool = False
+
+
+def _matches(text: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(text, pattern) for pattern in patterns)
+
+
+@dataclass(frozen=True)
+class Rights:
+    identity: str
+    approved: Approvals = field(default_factory=dict)
+    programs: str | None = None
+    load: Sequence[str] = ()
+    save: Sequence[str] = ()
+    deploy: Sequence[str] = ()
+    acts_for_host: bool = False
+    models: Mapping[str, Grant] = field(default_factory=dict)
+
+    def _refuse(self, what: str) -> RefusedError:
+        return RefusedError(f"This party's policy does not let {self.identity} {what}.")
+
+    def _approval(self, digest: bytes, model: str) -> Approval:
+        if (approval := self.approved.get((digest.hex(), model))) is None:
+            purpose = f" for the model {model!r}" if model else ""
+            raise RefusedError(f"This party has not approved the program {digest.hex()[:12]}{purpose}.")
+        return approval
+
+    def grant(self, model: str) -> Grant | None:
+        return self.models.get(model, self.models.get("*"))
+
+    def sees(self, model: str) -> bool:
+        return self.grant(model) is not None or _matches(model, self.deploy)
+
+    def check_sees(self, model: str) -> None:
+        if not self.sees(model):
+            raise self._refuse(f"use the model {model!r:.80}")
+
+    def check_deploy(self, model: str) -> None:
+        if not _matches(model, self.deploy):
+            raise self._refuse(f"deploy or change the model {model!r:.80}")
+
+    def check_program(self, digest: bytes) -> None:
+        if self.programs is None:
+            raise self._refuse("run programs")
+        if self.programs != "any":
+            self._approval(digest, "")
+
+    def check_scoring(self, model: str, digest: bytes) -> int:
+        """Returns the rows that count against a limit."""
+        if (grant := self.grant(model)) is None:
+            raise self._refuse(f"score with the model {model!r:.80}")
+        if self.programs == "any" and grant == Grant():
+            return 0
+        approval = self._approval(digest, model)
+        if grant.labels_only and not approval.labels_only:
+            raise self._refuse(f"learn more than labels from {model!r}. Ask for labels only")
+        return 0 if grant.rows is None else approval.rows
+
+    def check_acting(self, doing: str) -> None:
+        if not self.acts_for_host:
+            raise self._refuse(f"act for this host, and so {doing}")
+
+    def check_key(self, verb: str, key: str, folder: Path | None) -> None:
+        """`verb` is load or save. Patterns see the key as a path from the storage folder, without any `..`."""
+        path = os.path.relpath(os.path.join(folder, key), folder) if folder and key else key
+        if not _matches(path, getattr(self, verb)):
+            raise self._refuse(f"{verb} {key!r:.200}")
+
+    def check_graph(self, executor: Executor, folder: Path | None, for_model: bool) -> None:
+        if executor.arguments or executor.outputs:
+            self.check_acting("supply its arguments or receive its outputs; place those on the caller's own host")
+        for verb, key in () if for_model else executor.keys:
+            self.check_key(verb, key, folder)
+
+
+EVERYTHING = Rights("the caller", {}, "any", ["*"], ["*"], ["*"], True, {"*": Grant()})
+
+
+def _rights(identity: str, table: Any, approved: Approvals) -> Rights:
+    fields = config.checked(table, _RIGHTS, prefix := f"identities.{identity}.")
+    grants = {
+        name: config.checked(each, _GRANT, f"{prefix}models.{name}.") for name, each in fields.pop("models", {}).items()
+    }
+    return Rights(identity, approved, models={name: Grant(**each) for name, each in grants.items()}, **fields)
+
+
+@dataclass(frozen=True)
+class Policy:
+    rights: Mapping[str, Rights] = field(default_factory=dict)
+    fault: str = ""  # why it refuses everyone
+
+    @classmethod
+    def read(cls, path: Path) -> Policy:
+        approved = approvals.read(approvals.beside(path))
+        with config.about(path):
+            tables = config.read_toml(path, {"identities": TABLE}).get("identities", {})
+            return cls({identity: _rights(identity, table, approved) for identity, table in tables.items()})
+
+    def of(self, identity: str) -> Rights:
+        if self.fault:
+            raise RefusedError(self.fault)
+        return self.rights.get(identity, Rights(identity))

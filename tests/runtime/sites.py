@@ -1,0 +1,108 @@
+"""For tests of whole clusters: ports, a link that can be cut, a broker, and parties with their own authorities."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from contextlib import ExitStack, suppress
+
+import pytest
+
+from moose_runtime.transport.certificates import issue
+
+PARTIES = ("alice", "bob", "carole")
+MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
+
+needs_mosquitto = pytest.mark.skipif(not MOSQUITTO, reason="Mosquitto is not installed, so MQTT is not tested")
+
+_ports = iter(range(10_000 + os.getpid() % 100 * 200, 32_000))
+
+
+def free_address():
+    """Below the ports that the kernel hands out, so that it stays free while its server restarts."""
+    for port in _ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"127.0.0.1:{port}"
+    raise AssertionError("no port is free")
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+    return value
+
+
+def listens(address):
+    with suppress(OSError), socket.create_connection(address.split(":")):
+        return True
+    return False
+
+
+class Link:
+    """A TCP proxy. While it is cut, connections stay open and nothing gets through."""
+
+    def __init__(self, address):
+        self._target, self._listener = address.split(":"), socket.create_server(("127.0.0.1", 0))
+        self.address, self.is_up = f"127.0.0.1:{self._listener.getsockname()[1]}", threading.Event()
+        self.is_up.set()
+        self.connections = 0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        while self._listener.fileno() >= 0:
+            with suppress(OSError), ExitStack() as unless_connected:
+                near = unless_connected.enter_context(self._listener.accept()[0])
+                far = socket.create_connection(self._target)
+                unless_connected.pop_all()
+                self.connections += 1
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source, destination):
+        with suppress(OSError):
+            destination.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while self.is_up.wait() and (data := source.recv(1 << 16)) and self.is_up.wait():
+                destination.sendall(data)
+        with source, suppress(OSError):
+            destination.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self._listener.close()
+
+
+class Mosquitto:
+    """On loopback, and forgetting all when it restarts."""
+
+    def __init__(self, folder):
+        self.address, self._config = free_address(), folder / "mosquitto.conf"
+        self._config.write_text(f"listener {self.address.split(':')[1]} 127.0.0.1\nallow_anonymous true\n")
+        self.start()
+
+    def start(self):
+        self._process = subprocess.Popen([MOSQUITTO, "-c", self._config], stderr=subprocess.DEVNULL)
+        eventually(lambda: listens(self.address))
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+
+def separate_authorities(root, names):
+    """A folder of certificates for each name under `root`, from an authority of its own that the others trust."""
+    for name in names:
+        issue(root / "authorities" / name, [name])
+        shutil.copytree(root / "authorities" / name / name, root / name)
+        (root / name / "trusted").mkdir()
+    for name in names:
+        for other in set(names) - {name}:
+            shutil.copy(root / other / "ca.pem", root / name / "trusted" / f"{other}.pem")
+    return root
+
+
+def audit_of(folder):
+    return [json.loads(line) for line in (folder / ".state" / folder.name / "audit.log").read_text().splitlines()]

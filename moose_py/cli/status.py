@@ -13,7 +13,6 @@ from moose_py.ir.text import printable
 from moose_runtime.errors import InputError, MooseError
 
 
-
 def _line(event: Presence | Progress) -> str:
     if isinstance(event, Presence):
         return printable(f"{event.host}, lane {event.lane}: {event.state}")

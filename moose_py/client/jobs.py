@@ -137,7 +137,9 @@ class Job:
     _board: Board
     id: str
 
-    def wait(self, timeout: float | None = None, on_progress: Callable[[Progress], object] = lambda event: None) -> None:
+    def wait(
+        self, timeout: float | None = None, on_progress: Callable[[Progress], object] = lambda event: None
+    ) -> None:
         """Until the job has ended. If it is not done, the error says why."""
         with closing(self._board.watch(self.id, timeout)) as events:
             for event in events:

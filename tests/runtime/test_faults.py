@@ -225,11 +225,9 @@ def test_a_full_queue_and_too_large_a_run_are_refused_at_once(site):
     with ThreadPoolExecutor(8) as pool:
         site.links["alice"].is_up.clear()
         runs = []
-        for count in range(1, 9):
+        for _ in range(8):
             runs.append(pool.submit(site.runtime.run, square, 3))
-            eventually(
-                lambda: sum(site.metric(f"moose_runs_{each}", "alice") for each in ("running", "waiting")) == count
-            )
+            eventually(lambda: site.running(["alice"])[0] + site.metric("moose_runs_waiting", "alice") == len(runs))
         with pytest.raises(pm.BusyError, match="alice: The worker is busy, with 2 runs and 6 waiting"):
             site.runtime.run(square, 3)
         site.links["alice"].is_up.set()

@@ -262,6 +262,7 @@ def submission(runtime, program, **changes):
 @needs_mosquitto
 def test_a_job_waits_for_a_party_and_outlasts_the_broker(site):
     runtime, count = site.connect("client"), site.counter("open/queued")
+    assert ("carole", "0", "online") in runtime.board.watch(seconds=30)
     os.kill(site.pids["carole"], signal.SIGKILL)
     assert ("carole", "0", "offline") in runtime.board.watch(seconds=30)
     job = runtime.submit(adding("open/queued"))

@@ -45,7 +45,9 @@ class Party:
         self.audit = Audit(self.name, settings.audit or (state and state / "audit.log"))
 
         certs, policy, file = settings.certs, settings.policy, settings.file
-        self.credentials = Credentials.reloading(certs, self.name, partial(self._keep, "certificates")) if certs else None
+        self.credentials = (
+            Credentials.reloading(certs, self.name, partial(self._keep, "certificates")) if certs else None
+        )
         self.dialer = Dialer(self.credentials, settings.insecure)
         self.dialer.check(settings.listen)
         self._policy: Callable[[], Policy] = lambda: _NO_POLICY

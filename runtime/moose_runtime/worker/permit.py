@@ -26,7 +26,11 @@ class Permit:
 
     def _record(self, event: str, **details: Any) -> None:
         launch, model = self._launch, self._launch.model
-        about: dict[str, Any] = {"run": launch.run_id[:RUN_ID_BYTES].hex(), "identity": self._identity, "job": self._job}
+        about: dict[str, Any] = {
+            "run": launch.run_id[:RUN_ID_BYTES].hex(),
+            "identity": self._identity,
+            "job": self._job,
+        }
         about |= {"program": launch.digest[:32].hex(), "model": model.name[:64], "model_version": model.version[:64]}
         self._party.audit.record(event, **about, **details)
 

@@ -41,7 +41,10 @@ def _everywhere():
 def _select_and_scatter(v):
     from jax._src.lax.windowed_reductions import _select_and_scatter  # JAX has no public function for the primitive
 
-    return _select_and_scatter(v.row, lax.gt, (3,), (1,), [(0, 0)], v.x[0], np.float32(1), lax.mul)
+    selectors = lax.gt, lambda a, b: a + 1.75 > b  # the second is no order
+    return [
+        _select_and_scatter(v.row, each, (3,), (1,), [(0, 0)], v.x[0], np.float32(1), lax.mul) for each in selectors
+    ]
 
 
 PRIMITIVES |= {

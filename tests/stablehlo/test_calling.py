@@ -59,6 +59,16 @@ def test_floats_take_the_dtype_of_the_arguments(tmp_path):
     assert evaluate(pm.from_jax(lambda k: jnp.arange(3.0)[k] / 4), K).tolist() == (K / 4).tolist()
 
 
+def test_a_float_is_encoded_by_its_owner(local):
+    @pm.computation
+    def negated(x: pm.Argument(alice, pm.float32)):
+        with rep:
+            y = pm.from_jax(jnp.negative, dtype=FIXED)(x)
+        return pm.identity(y, placement=alice)
+
+    assert local.run(negated, X).outputs["output_0"].tolist() == (-X).tolist()
+
+
 def halvings(x):
     return lax.while_loop(lambda s: s[0] > 1, lambda s: (s[0] / 2, s[1] + 1), (x, np.int8(0)))
 

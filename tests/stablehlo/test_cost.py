@@ -88,6 +88,11 @@ def test_an_expanded_form_becomes_the_native_op(name):
     assert found == expected, text
 
 
+def test_a_long_mean_is_one():
+    graph = on(rep, pm.from_jax(jnp.mean), [FIXED]).trace([(2**24 + 1,)])
+    assert [node.op for node in graph.nodes if node.op in ("sum", "mean")] == ["mean"]
+
+
 def test_an_artifact_keeps_its_gelu():
     assert costly_ops(from_artifact(FORMS["gelu"][0]))[0] == costly_ops(pm.gelu)[0]
 

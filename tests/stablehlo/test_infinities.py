@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax, nn
+from jax.scipy.special import entr, xlogy
 
 import moose_py as pm
 from tests.placements import alice, rep
@@ -54,6 +55,8 @@ IN_THE_CLEAR = {
     "a quotient": lambda v: v.y / hidden(v),
     "a segment's maximum": lambda v: jax.ops.segment_max(v.row[:4], v.k, 4).clip(-50),
     "a logarithm that is not chosen": lambda v: jnp.where(v.x > 0, jnp.log(v.x), 0),
+    "the same under two conditions": lambda v: (xlogy(abs(v.z), abs(v.z)), entr(abs(v.z))),
+    "a tiny threshold": lambda v: (v.z > 1e-9, v.z < 1e-9, v.z >= -1e-9, v.z <= -1e-9),
     "a quotient that is not chosen": lambda v: jnp.where(v.z == 0, 0, v.x / v.z),
     "an overflow that is not chosen": lambda v: jnp.where(v.far > 5, v.far, jnp.exp(v.far)),
     "a branch that is not taken": lambda v: lax.cond(

@@ -45,12 +45,6 @@ class _Guard:
         return not self.condition.type.shape and (self.outer is None or self.outer.is_scalar)
 
 
-def _common(a: _Guard | None, b: _Guard | None) -> _Guard | None:
-    while a is not None and b is not None and a is not b:
-        a, b = (a.outer, b) if a.depth >= b.depth else (a, b.outer)
-    return a if a is b else None
-
-
 def _covers(shape: Shape, inner: Shape) -> bool:
     return len(inner) <= len(shape) and all(n in (1, full) for n, full in zip(inner[::-1], shape[::-1], strict=False))
 
@@ -62,12 +56,29 @@ class _Guards:
         for node in reversed(nodes):
             for position, operand in enumerate(node.inputs):
                 guard = self.on(node, position)
-                self.of[operand] = _common(self.of.get(operand, guard), guard)
+                self.of[operand] = self._common(self.of.get(operand, guard), guard)
 
     def _within(self, outer: _Guard | None, condition: Node, wanted: bool) -> _Guard:
         guard = self._made.setdefault((outer, condition, wanted), _Guard(outer, condition, wanted))
         _ = guard.depth, guard.is_scalar  # now, while the outer one's are known and no recursion is needed
         return guard
+
+    def _chained(self, outer: _Guard | None, innermost_first: list[_Guard]) -> _Guard | None:
+        for each in reversed(innermost_first):
+            outer = self._within(outer, each.condition, each.wanted)
+        return outer
+
+    def _common(self, a: _Guard | None, b: _Guard | None) -> _Guard | None:
+        """The conditions that both have."""
+        of_a, of_b = [], set()
+        while a is not b:
+            if a is not None and (b is None or a.depth >= b.depth):
+                of_a.append(a)
+                a = a.outer
+            elif b is not None:
+                of_b.add((b.condition, b.wanted))
+                b = b.outer
+        return self._chained(a, [each for each in of_a if (each.condition, each.wanted) in of_b])
 
     def on(self, node: Node, position: int) -> _Guard | None:
         """Under which an operand matters to this node. Only its conditions that line up with the operand count."""
@@ -79,9 +90,7 @@ class _Guards:
             shape = guard.condition.type.shape
             kept += [guard] if not shape or (lined_up and _covers(operand.type.shape, shape)) else []
             guard = guard.outer
-        for each in reversed(kept):
-            guard = self._within(guard, each.condition, each.wanted)
-        return guard
+        return self._chained(guard, kept)
 
 
 class _Pass:

@@ -54,7 +54,7 @@ def peeled(node: Node) -> tuple[float, Node]:
         factor, inner = peeled(node.inputs[0])
         return -factor, inner
     for x, other in both_orders(node) if node.op == "mul" else [node.inputs] if node.op == "div" else ():
-        if (value := number(other)) and 1e-6 < abs(value) < 1e6:
+        if (value := number(other)) and 2.0**-41 < abs(value) < 2.0**41:
             return (value if node.op == "mul" else 1 / value), x
     return 1.0, node
 

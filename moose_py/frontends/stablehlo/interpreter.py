@@ -77,6 +77,8 @@ class Interpreter:
                 try:
                     results = self._apply(Site(self, operation, scope), [scope[each] for each in operation.operands])
                     scope.update(zip(operation.results, results, strict=True))
+                except MemoryError:
+                    raise ModelError(f"The indices of this {operation.name} do not fit in memory.") from None
                 except (ValueError, TypeError, IndexError, KeyError, ArithmeticError) as error:
                     raise ModelError(f"The operands and attributes of {operation.name} do not fit: {error}") from error
         return [scope[each] for each in region.results]

@@ -75,7 +75,9 @@ class Module:
             raise TraceError(
                 f"Argument {position} of {self.name} is {kind} of shape {wanted.shape}, not {x.node.type}."
             )
-        return ops.cast(x, dtype) if value_of(x) is None else literal(value_of(x), dtype)
+        if (value := value_of(x)) is not None:
+            return literal(value, dtype)
+        return ops.cast(x, dtype, placement=x.placement if x.dtype.is_float else None)  # floats cannot be shared
 
     def results(self, arguments: Sequence[Any]) -> list[Tensor]:
         current_tracer()

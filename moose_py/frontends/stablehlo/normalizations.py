@@ -111,6 +111,7 @@ def moments(node: Node) -> Tensor | None:
         return None
     [terms] = total.inputs
     count, divisor = terms.type.size // max(total.type.size, 1), round(1 / factor)
+    divisor = count if math.isclose(factor * count, 1, rel_tol=1e-7) else divisor  # a float32 holds few large counts
     if not 0 < divisor <= count or not math.isclose(factor * divisor, 1, rel_tol=1e-7):
         return None
     if (found := _centred(_root_of(terms))) is not None and (found[0].type, found[1]) == (terms.type, axes):

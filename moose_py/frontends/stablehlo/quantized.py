@@ -125,8 +125,8 @@ def quantized(site: Site, *operands: Tensor) -> Any:
     is_real = site.type().quantization or site.type().dtype.kind == "f"
     if is_real and None not in terms and (exact := _in_integers(site, [each for each in terms if each])):
         return _result(site, exact)
-    if any(each.name == "constant" and _quantization(each.types[0]) for each in inner):
-        raise ModelError("A body that computes with quantized values cannot have quantized constants.")
+    if any(x.callee or x.regions or (x.name == "constant" and _quantization(x.types[0])) for x in inner):
+        raise ModelError("A body that computes with quantized values cannot have calls, regions or such constants.")
     reals = [
         x if term is None else _real([term], site.interpreter.real) for x, term in zip(operands, terms, strict=True)
     ]

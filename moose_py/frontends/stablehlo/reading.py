@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,8 @@ _UNKNOWN = TensorType((), np.dtype("float32"))  # stands for a type that has bee
 _LONGEST_MESSAGE = 400
 
 
-@cache
 def _context() -> Any:
+    """A new one for each module, since a context never frees the constants that it has seen."""
     context, registry = ir.Context(), ir.DialectRegistry()
     _jax_mlir_ext.register_dialects(registry)
     context.append_dialect_registry(registry)
@@ -94,12 +94,12 @@ class _Reader:
             self.problems.append(Problem(location, message[:_LONGEST_MESSAGE]))
             return True
 
-        handler = _context().attach_diagnostic_handler(note)
+        handler = ir.Context.current.attach_diagnostic_handler(note)
         try:
             if not data.startswith(_BYTECODE):
                 self.module = ir.Module.parse(data.decode("utf-8-sig"))
             elif b"StableHLO_v" in data[:24]:
-                self.module = stablehlo.deserialize_portable_artifact(_context(), data)
+                self.module = stablehlo.deserialize_portable_artifact(ir.Context.current, data)
             else:
                 self.module = ir.Module.parse(data)
             return

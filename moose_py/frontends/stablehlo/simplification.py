@@ -201,6 +201,17 @@ def decided_comparison(node: Node) -> Tensor | None:
     return None
 
 
+def tiny_threshold(node: Node) -> Tensor | None:
+    """`x < 1e-12` is meant to hold for 0, though the dtype rounds the threshold to that."""
+    if node.op not in ("less", "less_equal") or not (dtype := node.inputs[0].type.dtype).is_fixedpoint:
+        return None
+    for position, value in enumerate(map(number, node.inputs)):
+        if value and abs(value) <= 2.0 ** -(dtype.frac + 1):
+            operands = [public(0, dtype) if at == position else Tensor(x) for at, x in enumerate(node.inputs)]
+            return emit("less_equal" if (value > 0) == bool(position) else "less", *operands)
+    return None
+
+
 def choice(node: Node) -> Tensor | None:
     if node.op != "where":
         return None
@@ -240,6 +251,7 @@ SIMPLIFICATION = [
     identities,
     bounds,
     decided_comparison,
+    tiny_threshold,
     choice,
     flags_as_numbers,
 ]

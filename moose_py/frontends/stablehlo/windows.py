@@ -11,7 +11,7 @@ import numpy as np
 from moose_py import ops
 from moose_py.dsl.movement import broadcast_to, concatenate, gather, reshape, transpose
 from moose_py.dsl.tensor import Tensor
-from moose_py.fixedpoint.trees import Columns, scan, tournament
+from moose_py.fixedpoint.trees import Columns, scan
 from moose_py.frontends.stablehlo.bodies import MONOIDS, Monoid, key_of, operator_of
 from moose_py.frontends.stablehlo.indexing import Places, scattered
 from moose_py.frontends.stablehlo.interpreter import Site, handles, needed
@@ -87,13 +87,31 @@ def reduce_window(site: Site, *operands: Tensor) -> Columns:
     return (x,)
 
 
+def _winners(site: Site, rows: Tensor, inside: Tensor) -> Tensor:
+    """For each row, whether it is the one selected. The matches are played upward, and the title is traced back."""
+    select, matches = site.body(0), []
+    is_order = key_of(site) is not None  # only that is sure to give the same winner in a tree as in a line
+    while len(rows) > 1:
+        end = len(rows) // 2 * 2 if is_order else 2
+        (a, b), (has_a, has_b) = ((x[0:end:2], x[1:end:2]) for x in (rows, inside))
+        matches.append(ops.logical_or(ops.logical_not(has_b), ops.logical_and(has_a, select(a, b)[0])))
+        rows = concatenate([ops.where(matches[-1], a, b), rows[end:]])
+        inside = concatenate([ops.logical_or(has_a, has_b), inside[end:]])
+    chosen = inside
+    for stays in reversed(matches):
+        first = ops.logical_and(chosen[: len(stays)], stays)
+        pairs = ops.stack([first, ops.logical_xor(chosen[: len(stays)], first)], 1)
+        chosen = concatenate([reshape(pairs, (2 * len(stays), *stays.shape[1:])), chosen[len(stays) :]])
+    return chosen
+
+
 @handles("select_and_scatter")
 def select_and_scatter(site: Site, x: Tensor, source: Tensor, start: Tensor) -> Tensor:
     """The choice in each window is kept as a flag for each of its elements, so that no index is secret."""
     result = broadcast_to(ops.cast(start, site.dtype()), x.shape)
     if not source.size:
         return result
-    axes, select = _axes(site, site.integers("window_dimensions", [1] * x.ndim)), site.body(0)
+    axes = _axes(site, site.integers("window_dimensions", [1] * x.ndim))
     count, outputs = math.prod(axis.size for axis in axes), source.shape
     places, inside = np.zeros((), np.int64), np.ones((), bool)
     for position, (axis, length) in enumerate(zip(axes, x.shape, strict=True)):
@@ -102,19 +120,7 @@ def select_and_scatter(site: Site, x: Tensor, source: Tensor, start: Tensor) -> 
         shape[position], shape[x.ndim + position] = taps.shape
         places, inside = places * length + taps.reshape(shape), inside & (taps < length).reshape(shape)
     places, inside = np.where(inside, places, 0).reshape(count, *outputs), inside.reshape(count, *outputs)
-    marks = np.broadcast_to(np.eye(count, dtype=bool).reshape(count, count, *[1] * x.ndim), (count, count, *outputs))
-    rows = gather(reshape(x, (x.size,)), 0, places), public(inside, bool_), public(marks, bool_)
-
-    def play(earlier: Columns, later: Columns) -> Columns:
-        stays = ops.logical_or(ops.logical_not(later[1]), ops.logical_and(earlier[1], select(earlier[0], later[0])[0]))
-        chosen = ops.where(stays[:, None], earlier[2], later[2])
-        return ops.where(stays, earlier[0], later[0]), ops.logical_or(earlier[1], later[1]), chosen
-
-    if key_of(site) is None:  # only an order is sure to give the same winner in a tree
-        while len(rows[0]) > 2:
-            first = play(tuple(each[:1] for each in rows), tuple(each[1:2] for each in rows))
-            rows = tuple(concatenate([won, each[2:]]) for won, each in zip(first, rows, strict=True))  # type: ignore[assignment]
-    chosen = ops.logical_and(tournament(rows, play)[2], public(inside, bool_))
+    chosen = _winners(site, gather(reshape(x, (x.size,)), 0, places), public(inside, bool_))
     flags, values = (
         reshape(ops.moveaxis(broadcast_to(each, inside.shape), 0, -1), (inside.size,)) for each in (chosen, source)
     )

@@ -10,6 +10,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 import moose_py as pm
 from tests.placements import alice, evaluate
+from tests.repeats import repeat
 from tests.stablehlo.modules import expanded
 from tests.stablehlo.oracle import f32, here
 
@@ -94,9 +95,11 @@ DOUBLING = "".join(
         ("func.func private @main()\n", "one block"),
         ("func.func @a() { return } func.func @b() { return }", "@main"),
         ("", "@main"),
+        (r'func.func @main(%x: i1) { return } loc("\FF"("d\C3\A9j\22 \\ 5%41.py":7:1))', 'déj" . 5%41.py:7'),
         (b"\xff\xfe\x00", "malformed"),
         (ARTIFACT[:-9], "malformed"),
-        (b"ML\xefR" + bytes(9), "malformed"),
+        (ARTIFACT.replace(b"return_v1", b"retur\xff_v1"), "malformed"),
+        repeat(b"ML\xefR" + bytes(9), "malformed"),
         (
             "func.func @main() { call @f0() : () -> ()\nreturn } func.func private @f40() { return }" + DOUBLING,
             "limit is 200000",

@@ -4,43 +4,25 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 from jaxlib.mlir import ir
-from jaxlib.mlir._mlir_libs import _jax_mlir_ext
-from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 
 from moose_py.dsl.tracer import line_at
 from moose_py.errors import ModelError
-from moose_py.frontends.stablehlo import support
+from moose_py.frontends.stablehlo import parsing, support
 from moose_py.frontends.stablehlo.attributes import BUFFERIZED, UnreadableError, attribute_value, value_type
 from moose_py.frontends.stablehlo.interpreter import HANDLERS
 from moose_py.frontends.stablehlo.syntax import Operation, Problem, Program, Region, TensorType, ValueType, refusal
 from moose_py.ir.graph import Location
 
-_BYTECODE = b"ML\xefR"
 _UNKNOWN = TensorType((), np.dtype("float32"))  # stands for a type that has been reported
 _LONGEST_MESSAGE = 400
-
-
-def _context() -> Any:
-    """A new one for each module, since a context never frees the constants that it has seen."""
-    context, registry = ir.Context(), ir.DialectRegistry()
-    _jax_mlir_ext.register_dialects(registry)
-    context.append_dialect_registry(registry)
-    context.load_all_available_dialects()
-    context.enable_multithreading(False)
-    for register in (stablehlo.register_dialect, chlo.register_dialect, mhlo.register_mhlo_dialect):
-        register(context)
-    sdy.register_dialect(context)
-    # Reading an artifact is the one way in which jaxlib loads the dialect of quantized types.
-    empty = stablehlo.serialize_portable_artifact(ir.Module.parse("module {}", context), "1.0.0")
-    stablehlo.deserialize_portable_artifact(context, empty)
-    context.allow_unregistered_dialects = True  # so that their ops are listed with the other problems
-    return context
 
 
 def _named_bytes(source: Any) -> tuple[str, bytes]:
@@ -56,10 +38,16 @@ def _named_bytes(source: Any) -> tuple[str, bytes]:
         raise ModelError(f"{str(source)[:200]}: {getattr(error, 'strerror', error)}.") from None
 
 
+def _quoted(location: Any) -> str:
+    """A location's file or name, from its printed form: jaxlib's accessors end the process on what is not UTF-8."""
+    escaped = str(location).split('"')[1].replace("%", "%25").replace("\\\\", "%5C")
+    return unquote(escaped.replace("\\", "%"))
+
+
 def _position(location: Any) -> tuple[str, int] | None:
     """The innermost file and line."""
     if isinstance(location, ir.FileLineColLoc):
-        return location.filename, location.start_line
+        return _quoted(location), location.start_line
     if isinstance(location, ir.NameLoc):
         return _position(location.child_loc)
     if isinstance(location, ir.CallSiteLoc):
@@ -70,7 +58,7 @@ def _position(location: Any) -> tuple[str, int] | None:
 def _label(location: Any) -> str:
     """Exporters name an op after the layer that it comes from."""
     parts = location.locations if isinstance(location, ir.FusedLoc) else [location]
-    return next((each.name_str for each in parts if isinstance(each, ir.NameLoc)), "")
+    return next((_quoted(each) for each in parts if isinstance(each, ir.NameLoc)), "")
 
 
 class _Reader:
@@ -89,26 +77,22 @@ class _Reader:
 
     def parse(self, data: bytes) -> None:
         def note(diagnostic: Any) -> bool:
-            message = BUFFERIZED if "lmhlo" in diagnostic.message else f"malformed: {diagnostic.message}"
-            location = self.locate(ir.Location.from_attr(diagnostic.location.attr), "")  # which gives it its class
-            self.problems.append(Problem(location, message[:_LONGEST_MESSAGE]))
+            with suppress(RuntimeError):  # it quotes bytes that are not UTF-8
+                message = BUFFERIZED if "lmhlo" in diagnostic.message else f"malformed: {diagnostic.message}"
+                location = self.locate(ir.Location.from_attr(diagnostic.location.attr), "")  # with its own class
+                self.problems.append(Problem(location, message[:_LONGEST_MESSAGE]))
             return True
 
         handler = ir.Context.current.attach_diagnostic_handler(note)
         try:
-            if not data.startswith(_BYTECODE):
-                self.module = ir.Module.parse(data.decode("utf-8-sig"))
-            elif b"StableHLO_v" in data[:24]:
-                self.module = stablehlo.deserialize_portable_artifact(ir.Context.current, data)
-            else:
-                self.module = ir.Module.parse(data)
+            self.module = parsing.parsed(data)
             return
         except UnicodeError:
             self.problems.append(Problem(Location(self.name), "malformed: it is neither UTF-8 text nor sound bytecode"))
         except ir.MLIRError as error:
             for diagnostic in error.error_diagnostics:
                 note(diagnostic)
-        except ValueError:  # of an artifact, whose diagnostics the handler has noted
+        except (ValueError, RuntimeError):  # of an artifact, whose diagnostics the handler has noted
             pass
         finally:
             handler.detach()
@@ -193,9 +177,14 @@ def read(source: Any, function_name: str | None = None) -> Program:
     """A module that JAX has just made of a function has that one's name, and its locations quote their lines."""
     name, data = _named_bytes(source)
     reader = _Reader(function_name or name, quotes_source=function_name is not None)
-    with _context(), ir.Location.unknown():
-        reader.parse(data)
-        try:
-            return reader.program()
-        except RecursionError:
-            raise refusal(reader.name, [Problem(Location(reader.name), support.TOO_DEEP)]) from None
+    cause = "malformed: the bytecode is damaged"
+    if function_name or not data.startswith(parsing.BYTECODE) or not parsing.crashes(data):
+        with parsing.new_context(), ir.Location.unknown():
+            reader.parse(data)
+            try:
+                return reader.program()
+            except RecursionError:
+                cause = support.TOO_DEEP
+            except (RuntimeError, UnicodeError):
+                cause = "malformed: a name in it is not UTF-8"
+    raise refusal(reader.name, [Problem(Location(reader.name), cause)])

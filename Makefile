@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SPU_VENV ?= build/spu
 
-.PHONY: demo test test-exhaustive test-install test-containers lint protos docs bench
+.PHONY: demo test test-exhaustive test-install test-containers test-manifests lint protos docs bench
 
 demo: $(VENV)/installed
 	$(BIN)/moose demo
@@ -17,10 +17,13 @@ test-exhaustive: $(VENV)/installed-dev
 
 # These two build the package: into new virtual environments, and into an image.
 test-install: $(VENV)/installed-dev
-	$(BIN)/pytest -q -m install
+	$(BIN)/pytest -q -m install tests/deploy
 
 test-containers: $(VENV)/installed-dev
-	$(BIN)/pytest -q -m containers
+	$(BIN)/pytest -q -m containers tests/deploy
+
+test-manifests: $(VENV)/installed-dev
+	$(BIN)/pytest -q -m manifests tests/deploy
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,7 @@
 # docker compose up --exit-code-from client
+#
+# The owner writes its model's programs, each party approves them, the owner deploys, and the client predicts.
+# A container that has done its step idles, since any exit would stop the others.
 
 x-moose: &moose
   image: moose-py
@@ -7,73 +10,107 @@ x-moose: &moose
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
+x-step: &step
+  <<: *moose
+  tmpfs: ["/tmp:mode=1777"]
+  healthcheck: {test: test -e /tmp/done, interval: 1s, start_period: 300s}
+
 x-worker: &worker
   <<: *moose
-  command: sh -c 'exec moose worker --name "$$PARTY" --listen 0.0.0.0:50000 --certs /certs --storage /storage'
+  command: >-
+    sh -c 'cp /config/policy.toml /storage/policy.toml
+    && moose approve /plans/tumours.plan --policy /storage/policy.toml --yes
+    && exec moose worker --config /config/worker.toml'
   depends_on:
-    authority: {condition: service_healthy}
+    owner: {condition: service_healthy}
+    broker: {condition: service_started}
   healthcheck:
-    test: python -m moose_runtime.worker.health "$$PARTY" localhost:50000 /certs
-    interval: 3s
-    timeout: 10s
-    start_period: 120s
+    test: python -m moose_runtime.worker.health "$$MOOSE_WORKER_NAME" localhost:50000 /certs
+    interval: 5s
+    timeout: 20s
+    start_period: 300s
+
+x-volumes:
+  - &config ./deploy/compose:/config:ro
+  - &plans plans:/plans:ro,nocopy
+  - &model ./moose_py/demo/breast_cancer.onnx:/data/model.onnx:ro
 
 services:
-  # Issues new keys on each start, and has no network. It then idles, since any exit would stop the others.
+  # Issues new keys on each start, and has no network.
   authority:
-    <<: *moose
+    <<: *step
     pull_policy: build
     build:
       context: .
       dockerfile: deploy/Dockerfile
       args:
         MOOSE_BASE_IMAGE: ${MOOSE_BASE_IMAGE:-python:3.12-slim}
-    command: sh -c 'moose certs --renew /certs alice bob carole client && touch /tmp/issued && exec sleep infinity'
+    command: sh -c 'moose certs --renew /certs alice bob carole owner client && touch /tmp/done && exec sleep infinity'
     network_mode: none
-    tmpfs: ["/tmp:mode=1777"]
     volumes:
       - authority:/certs
       - alice-certs:/certs/alice
       - bob-certs:/certs/bob
       - carole-certs:/certs/carole
+      - owner-certs:/certs/owner
       - client-certs:/certs/client
-    healthcheck:
-      test: test -e /tmp/issued
-      interval: 1s
-      start_period: 60s
+
+  broker:
+    image: ${MOOSE_BROKER_IMAGE:-eclipse-mosquitto:2}
+    volumes: ["./deploy/compose/mosquitto.conf:/mosquitto/config/mosquitto.conf:ro", "broker:/mosquitto/data"]
+
+  owner:
+    <<: *step
+    command: >-
+      sh -c 'moose deploy /data/model.onnx --name tumours --batch-sizes 64 --plan /plans/tumours.plan
+      && touch /tmp/done && exec sleep infinity'
+    environment: &cluster {MOOSE_CLUSTER: /config/cluster.toml}
+    volumes: [*config, *model, "plans:/plans", "owner-certs:/certs:ro,nocopy"]
+    depends_on:
+      authority: {condition: service_healthy}
 
   alice:
     <<: *worker
-    environment: {PARTY: alice}
-    volumes: ["alice-certs:/certs:ro,nocopy", "alice-storage:/storage"]
+    environment: {MOOSE_WORKER_NAME: alice}
+    volumes: [*config, *plans, "alice-certs:/certs:ro,nocopy", "alice-storage:/storage"]
 
   bob:
     <<: *worker
-    environment: {PARTY: bob}
-    volumes: ["bob-certs:/certs:ro,nocopy", "bob-storage:/storage"]
+    environment: {MOOSE_WORKER_NAME: bob}
+    volumes: [*config, *plans, "bob-certs:/certs:ro,nocopy", "bob-storage:/storage"]
 
   carole:
     <<: *worker
-    environment: {PARTY: carole}
-    volumes: ["carole-certs:/certs:ro,nocopy", "carole-storage:/storage"]
+    environment: {MOOSE_WORKER_NAME: carole}
+    volumes: [*config, *plans, "carole-certs:/certs:ro,nocopy", "carole-storage:/storage"]
 
-  client:
-    <<: *moose
-    command: moose demo --cluster /data/cluster.toml --rows /data/rows.csv
-    volumes:
-      - client-certs:/certs:ro,nocopy
-      - ./deploy/cluster.toml:/data/cluster.toml:ro
-      - ./moose_py/demo/rows.csv:/data/rows.csv:ro
+  deploy:
+    <<: *step
+    command: >-
+      sh -c 'moose deploy /data/model.onnx --name tumours --batch-sizes 64 && touch /tmp/done && exec sleep infinity'
+    environment: *cluster
+    volumes: [*config, *model, "owner-certs:/certs:ro,nocopy"]
     depends_on:
       alice: {condition: service_healthy}
       bob: {condition: service_healthy}
       carole: {condition: service_healthy}
 
+  client:
+    <<: *moose
+    command: moose demo --deployed tumours --rows /data/rows.csv
+    environment: *cluster
+    volumes: [*config, "client-certs:/certs:ro,nocopy", "./moose_py/demo/rows.csv:/data/rows.csv:ro"]
+    depends_on:
+      deploy: {condition: service_healthy}
+
 volumes:
   authority:
+  broker:
+  plans:
   alice-certs:
   bob-certs:
   carole-certs:
+  owner-certs:
   client-certs:
   alice-storage:
   bob-storage:

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from time import perf_counter
 
-from memory import peak_megabytes, peaks
+from memory import megabytes, peaks
 
 import moose_py as pm
 from moose_py.demo import MODEL, ROWS
@@ -20,7 +20,7 @@ def predict(folder: Path) -> tuple[float, float]:
     with subprocess.Popen(command, cwd=folder, env={**os.environ, "MOOSE_CLUSTER": "cluster.toml"}) as process:
         while process.returncode is None:
             try:
-                peak = peak_megabytes(process.pid)
+                peak = megabytes(process.pid)
                 process.wait(0.2)
             except (subprocess.TimeoutExpired, IndexError):  # it is still at work, or has just ended
                 process.poll()

@@ -5,7 +5,7 @@ COPY . /usr/src/moose
 RUN python -m venv /opt/moose \
     && /opt/moose/bin/pip install --no-cache-dir -c /usr/src/moose/constraints.txt /usr/src/moose \
     && useradd --uid 10001 --create-home moose \
-    && install -d -o moose -m 700 /certs /certs/alice /certs/bob /certs/carole /certs/client /storage
+    && install -d -o moose -m 700 /certs /certs/alice /certs/bob /certs/carole /certs/owner /certs/client /plans /storage
 ENV PATH=/opt/moose/bin:$PATH NUMBA_CACHE_DIR=/home/moose/kernels
 
 USER 10001

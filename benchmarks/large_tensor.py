@@ -1,0 +1,37 @@
+"""A tensor of 2.5 GB, past protobuf's limit: sent to bob, shared by bob, and summed. Needs 16 GB of memory."""
+
+import sys
+
+import numpy as np
+from memory import peaks
+
+import moose_py as pm
+
+alice, bob, carole, client = map(pm.host_placement, ("alice", "bob", "carole", "client"))
+rep = pm.replicated_placement("rep", [alice, bob, carole])
+
+COUNT = 2_500_000_000 // 8
+
+
+@pm.computation
+def job(x: pm.Argument(client, pm.int64)):
+    with bob:  # which then gets the whole of it in one message, and sends carole as much
+        x = pm.identity(x)
+    with rep:
+        return pm.identity(pm.sum(pm.reshape(x, (-1, 1000)), 0), placement=client)
+
+
+def main() -> bool:
+    x = np.arange(COUNT)
+    with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses) as runtime:
+        result = runtime.run(job, x)
+        right = np.array_equal(result.outputs["output_0"], x.reshape(-1, 1000).sum(0))
+        links = ", ".join(f"{a} to {b} {n / 1e9:.1f} GB" for (a, b), n in result.stats.bytes_by_link.items() if n > 1e8)
+        print(
+            f"{'Right' if right else 'Wrong'}, in {result.stats.seconds:.1f} s: {links}. Peak memory: {peaks(workers)}."
+        )
+    return right
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

@@ -1,0 +1,5 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: moose-bob
+  labels: {moose/role: party}

@@ -35,6 +35,12 @@ def agree(results: list[np.ndarray], expected: list[np.ndarray]) -> bool:
     )
 
 
+def differ_at_ties(x: np.ndarray, results: list[np.ndarray], expected: list[np.ndarray]) -> bool:
+    """Whether quantized values differ by one step, and only where float32 cannot tell which step is nearer."""
+    steps, at_tie = results[0].astype(int) - expected[0], np.abs(x / np.float64(expected[1]) % 1 - 0.5) < 1e-4
+    return agree(results[1:], list(map(as_array, expected[1:]))) and bool(np.all(np.abs(steps) <= at_tie))
+
+
 def as_array(value: object) -> np.ndarray:
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
@@ -49,6 +55,8 @@ def outcome(model: onnx.ModelProto, given: list, expected: list) -> str:
         return "refused"
     if agree(results, list(map(as_array, expected))):
         return "passed"
+    if model.graph.node[0].op_type == "DynamicQuantizeLinear" and differ_at_ties(*inputs.values(), results, expected):
+        return "a step away at ties"
     model.ir_version = min(model.ir_version, 10)
     peer = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
     return "as onnxruntime" if agree(results, peer) else "wrong"

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moose_py.cli.workers import say
-from moose_py.frontends.onnx import Model
+from moose_py.frontends.onnx import Model, Port
 from moose_py.frontends.onnx.client import ClientSide
-from moose_py.predictors.inputs import match_names
+from moose_py.predictors.inputs import NamedRows, match_names
 from moose_runtime.errors import InputError
 from moose_runtime.storage.files import map_npy, read_npy, read_npz, replacing
 from moose_runtime.storage.tables import Table, read_table, read_tables, write_table
@@ -42,6 +42,18 @@ def _words(table: Table, names: Sequence[str] | None, model: Taker) -> Array:
     return words if knows_empty else np.where(words == "", "nan", words)
 
 
+def _values(table: Table, names: Sequence[str] | None, port: Port, model: Taker) -> Array:
+    if port.dtype == object:
+        return _words(table, names, model)
+    return table.numbers(names, missing=True, whole=np.dtype(port.dtype).kind != "f")
+
+
+def _named(rows: Array, names: Sequence[str] | None) -> NamedRows:
+    named = rows.view(NamedRows)
+    named.names = names
+    return named
+
+
 def _from_table(table: Table, model: Taker, columns: Sequence[str] | None, carried: str | None) -> Any:
     ports, columns = model.inputs, columns or (model.columns if table.names else None)
     if len(ports) == 1:
@@ -49,14 +61,12 @@ def _from_table(table: Table, model: Taker, columns: Sequence[str] | None, carri
             skipped = table.position(carried)
             columns = [name for index, name in enumerate(table.names or ()) if index != skipped and (name or index)]
         names = match_names(columns, table.names) if columns and table.names else columns
-        return _words(table, names, model) if ports[0].dtype == object else table.numbers(names, missing=True)
+        header = table.names and [name for index, name in enumerate(table.names) if name or index]
+        return _named(_values(table, names, ports[0], model), names or header)
     if table.names is None or len(columns or ports) != len(ports):
         raise InputError(f"The model takes {len(ports)} named columns: {', '.join(port.name for port in ports)}.")
     names = match_names(columns or [port.name for port in ports], table.names)
-    return {
-        port.name: _words(table, [name], model) if port.dtype == object else table.numbers([name], missing=True)
-        for port, name in zip(ports, names, strict=True)
-    }
+    return {port.name: _values(table, [name], port, model) for port, name in zip(ports, names, strict=True)}
 
 
 class Piece(NamedTuple):
@@ -73,6 +83,25 @@ def _array_pieces(path: Path, most_values: int | None, multiple: int) -> Iterato
     count = multiple << max((most_values // math.prod(shape[1:]) // multiple).bit_length() - 1, 0)
     for start in range(0, shape[0], count):  # mapped anew, so that what has been read leaves memory
         yield Piece(np.array(map_npy(path)[start : start + count]), {}, min((start + count) / shape[0], 1))
+
+
+def _archive_piece(path: Path, model: Taker, columns: Sequence[str] | None, carried: str | None) -> Piece:
+    """It has an array for each input, or one for each column."""
+    arrays, ports = read_npz(path), model.inputs
+    ids = {carried: arrays[match_names([carried], list(arrays))[0]]} if carried else {}
+    rest = [name for name in arrays if not any(arrays[name] is each for each in ids.values())]
+    if len(ports) > 1:
+        if len(wanted := columns or model.columns or [port.name for port in ports]) != len(ports):
+            raise InputError(f"The model takes {len(ports)} named arrays: {', '.join(port.name for port in ports)}.")
+        names = match_names(wanted, list(arrays))
+        return Piece({port.name: arrays[name] for port, name in zip(ports, names, strict=True)}, ids, 1)
+    if not columns and (len(rest) == 1 or ports[0].name in rest):
+        return Piece(arrays[ports[0].name if ports[0].name in rest else rest[0]], ids, 1)
+    names = match_names(known, list(arrays)) if (known := columns or model.columns) else rest
+    shapes = {arrays[name].shape for name in names}
+    if len(shapes) != 1 or not (shape := shapes.pop()) or shape[1:] not in ((), (1,)):
+        raise InputError(f"{path.name} needs one array, or one for each column, all of the same length.")
+    return Piece(_named(np.column_stack([arrays[name] for name in names]), names), ids, 1)
 
 
 def _table_pieces(
@@ -95,13 +124,12 @@ def _table_pieces(
 def read_pieces(
     path: Path, model: Taker, columns: Sequence[str] | None, carried: str | None, most_values: int | None
 ) -> Iterator[Piece]:
-    if (suffix := path.suffix.lower()) in (".npy", ".npz") and (columns or carried):
+    if (suffix := path.suffix.lower()) == ".npy" and (columns or carried):
         raise InputError(f"{path.name} has no named columns.")
     multiple = (model.inputs[0].shape or [None])[0] or 1
     try:
         if suffix == ".npz":
-            arrays = read_npz(path)
-            yield Piece(next(iter(arrays.values())) if len(arrays) == 1 == len(model.inputs) else arrays, {}, 1)
+            yield _archive_piece(path, model, columns, carried)
         elif suffix == ".npy":
             yield from _array_pieces(path, most_values, multiple)
         else:

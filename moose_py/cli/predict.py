@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from moose_py.cli.scripts import file_of, python_object
 from moose_py.cli.workers import compile_kernels, in_bytes, say, workers
 from moose_py.errors import ModelError
-from moose_runtime.errors import ConfigurationError
+from moose_runtime.errors import ConfigurationError, InputError
 
 if TYPE_CHECKING:  # the rest is imported while the local workers start
     from moose_py.client.runtime import Result
@@ -32,6 +32,7 @@ class Job(NamedTuple):
     output: Path | None
     columns: list[str] | None
     carried: str | None
+    labels_only: bool = False
 
 
 def load_predictor(model: str, dtype: str | None, private: bool) -> Predictor:
@@ -44,7 +45,8 @@ def load_predictor(model: str, dtype: str | None, private: bool) -> Predictor:
     found = found() if isinstance(found, type) and issubclass(found, Predictor) else found
     if not isinstance(found, Predictor):
         raise ModelError(f"{model} is not a Predictor.")
-    return found.variant(private=private or found.private, dtype=as_dtype(dtype or found.dtype))
+    stated = {"dtype": as_dtype(dtype), "_dtype_is_stated": True} if dtype else {}
+    return found.variant(private=private or found.private, **stated)
 
 
 @contextmanager
@@ -85,13 +87,22 @@ def _score(job: Job, client: ClientSide, predict: Callable[..., Result], divides
     say(f"{count} rows in {stats.seconds:.2f} s: {stats.rounds} rounds, {in_bytes(stats.bytes_sent)}.")
 
 
+def _is_named_as_file(model: str) -> bool:
+    return model.lower().endswith((".onnx", ".json"))
+
+
 def _with_deployed(job: Job, cluster: Path) -> None:
     from moose_py.cli.files import check_destination
     from moose_py.predictors import connect
 
     check_destination(job.output, job.rows, cluster)
     with connect(cluster) as runtime:
-        version = runtime.model(job.model).live()  # one for the whole file
+        try:
+            version = runtime.model(job.model).live()  # one for the whole file
+        except (ModelError, InputError) as error:
+            if not _is_named_as_file(job.model):
+                raise
+            raise ModelError(f"There is no file {job.model}. {error}") from None
         compile_kernels()
         fixed_rows = bool((version.client.inputs[0].shape or [None])[0])
         _score(job, version.client, version.run, lambda x: version.manifest.pads or fixed_rows)
@@ -103,12 +114,15 @@ def run(
     if on_host and cluster:
         raise ConfigurationError("--on-host computes in this process, on your own data, so it takes no cluster.")
     path = file_of(job.model)
-    if not path.is_file() and path.name == job.model and path.suffix.lower() not in (".onnx", ".json"):
+    needs_file = _is_named_as_file(job.model) and (cluster is None or dtype or sample or private)
+    if not path.is_file() and path.name == job.model and not needs_file:
         if cluster is None:
             raise ModelError(f"There is no file {job.model}. If that is a deployed model, give --cluster.")
         if dtype or sample or private:
             raise ConfigurationError("--dtype, --sample and --private need the model's file.")
         return _with_deployed(job, cluster)
+    if job.labels_only:
+        raise ConfigurationError("--labels-only is for a deployed model, not for a model's file.")
     with nullcontext() if on_host else workers(cluster) as connect:
         from moose_py.cli.files import check_destination, read_inputs
         from moose_py.debug.hosting import HostRuntime
@@ -119,5 +133,7 @@ def run(
         if sample:
             predictor.calibrate(read_inputs(sample, client, job.columns, job.carried)[0], keep_dtype=bool(dtype))
             say(f"Computing in {predictor.dtype}.")
+        for caveat in predictor.caveats:
+            say(f"Warning: {caveat}")
         runtime = connect() if connect else HostRuntime(numbers=on_host or "fixed")
         return _score(job, client, partial(predictor.run, runtime=runtime), predictor.divides)

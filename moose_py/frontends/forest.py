@@ -45,11 +45,21 @@ class Branch(NamedTuple):
 Leaf = dict[int, float]  # by target
 
 
+class Moved(NamedTuple):
+    """Tests on a forest's features, as tests on other columns: whether the sum of the chosen codes is below a bound."""
+
+    chosen: Array  # for each test and each column
+    bounds: Array
+    missing: Array  # whether NaN passes
+    exact: Array  # whether it could be moved; if not, nothing is chosen and the test fails
+
+
 class Codes(NamedTuple):
     """Rows from `order_codes`: of the forest's features, or of columns to which `moved` takes its tests."""
 
     tensor: Tensor
-    moved: Callable[[Array, Array, Array, Array], tuple[Array, Array, Array]] | None = None
+    moved: Callable[[Array, Array, Array, Array], Moved] | None = None
+    features: Tensor | None = None  # in fixed point, for the tests that cannot be moved
 
 
 def code_of(x: Array) -> Array:
@@ -80,6 +90,27 @@ def _bounds(values: Array, above: Array, rows: Tensor | Codes) -> Array:
     scaled, end = np.ldexp(values, rows.dtype.frac), np.nextafter(2.0**rows.dtype.integ, 0)
     steps = np.where(above, np.maximum(np.floor(scaled) + 1, np.nextafter(np.floor(scaled), np.inf)), np.ceil(scaled))
     return np.clip(np.ldexp(steps, -rows.dtype.frac), -end, end)
+
+
+def check_features(features: Array, count: int) -> None:
+    if features.max() >= count or features.min() < 0:
+        raise ModelError(f"The model takes {features.max() + 1} features, and the input has {count}.")
+
+
+def _compared(rows: Tensor | Codes, tests: Sequence[Array], weight: Weight, private: bool, used: Any = True) -> Tensor:
+    """For each test and each row. Of private tests, those that are not `used` fail."""
+    features, values, above, missing = tests
+    x = rows.tensor if isinstance(rows, Codes) else rows
+    if x.dtype.is_float:
+        x = concatenate([ops.where(x == x, x, side * np.inf) for side in (-1, 1)], 1)
+    count = x.shape[1] // (1 if x.dtype.is_fixedpoint and not isinstance(rows, Codes) else 2)
+    check_features(features, count)
+    columns, bounds = features + (x.shape[1] - count) * ~missing, np.where(used, _bounds(values, above, rows), 0)
+    if private and not x.dtype.is_float:
+        picked = weight(np.equal.outer(np.where(used, columns, -1), np.arange(x.shape[1])), x.dtype) @ x.T
+    else:
+        picked = gather(x.T, 0, columns)
+    return picked < weight(bounds[:, None], x.dtype)
 
 
 @dataclass(frozen=True)
@@ -126,23 +157,13 @@ class Forest:
 
     def passed(self, rows: Tensor | Codes, weight: Weight, private: bool) -> Tensor:
         """For each test and each row."""
-        x = rows.tensor if isinstance(rows, Codes) else rows
-        if x.dtype.is_float:
-            x = concatenate([ops.where(x == x, x, side * np.inf) for side in (-1, 1)], 1)
-        count = x.shape[1] // (1 if x.dtype.is_fixedpoint and not isinstance(rows, Codes) else 2)
-        features, values, above, missing = map(np.array, zip(*self.tests, strict=True))
-        if isinstance(rows, Codes) and rows.moved:
-            features, bounds, missing = rows.moved(features, values, above, missing)
-        else:
-            bounds = _bounds(values, above, rows)
-        if features.max() >= count or features.min() < 0:
-            raise ModelError(f"The model takes {features.max() + 1} features, and the input has {count}.")
-        columns = features + (x.shape[1] - count) * ~missing
-        if private and not x.dtype.is_float:
-            picked = weight(np.equal.outer(columns, np.arange(x.shape[1])), x.dtype) @ x.T
-        else:
-            picked = gather(x.T, 0, columns)
-        return picked < weight(bounds[:, None], x.dtype)
+        tests = list(map(np.array, zip(*self.tests, strict=True)))
+        if not (isinstance(rows, Codes) and rows.moved):
+            return _compared(rows, tests, weight, private)
+        chosen, bounds, missing, exact = rows.moved(*tests)
+        x, halves = rows.tensor, np.hstack([chosen & missing[:, None], chosen & ~missing[:, None]])
+        passed = weight(halves, x.dtype) @ x.T < weight(bounds[:, None], x.dtype)
+        return passed if rows.features is None else passed ^ _compared(rows.features, tests, weight, True, ~exact)
 
     def _decisions(self, passed: Tensor) -> Tensor:
         if len(self.tests) == len(self.spans):

@@ -79,7 +79,11 @@ def _convert(learner: dict[str, Any]) -> onnx.ModelProto:
         outputs = [port("variable", TensorProto.FLOAT, targets)]
         common |= {"n_targets": targets, **_trees(booster["model"], count, "target")}
         nodes = [helper.make_node("TreeEnsembleRegressor", ["input"], ["margin"], **common)]
-        nodes.append(helper.make_node(link, ["margin"], ["variable"]))
+        if objective == "binary:logistic":  # several labels, each of which a row has or has not
+            outputs = [port("label", TensorProto.INT64, targets), port("probabilities", TensorProto.FLOAT, targets)]
+            nodes.append(helper.make_node("Binarizer", ["margin"], ["has"], domain="ai.onnx.ml"))
+            nodes.append(helper.make_node("Cast", ["has"], ["label"], to=TensorProto.INT64))
+        nodes.append(helper.make_node(link, ["margin"], [outputs[-1].name]))
     graph = helper.make_graph(
         nodes, "xgboost", [port("input", TensorProto.FLOAT, int(settings["num_feature"]))], outputs
     )

@@ -23,7 +23,7 @@ _ACTIVATIONS = {
 
 
 class Tree(NamedTuple):
-    """As scikit-learn's `tree_`. Node 0 is the root, and a row goes left if x[feature] <= threshold."""
+    """As scikit-learn's `tree_`. Node 0 is the root, and a row goes left if float32(x[feature]) <= threshold."""
 
     feature: Any
     threshold: Any
@@ -42,6 +42,17 @@ def numbers(value: Any, what: str, *ndims: int) -> Array:
         axes = " or ".join(map(str, ndims))
         raise ModelError(f"The {what} must be finite numbers with {axes} axes, and have shape {array.shape}.")
     return array
+
+
+def _for_doubles(thresholds: Array) -> Array:
+    """The greatest float64s whose float32s pass, since scikit-learn rounds its rows. One written as 0.6 passes 0.6."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        near = thresholds.astype(np.float32)
+        written = (near.astype(str).astype(float) == thresholds) & (thresholds != np.rint(thresholds))
+        last = np.where((near <= thresholds) | written, near, np.nextafter(near, -np.inf))
+        middle = (last.astype(float) + np.nextafter(last, np.inf)) / 2
+        moved = np.where(middle.astype(np.float32) == last, middle, np.nextafter(middle, -np.inf))
+    return np.where(np.isfinite(middle) & np.isfinite(near), moved, thresholds)
 
 
 class Builder:
@@ -109,7 +120,7 @@ class Builder:
             n_targets=self.width,
             tree_roots=roots,
             nodes_featureids=features,
-            nodes_splits=numpy_helper.from_array(np.array(splits, float)),
+            nodes_splits=numpy_helper.from_array(_for_doubles(np.array(splits, float))),
             nodes_modes=numpy_helper.from_array(np.zeros(len(nodes), np.uint8)),
             leaf_targetids=[target for target, _ in leaves],
             leaf_weights=numpy_helper.from_array(np.array([value for _, value in leaves])),

@@ -36,9 +36,9 @@ from moose_py.ir.placements import (
 )
 from moose_py.predictors import calibration
 from moose_py.predictors.batches import Inputs, in_batches
-from moose_py.predictors.inputs import model_inputs
+from moose_py.predictors.inputs import column_names, model_inputs
 from moose_py.predictors.interface import Interface, Ranges, as_arguments
-from moose_py.predictors.ranges import rehearsal, rehearse
+from moose_py.predictors.precision import SPLITS, Trial, first_suitable
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.storage import describe
 from moose_runtime.values import Array
@@ -69,7 +69,9 @@ class Predictor:
     input_shape: tuple[int | None, ...] | None = None  # such as (None, 30), if there are no `columns`
 
     is_tabular = False  # whether it is known to treat each row by itself
+    mixes_rows = False  # whether it is known not to
     sample: Inputs | None = None  # that it is calibrated on
+    sample_columns: Sequence[str] | None = None
     _ranges: Ranges = ()
     _calibrated_dtype: DType | None = None
     _dtype_is_stated = False
@@ -120,18 +122,44 @@ class Predictor:
             raise ConfigurationError("A prediction needs a local host for the client.")
 
         def run_batch(batch: Inputs, start: int) -> Result:
-            feeds = self.interface.feeds(batch, first_row + start)
-            arguments = as_arguments(feeds)
-            program = runtime.compile(self._computation(feeds, parties_among(runtime.identities)), **arguments)
-            if program not in self._rehearsals:  # one that is moved to a host checks itself
-                self._rehearsals[program] = (
-                    None if any(map(is_stand_in, program.graphs)) else rehearsal(program.logical)
-                )
-            rehearse(self._rehearsals[program], arguments)
+            program, arguments = first_suitable(
+                self._dtypes, lambda dtype: self._in(dtype)._rehearsed(batch, first_row + start, runtime)
+            )
             result = runtime.run(program, **arguments)
             return replace(result, outputs=self.interface.finished(result.outputs))
 
         return in_batches(inputs, self.batch_rows(inputs), run_batch)
+
+    def _rehearsed(self, batch: Inputs, first_row: int, runtime: Runtime) -> tuple[tuple[Program, Inputs], bool]:
+        """The program and its arguments, and whether rounding keeps the labels."""
+        feeds = self.interface.feeds(batch, first_row)
+        arguments = as_arguments(feeds)
+        program = runtime.compile(self._computation(feeds, parties_among(runtime.identities)), **arguments)
+        if any(map(is_stand_in, program.graphs)):  # one that is moved to a host checks itself
+            return (program, arguments), True
+        if program not in self._rehearsals:
+            self._rehearsals[program] = Trial(program.logical, self.dtype, self.adapts)
+        return (program, arguments), self._rehearsals[program].keeps_labels(arguments)
+
+    @property
+    def adapts(self) -> bool:
+        """Whether rows that its dtype does not suit get another split of the 128-bit ring."""
+        return self.is_tabular and not self._dtype_is_stated and self.dtype in SPLITS
+
+    @property
+    def _dtypes(self) -> list[DType]:
+        return list(dict.fromkeys([self.dtype, *(SPLITS if self.adapts else ())]))
+
+    def _in(self, dtype: DType) -> Predictor:
+        """A copy that shares this one's programs."""
+        if dtype == self.dtype:
+            return self
+        return self.variant(dtype=dtype, _computations=self._computations, _rehearsals=self._rehearsals)
+
+    @property
+    def caveats(self) -> list[str]:
+        """What may make its results differ from the model's own."""
+        return []
 
     def batch_rows(self, inputs: Inputs) -> int | None:
         """How many rows go through at once, if not all."""
@@ -156,14 +184,21 @@ class Predictor:
         """From typical rows, choose the 64-bit ring if that is safe, and from now on refuse rows far beyond them."""
         client, self._ranges = self.interface.client, ()
         self.sample = inputs = model_inputs(client, sample)
+        self.sample_columns = column_names(sample)
         feeds = zip(client.feeds, client.prepare(inputs), strict=True)
         ends = [None if feed.coded or x.dtype.kind != "f" else calibration.extremes(x) for feed, x in feeds]
 
         def outputs(dtype: DType) -> dict[str, Array]:
-            return self.variant(dtype=dtype).predict(calibration.some_rows(inputs))
+            return self.variant(dtype=dtype, _dtype_is_stated=True).predict(calibration.some_rows(inputs))
+
+        def suits(dtype: DType) -> tuple[DType, bool]:
+            other = self.variant(dtype=dtype)
+            some = other.interface.feeds(calibration.some_rows(inputs))
+            return dtype, Trial(other.trace(some), dtype, True).keeps_labels(as_arguments(some)) and holds(dtype)
 
         if not keep_dtype and not self._dtype_is_stated and self.dtype in (Predictor.dtype, self._calibrated_dtype):
-            self.dtype = self._calibrated_dtype = calibration.narrower(outputs, Predictor.dtype, holds)
+            wide = first_suitable(SPLITS, suits) if self.is_tabular else Predictor.dtype
+            self.dtype = self._calibrated_dtype = calibration.narrower(outputs, wide, holds)
         self._ranges = [None if each is None else calibration.with_headroom(each) for each in ends]
 
     def variant(self, **attributes: Any) -> Self:
@@ -176,9 +211,14 @@ class Predictor:
 
     @property
     def interface(self) -> Interface:
-        shape = (None, len(self.columns)) if self.columns else self.input_shape
-        client = ClientSide([Port("x", np.dtype(float), shape)], [Feed("x", False)], self.columns)
+        shape = (None, len(self._columns)) if self._columns else self.input_shape
+        client = ClientSide([Port("x", np.dtype(float), shape)], [Feed("x", False)], self._columns)
         return Interface(client, self.dtype, self._ranges)
+
+    @property
+    def _columns(self) -> list[str] | None:
+        """`columns` may be a data frame's, or an array."""
+        return None if self.columns is None else list(map(str, self.columns))
 
     def _outputs(self, *inputs: Tensor) -> Mapping[str, Tensor]:
         return {"output_0": self(*inputs)}
@@ -192,7 +232,7 @@ class Predictor:
         return {}
 
     @cached_property
-    def _rehearsals(self) -> WeakKeyDictionary[Program, Program | None]:
+    def _rehearsals(self) -> WeakKeyDictionary[Program, Trial]:
         return WeakKeyDictionary()
 
     def _computation(self, feeds: Sequence[Array], parties: Sequence[str]) -> Computation:

@@ -18,7 +18,7 @@ from moose_py.predictors.ranges import rehearsal, rehearse
 from moose_runtime.errors import DomainError, RangeError
 from moose_runtime.values import Array
 
-_WIDEST = 2.0**30  # past 1e9
+WIDEST = 2.0**30  # past 1e9
 _STEP = 8  # between two ranges, which are public and so are kept coarse
 _MOST_COLUMNS = 512  # that each get a range of their own without a sample
 _FEWEST_CORNERS = 8
@@ -26,9 +26,14 @@ _FEWEST_CORNERS = 8
 
 def _indices(graph: Graph) -> set[str]:
     """The integer arguments that look up rows. Clients check those against the tables' lengths."""
-    found: set[Node] = set()
+    found, weighted = set[Node](), set[Node]()  # a client cannot check an index that weights go into
+    for node in graph.nodes:
+        if not weighted.isdisjoint(node.inputs) or (
+            node.op == "argument" and node.attributes["name"] in graph.parameters
+        ):
+            weighted.add(node)
     for node in reversed(graph.nodes):
-        found.update(node.inputs[1:] if node.op == "take" else ())
+        found.update(set(node.inputs[1:]) - weighted if node.op == "take" else ())
         found.update(each for each in node.inputs if node in found and each.type.dtype.is_integer)
     return {name for name, node in graph.named("argument").items() if node in found}
 
@@ -45,6 +50,7 @@ class Prober:
     def __init__(self, graph: Graph, feeds: Sequence[Feed], example: Sequence[Array]) -> None:
         """`example` has an array for each feed, of the shape that the graph takes."""
         self._rehearsal, self.example, indices = rehearsal(graph), example, _indices(graph)
+        self.fault: Exception | None = None  # why the last ranges that failed did so
         self._bounded = [
             not feed.coded and (array.dtype.kind == "f" or array.itemsize > 1) and name not in indices
             for feed, (name, array) in zip(feeds, as_arguments(example).items(), strict=True)
@@ -67,7 +73,8 @@ class Prober:
                     self._rehearsal,
                     as_arguments([np.asarray(x, e.dtype) for x, e in zip(feeds, self.example, strict=True)]),
                 )
-            except (RangeError, DomainError):
+            except (RangeError, DomainError) as error:
+                self.fault = error
                 return False
         return True
 
@@ -81,9 +88,17 @@ class Prober:
             grown = [ends * np.where([ends[0] < 0, ends[1] > 0], factor, 1 / factor) for ends in extremes]
             yield self._each([_outward(ends) for ends in grown])
 
+    def near(self, extremes: Sequence[Array]) -> Ranges:
+        """For columns far from zero, such as years: ranges in steps of at most half the sample's spread."""
+        ranges = []
+        for low, high in extremes:
+            step = 2.0 ** np.ceil(np.log2(np.where(high > low, high - low, 4))) / 4
+            ranges.append(np.array([np.floor(low / step), np.ceil(high / step)]) * step)
+        return self._each(ranges)
+
     def widest(self, integ: int) -> Ranges | None:
         """Without a sample: each column's range is cut until it holds by itself, and then all until they hold."""
-        widest = min(_WIDEST, 2.0 ** (integ - 4))
+        widest = min(WIDEST, 2.0 ** (integ - 4))
         by_column = sum(array[0].size for array in self.example) <= _MOST_COLUMNS
         limits = [np.full(array.shape[1:] if array.ndim == 2 and by_column else (), widest) for array in self.example]
         limits = [np.minimum(x, 2 ** (8 * e.itemsize - 2), out=x) for x, e in zip(limits, self.example, strict=True)]
@@ -98,7 +113,7 @@ class Prober:
         for limit, single in zip(limits, alone, strict=True):
             for column in np.ndindex(limit.shape):
                 single[column] = limit[column]
-                while single[column] > 1 / _WIDEST and not self.holds(ranges(alone), self._margin**2):
+                while single[column] > 1 / WIDEST and not self.holds(ranges(alone), self._margin**2):
                     single[column] /= _STEP
                 limit[column], single[column] = single[column], 0
         for _ in range(4):

@@ -37,7 +37,7 @@ def some_rows(inputs: Mapping[str, Array]) -> dict[str, Array]:
     return {name: each[::step] if each.ndim and step > 1 else each for name, each in inputs.items()}
 
 
-def _agree(result: Array, expected: Array) -> bool:
+def agree(result: Array, expected: Array) -> bool:
     if expected.dtype.kind != "f":
         return np.array_equal(result, expected)
     return bool(np.all(np.abs(result - expected) <= _TOLERANCE * np.maximum(1, np.abs(expected))))
@@ -54,5 +54,5 @@ def narrower(outputs: Callable[[DType], dict[str, Array]], wide: DType, holds: C
             results = outputs(fixed(integ - HEADROOM_BITS, frac))
         except MooseError:
             continue
-        return fixed(integ, frac) if all(_agree(results[name], expected[name]) for name in expected) else wide
+        return fixed(integ, frac) if all(agree(results[name], expected[name]) for name in expected) else wide
     return wide

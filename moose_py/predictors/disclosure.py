@@ -10,14 +10,22 @@ import numpy as np
 
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.predictors.plans import Plan
+from moose_runtime.values import Array
 
 _MOST_LISTED = 12
+_MOST_KINDS = 4
 
 
 def _listed(items: Iterable[Any]) -> str:
     words = [each if each.isprintable() else repr(each) for each in map(str, items)]
     more = f", and {len(words) - _MOST_LISTED} more" if len(words) > _MOST_LISTED else ""
     return ", ".join(words[:_MOST_LISTED]) + more
+
+
+def _largest(arrays: Iterable[Array]) -> str:
+    """By dtype and shape, so that an owner can tell a layer's weights from a few indices."""
+    kinds = Counter(f"{each.dtype}{list(each.shape)}" for each in sorted(arrays, key=lambda each: -each.size))
+    return ", ".join(kind if count == 1 else f"{count} of {kind}" for kind, count in list(kinds.items())[:_MOST_KINDS])
 
 
 def _categories(client: ClientSide) -> list[Any]:
@@ -45,20 +53,27 @@ def _public(plan: Plan) -> Iterator[tuple[str, str]]:
     spans = [f"±{high:.3g}" if low == -high else f"{low:.3g} to {high:.3g}" for low, high in pairs]
     yield "Ranges", f"{spans[0]} for every column" if len(set(spans)) == 1 else _listed(spans)
     yield "Architecture", f"{len(graph.nodes)} ops in {interface.dtype}, for batches of {_listed(plan.graphs)}"
-    numbers = sum(
-        np.size(value) for node in graph.nodes for value in node.attributes.values() if hasattr(value, "flat")
-    )
+    arrays = [value for node in graph.nodes for value in node.attributes.values() if isinstance(value, np.ndarray)]
+    numbers = sum(each.size for each in arrays)
     if not plan.manifest.private:
         yield "Weights", f"all of them, among {numbers} numbers in the graph"
-    elif numbers:
-        yield "Constants", f"{numbers} numbers in the graph, such as indices, scales and the shapes of unpadded trees"
+        return
+    yield "Constants", f"{numbers} numbers in the graph, the most in {_largest(arrays)}" if numbers else ""
+    own = [array for array in client.weights.values() if array.dtype != object]
+    shown = (str(each.tolist()) if each.size <= _MOST_LISTED else _largest([each]) for each in own)
+    yield "Client's values", _listed(dict.fromkeys(shown))
 
 
 def describe(plan: Plan) -> str:
-    lines = ["The workers and every client learn:", *(f"  {topic:<16}{text}" for topic, text in _public(plan) if text)]
+    lines = ["The workers and every client learn:", *(f"  {topic:<17}{text}" for topic, text in _public(plan) if text)]
     if plan.weights:
         count = sum(each.array.size for each in plan.weights.values())
         lines.append(f"The workers hold shares of {count} weights. A client learns what its own results say of them.")
+    elif plan.manifest.private:
+        lines.append(
+            "Warning: no weight is shared, so any that the model has is public. In the DSL, use `self.parameter`."
+        )
+    lines += [f"Warning: {each}" for each in plan.warnings]
     if not plan.ranges_hold:
         lines.append("Warning: rows within these ranges but unlike the sample can overflow, and give wrong results.")
     return "\n".join(lines)

@@ -24,7 +24,7 @@ from moose_py.predictors.batches import Inputs, is_rowwise, most_rows, row_count
 from moose_py.predictors.inputs import check_shape, model_inputs
 from moose_py.predictors.interface import Interface, as_arguments
 from moose_py.predictors.ranges import rehearsal, rehearse
-from moose_runtime.errors import InputError
+from moose_runtime.errors import InputError, RangeError
 from moose_runtime.values import Array
 
 _FEW_ROWS = 256  # of a table, which go at once without a look at what they cost
@@ -48,8 +48,15 @@ def _forest_dtype(split: Split) -> DType | None:
     return next((fixed(integ, (62 - integ) // 2) for integ in (6, 12, 18) if bound + 32 < 2**integ), None)
 
 
+def _mixes_rows(model: Model) -> bool:
+    """Dynamic quantization takes its scale from the whole batch."""
+    return any(step.op == "DynamicQuantizeLinear" for step in model.steps)
+
+
 def is_tabular(model: Model) -> bool:
     """Whether the model treats each row by itself, as all that these exporters and ops describe do."""
+    if _mixes_rows(model):
+        return False
     return model.producer in ("skl2onnx", "OnnxMLTools", "moose-py") or any(step.key[0] == ML for step in model.steps)
 
 
@@ -64,7 +71,7 @@ class OnnxPredictor(Predictor):
         if not self.dtype.is_fixedpoint:
             raise ModelError(f"Shares hold a dtype such as fixed(24, 40), not {self.dtype}.")
         self._dtype_is_stated, self.is_tabular = dtype is not None, is_tabular(self.model)
-        self.columns = self._split.client.columns
+        self.columns, self.mixes_rows = self._split.client.columns, _mixes_rows(self.model)
         if sample is not None:
             self.calibrate(sample)
 
@@ -76,11 +83,27 @@ class OnnxPredictor(Predictor):
 
     def padded(self, size: Sequence[int]) -> Self:
         """A copy whose forest seems to have `size[0]` trees of `size[1]` nodes each, whatever its shape."""
-        if not any(step.op in TREES for step in self.model.steps):
+        if not (count := sum(step.op in TREES for step in self.model.steps)):
             raise ModelError("Only a forest can be padded, and the model has none.")
+        if count > 1:
+            raise ModelError(
+                f"The model has {count} tree ensembles, as AdaBoost and bagging do. Padding cannot hide that."
+            )
         if not isinstance(size, Sequence) or len(size) != 2 or not all(isinstance(each, int) for each in size):
             raise ModelError(f"Padding is two whole numbers, the trees and the nodes of each; not {size!r}.")
         return self.variant(_padding=tuple(size), private=True)
+
+    def variant(self, **attributes: Any) -> Self:
+        other = super().variant(**attributes)
+        is_default = not self._dtype_is_stated and other.dtype == self.dtype
+        if other.private != self.private and is_default and self.dtype in (Predictor.dtype, _forest_dtype(self._split)):
+            other.dtype = _forest_dtype(other._split) or Predictor.dtype  # other steps may now be on shares
+        return other
+
+    @property
+    def caveats(self) -> list[str]:
+        rounds = "the forest compares some features in fixed point, so a row that lies on a threshold may cross it."
+        return [rounds] if self._split.rounds_features else []
 
     @property
     def _split(self) -> Split:
@@ -90,7 +113,7 @@ class OnnxPredictor(Predictor):
 
     @property
     def interface(self) -> Interface:
-        client = replace(self._split.client, columns=self.columns)
+        client = replace(self._split.client, columns=self._columns)
         return Interface(client, self.dtype, self._ranges, self.model.outputs, self._labels)
 
     def predictor_fn(self, x: Tensor, fixedpoint_dtype: DType) -> Tensor:
@@ -137,12 +160,14 @@ class OnnxPredictor(Predictor):
 
     def _most_rows(self, inputs: Inputs) -> int | None:
         def in_floats(rows: Inputs) -> Mapping[str, Array]:
-            feeds = self.interface.feeds(rows)
-            return rehearse(rehearsal(self.trace(feeds)), as_arguments(feeds))
+            feeds = self.interface.client.prepare(rows)
+            return rehearse(rehearsal(self.trace(feeds), "plain"), as_arguments(feeds))
 
+        if self.mixes_rows:
+            return None
         try:
             size = most_rows(self.trace(self.interface.client.prepare(take_rows(inputs, [0]))))
             some = take_rows(inputs, np.linspace(0, (row_count(inputs) or 1) - 1, 3, dtype=int))
             return size if self.is_tabular or is_rowwise(some, in_floats) else None
-        except (ModelError, TraceError):  # it does not take one row alone
+        except (ModelError, TraceError, RangeError):  # it takes no row alone; or overflows, which the run will tell
             return None

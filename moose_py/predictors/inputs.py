@@ -29,7 +29,20 @@ def check_shape(port: Port, shape: Shape) -> None:
 
 
 def _simplified(name: Any) -> str:
-    return "".join(letter if letter.isalnum() else "_" for letter in str(name).casefold())
+    return "".join(letter if letter.isalnum() else "_" for letter in str(name).casefold()).strip("_")
+
+
+class NamedRows(np.ndarray[Any, Any]):
+    """A table from a file, with the names of its columns."""
+
+    names: Sequence[str] | None = None
+
+
+def column_names(x: Any) -> list[str] | None:
+    """Of a data frame or a file, if they are distinct words."""
+    names = list((x.names or ()) if isinstance(x, NamedRows) else getattr(x, "columns", ()))
+    words = all(isinstance(name, str) and name for name in names)
+    return names if names and words and len(set(names)) == len(names) else None
 
 
 def match_names(wanted: Sequence[str], given: Sequence[Any]) -> list[Any]:
@@ -44,6 +57,12 @@ def match_names(wanted: Sequence[str], given: Sequence[Any]) -> list[Any]:
     return [some[0] for some in found]
 
 
+def _check_whole(port: Port, given: Array, what: str) -> None:
+    if np.dtype(port.dtype).kind in "iu" and given.dtype.kind == "f" and (faults := given != np.floor(given)).any():
+        where = f"The first is in row {np.argwhere(faults)[0, 0] + 1}."
+        raise InputError(f"{what} takes whole numbers, and a value is missing or has a fraction.", private=where)
+
+
 def _as_input(port: Port, value: Any) -> Array:
     """Rounded to the model's own dtype, as onnxruntime would need it."""
     what = f"The input {port.name!r}"
@@ -54,6 +73,7 @@ def _as_input(port: Port, value: Any) -> Array:
             with suppress(TypeError, ValueError):  # nullable columns, whose NA is not a number
                 value = value.to_numpy(float, na_value=np.nan) if value.isna().to_numpy().any() else value
         shape = describe(np.asarray(value) if isinstance(value, str) else value, what).shape
+        _check_whole(port, np.atleast_1d(value), what)
         array = to_layout(value, Layout(np.dtype(port.dtype).name, shape), what)
     array = array[:, None] if array.ndim == 1 and port.shape and port.shape[1:] == (1,) else array
     check_shape(port, array.shape)

@@ -9,7 +9,7 @@ import numpy as np
 
 from moose_py.frontends.forest import CODE_DTYPE
 from moose_py.frontends.onnx import Port
-from moose_py.frontends.onnx.client import ClientSide
+from moose_py.frontends.onnx.client import ClientSide, Feed
 from moose_py.frontends.onnx.table import Context
 from moose_py.ir.dtypes import DType
 from moose_runtime.errors import InputError, RangeError, out_of_range
@@ -23,10 +23,11 @@ def as_arguments(feeds: Sequence[Array]) -> dict[str, Array]:
     return {f"input_{number}": array for number, array in enumerate(feeds)}
 
 
-def _first(faults: Array, first_row: int) -> str:
+def _first(faults: Array, first_row: int, columns: Sequence[str] | None) -> str:
     index = np.argwhere(faults)[0].tolist()
     if len(index) == 2:
-        return f"The first is at row {first_row + index[0] + 1}, column {index[1] + 1}."
+        name = f" ({columns[index[1]]!r})" if columns and len(columns) == faults.shape[1] else ""
+        return f"The first is at row {first_row + index[0] + 1}, column {index[1] + 1}{name}."
     return f"The first is at index {[first_row + each if not axis else each for axis, each in enumerate(index)]}."
 
 
@@ -45,23 +46,26 @@ class Interface:
     def feeds(self, inputs: Mapping[str, Array], first_row: int = 0) -> list[Array]:
         """What the client shares, once it is seen to be in range."""
         feeds = self.client.prepare(inputs)
-        names = [repr(feed.name.partition("\0")[0]) for feed in self.client.feeds]
-        for name, array, dtype in zip(names, feeds, self.dtypes(feeds), strict=True):
-            if dtype.is_fixedpoint and (unfit := ~(np.abs(array) < 2.0**dtype.integ)).any():
-                advice = out_of_range(float(np.max(np.abs(array))), dtype.integ, dtype.frac).private
-                message = f"{name} holds a value that {dtype} cannot."
-                raise RangeError(message, private=f"{_first(unfit, first_row)} {advice}")
-        for name, array, ends in zip(names, feeds, self.ranges, strict=False):
+        for feed, array, ends in zip(self.client.feeds, feeds, self.ranges, strict=False):
             if ends is None:
                 continue
             ends = ends if ends.shape[1:] == array.shape[1:] else np.array([ends.min(), ends.max()])
             if (far := (array < ends[0]) | (array > ends[1])).any():
                 low, high = (np.broadcast_to(end, array.shape)[far][0] for end in ends)
-                message = f"{name} holds a value outside the range that the model is calibrated for."
-                raise RangeError(
-                    message, private=f"{_first(far, first_row)} There, {low:.4g} to {high:.4g} is accepted."
+                advice = (
+                    f"There, {low:.4g} to {high:.4g} is accepted. "
+                    "If the row is right, deploy or calibrate the model with a sample (--sample) that has such rows."
                 )
+                raise self._refusal(feed, "outside the range that the model takes", far, first_row, advice)
+        for feed, array, dtype in zip(self.client.feeds, feeds, self.dtypes(feeds), strict=True):
+            if dtype.is_fixedpoint and (unfit := ~(np.abs(array) < 2.0**dtype.integ)).any():
+                advice = out_of_range(float(np.max(np.abs(array))), dtype.integ, dtype.frac).private
+                raise self._refusal(feed, f"that {dtype} cannot", unfit, first_row, f"{advice}")
         return feeds
+
+    def _refusal(self, feed: Feed, fault: str, faults: Array, first_row: int, advice: str) -> RangeError:
+        name, where = feed.name.partition("\0")[0], _first(faults, first_row, self.client.column_names(feed.name))
+        return RangeError(f"{name!r} holds a value {fault}.", private=f"{where} {advice}")
 
     def finished(self, results: Mapping[str, Array]) -> dict[str, Array]:
         outputs = dict(results)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -15,15 +15,16 @@ from moose_py.compiler.target import Target
 from moose_py.dsl.boundary import CALLER
 from moose_py.errors import ModelError
 from moose_py.ir import proto
-from moose_py.ir.dtypes import DType
+from moose_py.ir.dtypes import DType, float64
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.placements import ReplicatedPlacement
 from moose_py.predictors import batches, calibration
 from moose_py.predictors.base import Predictor
-from moose_py.predictors.bounds import Prober
-from moose_py.predictors.inputs import model_inputs
+from moose_py.predictors.bounds import WIDEST, Prober
+from moose_py.predictors.inputs import column_names, model_inputs
 from moose_py.predictors.interface import Ranges, as_arguments
 from moose_py.predictors.manifest import Manifest
+from moose_py.predictors.precision import SPLITS, Trial
 from moose_py.predictors.ranges import rehearsal, rehearse
 from moose_runtime.errors import ConfigurationError, DomainError, InputError, MooseError, RangeError
 from moose_runtime.values import Array
@@ -45,6 +46,19 @@ class Plan:
     graphs: Mapping[int, Graph]  # by batch size
     weights: Mapping[str, Weight]  # by key
     ranges_hold: bool  # whether the model was seen not to overflow at their corners
+    warnings: Sequence[str] = ()  # for the owner
+
+
+def _check_reveals_are_last(graph: Graph) -> None:
+    """Whether a client goes on after a reveal, or fails, would tell the workers a fact of the model's choosing."""
+    revealed: set[Node] = set()
+    for node in graph.nodes:
+        if not revealed.isdisjoint(node.inputs):
+            if node.placement != CALLER or not (node.op == "output" or (node.op, node.type.dtype) == ("cast", float64)):
+                raise ModelError(f"A deployed model only returns what it reveals, and this one goes on to `{node.op}`.")
+            revealed.add(node)
+        elif node.placement == CALLER and any(each.placement != CALLER for each in node.inputs):
+            revealed.add(node)
 
 
 def check_graph(graph: Graph, parties: Sequence[str]) -> Graph:
@@ -60,6 +74,7 @@ def check_graph(graph: Graph, parties: Sequence[str]) -> Graph:
     for disclosure in Program(graph, Target(), {}, 0, {}).disclosures:
         if disclosure.host != CALLER.name:
             raise ModelError(f"A deployed model reveals to its client alone, and in this one {disclosure}.")
+    _check_reveals_are_last(graph)
     return graph
 
 
@@ -87,14 +102,35 @@ def _loading(graph: Graph, weights: dict[str, Weight]) -> Graph:
     return Graph(tuple(nodes.values()))
 
 
+def _varied(x: Array, spread: float, rng: np.random.Generator) -> Array:
+    """Integers may be indices, so they change only to 0, or with the full spread also to 1."""
+    if x.dtype.kind == "f":
+        return np.asarray(x + spread * rng.random(x.shape) * (x + (x == 0)))
+    changed = rng.random(x.shape) < 0.5
+    changed[0], changed[1] = False, True
+    return np.where(changed, (x == 0) & (spread == 1), x)
+
+
+def _named(predictor: Predictor, sample: Any) -> Predictor:
+    """With the sample's names for its columns, if it has none of its own."""
+    client = predictor.interface.client
+    shape, names = client.inputs[0].shape or (None, None), column_names(sample) or predictor.sample_columns
+    count = len(client.inputs) if len(client.inputs) > 1 else (*shape, 1)[1]
+    if client.columns and count not in (None, len(client.columns)):
+        raise ModelError(f"The model takes {count} features, and {len(client.columns)} columns are named.")
+    fits = names and len(client.inputs) == 1 and len(shape) == 2 and count in (None, len(names))
+    return predictor.variant(columns=names) if fits and not client.columns else predictor
+
+
 class _Planner:
     def __init__(self, predictor: Predictor, parties: Sequence[str], sample: Any) -> None:
         self.predictor, self._parties, self._client = predictor, parties, predictor.interface.client
         self._sample = None if sample is None else model_inputs(self._client, sample)
         if self._sample is None:
             feeds = self._client.blank(1)
-        else:
-            feeds = replace(predictor.interface, ranges=()).feeds(self._sample)
+        else:  # a dtype that adapts is yet to be chosen
+            dtype = max(SPLITS, key=lambda each: each.integ) if predictor.adapts else predictor.dtype
+            feeds = replace(predictor.interface, ranges=(), dtype=dtype).feeds(self._sample)
         if not feeds:
             raise ModelError("The model leaves the shape of a row open. Give a sample of its inputs.")
         if not all(each.ndim and len(each) == len(feeds[0]) > 0 for each in feeds):
@@ -116,6 +152,8 @@ class _Planner:
     def pads(self) -> bool:
         if self.predictor.is_tabular or (self._client.inputs[0].shape or [None])[0]:
             return self.predictor.is_tabular
+        if self.predictor.mixes_rows:
+            return False
 
         def in_floats(feeds: batches.Inputs) -> Mapping[str, Array]:
             return rehearse(rehearsal(self.trace(list(feeds.values()))), feeds)
@@ -123,9 +161,7 @@ class _Planner:
         rng, feeds = np.random.default_rng(0), self.rows(3)
         for spread in (1, 1e-3):  # copies of one row would hide that rows affect each other
             with suppress(RangeError, DomainError):
-                varied = [
-                    x + spread * rng.random(x.shape) * (x + (x == 0)) if x.dtype.kind == "f" else x for x in feeds
-                ]
+                varied = [_varied(x, spread, rng) for x in feeds]
                 return batches.is_rowwise(as_arguments(varied), in_floats)
         raise ModelError("The model overflows on rows of small numbers. Give a sample of its inputs, or a wider dtype.")
 
@@ -134,6 +170,8 @@ class _Planner:
 
     def calibrate(self, rows: int) -> None:
         def holds(dtype: DType) -> bool:
+            if not self.predictor.private and dtype.bits == 64:  # its clients look for overflow themselves
+                return True
             try:
                 prober = _Planner(self.predictor.variant(dtype=dtype), self._parties, self._sample)._prober(rows)
             except MooseError:
@@ -141,19 +179,43 @@ class _Planner:
             return prober.holds(next(prober.around(self._extremes)))
 
         if self._sample is not None:
-            self.predictor.calibrate(self._sample, holds=holds if self.predictor.private else lambda dtype: True)
+            self.predictor.calibrate(self._sample, holds=holds)
 
     def ranges(self, rows: int) -> tuple[Ranges, bool]:
         """The widest that hold, or else the tightest; and whether they hold."""
         prober = self._prober(rows)
         if self._sample is None:
             if (widest := prober.widest(self.predictor.dtype.integ)) is None:
-                raise ModelError("No range of inputs was found that the model holds. Give a sample of its inputs.")
+                advice = "Give a sample of its inputs (--sample), from which to choose its ranges and its dtype."
+                raise ModelError(f"The model holds no range of inputs around zero. {advice}\n{prober.fault}")
             return widest, True
         rehearse(rehearsal(self.trace(feeds := self.rows(rows))), as_arguments(feeds))
         candidates = list(prober.around(self._extremes))
-        found = next(filter(prober.holds, candidates), None)
-        return (candidates[-1], prober.holds(candidates[-1], margin=1)) if found is None else (found, True)
+        if (found := next(filter(prober.holds, candidates), None)) is None:
+            tight = (each for each in (candidates[-1], prober.near(self._extremes)) if prober.holds(each, margin=1))
+            found = next(tight, None)
+        return (candidates[-1], False) if found is None else (found, True)
+
+    def _rounds_small_rows(self, rows: int) -> bool:
+        rng, feeds = np.random.default_rng(0), zip(self._client.feeds, self.rows(rows), strict=True)
+        small = [x if feed.coded or x.dtype.kind != "f" else rng.uniform(1e-6, 1e-5, x.shape) for feed, x in feeds]
+        try:
+            return not Trial(self.trace(small), self.predictor.dtype, True).keeps_labels(as_arguments(small))
+        except (RangeError, DomainError):
+            return True
+
+    def warnings(self, rows: int, ranges: Ranges) -> Iterator[str]:
+        yield from self.predictor.caveats
+        if self._sample is not None:
+            return
+        if (least := min((ends[1].min() for ends in ranges if ends is not None), default=WIDEST)) < WIDEST:
+            yield f"ranges were cut, one to ±{least:.3g}, and clients refuse rows beyond them. A sample fits them."
+        if (
+            self.predictor.adapts
+            and not all(feed.coded for feed in self._client.feeds)
+            and self._rounds_small_rows(rows)
+        ):
+            yield f"{self.predictor.dtype} does not suit rows of values near 1e-6. If yours are such, give a sample."
 
 
 def plan(
@@ -164,7 +226,7 @@ def plan(
     ):
         raise ConfigurationError(f"Batch sizes are 1 to {_MOST_BATCH_SIZES} positive whole numbers.")
     sample = predictor.sample if sample is None else sample
-    planner = _Planner(predictor.variant(private=private), parties, sample)
+    planner = _Planner(_named(predictor.variant(private=private), sample), parties, sample)
     sizes, pads = sorted(set(batch_sizes or planner.batch_sizes())), planner.pads()
     if not (pads or batch_sizes or len(sizes) == 1):
         raise ModelError("The model's rows affect each other, so batches cannot be padded. State its batch sizes.")
@@ -175,4 +237,4 @@ def plan(
     graphs = {size: check_graph(_loading(planner.trace(planner.rows(size)), weights), parties) for size in sizes}
     digests = {size: sha256(proto.to_bytes(graph, locations=False)).hexdigest() for size, graph in graphs.items()}
     manifest = Manifest(replace(planner.predictor.interface, ranges=ranges), digests, private, pads)
-    return Plan(manifest, graphs, weights, hold)
+    return Plan(manifest, graphs, weights, hold, list(planner.warnings(probed, ranges)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Literal
 
 from moose_py import ops
 from moose_py.client.local import LocalMooseRuntime
@@ -21,6 +22,9 @@ from moose_runtime.values import Array
 
 HOST = HostPlacement("client")
 
+# Floats that are checked against the dtype's range; floats alone; or floats that are rounded to its steps.
+Mode = Literal["checked", "plain", "rounded"]
+
 _REHEARSER = LocalMooseRuntime([HOST])
 
 register(Op("admit", lambda x, *, integ, frac: x, kernel="fixed.admit"))
@@ -34,12 +38,16 @@ def _rounds(weight: Node, op: str) -> bool:
     return private or (weight.op == "constant" and op == "matmul")
 
 
+def _rounded(x: Tensor, frac: int) -> Tensor:
+    return ops.round(x * 2.0**frac) * 2.0**-frac
+
+
 def _check_weights(node: Node, result: Tensor, operands: list[Tensor]) -> Tensor:
     """Large inputs magnify the rounding of a weight."""
     frac = node.type.dtype.frac
     for side in (1,) if node.op == "div" else (0, 1):
         if _rounds(node.inputs[side], node.op):
-            rounded = ops.round(operands[side] * 2.0**frac) * 2.0**-frac
+            rounded = _rounded(operands[side], frac)
             error = emit(node.op, *operands[:side], rounded, *operands[side + 1 :]) - result
             precise = abs(error) <= max(1e-4, 2.0 ** (10 - frac)) * ops.maximum(abs(result), 1)
             message = f"Weights lose too many digits in {node.type.dtype} for such inputs; use more fraction bits."
@@ -47,15 +55,19 @@ def _check_weights(node: Node, result: Tensor, operands: list[Tensor]) -> Tensor
     return result
 
 
-def _in_floats(node: Node, operands: list[Tensor]) -> Tensor:
+def _in_floats(node: Node, operands: list[Tensor], mode: Mode) -> Tensor:
     dtype, attributes = node.type.dtype, dict(node.attributes)
     if node.op == "move":
         return operands[0]
     if dtype.is_fixedpoint and "dtype" in attributes:
         attributes["dtype"] = float64
+    if mode == "rounded" and dtype.is_fixedpoint and node.op == "matmul":
+        operands = [_rounded(each, dtype.frac) for each in operands]
     result = emit(node.op, *operands, **attributes)
-    if not dtype.is_fixedpoint or node.op in ("constant", *MOVEMENTS):
+    if not dtype.is_fixedpoint or node.op in ("constant", *MOVEMENTS) or mode == "plain":
         return result
+    if mode == "rounded":
+        return _rounded(result, dtype.frac)
     result = emit("admit", result, integ=dtype.integ, frac=dtype.frac)
     return _check_weights(node, result, operands) if node.op in ("matmul", "mul", "div") else result
 
@@ -64,7 +76,7 @@ def _check_index(table: Node, index: Tensor) -> Tensor:
     return emit("take", ops.zeros(table.type.shape[:1], float64), index)
 
 
-def rehearsal(graph: Graph) -> Program | None:
+def rehearsal(graph: Graph, mode: Mode = "checked") -> Program | None:
     """A program for `HOST` alone that fails where `graph` would overflow. None if it needs others' stored values.
 
     Of a deployed private model it has only what comes before the weights, and a check of the indices into those.
@@ -77,7 +89,7 @@ def rehearsal(graph: Graph) -> Program | None:
             inputs.update([node] if node.op == "argument" or not inputs.isdisjoint(node.inputs) else ())
             with tracer.at(node.location):
                 if node.op != "load_shares" and all(each in values for each in node.inputs):
-                    values[node] = _in_floats(node, [values[each] for each in node.inputs])
+                    values[node] = _in_floats(node, [values[each] for each in node.inputs], mode)
                     continue
                 for each in filter(lambda each: each in values and each in inputs, node.inputs):
                     is_index = node.op == "take" and each is node.inputs[1]

@@ -1,6 +1,7 @@
 """onnxruntime as the oracle."""
 
 import numpy as np
+import onnx
 import onnxruntime
 
 
@@ -19,3 +20,10 @@ def assert_agrees(outputs, expected, tolerance=1e-4):
             assert np.all(np.abs(outputs[name] - value) <= tolerance * np.maximum(1, np.abs(value))), name
         else:
             assert outputs[name].tolist() == value.tolist(), name
+
+
+def parsed(signature, body, **weights):
+    header = '<ir_version: 9, opset_import: ["" : 17, "ai.onnx.ml" : 3]>'
+    model = onnx.parser.parse_model(f"{header} g {signature} {{ {body} }}")
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
+    return model

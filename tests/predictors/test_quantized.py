@@ -13,19 +13,13 @@ from sklearn import datasets, neural_network
 import moose_py as pm
 from moose_py.frontends import quantization
 from tests.placements import alice, evaluate, rep
-from tests.predictors.oracle import plaintext
+from tests.predictors.oracle import parsed, plaintext
 from tests.repeats import repeat
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 X, Y = datasets.load_digits(return_X_y=True)
 X = (X / 16).astype(np.float32).reshape(-1, 1, 8, 8)
-
-
-def parsed(signature, body, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> g {signature} {{ {body} }}')
-    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
-    return model
 
 
 @pytest.fixture(scope="module")

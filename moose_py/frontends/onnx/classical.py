@@ -32,7 +32,7 @@ def _linear(context: Context, x: Value, coefficients: Floats, intercepts: Floats
     rows = as_rows(context, x)
     if rows.shape[1] * targets != len(coefficients):
         raise ModelError(f"The model takes {len(coefficients) // targets} features, and the input has {rows.shape[1]}.")
-    scores = rows @ _floats(context, np.reshape(coefficients, (targets, -1)).T)
+    scores = context.product(ops.matmul, rows, np.array(coefficients, float).reshape(targets, -1).T)
     return scores + _floats(context, intercepts) if intercepts else scores
 
 
@@ -108,7 +108,7 @@ def linear_classifier(
 def scaler(context: Context, x: Tensor, *, offset: Floats = (0,), scale: Floats = (1,)) -> Tensor:
     if len(scale) not in (1, x.shape[-1]):
         raise ModelError(f"The model takes {len(scale)} features, and the input has {x.shape[-1]}.")
-    return (ops.cast(x, context.dtype) - _floats(context, offset)) * _floats(context, scale)
+    return context.product(ops.mul, ops.cast(x, context.dtype) - _floats(context, offset), np.array(scale, float))
 
 
 @handles("LpNormalization")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moose_py.frontends.forest import order_codes
+from moose_py.frontends.onnx.exact import AS_ONNXRUNTIME
 from moose_py.frontends.onnx.reading import Port, Step
 from moose_runtime.errors import InputError, MooseError
 from moose_runtime.values import Array
@@ -33,6 +34,10 @@ def blaming(error_class: type[MooseError], message: str) -> Iterator[None]:
 
 
 def in_the_clear(step: Step, opsets: Mapping[str, int], inputs: Sequence[Any]) -> list[Array]:
+    if step.op in AS_ONNXRUNTIME:
+        version = {"matches_nan": opsets[step.key[0]] >= 4} if step.op == "LabelEncoder" else {}
+        with np.errstate(all="ignore"):
+            return [AS_ONNXRUNTIME[step.op](*inputs, **step.attributes, **version)]
     from onnx.reference import ReferenceEvaluator  # slow to import, and most models do without
 
     feeds = {name: value for name, value in zip(step.node.input, inputs, strict=True) if name}
@@ -70,6 +75,18 @@ class ClientSide:
         """An array for each feed."""
         values = evaluate(self.steps, self.opsets, {**self.weights, **inputs})
         return [order_codes(values[name]) if coded else values[name] for name, coded in self.feeds]
+
+    def column_names(self, name: str) -> list[str] | None:
+        """Of a value whose columns are the input's own, if those have names."""
+        if name in (ports := [port.name for port in self.inputs]):
+            if len(ports) == 1:
+                return list(self.columns) if self.columns else None
+            return [(self.columns if self.columns and len(self.columns) == len(ports) else ports)[ports.index(name)]]
+        step = next((step for step in self.steps if name in step.outputs), None)
+        if step is None or step.op not in ("Cast", "Concat", "Identity", "Imputer"):
+            return None
+        parts = list(map(self.column_names, step.inputs))
+        return [each for part in parts for each in part or ()] if all(parts) else None
 
     def blank(self, rows: int) -> list[Array] | None:
         """The feeds for rows of zeros and empty words; None if the model leaves the shape of a row open."""

@@ -43,11 +43,9 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "GreaterOrEqual": ops.greater_equal,
     "Less": ops.less,
     "LessOrEqual": ops.less_equal,
-    "MatMul": ops.matmul,
     "Max": lambda *xs: ops.maximum(xs),
     "Mean": lambda *xs: ops.add_n(xs) / len(xs),
     "Min": lambda *xs: ops.minimum(xs),
-    "Mul": ops.mul,
     "Neg": ops.negative,
     "Not": ops.logical_not,
     "Or": ops.logical_or,
@@ -68,6 +66,16 @@ def _direct(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 for _op_type, _function in _DIRECT.items():
     handles(_op_type)(_direct(_function))
+
+
+@handles("MatMul")
+def matmul(context: Context, x: Value, y: Value) -> Tensor:
+    return context.product(ops.matmul, x, y)
+
+
+@handles("Mul")
+def mul(context: Context, x: Value, y: Value) -> Tensor:
+    return context.product(ops.mul, *((y, x) if isinstance(x, np.ndarray) else (x, y)))
 
 
 @handles("Identity")

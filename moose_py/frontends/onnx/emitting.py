@@ -13,9 +13,10 @@ from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError
 from moose_py.frontends.forest import Codes
 from moose_py.frontends.onnx.client import Feed, blaming, in_the_clear
-from moose_py.frontends.onnx.dataflow import SHAPE_READERS, TREES, needed_for
+from moose_py.frontends.onnx.dataflow import TREES, following, needed_for
 from moose_py.frontends.onnx.deferred import Deferred
-from moose_py.frontends.onnx.integer_rules import in_integers
+from moose_py.frontends.onnx.integer_rules import REARRANGING, in_integers
+from moose_py.frontends.onnx.learned import Learned
 from moose_py.frontends.onnx.reading import Step
 from moose_py.frontends.onnx.split import NOT_CONSTANT, Split
 from moose_py.frontends.onnx.table import HANDLERS, Context, Value
@@ -23,6 +24,13 @@ from moose_py.ir.dtypes import DType
 from moose_py.ir.graph import Location
 
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+
+
+def _keeping_size(step: Step) -> Sequence[str]:
+    """The inputs whose magnitude passes to the result."""
+    if step.op in ("Add", "Concat", "Sub", "Where"):
+        return step.inputs
+    return step.inputs[: step.op in (*REARRANGING, "ArrayFeatureExtractor", "Cast", "Clip", "Imputer", "Split")]
 
 
 class _Emitter:
@@ -33,25 +41,32 @@ class _Emitter:
             **{feed.name: x for feed, x in given.items() if not feed.coded},
         }
         self._reals: dict[str, Value] = {}
-        # The private weights, and what is computed from those alone.
-        self._learned = {name for name, array in split.weights.items() if split.private and array.dtype.kind == "f"}
+        self._learned = Learned(split.weights)
+        self._unscaled = following(split.shared_steps, (feed.name for feed in given), _keeping_size)
 
     def value(self, name: str) -> Any:
         if not isinstance(value := self._values.get(name), Deferred):
             return value
         if name not in self._reals:
             self._reals[name] = value.real(self._context)
-            self._learned.update([name] if self._split.private else ())
+            self._learned.add_floats(name)
         return self._reals[name]
 
     def run(self, step: Step) -> None:
+        context = replace(self._context, outputs=len(step.outputs), unscaled=not self._unscaled.isdisjoint(step.inputs))
         with current_tracer().at(Location(self._split.model.name, 0, step.label)):
             with blaming(ModelError, "The node's inputs and attributes do not fit together"):
-                results = self._apply(replace(self._context, outputs=len(step.outputs)), step)
+                results = self._apply(context, step)
             results = results if isinstance(results, tuple | list) else [results]
             if any(step.outputs[len(results) :]):
                 raise ModelError(f"Only {len(results)} of this node's outputs are supported.")
         self._values.update((name, result) for name, result in zip(step.outputs, results, strict=False) if name)
+        self._learned.note(step, results)
+
+    def output(self, name: str) -> Value:
+        value: Value = self.value(name)
+        is_weight = isinstance(value, np.ndarray) and value.dtype != object and name in self._learned.names
+        return self._context.tensor(value, learned=True) if is_weight else value
 
     def _apply(self, context: Context, step: Step) -> Any:
         handler, clear = HANDLERS.get(step.key), partial(in_the_clear, step, self._split.model.opsets)
@@ -60,22 +75,19 @@ class _Emitter:
             return handler(context, *inputs, **step.attributes)
         if handler and any(isinstance(each, Deferred) for each in inputs):
             arrays = [name for name in step.inputs if isinstance(self._values.get(name), np.ndarray)]
-            if result := in_integers(context, step, inputs, not self._learned.isdisjoint(arrays), clear):
+            learned = context.private and not self._learned.names.isdisjoint(arrays)
+            if result := in_integers(context, step, inputs, learned, clear):
                 return result
         inputs = list(map(self.value, step.inputs))
         if step.op in TREES and (feed := Feed(step.inputs[0], True)) in self._given:
-            inputs = [Codes(self._given[feed], self._split.rising.get(feed.name))]
+            inputs = [Codes(self._given[feed], self._split.rising.get(feed.name), *inputs[1:])]
         constant = all(isinstance(each, np.ndarray | None) for each in inputs)
         if constant and not (handler and (step.key[0] or step.op.startswith((*NOT_CONSTANT, "Conv")))):
-            from_weights = step.op not in SHAPE_READERS and not self._learned.isdisjoint(step.inputs)
-            self._learned.update(step.outputs if from_weights else ())
             return clear(inputs)
         if handler is None:
             raise ModelError("This node works only on a client's own rows, through `predict`.")
-        for position, (name, value) in enumerate(zip(step.inputs, inputs, strict=True)):
-            is_weight = name in self._learned and isinstance(value, np.ndarray) and value.dtype.kind == "f"
-            is_number = is_weight and (not value.ndim or step.op == "Clip")
-            if is_number and not (position and step.op in ("Dropout", "Pow")):
+        for position, value in enumerate(inputs):
+            if context.private and isinstance(value, np.ndarray) and self._learned.hides(step, position, value):
                 inputs[position] = context.tensor(value, learned=True)
         return handler(context, *inputs, **step.attributes)
 
@@ -89,4 +101,4 @@ def emit(
     steps: Sequence[Step] = needed_for(split.model.steps, names) if whole else split.shared_steps
     for step in steps:
         emitter.run(step)
-    return {name: emitter.value(name) for name in names}
+    return {name: emitter.output(name) for name in names}

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from moose_py import ops
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
@@ -27,8 +29,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    left, right = context.tensor(a), context.tensor(b)
-    product = (left.T if transA else left) @ (right.T if transB else right)
+    left, right = context.tensor(a), b if isinstance(b, np.ndarray) else context.tensor(b)
+    product = context.product(ops.matmul, left.T if transA else left, right.T if transB else right)
     product = product if alpha == 1 else product * alpha
     return product if c is None else product + (context.tensor(c) if beta == 1 else context.tensor(c) * beta)
 

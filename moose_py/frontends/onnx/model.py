@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.qlinear import expand_qlinear
-from moose_py.frontends.onnx.reading import Port, Source, Step, domain_of, fold_batch_norms, read
+from moose_py.frontends.onnx.reading import Port, Source, Step, domain_of, fold_batch_norms, read, scale_before_squaring
 from moose_py.frontends.xgboost import COLUMNS
 
 
@@ -25,6 +25,7 @@ class Model:
             self.inputs = [Port.of(each) for each in model.graph.input if each.name not in self.weights]
             self.outputs = [Port.of(each) for each in model.graph.output]
             steps = list(expand_qlinear(Step.of(number, node) for number, node in enumerate(model.graph.node)))
+            steps = list(scale_before_squaring(steps, self.weights))
             self.steps = fold_batch_norms(steps, self.weights, (port.name for port in self.outputs))
             names = [json.loads(each.value) for each in model.metadata_props if each.key == COLUMNS]
             self.columns = [str(name) for name in names[0]] if names else None

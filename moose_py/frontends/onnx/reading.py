@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -130,3 +130,18 @@ def fold_batch_norms(steps: Sequence[Step], weights: dict[str, Array], outputs: 
         del folded[makers[step.inputs[0]]]
         folded[position] = conv._replace(inputs=[conv.inputs[0], *names], outputs=step.outputs)
     return list(folded.values())
+
+
+def scale_before_squaring(steps: Sequence[Step], weights: dict[str, Array]) -> Iterator[Step]:
+    """d^2 / v, as naive Bayes has it, becomes (d / sqrt(v))^2: unscaled squares leave a fixed dtype at either end."""
+    squares: dict[str, Step] = {}
+    for step in steps:
+        if step.key == ("", "Pow") and np.array_equal(weights.get(step.inputs[1], 0), 2):
+            squares[step.outputs[0]] = step
+        if step.key == ("", "Div") and (square := squares.get(step.inputs[0])):
+            variance, [y] = weights.get(step.inputs[1]), step.outputs
+            if variance is not None and variance.dtype.kind == "f" and (variance > 0).all():
+                weights[f"{y}\0factor"] = np.asarray(variance.astype(float) ** -0.5, variance.dtype)
+                yield step.derived("Mul", [square.inputs[0], f"{y}\0factor"], f"{y}\0scaled")
+                step = step.derived("Pow", [f"{y}\0scaled", square.inputs[1]], y)
+        yield step

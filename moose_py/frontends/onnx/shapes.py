@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -88,6 +88,24 @@ def gather_elements(context: Context, x: Value, indices: Value, *, axis: int = 0
     choices, length = ops.expand_dims(context.tensor(x)[key], axis + 1), x.shape[axis]
     hits = ops.one_hot(ops.where(index < 0, index + length, index), length, axis=axis)
     return ops.any(hits & choices, axis) if choices.dtype.is_boolean else ops.sum(ops.where(hits, choices, 0), axis)
+
+
+@handles("GatherND")
+def gather_nd(context: Context, x: Value, indices: Value, *, batch_dims: int = 0) -> Tensor:
+    """One lookup in the flattened axes. An index outside its own axis is sent outside them all, to be refused."""
+    batch, sizes = x.shape[:batch_dims], x.shape[batch_dims : batch_dims + indices.shape[-1]]
+    if len(sizes) != indices.shape[-1] or indices.shape[:batch_dims] != batch:
+        raise ValueError("the indices do not match the axes of the data")
+    count, starts = math.prod(batch + sizes), np.arange(math.prod(batch))
+    starts = starts.reshape(batch + (1,) * (len(indices.shape) - 1 - batch_dims))
+    library, given, flat, inside = cast(tuple[Any, ...], (np, indices, starts, True))
+    if not isinstance(indices, np.ndarray):
+        library, given, flat = ops, ops.cast(context.tensor(indices), int64), context.tensor(starts)
+    for axis, size in enumerate(sizes):
+        own = given[..., axis]
+        flat, inside = library.where(own < 0, own + size, own) + flat * size, (own >= -size) & (own < size) & inside
+    rows = ops.reshape(context.tensor(x), (count, *x.shape[len(batch + sizes) :]))
+    return ops.take(rows, context.tensor(library.where(inside, flat, count)), 0)
 
 
 @handles("Slice")

@@ -17,16 +17,20 @@ from moose_py.errors import ModelError
 from moose_py.frontends.onnx.client import ClientSide, Feed
 from moose_py.frontends.onnx.dataflow import TREES, following, needed_for, varying
 from moose_py.frontends.onnx.integer_rules import REARRANGING
+from moose_py.frontends.onnx.learned import may_be_indices
 from moose_py.frontends.onnx.model import Model
 from moose_py.frontends.onnx.reading import Step
 from moose_py.frontends.onnx.table import HANDLERS, ML
 from moose_py.frontends.onnx.thresholds import Rising
+from moose_runtime.values import Array
 
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
 
 NOT_CONSTANT = ("Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan")
 
-_ENCODERS = ("Imputer", "IsInf", "IsNaN", "LabelEncoder", "OneHotEncoder")  # of what shares cannot hold
+_ENCODERS = ("Imputer", "LabelEncoder", "OneHotEncoder")  # of what shares cannot hold
+_DETECTORS = ("IsInf", "IsNaN")  # which the client runs only before the first layer
+_LAYERS = ("Conv", "ConvInteger", "Einsum", "Gemm", "MatMul", "MatMulInteger", "Softmax")
 _UNLEARNED = (
     "ArrayFeatureExtractor",
     "Binarizer",
@@ -37,10 +41,14 @@ _UNLEARNED = (
 )
 
 
+def _is_weight(array: Array) -> bool:
+    return array.dtype.kind == "f" or (array.dtype.kind in "biu" and array.size > 1 and not may_be_indices(array))
+
+
 def _holds_weights(step: Step) -> bool:
     if step.op in ("Constant", "LabelEncoder"):
         values = [np.asarray(value) for name, value in step.attributes.items() if name.startswith("value")]
-        return any(each.dtype.kind == "f" and each.ndim for each in values)
+        return any(_is_weight(each) and each.ndim for each in values)
     return step.key[0] == ML and step.op not in _UNLEARNED
 
 
@@ -49,8 +57,9 @@ class Split:
         self.model, self.private, self.weights = model, private, dict(model.weights)
         self.rising: dict[str, Rising] = {}  # by the feed that a forest takes in place of its features
         self._gaps: set[str] = set()  # what the client computes of an imputer whose values are private
+        self._categories: dict[str, int] = {}  # how many, of each index into an encoder's private values
         self._steps = needed_for(model.steps, (port.name for port in model.outputs))
-        for rewrite in (self._moving_thresholds, self._without_weights) if private else ():
+        for rewrite in (self._looking_up, self._moving_thresholds, self._imputing) if private else ():
             barred = self._barred()
             steps = [each for step in self._steps for each in rewrite(step, barred)]
             self._steps = needed_for(steps, (port.name for port in model.outputs))
@@ -58,10 +67,16 @@ class Split:
         self._partition()
         self._check()
 
+    @property
+    def rounds_features(self) -> bool:
+        """Whether a forest compares fixed-point values, which round otherwise than the model's floats."""
+        coded = {feed.name for feed in self.client.feeds if feed.coded}
+        return any(step.op in TREES and not coded.issuperset(step.inputs) for step in self.shared_steps)
+
     def _barred(self) -> set[str]:
         """What the client does not compute."""
         made = [step for step in self._steps if step.op in TREES or (self.private and _holds_weights(step))]
-        names = [name for name, array in self.weights.items() if self.private and array.dtype.kind == "f"]
+        names = [name for name, array in self.weights.items() if self.private and _is_weight(array)]
         return following(
             self._steps,
             [*names, *(name for step in made for name in step.outputs if name not in self._gaps)],
@@ -75,39 +90,50 @@ class Split:
         return ClientSide(self.model.inputs, feeds, self.model.columns, steps, weights, self.model.opsets)
 
     def _moving_thresholds(self, step: Step, barred: set[str]) -> Iterator[Step]:
-        """Give a forest the client's own columns, if the steps between only scale and impute them."""
+        """Give a forest the client's own columns, for the features that are only scaled, imputed or looked up."""
         if step.op in TREES and step.inputs[0] in barred:
             varies = varying(self._steps, (port.name for port in self.model.inputs))
             own = varies - barred
             before = needed_for([each for each in self._steps if own.isdisjoint(each.outputs)], step.inputs)
             names = list(dict.fromkeys(name for each in before for name in each.inputs if name in own))
-            known = all(each.is_plain for each in needed_for(self._steps, step.inputs))
+            known = all(each.is_plain and each.op not in TREES for each in needed_for(self._steps, step.inputs))
             rows = self._client(Feed(name, False) for name in names).blank(1) if known else None
             sources = dict(zip(names, rows or (), strict=False))
-            if sources and (rising := Rising.of(before, self.model.opsets, self.weights, sources)):
+            categories = {name: self._categories[name] for name in names if name in self._categories}
+            if sources and (rising := Rising.of(before, self.model.opsets, self.weights, sources, categories)):
                 name, element = f"{step.outputs[0]}\0columns", helper.np_dtype_to_tensor_dtype(rising.dtype)
+                for each, count in categories.items():
+                    names.append(f"{name} {each} hot")
+                    yield step.derived("OneHotEncoder", [each], names[-1], ML, cats_int64s=list(range(count)))
                 for each in names:
                     yield step.derived("Flatten", [each], f"{name} {each} flat")
                     yield step.derived("Cast", [f"{name} {each} flat"], f"{name} {each}", to=element)
                 yield step.derived("Concat", [f"{name} {each}" for each in names], name, axis=1)
-                self.rising[name], step = rising, step._replace(inputs=[name])
+                others = step.inputs if rising.origins.min() < 0 else ()
+                self.rising[name], step = rising, step._replace(inputs=[name, *others])
         yield step
 
-    def _without_weights(self, step: Step, barred: set[str]) -> Iterator[Step]:
-        """An encoder with learned values, as a part for the client and a part on shares."""
-        if step.op not in ("Imputer", "LabelEncoder") or not _holds_weights(step) or step.inputs[0] in barred:
+    def _looking_up(self, step: Step, barred: set[str]) -> Iterator[Step]:
+        """An encoder with learned values, as an index that the client finds and a lookup on shares."""
+        if step.op != "LabelEncoder" or not _holds_weights(step) or step.inputs[0] in barred:
             yield step
             return
         [x], [y], given = step.inputs, step.outputs, step.attributes
-        if step.op == "LabelEncoder":
-            values = np.asarray(given.get("values_tensor", given.get("values_floats")))
-            default = given.get("default_tensor", given.get("default_float", 0))
-            self.weights[f"{y}\0values"] = np.append(values, default)
-            keys = {name: value for name, value in given.items() if name.startswith("keys")}
-            positions = {"values_int64s": list(range(len(values))), "default_int64": len(values)}
-            yield step.derived("LabelEncoder", [x], f"{y}\0index", ML, **keys, **positions)
-            yield step.derived("Gather", [f"{y}\0values", f"{y}\0index"], y)
+        values = given["values_tensor"] if "values_tensor" in given else np.array(given["values_floats"], np.float32)
+        default = given.get("default_tensor", given.get("default_float", 0 if values.dtype.kind == "f" else -1))
+        self.weights[f"{y}\0values"] = np.append(values, default).astype(values.dtype)
+        self._categories[f"{y}\0index"] = len(values) + 1
+        keys = {name: value for name, value in given.items() if name.startswith("keys")}
+        positions = {"values_int64s": list(range(len(values))), "default_int64": len(values)}
+        yield step.derived("LabelEncoder", [x], f"{y}\0index", ML, **keys, **positions)
+        yield step.derived("Gather", [f"{y}\0values", f"{y}\0index"], y)
+
+    def _imputing(self, step: Step, barred: set[str]) -> Iterator[Step]:
+        """An imputer, as a mask that the client finds and a choice on shares."""
+        if step.op != "Imputer" or step.inputs[0] in barred:
+            yield step
             return
+        [x], [y], given = step.inputs, step.outputs, step.attributes
         kind, element = (
             ("float", TensorProto.FLOAT) if "imputed_value_floats" in given else ("int64", TensorProto.INT64)
         )
@@ -125,9 +151,15 @@ class Split:
         inputs, own = {port.name for port in self.model.inputs}, self._varying - self._barred()
         rearranged = following(self._steps, inputs, lambda step: step.inputs[:1] if step.op in REARRANGING else ())
         wanted = self._gaps | {step.inputs[0] for step in self._steps if step.op in TREES}
+        deep = following(
+            self._steps, (step.outputs[0] for step in self._steps if step.op in _LAYERS), lambda step: step.inputs
+        )
+        masks = {step.outputs[0] for step in self._steps if step.op in _DETECTORS} - deep
         for step in self._steps:
+            fills = step.op == "Where" and step.inputs[0] in masks and deep.isdisjoint(step.outputs)
+            detects = fills or not masks.isdisjoint(step.outputs)
             quantizes = step.op == "QuantizeLinear" and step.inputs[0] in rearranged
-            wanted.update(step.outputs if step.op in _ENCODERS or quantizes else ())
+            wanted.update(step.outputs if step.op in _ENCODERS or detects or quantizes else ())
         clear = {*inputs, *(name for step in needed_for(self._steps, wanted & own) for name in step.outputs)} & own
         self.shared_steps = [step for step in self._steps if clear.isdisjoint(step.outputs)]
         uses = [Feed(name, step.op in TREES) for step in self.shared_steps for name in step.inputs]

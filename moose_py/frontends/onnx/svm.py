@@ -23,14 +23,15 @@ def _decision(context: Context, x: Value, vectors: Floats, weights: Array, kind:
     if rows.shape[1] != support.shape[1]:
         raise ModelError(f"The model takes {support.shape[1]} features, and the input has {rows.shape[1]}.")
     if kind == "LINEAR":
-        return rows @ context.tensor(support.T @ weights)
+        return context.product(ops.matmul, rows, support.T @ weights)
     gamma, offset, degree = parameters
     if kind == "RBF":  # centred and scaled first, so that the three terms are small where they cancel
         centre, root = support.mean(0), np.sqrt(gamma)
-        rows, support = (rows - context.tensor(centre)) * context.tensor(np.array([root])), (support - centre) * root
+        rows = context.product(ops.mul, rows - context.tensor(centre), np.array([root]))
+        support = (support - centre) * root
         near = rows @ context.tensor(2 * support.T) - context.tensor(np.sum(support**2, 1))
         return ops.exp(near - ops.sum(rows * rows, 1, keepdims=True)) @ context.tensor(weights)
-    inner = rows @ context.tensor(gamma * support.T) + context.tensor(np.array([offset]))
+    inner = context.product(ops.matmul, rows, gamma * support.T) + context.tensor(np.array([offset]))
     return {"POLY": lambda: inner**degree, "SIGMOID": lambda: ops.tanh(inner)}[kind]() @ context.tensor(weights)
 
 

@@ -44,12 +44,13 @@ class Context:
     outputs: int = 1  # of the node at hand
     private: bool = False  # whether weights are kept out of the graph
     padding: tuple[int, int] | None = None  # the trees, and the nodes of each, that a forest is to seem to have
+    unscaled: bool = False  # whether the node at hand takes a client's values as they come, and so perhaps huge
 
     def dtype_for(self, numpy_dtype: Any) -> DType:
         return self.dtype if np.dtype(numpy_dtype).kind == "f" else as_dtype(numpy_dtype)
 
     def tensor(self, value: Any, learned: bool = False) -> Tensor:
-        """Floats are weights if they have an axis or are `learned`. All else belongs to the architecture."""
+        """Floats are weights if they have an axis. All else belongs to the architecture, unless `learned`."""
         if isinstance(value, Tensor):
             return value
         if isinstance(value, Labels):
@@ -58,13 +59,29 @@ class Context:
             return ops.take(self.tensor(value.names), ops.cast(value.index, int64))
         array = np.asarray(value)
         if array.dtype.kind != "f":
-            return literal(array, self.dtype_for(array.dtype))
+            return (self.weight if learned else literal)(array, self.dtype_for(array.dtype))
         if self.dtype.is_fixedpoint:  # a mask's "minus infinity" keeps its meaning, and leaves room for a sum
             array = np.where(np.abs(array) >= _HUGE, np.sign(array) * 2.0 ** (self.dtype.integ - 2), array)
         return self.weight(array, self.dtype) if array.ndim or learned else literal(array, self.dtype)
 
     def weight(self, array: Array, dtype: DType) -> Tensor:
         return parameter(array, dtype) if self.private else literal(array, dtype)
+
+    def product(self, times: Callable[[Tensor, Tensor], Tensor], x: Value, w: Value) -> Tensor:
+        """By `ops.mul` or `ops.matmul`. Values near 1e9 meet weights near 1e-9, of which the dtype keeps few digits.
+
+        So the digits that it drops go into a second product: for private weights always, lest the graph tell of them.
+        """
+        x, frac = self.tensor(x), self.dtype.frac
+        floats = isinstance(w, np.ndarray) and w.dtype.kind == "f" and w.ndim and (np.abs(w) < _HUGE).all()
+        if not (floats and self.unscaled and self.dtype.is_fixedpoint and self.dtype.bits == 128):
+            return times(x, self.tensor(w))
+        exact = np.asarray(w, np.float64)
+        high = np.ldexp(np.rint(np.ldexp(exact, frac)), -frac)
+        if not self.private and (times is ops.mul or np.array_equal(high, exact)):  # `mul` keeps a constant's digits
+            return times(x, self.tensor(w))
+        shift = max(frac - exact.size.bit_length(), 0)  # so that the second product cannot overflow
+        return times(x, self.tensor(high)) + times(x, self.tensor(np.ldexp(exact - high, shift))) * 2.0**-shift
 
 
 def known(value: Any, what: str) -> Array:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
@@ -23,8 +23,10 @@ from moose_runtime.values import Array
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 _INTEGER = re.compile(r"[-+]?\d{1,20}", re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}", re.ASCII)
+_SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}( \d{3})+(\.\d+)?", re.ASCII)
 _NOT_A_NAME = re.compile(r"|#?n/?a|#\w+[!?]|null|none|true|false|[-?.\d]+", re.IGNORECASE)
 _SPELLINGS = {**dict.fromkeys(("", "na", "n/a", "#n/a", "null"), "nan"), "true": "1", "false": "0"}
+_SEPARATOR = re.compile(r'[,;\t"\r\n]')
 _SAMPLE_ROWS = 200
 _MOST_TITLES = 10
 
@@ -65,8 +67,11 @@ class Table:
         chosen = self._chosen(columns)
         return np.array([[row.cells[index] for index in chosen] for row in self.rows], object)
 
-    def numbers(self, columns: Sequence[str] | None = None, missing: bool = False) -> Array:
-        """A 2-D array. With `missing`, a cell that is empty or says NA is NaN, and True and False are 1 and 0."""
+    def numbers(self, columns: Sequence[str] | None = None, missing: bool = False, whole: bool = False) -> Array:
+        """A 2-D array. With `missing`, a cell that is empty or says NA is NaN, and True and False are 1 and 0.
+
+        If they must be `whole`, NaN and fractions are refused.
+        """
         chosen = self._chosen(columns)
         cells = [row.cells[index] for row in self.rows for index in chosen]
         cells = [_SPELLINGS.get(cell.casefold(), cell) for cell in cells] if missing else cells
@@ -91,13 +96,21 @@ class Table:
         if self.is_last and (unusual := marks.get("." if self.delimiter == ";" else ",")) and unusual.grouped:
             raise unusual.error
         cells = [cell.replace(",", ".") for cell in cells] if "," in marks else cells
-        return _parsed(cells).reshape(len(self.rows), len(chosen))
+        values = _parsed(cells)
+        if whole and values.dtype.kind == "f" and (faults := np.flatnonzero(values != np.floor(values))).size:
+            cells = [row.cells[index] for row in self.rows for index in chosen]
+            raise refuse(
+                int(faults[0]),
+                "is not a whole number" if cells[faults[0]] else "is empty, and a whole number is needed",
+            )
+        return values.reshape(len(self.rows), len(chosen))
 
     def position(self, name: str) -> int:
         if self.names is None:
             raise InputError(f"{self.source} has no header, so it has no column {name!r}.")
         matches = [index for index, own in enumerate(self.names) if own == name]
         matches = matches or [index for index, own in enumerate(self.names) if own.casefold() == name.casefold()]
+        matches = matches or ([0] if self.names[0].casefold() == f"# {name.casefold()}" else [])  # np.savetxt's header
         if len(matches) != 1:
             raise InputError(f"{self.source} has {len(matches) or 'no'} columns named {name!r}.")
         return matches[0]
@@ -138,6 +151,7 @@ def _lines(text: TextIO) -> Iterator[str]:
 def _rows(text: TextIO, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
     for record in reader:
+        record = record[1:] if delimiter == " " and record[:1] == ["#"] else record
         yield Row(reader.line_num, [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in record])
 
 
@@ -152,6 +166,12 @@ def _delimiter(text: TextIO) -> str:
             sample = _sample(text, candidate)
             if sample and all(len(row.cells) > 1 for row in sample[len(sample) // 2 :]):
                 return candidate
+    with suppress(csv.Error):
+        sample = _sample(text, " ")
+        rows = [list(filter(None, row.cells)) for row in sample[len(sample) // 2 :]]
+        numbers = all(len(row) > 1 and all(_NUMBER.fullmatch(cell) and "," not in cell for cell in row) for row in rows)
+        if numbers and not all(_SPACED_THOUSANDS.fullmatch(" ".join(row)) for row in rows):
+            return " "
     return ","
 
 
@@ -230,12 +250,17 @@ def read_table(path: Path) -> Table:
     return table
 
 
-def _inert(value: object) -> object:
-    """Keep a spreadsheet from reading text as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+def _cell(value: object) -> str:
+    """Text stays as it is, so that ids still join. It is quoted if like a number, and marked if like a formula."""
+    if not isinstance(value, str):
+        return str(value)
+    is_number = bool(_NUMBER.fullmatch(value)) and any(map(str.isdigit, value))
+    if not is_number and value.lstrip().startswith(("=", "+", "-", "@")):
+        value = f"'{value}"
+    return '"' + value.replace('"', '""') + '"' if is_number or not value or _SEPARATOR.search(value) else value
 
 
 def write_table(file: BinaryIO, columns: Mapping[str, Array], header: bool = True) -> None:
-    writer = csv.writer(codecs.getwriter("utf-8")(file))
-    writer.writerows([map(_inert, columns)] if header else [])
-    writer.writerows(map(_inert, row) for row in zip(*(column.tolist() for column in columns.values()), strict=True))
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    for row in chain([columns] if header else [], rows):
+        file.write(f"{','.join(map(_cell, row))}\r\n".encode())

@@ -98,7 +98,7 @@ def _with_deployed(job: Job, cluster: Path) -> None:
     check_destination(job.output, job.rows, cluster)
     with connect(cluster) as runtime:
         try:
-            version = runtime.model(job.model).live()  # one for the whole file
+            version = runtime.model(job.model, labels_only=job.labels_only).live()  # one for the whole file
         except (ModelError, InputError) as error:
             if not _is_named_as_file(job.model):
                 raise

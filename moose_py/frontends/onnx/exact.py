@@ -43,7 +43,7 @@ def _label_encoder(x: Array, matches_nan: bool, **attributes: Any) -> Array:
     places = {key if key == key else None: place for place, key in enumerate(keys)}
     index = [places.get(each if each == each or not matches_nan else None, -1) for each in x.ravel().tolist()]
     table: Array = np.array([*values, np.ravel(default).item()], dtype)
-    return table[np.array(index, int)].reshape(x.shape)
+    return np.asarray(table[np.array(index, int)].reshape(x.shape))
 
 
 def _one_hot_encoder(x: Array, cats_int64s: Any = (), cats_strings: Any = (), zeros: int = 1) -> Array:

@@ -73,6 +73,11 @@ def _normalized(x, scale, offset, mean=None, variance=None):
     return (x - mean) / jnp.sqrt(variance + 0.25) * scale + offset
 
 
+def _rounded(x):
+    """Through a scale of 0.5 and a zero point of -3, which is odd and so decides ties."""
+    return (jnp.round(jnp.clip(x * 2 - 3, -128, 127)) + 3) / 2
+
+
 def _norm_gradients(v):
     return jax.vjp(_normalized, v.spd, v.pos[0], v.pos[0])[1](v.spd * v.spd)
 
@@ -84,6 +89,7 @@ _Q, _PER_AXIS = (
     "[[2x3x!quant.uniform<i8:f32, 0.5:-3>]]",
     "[[3x3x!quant.uniform<i8<-127:127>:f32:1, {0.25, 0.5, 0.125}>]]",
 )
+_FINE = "[[2x3x!quant.uniform<i8:f32, 0.25>]]"
 _CONVOLUTION = """dimension_numbers = #s.conv<[b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1]>, feature_group_count = 1,
     batch_group_count = 1"""
 
@@ -167,9 +173,12 @@ MODULES = {
         f"""%a = s.uniform_quantize %pos : ($x) -> {_Q}; %b = s.uniform_quantize %spd : ($spd) -> {_PER_AXIS};
         %c = s.dot_general %a, %b, contracting_dims = [1] x [0] : ({_Q}, {_PER_AXIS}) -> {_Q};
         s.uniform_dequantize %c : ({_Q}) -> $x""",
-        lambda v: (
-            jnp.clip(jnp.round(jnp.round(v.pos * 2) / 2 @ v.spd.at[2, 1].set(0).at[1, 1].set(3) * 2), -125, 130) / 2
-        ),
+        lambda v: _rounded(_rounded(v.pos) @ v.spd.at[2, 1].set(0)),
+    ),
+    "ties": Case(
+        f"""%a = s.uniform_quantize %x : ($x) -> {_FINE}; %b = s.uniform_quantize %a : ({_FINE}) -> {_Q};
+        s.uniform_dequantize %b : ({_Q}) -> $x""",
+        lambda v: _rounded(v.x),
     ),
     "chlo": Case(
         f"""{_ROW} %a = chlo.broadcast_add %x, %w {{broadcast_dimensions = array<i64: 1>}} : ($x, {_W}) -> $x;

@@ -84,6 +84,7 @@ PRIMITIVES |= {
     "lu_pivots_to_permutation": lambda v: lax.linalg.lu_pivots_to_permutation(v.k[2:], 3),
     "not": lambda v: (~v.i, ~v.p),
     "or": lambda v: (v.i | v.j, v.p | v.q),
+    "ormqr": lambda v: lax.linalg.ormqr(v.spd, v.unit[1], v.spd),
     "pad": lambda v: lax.pad(v.x, v.row[0], [(1, -1, 1), (-1, 2, 0)]),
     "polygamma": lambda v: lax.polygamma(1.0, v.pos),
     "reduce": lambda v: lax.reduce((v.x, v.i), (0.0, np.int8(1)), lambda a, b: (a[0] + b[0], a[1] * b[1]), (1,)),
@@ -140,9 +141,9 @@ _REASONS = {
     "Tokens order effects, and there are none": "after_all create_token",
     "Depends on the bits of a float": "nextafter",
     "The bits that it draws are left to each backend": "rng_bit_generator rng_uniform",
-    "JAX lowers it to a custom call, or only for particular backends": """eigh hessenberg householder_product ormqr qr
+    "JAX lowers it to a custom call, or only for particular backends": """eigh hessenberg householder_product qr
         svd tridiagonal""",
-    "JAX expands it to a loop that ends at a float's precision, on values that fixed point does not hold": """igamma
+    "JAX expands it to a series or a continued fraction that relies on the range and precision of floats": """igamma
         igamma_grad_a igammac regularized_incomplete_beta""",
 }
 UNSUPPORTED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
@@ -152,5 +153,5 @@ ALL = sorted(name[:-2] for module in (lax, lax.linalg) for name in dir(module) i
 _SLOW = """acos acosh approx_top_k asin asinh atan atanh bessel_i0e bessel_i1e cholesky_update cosh cumlogsumexp digamma
     erf_inv exp2 integer_pow lgamma linear_solve lu lu_pivots_to_permutation polygamma reduce_precision scatter
     scatter_max scatter_min scatter_mul scatter_sub select_and_gather_add select_and_scatter sinh sort
-    tridiagonal_solve zeta reduce_window reduce_window_min reduce_prod"""
+    tridiagonal_solve zeta reduce_window reduce_window_min reduce_prod ormqr"""
 SLOW_PRIMITIVES = set(_SLOW.split())

@@ -46,7 +46,7 @@ func.func @main(%image: {IMAGE}, %w: {W}) -> ({X}, {Y}, {A}, {B}, {PAIR}, {Y}) {
 
 
 def stored(x, scale, zero, dtype):
-    return np.clip(np.rint(x / scale) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    return np.clip(np.rint(x / scale + zero), np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
 
 @pytest.mark.parametrize(("placement", "dtype"), [(rep, FIXED), repeat(alice, FIXED), repeat(alice, pm.float32)])

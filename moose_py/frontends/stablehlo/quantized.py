@@ -49,14 +49,16 @@ def _stored(x: Tensor, of: Quantization, storage: DType) -> Tensor:
         x = ops.cast(x, fixed(integ, min(x.dtype.frac, (126 - integ) // 2)))
     else:
         x = ops.cast(x, "float64") if storage.bits > 16 else x
-    steps = ops.round(x / public(of.scale, x.dtype)) + public(of.zero_point, x.dtype)
+    steps = ops.round(x / public(of.scale, x.dtype) + public(of.zero_point, x.dtype))
     return ops.cast(ops.clip(steps, of.lowest, of.highest), storage)
 
 
 def _result(site: Site, terms: list[Term]) -> Tensor:
     if (to := site.type().quantization) is None:
         return _real(terms, site.dtype())
-    return quantization.requantize(terms, to.scale, to.zero_point, site.dtype(), (to.lowest, to.highest))
+    odd = to.zero_point % 2  # StableHLO adds the zero point before it rounds, which moves a tie if that is odd
+    terms = [*terms, Term(public(odd, int64), to.scale, 1)] if odd.any() else terms
+    return quantization.requantize(terms, to.scale, to.zero_point - odd, site.dtype(), (to.lowest, to.highest))
 
 
 def _product(site: Site, x: Term, y: Term) -> Term | None:

@@ -97,7 +97,7 @@ DOUBLING = "".join(
         ("", "@main"),
         (r'func.func @main(%x: i1) { return } loc("\FF"("d\C3\A9j\22 \\ 5%41.py":7:1))', 'déj" . 5%41.py:7'),
         (b"\xff\xfe\x00", "malformed"),
-        (ARTIFACT[:-9], "malformed"),
+        repeat(ARTIFACT[:-9], "malformed"),
         (ARTIFACT.replace(b"return_v1", b"retur\xff_v1"), "malformed"),
         repeat(b"ML\xefR" + bytes(9), "malformed"),
         (

@@ -39,7 +39,8 @@ docs: $(VENV)/installed
 
 # PEER is the path of spu_peer.py; without it, only moose-py is timed.
 bench: $(VENV)/installed $(if $(PEER),$(SPU_VENV)/installed)
-	$(BIN)/python benchmarks/against_spu.py $(if $(PEER),--peer $(PEER) --peer-python $(SPU_VENV)/bin/python)
+	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
+	$(BIN)/python benchmarks/against_spu.py --plot docs/images/speed.png $(if $(PEER),--peer $(PEER) --peer-python $(SPU_VENV)/bin/python)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11+ is needed; set PYTHON.")'

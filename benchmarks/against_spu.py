@@ -1,83 +1,149 @@
 """Time moose-py on three worker processes, and SecretFlow SPU on the same workloads in the same run.
 
 Both times are end to end: the client shares the inputs, the parties compute, and the client gets the result.
-Each is the median after one warm-up, which takes the compile time.
+Each is the median after one warm-up. Compiling is timed apart.
 """
 
 import argparse
 import json
 import os
 import subprocess
-from collections.abc import Callable
-from statistics import median
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from statistics import geometric_mean
 from time import perf_counter
-from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
+from floor import Link, floor, seconds
+from memory import megabytes
+from workloads import NAMES, PARTIES, RINGS, workload
 
 import moose_py as pm
-
-DTYPE = pm.fixed(26, 18)  # as SPU's FM64
-
-
-class Workload(NamedTuple):
-    shape: tuple[int, ...]
-    secret: Callable[..., Any]
-    plain: Callable[..., Any]
+from moose_runtime.transport.certificates import issue
 
 
-WORKLOADS = {
-    "less": Workload((10**6,), pm.less, np.less),
-    "relu": Workload((10**6,), lambda x, y: pm.relu(x), lambda x, y: np.maximum(x, 0)),
-    "matmul1000": Workload((1000, 1000), pm.matmul, np.matmul),
-}
+def between_workers(program: pm.Program) -> int:
+    return sum(size for link, size in program.bytes_by_link.items() if "client" not in link)
 
 
-def time_ours(runtime: pm.GrpcMooseRuntime, workload: Workload, runs: int) -> tuple[float, pm.Stats, float]:
-    client = pm.host_placement("client")
-    shared = pm.replicated_placement("shared", [pm.host_placement(name) for name in runtime.identities])
+class Ours:
+    def __init__(self, stack: ExitStack) -> None:
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        issue(root, [*PARTIES, "client"])
+        (root / "policy.toml").write_text('version = 1\n[identities.client]\nprograms = "any"')
+        self._root, self._settings = root, {name: {"policy": root / "policy.toml"} for name in PARTIES}
+        with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses) as runtime:
+            self.link = Link.measure(runtime)
 
-    @pm.computation
-    def job(x: pm.Argument(client, DTYPE), y: pm.Argument(client, DTYPE)) -> Any:
-        with shared:
-            result = workload.secret(x, y)
-        return pm.identity(result, placement=client)
+    def measure(self, name: str, ring: str, runs: int) -> dict[str, float]:
+        """On new workers, as SPU's are, so that their peak memory is this workload's."""
+        task = workload(name)
+        job, expected = task.computation(RINGS[ring]), task.expected()
+        with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses) as runtime:
+            began = perf_counter()
+            program = runtime.compile(job, *task.secret)
+            found = {"compile": perf_counter() - began, "seconds": seconds(runtime, job, *task.secret, runs=runs)}
+            error = np.abs(runtime.run(job, *task.secret).outputs["output_0"] - expected) / np.maximum(
+                1, np.abs(expected)
+            )
+            found |= {"memory": max(map(megabytes, workers.pids.values())), "error": float(error.max())}
+        with (
+            pm.LocalWorkers(certs=self._root, settings=self._settings) as workers,
+            pm.GrpcMooseRuntime(workers.addresses, certs=self._root) as runtime,
+        ):
+            found["tls"] = seconds(runtime, job, *task.secret, runs=runs)
+        found["floor"] = floor(job, task.secret, program, self.link)
+        return found | {"rounds": program.rounds, "bytes": between_workers(program)}
 
-    # On the dtype's grid, so that the error is the protocol's alone.
-    x, y = np.round(np.random.default_rng(0).uniform(-1, 1, (2, *workload.shape)) * 2**18) / 2**18
-    seconds = []
-    for _ in range(1 + runs):
-        began = perf_counter()
-        result = runtime.run(job, x, y)
-        seconds.append(perf_counter() - began)
-    error = np.abs(result.outputs["output_0"].astype(float) - workload.plain(x, y)).max()
-    return median(seconds[1:]), result.stats, float(error)
+
+def measure_spu(python: str, peer: str, name: str, ring: str, runs: int) -> dict[str, float]:
+    best = ["--set=fxp_exp_mode=EXP_PADE"] if name == "exp" else []  # its default is 17% off
+    command, memory = [python, peer, name, f"--field={ring}", f"--runs={runs}", *best], 0.0
+    with tempfile.TemporaryFile("w+") as output:
+        process = psutil.Popen(command, env={**os.environ, "OMP_THREAD_LIMIT": "1"}, stdout=output)
+        while process.poll() is None:
+            with suppress(psutil.Error, OSError, IndexError):  # a process has just ended
+                memory = max([memory, *(megabytes(child.pid) for child in process.children())])
+                process.wait(0.25)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, command)
+        output.seek(0)
+        found = json.loads(output.readlines()[-1])
+    names = {"seconds": "e2e_seconds", "compile": "compile_seconds", "bytes": "bytes_sent", "error": "max_scaled_error"}
+    return {ours: found[theirs] for ours, theirs in names.items()} | {
+        "rounds": max(found["send_actions"]),
+        "memory": memory,
+    }
 
 
-def time_spu(python: str, peer: str, name: str, runs: int) -> dict[str, Any]:
-    command, environment = [python, peer, name, f"--runs={runs}"], {**os.environ, "OMP_THREAD_LIMIT": "1"}
-    return json.loads(subprocess.check_output(command, env=environment, text=True).splitlines()[-1])
+def _cells(ours: dict[str, float], theirs: dict[str, float] | None) -> list[str]:
+    def both(key: str, text) -> str:
+        return " / ".join(text(each[key]) for each in (ours, theirs) if each)
+
+    def ms(value: float) -> str:
+        return f"{value * 1e3:.{1 if value < 0.1 else 0}f}"
+
+    return [
+        both("seconds", ms),
+        f"{theirs['seconds'] / ours['seconds']:.1f}x" if theirs else "",
+        ms(ours["tls"]),
+        ms(ours["floor"]),
+        both("rounds", str),
+        both("bytes", lambda size: f"{size / 1e6:.3g}" if size >= 1e3 else f"{size / 1e6:.5f}"),
+        both("memory", "{:.0f}".format),
+        both("error", "{:.0e}".format),
+        both("compile", "{:.2f}".format),
+    ]
+
+
+def plot(speed_ups: dict[str, dict[str, float]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    axes = Figure((7, 6), layout="constrained").subplots()
+    for (ring, ratios), marker in zip(speed_ups.items(), "os", strict=False):
+        axes.plot(ratios.values(), ratios.keys(), marker, label=f"{RINGS[ring].bits}-bit ring")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", xlabel="SPU's time over moose-py's, end to end")
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    axes.figure.savefig(path, dpi=90)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=NAMES, metavar="WORKLOAD")
     parser.add_argument("--peer", help="the path of spu_peer.py")
     parser.add_argument("--peer-python", default="python", help="a Python that has spu==0.9.5")
+    parser.add_argument("--ring", choices=RINGS, action="append")
     parser.add_argument("--runs", type=int, default=5)
-    options = parser.parse_args()
+    parser.add_argument("--plot", type=Path, help="a picture to write")
+    options, speed_ups = parser.parse_args(), {}
 
-    print("| Workload | moose-py | Rounds | Between workers | Largest error | SPU | Between workers | Speed-up |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses) as runtime:
-        for name, workload in WORKLOADS.items():
-            seconds, stats, error = time_ours(runtime, workload, options.runs)
-            between = sum(size for link, size in stats.bytes_by_link.items() if "client" not in link)
-            cells = [f"`{name}`", f"{seconds:.3f} s", stats.rounds, f"{between / 1e6:.0f} MB", f"{error:.1e}"]
-            if options.peer:
-                spu = time_spu(options.peer_python, options.peer, name, options.runs)
-                theirs = spu["e2e_seconds"]
-                cells += [f"{theirs:.2f} s", f"{spu['bytes_sent'] / 1e6:.0f} MB", f"{theirs / seconds:.1f}x"]
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+    with ExitStack() as stack:
+        system = Ours(stack)
+        print(f"A round takes {system.link[0] * 1e6:.0f} us, and the link carries {system.link[1] / 1e9:.2f} GB/s.")
+        for ring in options.ring or RINGS:
+            headings = (
+                "Time, ms | Speed-up | With TLS | Floor | Rounds | MB between workers | Peak MB | Error | Compile, s"
+            )
+            print(f"\n| {RINGS[ring]} / {ring} | {headings} |\n|---|{'--:|' * 9}")
+            ratios, traffic = speed_ups.setdefault(ring, {}), []
+            for name in options.names:
+                ours = system.measure(name, ring, options.runs)
+                theirs = options.peer and measure_spu(options.peer_python, options.peer, name, ring, options.runs)
+                print(f"| `{name}` | {' | '.join(_cells(ours, theirs))} |", flush=True)
+                if theirs:
+                    ratios[name] = theirs["seconds"] / ours["seconds"]
+                    traffic.append(ours["bytes"] / theirs["bytes"])
+            if ratios:
+                speed, size = geometric_mean(ratios.values()), geometric_mean(traffic)
+                print(f"\nGeometric means: {speed:.1f} times as fast, with {size:.2f} times the bytes.", flush=True)
+    if options.plot and options.peer:
+        plot(speed_ups, options.plot)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from moose_runtime.kernels import matmul64, matmul128, ring
 from moose_runtime.kernels.table import kernel
 from moose_runtime.values import UINT128, Array, Layout
+
+_FEWEST_ACCELERATED = 1 << 22  # multiplications; below that, moving the operands takes longer
+
+_accelerated: Callable[[Array, Array], Array] | None = None
+
+
+def use_xla() -> str:
+    """For this process's large products, and so its convolutions. Returns the name of the device."""
+    from moose_runtime.kernels import xla
+
+    global _accelerated
+    _accelerated = xla.multiply
+    return xla.device()
 
 
 @kernel("ring.matmul")
@@ -24,7 +38,9 @@ def matmul(x: Array, y: Array) -> Array:
         left, right = (
             np.broadcast_to(z, batch + z.shape[-2:]).reshape(math.prod(batch), *z.shape[-2:]) for z in (x, y)
         )
-    if x.dtype == UINT128:
+    if _accelerated and left.size * columns >= _FEWEST_ACCELERATED:
+        product = _accelerated(left, right)
+    elif x.dtype == UINT128:
         product = matmul128.multiply(left, right)
     else:
         product = matmul64.multiply(*(ring.resize(z, dtype="uint64") for z in (left, right)))

@@ -41,6 +41,7 @@ def _parser(program: str) -> argparse.ArgumentParser:
     security.add_argument("--certs", metavar="DIR", help="use mutual TLS, with a folder from `moose certs`")
     security.add_argument("--insecure", action="store_true", help="allow plain text beyond loopback")
     parser.add_argument("--policy", metavar="FILE", help="who may do what; under TLS, all else is refused")
+    parser.add_argument("--backend", choices=["cpu", "xla"], help="xla runs large products through JAX, on any GPU")
     parser.add_argument("--until-stdin-closes", action="store_true", help="stop with the process that started it")
     return parser
 
@@ -61,6 +62,10 @@ def _serve(flags: dict[str, Any], on_ready: Callable[[], object]) -> None:
     for service in filter(others.get, others):
         log.info("serving %s on %s", service, others[service])
     kernels.load(lambda: log.info("compiling the kernels for this machine, which happens once"))
+    if settings.backend == "xla":
+        from moose_runtime.kernels.matmul import use_xla
+
+        log.info("large products run through XLA on %s", use_xla())
     gc.freeze()  # collections need not walk Numba's many objects
 
     stopping, hurried = threading.Event(), threading.Event()

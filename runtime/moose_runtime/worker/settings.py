@@ -23,6 +23,7 @@ _TOP = {
     **dict.fromkeys(("name", "listen", "health", "metrics", *_PATHS), TEXT),
     "insecure": FLAG,
     "lane": COUNT,
+    "backend": config.one_of("cpu", "xla"),
     "log_format": config.one_of("text", "json"),
 }
 _TABLES = {"limits": _LIMITS, "broker": BROKER}
@@ -59,6 +60,7 @@ class Settings:
     health: str | None = None
     metrics: str | None = None
     log_format: str = "text"
+    backend: str = "cpu"
     lane: int = 0
     peers: Mapping[str, str] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)

@@ -32,6 +32,7 @@ from moose_runtime.values import Array
 _BATCH_STEP = 8
 _PROBED_ROWS = 64
 _MOST_BATCH_SIZES = 16
+_SMALL_BATCHES = 16  # of values near 1e-6, on which a model without a sample is tried
 
 
 class Weight(NamedTuple):
@@ -197,10 +198,17 @@ class _Planner:
         return (candidates[-1], False) if found is None else (found, True)
 
     def _rounds_small_rows(self, rows: int) -> bool:
-        rng, feeds = np.random.default_rng(0), zip(self._client.feeds, self.rows(rows), strict=True)
-        small = [x if feed.coded or x.dtype.kind != "f" else rng.uniform(1e-6, 1e-5, x.shape) for feed, x in feeds]
+        rng, feeds = np.random.default_rng(0), list(zip(self._client.feeds, self.rows(rows), strict=True))
+
+        def small() -> batches.Inputs:
+            scale = 10 ** rng.uniform(-6, -4.5)
+            return as_arguments(
+                [x if feed.coded or x.dtype.kind != "f" else scale * rng.random(x.shape) for feed, x in feeds]
+            )
+
         try:
-            return not Trial(self.trace(small), self.predictor.dtype, True).keeps_labels(as_arguments(small))
+            trial = Trial(self.trace(self.rows(rows)), self.predictor.dtype, True)
+            return not all(trial.keeps_labels(small()) for _ in range(_SMALL_BATCHES))
         except (RangeError, DomainError):
             return True
 

@@ -130,8 +130,9 @@ def test_a_sample_chooses_how_the_bits_are_split():
 
 
 @pytest.mark.exhaustive
-def test_tiny_columns_get_more_fraction_bits():
+def test_tiny_columns_get_a_warning_or_more_fraction_bits():
     tiny = from_onnx(to_onnx(cluster.KMeans(8, random_state=0).fit(TINY / 4), TINY[:1]))
+    assert "does not suit rows of values near 1e-6" in describe(plan(tiny, PARTIES, True, None, [64]))
     assert planned(tiny, TINY / 4).manifest.interface.dtype.frac > 43
 
 

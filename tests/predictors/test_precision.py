@@ -106,6 +106,12 @@ def test_rounding_that_no_dtype_mends_is_refused():
         from_onnx(parsed("(float[N, 3] x) => (float[N, 3] y)", body, big=np.float32(1e10))).predict(TINY)
 
 
+def test_a_private_power_transform_whose_unused_branch_is_nan():
+    x = np.float32([[-3], [-1], [-0.5], [0], [0.5], [1], [2], [40]])
+    model = to_onnx(preprocessing.PowerTransformer().fit(x), x[:1])
+    assert_agrees(from_onnx(model, private=True).predict(x), plaintext(model, x))
+
+
 def test_trees_from_arrays_round_rows_as_scikit_learn_does():
     x = datasets.load_iris().data
     model = ensemble.RandomForestRegressor(8, max_features=1, random_state=0).fit(x[::2, :3], x[::2, 3])

@@ -131,8 +131,8 @@ def normalizer(context: Context, x: Tensor, *, norm: str = "MAX") -> Tensor:
 
 @handles("Imputer", domain=ML)
 def imputer(context: Context, x: Tensor, *, imputed_value_floats: Floats, replaced_value_float: float = 0) -> Tensor:
-    """`predict` leaves this to the client. Inside a computation, only floats can be NaN."""
-    if math.isnan(replaced_value_float) and not x.dtype.is_float:
+    """`predict` leaves this to the client. Inside a computation, only floats can be NaN or infinite."""
+    if not math.isfinite(replaced_value_float) and not x.dtype.is_float:
         return x
     missing = x != x if math.isnan(replaced_value_float) else x == replaced_value_float
     return ops.where(missing, _floats(context, imputed_value_floats), x)

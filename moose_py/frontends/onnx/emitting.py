@@ -66,7 +66,7 @@ class _Emitter:
     def output(self, name: str) -> Value:
         value: Value = self.value(name)
         is_weight = isinstance(value, np.ndarray) and value.dtype != object and name in self._learned.names
-        return self._context.tensor(value, learned=True) if is_weight else value
+        return self._context.tensor(value, learned=True) if is_weight and self._split.private else value
 
     def _apply(self, context: Context, step: Step) -> Any:
         handler, clear = HANDLERS.get(step.key), partial(in_the_clear, step, self._split.model.opsets)

@@ -16,6 +16,7 @@ from onnx import TensorProto, helper
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.client import ClientSide, Feed
 from moose_py.frontends.onnx.dataflow import TREES, following, needed_for, varying
+from moose_py.frontends.onnx.gaps import can_foresee, foreseen
 from moose_py.frontends.onnx.integer_rules import REARRANGING
 from moose_py.frontends.onnx.learned import may_be_indices
 from moose_py.frontends.onnx.model import Model
@@ -89,12 +90,15 @@ class Split:
         weights = {name: self.weights[name] for step in steps for name in step.inputs if name in self.weights}
         return ClientSide(self.model.inputs, feeds, self.model.columns, steps, weights, self.model.opsets)
 
+    def _since_client(self, step: Step, barred: set[str]) -> tuple[list[Step], set[str]]:
+        """The steps that lead to `step` from what the client can compute, and all that it can."""
+        own = varying(self._steps, (port.name for port in self.model.inputs)) - barred
+        return needed_for([each for each in self._steps if own.isdisjoint(each.outputs)], step.inputs), own
+
     def _moving_thresholds(self, step: Step, barred: set[str]) -> Iterator[Step]:
         """Give a forest the client's own columns, for the features that are only scaled, imputed or looked up."""
         if step.op in TREES and step.inputs[0] in barred:
-            varies = varying(self._steps, (port.name for port in self.model.inputs))
-            own = varies - barred
-            before = needed_for([each for each in self._steps if own.isdisjoint(each.outputs)], step.inputs)
+            before, own = self._since_client(step, barred)
             names = list(dict.fromkeys(name for each in before for name in each.inputs if name in own))
             known = all(each.is_plain and each.op not in TREES for each in needed_for(self._steps, step.inputs))
             rows = self._client(Feed(name, False) for name in names).blank(1) if known else None
@@ -130,8 +134,12 @@ class Split:
 
     def _imputing(self, step: Step, barred: set[str]) -> Iterator[Step]:
         """An imputer, as a mask that the client finds and a choice on shares."""
-        if step.op != "Imputer" or step.inputs[0] in barred:
+        if step.op != "Imputer":
             yield step
+            return
+        if step.inputs[0] in barred:
+            context = step, *self._since_client(step, barred), self.weights
+            yield from foreseen(*context, self._gaps) if can_foresee(*context) else [step]
             return
         [x], [y], given = step.inputs, step.outputs, step.attributes
         kind, element = (

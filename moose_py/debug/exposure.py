@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
+
 from moose_py.compiler.program import EVERYONE, Disclosure, Program
 from moose_py.dsl.movement import MOVEMENTS
 from moose_py.ir.graph import EFFECTS, Graph, Location, Node
-from moose_py.ir.placements import MirroredPlacement, Placement, ReplicatedPlacement
+from moose_py.ir.placements import Placement, ReplicatedPlacement, is_stand_in
 
 
 @dataclass(frozen=True)
@@ -23,21 +25,43 @@ class Exposure:
         return f"{', '.join(self.hosts)} learn{'s' * (len(self.hosts) == 1)} {self.what}"
 
 
-def _fates(graph: Graph) -> tuple[set[Node], set[Node]]:
-    """The values that are returned or saved whole, and those that go on to be shared."""
-    delivered, shared = set[Node](), set[Node]()
+def _keeps(node: Node, operand: Node) -> bool:
+    """Whether the op's result tells all that its operand does."""
+    old, new = operand.type.dtype, node.type.dtype
+    if node.op == "cast":
+        if new.is_float or old.is_boolean or new.is_boolean:
+            return new.is_float or old.is_boolean
+        if old.is_integer and new.is_integer:
+            return new.bits >= old.bits
+        if old.is_float:
+            return new.is_fixedpoint
+        return not old.is_fixedpoint or old.frac <= (new.frac if new.is_fixedpoint else 0)
+    if node.op == "gather" and operand.type.size:
+        length: int = operand.type.shape[node.attributes["axis"]]
+        return np.unique(node.attributes["indices"] % length).size == length
+    if node.op == "move":
+        return set(node.placement.hosts) <= set(operand.placement.hosts)
+    return node.op in MOVEMENTS and operand.type.size <= node.type.size
+
+
+def _fates(graph: Graph) -> tuple[set[Node], set[Node], set[Node]]:
+    """The values that their holder returns or saves whole, those that go on to be shared, and those sent on whole."""
+    delivered, shared, relayed = set[Node](), set[Node](), set[Node]()
     for node in reversed(graph.nodes):
         if isinstance(node.placement, ReplicatedPlacement):
             shared.update(node.inputs if node.op == "move" else ())
-        else:
-            shared.update(node.inputs if node in shared else ())
-            if node.op in EFFECTS or (node in delivered and node.op in ("cast", "move", *MOVEMENTS)):
-                delivered.update(each for each in node.inputs if each.type.size <= node.type.size)
-    return delivered, shared
+            continue
+        shared.update(node.inputs if node in shared else ())
+        for each in node.inputs:
+            if node.op in EFFECTS or (node in delivered and _keeps(node, each)):
+                delivered.add(each)
+            elif node.op == "move" or (node in relayed and _keeps(node, each)):
+                relayed.add(each)
+    return delivered, shared, relayed
 
 
 def _moves(program: Program) -> list[Exposure]:
-    delivered, shared = _fates(program.logical)
+    delivered, shared, relayed = _fates(program.logical)
     counts = {node.inputs[1] for node in program.logical.nodes if node.op == "counted"}
     counts |= {node.inputs[0] for node in counts if node.op == "move"}
     found, positions = [], {node: position for position, node in enumerate(program.logical.nodes)}
@@ -49,7 +73,11 @@ def _moves(program: Program) -> list[Exposure]:
             what = "how many rows `select` keeps"
         elif node in counts:
             continue
-        elif node not in delivered:
+        elif node in delivered or all(map(is_stand_in, hosts)):
+            pass
+        elif node in relayed and node not in shared:
+            doubt = "It is sent on, and is not a result for this host. Should this line be on the next one?"
+        else:
             fate = "and is shared afterwards" if node in shared else "only a step to one"
             instead = first.source.name if revealed else "a Replicated placement"
             doubt = f"It is not a result, {fate}. Should this line be on {instead}?"
@@ -58,10 +86,10 @@ def _moves(program: Program) -> list[Exposure]:
 
 
 def _constants(graph: Graph) -> list[Exposure]:
-    """A line each for arrays and for what is Mirrored, since their placement may suggest that they are hidden."""
+    """A line each for arrays and for what is off shares, since their placement may suggest that they are hidden."""
     values = Counter[tuple[Location, Placement]]()
     for node in graph.nodes:
-        if node.op == "constant" and (node.type.size > 1 or isinstance(node.placement, MirroredPlacement)):
+        if node.op == "constant" and (node.type.size > 1 or not isinstance(node.placement, ReplicatedPlacement)):
             values[node.location, node.placement] += node.type.size
     return [
         Exposure((EVERYONE,), f"{count} constant value{'s' * (count != 1)} on {place.name}", location)

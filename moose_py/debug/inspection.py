@@ -18,7 +18,7 @@ from moose_py.debug.tables import Table, clipped, escaped, in_bytes, in_seconds
 from moose_py.ir.graph import EFFECTS
 
 _VERBS = {"argument": "takes", "load": "loads", "output": "gives", "save": "saves"}
-_PUBLIC = "Everyone may also know the graph, its shapes and all its constants."
+_PUBLIC = "Everyone may also know the graph, its shapes, all its constants, and arguments that are strings or shapes."
 
 
 class Inspection(Presentable):

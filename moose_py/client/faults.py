@@ -18,8 +18,8 @@ from moose_py.compiler.moving import is_rigid, on_hosts, retyped
 from moose_py.compiler.pipeline import simplify
 from moose_py.ir import dtypes
 from moose_py.ir.dtypes import DType, fixed, float64
-from moose_py.ir.graph import Graph, Node
-from moose_py.ir.placements import stand_in
+from moose_py.ir.graph import EFFECTS, Graph, Node
+from moose_py.ir.placements import OBSERVER, stand_in
 from moose_runtime.errors import DomainError, MooseError, holds_it, roomier
 from moose_runtime.values import Array
 
@@ -134,11 +134,28 @@ def _operands(node: Node, graph: Graph, trial: Trial, change: Change) -> list[Ar
     return [each.attributes["value"] if each.op == "constant" else values[each] for each in node.inputs]
 
 
+def _remarks(node: Node, graph: Graph, error: MooseError) -> list[str]:
+    """On a value that may never reach a result."""
+    later, chosen = {node}, False
+    for each in graph.nodes:
+        if not later.isdisjoint(each.inputs):
+            later.add(each)
+            chosen |= each.op == "where" and not later.isdisjoint(each.inputs[1:])
+    if not any(each.op in EFFECTS and each.placement != OBSERVER for each in later):
+        return ["Only a watch needs this value, so without the watch it is not computed."]
+    if chosen and isinstance(error, DomainError):
+        return [
+            "If a later `where` discards that element, shares are unharmed. To check the ops after it, guard the "
+            "operand and not the result, as in `pm.log(pm.where(x > 0, x, 1))`."
+        ]
+    return []
+
+
 def explain(error: MooseError, graph: Graph, trial: Trial) -> None:
     """Add to the error of a run of `graph`, on the same data. What the data shows stays in its private part."""
     if error.origin is None or (node := graph.nodes[error.origin]).op in _CHECKS:
         return
-    name, found = node.op, None
+    name, found, remarks = node.op, None, _remarks(node, graph, error)
     if not is_rigid(node) and any(each.type.dtype.is_fixedpoint for each in (node, *node.inputs)):
         with suppress(Failed, MooseError):
             simplified = simplify(graph)
@@ -147,4 +164,4 @@ def explain(error: MooseError, graph: Graph, trial: Trial) -> None:
                 node, graph = parts[0], simplified.graph
             op = _Op(node, _operands(node, graph, trial, on_hosts), trial)
             found = _undefined(op, name, graph) if isinstance(error, DomainError) else _overflow(op, name)
-    error.private = found or f"The op is `{name}`. {error.private}".strip()
+    error.private = " ".join([found or f"The op is `{name}`. {error.private}".strip(), *remarks])

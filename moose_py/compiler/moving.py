@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from moose_py.compiler.rewriter import Rewritten
 from moose_py.ir.dtypes import DType, float64
@@ -11,13 +14,26 @@ from moose_py.ir.graph import Graph, Node
 from moose_py.ir.ops import OPS
 from moose_py.ir.placements import HostPlacement, Placement, stand_in
 from moose_py.ir.verifier import ON_SHARES
-from moose_runtime.values import Attributes
+from moose_runtime.values import Array, Attributes
 
 Place = Callable[[Placement], Placement]
 Retype = Callable[[DType, Placement], DType]  # of a fixed dtype, on a placement of the source
 
 # These work on the bits of a dtype, so their operands are cast back to it.
 _ON_BITS = ("bits", "convert", "decrypt", "inject", "is_zero", "shift", "sign_bit")
+_FEWEST_TELLING_BITS = 4  # of a fraction; with fewer, the last value of a range is a number that people write
+
+
+def _end(dtype: DType) -> float:
+    return math.ldexp(1 - 2.0 ** -min(dtype.integ + dtype.frac, 52), dtype.integ)
+
+
+def infinities(node: Node) -> Array:
+    """Where a constant is the last value of its range, which is how an imported module holds an infinity."""
+    dtype = node.type.dtype
+    if node.op != "constant" or not dtype.is_fixedpoint or dtype.frac < _FEWEST_TELLING_BITS:
+        return np.array(False)
+    return np.asarray(np.abs(node.attributes["value"]) == _end(dtype))
 
 
 def is_rigid(node: Node, in_floats: bool = False) -> bool:
@@ -66,6 +82,9 @@ class _Builder:
         if node.op == "cast":
             return self._cast(inputs[0], wanted(node.type.dtype))
         attributes = {key: wanted(each) if isinstance(each, DType) else each for key, each in node.attributes.items()}
+        if (dtype := wanted(node.type.dtype)).is_fixedpoint and (ends := infinities(node)).any():
+            value = node.attributes["value"]
+            attributes["value"] = np.where(ends, np.copysign(_end(dtype), value), value)
         return self._add(node.op, inputs, attributes, placement)
 
 

@@ -22,6 +22,7 @@ from moose_runtime.errors import DomainError
 
 _CANCELLED_BITS = 8  # of a difference, at the least
 _MOST_SUSPECTS = 8  # among sums, each of which takes two runs to try
+_STEPS = ("ceil", "floor", "floor_divide", "remainder", "round", "sign", "trunc")  # and all that give no real number
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,14 @@ def _first(count: int, measures: Measures, fixed: Values) -> Values:
     return {node: fixed[node] for node in measures.nodes[:count]}
 
 
+def on_a_step(measures: Measures, tolerance: float) -> str:
+    """Words that say so, if the error first passes the tolerance at an op that jumps."""
+    node = next((node for node, row in measures.rows.items() if (row.error or 0) > tolerance), None)
+    if node is None or not (node.op in _STEPS or node.type.dtype.is_boolean or node.type.dtype.is_integer):
+        return ""
+    return f"a value lies on a step of {_place(node)}, where the least rounding can tip it either way"
+
+
 def _imprecise(subject: Subject, measures: Measures, fixed: Values, tolerance: float) -> Fault:
     """Bisects for the op after which the results miss the tolerance even if all that follows is done in floats."""
     harm = cache(lambda count: _harm(measures, _first(count, measures, fixed)))
@@ -123,7 +132,10 @@ def _imprecise(subject: Subject, measures: Measures, fixed: Values, tolerance: f
             f"off by {harm(count):.2g}; the ops before it account for {harm(count - 1):.2g}."
         )
         shows = next((each for each in later if distance(fixed[each], measures.floats[each]) > tolerance), source)
-        message += "" if shows is source else f" The error first passes the tolerance at {_place(shows)}."
+        if step := on_a_step(measures, tolerance):
+            message += f" The error shows because {step}."
+        elif shows is not source:
+            message += f" The error first passes the tolerance at {_place(shows)}."
     origin = measures.origins[node]
     return Fault(kind, subject.graph.nodes[origin].op, node.location, origin, message)
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moose_py.client.faults import in_floats
+from moose_py.client.faults import in_floats, largest
 from moose_py.compiler.moving import on_hosts
 from moose_py.compiler.probes import watches
 from moose_py.compiler.target import Target
-from moose_py.debug.blame import first_fault
+from moose_py.debug.blame import first_fault, on_a_step
 from moose_py.debug.graphviz import to_dot
 from moose_py.debug.inspection import Inspection
 from moose_py.debug.measuring import Measures, Row
@@ -28,6 +28,8 @@ from moose_runtime.errors import ConfigurationError, DomainError, RangeError
 from moose_runtime.values import Array
 
 _ROWS_SHOWN = 40
+_LEAST_TOLERANCE = 1e-18  # about the last bit of the finest dtype
+_SMALL = 100  # tolerances: a result below that may be off by more than 1% of its size
 
 
 class Sight(NamedTuple):
@@ -50,10 +52,12 @@ class Report(Presentable):
     """`rows` has each op that computes, `errors` the worst of each result, and `fault` is None if all is well."""
 
     def __init__(self, subject: Subject, tolerance: float, headroom: int) -> None:
-        if not isinstance(tolerance, int | float | np.floating) or not 0 < tolerance < math.inf:
-            raise ConfigurationError(f"The tolerance is a positive number, not {tolerance!r}.")
-        if not isinstance(headroom, int) or not 0 <= headroom <= 64:
+        is_number = isinstance(tolerance, int | float | np.integer | np.floating) and not isinstance(tolerance, bool)
+        if not is_number or not _LEAST_TOLERANCE <= tolerance < math.inf:
+            raise ConfigurationError(f"The tolerance is a positive number from {_LEAST_TOLERANCE}, not {tolerance!r}.")
+        if not isinstance(headroom, int | np.integer) or isinstance(headroom, bool) or not 0 <= headroom <= 64:
             raise ConfigurationError(f"The headroom is a count of bits from 0 to 64, not {headroom!r}.")
+        tolerance, headroom = float(tolerance), int(headroom)
         self.name, self.tolerance, self._subject, self._headroom = subject.name, tolerance, subject, headroom
         measures = Measures(subject)
         self.rows: list[Row] = list(measures.rows.values())
@@ -63,6 +67,9 @@ class Report(Presentable):
         self.watched = _watched(subject)
         complete = measures.shadow.failure is None
         self._true = {label: measures.floats[node] for label, node in measures.results.items()} if complete else {}
+        self._step = on_a_step(measures, tolerance)
+        sizes = {label: largest(x) for label, x in self._true.items() if x.dtype.kind == "f" and subject.dtypes}
+        self.small_results = {label: size for label, size in sizes.items() if 0 < size < min(_SMALL * tolerance, 1)}
         self._undefined = any(
             node.type.dtype.is_fixedpoint and not np.isfinite(value).all() for node, value in measures.floats.items()
         )
@@ -93,18 +100,31 @@ class Report(Presentable):
         return f"The results are within {figure(worst)} of floats, and the tolerance is {self.tolerance:g}."
 
     @property
+    def _caution(self) -> str:
+        if not self.small_results:
+            return ""
+        label, size = min(self.small_results.items(), key=lambda pair: pair[1])
+        allowed = "all of it" if size <= self.tolerance else f"{self.tolerance / size:.0%} of that"
+        return (
+            f"Warning: the result {clipped(label, 60)} is at most {size:.2g}, and below 1 the tolerance is absolute, "
+            f"so it allows an error of {allowed}. "
+            f"If its digits matter, give a tolerance of {max(self.tolerance * size, _LEAST_TOLERANCE):.0e}."
+        )
+
+    @property
     def _advice(self) -> str:
         if not self._subject.dtypes:
             return "Nothing is in fixed point, so there is no dtype to choose."
         if (found := self.recommendation) is None:
-            cause = "a value is NaN or infinite in floats too" if self._undefined else "rescale or rearrange the values"
+            cause = f"{self._step}. Move it off the step" if self._step else "rescale or rearrange the values"
+            cause = "a value is NaN or infinite in floats too" if self._undefined else cause
             cause = cause if self._true else "it fails in floats too"
             return f"No fixed dtype was found that meets the tolerance: {cause}."
         now = self.inspection and self.inspection.program
         change = f" in place of {' and '.join(map(str, found.replaces))}" * (found.replaces != (found.dtype,))
         return (
-            f"Recommended: `{found.dtype}`{change}. It is the cheapest that meets {self.tolerance:g} with "
-            f"{self._headroom} integer bits to spare: error {figure(found.error)}, {found.rounds} rounds and "
+            f"Recommended: `{found.dtype}`{change}. On this sample it is the cheapest that meets {self.tolerance:g} "
+            f"with {self._headroom} integer bits to spare: error {figure(found.error)}, {found.rounds} rounds and "
             f"{in_bytes(found.bytes_sent)}" + (f" (now {now.rounds} and {in_bytes(now.bytes_sent)})." if now else ".")
         )
 
@@ -143,6 +163,7 @@ class Report(Presentable):
             *[str(self._sights())] * bool(self.watched),
             *(f"{each}. {each.doubt}\n  {clipped(each.location, 110)}" for each in doubts),
             str(self.fault or f"No op diverges. {self._agreement}"),
+            *filter(None, [self._caution]),
             self._advice,
         ]
         return "\n\n".join(parts)
@@ -164,6 +185,7 @@ class Report(Presentable):
             [
                 f'<p class="aside">In floats, on Host and on shares; {escaped(self._subject.trial.target)}</p>',
                 verdict,
+                f'<div class="verdict bad"><p>{escaped(self._caution)}</p></div>' if self.small_results else "",
                 f'<div class="verdict advice"><p>{prose(self._advice)}</p></div>',
                 inspection.warnings() if inspection else "",
                 chart.plots(),
@@ -190,6 +212,8 @@ def compare(
     A result may be off by `tolerance` times max(1, |true value|). The recommended dtype leaves `headroom` integer bits
     unused. If tracing depends on the dtype, give `rebuild`, which makes the computation for another.
     """
+    if rebuild is not None and not callable(rebuild):
+        raise ConfigurationError(f"rebuild= takes a function from a dtype to a computation, not {rebuild!r}.")
     bench = Bench(storage_mapping, target)
     again = None if rebuild is None else lambda dtype: (rebuild(dtype), arguments or {})
     return Report(Subject.of(computation, arguments, bench, again), tolerance, headroom)

@@ -74,7 +74,7 @@ class Costs:
         self.latency = network.nanoseconds_per_round / 1e9 if latency is None else latency
         self.bandwidth = 8e9 / network.nanoseconds_per_byte if bandwidth is None else bandwidth
         if not isinstance(self.latency, int | float | np.floating) or not 0 <= self.latency < math.inf:
-            raise ConfigurationError(f"The latency is a time that is not negative, not {latency!r}.")
+            raise ConfigurationError(f"The latency is a finite time of 0 or more, and {latency!r} is not.")
         if not isinstance(self.bandwidth, int | float | np.floating) or not self.bandwidth >= 1:
             raise ConfigurationError("The bandwidth is a number, and at least one bit a second.")
 

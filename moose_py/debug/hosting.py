@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, overload
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from moose_py.client.local import LocalMooseRuntime, LocalResult
 from moose_py.client.runtime import CLIENT, as_computation
@@ -14,11 +14,11 @@ from moose_py.compiler.pipeline import compile_graph
 from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation, RoleMap
-from moose_py.dsl.tracer import Count, Describe, nothing_counted, nothing_stored
+from moose_py.dsl.tracer import Count, Describe, is_tracing, nothing_counted, nothing_stored
 from moose_py.dsl.watches import Watched
 from moose_py.errors import TraceError
 from moose_py.ir.graph import Graph
-from moose_py.ir.placements import HostPlacement, Placement, is_stand_in
+from moose_py.ir.placements import HostPlacement, Placement, stand_in
 from moose_runtime.errors import ConfigurationError
 
 Numbers = Literal["fixed", "float"]
@@ -42,19 +42,16 @@ class _Move:
         return cls(numbers == "float", frozenset(each if isinstance(each, str) else each.name for each in listed))
 
     def changes(self, graph: Graph) -> bool:
-        """False for a graph that has been moved already, in whole or in part."""
-        placements = graph.placements
-        if any(is_stand_in(each.name) for each in placements):
-            return False
         is_fixed = any(node.type.dtype.is_fixedpoint for node in graph.nodes)
-        return (self.in_floats and is_fixed) or not all(isinstance(each, HostPlacement) for each in placements)
+        return (self.in_floats and is_fixed) or not all(isinstance(each, HostPlacement) for each in graph.placements)
 
     def part(self, graph: Graph) -> Graph:
         return on_hosts(graph, self.in_floats, self.names).graph
 
     def whole(self, graph: Graph) -> Graph:
         movable = [each.name for each in graph.placements if not isinstance(each, HostPlacement)]
-        if unknown := sorted((self.names or set()) - set(movable)):
+        missing = (self.names or frozenset[str]()) - set(movable)
+        if unknown := sorted(name for name in missing if stand_in(name) not in graph.placements):
             raise TraceError(
                 f"The computation has no Replicated or Mirrored placement called {' or '.join(unknown)}. "
                 f"It has {', '.join(movable) or 'none'}."
@@ -70,6 +67,11 @@ class _Moved(Computation):
     def __init__(self, source: Computation, move: _Move) -> None:
         vars(self).update(vars(source))  # and not `source` itself, which a runtime's cache refers to weakly
         self._moves: tuple[_Move, ...] = (*getattr(source, "_moves", ()), move)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        if is_tracing():
+            raise TraceError("A moved computation cannot be part of another. Give the outer one to `on_host`.")
+        return super().__call__(*arguments, **named)
 
     def with_role_map(self, role_map: RoleMap) -> Computation:
         moved = super().with_role_map(role_map)
@@ -128,15 +130,20 @@ class HostRuntime(LocalMooseRuntime):
         self._move = _Move.of(numbers, placements)
         self._computations: WeakKeyDictionary[Computation, Computation] = WeakKeyDictionary()
         self._programs: WeakKeyDictionary[Program, Program] = WeakKeyDictionary()
+        self._ready: WeakSet[Program] = WeakSet()  # which were moved while they were traced
 
     def compile(self, computation: Computation, /, *arguments: Any, **named: Any) -> Program:
-        if not isinstance(as_computation(computation), _Moved):
-            computation = self._computations.setdefault(computation, _Moved(computation, self._move))
-        return super().compile(computation, *arguments, **named)
+        moved = self._computations.setdefault(as_computation(computation), _Moved(computation, self._move))
+        self._ready.add(program := super().compile(moved, *arguments, **named))
+        return program
+
+    def _count(self, stage: Program, values: Mapping[str, Any]) -> int:
+        self._ready.add(stage)
+        return super()._count(stage, values)
 
     def run(self, computation: Computation | Program, /, *arguments: Any, **named: Any) -> LocalResult:
-        if isinstance(computation, Program) and self._move.changes(computation.logical):
-            if computation not in self._programs:
-                self._programs[computation] = compile_graph(self._move.part(computation.logical), computation.target)
-            computation = self._programs[computation]
+        if isinstance(computation, Program) and computation not in self._ready:
+            if computation not in self._programs and self._move.changes(computation.logical):
+                self._programs[computation] = self._move.program(computation)
+            computation = self._programs.get(computation, computation)
         return super().run(computation, *arguments, **named)

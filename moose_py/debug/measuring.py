@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,14 +12,15 @@ from moose_py.client.faults import bits_to_hold
 from moose_py.client.trials import Failed, Values
 from moose_py.compiler.moving import on_hosts
 from moose_py.compiler.pipeline import simplify
+from moose_py.compiler.rewriter import Rewritten
 from moose_py.debug.shadow import Shadow, distance
 from moose_py.debug.subject import Subject, results
 from moose_py.dsl.movement import MOVEMENTS
 from moose_py.ir.dtypes import text
-from moose_py.ir.graph import EFFECTS, Location, Node, Type
+from moose_py.ir.graph import EFFECTS, Graph, Location, Node, Type
 from moose_py.ir.placements import Placement
 
-_COMPUTE_NOTHING = ("argument", "constant", "load", "move")
+_COMPUTE_NOTHING = ("argument", "assume", "constant", "load", "move")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,15 @@ class Row:
     secret_error: float | None  # of Fixed@Replicated
 
 
+def _masking(graph: Graph) -> Rewritten:
+    """Shares carry on with the elements that an importer says do not matter. Here they are zeroed, as on a host."""
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        inputs = tuple(new[each] for each in node.inputs)
+        new[node] = replace(node, op="mask" if node.op == "assume" else node.op, inputs=inputs)
+    return Rewritten.of(replace(graph, nodes=tuple(new.values())))
+
+
 class Measures:
     """Of the graph after the compiler's rewrites, since those decide which values exist."""
 
@@ -57,6 +67,10 @@ class Measures:
         self.on_host, on_host_failure, _ = trial.as_far_as_possible(self.graph, self.nodes, on_hosts)
         self.on_shares, on_shares_failure, _ = trial.as_far_as_possible(self.graph, self.on_host)
         self.failure = on_host_failure or on_shares_failure
+        self._comparable = self.on_shares
+        if any(node.op == "assume" for node in self.graph.nodes):  # the results are still those of the true program
+            inner = [node for node in self.on_shares if node not in self.results.values()]
+            self._comparable = self.on_shares | trial.as_far_as_possible(self.graph, inner, _masking).values
         exactly: Values = {}
         with suppress(Failed):  # floats may refuse what rounding let through, such as a singular matrix
             shadow = Shadow(self.graph, list(self.on_host), trial) if self.failure else self.shadow
@@ -83,4 +97,4 @@ class Measures:
         pairs = (self.on_host, self.floats), (self.on_host, exactly), (exactly, self.floats)
         error, made, inherited = (between(*pair) for pair in pairs)
         place = node.op, node.type, node.placement, node.location, self.origins[node]
-        return Row(*place, low, high, spare, error, made, inherited, between(self.on_shares, self.floats))
+        return Row(*place, low, high, spare, error, made, inherited, between(self._comparable, self.floats))

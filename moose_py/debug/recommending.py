@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
 from moose_py.client.faults import bits_to_hold, largest
 from moose_py.client.trials import Change, Failed
-from moose_py.compiler.moving import on_hosts
+from moose_py.compiler.moving import infinities, on_hosts
+from moose_py.compiler.program import Program
 from moose_py.compiler.rewriter import Rewritten
+from moose_py.debug.costs import Costs
 from moose_py.debug.shadow import distance
 from moose_py.debug.subject import Subject, results
 from moose_py.errors import ModelError, TraceError
@@ -36,7 +39,7 @@ class Recommendation:
 
 class _Search:
     def __init__(self, subject: Subject, true: Mapping[str, Array], tolerance: float) -> None:
-        self._subject, self._true = subject, true
+        self._subject, self._true, self._tolerance = subject, true, tolerance
         self._errors: dict[DType, float] = {}
         self.overflowed = False  # at the latest candidate
         # Stochastic rounding gives another error in each run, so a candidate gets several, and must leave a margin.
@@ -66,6 +69,24 @@ class _Search:
             self._errors[dtype] = self.measure(dtype, on_hosts, self._runs)
         return self._errors[dtype]
 
+    def confirmed(self, dtype: DType) -> tuple[Recommendation, Program] | None:
+        """If it meets the tolerance on shares too."""
+        if self.error(dtype) > self.bound or (on_shares := self.measure(dtype, Rewritten.of, 1)) > self._tolerance:
+            return None
+        program, error = self._subject.in_dtype(dtype).compiled(), max(on_shares, self.error(dtype))
+        return Recommendation(dtype, tuple(self._subject.dtypes), error, program.rounds, program.bytes_sent), program
+
+    def narrowest(self, needed: int, least: int) -> tuple[Recommendation, Program] | None:
+        """With at least these integer and fraction bits."""
+        for integ in (needed + more for more in _MORE_BITS if needed + more <= 126):
+            while (frac := self.fewest_fraction_bits(integ, least)) is not None:
+                if found := self.confirmed(fixed(integ, frac)):
+                    return found
+                least = frac + 1
+            if not self.overflowed:
+                break
+        return None
+
     def fewest_fraction_bits(self, integ: int, least: int) -> int | None:
         """An error mostly halves with each bit, so a candidate's error says which to try next."""
         most = (126 - integ) // 2
@@ -89,7 +110,8 @@ def _integer_bits(subject: Subject, search: _Search, magnitude: float, headroom:
     # A Python scalar that is past the range is a factor or a bound, and need not fit.
     held = max((bits for bits, (dtype, shape) in sizes if shape or bits <= dtype.integ), default=0)
     integ = max(bits_to_hold(magnitude) + headroom, held, 1)
-    if subject.rebuild and any(0 <= dtype.integ - bits <= 3 for bits, (dtype, _) in sizes):
+    near_the_end = subject.rebuild and any(0 <= dtype.integ - bits <= 3 for bits, (dtype, _) in sizes)
+    if near_the_end or any(infinities(node).any() for node in constants):
         # An importer's "minus infinity" is a share of the range, whatever that is, so sizes say nothing here.
         def suffices(bits: int) -> bool:
             return search.error(fixed(bits, min(32, (126 - bits) // 2))) <= search.bound
@@ -98,25 +120,26 @@ def _integer_bits(subject: Subject, search: _Search, magnitude: float, headroom:
     return integ
 
 
+def _seconds(program: Program) -> float:
+    return Costs(program, None, None).seconds
+
+
 def recommend(
     subject: Subject, true: Mapping[str, Array], magnitude: float, tolerance: float, headroom: int
 ) -> Recommendation | None:
     """`true` holds the results in floats, and `magnitude` is the largest that any op in fixed point gave there.
 
-    Traffic grows with the ring and with both counts of bits, so the cheapest dtype is the one with the fewest.
+    Traffic grows with the ring and with both counts of bits, so the cheapest dtype is the one with the fewest. The
+    present one may still beat it, since stored shares need a cast to any other.
     """
     if not subject.dtypes or not true or not math.isfinite(magnitude):
         return None
     search = _Search(subject, true, tolerance)
     fitted = [node.type.dtype.frac for node in subject.graph.nodes if node.op == "piecewise"]
     needed, least = _integer_bits(subject, search, magnitude, headroom), max(fitted, default=0)
-    for integ in (needed + more for more in _MORE_BITS if needed + more <= 126):
-        while (frac := search.fewest_fraction_bits(integ, least)) is not None:
-            dtype = fixed(integ, frac)
-            if (on_shares := search.measure(dtype, Rewritten.of, 1)) <= tolerance:
-                program, error = subject.in_dtype(dtype).compiled(), max(on_shares, search.error(dtype))
-                return Recommendation(dtype, tuple(subject.dtypes), error, program.rounds, program.bytes_sent)
-            least = frac + 1
-        if not search.overflowed:
-            break
-    return None
+    found, (present, *others) = search.narrowest(needed, least), subject.dtypes
+    if not others and present.integ >= needed and not (found and found[0].dtype == present):
+        with suppress(RangeError, DomainError):  # of a constant
+            if not found or _seconds(subject.compiled()) < _seconds(found[1]):
+                found = search.confirmed(present) or found
+    return found[0] if found else None

@@ -173,10 +173,10 @@ class Computation:
         tracer.roles = roles
         try:
             with tracer.active():
-                with tracer.at(self.location):
-                    values = {
-                        name: self._enter(name, each) for name, each in zip(self.arguments, abstract, strict=True)
-                    }
+                values = {}
+                for name, each in zip(self.arguments, abstract, strict=True):
+                    with tracer.at(self.location._replace(text=f"argument `{name}`")):
+                        values[name] = self._enter(name, each)
                 self._return(tracer, self.func(**values))
             graph = verify(_finished(Graph.live(tracer.nodes), tracer, relocated))
             watching = with_watches(tracer.nodes)

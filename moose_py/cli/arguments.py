@@ -55,6 +55,8 @@ def _arrays(path: Path) -> dict[str, Array] | Array:
 def _value(name: str, slot: Slot, word: str) -> Any:
     if slot.kind != "tensor":
         return word if slot.kind == "text" else read_shape(word)
+    if not word:
+        raise InputError(printable(f"Argument `{name}` needs a file or a number after the `=`."))
     if not os.path.exists(word):
         if word.lower() in ("true", "false"):
             return word.lower() == "true"
@@ -67,8 +69,11 @@ def _value(name: str, slot: Slot, word: str) -> Any:
             raise InputError(f"{path.name} holds {len(array)} arrays, and none is called {name}.")
         return array[name] if name in array else next(iter(array.values()))
     # A table is a matrix, unless the argument is known to have fewer axes.
-    if path.suffix.lower() != ".npy" and slot.shape is not None and len(slot.shape) < 2 and 1 in array.shape:
-        return array.reshape(() if slot.shape == () and array.size == 1 else -1)
+    if path.suffix.lower() != ".npy" and 1 in array.shape:
+        if slot.shape is None:
+            say(f"{path.name} is read as a matrix of shape {array.shape}. For a vector, declare shape=(None,).")
+        elif len(slot.shape) < 2:
+            return array.reshape(() if slot.shape == () and array.size == 1 else -1)
     return array
 
 

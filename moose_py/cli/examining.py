@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from moose_py.cli.request import Request
-from moose_py.cli.sources import Job, for_hosts, load
+from moose_py.cli.sources import Job, check_storage_hosts, for_hosts, load
 from moose_py.cli.workers import in_bytes, say
 from moose_py.compiler.listing import after
 from moose_py.compiler.program import Program
@@ -24,6 +24,9 @@ def _compiled(request: Request, cluster: Path | None = None) -> tuple[Job, Progr
     with redirect_stdout(sys.stderr):
         job = load(request)
         if isinstance(job.what, Program):
+            if cluster:
+                raise ConfigurationError("--cluster is not for a program, which is compiled already.")
+            request.check_hosts(job.what.graphs)
             return job, job.what
         if isinstance(job.what, Predictor):
             rows, part = first_batch(job.what, job.arguments)
@@ -37,6 +40,7 @@ def _compiled(request: Request, cluster: Path | None = None) -> tuple[Job, Progr
 
             with connect(cluster, target=job.target) as runtime:
                 program = runtime.compile(for_hosts(job, what, runtime.identities), **arguments)
+    request.check_hosts(program.graphs)
     if not job.is_real and any(node.op == "counted" for node in program.logical.nodes):
         raise InputError("`select` makes the program depend on the inputs' values, so give their files.")
     return job, program
@@ -97,6 +101,7 @@ def debug(
     _check_pictures(request, html, dot)
     with redirect_stdout(sys.stderr):
         job = load(request)
+        check_storage_hosts(request, job)
         report = compare(
             job.what,
             job.arguments,

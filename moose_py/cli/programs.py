@@ -22,7 +22,7 @@ Source = Annotated[
 ]
 Inputs = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[INPUT]...", help="Files (.npy, .npz, CSV) in order, or NAME=FILE, or NAME=VALUE."),
+    typer.Argument(metavar="[INPUT]...", help="Files (.npy, .npz, CSV) in order, or NAME=FILE, or NAME=-0.5."),
 ]
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="NAME=4,3", help="An argument's shape, in place of its file.")
@@ -48,7 +48,7 @@ def run(
     on_host: Annotated[bool, typer.Option("--on-host", help="In the clear, here, checking each step.")] = False,
     numbers: Annotated[Numbers | None, typer.Option(help="With --on-host; fixed by default.")] = None,
     move: Annotated[list[str] | None, typer.Option(metavar="PLACEMENT", help="With --on-host, only this.")] = None,
-    unchecked: Annotated[bool, typer.Option("--unchecked", help="Do not try a module on Host first.")] = False,
+    unchecked: Annotated[bool, typer.Option("--unchecked", help="Skip the trial run on Host.")] = False,
     storage: Storage = None,
     dtype: Dtype = None,
     private: Private = False,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +43,11 @@ class Request(NamedTuple):
         if not all(folders.values()):
             raise InputError("--storage needs a folder after the `=`.")
         return folders
+
+    def check_hosts(self, hosts: Collection[str]) -> None:
+        if unknown := [host for host in self.folders if host not in hosts]:
+            known = ", ".join(sorted(hosts))
+            raise InputError(f"--storage names {unknown[0]!r}, which takes no part. The hosts are {known}.")
 
     def check_destination(self, path: Path | None, *suffixes: str) -> None:
         """Before any work is done, so that none is lost."""

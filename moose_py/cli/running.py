@@ -13,7 +13,7 @@ import numpy as np
 
 from moose_py.cli.files import write_results
 from moose_py.cli.request import Request
-from moose_py.cli.sources import Job, for_hosts, load
+from moose_py.cli.sources import Job, check_storage_hosts, for_hosts, load
 from moose_py.cli.workers import in_bytes, say
 from moose_py.client.cluster import connect
 from moose_py.client.processes import PARTIES, LocalWorkers
@@ -59,14 +59,24 @@ def _on_host(job: Job, folders: Mapping[str, str], hosting: Hosting) -> Result:
     return result
 
 
+def _is_all_ours(job: Job) -> bool:
+    """Whether it is a module, or a program whose inputs are all the caller's arguments."""
+    if not isinstance(job.what, Program):
+        return job.rebuild is not None
+    entries = [node for node in job.what.logical.nodes if node.op in ("argument", "load", "load_shares")]
+    return all(node.op == "argument" and node.placement.name == CLIENT for node in entries)
+
+
 def _rehearse(job: Job) -> None:
-    """Shares cannot notice an overflow, and the caller of a module holds all its inputs."""
+    """Shares cannot notice an overflow, but a caller who holds all the inputs can."""
+    assert not isinstance(job.what, Predictor)
     try:
-        _on_host(job, {}, Hosting("fixed", None))
+        Bench({}, job.target).run(on_host(job.what), **job.arguments)
     except RangeError as error:
-        error.party, error.private = None, f"{error.private} Give --dtype, or if the value is unused, --unchecked."
+        cure = "Give --dtype" if job.rebuild else "Compile it in that dtype"
+        error.party, error.private = None, f"{error.private} {cure}, or if the value is unused, --unchecked."
         raise
-    except DomainError as error:  # exported code may compute log(0), say, and then select something else
+    except DomainError as error:  # the value may never reach a result
         error.party = None
         say(f"Warning: {error}\nShares give 0 there, and later ops are not checked for overflow.")
 
@@ -143,10 +153,11 @@ def run(request: Request, cluster: Path | None, hosting: Hosting | None, output:
     folders = request.folders
     with redirect_stdout(sys.stderr):  # where watches show, and the user's own prints
         job = load(request)
+        check_storage_hosts(request, job)
         if hosting:
             result = _on_host(job, folders, hosting)
         else:
-            if job.rebuild and not unchecked:
+            if _is_all_ours(job) and not unchecked:
                 _rehearse(job)
             result = _on_cluster(job, cluster) if cluster else _locally(job, folders)
     try:

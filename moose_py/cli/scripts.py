@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import runpy
 import sys
+from contextlib import redirect_stdout
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from moose_runtime.errors import InputError
+from moose_runtime.errors import InputError, MooseError
 
 
 def file_of(source: str) -> Path:
@@ -15,12 +17,31 @@ def file_of(source: str) -> Path:
     return Path(source.rpartition(":")[0] if ".py:" in source else source)
 
 
-def python_object(source: str) -> Any:
-    """Runs the file, though not as `__main__`. It can import its neighbours."""
-    path, name = file_of(source), source.rpartition(":")[2]
+def python_names(path: Path) -> dict[str, Any]:
+    """Runs the file, though not as `__main__`. It can import its neighbours, and its prints go to standard error."""
+    from moose_py.dsl.tracer import failed_line  # not above, since `predict` starts its workers first
+
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
+    loader = SourceFileLoader(f"moose_source_{path.stem}", str(path.resolve()))
+    module = sys.modules[loader.name] = ModuleType(loader.name)
+    module.__file__ = loader.path
     sys.path.insert(0, str(path.resolve().parent))
-    if name not in (names := runpy.run_path(str(path))):
+    try:
+        with redirect_stdout(sys.stderr):
+            exec(loader.source_to_code(path.read_bytes(), loader.path), vars(module))
+    except MooseError as error:
+        error.where = error.where or str(failed_line(error) or "")
+        raise
+    except Exception as cause:
+        failure = InputError(f"{path.name} cannot be imported: {type(cause).__name__}: {cause}")
+        failure.where = "" if isinstance(cause, SyntaxError) else str(failed_line(cause) or "")
+        raise failure from None
+    return vars(module)
+
+
+def python_object(source: str) -> Any:
+    path, name = file_of(source), source.rpartition(":")[2]
+    if name not in (names := python_names(path)):
         raise InputError(f"{path} defines no {name!r}.")
     return names[name]

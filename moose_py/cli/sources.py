@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import inspect
 import re
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,20 +15,20 @@ import numpy as np
 from moose_py.cli.arguments import Slot, read_arguments, read_shape
 from moose_py.cli.files import read_inputs
 from moose_py.cli.request import Request, assignments
+from moose_py.cli.scripts import python_names
 from moose_py.cli.workers import compile_kernels
 from moose_py.compiler.program import Program
 from moose_py.compiler.program_file import MAGIC
 from moose_py.compiler.target import Target
-from moose_py.debug.subject import around_model
+from moose_py.debug.subject import Bench, Subject, around_model
 from moose_py.dsl.boundary import CALLER, output
 from moose_py.dsl.computation import Argument, Computation
 from moose_py.dsl.tensor import Tensor
-from moose_py.dsl.tracer import failed_line
 from moose_py.dsl.vtypes import ShapeType, StringType
 from moose_py.frontends.stablehlo import from_stablehlo
 from moose_py.ir.dtypes import DType, as_dtype
 from moose_py.predictors import Predictor, from_onnx
-from moose_runtime.errors import ConfigurationError, InputError, MooseError
+from moose_runtime.errors import ConfigurationError, InputError
 
 _FOR_IMPORTS = ("dtype", "private", "columns", "max_iterations")
 _MLIR_SUFFIXES = (".mlir", ".mlirbc", ".stablehlo")
@@ -56,30 +52,12 @@ class Job:
 
 def _refuse(request: Request, kind: str, *options: str) -> None:
     if given := [option for option in options if getattr(request, option)]:
-        raise ConfigurationError(f"--{given[0].replace('_', '-')} is not for {kind}.")
-
-
-def _imported(path: Path) -> ModuleType:
-    """As a script would be, with its folder on the path, but not as `__main__`."""
-    loader = SourceFileLoader(f"moose_source_{path.stem}", str(path.resolve()))
-    module = sys.modules[loader.name] = ModuleType(loader.name)
-    module.__file__ = loader.path
-    sys.path.insert(0, str(path.resolve().parent))
-    try:
-        with redirect_stdout(sys.stderr):
-            exec(loader.source_to_code(path.read_bytes(), loader.path), vars(module))
-    except MooseError as error:
-        error.where = error.where or str(failed_line(error) or "")
-        raise
-    except Exception as cause:
-        failure = InputError(f"{path.name} cannot be imported: {type(cause).__name__}: {cause}")
-        failure.where = "" if isinstance(cause, SyntaxError) else str(failed_line(cause) or "")
-        raise failure from None
-    return module
+        flag = "shape" if given[0] == "shapes" else given[0].replace("_", "-")
+        raise ConfigurationError(f"--{flag} is not for {kind}.")
 
 
 def _function(request: Request, path: Path, name: str, target: Target) -> Job:
-    names = vars(_imported(path))
+    names = python_names(path)
     if isinstance(model := names.get(name), Predictor) or (isinstance(model, type) and issubclass(model, Predictor)):
         model = model() if isinstance(model, type) else model
         chosen = {"dtype": as_dtype(request.dtype or model.dtype), "private": request.private or model.private}
@@ -103,7 +81,7 @@ def _function(request: Request, path: Path, name: str, target: Target) -> Job:
 
 
 def _program(request: Request, path: Path) -> Job:
-    _refuse(request, "a program, which is compiled already", *_FOR_IMPORTS, "rounding", "network")
+    _refuse(request, "a program, which is compiled already", *_FOR_IMPORTS, "rounding", "network", "shapes")
     program = Program.load(path)
     slots = {name: Slot(node.type.shape) for name, node in program.logical.named("argument").items()}
     return Job(path.name, program, read_arguments(slots, request.inputs, request.shapes)[0], program.target)
@@ -194,6 +172,13 @@ def load(request: Request) -> Job:
     if suffix in (".csv", ".tsv", ".npy", ".npz"):
         raise InputError(f"{path.name} is data. The computation, model or program comes first, and then its inputs.")
     return _model(request, path.name, from_onnx(path, request.dtype, private=request.private), target)
+
+
+def check_storage_hosts(request: Request, job: Job) -> None:
+    """Before anything runs, since what is saved for a misspelt host would be lost."""
+    if request.storage:
+        graph = Subject.of(job.what, job.arguments, Bench(request.folders, job.target)).graph
+        request.check_hosts({host for placement in graph.placements for host in placement.hosts})
 
 
 def for_hosts(job: Job, computation: Computation, identities: Sequence[str]) -> Computation:

@@ -7,6 +7,8 @@ manifest, the logical graph, and the physical graph of each party that the manif
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -71,6 +73,15 @@ def _target(text: str) -> Target:
     return Target(options.pop("rounding", None), options.pop("network", None), options)
 
 
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    """Whatever was written had compiled, so these errors are not about the user's code."""
+    try:
+        yield
+    except MooseError as error:
+        raise ProgramError(f"It is damaged or altered; compile it again. ({error.message})") from None
+
+
 def contents(path: Path) -> Contents:
     with path.open("rb") as file:
         size = path.stat().st_size
@@ -94,15 +105,17 @@ def contents(path: Path) -> Contents:
         logical, graphs = section(), {party.host: section() for party in message.parties}
         if file.read(1):
             raise ProgramError("It goes on past its last graph.")
-    graph = _relocated(proto.from_bytes(logical))
-    return Contents(manifest, message.compiler_version, _target(message.target), graph, graphs)
+    with _as_damage():
+        graph = _relocated(proto.from_bytes(logical))
+        return Contents(manifest, message.compiler_version, _target(message.target), graph, graphs)
 
 
 def _checked(stored: Contents) -> Program:
     """What is said of a program, such as who learns what, comes from its logical graph. The parties run the others."""
     if stored.compiler_version != __version__:
         raise ProgramError(f"It was compiled by release {stored.compiler_version}; compile it again by {__version__}.")
-    program = compile_graph(stored.logical, stored.target)
+    with _as_damage():
+        program = compile_graph(stored.logical, stored.target)
     if program.manifest != stored.manifest or program.encoded_graphs != stored.graphs:
         raise ProgramError("Its parties' graphs are not what its logical graph compiles to: it is damaged or altered.")
     return program
@@ -116,4 +129,6 @@ def read(path: Path) -> Program:
     except MooseError as error:
         raise ProgramError(f"{path.name}: {printable(error.message)}") from None
     except Exception as error:  # a type rule sees to it that a graph can be typed, and not that a tracer made it
-        raise ProgramError(f"{path.name}: Its logical graph does not compile ({type(error).__name__}).") from None
+        raise ProgramError(
+            f"{path.name}: It is damaged: its graph does not compile ({type(error).__name__})."
+        ) from None

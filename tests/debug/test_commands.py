@@ -93,6 +93,23 @@ def test_a_module_and_its_program_run_on_a_cluster_and_on_host(cluster):
     assert Path("r.dot").read_text().startswith("digraph")
 
 
+def test_a_compiled_module_is_checked_and_takes_no_options_of_a_source():
+    moose("compile module.mlir --dtype 'fixed(14, 23)'")
+    for command, message in {
+        "run module.moose large.npy b.npy": "1.1025e+06",
+        "compile module.moose --cluster none.toml -o other.moose": "--cluster is not for a program",
+        "inspect module.moose --shape input_1=4": "--shape is not for a program",
+    }.items():
+        ran = moose(command)
+        assert ran.status == 1 and message in ran.err
+
+
+def test_a_column_that_stays_a_matrix_is_announced():
+    Path("row.csv").write_text("a,b,c\n1,2,3\n")
+    ran = moose("run job.py:score row.csv b.csv --on-host")
+    assert "row.csv is read as a matrix of shape (1, 3)" in ran.err and "b.csv" not in ran.err
+
+
 def test_a_model_runs_and_is_inspected():
     assert moose(f"run {MODEL} {ROWS} --on-host --numbers float -o out.npz").status == 0
     outputs = dict(np.load("out.npz"))
@@ -125,6 +142,11 @@ def test_compile_prints_a_pass_and_writes_what_python_compiles():
         ("run job.py a.npy", "with one of score, stored"),
         ("run job.py:scor a.npy", "no computation 'scor'"),
         ("run broken.py", "ModuleNotFoundError: No module named 'nothing_such'\n  broken.py:1 "),
+        ("predict broken.py:model a.npy --on-host", "broken.py cannot be imported"),
+        ("run job.py:score a.npy w=", "needs a file or a number"),
+        ("run job.py:score a.npy b.npy --storage bobb=.", "'bobb', which takes no part"),
+        ("inspect job.py:score a.npy --storage bobb=.", "'bobb', which takes no part"),
+        ("inspect job.py:score a.npy --latency inf", "a finite time"),
         ("run nothing.onnx", "No such file"),
         ("run a.npy b.npy", "a.npy is data"),
         ("run job.py:score a.npy", "Argument `w` is missing"),

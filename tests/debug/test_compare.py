@@ -128,11 +128,93 @@ def test_an_onnx_node_is_named_and_a_mask_does_not_widen_the_advice():
     assert found.integ < 24 and error_of(result.outputs["y"], true) <= 1e-4
 
 
+def compared(function, *arrays, dtype=FIXED, **options):
+    arguments = {f"x{number}": np.array(each, float) for number, each in enumerate(arrays)}
+    return pm.debug.compare(on(rep, function, [dtype] * len(arrays)), arguments, target=EXACT, **options)
+
+
+def module(*lines):
+    """Of a vector %x of two, with %positive, %zero and %lowest at hand."""
+    return pm.from_stablehlo(
+        f"""func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {{
+          %zero = stablehlo.constant dense<0.0> : tensor<2xf32>
+          %lowest = stablehlo.constant dense<0xFF800000> : tensor<2xf32>
+          %positive = stablehlo.compare GT, %x, %zero : (tensor<2xf32>, tensor<2xf32>) -> tensor<2xi1>
+          {" ".join(lines)}
+          return %y : tensor<2xf32>
+        }}"""
+    )
+
+
+def test_a_modules_infinity_does_not_widen_the_advice():
+    masked = module(
+        "%m = stablehlo.select %positive, %x, %lowest : tensor<2xi1>, tensor<2xf32>",
+        "%r = stablehlo.reverse %m, dims = [0] : tensor<2xf32>",
+        "%y = stablehlo.maximum %m, %r : tensor<2xf32>",
+    )
+    found = compared(masked, [0.1, -0.3]).recommendation.dtype
+    again = compared(masked, [0.1, -0.3], dtype=found)
+    assert found.integ <= 3 and again.fault is None and again.recommendation.dtype == found
+
+
+def test_elements_that_a_module_discards_are_not_compared():
+    guarded = module(
+        "%l = stablehlo.divide %x, %x : tensor<2xf32>",
+        "%y = stablehlo.select %positive, %l, %zero : tensor<2xi1>, tensor<2xf32>",
+    )
+    rows = compared(guarded, [0, 2]).rows
+    assert "assume" not in [row.op for row in rows] and max(row.secret_error for row in rows) < 1e-6
+
+
+def test_a_result_below_the_tolerance_is_warned_of():
+    report = compared(lambda x, y: x * y, [1e-5, 3e-5], [1e-4, 2e-4])
+    assert report.fault is None and report.small_results == {"output_0": pytest.approx(6e-9)}
+    assert all(
+        "give a tolerance of 6e-13" in each and "On this sample" in each for each in (str(report), report.html())
+    )
+    assert compared(lambda x, y: x * y, [1e-5, 3e-5], [1e-4, 2e-4], tolerance=6e-13).fault.kind == "precision"
+
+
+def test_a_value_on_a_step_is_called_that():
+    report = compared(lambda x, y: pm.floor(x * y), [0.1, 0.3], [10, 10])
+    assert "lies on a step of `floor`" in report.fault.message and "Move it off the step" in str(report)
+
+
+def test_a_discarded_domain_error_gives_the_cure():
+    assert "guard the operand" in compared(lambda x: pm.where(x > 0, x / x, x), [0, 3]).fault.message
+
+
+def test_an_argument_that_overflows_is_named():
+    assert compared(lambda x, y: x + y, [1], [1e6], headroom=np.int64(2)).fault.location.text == "argument `x1`"
+
+
+def test_stored_shares_keep_a_dtype_that_is_cheapest(tmp_path):
+    @pm.computation
+    def store(x: pm.Argument(alice, FIXED)):
+        return pm.save("z", x, placement=rep)
+
+    @pm.computation
+    def square():
+        with rep:
+            z = pm.load("z", dtype=FIXED)
+            z = z * z
+        return pm.identity(z, placement=bob)
+
+    folders = {host: tmp_path / host for host in rep.hosts}
+    for folder in folders.values():
+        folder.mkdir()
+    pm.LocalMooseRuntime(rep.hosts, folders).run(store, [0.3, 1.7])
+    assert pm.debug.compare(square, {}, folders, target=EXACT).recommendation.dtype == FIXED
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "error"),
     [
         ({"x": ROWS}, {"tolerance": 0}, pm.ConfigurationError),
         ({"x": ROWS}, {"tolerance": float("nan")}, pm.ConfigurationError),
+        ({"x": ROWS}, {"tolerance": 5e-324}, pm.ConfigurationError),
+        ({"x": ROWS}, {"tolerance": True}, pm.ConfigurationError),
+        ({"x": ROWS}, {"rebuild": 3}, pm.ConfigurationError),
         ({"x": ROWS}, {"headroom": -1}, pm.ConfigurationError),
         ({"x": ROWS}, {"storage_mapping": []}, pm.ConfigurationError),
         ([ROWS], {}, pm.InputError),

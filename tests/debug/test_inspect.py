@@ -13,7 +13,7 @@ from moose_py.debug.outline import outline
 from moose_py.dsl.tracer import current_tracer
 from moose_py.ir.graph import Location
 from tests.debug.faults import FIXED, ROWS, WEIGHTS, expected, is_line_of, planted
-from tests.placements import EXACT, alice, bob, carole, mir, rep
+from tests.placements import EXACT, alice, bob, carole, dave, mir, rep
 
 HOSTILE = '</td></title><script>alert(1)</script><img src=x> "&lt;\\N\\" \x1b[2J\n{0}'
 
@@ -45,6 +45,41 @@ def test_plain_moves_mirrored_values_and_constants_are_listed():
         ("bob learns fixed(14, 23)[3], revealed by rep", True),  # and returns one element of three
         ("everyone learns 1 constant value on mir", False),
     ]
+
+
+@pytest.mark.parametrize(
+    ("receiver", "function", "doubt"),
+    [
+        (dave, lambda z: pm.cast(z, pm.float64), "sent on"),
+        (carole, lambda z: pm.cast(z, pm.bool_), "only a step"),
+        (carole, lambda z: pm.cast(z, pm.int64), "only a step"),
+        (carole, lambda z: pm.cast(z, pm.fixed(14, 2)), "only a step"),
+        (carole, lambda z: z[np.array([0, 0, -3])], "only a step"),
+        (carole, lambda z: pm.cast(z[np.array([2, 0, -2])], pm.float32), None),
+        (carole, lambda z: pm.cast(z, pm.fixed(24, 40)), None),
+    ],
+)
+def test_a_receiver_that_passes_a_value_on_or_keeps_less_is_doubted(receiver, function, doubt):
+    @pm.computation
+    def job(x: pm.Argument(alice, FIXED)):
+        with rep:
+            z = x + x
+        with receiver:
+            z = function(z)
+        return pm.identity(z, placement=carole)
+
+    doubts = pm.debug.inspect(job, {"x": np.ones(3)}).doubts
+    assert [(each.hosts, doubt in each.doubt) for each in doubts] == [((receiver.name,), True)] * bool(doubt)
+
+
+def test_a_hosts_scalar_is_listed_and_a_stand_in_is_not_doubted():
+    @pm.computation
+    def job(x: pm.Argument(alice, FIXED)):
+        rate = pm.constant(0.731, FIXED, placement=bob)
+        return pm.identity(pm.mul(x, rate, placement=rep), placement=carole)
+
+    assert "everyone learns 1 constant value on bob" in str(pm.debug.inspect(job, {"x": [1.0]}))
+    assert pm.debug.inspect(pm.debug.on_host(job), {"x": [1.0]}).doubts == []
 
 
 def test_the_lines_add_up_to_the_measured_run(local):
@@ -186,6 +221,7 @@ def test_damaged_files_are_refused_or_mean_the_same(program, rng, tmp_path):
         data.replace(b"program 1", b"program 2", 1): "format version 2",
         data.replace(pm.__version__.encode(), b"9" * len(pm.__version__), 1): "compiled by release 9",
         data[:head] + b"\xff" * 8: "cut short",
+        data.replace(b"rounding=", b"rounting=", 1): "It is damaged",
         b"": "not a program file",
     }
     for damaged, message in known.items():

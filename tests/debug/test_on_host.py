@@ -55,6 +55,25 @@ def test_only_the_named_placements_move(numbers, named):
     np.testing.assert_allclose(result.outputs["output_0"], Y * Y, atol=1e-5)
 
 
+def test_nothing_is_left_on_shares_in_silence():
+    storage = {"bob": {"w": [0.3, -5.1]}}
+    half = pm.debug.on_host(mixed, placements=["rep"])
+    program = pm.LocalMooseRuntime([alice, bob, carole, dave], storage).compile(half, [1.7, 2.9])
+    for each in (half, program):
+        result = pm.debug.HostRuntime([alice, bob, carole, dave], storage).run(each, x=[1.7, 2.9])
+        assert all(isinstance(placement, HostPlacement) for placement in result.program.logical.placements)
+    with pytest.raises(pm.TraceError, match="called typo"):
+        pm.debug.HostRuntime(placements=["typo"]).run(program, x=[1.7, 2.9])
+    with pytest.raises(pm.TraceError, match="Give the outer one"):
+        pm.compile(on(alice, half, [FIXED]), {"x0": [1.0]})
+
+
+def test_a_fault_that_only_a_watch_meets_says_so():
+    job = on(rep, lambda x: (pm.debug.watch("unused", x * x), x)[1], [FIXED])
+    with pytest.raises(pm.RangeError, match="Only a watch needs this value"):
+        pm.debug.HostRuntime().run(job, [200.0])
+
+
 def test_roles_programs_and_selection(local):
     renamed = pm.debug.on_host(planted()).with_role_map({alice: carole, carole: alice})
     assert set(pm.compile(renamed, {"x": ROWS}).graphs) == {"bob", "carole", "rep.on-host"}

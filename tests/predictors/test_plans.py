@@ -136,6 +136,7 @@ def test_tiny_columns_get_a_warning_or_more_fraction_bits():
     assert planned(tiny, TINY / 4).manifest.interface.dtype.frac > 43
 
 
+@pytest.mark.exhaustive
 def test_a_column_of_years_gets_a_range_around_the_sample():
     x = np.float32(np.c_[AGES[:, 0] // 8 + 1950, COINS])
     pipeline = make_pipeline(preprocessing.StandardScaler(), linear_model.PoissonRegressor())

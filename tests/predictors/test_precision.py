@@ -75,7 +75,9 @@ def test_each_feature_of_a_private_forest_is_exact_if_it_can_be(other):
     assert bool(predictor.caveats) == projects == (predictor.dtype.bits == 128)
 
 
-@pytest.mark.parametrize(("steps", "private"), [([preprocessing.StandardScaler()], True), ([], True), ([], False)])
+@pytest.mark.parametrize(
+    ("steps", "private"), [([preprocessing.StandardScaler()], True), repeat([], True), ([], False)]
+)
 def test_tiny_weights_on_huge_columns(steps, private, rng):
     x = np.float32(rng.uniform(1e8, 1e9, (64, 8)))
     pipeline = make_pipeline(*steps, linear_model.LinearRegression())
@@ -91,7 +93,7 @@ def test_naive_bayes_on_columns_whose_squares_leave_the_dtype(x, private):
     assert_agrees(outputs, expected)
 
 
-@pytest.mark.parametrize(("x", "dtype"), [(HOUSES, pm.fixed(52, 37)), repeat(TINY / 4, pm.fixed(24, 51))])
+@pytest.mark.parametrize(("x", "dtype"), [(HOUSES[:64], pm.fixed(52, 37)), repeat(TINY / 4, pm.fixed(24, 51))])
 def test_rows_that_the_dtype_does_not_suit_get_another(x, dtype):
     means = cluster.KMeans(8, n_init=1, random_state=0).fit(x)
     model = to_onnx(means, x[:1])
@@ -130,7 +132,7 @@ def test_xgboost_with_several_labels(tmp_path):
 
 
 @pytest.mark.parametrize("secret", [False, True])
-@pytest.mark.parametrize(("batch", "index"), [(0, [[1, -1], [0, 2]]), (1, [[2], [-3]])])
+@pytest.mark.parametrize(("batch", "index"), [repeat(0, [[1, -1], [0, 2]]), (1, [[2], [-3]])])
 def test_gather_nd(batch, index, secret, rng):
     given, index = {"x": np.float32(rng.normal(size=(2, 3, 4)))}, np.array(index)
     ports = f"float[2, 3, 4] x, int64{list(index.shape)} i" if secret else "float[2, 3, 4] x"

@@ -13,7 +13,7 @@ mir = pm.mirrored_placement("mir", [alice, bob, carole])
 EXACT = pm.Target(rounding="exact")
 
 
-def on(placement, function, dtypes):
+def on(placement, function, dtypes, client=client):
     """A computation in which the client supplies the operands, and gets the results."""
 
     def body(**operands):

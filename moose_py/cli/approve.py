@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from moose_py.cli.workers import compile_kernels, in_bytes
 from moose_py.compiler.program import Program
-from moose_py.debug.exposure import exposures
 from moose_py.dsl.boundary import CALLER
+from moose_py.dsl.constants import value_of
+from moose_py.dsl.tensor import Tensor
+from moose_py.ir.placements import ReplicatedPlacement
 from moose_py.ir.text import printable
 from moose_py.predictors import plan_file
 from moose_py.predictors.deployed import label_outputs
@@ -20,6 +23,7 @@ from moose_runtime.worker.approvals import Approval
 from moose_runtime.worker.policy import Policy
 
 _VERBS = {"argument": "supplies", "output": "gets", "load": "loads", "save": "saves"}
+_VERBS |= {"load_shares": "loads the secret", "save_shares": "saves the secret"}
 
 
 def _read(path: Path) -> tuple[str, list[Program]]:
@@ -32,26 +36,42 @@ def _read(path: Path) -> tuple[str, list[Program]]:
 
 
 def _approval(program: Program, model: str, note: str) -> Approval:
+    graph = program.logical
+    if any(CALLER.name in each.hosts and len(each.hosts) > 1 for each in graph.placements):
+        raise RefusedError("The program lets whoever launches it be one of three hosts, so one party could be two.")
     if not model:
         return Approval(program.digest.hex(), note)
-    graph = check_graph(program.logical, [host for host in program.graphs if host != CALLER.name])
-    rows = max([1, *(node.type.shape[0] for node in graph.named("argument").values() if node.type.shape)])
-    return Approval(program.digest.hex(), note, model, rows, label_outputs(graph) == list(graph.named("output")))
+    check_graph(graph, [host for host in program.graphs if host != CALLER.name])
+    arguments, outputs = ({node.type.shape[:1] for node in graph.named(op).values()} for op in ("argument", "output"))
+    if len(arguments) != 1 or arguments <= {(), (0,)}:
+        raise RefusedError("A model's program takes rows, the same number in each input.")
+    labels_only = outputs == arguments and label_outputs(graph) == list(graph.named("output"))
+    return Approval(program.digest.hex(), note, model, arguments.pop()[0], labels_only)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _facts(program: Program, approval: Approval) -> Iterator[str]:
-    scope = f", for {approval.rows} rows{', labels only' * approval.labels_only}" if approval.model else ""
+    """Straight from the graph, with nothing left out as unimportant, since its author chose every name in it."""
+    graph = program.logical
+    scope = f", for {_counted(approval.rows, 'row')}{', labels only' * approval.labels_only}" if approval.model else ""
     yield f"Program {approval.digest[:12]}{scope}: {program.rounds} rounds, {in_bytes(program.bytes_sent)}"
-    yield f"  among {', '.join(program.graphs)}"
-    for node in program.logical.nodes:
-        verb = _VERBS.get(node.op.removesuffix("_shares"))
-        if verb and not (approval.model and node.op == "load_shares"):
-            name = node.attributes.get("name", node.attributes.get("key"))
-            hosts = "/".join(node.placement.hosts)
-            yield f"  {hosts} {verb} {'shares of ' * node.op.endswith('_shares')}{name!r}, {node.type}"
-    for exposure in exposures(program):
-        if exposure.origin is not None or not approval.model:
-            yield f"  {exposure}{f'   ({exposure.location})' if exposure.location.file else ''}"
+    for placement in graph.placements:
+        if isinstance(placement, ReplicatedPlacement):
+            yield f"  {placement.name} is {', '.join(placement.hosts)}: any two of these could recover its secrets"
+    if approval.model:
+        weights = sum(node.type.size for node in graph.nodes if node.op == "load_shares")
+        yield f"  the workers load shares of {_counted(weights, 'weight')}"
+    for node in graph.nodes:
+        if (verb := _VERBS.get(node.op)) and not (approval.model and node.op == "load_shares"):
+            name, query = node.attributes.get("name", node.attributes.get("key")), node.attributes.get("query")
+            yield f"  {node.placement.name} {verb} {name!r}{f' with {query}' if query else ''}, {node.type}"
+        elif node.op == "move" and isinstance(node.placement, ReplicatedPlacement) and value_of(Tensor(node)) is None:
+            yield f"  {node.inputs[0].placement.name} shares {node.type} with {node.placement.name}"
+    for disclosure in program.disclosures:
+        yield f"  {disclosure}{f'   ({disclosure.location})' if disclosure.location.file else ''}"
 
 
 def _confirmed(question: str) -> bool:
@@ -60,18 +80,34 @@ def _confirmed(question: str) -> bool:
     return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
 
 
+def _revoke(what: Path, file: Path) -> None:
+    """By its file, or by the first digits of its digest, which serve for a file that is lost or is of an old release."""
+    approved = approvals.read(file)
+    if re.fullmatch(r"[0-9a-f]{8,64}", str(what)) and not what.exists():
+        found = [each for each in approved.values() if each.digest.startswith(str(what))]
+    else:
+        model, programs = _read(what)
+        found = [approved[key] for each in programs if (key := (each.digest.hex(), model)) in approved]
+    if not found:
+        raise InputError(f"{file} has no approval of {what}.")
+    approvals.record(file, revoked=found)
+    print(f"Revoked {_counted(len(found), 'program')} in {file}.")
+
+
 def run(path: Path, policy: Path, yes: bool, revoke: bool) -> None:
     Policy.read(policy)
     compile_kernels()
+    if revoke:
+        return _revoke(path, approvals.beside(policy))
     model, programs = _read(path)
     found, file = [_approval(program, model, path.name) for program in programs], approvals.beside(policy)
-    what = f"{len(found)} programs for the model {model}" if model else f"the program {found[0].digest[:12]}"
-    if revoke:
-        approvals.record(file, revoked=found)
-        return print(f"Revoked {what} in {file}.")
     for program, approval in zip(programs, found, strict=True):
         print("\n".join(map(printable, _facts(program, approval))))
-    print("Each party's graph is what the logical graph compiles to. Nobody learns more, beyond graphs and shapes.")
+    print("Each party's graph is what the logical graph compiles to. All may also learn the graphs and shapes, and")
+    print("whether a run fails and at which op, which can depend on a host's values.")
+    if model:
+        print("What a result says of the weights is up to the plan's author, so take plans only from a model's owner.")
+    what = _counted(len(found), "program") + f" for the model {model}" * bool(model)
     if not (yes or _confirmed(f"Approve {what}?")):
         raise RefusedError("Nothing is approved.")
     approvals.record(file, found)

@@ -41,7 +41,7 @@ def approve(
     program: Annotated[Path, typer.Argument(metavar="PROGRAM", help="From `moose compile` or `moose deploy --plan`.")],
     policy: Annotated[Path, typer.Option(metavar="FILE", envvar="MOOSE_WORKER_POLICY", help="This party's policy.")],
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
-    revoke: Annotated[bool, typer.Option("--revoke", help="Take the approval back.")] = False,
+    revoke: Annotated[bool, typer.Option("--revoke", help="Take it back; a digest will do for PROGRAM.")] = False,
 ) -> None:
     """Check a program, see who learns what, and let this party's worker run it."""
     from moose_py.cli.approve import run

@@ -68,7 +68,9 @@ class GrpcMooseRuntime(Runtime):
         self._model: pb.ModelVersion | None = None
         self._reached: set[tuple[int, str]] = set()
         self._dialer = Dialer(credentials, insecure)
-        for address in (address for each in lists for address in each):
+        for host, address in (pair for each in self.lanes for pair in each.items()):
+            if not isinstance(address, str):
+                raise ConfigurationError(f"The worker {host} needs an address of the form HOST:PORT, not {address!r}.")
             self._dialer.check(address)
         self._storage: Storage = (
             MemoryStorage(storage) if isinstance(storage, Mapping | None) else FolderStorage(storage)

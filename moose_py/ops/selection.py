@@ -167,10 +167,15 @@ def scatter(x: Tensor, indices: Index, updates: Tensor, axis: int = 0, mode: str
 
 _CHANGED = "The mask of `select` has changed since it was counted. Run the computation again."
 
-# Passes its first operand on. The second is a count that an earlier stage made public.
-register(
-    Op("counted", lambda x, total, *, count: x, lambda x, total, count: primitives.require(x, total == count, _CHANGED))
-)
+
+def _counted(x: Type, total: Type, *, count: int) -> Type:
+    """Passes its first operand on. The second is a count that an earlier stage made public."""
+    if total != Type(int64, ()):
+        raise TraceError(f"A count is one int64, not {total}.")
+    return x
+
+
+register(Op("counted", _counted, lambda x, total, count: primitives.require(x, total == count, _CHANGED)))
 
 
 def _chosen(mask: Tensor) -> Tensor:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import re
 import time
+from hashlib import sha256
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
 
 from moose_runtime.errors import RefusedError
-from moose_runtime.protos.jobs_pb2 import Job
+from moose_runtime.protos.jobs_pb2 import Job, Progress, Signed
 from moose_runtime.transport.certificates import Credentials
-from moose_runtime.transport.signing import verify
+from moose_runtime.transport.signing import sign, verify
 
 FORMAT_VERSION = 1
 MOST_BYTES = 64 << 20
@@ -18,15 +22,45 @@ ID = re.compile(r"[0-9a-f]{32}")
 ENDED = ("done", "failed", "refused", "expired")
 
 
-def open_job(
-    data: bytes, credentials: Credentials, cluster: str, lane: int, may_be_expired: bool = False
-) -> tuple[str, Job]:
-    """Who signed it, and the job; provided that it is for this worker."""
-    identity, job = verify(data, Job, credentials)
-    if job.format_version != FORMAT_VERSION:
-        raise RefusedError(f"The job has format version {job.format_version}, and this release reads {FORMAT_VERSION}.")
-    if (job.cluster, job.lane) != (cluster, lane) or credentials.name not in job.hosts or not ID.fullmatch(job.id):
+class Order(NamedTuple):
+    """A job as it was written, which may not be genuine."""
+
+    content: bytes
+    job: Job
+
+    @classmethod
+    def of(cls, content: bytes) -> Order:
+        try:
+            job = Job.FromString(content)
+        except DecodeError:
+            job = Job()
+        if job.format_version != FORMAT_VERSION or not job.hosts:
+            raise RefusedError(f"The job is malformed, or not in format version {FORMAT_VERSION}.")
+        return cls(content, job)
+
+    @classmethod
+    def within(cls, signed: bytes) -> Order:
+        try:
+            return cls.of(Signed.FromString(signed).content)
+        except DecodeError:
+            return cls.of(b"")
+
+    @property
+    def id(self) -> str:
+        return sha256(self.content).hexdigest()[:32]
+
+    def progress(self, state: str, detail: str, credentials: Credentials) -> bytes:
+        said = Progress(format_version=FORMAT_VERSION, job=self.content, state=state, detail=detail, time=time.time())
+        return sign(said, credentials)
+
+
+def open_job(signed: bytes, credentials: Credentials, cluster: str, lane: int) -> Order:
+    """Provided that it is genuine, and for this worker."""
+    order = Order.within(signed)
+    if verify(signed, Job, credentials)[0] != order.job.signer:
+        raise RefusedError("The job's signature is not that of its signer.")
+    if (order.job.cluster, order.job.lane) != (cluster, lane) or credentials.name not in order.job.hosts:
         raise RefusedError("The job is for another cluster, lane or host.")
-    if job.expires > time.time() + 2 * MOST_SECONDS or (job.expires < time.time() and not may_be_expired):
-        raise RefusedError("The job has expired, or would last too long.")
-    return identity, job
+    if not order.job.expires < time.time() + 2 * MOST_SECONDS:
+        raise RefusedError("The job would last too long.")
+    return order

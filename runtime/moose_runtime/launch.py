@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
-from time import perf_counter, sleep
+from time import perf_counter, sleep, time
 from typing import Any, NamedTuple, Protocol
 
 import grpc
@@ -60,6 +60,7 @@ class Launcher:
     model: pb.ModelVersion | None = None
     job: bytes = b""
     wait: float = 0  # how long to keep trying a worker that is not there
+    deadline: float | None = None  # for the start, as a time of day
     has_started: bool = False
 
     def run(self, program: Program, arguments: Arguments | None = None, timeout: float | None = None) -> Outcome:
@@ -127,7 +128,9 @@ class _Attempt:
 
     def _wait(self, events: list[threading.Event]) -> None:
         for event in events:
-            event.wait()
+            deadline = None if self._launcher.has_started else self._launcher.deadline
+            if not event.wait(deadline and deadline - time()):
+                raise CancelledError("The run did not get a place in time.")
         if self._context.error:
             raise self._context.error
 

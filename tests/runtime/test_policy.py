@@ -14,7 +14,9 @@ from paho.mqtt import publish
 
 import moose_py as pm
 from moose_py.cli import approve
+from moose_py.dsl.boundary import CALLER
 from moose_py.predictors import Cluster, LinearClassifier
+from moose_runtime.jobs import Order
 from moose_runtime.launch import Launcher
 from moose_runtime.protos import jobs_pb2
 from moose_runtime.transport.broker import Broker
@@ -213,6 +215,41 @@ def test_a_model_under_approvals_and_limits(site, tmp_path):
             runtime.for_model("credit", labels.live().version).run(steal)
 
 
+def test_a_deployer_can_only_share(site):
+    owner, version = site.connect("owner"), "0" * 64
+    owner._registry.upload("credit", version, "manifest", b"x")
+    with pytest.raises(pm.RefusedError, match="nothing but take shares"):
+        owner.for_model("credit", version).run(on(rep, lambda x: x * x, [pm.int64], CALLER), 7)
+    owner.remove("credit", version)
+
+
+def test_approving_shows_the_players_and_refuses_the_launcher_among_them(site, tmp_path, capsys):
+    for third, name in ((pm.host_placement("dave"), "odd"), (CALLER, "open")):
+        trio = pm.replicated_placement("alice_bob_carole", [alice, bob, third])
+        pm.LocalMooseRuntime([], local=CALLER).compile(on(trio, lambda x: x * x, [pm.int64], alice), 1).save(
+            tmp_path / name
+        )
+    with pytest.raises(pm.RefusedError, match="no terminal"):
+        approve.run(tmp_path / "odd", site.policy("alice"), False, False)
+    assert "alice_bob_carole is alice, bob, dave" in capsys.readouterr().out
+    with pytest.raises(pm.InputError, match="has no approval"):
+        site.approve(tmp_path / "odd", revoke=True)
+    with pytest.raises(pm.RefusedError, match="one party could be two"):
+        site.approve(tmp_path / "open")
+
+
+def test_a_faulty_authority_does_not_keep_another_trusted(site):
+    runtime, trusted = site.connect("client"), site.certs / "alice/trusted"
+    (trusted / "newcomer.pem").write_text("oops")
+    (trusted / "client.pem").rename(trusted / "client.old")
+    try:
+        with pytest.raises(pm.MooseError, match=r"alice: .*trust"):
+            runtime.run(square, 3)
+    finally:
+        (trusted / "client.old").rename(trusted / "client.pem")
+        (trusted / "newcomer.pem").unlink()
+
+
 def test_an_authority_cannot_vouch_for_anothers_name(site, tmp_path):
     shutil.copytree(site.certs / "authorities/stranger", tmp_path, dirs_exist_ok=True)
     issue(tmp_path, ["client"])
@@ -253,10 +290,11 @@ def put(site, topic, payload):
 
 
 def submission(runtime, program, **changes):
-    fields = {"format_version": 1, "id": os.urandom(16).hex(), "cluster": "moose", "expires": time.time() + 60}
-    job = jobs_pb2.Job(**fields | changes, digest=program.digest, hosts=PARTIES)
+    fields = {"format_version": 1, "nonce": os.urandom(16), "cluster": "moose", "expires": time.time() + 60}
+    job = jobs_pb2.Job(**fields | changes, digest=program.digest, hosts=PARTIES, signer=runtime.credentials().name)
     graphs = [program.encoded_graphs[host] for host in PARTIES]
-    return job.id, jobs_pb2.Submission(job=sign(job, runtime.credentials()), manifest=program.manifest, graphs=graphs)
+    message = jobs_pb2.Submission(job=sign(job, runtime.credentials()), manifest=program.manifest, graphs=graphs)
+    return Order.within(message.job).id, message
 
 
 @needs_mosquitto
@@ -266,7 +304,7 @@ def test_a_job_waits_for_a_party_and_outlasts_the_broker(site):
     os.kill(site.pids["carole"], signal.SIGKILL)
     assert ("carole", "0", "offline") in runtime.board.watch(seconds=30)
     job = runtime.submit(adding("open/queued"))
-    assert "carole: " in next(each.detail for each in runtime.board.watch(job.id, 30) if each.state == "queued")
+    assert "carole: " in next(each.detail for each in runtime.board.watch(job.id, 30) if each.detail)
     site.mosquitto.stop()
     site.start("carole")
     eventually(count)
@@ -301,12 +339,59 @@ def test_jobs_that_are_refused_say_why(site):
     program = runtime.compile(adding("open/never"))
     with pytest.raises(pm.RefusedError, match="has not approved"):
         site.connect("owner").submit(program).wait(30)
-    for changes, reason in [({"expires": 1}, "has expired"), ({"lane": 1}, "another cluster, lane"), ({}, "signature")]:
-        job_id, message = submission(runtime, program, **changes)
-        message.job = message.job if changes else message.job.replace(b"moose", b"goose", 1)
-        put(site, f"moose/jobs/0/alice/{job_id}", message.SerializeToString())
-        with pytest.raises(pm.MooseError, match=reason):
-            runtime.job(job_id).wait(30)
+    job_id, message = submission(runtime, program, expires=time.time() - 1)
+    put(site, f"moose/jobs/0/alice/{job_id}", message.SerializeToString())
+    with pytest.raises(pm.MooseError, match="has expired"):
+        runtime.job(job_id).wait(30)
+    job_id, message = submission(runtime, program, lane=1)
+    put(site, f"moose/jobs/0/alice/{job_id}", message.SerializeToString())
+    assert "another cluster, lane" in next(runtime.board.watch(job_id, 30)).detail
     with pytest.raises(pm.ConfigurationError, match="workers alone"):
         runtime.submit(runtime.compile(square, 3))
     assert count() == 0
+
+
+@needs_mosquitto
+def test_nothing_forged_on_the_broker_ends_a_job_or_stops_a_worker(site, rng):
+    runtime, count = site.connect("client"), site.counter("open/real")
+    job_id, real = submission(runtime, runtime.compile(adding("open/real")))
+    for name in ("stranger", "bob"):
+        said = Order.within(real.job).progress("done", "", site.connect(name).credentials())
+        put(site, f"moose/progress/{job_id}/{name}", said)
+    _, other = submission(runtime, runtime.compile(adding("open/other")))
+    unsigned = jobs_pb2.Signed.FromString(real.job)
+    unsigned.signature = b"mine"
+    forgeries = [
+        other,
+        jobs_pb2.Submission(job=unsigned.SerializeToString(), manifest=real.manifest, graphs=real.graphs),
+        jobs_pb2.Submission(job=real.job, manifest=real.manifest, graphs=other.graphs),
+    ]
+    for payload in (b"junk", *(each.SerializeToString() for each in forgeries)):
+        for host in ("alice", "bob"):
+            put(site, f"moose/jobs/0/{host}/{job_id}", payload)
+    with pytest.raises(pm.CancelledError, match="has not ended"):
+        runtime.job(job_id).wait(1)
+    put(site, f"moose/jobs/0/alice/{job_id}", real.SerializeToString())
+    runtime.job(job_id).wait(30)
+    assert count() == 1
+
+
+@needs_mosquitto
+def test_sigterm_at_a_jobs_first_host_waits_for_the_others(site):
+    @pm.computation
+    def lopsided():
+        x = pm.load("open/secret", dtype=pm.float64, shape=(), placement=alice)
+        with bob:
+            y = pm.broadcast_to(x, (1000, 1000))
+            for _ in range(30):
+                y = pm.tanh(y)
+            return pm.save("open/late", pm.sum(y))
+
+    job = site.connect("client").submit(lopsided)
+    eventually(lambda: any(each.get("job") == job.id for each in audit_of(site.root / "bob")))
+    os.kill(site.pids["bob"], signal.SIGSTOP)
+    os.kill(site.pids["alice"], signal.SIGTERM)
+    time.sleep(2.5)
+    os.kill(site.pids["bob"], signal.SIGCONT)
+    job.wait(30)
+    eventually(lambda: audit_of(site.root / "alice")[-1]["event"] == "worker stopped")

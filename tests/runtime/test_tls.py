@@ -27,7 +27,9 @@ def certs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def addresses(certs):
-    (certs / "policy.toml").write_text('version = 1\n[identities.client]\nprograms = "any"')
+    (certs / "policy.toml").write_text(
+        'version = 1\n[identities.client]\nprograms = "any"\n[identities.mallory]\nprograms = "any"'
+    )
     settings = {name: {"policy": certs / "policy.toml"} for name in ("alice", "bob")} | {"dave": {}}
     settings["carole"] = settings["bob"]
     with pm.LocalWorkers(list(settings), certs=certs, settings=settings) as workers:

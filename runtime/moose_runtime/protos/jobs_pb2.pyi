@@ -17,24 +17,26 @@ class Signed(_message.Message):
     def __init__(self, content: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("format_version", "id", "cluster", "lane", "digest", "hosts", "expires", "timeout")
+    __slots__ = ("format_version", "nonce", "cluster", "lane", "digest", "hosts", "expires", "timeout", "signer")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
-    ID_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     LANE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     HOSTS_FIELD_NUMBER: _ClassVar[int]
     EXPIRES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    SIGNER_FIELD_NUMBER: _ClassVar[int]
     format_version: int
-    id: str
+    nonce: bytes
     cluster: str
     lane: int
     digest: bytes
     hosts: _containers.RepeatedScalarFieldContainer[str]
     expires: float
     timeout: float
-    def __init__(self, format_version: _Optional[int] = ..., id: _Optional[str] = ..., cluster: _Optional[str] = ..., lane: _Optional[int] = ..., digest: _Optional[bytes] = ..., hosts: _Optional[_Iterable[str]] = ..., expires: _Optional[float] = ..., timeout: _Optional[float] = ...) -> None: ...
+    signer: str
+    def __init__(self, format_version: _Optional[int] = ..., nonce: _Optional[bytes] = ..., cluster: _Optional[str] = ..., lane: _Optional[int] = ..., digest: _Optional[bytes] = ..., hosts: _Optional[_Iterable[str]] = ..., expires: _Optional[float] = ..., timeout: _Optional[float] = ..., signer: _Optional[str] = ...) -> None: ...
 
 class Submission(_message.Message):
     __slots__ = ("job", "manifest", "graphs")
@@ -47,17 +49,15 @@ class Submission(_message.Message):
     def __init__(self, job: _Optional[bytes] = ..., manifest: _Optional[bytes] = ..., graphs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("format_version", "job", "state", "detail", "time", "leads")
+    __slots__ = ("format_version", "job", "state", "detail", "time")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
-    LEADS_FIELD_NUMBER: _ClassVar[int]
     format_version: int
-    job: str
+    job: bytes
     state: str
     detail: str
     time: float
-    leads: bool
-    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., time: _Optional[float] = ..., leads: _Optional[bool] = ...) -> None: ...
+    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[bytes] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., time: _Optional[float] = ...) -> None: ...

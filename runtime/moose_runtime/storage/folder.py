@@ -17,7 +17,7 @@ from moose_runtime.storage.files import read_npy, replacing
 from moose_runtime.storage.tables import read_table, write_table
 from moose_runtime.values import Array
 
-MODELS = ".models"  # the subfolder of deployed models, which no key reaches
+MODELS, STATE = ".models", ".state"  # the subfolders of deployed models and of records, which no key reaches
 
 _SUFFIXES = (".npy", ".csv")
 
@@ -61,13 +61,14 @@ class FolderStorage:
         if not self.folder.is_dir():
             raise ConfigurationError(f"The storage folder {folder} does not exist.")
 
+    def _is_open(self, path: Path) -> bool:
+        return path.is_relative_to(self.folder) and path.relative_to(self.folder).parts[:1] not in [(MODELS,), (STATE,)]
+
     def _paths(self, key: str, suffixes: tuple[str, ...] = _SUFFIXES) -> list[Path]:
         names = [key] if key.lower().endswith(suffixes) else [key + suffix for suffix in suffixes]
         if key and "\0" not in key:
             paths = [Path(os.path.realpath(self.folder / name)) for name in names]
-            if all(
-                path.is_relative_to(self.folder) and not path.is_relative_to(self.folder / MODELS) for path in paths
-            ):
+            if all(self._is_open(path) for path in paths):
                 return paths
         raise StorageError(f"The key {key!r} does not name a file inside the storage folder.")
 

@@ -20,7 +20,7 @@ BROKER = dict.fromkeys(("address", "topic", "username", "password", "ca"), TEXT)
 ANY = "+"
 
 _KEEPALIVE_SECONDS = 10  # the broker publishes a worker's will after one and a half of these
-_TIMEOUT_SECONDS = 30
+_TIMEOUT_SECONDS = 5  # also the time lost when a proxy accepts a connection for a broker that is down
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from pathlib import Path
@@ -40,7 +41,7 @@ class Credentials:
         """From a party's folder, or from the folder above it. Refuses what a handshake would fail on."""
         folder = _own_folder(Path(folder), name)
         try:
-            others = {path.stem: path.read_bytes() for path in _trusted_files(folder)}
+            others = _trusted(folder)
             authority, certificate, key = ((folder / file).read_bytes() for file in (AUTHORITY, CERTIFICATE, KEY))
             own, trusted = (
                 x509.load_pem_x509_certificate(certificate),
@@ -74,17 +75,24 @@ class Credentials:
         name: str | None,
         instead: Callable[[Credentials, MooseError], Credentials] = lambda old, error: old,
     ) -> Callable[[], Credentials]:
-        """Files that do not fit together, as in the middle of a renewal, leave the earlier ones in use."""
+        """Files that do not fit together, as in the middle of a renewal, leave the earlier key in use.
+
+        Trust is always as the files now say, and a faulty file vouches for nobody.
+        """
         own = _own_folder(Path(folder), name)
         files, identity = [own / file for file in (AUTHORITY, CERTIFICATE, KEY)], cls.load(own, name).name
-        return Reloading(lambda: [*files, *_trusted_files(own)], lambda: cls.load(own, identity), instead)
+        return Reloading(
+            lambda: [*files, *_trusted_files(own)],
+            lambda: cls.load(own, identity),
+            lambda old, error: replace(instead(old, error), trusted=_trusted(own)),
+        )
 
     def authority_of(self, name: str) -> bytes:
         return self.trusted.get(name, self.authority)
 
     @property
     def authorities(self) -> bytes:
-        return b"\n".join([self.authority, *self.trusted.values()])
+        return b"\n".join([self.authority, *filter(_authorities, self.trusted.values())])
 
     def identify(self, certificate: bytes) -> str:
         """The name in a certificate that is valid now. One party's authority cannot vouch for another's name."""
@@ -104,8 +112,17 @@ def _own_folder(folder: Path, name: str | None) -> Path:
 def _trusted_files(folder: Path) -> list[Path]:
     try:
         return [folder / TRUSTED / file for file in sorted(os.listdir(folder / TRUSTED)) if file.endswith(".pem")]
-    except FileNotFoundError:
+    except OSError:
         return []
+
+
+def _trusted(folder: Path) -> dict[str, bytes]:
+    found = {}
+    for path in _trusted_files(folder):
+        found[path.stem] = b"unreadable"
+        with suppress(OSError):
+            found[path.stem] = path.read_bytes()
+    return found
 
 
 def _authorities(data: bytes) -> list[x509.Certificate]:
@@ -122,7 +139,7 @@ def _claims(certificate: bytes) -> tuple[str, datetime, datetime]:
         [name] = parsed.extensions.get_extension_for_class(x509.SubjectAlternativeName).value.get_values_for_type(
             x509.DNSName
         )
-    except (ValueError, x509.ExtensionNotFound, x509.DuplicateExtension, x509.InvalidVersion):
+    except Exception:  # the parser has a class of its own for each of many oddities, and the bytes may be anyone's
         raise RefusedError("The certificate is malformed, or is not for exactly one name.") from None
     return name[:128], parsed.not_valid_before_utc, parsed.not_valid_after_utc
 

@@ -84,6 +84,8 @@ class Dialer:
         reply = IdentifyReply.FromString(self.ask(host, address, rpc.IDENTIFY, IdentifyRequest(), _PING_SECONDS))
         if reply.HasField("failure"):
             raise rpc.from_failure(reply.failure, host)
+        if reply.protocol_version != rpc.PROTOCOL_VERSION:
+            raise RefusedError(f"The worker speaks protocol version {reply.protocol_version}.", party=host)
         if reply.host != host:
             raise ConfigurationError(f"The worker at {address} is {reply.host}.", party=host)
 

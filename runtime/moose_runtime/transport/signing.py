@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from google.protobuf.message import DecodeError, Message
@@ -45,5 +45,5 @@ def verify(data: bytes, kind: type[Content], credentials: Credentials) -> tuple[
         key: Any = x509.load_pem_x509_certificate(signed.certificate).public_key()
         key.verify(signed.signature, _labelled(kind, signed.content), *_scheme(key))
         return identity, kind.FromString(signed.content)
-    except (DecodeError, InvalidSignature):
+    except (DecodeError, InvalidSignature, UnsupportedAlgorithm, ValueError, TypeError):
         raise RefusedError("The message is malformed, or its signature is wrong.") from None

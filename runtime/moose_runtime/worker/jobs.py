@@ -10,28 +10,27 @@ import asyncio
 import logging
 import threading
 import time
-from contextlib import suppress
-from functools import partial
-from typing import NamedTuple
+from collections import deque
+from typing import Any, NamedTuple
 
 import aiomqtt
-from google.protobuf.message import DecodeError
 
 from moose_runtime import jobs
 from moose_runtime.errors import MooseError, RefusedError
 from moose_runtime.graph import Boundary
+from moose_runtime.jobs import Order
 from moose_runtime.launch import Launcher
-from moose_runtime.protos.jobs_pb2 import Job, Progress, Submission
+from moose_runtime.program import open_graph
+from moose_runtime.protos.jobs_pb2 import Submission
 from moose_runtime.transport import rpc
 from moose_runtime.transport.broker import ANY, Broker
-from moose_runtime.transport.signing import sign
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.permit import REPLAYED
 
 log = logging.getLogger("moose")
 
 _MOST_PENDING = 64
-_MOST_UNSENT = 4096
+_MOST_UNSENT, _MOST_REPEATED = 4096, 256
 _RETRY_SECONDS = (0.25, 5)
 _FAREWELL_SECONDS = 3
 
@@ -43,6 +42,14 @@ class _Program(NamedTuple):
     layouts: dict[str, Boundary]
 
 
+def _program(order: Order, submission: Submission) -> _Program:
+    """Checked here too, or whoever altered a graph on the broker could have the job refused for good."""
+    graphs = dict(zip(order.job.hosts, submission.graphs, strict=True))
+    for host, graph in graphs.items():
+        open_graph(order.job.digest, submission.manifest, host, graph)
+    return _Program(order.job.digest, submission.manifest, graphs, dict.fromkeys(graphs, Boundary({}, {})))
+
+
 class JobTaker:
     def __init__(self, party: Party, broker: Broker, address: str) -> None:
         assert party.credentials
@@ -52,11 +59,18 @@ class JobTaker:
         self._presence = broker.path("workers", party.settings.lane, party.name)
         self._pending: dict[str, threading.Thread] = {}
         self._unsent: dict[str, bytes] = {}  # by topic; all are retained, so only the latest of each matters
+        self._said: deque[tuple[str, bytes]] = deque(maxlen=_MOST_REPEATED)  # for a broker that has forgotten
+        self._launchers: dict[str, Launcher] = {}
         self._stopping = threading.Event()
         self._loop, self._news = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._stay()], daemon=True)
-        party.report_job = partial(self._report, leads=False)
+        party.report_job = self._report
         self._thread.start()
+
+    @property
+    def is_leading(self) -> bool:
+        """Whether other hosts may still be at a job, which would fail if this worker left."""
+        return any(each.has_started for each in list(self._launchers.values()))
 
     def stop(self) -> None:
         self._stopping.set()
@@ -77,11 +91,10 @@ class JobTaker:
 
         self._loop.call_soon_threadsafe(add)
 
-    def _report(self, job_id: str, state: str, detail: str, leads: bool = True) -> None:
-        progress = Progress(
-            leads=leads, format_version=jobs.FORMAT_VERSION, job=job_id, state=state, detail=detail, time=time.time()
-        )
-        self._publish(self._broker.path("progress", job_id, self._party.name), sign(progress, self._credentials()))
+    def _report(self, order: Order, state: str, detail: str = "") -> None:
+        topic = self._broker.path("progress", order.id, self._party.name)
+        self._publish(topic, said := order.progress(state, detail, self._credentials()))
+        self._said.append((topic, said))
 
     async def _stay(self) -> None:
         """Connected, for as long as the worker runs."""
@@ -94,6 +107,7 @@ class JobTaker:
                         self._broker.path("jobs", self._party.settings.lane, self._party.name, ANY), 1
                     )
                     await client.publish(self._presence, b"online", qos=1, retain=True)
+                    self._unsent = dict(list(self._said)) | self._unsent
                     log.info("connected to the broker at %s", self._broker.address)
                     return await self._converse(client)
             except (aiomqtt.MqttError, MooseError) as error:
@@ -128,57 +142,58 @@ class JobTaker:
                 self._take(message.topic.value, message.payload)
 
     def _take(self, topic: str, payload: bytes) -> None:
-        party, job_id, identity = self._party, self._broker.levels(topic)[-1][:32], None
+        """Anyone may have written it. What is not genuine, or not new, must not change how a job ends."""
+        party, job_id, order = self._party, self._broker.levels(topic)[-1][:32], None
         try:
-            try:
-                submission = Submission.FromString(payload if len(payload) <= jobs.MOST_BYTES else b"")
-            except DecodeError:
-                submission = Submission()
-            where = self._broker.topic, party.settings.lane
-            identity, job = jobs.open_job(submission.job, self._credentials(), *where, may_be_expired=True)
-            if (job.id, job.hosts[0]) != (job_id, party.name) or len(job.hosts) != len(submission.graphs):
+            submission = Submission.FromString(payload if len(payload) <= jobs.MOST_BYTES else b"")
+            found = Order.within(submission.job)
+            if (found.id, found.job.hosts[0]) != (job_id, party.name):
                 raise RefusedError("The job does not belong on this topic.")
-            if job.id in self._pending:
-                return None
-            if known := party.ledger.job(job.id):
-                self._report(job.id, *known)
+            if job_id in self._pending:
+                return
+            if known := party.ledger.job(job_id):
+                self._report(found, *known)
                 raise RefusedError(REPLAYED)
-        except MooseError as error:  # what is not genuine or not new must not change a job's state
-            party.audit.record(
-                "job refused", job=job_id, identity=identity, error=type(error).__name__, reason=error.message
-            )
-            if identity is None and jobs.ID.fullmatch(job_id) and job_id not in self._pending:
-                with suppress(MooseError):
-                    self._report(job_id, *(party.ledger.job(job_id) or ("refused", f"{party.name}: {error.message}")))
-            return self._publish(topic, b"")
-        self._pending[job.id] = threading.Thread(
-            target=self._lead, args=(topic, identity, job, submission), daemon=True
+            order = found
+            jobs.open_job(submission.job, self._credentials(), self._broker.topic, party.settings.lane)
+            program = _program(order, submission)
+        except Exception as cause:
+            error = cause if isinstance(cause, MooseError) else RefusedError("The job is malformed.")
+            party.audit.record("job refused", job=job_id, error=type(error).__name__, reason=error.message)
+            if order:
+                self._report(order, "ignored", f"{party.name}: {error.message}")
+            self._publish(topic, b"")
+            return
+        self._pending[job_id] = threading.Thread(
+            target=self._lead, args=(topic, order, submission.job, program), daemon=True
         )
-        return self._pending[job.id].start()
+        self._pending[job_id].start()
 
-    def _lead(self, topic: str, identity: str, job: Job, submission: Submission) -> None:
+    def _lead(self, topic: str, order: Order, signed: bytes, program: _Program) -> None:
+        about: dict[str, Any] = {"job": order.id, "identity": order.job.signer, "program": program.digest.hex()}
         try:
-            self._party.audit.record("job taken", job=job.id, identity=identity, program=job.digest[:32].hex())
-            if ending := self._attempts(job, submission):
-                self._party.audit.record(f"job {ending[0]}", job=job.id, identity=identity, reason=ending[1])
-                self._report(job.id, *ending)
+            self._party.audit.record("job taken", **about)
+            self._report(order, "queued")
+            if ending := self._attempts(order, signed, program):
+                self._party.audit.record(f"job {ending[0]}", **about, reason=ending[1])
+                self._report(order, *ending)
+                self._party.ledger.end_job(order.id, *ending)
                 self._publish(topic, b"")
-                self._party.ledger.end_job(job.id, *ending)
         except MooseError as error:
-            log.error("job %s cannot be recorded: %s", job.id, error.message)
+            log.error("job %s cannot be recorded: %s", order.id, error.message)
         finally:
-            del self._pending[job.id]
+            self._launchers.pop(order.id, None)
+            del self._pending[order.id]
 
-    def _attempts(self, job: Job, submission: Submission) -> tuple[str, str] | None:
+    def _attempts(self, order: Order, signed: bytes, program: _Program) -> tuple[str, str] | None:
         """How the job ended; None if the worker stops first, and so leaves it on the broker."""
-        party, pause, reason = self._party, _RETRY_SECONDS[0], ""
-        graphs = dict(zip(job.hosts, submission.graphs, strict=True))
-        program = _Program(job.digest, submission.manifest, graphs, dict.fromkeys(graphs, Boundary({}, {})))
+        party, job, pause, reason = self._party, order.job, _RETRY_SECONDS[0], ""
         while (left := job.expires - time.time()) > 0:
             addresses = {**party.peers(), party.name: self._own_address}
-            launcher = Launcher(party.dialer, {host: addresses.get(host, "") for host in job.hosts}, job=submission.job)
+            workers = {host: addresses.get(host, "") for host in job.hosts}
+            launcher = self._launchers[order.id] = Launcher(party.dialer, workers, job=signed, deadline=job.expires)
             try:
-                if unknown := graphs.keys() - addresses.keys():
+                if unknown := workers.keys() - addresses.keys():
                     raise RefusedError(f"The worker's configuration has no address for {min(unknown)[:128]}.")
                 if len(self._pending) > _MOST_PENDING and not reason:
                     raise RefusedError(f"The worker has {_MOST_PENDING} jobs waiting already.")
@@ -188,8 +203,8 @@ class JobTaker:
                 detail = f"{error.party or party.name}: {error.message}"
                 if launcher.has_started or not error.retryable:
                     return "failed" if launcher.has_started else "refused", detail
-            if detail != reason:
-                self._report(job.id, "queued", reason := detail)
+            if detail != reason and time.time() < job.expires:
+                self._report(order, "queued", reason := detail)
             if self._stopping.wait(min(pause, left)):
                 return None
             pause = min(2 * pause, _RETRY_SECONDS[1])

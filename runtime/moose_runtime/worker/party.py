@@ -11,7 +11,9 @@ import grpc
 from moose_runtime import config
 from moose_runtime.config import Reloading
 from moose_runtime.errors import ConfigurationError, MooseError, RefusedError
+from moose_runtime.jobs import Order
 from moose_runtime.storage import FolderStorage, MemoryStorage
+from moose_runtime.storage.folder import STATE
 from moose_runtime.storage.models import ModelStore
 from moose_runtime.transport.certificates import Credentials
 from moose_runtime.transport.dialer import Dialer
@@ -22,8 +24,6 @@ from moose_runtime.worker.ledger import Ledger
 from moose_runtime.worker.metrics import Metrics
 from moose_runtime.worker.policy import EVERYTHING, Policy, Rights
 from moose_runtime.worker.settings import Settings, read_peers
-
-STATE = ".state"  # the subfolder of the storage that holds the records
 
 _NO_POLICY = Policy(fault="The worker has no policy, and so refuses everything. Start it with --policy FILE.")
 _FAULTY_POLICY = Policy(fault="The worker's policy file is faulty, so it refuses everything. Its log says why.")
@@ -65,7 +65,7 @@ class Party:
         self.ledger = Ledger(state and state / "ledger.sqlite")
         self.admission = Admission(settings.limits)
         self.metrics = Metrics(settings.metrics, self.admission) if settings.metrics else None
-        self.report_job: Callable[[str, str, str], None] = lambda job_id, state, detail: None
+        self.report_job: Callable[[Order, str, str], None] = lambda order, state, detail: None
 
     def _keep(self, what: str, value: Any, error: MooseError) -> Any:
         self.audit.record(f"{what} not reloaded", error=error.message)

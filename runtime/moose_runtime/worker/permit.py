@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
-from moose_runtime.errors import InputError, MooseError, RefusedError
+from moose_runtime.errors import CancelledError, InputError, MooseError, RefusedError
 from moose_runtime.executor import Executor
-from moose_runtime.jobs import open_job
+from moose_runtime.jobs import Order, open_job
 from moose_runtime.protos.worker_pb2 import Launch
 from moose_runtime.storage import Storage
 from moose_runtime.transport import rpc
@@ -14,14 +15,17 @@ from moose_runtime.worker.party import Party
 
 RUN_ID_BYTES = 16
 
+_SHARING = frozenset({"receive", "send", "random.key", "random.draw", "zeros", "bits.unpack", "save_share"})
+
 REPLAYED = "The job has been taken before, and runs only once."
 
 
 class Permit:
-    def __init__(self, party: Party, launch: Launch) -> None:
-        self._party, self._launch = party, launch
+    def __init__(self, party: Party) -> None:
+        self._party, self._launch = party, Launch()
         self._identity: str | None = None
-        self._job, self._started, self._deploys, self._leads = "", False, False, False
+        self._job: Order | None = None
+        self._started = self._deploys = self._leads = False
         self.storage: Storage = party.storage
 
     def _record(self, event: str, **details: Any) -> None:
@@ -29,14 +33,19 @@ class Permit:
         about: dict[str, Any] = {
             "run": launch.run_id[:RUN_ID_BYTES].hex(),
             "identity": self._identity,
-            "job": self._job,
+            "job": self._job and self._job.id,
         }
         about |= {"program": launch.digest[:32].hex(), "model": model.name[:64], "model_version": model.version[:64]}
         self._party.audit.record(event, **about, **details)
 
-    def check_launch(self, caller: str | None) -> None:
-        party, launch = self._party, self._launch
-        self._identity = caller
+    def check_caller(self, caller: str | None) -> None:
+        """Before anything is read from it, so that a stranger cannot hold the worker's threads."""
+        party, self._identity = self._party, caller
+        if caller not in (party.name, *party.peers()):
+            party.rights(caller).check_known()
+
+    def check_launch(self, launch: Launch) -> None:
+        party, caller, self._launch = self._party, self._identity, launch
         if launch.protocol_version != rpc.PROTOCOL_VERSION:
             versions = f"{rpc.PROTOCOL_VERSION}, and the caller {launch.protocol_version}"
             raise RefusedError(f"The worker speaks protocol version {versions}.")
@@ -60,20 +69,20 @@ class Permit:
         party, launch = self._party, self._launch
         if not party.credentials or not party.settings.broker:
             raise RefusedError("The worker has no broker, and so takes no jobs.")
-        self._identity, job = open_job(
-            launch.job, party.credentials(), party.settings.broker.topic, party.settings.lane
-        )
-        if (job.digest, job.hosts[0]) != (launch.digest, caller) or launch.caller_host or launch.model.name:
+        order = open_job(launch.job, party.credentials(), party.settings.broker.topic, party.settings.lane)
+        self._identity, self._job, self._leads = order.job.signer, order, caller == party.name
+        if (order.job.digest, order.job.hosts[0]) != (launch.digest, caller) or launch.caller_host or launch.model.name:
             raise RefusedError("The launch is not that of the job.")
-        self._job, self._leads = job.id, caller == party.name
-        if party.ledger.job(job.id):
+        if party.ledger.job(order.id):
             raise RefusedError(REPLAYED)
 
     def _check_rights(self, trial: bool) -> None:
         rights, model, digest = self._party.rights(self._identity), self._launch.model.name, self._launch.digest
+        if self._job and self._job.job.expires < time.time():
+            raise CancelledError("The job has expired.")
         if not model:
             rights.check_program(digest)
-        elif self._deploys:  # such a run can do nothing but save shares
+        elif self._deploys:
             rights.check_deploy(model)
         elif (rows := rights.check_scoring(model, digest)) and (grant := rights.grant(model)):
             self._party.ledger.use_rows(rights.identity, model, rows, grant.rows or 0, trial)
@@ -81,6 +90,8 @@ class Permit:
     def check_graph(self, executor: Executor) -> None:
         if self._job and (executor.arguments or executor.outputs):
             raise RefusedError("A job has no arguments and no outputs.")
+        if self._deploys and not _SHARING.issuperset(step.kernel for step in executor.graph.instructions):
+            raise RefusedError("A deploy's run, which needs no approval, can do nothing but take shares and save them.")
         self._party.rights(self._identity).check_graph(executor, self._party.folder, bool(self._launch.model.name))
 
     def start(self, executor: Executor) -> None:
@@ -89,7 +100,7 @@ class Permit:
         self._check_rights(trial=False)
         keys = [] if self._launch.model.name else [f"{verb} {key}" for verb, key in executor.keys]
         self._record("run started", vital=True, keys=keys or None)
-        if self._job and not self._party.ledger.start_job(self._job):
+        if self._job and not self._party.ledger.start_job(self._job.id):
             raise RefusedError(REPLAYED)
         self._started = True
         if self._job:
@@ -106,4 +117,4 @@ class Permit:
         if self._job and self._started and not self._leads:  # whoever leads it waits for the others
             detail = "" if error is None else f"{error.party or self._party.name}: {error.message}"
             self._party.report_job(self._job, outcome, detail)
-            self._party.ledger.end_job(self._job, outcome, detail)
+            self._party.ledger.end_job(self._job.id, outcome, detail)

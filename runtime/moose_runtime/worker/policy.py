@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from moose_runtime import config
 from moose_runtime.config import COUNT, FLAG, TABLE, TEXTS
-from moose_runtime.errors import RefusedError
+from moose_runtime.errors import ConfigurationError, RefusedError
 from moose_runtime.executor import Executor
 from moose_runtime.worker import approvals
 from moose_runtime.worker.approvals import Approval, Approvals
@@ -57,7 +57,14 @@ class Rights:
         return approval
 
     def grant(self, model: str) -> Grant | None:
-        return self.models.get(model, self.models.get("*"))
+        """That for the name itself, or else for the first pattern that matches it."""
+        return self.models.get(model) or next(
+            (each for key, each in self.models.items() if fnmatchcase(model, key)), None
+        )
+
+    def check_known(self) -> None:
+        if not (self.programs or self.deploy or self.models):
+            raise self._refuse("run programs")
 
     def sees(self, model: str) -> bool:
         return self.grant(model) is not None or _matches(model, self.deploy)
@@ -108,6 +115,8 @@ EVERYTHING = Rights("the caller", {}, "any", ["*"], ["*"], ["*"], True, {"*": Gr
 
 
 def _rights(identity: str, table: Any, approved: Approvals) -> Rights:
+    if identity != identity.lower():
+        raise ConfigurationError(f"An identity is in lower case, unlike {identity}.")
     fields = config.checked(table, _RIGHTS, prefix := f"identities.{identity}.")
     grants = {
         name: config.checked(each, _GRANT, f"{prefix}models.{name}.") for name, each in fields.pop("models", {}).items()

@@ -104,7 +104,9 @@ class Worker:
         party, deadline = self.party, time.monotonic() + self.party.settings.limits.drain_seconds
         self._set_ready(False)
         party.admission.close()
-        while party.admission.running and not hurried() and time.monotonic() < deadline:
+        while not hurried() and time.monotonic() < deadline:
+            if not party.admission.running and not (self._jobs and self._jobs.is_leading):
+                break
             time.sleep(0.02)
         if self._jobs:
             self._jobs.stop()

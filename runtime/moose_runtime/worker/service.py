@@ -54,7 +54,7 @@ class Service:
 
     def identify(self, request: pb.IdentifyRequest, call: grpc.ServicerContext) -> pb.IdentifyReply:
         try:
-            self._party.identity(call)
+            self._party.rights(self._party.identity(call))
             self._party.admission.check_open()
         except MooseError as error:
             return pb.IdentifyReply(failure=rpc.to_failure(error))
@@ -98,11 +98,10 @@ class Service:
         return outbox.messages()
 
     def run(self, requests: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
-        requests, permit = _until_closed(requests), Permit(self._party, pb.Launch())
+        requests, permit = _until_closed(requests), Permit(self._party)
         try:
-            launch = _expect(requests, "launch").launch
-            permit = Permit(self._party, launch)
-            permit.check_launch(self._party.identity(call))
+            permit.check_caller(self._party.identity(call))
+            permit.check_launch(launch := _expect(requests, "launch").launch)
             caller = Inbox(launch.caller_host or "the caller", requests)
             executor = self._programs.get(launch.digest) or (yield from self._fetch(launch, requests, caller))
             permit.check_graph(executor)

@@ -109,7 +109,7 @@ def read_settings(file: str | None, flags: Mapping[str, Any]) -> Settings:
     fields = _with_environment(_from_file(path) if path else {})
     fields |= {name: value for name, value in flags.items() if value}
     for name in ("name", "listen"):
-        if name not in fields:
+        if not fields.get(name):
             raise ConfigurationError(f"The worker needs --{name}, or `{name}` in the file that --config names.")
     fields |= {name: Path(fields[name]) for name in _PATHS if name in fields}
     limits = fields["limits"] = Limits(**fields.get("limits", {}))

@@ -81,6 +81,17 @@ def test_a_loop_on_a_secret_needs_a_bound():
         here(halvings, f32(6), max_iterations=2, placement=alice)
 
 
+def test_on_shares_a_flag_tells_whether_a_loop_ended_and_a_nan_was_returned():
+    def calls(x):
+        found = [pm.from_jax(halvings, max_iterations=count, checked=True)(x) for count in (2, 3)]
+        guarded = pm.from_jax(lambda x, least: jnp.where(x > least, x, np.nan), checked=True)
+        flags = [flag for _, flag in (*found, guarded(x, 7), guarded(x, 5), pm.from_jax(abs, checked=True)(x))]
+        return pm.stack(flags), found[1][0][0]
+
+    flags, value = run(calls, f32(6), dtype=FIXED, placement=rep).outputs.values()
+    assert (flags.tolist(), value) == ([False, True, False, True, True], 0.75)
+
+
 def test_spare_iterations_do_no_harm_and_a_counter_ends_them():
     def squares(x):
         return lax.while_loop(lambda s: (s[0] < 100) & (s[1] < 6), lambda s: (s[0] * s[0], s[1] + 1), (x, 0))

@@ -21,7 +21,13 @@ def hidden(v, fill=-INF):
     return jnp.where(v.q, v.x, fill)
 
 
+def running(state, x):
+    top = jnp.maximum(state[0], x)
+    return (top, state[1] * jnp.exp(state[0] - top) + jnp.exp(x - top)), None
+
+
 ON_SHARES = {
+    "a small mask and an epsilon": lambda v: jnp.log(nn.softmax(v.x - (1.0 - v.q) * 1e6) + 1e-14),
     "a secret mask": lambda v: nn.softmax(jnp.where(v.q, v.far, -INF)),
     "a mask that is a product": lambda v: nn.softmax(v.far + (1 - v.q.astype(float)) * -1e9),
     "the start of a running maximum": lambda v: lax.scan(lambda a, b: (jnp.maximum(a, b),) * 2, -INF, v.far[1]),
@@ -43,6 +49,22 @@ IN_THE_CLEAR = {
             "is it finite": lambda v, fill: (jnp.isfinite(hidden(v, fill)), hidden(v, fill) < v.y),
         }.items()
     },
+    "a temperature": lambda v: nn.softmax(hidden(v, -1e9) / v.pos[0, 0]),
+    "small masks": lambda v: [nn.softmax(x) for x in (hidden(v, -1e5) / 8, (v.x + jnp.where(v.q, 0, -3e4)) / 2)],
+    "small masks as products": lambda v: [nn.softmax(v.x - abs(v.z) * size) for size in (65504.0, 1e6, 1e8)],
+    "the mask of float16": lambda v: (v.q * nn.log_softmax(v.x + (1.0 - v.q) * -65504)).sum(),
+    "the logarithm of a mask": lambda v: nn.softmax(v.x + jnp.log(v.q.astype(float))),
+    "a row of -inf": lambda v: jnp.nan_to_num(nn.softmax(jnp.where(v.q & v.p & (v.x < 0), v.x, -INF))),
+    "a mask that comes back": lambda v: hidden(v, 2.0**30) / 2.0**27,
+    "both infinities": lambda v: jnp.nan_to_num(jnp.where(v.p, INF, hidden(v)), neginf=-5).clip(-9, 9),
+    "NaN after infinity": lambda v: [
+        f(jnp.where(v.q & v.p, INF, hidden(v, np.nan))) for f in (jnp.argsort, jnp.argmax)
+    ],
+    "a running softmax": lambda v: [lax.scan(running, (start, 0.0), hidden(v, -1e9)[1])[0] for start in (-INF, -1e30)],
+    "an epsilon in a logarithm": lambda v: (jnp.log(abs(v.z) + 1e-14), jnp.log(jnp.clip(v.z, 1e-15, 1))),
+    "an epsilon in a divisor": lambda v: (v.z / (abs(v.z) + 1e-8), v.z / jnp.maximum(abs(v.z), 1e-12)),
+    "a flat gate": lambda v: v.x * nn.sigmoid(v.x * 1e-5),
+    "public float32": lambda v: v.x + jnp.floor(jnp.arange(10, 13) * 0.7),
     "softmax with where=": lambda v: nn.softmax(v.x, where=v.q),
     "a row that is all masked": lambda v: nn.softmax(jnp.where(v.q & v.p, v.x, -1e9)),
     "two masks": lambda v: nn.softmax(v.x + jnp.where(v.p, 0, -1e9) + jnp.where(v.p | v.q, 0, -1e9)),
@@ -89,7 +111,11 @@ def test_infinity_is_returned_as_the_end_of_the_range():
     [
         (lambda x: jnp.where(x > 0, np.nan, x), pm.DomainError, "NaN"),
         (lambda x: jnp.where(x > 0, 1e9, x), pm.RangeError, "outside fixed"),
-        (lambda x: jnp.where(x > 0, 1e9, x) / 1e8, pm.RangeError, "no meaning in `div`"),
+        (lambda x: (jnp.where(x > 0, 1e9, 0) + x) / 1e8, pm.RangeError, "no meaning in `div`"),
+        (lambda x: nn.softmax(jnp.where(x > 0, -2e4, 0) + x * 4000), pm.RangeError, "no meaning in `softmax`"),
+        (lambda x: jnp.isinf(jnp.where(x > 0, INF, x).prod()), pm.RangeError, "no meaning in `prod`"),
+        (lambda x: x / (jnp.maximum(x, 0) + 1e-9), pm.DomainError, "epsilon"),
+        (lambda x: jnp.log(x + 1e-9), pm.DomainError, "logarithm"),
         (lambda x: jnp.sin(jnp.where(x > 0, 1e9, 1)), pm.RangeError, "no meaning in `sin`"),
         (lambda x: jnp.where(x > 0, -INF, x) @ x, pm.RangeError, "no meaning in `matmul`"),
         (lambda x: jnp.where(x > 0, 1e9, 3e9) > 2e9, pm.DomainError, "cannot be compared"),
@@ -100,3 +126,9 @@ def test_a_host_refuses_what_has_no_meaning(function, error, message):
     with pytest.raises(error, match=message) as caught:
         here(function, f32(1, -1), placement=alice)
     assert "test_infinities.py" in str(caught.value)
+
+
+@pytest.mark.parametrize("function", [lambda x: (x + 2e4) * x, lambda x: (x + 1e9) / x, lambda x: 1e5 / x])
+def test_shares_refuse_a_large_constant_that_is_no_mask(function):
+    with pytest.raises(pm.RangeError, match="no meaning"):
+        here(function, f32(1, -1))

@@ -6,16 +6,17 @@ clear the logarithm would be an error, so there its operand is replaced wherever
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from moose_py import ops
+from moose_py.dsl.movement import concatenate, reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_tracer
 from moose_py.fixedpoint import primitives
 from moose_py.frontends.stablehlo import infinities
-from moose_py.frontends.stablehlo.infinities import Extended
+from moose_py.frontends.stablehlo.extended import Extended, Step, of_constant, returned
 from moose_py.frontends.stablehlo.simplification import again, is_elementwise
 from moose_py.frontends.stablehlo.sketch import in_order, is_factor, is_ordinary, known, public
 from moose_py.ir.dtypes import bool_
@@ -26,6 +27,7 @@ from moose_runtime.values import Shape
 _FALLIBLE = {"div": 1, "remainder": 1, "log": 0, "sqrt": 0, "rsqrt": 0, "power": 0}
 _FALLIBLE |= dict.fromkeys(["add", "sub", "mul", "matmul", "sum", "cumsum", "prod", "var"], -1)
 _FALLIBLE |= dict.fromkeys(["exp", "expm1", "log1p", "cast"], -1)
+_COMPARISONS = ("less", "less_equal", "equal")
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +125,7 @@ class _Pass:
 
     def value(self, node: Node) -> Tensor | Extended:
         if not node.inputs:
-            return Tensor(node) if is_ordinary(node) or node.type.dtype.is_float else infinities.of_constant(node)
+            return Tensor(node) if is_ordinary(node) or node.type.dtype.is_float else of_constant(node)
         operands = [Tensor(each) if is_factor(node, at) else self.values[each] for at, each in enumerate(node.inputs)]
 
         def ordinary(*inputs: Tensor) -> Tensor:
@@ -136,7 +138,18 @@ class _Pass:
         guard = self.guards.of[node]
         if all(isinstance(x, Tensor) for x in operands):
             return ordinary(*operands)  # type: ignore[arg-type]
-        return infinities.applied(infinities.Step(node, ordinary, self.matters(guard)), operands)
+        return infinities.applied(Step(node, ordinary, self.matters(guard)), operands)
+
+
+def _checks(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if node.op == "require"]
+
+
+def passes_checks(results: Sequence[Tensor]) -> Tensor:
+    """Whether a host would let these results through, as far as the importer's own checks go."""
+    conditions = dict.fromkeys(check.inputs[1] for check in _checks(in_order(x.node for x in results)))
+    flags = [reshape(Tensor(each), (each.type.size,)) for each in conditions]
+    return ops.all(concatenate(flags)) if flags else public(True, bool_)
 
 
 def made_finite(results: Sequence[Tensor]) -> list[Tensor]:
@@ -149,5 +162,12 @@ def made_finite(results: Sequence[Tensor]) -> list[Tensor]:
     finished = []
     for node in roots:
         with sketch.at(node.location):
-            finished.append(infinities.returned(work.values[node]))
+            finished.append(returned(work.values[node]))
+    # A test such as `isinf` reads the flags alone, and would drop the check that they were not lost on the way.
+    kept = set(in_order(x.node for x in finished))
+    tested = [work.values[x] for node in work.nodes if node.op in _COMPARISONS for x in node.inputs]
+    for check in _checks(in_order((x if isinstance(x, Tensor) else x.value).node for x in tested)):
+        if check not in kept and check.attributes["overflow"]:
+            with sketch.at(check.location):
+                finished[0] = again(check, finished[0], ops.all(Tensor(check.inputs[1])))
     return finished

@@ -13,8 +13,9 @@ import numpy as np
 
 from moose_py import ops
 from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint import primitives
 from moose_py.frontends.stablehlo.simplification import both_orders, evaluated, is_elementwise
-from moose_py.frontends.stablehlo.sketch import Pattern, number
+from moose_py.frontends.stablehlo.sketch import Pattern, is_ordinary, number
 from moose_py.ir.graph import Node
 from moose_runtime.values import Array
 
@@ -109,6 +110,8 @@ def gated(node: Node) -> Tensor | None:
         constant, slope, square, cube, *higher = [*terms, 0.0, 0.0, 0.0]
         if constant or square or any(higher) or not 1e-6 < abs(slope) < 1e6:
             continue
+        if abs(a) > 16 * abs(slope):  # scaling the result back up would do the same to its rounding error
+            continue
         if step.op == "sigmoid" and not cube:
             return _times(ops.silu(_times(Tensor(x), slope)), a * b / slope)
         if step.op == "erf" and not cube:
@@ -185,3 +188,38 @@ def stable_softplus(node: Node) -> Tensor | None:
         if factor == -1 and size.op == "abs" and size.inputs == ramp.inputs:
             return ops.softplus(Tensor(ramp.inputs[0]))
     return None
+
+
+def _epsilon(node: Node) -> float | None:
+    """Of x + epsilon, or of x clipped from epsilon up, if the dtype rounds that to 0."""
+    if node.op == "reshape":
+        return _epsilon(node.inputs[0])
+    for x, other in both_orders(node) if node.op in ("add", "maximum", "minimum") and is_ordinary(node) else ():
+        if (value := number(other)) is not None and value > 0:
+            is_lost = value <= 2.0 ** -(node.type.dtype.frac + 1)
+            return (None if is_lost else _epsilon(x)) if node.op == "minimum" else value if is_lost else None
+    return None
+
+
+def _or_one(x: Tensor, matters: Tensor) -> Tensor:
+    return primitives.assume(x - 1, matters) + 1
+
+
+@idiom("log")
+def guarded_logarithm(node: Node) -> Tensor | None:
+    """log(p + 1e-9), as in a cross entropy. A probability that should be 0 may be a few steps below it."""
+    if (epsilon := _epsilon(node.inputs[0])) is None:
+        return None
+    x = Tensor(node.inputs[0])
+    result = ops.where(x > 0, ops.log(_or_one(x, x > 0)), math.log(epsilon))
+    return primitives.require(result, x >= -4 * 2.0**-x.dtype.frac, "The logarithm of a negative value.")
+
+
+@idiom("div")
+def guarded_quotient(node: Node) -> Tensor | None:
+    """0 / (0 + 1e-8) is 0, as in Adam. Shares give that as it is, and a host must not refuse it."""
+    if _epsilon(node.inputs[1]) is None:
+        return None
+    x, y = map(Tensor, node.inputs)
+    message = f"Division by zero, since the divisor's epsilon is below half a step of {y.dtype}."
+    return primitives.require(x / _or_one(y, y != 0), ops.logical_or(y != 0, x == 0), message)

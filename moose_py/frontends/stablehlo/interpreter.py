@@ -12,9 +12,9 @@ from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError
-from moose_py.frontends.stablehlo.sketch import known, public
+from moose_py.frontends.stablehlo.sketch import known, public, unbroadcast
 from moose_py.frontends.stablehlo.syntax import Operation, Program, Region, TensorType
-from moose_py.ir.dtypes import DType, as_dtype
+from moose_py.ir.dtypes import REAL, DType, as_dtype
 from moose_py.ir.graph import Location
 from moose_py.ir.rules import common_shape
 from moose_runtime.values import Array, Shape
@@ -98,7 +98,18 @@ class Interpreter:
         for result, declared in zip(results, operation.types, strict=True):
             if isinstance(declared, TensorType) and not self.in_body and result.shape != declared.shape:
                 raise ModelError(f"{operation.name} gives the shape {result.shape}, and declares {declared.shape}.")
-        return results
+        return list(map(_rounded, results, operation.types))
+
+
+def _rounded(x: Value, declared: Any) -> Value:
+    """Public values are worked out in the module's own floats: float32(0.7) * 10 is 7, and in float64 is less."""
+    if not isinstance(declared, TensorType) or declared.dtype != np.float32 or x.dtype.kind not in REAL:
+        return x
+    if (value := known(unbroadcast(x.node))) is None:
+        return x
+    with np.errstate(over="ignore"):
+        rounded = value.astype(np.float32)
+    return x if np.array_equal(rounded, value) else broadcast_to(public(rounded, x.dtype), x.shape)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from moose_py.dsl.tensor import Tensor, here
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError, TraceError
 from moose_py.frontends.stablehlo import normalizations, support  # noqa: F401
-from moose_py.frontends.stablehlo.guards import made_finite
+from moose_py.frontends.stablehlo.guards import made_finite, passes_checks
 from moose_py.frontends.stablehlo.idioms import IDIOMS
 from moose_py.frontends.stablehlo.interpreter import Interpreter
 from moose_py.frontends.stablehlo.simplification import SIMPLIFICATION
@@ -28,14 +28,16 @@ NOT_A_TENSOR = "An array is not a tensor. Pass it to the computation, or make it
 class Options(NamedTuple):
     dtype: DType | None
     max_iterations: int | None
+    checked: bool
 
     @classmethod
-    def checked(cls, dtype: Any, max_iterations: Any) -> Options:
+    def of(cls, dtype: Any, max_iterations: Any, checked: Any) -> Options:
         if dtype is not None and as_dtype(dtype).kind not in REAL:
             raise TraceError(f"dtype= is what the floats become: a float or a fixed dtype, not {as_dtype(dtype)}.")
         if max_iterations is not None and not (isinstance(max_iterations, int | np.integer) and max_iterations >= 0):
             raise TraceError(f"max_iterations= is a count, not {max_iterations!r}.")
-        return cls(None if dtype is None else as_dtype(dtype), None if max_iterations is None else int(max_iterations))
+        bound = None if max_iterations is None else int(max_iterations)
+        return cls(None if dtype is None else as_dtype(dtype), bound, bool(checked))
 
 
 def _nested(of: Any, values: Iterator[Tensor]) -> Any:
@@ -54,8 +56,7 @@ class Module:
 
     def __call__(self, *arguments: Any) -> Any:
         """One tensor, or a tuple of them."""
-        results = self.results(arguments)
-        return results[0] if len(results) == 1 else tuple(results)
+        return self.run(arguments, lambda results: results[0] if len(results) == 1 else tuple(results))
 
     def _real_dtype(self, arguments: Sequence[Any]) -> DType:
         found = dict.fromkeys(x.dtype for x in arguments if isinstance(x, Tensor) and x.dtype.kind in REAL)
@@ -79,7 +80,7 @@ class Module:
             return literal(value, dtype)
         return ops.cast(x, dtype, placement=x.placement if x.dtype.is_float else None)  # floats cannot be shared
 
-    def results(self, arguments: Sequence[Any]) -> list[Tensor]:
+    def run(self, arguments: Sequence[Any], arranged: Callable[[list[Tensor]], Any]) -> Any:
         current_tracer()
         if len(arguments) != len(self.inputs):
             raise TraceError(f"{self.name} takes {len(self.inputs)} arguments, not {len(arguments)}.")
@@ -94,6 +95,8 @@ class Module:
                 inputs = [placeholder(x.node.type) if (v := value_of(x)) is None else public(v, x.dtype) for x in given]
                 nested = _nested(list(self._program.main.types), iter(inputs))
                 results = made_finite(list(leaves(interpreter.run(self._program.main, nested, {}))))
+                results += [passes_checks(results)] if self._options.checked else []
         except RecursionError:
             raise ModelError(f"{self.name} cannot be imported: {support.TOO_DEEP}.") from None
-        return copied(results, {x.node: y for x, y in zip(inputs, given, strict=True) if x.node.op == "argument"})
+        results = copied(results, {x.node: y for x, y in zip(inputs, given, strict=True) if x.node.op == "argument"})
+        return (arranged(results[:-1]), results[-1]) if self._options.checked else arranged(results)

@@ -34,6 +34,8 @@ def wrapped(function: Callable[..., Any], options: Options) -> Callable[..., Any
     def call(*arguments: Any, **named: Any) -> Any:
         leaves, tree = jax.tree.flatten((arguments, named))
         if any(isinstance(each, jax.core.Tracer) for each in leaves):  # inside jax.grad, jax.vmap or the like
+            if options.checked:
+                raise TraceError("Give checked=True to the outermost `from_jax`, since JAX itself has no such flag.")
             return function(*arguments, **named)
         current_tracer()
         if any(isinstance(each, np.ndarray | jax.Array) and each.ndim for each in leaves):
@@ -60,7 +62,7 @@ def wrapped(function: Callable[..., Any], options: Options) -> Callable[..., Any
             raise TraceError(f"JAX cannot trace `{name}`: {type(error).__name__}: {error}") from error
         bytecode = io.BytesIO()
         module.compiler_ir("stablehlo").operation.write_bytecode(bytecode)
-        return module.out_tree.unflatten(Module(read(bytecode.getvalue(), name), options).results(tensors))
+        return Module(read(bytecode.getvalue(), name), options).run(tensors, module.out_tree.unflatten)
 
     call.__name__, call.__doc__ = name, function.__doc__
     return call

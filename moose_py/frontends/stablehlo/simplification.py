@@ -188,6 +188,21 @@ def bounds(node: Node) -> Tensor | None:
     return None
 
 
+def empty_softmax(node: Node) -> Tensor | None:
+    """A row of -inf comes out uniform, but a test for NaN must find it, as in `nan_to_num(softmax(x))`."""
+    if node.op != "equal" or (weights := node.inputs[0]) is not node.inputs[1] or weights.op != "softmax":
+        return None
+    return ops.any(Tensor(weights.inputs[0]) != -math.inf, weights.attributes["axis"], keepdims=True)
+
+
+def infinity_in_a_choice(node: Node) -> Tensor | None:
+    """`nan_to_num` looks for -inf where it has put the largest float for inf, and flags cannot tell those apart."""
+    for x, bound in both_orders(node) if node.op == "equal" else ():
+        if x.op == "where" and number(bound) in (-math.inf, math.inf) and any(map(number, x.inputs[1:])):
+            return ops.where(Tensor(x.inputs[0]), *(Tensor(each) == Tensor(bound) for each in x.inputs[1:]))
+    return None
+
+
 def decided_comparison(node: Node) -> Tensor | None:
     """The tests for NaN and for infinity, of what can be neither."""
     if node.op not in ("less", "less_equal", "equal"):
@@ -229,13 +244,15 @@ def choice(node: Node) -> Tensor | None:
 
 
 def flags_as_numbers(node: Node) -> Tensor | None:
-    """A product with a flag is a choice, which needs no rounding."""
+    """A product with a flag is a choice, which needs no rounding. So is its logarithm."""
 
     def flag_in(x: Node) -> Tensor | None:
         return Tensor(x.inputs[0]) if x.op == "cast" and x.inputs[0].type.dtype.is_boolean else None
 
     if node.op == "cast" and (flag := flag_in(node.inputs[0])) is not None:
         return ops.cast(flag, node.type.dtype)
+    if node.op == "log" and (flag := flag_in(node.inputs[0])) is not None:  # a mask, to be added
+        return ops.where(flag, public(0, node.type.dtype), public(-math.inf, node.type.dtype))
     for x, other in both_orders(node) if node.op == "mul" else ():
         if (flag := flag_in(other)) is not None and is_ordinary(x):
             return ops.where(flag, Tensor(x), 0)
@@ -250,7 +267,9 @@ SIMPLIFICATION = [
     part_of_a_join,
     identities,
     bounds,
+    empty_softmax,
     decided_comparison,
+    infinity_in_a_choice,
     tiny_threshold,
     choice,
     flags_as_numbers,

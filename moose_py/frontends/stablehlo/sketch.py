@@ -23,7 +23,8 @@ from moose_runtime.values import Array
 # Returns a tensor that broadcasts to stand for the node, or None if it does not match.
 Pattern = Callable[[Node], Tensor | None]
 
-MASKING_FACTOR = 1e9  # a product with a constant this large makes a mask
+# A product with a constant beyond the range makes a mask, if that is as large as masks are.
+_LEAST_MASK, _LEAST_MASK_IN_AN_ARRAY = 1e4, 1e9
 
 
 class Sketch(Tracer):
@@ -55,8 +56,12 @@ class Sketch(Tracer):
 
 def is_factor(node: Node, position: int) -> bool:
     """Whether an operand is a constant that a product or a quotient takes as it is, even from beyond the range."""
-    limit = MASKING_FACTOR if node.op == "mul" else math.inf if (node.op, position) == ("div", 1) else 0
-    return bool(limit) and (value := known(node.inputs[position])) is not None and bool((np.abs(value) < limit).all())
+    if (node.op != "mul" and (node.op, position) != ("div", 1)) or (value := known(node.inputs[position])) is None:
+        return False
+    limit = _LEAST_MASK_IN_AN_ARRAY if node.op == "mul" else math.inf
+    if node.op == "mul" and node.type.dtype.is_fixedpoint and number(node.inputs[position]) is not None:
+        limit = min(limit, max(_LEAST_MASK, 2.0**node.type.dtype.integ))
+    return bool((np.abs(value) < limit).all())
 
 
 def is_ordinary(x: Tensor | Node) -> bool:

@@ -81,6 +81,7 @@ IN_THE_CLEAR = {
     "a tiny threshold": lambda v: (v.z > 1e-9, v.z < 1e-9, v.z >= -1e-9, v.z <= -1e-9),
     "a quotient that is not chosen": lambda v: jnp.where(v.z == 0, 0, v.x / v.z),
     "an overflow that is not chosen": lambda v: jnp.where(v.far > 5, v.far, jnp.exp(v.far)),
+    "a condition on one element": lambda v: lax.cond(v.row[0] > 5, lambda: jnp.log(-v.pos.sum()), lambda: v.row[1]),
     "a branch that is not taken": lambda v: lax.cond(
         v.n > 1, lambda: lax.rsqrt(v.far @ v.far.T - 1), lambda: v.x[:, 1:]
     ),

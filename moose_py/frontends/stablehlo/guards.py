@@ -44,7 +44,7 @@ class _Guard:
 
     @cached_property
     def is_scalar(self) -> bool:
-        return not self.condition.type.shape and (self.outer is None or self.outer.is_scalar)
+        return self.condition.type.size == 1 and (self.outer is None or self.outer.is_scalar)
 
 
 def _covers(shape: Shape, inner: Shape) -> bool:
@@ -89,8 +89,8 @@ class _Guards:
             guard = self._within(guard, node.inputs[0], position == 1)
         lined_up, kept = is_elementwise(node), []
         while guard is not None and not guard.is_scalar:
-            shape = guard.condition.type.shape
-            kept += [guard] if not shape or (lined_up and _covers(operand.type.shape, shape)) else []
+            of = guard.condition.type
+            kept += [guard] if of.size == 1 or (lined_up and _covers(operand.type.shape, of.shape)) else []
             guard = guard.outer
         return self._chained(guard, kept)
 
@@ -109,6 +109,7 @@ class _Pass:
             outer = outer.outer
         for each in reversed(pending):
             flag = self.values[each.condition]
+            flag = reshape(flag, ()) if isinstance(flag, Tensor) and flag.size == 1 else flag
             self._flags[each] = ops.logical_and(self._flags[each.outer], flag if each.wanted else ops.logical_not(flag))
         return self._flags[guard]
 

@@ -106,7 +106,7 @@ def run(path: Path, policy: Path, yes: bool, revoke: bool) -> None:
     print("Each party's graph is what the logical graph compiles to. All may also learn the graphs and shapes, and")
     print("whether a run fails and at which op, which can depend on a host's values.")
     if model:
-        print("What a result says of the weights is up to the plan's author, so take plans only from a model's owner.")
+        print("A plan's author decides what results say of the weights, so take one only from the model's owner.")
     what = _counted(len(found), "program") + f" for the model {model}" * bool(model)
     if not (yes or _confirmed(f"Approve {what}?")):
         raise RefusedError("Nothing is approved.")

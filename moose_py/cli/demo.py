@@ -28,7 +28,7 @@ def run(cluster: Path | None, rows: Path | None, deployed: str | None = None) ->
             with predictors.connect(cluster) as connected:
                 result = connected.model(deployed).run(x)
         else:
-            result = predictors.from_onnx(MODEL).run(x, runtime)
+            result = predictors.from_onnx(MODEL, predictors.Predictor.dtype).run(x, runtime)
 
     plaintext = ReferenceEvaluator(str(MODEL)).run(None, {"rows": x.astype(np.float32)})
     labels, probabilities = map(np.asarray, plaintext)

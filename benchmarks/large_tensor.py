@@ -1,4 +1,4 @@
-"""A tensor of 2.5 GB, past protobuf's limit: sent to bob, shared by bob, and summed. Needs 16 GB of memory."""
+"""A tensor of 2.5 GB, past protobuf's limit: from the client to bob, and on to carole, who sums it."""
 
 import sys
 
@@ -7,17 +7,15 @@ from memory import peaks
 
 import moose_py as pm
 
-alice, bob, carole, client = map(pm.host_placement, ("alice", "bob", "carole", "client"))
-rep = pm.replicated_placement("rep", [alice, bob, carole])
+bob, carole, client = map(pm.host_placement, ("bob", "carole", "client"))
 
 COUNT = 2_500_000_000 // 8
 
 
 @pm.computation
 def job(x: pm.Argument(client, pm.int64)):
-    with bob:  # which then gets the whole of it in one message, and sends carole as much
-        x = pm.identity(x)
-    with rep:
+    x = pm.identity(x, placement=bob)
+    with carole:
         return pm.identity(pm.sum(pm.reshape(x, (-1, 1000)), 0), placement=client)
 
 

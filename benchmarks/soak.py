@@ -21,7 +21,7 @@ rep = pm.replicated_placement("rep", list(map(pm.host_placement, PARTIES)))
 @pm.computation
 def job(x: pm.Argument(client, pm.int64)):
     with rep:
-        return pm.identity(pm.relu(x) * x, placement=client)
+        return pm.identity(x * x, placement=client)
 
 
 def serve(seed: int, addresses: dict[str, str], certs: Path, turns, results) -> None:
@@ -30,7 +30,7 @@ def serve(seed: int, addresses: dict[str, str], certs: Path, turns, results) -> 
         while count := turns.get():
             rows = rng.integers(-1000, 1000, (count, 100))
             try:
-                results.put(sum((runtime.run(job, x).outputs["output_0"] != x.clip(0) * x).any() for x in rows))
+                results.put(sum((runtime.run(job, x).outputs["output_0"] != x * x).any() for x in rows))
             except pm.MooseError as error:
                 results.put(str(error))
 

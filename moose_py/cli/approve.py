@@ -81,7 +81,7 @@ def _confirmed(question: str) -> bool:
 
 
 def _revoke(what: Path, file: Path) -> None:
-    """By its file, or by the first digits of its digest, which serve for a file that is lost or is of an old release."""
+    """By its file, or by the first digits of its digest, for a file that is lost or is of an old release."""
     approved = approvals.read(file)
     if re.fullmatch(r"[0-9a-f]{8,64}", str(what)) and not what.exists():
         found = [each for each in approved.values() if each.digest.startswith(str(what))]

@@ -78,6 +78,8 @@ def _rehearse(job: Job) -> None:
         raise
     except DomainError as error:  # the value may never reach a result
         error.party = None
+        if "max_iterations" in error.message:  # shares would return the loop's unfinished state
+            raise
         say(f"Warning: {error}\nShares give 0 there, and later ops are not checked for overflow.")
 
 

@@ -122,7 +122,7 @@ class LocalMooseRuntime(Runtime):
             raise
 
     def _execute(
-        self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None
+        self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None = None
     ) -> Outcome:
         contexts = {
             host: Context(MemoryStorage() if is_stand_in(host) else self._storages[host], arguments[host])

@@ -88,6 +88,6 @@ def test_a_fixed_dtype_past_128_bits_is_refused():
 def test_generated_code_matches_the_protos(tmp_path):
     generate(tmp_path)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert len(files) == 8
+    assert len(files) == 10
     for path in files:
         assert path.read_text() == (REPOSITORY / path.relative_to(tmp_path)).read_text(), "run `make protos`"

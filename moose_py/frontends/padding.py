@@ -1,7 +1,7 @@
 """A forest of a stated size, whose shape is among its private weights.
 
 For each leaf, a private row of 1, -1 and 0 counts the branches on its path that a row of data goes against. The row
-ends at the leaf whose count is zero (the matrix method of Nakandala et al., OSDI 2020).
+ends at the leaf whose count is zero.
 """
 
 from __future__ import annotations

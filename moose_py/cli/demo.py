@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from moose_py.cli.workers import in_bytes, say, workers
+from moose_py.cli.workers import compile_kernels, in_bytes, say, workers
 from moose_py.demo import MODEL, ROWS
 from moose_runtime.errors import ConfigurationError
 
@@ -17,6 +17,8 @@ def run(cluster: Path | None, rows: Path | None, deployed: str | None = None) ->
         raise ConfigurationError("A deployed model needs --cluster.")
     say(f"Using the workers in {cluster}." if cluster else "Starting three worker processes.")
     with workers(cluster) as connect:
+        compile_kernels()  # first, so that it can say why there is a wait
+
         import numpy as np
         from onnx.reference import ReferenceEvaluator
 

@@ -203,7 +203,7 @@ OUTSIDE = [
 ]
 
 
-@pytest.mark.parametrize("dtype", [FIXED, pm.fixed(4, 4)], ids=str)
+@pytest.mark.parametrize("dtype", [FIXED, repeat(pm.fixed(4, 4))], ids=str)
 @pytest.mark.parametrize(("function", "values", "documented"), OUTSIDE)
 def test_outside_the_domain(function, values, documented, dtype):
     for value in values:

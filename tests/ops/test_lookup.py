@@ -91,6 +91,7 @@ def test_a_python_function_under_exact_rounding_and_with_a_tolerance(rng):
     np.testing.assert_allclose(cheap.outputs["output_0"], on_host, rtol=1e-2, atol=1e-2)
 
 
+@pytest.mark.exhaustive
 def test_a_domain_of_more_steps_than_a_float_has():
     dtype, x = pm.fixed(24, 40), np.array([1100 * 2.0**-40, 2.0**-20, 1, 999999.5])
     op = pm.elementwise(math.log, (1e-9, 1e6), 1e-7)
@@ -113,7 +114,7 @@ def test_a_python_function_of_integers_is_a_table(placement):
         (lambda x: pm.elementwise(math.exp, (0, 20))(x), "cannot hold"),
         (lambda x: pm.elementwise(math.exp, (1, 0))(x), "low < high"),
         (lambda x: pm.elementwise(math.exp, (0, 1))(x, method="table"), "a table has at most"),
-        (lambda x: pm.elementwise(lambda x: hash(str(x)) % 7, (0, 1))(x), "over 512 pieces"),
+        repeat(lambda x: pm.elementwise(lambda x: hash(str(x)) % 7, (0, 1))(x), "over 512 pieces"),
     ],
 )
 def test_functions_that_cannot_be_fitted(make, message):
@@ -121,8 +122,9 @@ def test_functions_that_cannot_be_fitted(make, message):
         evaluate(make, np.ones(1), dtype=FIXED)
 
 
-@pytest.mark.parametrize("runtime", ["local", "remote"])
-@pytest.mark.parametrize("where", [alice, rep], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    ("where", "runtime"), [(alice, "local"), (rep, "remote"), repeat(alice, "remote"), repeat(rep, "local")], ids=str
+)
 def test_select_ends_a_stage(runtime, where, request):
     @pm.computation
     def job(x: pm.Argument(client, FIXED)):

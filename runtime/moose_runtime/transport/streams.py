@@ -164,6 +164,11 @@ class Inbox:
             self.bytes_read += size
         return out.view(DTYPES[layout.dtype]).reshape(layout.shape)
 
+    def finish(self) -> None:
+        """Wait for the end of the messages."""
+        if self._unread or next(self._messages, None) is not None:
+            raise ProgramError(f"{self._sender} sent more than the program says.")
+
     def _next_frame(self) -> memoryview:
         message = next(self._messages, None)
         if message is None:

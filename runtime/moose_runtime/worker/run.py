@@ -34,6 +34,13 @@ def _addresses(party: Party, launch: Launch, peers: set[str]) -> Mapping[str, st
     return addresses
 
 
+def _release(call: Any) -> None:
+    """gRPC keeps a cancelled call until its last events are taken, and has no public way to take them."""
+    with suppress(AttributeError):
+        while call._state.due:
+            call._consume_next_event()
+
+
 class Run:
     def __init__(self, party: Party, launch: Launch, executor: Executor, permit: Permit) -> None:
         self.launch = launch
@@ -44,7 +51,7 @@ class Run:
         self._delivered = {peer: threading.Event() for peer in self._unclaimed}
         self._context = Context(permit.storage, outboxes={**self._unclaimed, launch.caller_host: self.to_caller})
         self._pulls: list[Any] = []
-        self._is_executing = False
+        self._is_executing, self._closed = False, threading.Event()
         self.ticket = party.admission.queue(executor.peak_bytes, launch.waits)
 
     def claim(self, peer: str, call: grpc.ServicerContext) -> Outbox | None:
@@ -61,6 +68,7 @@ class Run:
             call.cancel()
         for event in self._delivered.values():
             event.set()
+        self._closed.set()
         if not self._is_executing:  # or it keeps its place until its memory is free
             self._party.admission.leave(self.ticket)
 
@@ -79,6 +87,9 @@ class Run:
         self._party.admission.leave(self.ticket)
         if error:
             self.to_caller.put(failure_message(error))
+            self._closed.wait()
+            for call in self._pulls:
+                _release(call)
         else:
             self.to_caller.put(WorkerMessage(done=done).SerializeToString())
             self.to_caller.close()
@@ -94,6 +105,8 @@ class Run:
         self.to_caller.put(Bundle([context.outputs[name] for name in executor.outputs], payload=False))
         for peer in self._delivered:
             context.outboxes[peer].close()
+        for peer in executor.senders - {self.launch.caller_host}:
+            context.inboxes[peer].finish()  # gRPC frees a call only once it has been read to its end
         traffic = []
         for peer, delivered in self._delivered.items():
             delivered.wait()

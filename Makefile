@@ -38,7 +38,7 @@ docs: $(VENV)/installed
 	$(BIN)/python scripts/generate_docs.py
 
 # PEER is the path of spu_peer.py; without it, only moose-py is timed.
-bench: $(VENV)/installed $(if $(PEER),$(SPU_VENV)/installed)
+bench: $(VENV)/installed-dev $(if $(PEER),$(SPU_VENV)/installed)
 	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
 	$(BIN)/python benchmarks/against_spu.py --plot docs/images/speed.png $(if $(PEER),--peer $(PEER) --peer-python $(SPU_VENV)/bin/python)
 

@@ -79,7 +79,9 @@ def measure() -> None:
 def main() -> None:
     with ExitStack() as stack:
         devices = {bytes(map(int, address.split("."))): namespace(name, stack) for name, address in ADDRESSES.items()}
-        multiprocessing.get_context("fork").Process(target=relay, args=(devices,), daemon=True).start()
+        process = multiprocessing.get_context("fork").Process(target=relay, args=(devices,))
+        process.start()
+        stack.callback(process.kill)
         for name in PARTIES:
             command = inside(
                 name, sys.executable, "-m", "moose_runtime", "--name", name, "--insecure", "--until-stdin-closes"

@@ -164,6 +164,8 @@ def test_only_what_every_party_has_approved_runs(site, tmp_path, capsys):
         runtime.run(program)
     assert count() == 1
     events = [each for each in audit_of(site.root / "bob") if each.get("program") == program.digest.hex()]
+    # When carole refused, the caller may have left bob in the middle of the upload, which he then records too.
+    events = [each for each in events if each.get("error") != "UnreachableError"]
     assert [each["event"] for each in events] == ["run started", "run done", "run refused"]
     assert events[0]["identity"] == "owner" and events[0]["keys"] == ["load approved", "save approved"]
     logged = [json.loads(line) for line in site.groups[0].log.splitlines()]

@@ -126,7 +126,7 @@ def read_pieces(
 ) -> Iterator[Piece]:
     if (suffix := path.suffix.lower()) == ".npy" and (columns or carried):
         raise InputError(f"{path.name} has no named columns.")
-    multiple = (model.inputs[0].shape or [None])[0] or 1
+    multiple = model.inputs[0].fixed_rows or 1
     try:
         if suffix == ".npz":
             yield _archive_piece(path, model, columns, carried)

@@ -104,7 +104,7 @@ def _with_deployed(job: Job, cluster: Path) -> None:
                 raise
             raise ModelError(f"There is no file {job.model}. {error}") from None
         compile_kernels()
-        fixed_rows = bool((version.client.inputs[0].shape or [None])[0])
+        fixed_rows = bool(version.client.inputs[0].fixed_rows)
         _score(job, version.client, version.run, lambda x: version.manifest.pads or fixed_rows)
 
 

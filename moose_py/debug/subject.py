@@ -86,7 +86,7 @@ def around_model(computation: Computation, name: str) -> Computation:
 def first_batch(predictor: Predictor, x: Any) -> tuple[Inputs, str]:
     """The rows, or as many as the model was exported for; and words that say so if some are left out."""
     inputs = model_inputs(client := predictor.interface.client, x)
-    count, size = row_count(inputs), (client.inputs[0].shape or [None])[0]
+    count, size = row_count(inputs), client.inputs[0].fixed_rows
     if not count or not size or size == count:
         return inputs, ""
     return take_rows(inputs, np.minimum(np.arange(size), count - 1)), f", first {size} of {count} rows" * (count > size)

@@ -76,7 +76,7 @@ class Version:
             raise InputError("The inputs need the same number of rows, and at least one.")
         if self.manifest.pads:
             return next((size for size in sizes if count <= _MOST_SMALL_BATCHES * size), sizes[-1])
-        if count not in sizes and (count % sizes[0] or not (self.client.inputs[0].shape or [None])[0]):
+        if count not in sizes and (count % sizes[0] or not self.client.inputs[0].fixed_rows):
             raise InputError(
                 f"The model takes {' or '.join(map(str, sizes))} rows at a time, and the input has {count}."
             )

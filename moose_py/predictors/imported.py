@@ -136,7 +136,7 @@ class OnnxPredictor(Predictor):
     def batch_rows(self, inputs: Inputs) -> int | None:
         """A model exported for a fixed number of rows takes that many; others go in parts of bounded memory."""
         count = row_count(inputs) or 0
-        if count and (size := (self.model.inputs[0].shape or [None])[0]):
+        if count and (size := self.model.inputs[0].fixed_rows):
             if count % size and not self.is_tabular:
                 raise InputError(f"The model takes {size} rows at a time, and the input has {count}.")
             return size
@@ -146,7 +146,7 @@ class OnnxPredictor(Predictor):
         return size if size and size < count else None
 
     def divides(self, x: Any) -> bool:
-        fixed_rows = (self.model.inputs[0].shape or [None])[0]
+        fixed_rows = self.model.inputs[0].fixed_rows
         return bool(self.is_tabular or fixed_rows or self._row_limit(model_inputs(self.interface.client, x)))
 
     def _row_limit(self, inputs: Inputs) -> int | None:

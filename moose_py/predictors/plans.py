@@ -145,13 +145,13 @@ class _Planner:
         return self.predictor.trace(feeds, self._parties, CALLER.name)
 
     def batch_sizes(self) -> list[int]:
-        if size := (self._client.inputs[0].shape or [None])[0]:
+        if size := self._client.inputs[0].fixed_rows:
             return [size]
         most = batches.most_rows(self.trace(self.rows(1)))
         return [_BATCH_STEP**power for power in range(most.bit_length()) if _BATCH_STEP**power <= most]
 
     def pads(self) -> bool:
-        if self.predictor.is_tabular or (self._client.inputs[0].shape or [None])[0]:
+        if self.predictor.is_tabular or self._client.inputs[0].fixed_rows:
             return self.predictor.is_tabular
         if self.predictor.mixes_rows:
             return False

@@ -25,6 +25,11 @@ class Port(NamedTuple):
     dtype: np.dtype[Any] | None
     shape: tuple[int | None, ...] | None
 
+    @property
+    def fixed_rows(self) -> int | None:
+        """The length of the first axis, if the model states it."""
+        return self.shape[0] if self.shape else None
+
     @classmethod
     def of(cls, info: onnx.ValueInfoProto) -> Port:
         if info.type.sequence_type.elem_type.HasField("map_type"):  # from ZipMap

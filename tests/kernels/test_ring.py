@@ -5,7 +5,7 @@ import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from moose_runtime.errors import RangeError
-from moose_runtime.kernels import bits, fixed, matmul, randomness, ring
+from moose_runtime.kernels import bits, fixed, randomness, ring
 from tests.integers import from_ring, numbers, to_ring
 
 rings = pytest.mark.parametrize("k", [8, 32, 64, 128])
@@ -47,24 +47,6 @@ def test_resize(k, other, signed):
 def test_sum(k, axis):
     x = sample((5, 6, 7), k)
     assert np.array_equal(from_ring(ring.total(to_ring(x, k), axis=axis)), x.sum(axis) % 2**k)
-
-
-@rings
-@pytest.mark.parametrize(
-    "shapes", [((1, 1), (1, 1)), ((67, 530), (530, 9)), ((2, 30), (30, 1)), ((2, 1, 4, 5), (3, 5, 6)), ((3, 0), (0, 2))]
-)
-def test_matmul(k, shapes):
-    x, y = sample(shapes[0], k), sample(shapes[1], k, 1)
-    assert np.array_equal(from_ring(matmul.matmul(to_ring(x, k), to_ring(y, k))), (x @ y) % 2**k)
-
-
-@pytest.mark.parametrize("largest", [False, True])
-def test_large_128_bit_product(largest):
-    """Freivalds' check, since Python cannot multiply matrices of the size at which BLAS takes over."""
-    x, y = (np.full(s, 2**128 - 1, object) if largest else sample(s, 128) for s in ((200, 260), (260, 201)))
-    probe = sample((201, 3), 128, 2) | 1
-    product = from_ring(matmul.matmul(to_ring(x, 128), to_ring(y, 128)))
-    assert np.array_equal(product @ probe % 2**128, x @ (y @ probe) % 2**128)
 
 
 @rings

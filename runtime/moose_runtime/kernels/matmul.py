@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
-from moose_runtime.kernels import matmul64, matmul128, ring
+from moose_runtime.kernels import matmul64, matmul128, wide
 from moose_runtime.kernels.table import kernel
-from moose_runtime.values import UINT128, Array, Layout
+from moose_runtime.values import UINT128, Array
 
+Multiply = Callable[[Array, Array], Array]  # (batch, rows, inner) by (batch, inner, columns), none of them 0
+
+_QUARTERED_FROM = 800  # in every dimension; below it, the additions cost more than the eighth product
 _FEWEST_ACCELERATED = 1 << 22  # multiplications; below that, moving the operands takes longer
 
-_accelerated: Callable[[Array, Array], Array] | None = None
+_accelerated: Multiply | None = None
 
 
 def use_xla() -> str:
@@ -25,23 +27,76 @@ def use_xla() -> str:
     return xla.device()
 
 
-@kernel("ring.matmul")
-def matmul(x: Array, y: Array) -> Array:
-    """Both operands have at least two axes."""
+def _quarters(x: Array) -> list[Array]:
+    """Top left, top right, bottom left and bottom right, after zeros have made both sides even."""
+    rows, columns = -(-x.shape[1] // 2), -(-x.shape[2] // 2)
+    if x.shape[1:] != (2 * rows, 2 * columns):
+        even = np.zeros((len(x), 2 * rows, 2 * columns), x.dtype)
+        even[:, : x.shape[1], : x.shape[2]] = x
+        x = even
+    return [x[:, i : i + rows, j : j + columns] for i in (0, rows) for j in (0, columns)]
+
+
+def _by_quarters(x: Array, y: Array) -> Array:
+    """Seven products of quarters in place of eight, by Winograd's form of Strassen's method."""
+    add, subtract = (wide.add, wide.subtract) if x.dtype == UINT128 else (np.add, np.subtract)
+    (a, b, c, d), (e, f, g, h) = _quarters(x), _quarters(y)
+    rows, columns = a.shape[1], e.shape[2]
+    out = np.empty((len(x), 2 * rows, 2 * columns), x.dtype)
+    top_left, top_right, bottom_left, bottom_right = _quarters(out)
+
+    common = _on_cpu(a, e)
+    top_left[...] = add(common, _on_cpu(b, g))
+    s, t = add(c, d), subtract(f, e)
+    right = _on_cpu(s, t)
+    s, t = subtract(s, a), subtract(h, t)
+    common = add(common, _on_cpu(s, t))
+    top_right[...] = add(add(common, right), _on_cpu(subtract(b, s), h))
+    common = add(common, _on_cpu(subtract(a, c), subtract(h, f)))
+    bottom_left[...] = subtract(common, _on_cpu(d, subtract(t, g)))
+    bottom_right[...] = add(common, right)
+    return np.ascontiguousarray(out[:, : x.shape[1], : y.shape[2]])
+
+
+def _on_cpu(x: Array, y: Array) -> Array:
+    if min(*x.shape[1:], y.shape[2]) >= _QUARTERED_FROM * matmul64.THREADS:  # one thread makes the additions
+        return _by_quarters(x, y)
+    return matmul128.multiply(x, y) if x.dtype == UINT128 else matmul64.multiply(x, y)
+
+
+def _by_low_bits(x: Array, y: Array) -> Array:
+    if x.dtype == UINT128:
+        return matmul128.multiply_low_bits(x, wide.halves(y)[0])
+    return matmul64.multiply(x, y, low_bits=True)
+
+
+def _batched(x: Array, y: Array, multiply: Multiply, accelerated: Multiply | None = None) -> Array:
     (rows, inner), columns = x.shape[-2:], y.shape[-1]
     if y.shape[-2] != inner or x.dtype != y.dtype:
         raise ValueError("the operands of a matrix product do not match")
-    batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    batch = x.shape[:-2] if y.ndim == 2 else np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    if not x.size or not y.size:
+        return np.zeros((*batch, rows, columns), x.dtype)
     if y.ndim == 2:  # one tall product is faster than many short ones
-        left, right = x.reshape(1, math.prod(x.shape[:-1]), inner), y[None]
+        left, right = x.reshape(1, -1, inner), y[None]
     else:
-        left, right = (
-            np.broadcast_to(z, batch + z.shape[-2:]).reshape(math.prod(batch), *z.shape[-2:]) for z in (x, y)
-        )
-    if _accelerated and left.size * columns >= _FEWEST_ACCELERATED:
-        product = _accelerated(left, right)
-    elif x.dtype == UINT128:
-        product = matmul128.multiply(left, right)
+        left, right = (np.broadcast_to(z, batch + z.shape[-2:]).reshape(-1, *z.shape[-2:]) for z in (x, y))
+    if accelerated and left.size * columns >= _FEWEST_ACCELERATED:
+        product = accelerated(left, right)
+    elif x.itemsize < 8:
+        product = multiply(left.astype(np.uint64), right.astype(np.uint64)).astype(x.dtype)
     else:
-        product = matmul64.multiply(*(ring.resize(z, dtype="uint64") for z in (left, right)))
-    return ring.resize(product, dtype=Layout.of(x).dtype).reshape(*batch, rows, columns)
+        product = multiply(left, right)
+    return product.reshape(*batch, rows, columns)
+
+
+@kernel("ring.matmul")
+def matmul(x: Array, y: Array) -> Array:
+    """Both operands have at least two axes."""
+    return _batched(x, y, _on_cpu, _accelerated)
+
+
+@kernel("ring.matmul_low_bits")
+def matmul_low_bits(x: Array, y: Array) -> Array:
+    """x @ (y & 1), in under half the time."""
+    return _batched(x, y, _by_low_bits)

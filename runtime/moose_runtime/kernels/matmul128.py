@@ -1,104 +1,145 @@
-"""Batches of matrix products modulo 2^128.
+"""Batches of matrix products modulo 2^128, each (batch, rows, inner) by (batch, inner, columns) with `inner` above 0.
 
-A large product is computed over the integers by the Chinese remainder theorem: one exact float64 BLAS
-product for each of 13 primes.
+With x = a + 2^64 b and y = c + 2^64 d, xy = ac + 2^64 (ad + bc). The bracket is a product modulo 2^64. Only ac is
+needed in full: a and c are cut into three signed digits, whose nine products come from six exact float64 BLAS products
+by Karatsuba's identity.
 """
 
 from __future__ import annotations
 
-import math
+from itertools import product
 
 import numpy as np
-from numba import float64, int64, uint64
+from numba import int64, uint64
 
-from moose_runtime.kernels import wide
+from moose_runtime.kernels import matmul64, wide
 from moose_runtime.kernels.jit import array, compiled
+from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Value, emitted
 from moose_runtime.kernels.wide import add_words, multiply_words
 from moose_runtime.values import UINT128, Array
 
-# Residues lie within about ±2^20, so a sum of 2^12 products is exact in float64. The true result is then
-# below 2^268, and the product of the primes above 2^272.
-_PRIMES = [(1 << 21) - gap for gap in (9, 19, 21, 55, 61, 69, 105, 111, 121, 129, 139, 159, 165)]
-_MODULUS = math.prod(_PRIMES)
-_DEPTH = 1 << 12
-_LIMB = 26  # five limbs, each times a residue, also sum exactly
-_BLAS_FROM = 200  # in every dimension; below it, converting costs more than BLAS saves
+_DIGIT = 21  # bits; the top digit has one more, so a sum of two lies within ±3 * 2^20
+_DEPTH = 896  # so many products of such sums stay below 2^53
+_BLAS_FROM = 16  # in every dimension; below it, converting costs more than BLAS saves
+_STREAMS = 16  # rows of y that are read side by side
 
-_WORDS = array("uint64", 3)
+_IN, _OUT = array("uint64", 3), array("uint64", 3, written=True)
+_FLAT_IN, _FLAT_OUT = array("uint64"), array("uint64", written=True)
 
 
-@compiled(_WORDS, _WORDS, array("uint64", 3, written=True))
-def _directly(x: Array, y_transposed: Array, out: Array) -> None:
+@compiled(_IN, _IN, _OUT)
+def _directly(x: Array, y: Array, out: Array) -> None:
+    inner, one = y.shape[1], uint64(1)
+    step = _STREAMS if y.shape[2] > LINE else inner
     for batch in range(x.shape[0]):
         for i in range(x.shape[1]):
-            for j in range(y_transposed.shape[1]):
-                a, b = x[batch, i], y_transposed[batch, j]
-                low = high = uint64(0)
-                for k in range(a.size // 2):
-                    term_low, term_high = multiply_words(a[2 * k], a[2 * k + 1], b[2 * k], b[2 * k + 1])
-                    low, high = add_words(low, high, term_low, term_high)
-                out[batch, i, 2 * j], out[batch, i, 2 * j + 1] = low, high
+            for start in range(0, inner, step):
+                for column in range(0, y.shape[2], 2):
+                    j = uint64(column)
+                    low, high = out[batch, i, j], out[batch, i, j + one]
+                    for k in range(uint64(start), uint64(min(start + step, inner))):
+                        term_low, term_high = multiply_words(
+                            x[batch, i, k + k], x[batch, i, k + k + one], y[batch, k, j], y[batch, k, j + one]
+                        )
+                        low, high = add_words(low, high, term_low, term_high)
+                    out[batch, i, j], out[batch, i, j + one] = low, high
 
 
-@compiled(array("uint64"), array("float64"), float64, array("float64", written=True))
-def _reduce(x: Array, weights: Array, prime: float, out: Array) -> None:
-    mask, inverse = uint64((1 << _LIMB) - 1), 1 / prime
-    w0, w1, w2, w3, w4 = weights[0], weights[1], weights[2], weights[3], weights[4]
-    for i in range(out.size):
-        low, high = x[2 * i], x[2 * i + 1]
-        total = (
-            w0 * np.int32(low & mask)
-            + w1 * np.int32(low >> uint64(_LIMB) & mask)
-            + w2 * np.int32((low >> uint64(2 * _LIMB) | high << uint64(64 - 2 * _LIMB)) & mask)
-            + w3 * np.int32(high >> uint64(3 * _LIMB - 64) & mask)
-            + w4 * np.int32(high >> uint64(4 * _LIMB - 64))
-        )
-        out[i] = total - prime * np.rint(total * inverse)
+@emitted
+def _emit_split(code: Code, x: Memory, low_at: Value, digits: Memory, halves: Memory) -> None:
+    groups, _, size = halves.shape
+    with code.range(0, groups) as group, code.range(0, size, LANES) as i:
+        at, count = group * size + i, size - i
+        low, high = (x + at * 2).load_halves(count)
+        (halves + (group * 2 + low_at) * size + i).store(low, count)
+        (halves + (group * 2 + (low_at ^ 1)) * size + i).store(high + (low >> 63), count)  # `low` is read as signed
+        middle = low.signed_shift(_DIGIT) + (low >> _DIGIT - 1 & 1)
+        d0, d1 = ((each << 64 - _DIGIT).signed_shift(64 - _DIGIT) for each in (low, middle))
+        d2 = (middle - d1).signed_shift(_DIGIT)
+        for plane, vector in enumerate([d0, d1, d2, d0 + d1, d0 + d2, d1 + d2]):
+            (digits + groups * size * plane + at).store(vector.to_floats(), count)
 
 
-@compiled(array("float64"), float64, uint64, uint64, array("uint64", written=True), array("float64", written=True))
-def _gather(sums: Array, prime: float, low: int, high: int, out: Array, quotient: Array) -> None:
-    inverse = 1 / prime
-    for i in range(sums.size):
-        digit = sums[i] - prime * np.rint(sums[i] * inverse) + prime  # positive, so it needs no sign extension
-        quotient[i] += digit * inverse
-        term_low, term_high = multiply_words(uint64(int64(digit)), uint64(0), low, high)
-        out[2 * i], out[2 * i + 1] = add_words(out[2 * i], out[2 * i + 1], term_low, term_high)
+@compiled(_FLAT_IN, int64, _FLAT_OUT, _OUT)
+def _split_into(x: Array, low_at: int, digits: Array, halves: Array) -> None:
+    _emit_split(x, low_at, digits, halves)
 
 
-def _residues(x: Array, prime: int, factor: int) -> Array:
-    weights = np.array([(factor << _LIMB * limb) % prime for limb in range(5)], np.float64)
-    out = np.empty(x.shape)
-    _reduce(wide.words(x), weights, prime, out.reshape(-1))
+def _split(x: Array, groups: int, low_at: int) -> tuple[Array, Array]:
+    """The six matrices for BLAS, and for each of `groups` parts of `x`, its low words before or after its high ones."""
+    digits, halves = np.empty((6, *x.shape)), np.empty((groups, 2, x.size // groups), np.uint64)
+    _split_into(wide.words(x), low_at, wide.words(digits), halves)
+    return digits, halves
+
+
+@emitted
+def _emit_join(code: Code, products: Memory, bracket: Memory, out: Memory) -> None:
+    (size,), mask = bracket.shape, (1 << _DIGIT) - 1
+    with code.range(0, size, LANES) as i:
+        p0, p1, p2, p01, p02, p12 = ((products + size * plane + i).load(size - i).from_floats() for plane in range(6))
+        c1 = p01 - p0 - p1 + p0.signed_shift(_DIGIT)
+        c2 = p02 - p0 - p2 + p1 + c1.signed_shift(_DIGIT)
+        c3 = p12 - p1 - p2 + c2.signed_shift(_DIGIT)
+        low = p0 & mask | (c1 & mask) << _DIGIT | (c2 & mask) << 2 * _DIGIT | c3 << 3 * _DIGIT
+        high = c3.signed_shift(64 - 3 * _DIGIT) + (p2 << 4 * _DIGIT - 64) + (bracket + i).load(size - i)
+        (out + i * 2).store_halves(low, high, size - i)
+
+
+@compiled(_FLAT_IN, _FLAT_IN, _FLAT_OUT)
+def _join(products: Array, bracket: Array, out: Array) -> None:
+    _emit_join(products, bracket, out)
+
+
+def _by_digits(x: Array, y: Array) -> Array:
+    (batch, rows, inner), columns = x.shape, y.shape[2]
+    (x_digits, x_halves), (y_digits, y_halves) = _split(x, batch * rows, 0), _split(y, batch, 1)
+    bracket = matmul64.multiply(x_halves.reshape(batch, rows, 2 * inner), y_halves.reshape(batch, 2 * inner, columns))
+    out = np.empty(bracket.shape, UINT128)
+    _join(wide.words(x_digits @ y_digits), bracket.reshape(-1), wide.words(out))
     return out
 
 
-def _element(value: int) -> Array:
-    return np.frombuffer((value % (1 << 128)).to_bytes(16, "little"), UINT128).reshape(())
-
-
-def _by_remainders(x: Array, y: Array) -> Array:
-    x, y = np.ascontiguousarray(x), np.ascontiguousarray(y)
-    out = np.zeros((*x.shape[:2], y.shape[2]), UINT128)
-    quotient = np.zeros(out.shape)
-    for prime in _PRIMES:
-        others = _MODULUS // prime
-        sums = _residues(x, prime, pow(others, -1, prime)) @ _residues(y, prime, 1)
-        _gather(sums.reshape(-1), prime, *wide.words(_element(others)), wide.words(out), quotient.reshape(-1))
-    wraps = wide.from_halves(np.rint(quotient).astype(np.uint64), np.zeros(out.shape, np.uint64))
-    product: Array = wide.subtract(out, wide.multiply(wraps, _element(_MODULUS)))
-    return product
+def _parts(size: int, most: int) -> list[slice]:
+    step = -(-size // -(-size // most))
+    return [slice(start, start + step) for start in range(0, size, step)]
 
 
 def multiply(x: Array, y: Array) -> Array:
-    """(batch, rows, inner) by (batch, inner, columns)."""
     (batch, rows, inner), columns = x.shape, y.shape[2]
-    out = np.zeros((batch, rows, columns), UINT128)
-    if min(rows, inner, columns) >= _BLAS_FROM:
-        for start in range(0, inner, _DEPTH):
-            out = wide.add(out, _by_remainders(x[:, :, start : start + _DEPTH], y[:, start : start + _DEPTH]))
-    else:
-        left = wide.words(x).reshape(batch, rows, 2 * inner)
-        right = wide.words(y.transpose(0, 2, 1)).reshape(batch, columns, 2 * inner)
-        _directly(left, right, wide.words(out).reshape(batch, rows, 2 * columns))
+    if min(rows, inner, columns) < _BLAS_FROM:
+        words = np.zeros((batch, rows, 2 * columns), np.uint64)
+        _directly(np.ascontiguousarray(x).view(np.uint64), np.ascontiguousarray(y).view(np.uint64), words)
+        return words.view(UINT128)
+    # Digits take four times the room of an operand, so they are made for one block at a time.
+    side, out = min(max(2 * inner, 128), 512), np.empty((batch, rows, columns), UINT128)
+    matrices = max(128**3 // (rows * inner * columns), 1)
+    for n, i, j, k in product(
+        _parts(batch, matrices), _parts(rows, side), _parts(columns, side), _parts(inner, _DEPTH)
+    ):
+        block = _by_digits(x[n, i, k], y[n, k, j])
+        out[n, i, j] = wide.add(out[n, i, j], block) if k.start else block
+    return out
+
+
+@emitted
+def _emit_carry(code: Code, sums: Memory, out: Memory) -> None:
+    rows, _, columns = sums.shape
+    with code.range(0, rows) as i, code.range(0, columns, LANES) as j:
+        low, middle, high = ((sums + (i * 3 + part) * columns + j).load(columns - j) for part in range(3))
+        carry = middle + (low - (middle << 32) >> 32) >> 32
+        (out + (i * columns + j) * 2).store_halves(low, high + carry, columns - j)
+
+
+@compiled(_IN, _FLAT_OUT)
+def _carry(sums: Array, out: Array) -> None:
+    _emit_carry(sums, out)
+
+
+def multiply_low_bits(x: Array, y: Array) -> Array:
+    """By the lowest bits of the words `y`. The middle one of three products in 64 bits gives the carries."""
+    low, high = wide.halves(x)
+    rows = np.stack([low, low >> np.uint64(32), high], axis=2).reshape(len(x), -1, x.shape[2])
+    sums = matmul64.multiply(rows, y, low_bits=True)
+    out = np.empty((*x.shape[:2], y.shape[2]), UINT128)
+    _carry(sums.reshape(-1, 3, y.shape[2]), wide.words(out))
     return out

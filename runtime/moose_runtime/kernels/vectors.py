@@ -1,0 +1,253 @@
+"""Inner loops over vectors of 64-bit words, for what Numba would not keep in registers by itself.
+
+A function under `@emitted` runs once, while its caller is compiled, and writes LLVM's IR through the classes here. So
+a Python loop in it is unrolled, and a loop over `Code.range` remains in the machine code. No bounds are checked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from moose_runtime.kernels.jit import Loop, has_feature, intrinsic
+
+LANES = 8 if has_feature("avx512f") else 4  # NEON and SSE take two registers for a vector
+LINE = 8  # words in a cache line
+
+_WORD, _HALF = ir.IntType(64), ir.IntType(32)
+_WORDS, _HALVES = ir.VectorType(_WORD, LANES), ir.VectorType(_HALF, 2 * LANES)
+_FLOATS = ir.VectorType(ir.DoubleType(), LANES)
+
+
+def _operator(instruction: str, *options: str) -> Callable[[Value, Value | int], Value]:
+    def apply(self: Value, other: Value | int) -> Value:
+        emit = getattr(self.code.builder, instruction)
+        return Value(self.code, emit(*options, *self.code.alike(self, other)))
+
+    return apply
+
+
+@dataclass(frozen=True)
+class Value:
+    """A word or a vector of words, modulo 2^64. Beside a vector, a word stands for itself in every lane."""
+
+    code: Code
+    raw: Any
+
+    __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__, signed_shift = _operator("shl"), _operator("lshr"), _operator("ashr")
+    __lt__, below = _operator("icmp_signed", "<"), _operator("icmp_unsigned", "<")
+
+    def shuffled(self, source: Callable[[int], int], more: Value | None = None) -> Value:
+        """The vector whose lane i is lane `source(i)` of this one, followed by `more`."""
+        order = ir.VectorType(_HALF, LANES)([source(lane) for lane in range(LANES)])
+        return Value(self.code, self.code.builder.shuffle_vector(self.raw, (more or self).raw, order))
+
+    def to_floats(self) -> Value:
+        """The bits of the float64 for each lane, which is a signed number of at most 32 bits."""
+        builder = self.code.builder
+        floats = builder.sitofp(builder.trunc(self.raw, ir.VectorType(_HALF, LANES)), _FLOATS)
+        return Value(self.code, builder.bitcast(floats, _WORDS))
+
+    def from_floats(self) -> Value:
+        return Value(self.code, self.code.builder.fptosi(self.code.builder.bitcast(self.raw, _FLOATS), _WORDS))
+
+    def total(self) -> Value:
+        """The sum of the lanes."""
+        return Value(self.code, self.code.call(f"llvm.vector.reduce.add.v{LANES}i64", _WORD, self.raw))
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The words of a contiguous array, from some position on."""
+
+    code: Code
+    pointer: Any
+    shape: tuple[Value, ...] = ()
+
+    def __add__(self, words: Value | int) -> Memory:
+        return Memory(self.code, self.code.builder.gep(self.pointer, [self.code.value(words).raw]))
+
+    def __getitem__(self, index: Value | int) -> Value:
+        return Value(self.code, self.code.builder.load((self + index).pointer))
+
+    def __setitem__(self, index: Value | int, word: Value) -> None:
+        self.code.builder.store(word.raw, (self + index).pointer)
+
+    def load(self, count: Value | None = None) -> Value:
+        """A vector. Lanes from `count` on are zero, and their memory is not touched."""
+        if count is None:
+            return Value(self.code, self.code.builder.load(self._vector(), align=8))
+        arguments = self._vector(), _HALF(8), (self.code.lanes() < count).raw, _WORDS(None)
+        return Value(self.code, self.code.call(f"llvm.masked.load.v{LANES}i64.p0", _WORDS, *arguments))
+
+    def store(self, vector: Value, count: Value | None = None) -> None:
+        if count is None:
+            self.code.builder.store(vector.raw, self._vector(), align=8)
+        else:
+            arguments = vector.raw, self._vector(), _HALF(8), (self.code.lanes() < count).raw
+            self.code.call(f"llvm.masked.store.v{LANES}i64.p0", ir.VoidType(), *arguments)
+
+    def load_halves(self, count: Value) -> tuple[Value, Value]:
+        """The low words and the high words of 128-bit elements."""
+        first, second = self.load(count * 2), (self + LANES).load(count * 2 - LANES)
+        return first.shuffled(lambda i: 2 * i, second), first.shuffled(lambda i: 2 * i + 1, second)
+
+    def store_halves(self, low: Value, high: Value, count: Value) -> None:
+        self.store(low.shuffled(lambda i: i // 2 + i % 2 * LANES, high), count * 2)
+        (self + LANES).store(low.shuffled(lambda i: (i + LANES) // 2 + i % 2 * LANES, high), count * 2 - LANES)
+
+    def prefetch(self) -> None:
+        """Ask for this cache line, to write to it soon. It need not lie in the array."""
+        self.code.call("llvm.prefetch.p0", ir.VoidType(), self.pointer, _HALF(1), _HALF(3), _HALF(1))
+
+    def aligned(self) -> Memory:
+        """From the next cache line on, which skips fewer than `LINE` words."""
+        address = Value(self.code, self.code.builder.ptrtoint(self.pointer, _WORD))
+        return self + ((self.code.value(0) - address >> 3) & LINE - 1)
+
+    def _vector(self) -> Any:
+        return self.code.builder.bitcast(self.pointer, _WORDS.as_pointer())
+
+
+class Variable:
+    """A value that changes from one turn of a loop to the next."""
+
+    def __init__(self, initial: Value) -> None:
+        self._code, self._slot = initial.code, cgutils.alloca_once_value(initial.code.builder, initial.raw)
+
+    def get(self) -> Value:
+        return Value(self._code, self._code.builder.load(self._slot))
+
+    def set(self, value: Value) -> None:
+        self._code.builder.store(value.raw, self._slot)
+
+    def add(self, value: Value) -> None:
+        self.set(self.get() + value)
+
+
+class Sum:
+    """A running sum of vectors. If `pairs` is 1, their lanes are the low and high words of 128-bit elements."""
+
+    def __init__(self, initial: Value, pairs: Value) -> None:
+        self._code, self._pairs = initial.code, pairs
+        self._words, self._carries = Variable(initial), Variable(initial.code.spread(0))
+
+    def add(self, vector: Value) -> None:
+        self._words.add(vector)
+        carries = self._carries.get()
+        self._carries.set(self._code.where(self._words.get().below(vector), carries + 1, carries))
+
+    def get(self) -> Value:
+        is_high = self._code.spread(0) - (self._code.lanes() & self._pairs)
+        return self._words.get() + (self._carries.get().shuffled(lambda lane: lane ^ 1) & is_high)
+
+
+class SumOfProducts:
+    """A running sum of lane by lane products.
+
+    Only AVX-512 multiplies 64-bit lanes. But with a = a0 + 2^32 a1 and b alike, ab = a0 b0 + 2^32 (a0 b1 + a1 b0). The
+    first term is one widening multiply, and the bracket is one 32-bit multiply of a by b with its halves swapped.
+    """
+
+    def __init__(self, initial: Value) -> None:
+        self._code, self._straight = initial.code, Variable(initial)
+        self._crossed = None if has_feature("avx512dq") else Variable(Value(initial.code, _HALVES(None)))
+
+    def add(self, a: Value, b: Value) -> None:
+        if self._crossed is None:
+            self._straight.add(a * b)
+            return
+        builder = self._code.builder
+        left, right = (builder.bitcast(each, _HALVES) for each in self._code.alike(a, b))
+        swapped = builder.shuffle_vector(right, right, _HALVES([half ^ 1 for half in range(2 * LANES)]))
+        self._straight.add((a & 0xFFFFFFFF) * (b & 0xFFFFFFFF))
+        self._crossed.add(Value(self._code, builder.mul(left, swapped)))
+
+    def get(self) -> Value:
+        if self._crossed is None:
+            return self._straight.get()
+        pairs = Value(self._code, self._code.builder.bitcast(self._crossed.get().raw, _WORDS))
+        return self._straight.get() + (pairs + (pairs >> 32) << 32)
+
+
+@dataclass(frozen=True)
+class Code:
+    """The function that is being written."""
+
+    builder: Any
+
+    def value(self, value: Value | int) -> Value:
+        return value if isinstance(value, Value) else Value(self, _WORD(value))
+
+    def spread(self, value: Value | int) -> Value:
+        """A word in every lane."""
+        if isinstance((value := self.value(value)).raw.type, ir.VectorType):
+            return value
+        return Value(self, self.builder.insert_element(_WORDS(None), value.raw, _HALF(0))).shuffled(lambda _: 0)
+
+    def lanes(self) -> Value:
+        """Each lane's own number."""
+        return Value(self, _WORDS(list(range(LANES))))
+
+    def alike(self, *operands: Value | int) -> list[Any]:
+        values = [self.value(each) for each in operands]
+        any_vector = any(isinstance(each.raw.type, ir.VectorType) for each in values)
+        return [(self.spread(each) if any_vector else each).raw for each in values]
+
+    def where(self, condition: Value, x: Value | int, y: Value | int) -> Value:
+        """Of the three, all or none are vectors, ints apart."""
+        return Value(self, self.builder.select(*self.alike(condition, x, y)))
+
+    def least(self, x: Value, y: Value | int) -> Value:
+        return self.where(x < y, x, y)
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [each.type for each in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
+
+    def scratch(self, words: int) -> Memory:
+        """Room on the stack."""
+        return Memory(self, cgutils.alloca_once(self.builder, _WORD, words))
+
+    def resumed(self, place: Memory, count: Value, start: Value) -> Value:
+        """A sum that is made in blocks: zero in the block at `start` 0, and later what is stored at `place`."""
+        total = Variable(self.spread(0))
+        with self.builder.if_then((self.value(0) < start).raw):
+            total.set(place.load(count))
+        return total.get()
+
+    @contextmanager
+    def range(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+        with cgutils.for_range_slice(self.builder, *self.alike(start, stop, step)) as (index, _):
+            yield Value(self, index)
+
+
+def emitted(write: Callable[..., None]) -> Loop:
+    """A helper of compiled loops. `write` gets a `Code`, then `Memory` for each array and a `Value` for each int."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        code = Code(builder)
+
+        def wrap(kind: Any, raw: Any) -> Memory | Value:
+            if not isinstance(kind, types.Array):
+                return Value(code, context.cast(builder, raw, kind, types.int64))
+            view = context.make_array(kind)(context, builder, raw)
+            return Memory(code, view.data, tuple(Value(code, n) for n in cgutils.unpack_tuple(builder, view.shape)))
+
+        write(code, *map(wrap, signature.args, arguments))
+        return context.get_dummy_value()
+
+    @wraps(write)  # Numba reads the parameters from it
+    def typed(typing_context: Any, *arguments: Any) -> Any:
+        return types.none(*arguments), generate
+
+    return intrinsic(typed)

@@ -1,0 +1,103 @@
+"""Matrix products against Python's integers, at shapes that reach each kernel and its edges."""
+
+import numpy as np
+import pytest
+
+from moose_runtime.kernels import matmul, matmul64
+from moose_runtime.values import DTYPES
+from tests.integers import from_ring, numbers, to_ring
+
+rings = pytest.mark.parametrize("k", [8, 32, 64, 128])
+wide_rings = pytest.mark.parametrize("k", [64, 128])
+SHAPES = [
+    ((1, 1), (1, 1)),
+    ((3, 0), (0, 2)),
+    ((0, 3), (3, 2)),
+    ((2, 30), (30, 1)),
+    ((2, 5, 19), (2, 19, 1)),
+    ((2, 3, 37), (2, 37, 21)),
+    ((13, 531), (531, 9)),
+    ((2, 1, 4, 5), (3, 5, 6)),
+    ((2, 17, 19), (2, 19, 21)),
+    ((131, 16), (16, 17)),
+]
+
+
+def sample(shape, k, seed=0):
+    return numbers(int(np.prod(shape)), 0, 2**k, seed).reshape(shape)
+
+
+def uniform(shape, k, rng):
+    return rng.integers(256, size=(*shape, k // 8), dtype=np.uint8).view(DTYPES[f"uint{k}"])[..., 0]
+
+
+def assert_product(x, y, k):
+    """Freivalds' check, for sizes at which Python takes too long to multiply."""
+    probe, product = sample((y.shape[-1], 2), k, 2) | 1, from_ring(matmul.matmul(x, y))
+    assert np.array_equal(product @ probe % 2**k, from_ring(x) @ (from_ring(y) @ probe) % 2**k)
+
+
+@rings
+@pytest.mark.parametrize("shapes", SHAPES)
+def test_products(k, shapes):
+    x, y = sample(shapes[0], k), sample(shapes[1], k, 1)
+    left, right = to_ring(x, k), to_ring(y, k)
+    assert np.array_equal(from_ring(matmul.matmul(left, right)), x @ y % 2**k)
+    assert np.array_equal(from_ring(matmul.matmul_low_bits(left, right)), x @ (y & 1) % 2**k)
+
+
+@wide_rings
+@pytest.mark.parametrize("size", [3, 20])
+def test_operands_that_are_views(k, size, rng):
+    x, y = uniform((size, 2 * size), k, rng)[::-1, ::2].T, np.broadcast_to(uniform((size, 1), k, rng), (size, size))
+    assert np.array_equal(from_ring(matmul.matmul(x, y)), from_ring(x) @ from_ring(y) % 2**k)
+
+
+@wide_rings
+@pytest.mark.parametrize("shapes", [((140, 20), (20, 270)), ((17, 1801), (1801, 18)), ((70, 32, 32), (70, 32, 33))])
+def test_several_blocks(k, shapes, rng):
+    assert_product(*(uniform(shape, k, rng) for shape in shapes), k)
+
+
+@pytest.mark.parametrize("inner", [896, 1023])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_digits_sum_exactly_in_floats(inner, sign):
+    """Each digit is near its end, and their sums are odd, so a float that rounded would show."""
+    value = sign * ((2**20 - 1) + ((2**20 - 1) << 21) + ((2**21 - 2) << 42))
+    x = to_ring(np.full((16, inner), value, object), 128)
+    assert set(from_ring(matmul.matmul(x, x.T)).flat) == {inner * value**2 % 2**128}
+
+
+@wide_rings
+@pytest.mark.parametrize("shapes", [((40, 40), (40, 40)), ((2, 37, 41), (2, 41, 43))])
+def test_by_quarters(k, shapes, rng, monkeypatch):
+    monkeypatch.setattr(matmul, "_QUARTERED_FROM", 10)
+    monkeypatch.setattr(matmul64, "THREADS", 1)
+    assert_product(*(uniform(shape, k, rng) for shape in shapes), k)
+
+
+@pytest.mark.parametrize("shapes", [((50, 9), (9, 11)), ((2, 9), (9, 40)), ((2, 30, 9), (2, 9, 11))])
+def test_on_several_threads(shapes, rng, monkeypatch):
+    monkeypatch.setattr(matmul64, "THREADS", 3)
+    monkeypatch.setattr(matmul64, "_FEWEST_FOR_A_THREAD", 100)
+    x, y = (uniform(shape, 64, rng) for shape in shapes)
+    assert np.array_equal(matmul.matmul(x, y), x @ y)
+    assert np.array_equal(matmul.matmul_low_bits(x, y), x @ (y & 1))
+
+
+@pytest.mark.parametrize(
+    ("blas", "omp", "threads"), [("", "", 8), ("2", "4", 2), ("0", "4", 4), ("99", "", 8), ("a", "", 8)]
+)
+def test_threads_follow_the_settings_of_blas(blas, omp, threads, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", blas)
+    monkeypatch.setenv("OMP_NUM_THREADS", omp)
+    assert matmul64._threads() == threads
+
+
+@pytest.mark.parametrize("kernel", [matmul.matmul, matmul.matmul_low_bits])
+def test_operands_that_do_not_match(kernel):
+    x = np.ones((4, 5), np.uint64)
+    for y in (x, x.T.astype(np.uint32)):
+        with pytest.raises(ValueError, match="do not match"):
+            kernel(x, y)

@@ -11,8 +11,7 @@ from time import perf_counter
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
+from moose_py.client.ports import Ports
 from moose_py.compiler.pipeline import compile_graph, compile_stage
 from moose_py.compiler.program import Disclosure, Program
 from moose_py.compiler.schedule import Link
@@ -20,15 +19,13 @@ from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.dsl.current import get_current_runtime, set_current_runtime
 from moose_py.errors import TraceError
-from moose_py.ir.dtypes import text
 from moose_py.ir.graph import Graph
 from moose_py.ir.placements import Placement, host_name, is_stand_in
 from moose_runtime.config import SECONDS
 from moose_runtime.errors import ConfigurationError, InputError, MooseError, RefusedError
 from moose_runtime.executor import Executor
 from moose_runtime.launch import Outcome
-from moose_runtime.storage import to_layout
-from moose_runtime.values import Array, Layout, array_to_text
+from moose_runtime.values import Array, Layout
 
 CLIENT = "client"
 
@@ -93,12 +90,14 @@ def as_timeout(seconds: Any) -> float | None:
 
 def timeout_among(computation: Computation | Program, named: dict[str, Any]) -> dict[str, Any]:
     """Takes `timeout=` out of the named arguments, unless the computation has one of that name."""
+    if "timeout" not in named:
+        return {}
     own = (
         computation.logical.named("argument")
         if isinstance(computation, Program)
         else as_computation(computation).arguments
     )
-    return {"timeout": named.pop("timeout")} if "timeout" in named and "timeout" not in own else {}
+    return {} if "timeout" in own else {"timeout": named.pop("timeout")}
 
 
 class Runtime(ABC):
@@ -116,6 +115,7 @@ class Runtime(ABC):
         self.target = target or Target()
         self._compiled: WeakKeyDictionary[Computation, dict[Hashable, _Compiled]] = WeakKeyDictionary()
         self._executors: WeakKeyDictionary[Program, dict[str, Executor]] = WeakKeyDictionary()
+        self._ports: WeakKeyDictionary[Program, Ports] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     @abstractmethod
@@ -184,17 +184,16 @@ class Runtime(ABC):
             named = as_computation(computation).bind(*arguments, **named)
             program = self.compile(computation, **named)
         self._check_hosts(program.graphs)
+        if (ports := self._ports.get(program)) is None:
+            ports = self._ports[program] = Ports(program)
         began = perf_counter()
         try:
-            outcome = self._execute(program, _by_host(program, {**named, **program.logical.parameters}), timeout)
+            outcome = self._execute(program, ports.arguments({**named, **program.logical.parameters}), timeout)
         except MooseError as error:
             if error.origin is not None and error.origin < len(program.logical.nodes):
                 error.where = str(program.logical.nodes[error.origin].location)
             raise error from None
-        outputs = {
-            name: array_to_text(outcome.outputs[name]) if node.type.dtype == text else np.array(outcome.outputs[name])
-            for name, node in program.logical.named("output").items()
-        }
+        outputs = ports.outputs(outcome.outputs)
         traffic = {link: size for link, size in sorted(outcome.bytes_by_link.items()) if size}
         stats = Stats(perf_counter() - began, program.rounds, traffic, outcome.microseconds_by_host)
         return Result(outputs, stats, program, self.local)
@@ -204,8 +203,8 @@ class Runtime(ABC):
             raise RefusedError(
                 "A computation that was moved to Host runs only on LocalMooseRuntime, on data that you hold."
             )
-        known = list(dict.fromkeys([*self.identities, *([self.local] if self.local else [])]))
-        if missing := [host for host in hosts if host not in known]:
+        if missing := [host for host in hosts if host not in self.identities and host != self.local]:
+            known = dict.fromkeys([*self.identities, *([self.local] if self.local else [])])
             raise ConfigurationError(
                 f"The computation needs {', '.join(missing)}, and this runtime has {', '.join(known)}."
             )
@@ -230,17 +229,3 @@ class Runtime(ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _by_host(program: Program, values: Mapping[str, Any]) -> dict[str, dict[str, Array]]:
-    arguments: dict[str, dict[str, Array]] = {host: {} for host in program.graphs}
-    for name, node in program.logical.named("argument").items():
-        try:
-            if name not in values:
-                raise InputError(f"Argument `{name}` is missing.")
-            array = to_layout(values[name], Layout(node.type.dtype.name, node.type.shape), f"Argument `{name}`")
-        except InputError as error:
-            error.where = str(node.location)
-            raise
-        arguments.setdefault(node.placement.name, {})[name] = array
-    return arguments

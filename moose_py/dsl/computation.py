@@ -74,11 +74,11 @@ class Argument:
 
     def abstract(self, name: str, value: Any) -> Any:
         """What tracing needs of a value: a tensor's shape, or all of a string or a shape."""
-        if self.vtype == ShapeType():
+        if isinstance(self.vtype, ShapeType):
             return boundary.as_shape(value)
-        if self.vtype == AesKeyType():
+        if isinstance(self.vtype, AesKeyType):
             return ()
-        if isinstance(value, str) != (self.vtype == StringType()):
+        if isinstance(value, str) != isinstance(self.vtype, StringType):
             raise InputError(f"Argument `{name}` takes {self.dtype or 'a string'}, not {type(value).__name__}.")
         if isinstance(value, str):
             return Text(value)
@@ -111,6 +111,7 @@ class Computation:
             if not isinstance(parameter.annotation, Argument):
                 raise self._located(TraceError(f"Annotate `{name}` with pm.Argument(placement, dtype)."))
             self.arguments[name] = parameter.annotation
+        self._keys = {name: each.placement for name, each in self.arguments.items() if each.vtype == AesKeyType()}
 
     def _located(self, error: MooseError) -> MooseError:
         error.where = error.where or str(failed_line(error) or self.location)
@@ -131,8 +132,7 @@ class Computation:
         return runtime.evaluate_computation(self, self.bind(*arguments, **named))
 
     def bind(self, /, *arguments: Any, **named: Any) -> dict[str, Any]:
-        keys = {name: each.placement for name, each in self.arguments.items() if each.vtype == AesKeyType()}
-        for name in keys:
+        for name in self._keys:
             if shares := {label: named.pop(label) for label in list(named) if label.startswith(f"{name}/")}:
                 named[name] = shares
         try:
@@ -144,7 +144,7 @@ class Computation:
             name: np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
             for name, value in bound.arguments.items()
         }
-        for name, placement in keys.items():
+        for name, placement in self._keys.items():
             values.update(ciphers.key_arguments(name, values.pop(name), placement.renamed(self.role_map)))
         return values
 

@@ -126,3 +126,17 @@ assert pm.predictors.onnx_convert.from_onnx is pm.predictors.from_onnx
 print(predictor_utils.DEFAULT_FIXED_DTYPE, get_logger().name)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "fixed(24, 40) moose\n"
+
+
+def test_outputs_share_their_memory_with_nothing(local):
+    @pm.computation
+    def job(x: pm.Argument(client, pm.float64), y: pm.Argument(client, pm.fixed(8, 8))):
+        with client:
+            return x, y, y, y + 1, pm.constant(np.ones(2)), pm.constant(np.ones(2), pm.fixed(8, 8))
+
+    x = np.ones(2)
+    for _ in range(2):
+        for output, expected in zip(local.run(job, x, x).outputs.values(), [1, 1, 1, 2, 1, 1], strict=True):
+            assert output.tolist() == [expected] * 2
+            output += 5
+    assert x.tolist() == [1, 1]

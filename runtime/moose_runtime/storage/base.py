@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -50,14 +51,19 @@ def _as_array(value: Any, what: str) -> Array:
     return array
 
 
+@lru_cache(64)  # NumPy works a name out each time, in Python
+def _name(dtype: np.dtype[Any]) -> str:
+    """Floats of other widths than 32 and 64 bits count as float64."""
+    return "float64" if dtype.kind == "f" and dtype.itemsize not in (4, 8) else dtype.name
+
+
 def describe(value: Any, what: str) -> Layout:
     if isinstance(value, Share):
         return Layout(value.dtype, value.shape)
     if isinstance(value, str):
         return Layout("text", text_to_array(value).shape)
     array = _as_array(value, what)
-    odd_float = array.dtype.kind == "f" and array.itemsize not in (4, 8)
-    return Layout("float64" if odd_float else array.dtype.name, array.shape)
+    return Layout(_name(array.dtype), array.shape)
 
 
 def to_layout(value: Any, layout: Layout, what: str) -> Array:
@@ -69,6 +75,8 @@ def to_layout(value: Any, layout: Layout, what: str) -> Array:
         raise InputError(f"{what} does not have shape {layout.shape}.", private=f"Its shape is {array.shape}.")
     if layout.dtype == "text" or array.dtype == layout.dtype:
         return array
+    if np.can_cast(array.dtype, layout.dtype):  # so there is nothing to look for
+        return array.astype(layout.dtype)
     with np.errstate(all="ignore"):
         converted = array.astype(layout.dtype)
         if converted.dtype.kind == "f":

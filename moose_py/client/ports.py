@@ -1,0 +1,60 @@
+"""Where a caller's values enter a program and leave it. This is worked out once, since every run needs it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from moose_py.compiler.program import Program
+from moose_py.ir.dtypes import text
+from moose_runtime.errors import InputError
+from moose_runtime.graph import PhysicalGraph
+from moose_runtime.storage import to_layout
+from moose_runtime.values import Array, Layout, array_to_text
+
+
+def _decoded(graph: PhysicalGraph) -> Iterator[str]:
+    """The outputs that are computed afresh and used for nothing else: no argument, constant or other output."""
+    steps = graph.instructions
+    uses = Counter(index for step in steps for index in step.inputs if steps[index].kernel == "fixed.decode")
+    return (step.attributes["name"] for step in steps if step.kernel == "output" and uses[step.inputs[0]] == 1)
+
+
+class Ports:
+    def __init__(self, program: Program) -> None:
+        self._hosts = list(program.graphs)
+        self._arguments = [
+            (name, node, Layout(node.type.dtype.name, node.type.shape))
+            for name, node in program.logical.named("argument").items()
+        ]
+        self._is_text = {name: node.type.dtype == text for name, node in program.logical.named("output").items()}
+        self._decoded = {
+            name for host, each in program.layouts.items() if each.outputs for name in _decoded(program.graphs[host])
+        }
+
+    def arguments(self, values: Mapping[str, Any]) -> dict[str, dict[str, Array]]:
+        """By host."""
+        arguments: dict[str, dict[str, Array]] = {host: {} for host in self._hosts}
+        for name, node, layout in self._arguments:
+            try:
+                if name not in values:
+                    raise InputError(f"Argument `{name}` is missing.")
+                array = to_layout(values[name], layout, f"Argument `{name}`")
+            except InputError as error:
+                error.where = str(node.location)
+                raise
+            arguments.setdefault(node.placement.name, {})[name] = array
+        return arguments
+
+    def outputs(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
+        """Text, and arrays that the caller may change, since they share their memory with nothing."""
+        return {
+            name: array_to_text(arrays[name]) if is_text else self._own(name, arrays[name])
+            for name, is_text in self._is_text.items()
+        }
+
+    def _own(self, name: str, array: Array) -> Array:
+        return array if name in self._decoded and array.flags.owndata and array.flags.writeable else np.array(array)

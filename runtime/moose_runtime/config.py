@@ -6,7 +6,7 @@ import os
 import threading
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -75,10 +75,11 @@ def read_toml(path: Path, kinds: Mapping[str, Kind]) -> dict[str, Any]:
 
 
 def _state(path: Path) -> tuple[Any, ...]:
-    with suppress(OSError):
-        status = path.stat()
-        return path, status.st_ino, status.st_size, status.st_ctime_ns
-    return (path,)
+    try:
+        status = os.stat(path)
+    except OSError:
+        return (path,)
+    return path, status.st_ino, status.st_size, status.st_ctime_ns
 
 
 class Reloading(Generic[Value]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Approval(NamedTuple):
 Approvals = dict[tuple[str, str], Approval]  # by digest and model
 
 
+@cache  # a worker asks before each run
 def beside(policy: Path) -> Path:
     return policy.with_suffix(".approved.json")
 

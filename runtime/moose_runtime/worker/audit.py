@@ -21,6 +21,16 @@ def _time(seconds: float | None = None) -> str:
     return moment.isoformat(timespec="milliseconds")
 
 
+def _append(path: Path, data: bytes) -> None:
+    """By three system calls, where a file object makes eight."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+    finally:
+        os.close(descriptor)
+
+
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", None) or {"message": record.getMessage()}
@@ -36,13 +46,13 @@ class Audit:
         details = {name: value for name, value in details.items() if value not in ("", None)}
         fields = {"host": self._host, "event": event, **details}
         level = logging.WARNING if "error" in details else logging.DEBUG if event == "run started" else logging.INFO
-        log.log(level, "%s %s", event, json.dumps(details), extra={"fields": fields})
+        if log.isEnabledFor(level):
+            log.log(level, "%s %s", event, json.dumps(details), extra={"fields": fields})
         if self._path is None:
             return
         line = json.dumps({"version": FORMAT_VERSION, "time": _time(), **fields}) + "\n"
         try:  # opened each time, so that the file can be rotated by renaming it
-            with open(self._path, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(line)
+            _append(self._path, line.encode())
         except OSError as error:
             log.error("the audit log cannot be written: %s", error.strerror)
             if vital:

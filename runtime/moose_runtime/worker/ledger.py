@@ -25,9 +25,9 @@ _SCHEMA = f"""
 class Ledger:
     def __init__(self, path: Path | None) -> None:
         """Without a path it lasts as long as the process."""
-        self._lock = threading.Lock()
+        self._lock, self._is_durable = threading.Lock(), False
         try:
-            self._database = sqlite3.connect(path or ":memory:", check_same_thread=False)
+            self._database = sqlite3.connect(path or ":memory:", check_same_thread=False, isolation_level=None)
             if self._database.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
                 raise StorageError(
                     f"{path} is of a later format version than {FORMAT_VERSION}, which this release reads."
@@ -36,44 +36,44 @@ class Ledger:
             self._database.execute(
                 "UPDATE jobs SET state = 'failed', detail = 'The worker stopped.' WHERE state = 'running'"
             )
-            self._database.commit()
         except sqlite3.Error as error:
             raise StorageError(f"{path} cannot be opened: {error}.") from None
 
     @contextmanager
-    def _transaction(self, durable: bool = False) -> Iterator[sqlite3.Connection]:
-        """Any transaction outlasts a crash of the worker, and a `durable` one a power cut."""
+    def _locked(self, durable: bool = False) -> Iterator[sqlite3.Connection]:
+        """Each statement commits by itself. Any outlasts a crash of the worker, and a `durable` one a power cut."""
         try:
             with self._lock:
-                self._database.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-                with self._database:
-                    yield self._database
+                if durable != self._is_durable:
+                    self._database.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+                    self._is_durable = durable
+                yield self._database
         except sqlite3.Error as error:
             raise StorageError(f"The worker cannot keep its records: {error}.") from None
 
     def claim_run(self, run_id: bytes) -> None:
-        with self._transaction() as database:
+        with self._locked() as database:
             if not database.execute("INSERT OR IGNORE INTO runs VALUES (?)", [run_id]).rowcount:
                 raise RefusedError("A run with this id has been accepted before.")
 
     def job(self, job_id: str) -> tuple[str, str] | None:
         """Its state and the detail of that, once it has started or been given up."""
-        with self._transaction() as database:
+        with self._locked() as database:
             found: tuple[str, str] | None = database.execute(
                 "SELECT state, detail FROM jobs WHERE id = ?", [job_id]
             ).fetchone()
             return found
 
     def start_job(self, job_id: str) -> bool:
-        with self._transaction(durable=True) as database:
+        with self._locked(durable=True) as database:
             return bool(database.execute("INSERT OR IGNORE INTO jobs VALUES (?, 'running', '')", [job_id]).rowcount)
 
     def end_job(self, job_id: str, state: str, detail: str) -> None:
-        with self._transaction(durable=True) as database:
+        with self._locked(durable=True) as database:
             database.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", [job_id, state, detail])
 
     def use_rows(self, identity: str, model: str, rows: int, most: int, trial: bool) -> None:
-        with self._transaction(durable=not trial) as database:
+        with self._locked(durable=not trial) as database:
             query = "SELECT coalesce(sum(used), 0) FROM usage WHERE identity = ? AND model = ?"
             [used] = database.execute(query, [identity, model]).fetchone()
             if used + rows > most:

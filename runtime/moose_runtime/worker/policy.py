@@ -139,4 +139,4 @@ class Policy:
     def of(self, identity: str) -> Rights:
         if self.fault:
             raise RefusedError(self.fault)
-        return self.rights.get(identity, Rights(identity))
+        return self.rights.get(identity) or Rights(identity)

@@ -24,9 +24,12 @@ _MOST_READINGS = 100
 _ANY_NUMBER = 1 << 63
 
 
+def _histories(copies: Sequence[pb.ModelReply.Model]) -> list[set[Entry]]:
+    return [{Entry(each.number, each.version) for each in copy.history} for copy in copies]
+
+
 def _states(copies: Sequence[pb.ModelReply.Model]) -> dict[str, State]:
-    histories = [{Entry(each.number, each.version) for each in copy.history} for copy in copies]
-    agreed = sorted(set.intersection(*histories))
+    agreed = sorted(set.intersection(*_histories(copies)))
     states: dict[str, State] = {entry.version: "kept" for entry in agreed}
     states.update({entry.version: "live" for entry in agreed[-1:]})
     return states | {version: "incomplete" for copy in copies for version in copy.versions if version not in states}
@@ -67,15 +70,18 @@ class Registry:
         """By model, its versions in the order of their deploys."""
         return {each: _states(copies) for each, copies in self._copies(name and check_name(name)).items()}
 
-    def _versions(self, name: str) -> dict[str, State]:
-        if not (states := self.survey(check_name(name)).get(name)):
+    def _deployed(self, name: str) -> list[pb.ModelReply.Model]:
+        if not (copies := self._copies(check_name(name)).get(name)) or not _states(copies):
             raise ModelError(f"No model is deployed as {name!r}. `moose models` lists those that are.")
-        return states
+        return copies
 
-    def live(self, name: str) -> str:
-        if not (found := [version for version, state in self._versions(name).items() if state == "live"]):
+    def live(self, name: str) -> tuple[str, int]:
+        """The version, and the number of its entry if every history ends with that; or else 0."""
+        histories = _histories(self._deployed(name))
+        if not (agreed := set.intersection(*histories)):
             raise ModelError(f"The workers agree on no version of {name!r}. Deploy it again.")
-        return found[0]
+        entry = max(agreed)
+        return entry.version, entry.number if entry == max(set.union(*histories)) else 0
 
     def _read(self, worker: Worker, name: str, version: str, file: str, digest: str) -> bytes:
         pieces: list[bytes] = []
@@ -120,7 +126,7 @@ class Registry:
                 self._ask(worker, name, version, remove=_ANY_NUMBER)
 
     def rollback(self, name: str, prefix: str | None) -> str:
-        states = self._versions(name)
+        states = _states(self._deployed(name))
         if prefix is None:
             if "live" not in states.values() or not (position := list(states.values()).index("live")):
                 raise ModelError(f"{name!r} has no earlier version.")
@@ -132,8 +138,7 @@ class Registry:
 
     def remove(self, name: str, prefix: str | None) -> None:
         """Workers refuse to remove a version if their history has grown since it was seen not to be live."""
-        self._versions(name)
-        states = _states(copies := self._copies(name)[name])
+        states = _states(copies := self._deployed(name))
         if states.get(version := "" if prefix is None else _named(name, states, prefix)) == "live":
             raise ModelError(f"Version {version[:8]} of {name!r} is live. Roll back first, or remove the whole model.")
         for worker in self._workers:

@@ -150,12 +150,15 @@ class GrpcMooseRuntime(Runtime):
             raise rpc.from_failure(reply.failure, host)
         return reply
 
-    def for_model(self, name: str, version: str) -> GrpcMooseRuntime:
-        """The same connections, for runs whose storage is a version's shares, and whose programs suit any caller."""
+    def for_model(self, name: str, version: str, latest: int = 0) -> GrpcMooseRuntime:
+        """The same connections, for runs whose storage is a version's shares, and whose programs suit any caller.
+
+        With `latest`, a worker takes a run only if the model's history ends with the version under that number.
+        """
         view = copy.copy(self)
         view.local, view._model, view._storage = (
             rpc.CALLER,
-            pb.ModelVersion(name=name, version=version),
+            pb.ModelVersion(name=name, version=version, latest=latest),
             MemoryStorage(),
         )
         return view

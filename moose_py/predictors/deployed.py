@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,8 @@ from moose_py.predictors.inputs import model_inputs
 from moose_py.predictors.interface import as_arguments
 from moose_py.predictors.manifest import Manifest
 from moose_py.predictors.plans import check_graph
-from moose_py.predictors.ranges import rehearsal, rehearse
-from moose_runtime.errors import InputError
+from moose_py.predictors.ranges import admits_only, rehearsal, rehearse
+from moose_runtime.errors import InputError, MooseError, SupersededError
 from moose_runtime.values import Array
 
 _MOST_SMALL_BATCHES = 4  # beyond which one of the next size takes their place
@@ -49,10 +50,10 @@ class Version:
     def __init__(self, registry: Registry, name: str, version: str, labels_only: bool = False) -> None:
         self.name, self.version, self._registry = name, version, registry
         self.manifest = Manifest.from_bytes(registry.manifest(name, version))
-        self._runtime = registry.lanes[0].for_model(name, version)
         self._labels_only = labels_only
         self._programs: dict[int, tuple[Program, Program | None]] = {}
         self._lock = threading.Lock()
+        self._runtime = lru_cache(2)(partial(registry.lanes[0].for_model, name, version))  # by `latest`
 
     @property
     def client(self) -> ClientSide:
@@ -67,8 +68,14 @@ class Version:
                 data = self._registry.file(self.name, self.version, f"graph-{size}", self.manifest.graphs[size])
                 graph = check_graph(proto.from_bytes(data), self._registry.parties)
                 graph = only_labels(graph) if self._labels_only else graph
-                self._programs[size] = compile_graph(graph, self._runtime.target), rehearsal(graph)
+                self._programs[size] = compile_graph(graph, self._registry.lanes[0].target), self._rehearsal(graph)
             return self._programs[size]
+
+    def _rehearsal(self, graph: Graph) -> Program | None:
+        """None where it would only repeat what `Interface.feeds` checks, as with most private models."""
+        plain = [name for name, feed in as_arguments(self.client.feeds).items() if not feed.coded]
+        check = rehearsal(graph)
+        return None if check and admits_only(check, plain, self.manifest.interface.dtype.integ) else check
 
     def batch_rows(self, count: int | None) -> int:
         sizes = sorted(self.manifest.graphs)
@@ -82,18 +89,22 @@ class Version:
             )
         return count if count in sizes else sizes[0]
 
-    def run(self, x: Any, *, first_row: int = 0) -> Result:
+    def run(self, x: Any, *, first_row: int = 0, latest: int = 0) -> Result:
+        """With `latest`, the first batch runs only if the model's history ends with this version under that number."""
         inputs = model_inputs(self.client, x)
-        return batches.in_batches(inputs, self.batch_rows(batches.row_count(inputs)), partial(self._batch, first_row))
+        size = self.batch_rows(batches.row_count(inputs))
+        return batches.in_batches(inputs, size, partial(self._batch, first_row, latest))
 
-    def _batch(self, first_row: int, inputs: batches.Inputs, start: int) -> Result:
+    def _batch(self, first_row: int, latest: int, inputs: batches.Inputs, start: int) -> Result:
         interface, (program, check) = self.manifest.interface, self._compiled(batches.row_count(inputs) or 0)
         arguments = as_arguments(interface.feeds(inputs, first_row + start))
         for name, node in program.logical.named("argument").items():
             if (shape := np.shape(arguments[name])) != node.type.shape:
                 raise InputError(f"The model is deployed for rows of shape {node.type.shape[1:]}, not {shape[1:]}.")
         rehearse(check, arguments)
-        result = self._runtime.run(program, **arguments)
+        if latest and program.graphs.keys().isdisjoint(self._registry.parties):
+            raise SupersededError("No worker takes part, who could tell whether the version is still the latest.")
+        result = self._runtime(0 if start else latest).run(program, **arguments)
         return replace(result, outputs=self.finished(result.outputs))
 
     def finished(self, results: Mapping[str, Array]) -> dict[str, Array]:
@@ -104,20 +115,36 @@ class Version:
 
 
 class DeployedModel:
-    """Each call asks the workers which version is live, and uses that one for all its rows."""
+    """Each call uses the version that is live as it begins, for all its rows.
+
+    To spare a request to each worker, it tries the version that was live before, which they refuse if their history
+    of the model has changed.
+    """
 
     def __init__(self, registry: Registry, name: str, labels_only: bool = False) -> None:
         self.name, self._registry, self._labels_only = name, registry, labels_only
-        self._latest = Version(registry, name, registry.live(name), labels_only)
+        version, number = registry.live(name)
+        self._seen = Version(registry, name, version, labels_only), number
 
     def live(self) -> Version:
-        version, latest = self._registry.live(self.name), self._latest
-        if version != latest.version:
-            self._latest = latest = Version(self._registry, self.name, version, self._labels_only)
-        return latest
+        """Asks the workers."""
+        (version, number), (known, _) = self._registry.live(self.name), self._seen
+        if version != known.version:
+            known = Version(self._registry, self.name, version, self._labels_only)
+        self._seen = known, number
+        return known
 
     def run(self, x: Any) -> Result:
         """As `predict`, with the time, the traffic and the program."""
+        known, number = self._seen
+        if number:  # or a deploy was unfinished, and any worker's next entry could finish it
+            try:
+                with suppress(SupersededError):
+                    return known.run(x, latest=number)
+            except MooseError as error:  # the rows may be meant for a newer version, which has other columns or ranges
+                if error.retryable or (live := self.live()).version == known.version:
+                    raise
+                return live.run(x)
         return self.live().run(x)
 
     def predict(self, x: Any) -> dict[str, Array]:

@@ -68,6 +68,8 @@ def _as_input(port: Port, value: Any) -> Array:
     what = f"The input {port.name!r}"
     if port.dtype == object:
         array = np.asarray(value, object).astype(str).astype(object)
+    elif type(value) is np.ndarray and value.dtype == port.dtype:
+        array = value
     else:
         if any(type(each).__module__.startswith("pandas") for each in np.ravel(getattr(value, "dtypes", ()))):
             with suppress(TypeError, ValueError):  # nullable columns, whose NA is not a number

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,9 +19,11 @@ from moose_runtime.values import Array
 # For each feed, None or the lowest and the highest values that are accepted: two rows, or two numbers for all columns.
 Ranges = Sequence[Array | None]
 
+T = TypeVar("T")
 
-def as_arguments(feeds: Sequence[Array]) -> dict[str, Array]:
-    return {f"input_{number}": array for number, array in enumerate(feeds)}
+
+def as_arguments(feeds: Sequence[T]) -> dict[str, T]:
+    return {f"input_{number}": each for number, each in enumerate(feeds)}
 
 
 def _first(faults: Array, first_row: int, columns: Sequence[str] | None) -> str:

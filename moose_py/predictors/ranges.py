@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 from moose_py import ops
@@ -97,6 +97,18 @@ def rehearsal(graph: Graph, mode: Mode = "checked") -> Program | None:
                     emit("output", checked, name=f"checked {len(tracer.nodes)}")
     live = Graph.live(tracer.nodes).nodes
     return compile_graph(Graph(live, graph.parameters), Target()) if live else None
+
+
+def admits_only(program: Program, arguments: Collection[str], integ: int) -> bool:
+    """Whether a rehearsal does no more than see that some of these arguments are below 2^integ."""
+    given = {node for name, node in program.logical.named("argument").items() if name in arguments}
+    for node in program.logical.nodes:
+        passes_on = (node.op, node.type.dtype) == ("cast", float64) and node.inputs[0].type.dtype.is_float
+        if (passes_on or (node.op == "admit" and node.attributes["integ"] >= integ)) and node.inputs[0] in given:
+            given.add(node)
+        elif node.op not in ("argument", "output"):
+            return False
+    return True
 
 
 def rehearse(program: Program | None, arguments: Mapping[str, Array]) -> dict[str, Array]:

@@ -56,6 +56,10 @@ class RefusedError(MooseError):
     """A party does not allow what was asked of it."""
 
 
+class SupersededError(MooseError):
+    """A run was meant for a model's latest version, which may by now be another. Its caller then asks which."""
+
+
 class UnreachableError(MooseError):
     """A party could not be reached, or went away during a run."""
 

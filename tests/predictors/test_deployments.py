@@ -14,6 +14,7 @@ from sklearn import compose, datasets, ensemble, impute, linear_model, preproces
 from sklearn.pipeline import make_pipeline
 
 import moose_py as pm
+from moose_py.dsl.boundary import CALLER
 from moose_py.predictors import Cluster, LinearRegressor
 from tests.placements import client, rep
 from tests.predictors.oracle import assert_agrees, plaintext
@@ -38,8 +39,8 @@ def times(factor):
     return LinearRegressor([[factor, factor]], [factor])
 
 
-def deploy(cluster, name, factor):
-    return cluster.deploy(times(factor), name, batch_sizes=[1]).version
+def deploy(cluster, name, factor, private=True):
+    return cluster.deploy(times(factor), name, private=private, batch_sizes=[1]).version
 
 
 def factor_of(model):
@@ -204,6 +205,72 @@ def test_listing_rolling_back_and_removing(cluster, name):
     assert factor_of(model) == 3 and cluster.rollback(name) == versions[0]
 
 
+def test_a_prediction_asks_for_the_live_version_only_after_a_change(cluster, name, workers):
+    class Counting(Cluster):
+        def ask_about_models(self, request):
+            asked.append(request.WhichOneof("kind"))
+            return super().ask_about_models(request)
+
+    def lists_for(x, expected):
+        asked.clear()
+        assert model.predict(x)["variable"].ravel().tolist() == expected
+        return asked.count("list")
+
+    asked, first = [], deploy(cluster, name, 1, private=False)
+    with Counting(workers.addresses) as counting:
+        model = counting.model(name)
+        assert [lists_for([[1, 1]], [3]), lists_for([[1, 1], [2, 2]], [3, 5])] == [0, 0]
+        deploy(cluster, name, 2, private=False)
+        cluster.remove(name, first)
+        assert [lists_for([[1, 1]], [6]) for _ in range(2)] == [3, 0]
+        cluster.deploy(LinearRegressor([1, 2, 3]), name, private=False, batch_sizes=[1])
+        assert [lists_for([[1, 1, 1]], [6]) for _ in range(2)] == [3, 0]  # which the old version's checks refuse
+        cluster.remove(name)
+        with pytest.raises(pm.ModelError, match="No model is deployed"):
+            model.predict([[1, 1, 1]])
+        deploy(cluster, name, 4, private=False)  # under the same number as the first
+        assert [lists_for([[1, 1]], [12]) for _ in range(2)] == [3, 0]
+
+
+def test_a_rollback_takes_effect_when_the_last_worker_records_it(cluster, name):
+    first, _ = (deploy(cluster, name, factor, private=False) for factor in (1, 2))
+    model, seen = cluster.model(name), []
+    for host in ("bob", "alice", "carole"):
+        cluster._registry._ask((cluster, host), name, first, activate=3)
+        seen += [factor_of(model), factor_of(model)]
+    assert seen == [2, 2, 2, 2, 1, 1]
+
+
+def test_a_model_that_needs_no_worker_is_replaced_too(cluster, name):
+    class Echo(Mine):
+        def _function(self, dtypes):
+            def predict(input_0: pm.Argument(CALLER, dtypes[0])):
+                with CALLER:
+                    return pm.output("variable", input_0[:, :1] * 3, CALLER)
+
+            return predict
+
+    cluster.deploy(Echo(None), name, private=False, batch_sizes=[1])
+    model = cluster.model(name)
+    assert factor_of(model) == 1 and list(model.live().program(1).graphs) == [CALLER.name]
+    deploy(cluster, name, 2, private=False)
+    assert factor_of(model) == 2
+
+
+def test_a_worker_notices_a_change_to_a_share_that_it_has_loaded(cluster, name, storage_folders):
+    file = storage_folders["bob"] / ".models" / name / deploy(cluster, name, 1) / "parameter 0.share"
+    model, data = cluster.model(name), file.read_bytes()
+    assert factor_of(model) == 1
+    file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(pm.StorageError, match="damaged"):
+        factor_of(model)
+    file.unlink()
+    with pytest.raises(pm.StorageError, match="no stored secret"):
+        factor_of(model)
+    file.write_bytes(data)
+    assert factor_of(model) == 1
+
+
 def test_replacing_under_load(cluster, name):
     deploy(cluster, name, 1)
     model = cluster.model(name)
@@ -280,7 +347,7 @@ def test_changes_between_two_requests_never_bring_an_old_version_back(cluster, n
     first, second = (deploy(cluster, name, factor) for factor in (1, 2))
     with Overtaken(workers.addresses) as slow:
         slow.moment, slow.changes = ("list", "bob"), [lambda: (deploy(cluster, name, 3), cluster.remove(name, second))]
-        assert slow.model(name)._latest.version != first
+        assert slow.model(name)._seen[0].version != first
         slow.moment, slow.changes = ("remove", "alice"), [lambda: cluster.rollback(name, first)]
         with pytest.raises(pm.StorageError, match="changed by someone else"):
             slow.remove(name, first)

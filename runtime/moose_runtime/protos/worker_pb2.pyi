@@ -136,12 +136,14 @@ class DescribeReply(_message.Message):
     def __init__(self, layout: _Optional[_Union[_values_pb2.Layout, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class ModelVersion(_message.Message):
-    __slots__ = ("name", "version")
+    __slots__ = ("name", "version", "latest")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    LATEST_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
+    latest: int
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., latest: _Optional[int] = ...) -> None: ...
 
 class ModelRequest(_message.Message):
     __slots__ = ("host", "model", "list", "read", "append", "activate", "remove", "approved")

@@ -22,6 +22,10 @@ MODELS, STATE = ".models", ".state"  # the subfolders of deployed models and of 
 _SUFFIXES = (".npy", ".csv")
 
 
+def file_names(key: str, suffixes: tuple[str, ...]) -> list[str]:
+    return [key] if key.lower().endswith(suffixes) else [key + suffix for suffix in suffixes]
+
+
 @contextmanager
 def _privately(key: str) -> Iterator[None]:
     """For errors that may quote the file."""
@@ -65,9 +69,8 @@ class FolderStorage:
         return path.is_relative_to(self.folder) and path.relative_to(self.folder).parts[:1] not in [(MODELS,), (STATE,)]
 
     def _paths(self, key: str, suffixes: tuple[str, ...] = _SUFFIXES) -> list[Path]:
-        names = [key] if key.lower().endswith(suffixes) else [key + suffix for suffix in suffixes]
         if key and "\0" not in key:
-            paths = [Path(os.path.realpath(self.folder / name)) for name in names]
+            paths = [Path(os.path.realpath(self.folder / name)) for name in file_names(key, suffixes)]
             if all(self._is_open(path) for path in paths):
                 return paths
         raise StorageError(f"The key {key!r} does not name a file inside the storage folder.")

@@ -23,6 +23,8 @@ QUERY = "share"  # asks a storage for the share under a key, and not for the pla
 
 TAG = Layout("uint64", (2,))
 
+SMALL_BYTES = 1 << 16  # of a file that is quicker to read than to map
+
 _MOST_HEADER_BYTES = 4096
 _ALIGNMENT = 64
 _FIELDS = ("tag", "dtype", "players", "holder", "ring", "shape")
@@ -62,14 +64,17 @@ def _checksums(*file_identity: int) -> set[int]:
 
 
 def read_share(path: Path) -> Share:
-    """The parts are mapped, not copied. Any bytes make a valid share, so only the checksum shows damage."""
+    """Large parts are mapped, not copied. Any bytes make a valid share, so only the checksum shows damage."""
     with open(path, "rb") as file:
         header, status = file.readline(_MOST_HEADER_BYTES), os.fstat(file.fileno())
         try:
             fields = json.loads(header)
             if fields["version"] != FORMAT_VERSION:
                 raise InputError(f"{path.name} is not in format version {FORMAT_VERSION}, which this release reads.")
-            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[len(header) :]
+            if status.st_size <= SMALL_BYTES:
+                data = memoryview(file.read())
+            else:
+                data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[len(header) :]
             both = np.frombuffer(data, DTYPES[fields["ring"]]).reshape((2, *fields["shape"]))
             matched = _checksums(status.st_dev, status.st_ino, status.st_ctime_ns)
             if fields["crc32"] not in matched and fields["crc32"] != _checksum(fields, data):

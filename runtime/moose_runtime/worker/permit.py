@@ -12,10 +12,12 @@ from moose_runtime.protos.worker_pb2 import Launch
 from moose_runtime.storage import Storage
 from moose_runtime.transport import rpc
 from moose_runtime.worker.party import Party
+from moose_runtime.worker.policy import Rights
 
 RUN_ID_BYTES = 16
 
 _SHARING = frozenset({"receive", "send", "random.key", "random.draw", "zeros", "bits.unpack", "save_share"})
+_NO_RIGHTS = Rights("the caller")
 
 REPLAYED = "The job has been taken before, and runs only once."
 
@@ -24,6 +26,7 @@ class Permit:
     def __init__(self, party: Party) -> None:
         self._party, self._launch = party, Launch()
         self._identity: str | None = None
+        self._rights = _NO_RIGHTS  # as the policy stood at the launch, and then at the start
         self._job: Order | None = None
         self._started = self._deploys = self._leads = False
         self.storage: Storage = party.storage
@@ -57,9 +60,10 @@ class Permit:
             raise InputError(f"A run's id has {RUN_ID_BYTES} bytes.")
         if launch.job:
             self._take_job(caller)
-        if launch.model.name:
-            party.rights(self._identity).check_sees(launch.model.name)
-            storage = party.models.storage(launch.model.name, launch.model.version)
+        self._rights, model = party.rights(self._identity), launch.model
+        if model.name:
+            self._rights.check_sees(model.name)
+            storage = party.models.storage(model.name, model.version, model.latest)
             self.storage, self._deploys = storage, not storage.sealed
         self._check_rights(trial=True)
         party.ledger.claim_run(launch.run_id)
@@ -77,7 +81,7 @@ class Permit:
             raise RefusedError(REPLAYED)
 
     def _check_rights(self, trial: bool) -> None:
-        rights, model, digest = self._party.rights(self._identity), self._launch.model.name, self._launch.digest
+        rights, model, digest = self._rights, self._launch.model.name, self._launch.digest
         if self._job and self._job.job.expires < time.time():
             raise CancelledError("The job has expired.")
         if not model:
@@ -92,10 +96,11 @@ class Permit:
             raise RefusedError("A job has no arguments and no outputs.")
         if self._deploys and not _SHARING.issuperset(step.kernel for step in executor.graph.instructions):
             raise RefusedError("A deploy's run, which needs no approval, can do nothing but take shares and save them.")
-        self._party.rights(self._identity).check_graph(executor, self._party.folder, bool(self._launch.model.name))
+        self._rights.check_graph(executor, self._party.folder, bool(self._launch.model.name))
 
     def start(self, executor: Executor) -> None:
         """The policy may have changed while the run was queued."""
+        self._rights = self._party.rights(self._identity)
         self.check_graph(executor)
         self._check_rights(trial=False)
         keys = [] if self._launch.model.name else [f"{verb} {key}" for verb, key in executor.keys]

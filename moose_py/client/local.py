@@ -131,7 +131,7 @@ class LocalMooseRuntime(Runtime):
         links = {link: Outbox() for link in program.bytes_by_link}
         for (sender, receiver), outbox in links.items():
             contexts[sender].outboxes[receiver] = outbox
-            contexts[receiver].inboxes[sender] = Inbox(sender, outbox.messages())
+            contexts[receiver].inboxes[sender] = Inbox(sender, outbox.pieces())
         errors: list[MooseError] = []
         microseconds: dict[str, int] = {}
 

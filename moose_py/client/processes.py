@@ -31,7 +31,8 @@ class LocalWorkers:
     """A process for each name, on loopback. They start in the background, and stop when this process does.
 
     `certs` is a folder from `moose certs`. `storage` gives a folder to any of the names, and `settings` gives each
-    what a configuration file could, such as {"policy": "policy.toml", "limits": {"runs": 2}}.
+    what a configuration file could, such as {"policy": "policy.toml", "limits": {"runs": 2}}. Without `direct`,
+    they have no port for direct links, and all goes over gRPC.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class LocalWorkers:
         certs: str | os.PathLike[str] | None = None,
         storage: Mapping[str, str | os.PathLike[str]] | None = None,
         settings: Mapping[str, Mapping[str, Any]] | None = None,
+        direct: bool = True,
     ) -> None:
         self._options = {name: [f"--certs={certs}"] if certs else [] for name in names}
         if unknown := {*(storage or ()), *(settings or ())} - set(names):
@@ -52,6 +54,7 @@ class LocalWorkers:
         self._needs_peers = bool(certs)
         for name in names:
             self._options[name] += [] if "listen" in self._settings.get(name, ()) else ["--listen=127.0.0.1:0"]
+            self._options[name] += ["--direct=0"] if direct and "direct" not in self._settings.get(name, ()) else []
             self._options[name] += [f"--config={self._configure(name, {})}"] if name in self._settings else []
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed by `close`)
         self._group = subprocess.Popen(

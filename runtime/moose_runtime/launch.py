@@ -1,15 +1,15 @@
-"""One run as its caller sees it: a stream to each worker, as protos/moose_runtime/protos/worker.proto lays out."""
+"""One run as its caller sees it: a conversation with each worker, as worker.proto lays out."""
 
 from __future__ import annotations
 
+import math
 import os
-import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter, sleep, time
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-import grpc
 import numpy as np
 from google.protobuf.message import DecodeError
 
@@ -20,7 +20,8 @@ from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.storage import MemoryStorage, Storage
 from moose_runtime.transport import rpc
 from moose_runtime.transport.dialer import Dialer
-from moose_runtime.transport.streams import Bundle, Inbox, Outbox, Pipe, data_of
+from moose_runtime.transport.lines import DialledLink
+from moose_runtime.transport.streams import Conversation
 from moose_runtime.values import Array
 
 Arguments = Mapping[str, Mapping[str, Array]]  # by host
@@ -64,149 +65,166 @@ class Launcher:
     has_started: bool = False
 
     def run(self, program: Program, arguments: Arguments | None = None, timeout: float | None = None) -> Outcome:
-        began, waits, arguments = perf_counter(), False, arguments or {}
+        began, waits, was_stale, arguments = perf_counter(), False, False, arguments or {}
         while True:
             own = arguments.get(self.own.graph.host, {}) if self.own else {}
-            attempt = _Attempt(program, self, Context(self.storage or MemoryStorage(), own), waits)
-            timer = timeout and threading.Timer(began + timeout - perf_counter(), attempt.stop, [timed_out(timeout)])
+            attempt = _Attempt(program, self, Context(self.storage or MemoryStorage(), own), waits, began, timeout)
             try:
-                if timer:
-                    timer.start()
                 return attempt.run(arguments)
             except BusyError:
                 if waits or self.has_started:
                     raise
                 waits = True
-            except UnreachableError:
-                if self.has_started or perf_counter() + _RETRY_SECONDS > began + min(self.wait, timeout or self.wait):
+            except UnreachableError as error:
+                if self.has_started:
+                    raise
+                if not was_stale and attempt.lost_link(error.party):  # as when its worker has started again
+                    was_stale = True
+                    continue
+                if perf_counter() + _RETRY_SECONDS > began + min(self.wait, timeout or self.wait):
                     raise
                 sleep(_RETRY_SECONDS)
-            finally:
-                if timer:
-                    timer.cancel()
-
-
-class _Stream:
-    def __init__(self, host: str, address: str) -> None:
-        self.host, self.address = host, address
-        self.outbox, self.data = Outbox(), Pipe[bytes]()
-        self.inbox = Inbox(host, self.data)
-        self.ready, self.ended = threading.Event(), threading.Event()
-        self.done: pb.Done | None = None
-        self.call: Any = None
-
-    def say(self, **message: Any) -> None:
-        self.outbox.put(pb.CallerMessage(**message).SerializeToString())
 
 
 class _Attempt:
-    def __init__(self, program: Program, launcher: Launcher, context: Context, waits: bool) -> None:
+    def __init__(
+        self, program: Program, launcher: Launcher, context: Context, waits: bool, began: float, timeout: float | None
+    ) -> None:
         self._program, self._launcher, self._context, self._waits = program, launcher, context, waits
         self._dialer, self._own = launcher.dialer, launcher.own
         self._name = launcher.own.graph.host if launcher.own else ""
-        self._streams = [_Stream(host, address) for host, address in sorted(launcher.workers.items())]
-        for stream in self._streams:
-            context.inboxes[stream.host], context.outboxes[stream.host] = stream.inbox, stream.outbox
+        self._timeout, self._ends = timeout or 0, began + (timeout or math.inf)
+        self._links: dict[str, DialledLink] = {}
+        self._workers: dict[str, Conversation] = {}
+        self._done: set[str] = set()  # the workers that are free to leave
 
     def run(self, arguments: Arguments) -> Outcome:
+        self._links = self._dialer.links(self._launcher.workers, seconds=self._ends - perf_counter())
+        self._workers, outcome = dict(self._links), None
         try:
+            self._dialer.watch.add(self._check)
             self._start(arguments)
-            return self._finish()
-        finally:  # which also cancels the run on every worker that is still at it
-            self.stop(CancelledError("The run is over."))
-            for stream in self._streams:
-                if stream.call is not None:
-                    stream.call.cancel()
+            outcome = self._finish()
+            return outcome
+        except MooseError as error:
+            raise self._context.error or error from None
+        finally:
+            self._dialer.watch.remove(self._check)
+            if outcome is None:  # which also cancels the run on every worker that is still at it
+                self._stop(CancelledError("The run is over."))
+            for worker in self._workers.values():
+                worker.release()
 
-    def stop(self, error: MooseError) -> None:
+    def lost_link(self, host: str | None) -> bool:
+        return host in self._links and isinstance(self._links[host].inbox.ending, ConnectionError)
+
+    def _stop(self, error: MooseError) -> None:
         """The first error is the cause; those that follow are its echoes."""
         self._context.abort(error)
-        for stream in self._streams:
-            stream.data.close(self._context.error)
-            stream.ready.set()
-            stream.ended.set()
+        for worker in list(self._workers.values()):
+            worker.close(error)
 
-    def _wait(self, events: list[threading.Event]) -> None:
-        for event in events:
-            deadline = None if self._launcher.has_started else self._launcher.deadline
-            if not event.wait(deadline and deadline - time()):
-                raise CancelledError("The run did not get a place in time.")
-        if self._context.error:
-            raise self._context.error
+    def _check(self) -> None:
+        """The run's own thread hears only the worker that it waits for, and none while it computes."""
+        launcher = self._launcher
+        for host, worker in list(self._workers.items()):
+            try:
+                worker.look()
+            except MooseError as error:
+                if host not in self._done:
+                    self._stop(error)
+            except MemoryError:
+                self._stop(MooseError("There is not enough memory for this run."))
+        if perf_counter() > self._ends:
+            self._stop(timed_out(self._timeout))
+        if launcher.deadline and not launcher.has_started and time() > launcher.deadline:
+            self._stop(CancelledError("The run did not get a place in time."))
 
     def _start(self, arguments: Arguments) -> None:
         """No data moves until every worker has checked the program."""
-        launch = pb.Launch(
-            protocol_version=rpc.PROTOCOL_VERSION,
-            run_id=os.urandom(16),
-            digest=self._program.digest,
-            caller_host=self._name,
-            model=self._launcher.model,
-            job=self._launcher.job,
-            waits=self._waits,
-            peers=[pb.Launch.Address(host=each.host, address=each.address) for each in self._streams],
+        addresses = sorted(self._launcher.workers.items())
+        message, start = pb.CallerMessage(), pb.CallerMessage(start=pb.Links())
+        launch = message.launch
+        launch.protocol_version, launch.run_id, launch.digest = (
+            rpc.PROTOCOL_VERSION,
+            os.urandom(16),
+            self._program.digest,
         )
-        for stream in self._streams:
-            launch.host = stream.host
-            stream.say(launch=launch)
-            method: Any = self._dialer.channel(stream.host, stream.address).stream_stream(rpc.RUN)
-            stream.call = method(stream.outbox.messages())
-            threading.Thread(target=self._listen, args=(stream,), name="moose-listen", daemon=True).start()
-            self._wait([stream.ready] if self._waits else [])  # worker/admission.py says why
-        self._wait([stream.ready for stream in self._streams])
+        launch.caller_host, launch.job, launch.waits = self._name, self._launcher.job, self._waits
+        if self._launcher.model:
+            launch.model.CopyFrom(self._launcher.model)
+        for host, address in addresses:
+            launch.peers.add(host=host, address=address)
+        for group in [[each] for each in addresses] if self._waits else [addresses]:  # worker/admission.py says why
+            for host, address in group:
+                launch.host = host
+                self._open(host, address).outbox.say(message.SerializeToString())
+            for ready in self._readiness([host for host, _ in group]):
+                start.start.MergeFrom(ready)
+        if self._context.error:
+            raise self._context.error
         self._launcher.has_started = True
-        for stream in self._streams:
-            stream.say(start=pb.Signal())
-            if names := self._program.layouts[stream.host].arguments:
-                stream.outbox.put(Bundle([arguments[stream.host][name] for name in names], payload=False))
+        self._context.inboxes = {host: worker.inbox for host, worker in self._workers.items()}
+        self._context.outboxes = {host: worker.outbox for host, worker in self._workers.items()}
+        said = start.SerializeToString()
+        for host, worker in self._workers.items():
+            worker.outbox.say(said)
+            if names := self._program.layouts[host].arguments:
+                worker.outbox.put([arguments[host][name] for name in names])
+
+    def _open(self, host: str, address: str) -> Conversation:
+        screen = partial(_screen, host, self._done)
+        if link := self._links.get(host):
+            link.inbox.screen = screen
+        else:
+            self._workers[host] = self._dialer.run(host, address, screen)
+        return self._workers[host]
+
+    def _hear(self, host: str, *kinds: str) -> pb.WorkerMessage:
+        message = pb.WorkerMessage.FromString(self._workers[host].inbox.hear())
+        if message.WhichOneof("kind") not in kinds:
+            raise ProgramError("The worker sent a message out of turn.", party=host)
+        return message
+
+    def _readiness(self, hosts: list[str]) -> Iterator[pb.Links]:
+        """The workers that lack the program load it side by side."""
+        loading = []
+        for host in hosts:
+            if (message := self._hear(host, "ready", "need_program")).HasField("ready"):
+                yield message.ready
+                continue
+            graph, outbox = self._program.encoded_graphs[host], self._workers[host].outbox
+            upload = pb.Upload(manifest=self._program.manifest, graph_size=len(graph))
+            outbox.say(pb.CallerMessage(upload=upload).SerializeToString())
+            outbox.put([np.frombuffer(graph, np.uint8)])
+            loading.append(host)
+        for host in loading:
+            yield self._hear(host, "ready").ready
 
     def _finish(self) -> Outcome:
         outcome, began = Outcome(self._context.outputs, {}, {}), perf_counter()
         if self._own:
             self._own.run(self._context)
             outcome.microseconds_by_host[self._name] = round((perf_counter() - began) * 1e6)
-        for stream in self._streams:
-            outcome.bytes_by_link[stream.host, self._name] = stream.inbox.bytes_read
-            for name, layout in self._program.layouts[stream.host].outputs.items():
-                outcome.outputs[name] = stream.inbox.receive(layout)
-        self._wait([stream.ended for stream in self._streams])
-        for stream in self._streams:
-            done = stream.done or pb.Done()
-            outcome.microseconds_by_host[stream.host] = done.microseconds
-            outcome.bytes_by_link[self._name, stream.host] = stream.outbox.payload_bytes
-            outcome.bytes_by_link.update({(stream.host, each.receiver): each.payload_bytes for each in done.sent})
+        for host, worker in self._workers.items():
+            outcome.bytes_by_link[host, self._name] = worker.inbox.bytes_read
+            outcome.bytes_by_link[self._name, host] = worker.outbox.payload_bytes
+            for name, layout in self._program.layouts[host].outputs.items():
+                outcome.outputs[name] = worker.inbox.receive(layout)
+        for host in self._workers:
+            done = self._hear(host, "done").done
+            outcome.microseconds_by_host[host] = done.microseconds
+            for each in done.sent:
+                outcome.bytes_by_link[host, each.receiver] = each.payload_bytes
         return outcome
 
-    def _listen(self, stream: _Stream) -> None:
-        try:
-            for message in stream.call:
-                if data_of(message) is not None:
-                    stream.data.put(message)
-                elif self._obey(stream, pb.WorkerMessage.FromString(message)):
-                    return
-            self.stop(UnreachableError("This party left before the run was over.", party=stream.host))
-        except grpc.RpcError as failure:
-            self.stop(self._dialer.explain(stream.host, stream.address, failure))
-        except DecodeError:
-            self.stop(ProgramError("The worker sent a malformed message.", party=stream.host))
-        except MooseError as error:
-            self.stop(error)
 
-    def _obey(self, stream: _Stream, message: pb.WorkerMessage) -> bool:
-        """Returns whether the worker is done."""
-        match message.WhichOneof("kind"):
-            case "need_program":
-                graph = self._program.encoded_graphs[stream.host]
-                stream.say(upload=pb.Upload(manifest=self._program.manifest, graph_size=len(graph)))
-                stream.outbox.put(Bundle([np.frombuffer(graph, np.uint8)], payload=False))
-            case "ready":
-                stream.ready.set()
-            case "failure":
-                raise rpc.from_failure(message.failure, stream.host)
-            case "done" if stream.ready.is_set():
-                stream.done = message.done
-                stream.data.close()
-                stream.ended.set()
-            case _:
-                raise ProgramError("The worker sent a message out of turn.", party=stream.host)
-        return stream.done is not None
+def _screen(host: str, done: set[str], data: bytes) -> None:
+    try:
+        message = pb.WorkerMessage.FromString(data)
+    except DecodeError:
+        raise ProgramError("The worker sent a malformed message.", party=host) from None
+    if message.HasField("failure"):
+        raise rpc.from_failure(message.failure, host)
+    if message.HasField("done"):
+        done.add(host)

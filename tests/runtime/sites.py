@@ -14,6 +14,7 @@ import pytest
 from moose_runtime.transport.certificates import issue
 
 PARTIES = ("alice", "bob", "carole")
+PROXY_HOST = "127.0.0.2"
 MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
 
 needs_mosquitto = pytest.mark.skipif(not MOSQUITTO, reason="Mosquitto is not installed, so MQTT is not tested")
@@ -27,6 +28,10 @@ def free_address():
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return f"127.0.0.1:{port}"
     raise AssertionError("no port is free")
+
+
+def free_port():
+    return int(free_address().split(":")[1])
 
 
 def eventually(condition, seconds=30):
@@ -44,11 +49,14 @@ def listens(address):
 
 
 class Link:
-    """A TCP proxy. While it is cut, connections stay open and nothing gets through."""
+    """A TCP proxy. While it is cut, connections stay open and nothing gets through.
 
-    def __init__(self, address):
-        self._target, self._listener = address.split(":"), socket.create_server(("127.0.0.1", 0))
-        self.address, self.is_up = f"127.0.0.1:{self._listener.getsockname()[1]}", threading.Event()
+    It has another loopback address than the workers, so that it can stand for a `direct` port under the same number.
+    """
+
+    def __init__(self, address, port=0, is_up=None):
+        self._target, self._listener = address.split(":"), socket.create_server((PROXY_HOST, port))
+        self.address, self.is_up = f"{PROXY_HOST}:{self._listener.getsockname()[1]}", is_up or threading.Event()
         self.is_up.set()
         self.connections = 0
         threading.Thread(target=self._accept, daemon=True).start()

@@ -15,7 +15,7 @@ from moose_runtime.program import digest_of, open_graph, write_manifest
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.transport import rpc
 from moose_runtime.transport.dialer import Dialer
-from moose_runtime.transport.streams import Bundle, Inbox, Outbox
+from moose_runtime.transport.streams import Inbox, Outbox, unpacked
 from moose_runtime.values import Layout
 from moose_runtime.worker.policy import Policy
 from moose_runtime.worker.settings import read_settings
@@ -52,15 +52,16 @@ def test_frames_carry_any_arrays_and_refuse_another_length(rng):
     for _ in range(100):
         sizes = rng.choice([0, 1, 127, 128, 16384, (1 << 20) - 1, (1 << 20) + 1], 3, p=[0.19] * 5 + [0.025] * 2)
         arrays, outbox = [np.frombuffer(rng.bytes(size), np.uint8) for size in (*sizes, 5)], Outbox()
-        outbox.put(Bundle(arrays))
+        outbox.put(arrays)
         outbox.close()
         messages = list(outbox.messages())
         assert b"".join(pb.Frame.FromString(each).data for each in messages) == b"".join(map(bytes, arrays))
-        inbox = Inbox("alice", messages)
+        inbox = Inbox("alice", map(unpacked, messages))
         assert all(np.array_equal(inbox.receive(Layout.of(each)), each) for each in arrays)
         last = [messages[-1][:-1], messages[-1] + b"\0", b"\x12" + messages[-1][1:], b""][rng.integers(4)]
         with pytest.raises((pm.ProgramError, pm.UnreachableError)):
-            Inbox("alice", [*messages[:-1], last]).receive(Layout("uint8", (sum(map(len, arrays)),)))
+            inbox = Inbox("alice", map(unpacked, [*messages[:-1], last]))
+            inbox.receive(Layout("uint8", (sum(map(len, arrays)),)))
 
 
 def converse(address, *messages):
@@ -74,7 +75,7 @@ def converse(address, *messages):
 
 
 def launch_of(program, **changes):
-    fields = {"protocol_version": 1, "run_id": os.urandom(16), "digest": program.digest, "host": "alice"}
+    fields = {"protocol_version": 2, "run_id": os.urandom(16), "digest": program.digest, "host": "alice"}
     return pb.CallerMessage(launch=pb.Launch(**fields | changes)).SerializeToString()
 
 
@@ -87,7 +88,7 @@ def test_a_worker_refuses_bad_launches_before_any_share_moves(workers, remote):
     launch, start = launch_of(program), pb.CallerMessage(start={}).SerializeToString()
     assert converse(address, launch, start).HasField("done")
     assert "accepted before" in converse(address, launch, start).failure.message
-    assert "speaks protocol version 1" in converse(address, launch_of(program, protocol_version=2)).failure.message
+    assert "speaks protocol version 2" in converse(address, launch_of(program, protocol_version=1)).failure.message
     assert "did not send `launch`" in converse(address, b"\xff\xff").failure.message
     upload = pb.CallerMessage(upload={"graph_size": 1 << 40}).SerializeToString()
     assert "the limit is 1024 MB" in converse(address, launch_of(program, digest=b"other"), upload).failure.message

@@ -18,9 +18,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import moose_py as pm
 from moose_runtime.transport import rpc
-from tests.placements import client, on, rep
+from tests.placements import alice, bob, client, on, rep
 from tests.repeats import only, repeat
-from tests.runtime.sites import PARTIES, Link, eventually, free_address
+from tests.runtime.sites import PARTIES, Link, eventually, free_address, free_port
 
 PATIENCE = 4
 
@@ -44,11 +44,14 @@ def long_job(x: pm.Argument(client, pm.int64)):
 class Site:
     """Three workers, whose links to each other can be cut, and which can be started again."""
 
-    def __init__(self, root, stack):
+    def __init__(self, root, stack, direct=True):
         self._stack, self.folders, self.pids = stack, {name: root / name for name in PARTIES}, {}
         self.addresses, self.metrics = ({name: free_address() for name in PARTIES} for _ in range(2))
         self.links = {name: Link(address) for name, address in self.addresses.items()}
+        self.direct = {name: {"direct": free_port()} if direct else {} for name in PARTIES}
         for name in PARTIES:
+            if port := self.direct[name].get("direct"):
+                stack.callback(Link(f"127.0.0.1:{port}", port, self.links[name].is_up).close)
             self.folders[name].mkdir()
             stack.callback(self.links[name].close)
         self.start(*PARTIES).addresses  # noqa: B018 (which waits)
@@ -62,9 +65,12 @@ class Site:
         )
         settings = {
             n: {"listen": self.addresses[n], "metrics": self.metrics[n], "peers": peers, "limits": limits}
+            | self.direct[n]
             for n in names
         }
-        workers = pm.LocalWorkers(names, storage={name: self.folders[name] for name in names}, settings=settings)
+        workers = pm.LocalWorkers(
+            names, storage={name: self.folders[name] for name in names}, settings=settings, direct=False
+        )
         self.pids |= self._stack.enter_context(workers).pids
         return workers
 
@@ -91,11 +97,11 @@ class Site:
         assert not [path for folder in self.folders.values() for path in folder.glob(".*.partial")]
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
+@pytest.fixture(scope="module", params=only(["direct", "grpc"], "direct"))
+def site(request, tmp_path_factory):
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         patch.setenv(rpc.PATIENCE, str(PATIENCE))
-        yield Site(tmp_path_factory.mktemp("site"), stack)
+        yield Site(tmp_path_factory.mktemp("site"), stack, request.param == "direct")
 
 
 def assert_right(result):
@@ -222,16 +228,17 @@ def test_more_clients_than_places_neither_deadlock_nor_mix_up_results(site):
 
 
 def test_a_full_queue_and_too_large_a_run_are_refused_at_once(site):
+    from_bob = on(alice, lambda x: pm.add(x, 1, placement=bob) * 2, [pm.int64])
     with ThreadPoolExecutor(8) as pool:
-        site.links["alice"].is_up.clear()
+        site.links["bob"].is_up.clear()
         runs = []
         for _ in range(8):
-            runs.append(pool.submit(site.runtime.run, square, 3))
+            runs.append(pool.submit(site.runtime.run, from_bob, 3))
             eventually(lambda: site.running(["alice"])[0] + site.metric("moose_runs_waiting", "alice") == len(runs))
         with pytest.raises(pm.BusyError, match="alice: The worker is busy, with 2 runs and 6 waiting"):
             site.runtime.run(square, 3)
-        site.links["alice"].is_up.set()
-        assert all(run.exception() is None or run.exception().party == "alice" for run in runs)
+        site.links["bob"].is_up.set()
+        assert all(run.exception() is None or run.exception().party == "bob" for run in runs)
     with pytest.raises(pm.RefusedError, match=r"needs \d+ MB, and the limit is 200 MB"):
         site.runtime.run(on(rep, lambda x: pm.sum(pm.broadcast_to(x, (1 << 33,)) * x), [pm.int64]), 1)
     site.assert_works()

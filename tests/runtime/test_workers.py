@@ -8,6 +8,7 @@ import pytest
 
 import moose_py as pm
 from tests.placements import alice, bob, carole, client, on, rep
+from tests.runtime.sites import PROXY_HOST
 from tests.runtime.wiretap import Wiretap
 
 FIXED = pm.fixed(14, 23)
@@ -41,10 +42,11 @@ def test_arguments_storage_and_outputs_on_workers(remote, storage_folders, rng):
 
 
 def test_predicted_bytes_are_the_payload_on_the_wire(workers, rng):
+    """The taps pass on the gRPC port alone, so the run falls back to it."""
     job, x = on(rep, lambda x: pm.softmax(pm.relu(x @ x.T)), [FIXED]), rng.normal(size=(150, 7))
     with pm.GrpcMooseRuntime(workers.addresses) as direct:
         program = direct.run(job, x).program  # so that no upload is counted
-    taps = {name: Wiretap(address) for name, address in workers.addresses.items()}
+    taps = {name: Wiretap(address, PROXY_HOST) for name, address in workers.addresses.items()}
     with pm.GrpcMooseRuntime({name: tap.address for name, tap in taps.items()}) as tapped:
         assert tapped.run(job, x).stats.bytes_by_link == program.bytes_by_link
     for name, tap in taps.items():

@@ -28,10 +28,10 @@ def _messages(data):
 
 
 class Wiretap:
-    def __init__(self, address):
+    def __init__(self, address, host="127.0.0.1"):
         self._port = int(address.rpartition(":")[2])
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server((host, 0))
+        self.address = f"{host}:{self._listener.getsockname()[1]}"
         self.inbound, self.outbound = [], []
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -57,7 +57,7 @@ class Wiretap:
         inbound = [each for record in self.inbound for each in _messages(bytes(record).removeprefix(PREFACE))]
         taken = [message for stream in inbound if len(stream) > 1 for message in stream]  # a pull has one request
         sent = [message for record in self.outbound for stream in _messages(bytes(record)) for message in stream]
-        return [sum(len(CallerMessage.FromString(m).data) for m in each if m[0] == 0x0A) for each in (taken, sent)]
+        return [sum(len(CallerMessage.FromString(m).data) for m in each if m[:1] == b"\x0a") for each in (taken, sent)]
 
     def close(self):
         self._listener.close()

@@ -48,6 +48,21 @@ class Signal(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Links(_message.Message):
+    __slots__ = ("links",)
+    class Link(_message.Message):
+        __slots__ = ("sender", "receiver", "ticket")
+        SENDER_FIELD_NUMBER: _ClassVar[int]
+        RECEIVER_FIELD_NUMBER: _ClassVar[int]
+        TICKET_FIELD_NUMBER: _ClassVar[int]
+        sender: str
+        receiver: str
+        ticket: bytes
+        def __init__(self, sender: _Optional[str] = ..., receiver: _Optional[str] = ..., ticket: _Optional[bytes] = ...) -> None: ...
+    LINKS_FIELD_NUMBER: _ClassVar[int]
+    links: _containers.RepeatedCompositeFieldContainer[Links.Link]
+    def __init__(self, links: _Optional[_Iterable[_Union[Links.Link, _Mapping]]] = ...) -> None: ...
+
 class Done(_message.Message):
     __slots__ = ("microseconds", "sent")
     class Traffic(_message.Message):
@@ -84,8 +99,8 @@ class CallerMessage(_message.Message):
     data: bytes
     launch: Launch
     upload: Upload
-    start: Signal
-    def __init__(self, data: _Optional[bytes] = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., start: _Optional[_Union[Signal, _Mapping]] = ...) -> None: ...
+    start: Links
+    def __init__(self, data: _Optional[bytes] = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., start: _Optional[_Union[Links, _Mapping]] = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
     __slots__ = ("data", "need_program", "ready", "done", "failure")
@@ -96,10 +111,10 @@ class WorkerMessage(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     need_program: Signal
-    ready: Signal
+    ready: Links
     done: Done
     failure: Failure
-    def __init__(self, data: _Optional[bytes] = ..., need_program: _Optional[_Union[Signal, _Mapping]] = ..., ready: _Optional[_Union[Signal, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    def __init__(self, data: _Optional[bytes] = ..., need_program: _Optional[_Union[Signal, _Mapping]] = ..., ready: _Optional[_Union[Links, _Mapping]] = ..., done: _Optional[_Union[Done, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class PullRequest(_message.Message):
     __slots__ = ("run_id", "digest", "receiver")
@@ -116,6 +131,24 @@ class Frame(_message.Message):
     DATA_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class LifelineRequest(_message.Message):
+    __slots__ = ("host", "receiver")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    RECEIVER_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    receiver: str
+    def __init__(self, host: _Optional[str] = ..., receiver: _Optional[str] = ...) -> None: ...
+
+class LifelineReply(_message.Message):
+    __slots__ = ("port", "token", "proof")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    token: bytes
+    proof: bytes
+    def __init__(self, port: _Optional[int] = ..., token: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ("key", "query", "host")

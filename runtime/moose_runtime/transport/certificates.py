@@ -35,6 +35,7 @@ class Credentials:
     certificate: bytes
     key: bytes = field(repr=False)
     trusted: Mapping[str, bytes] = field(default_factory=dict)  # the authorities of those whose own is not ours
+    folder: Path = Path()  # since Python's ssl takes a key only from a file
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], name: str | None) -> Credentials:
@@ -65,7 +66,7 @@ class Credentials:
         elif not any(_issued_by(own, issuer) for issuer in trusted):
             problem = f"was not issued by the authority in {AUTHORITY}"
         else:
-            return cls(identity, authority, certificate, key, others)
+            return cls(identity, authority, certificate, key, others, folder.absolute())
         raise ConfigurationError(f"The certificate in {folder} {problem}.")
 
     @classmethod

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from time import monotonic
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 
-from moose_runtime.errors import BusyError, ConfigurationError, MooseError, RefusedError, UnreachableError
-from moose_runtime.protos.worker_pb2 import IdentifyReply, IdentifyRequest
+from moose_runtime.errors import (
+    BusyError,
+    CancelledError,
+    ConfigurationError,
+    MooseError,
+    RefusedError,
+    UnreachableError,
+)
+from moose_runtime.protos.worker_pb2 import IdentifyReply, IdentifyRequest, LifelineRequest
 from moose_runtime.transport import rpc
+from moose_runtime.transport.calls import PlacedCall, PullingCall, Screen
 from moose_runtime.transport.certificates import Credentials
+from moose_runtime.transport.lines import DialledLink, Line
+from moose_runtime.transport.watch import Watch
 
 _MOST_CHANNELS = 64
 _PING_SECONDS = 5
+_LINK_SECONDS = 1  # that a run waits for a new direct link, before it takes gRPC
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # "loopback" must mean this machine
     ("grpc.enable_retries", 0),
@@ -37,6 +52,20 @@ _TLS_CAUSES = {
 _HANG_UPS = ("socket closed", "connection reset", "broken pipe", "end of tcp stream")
 
 
+_Lines = dict[tuple[str, str, str], Line]  # by host, address and receiver
+
+
+def _retire(lines: _Lines, error: MooseError | None = None) -> None:
+    while lines:
+        lines.popitem()[1].retire(error)
+
+
+def _explain(dialer: weakref.ref[Dialer], host: str, address: str, failure: grpc.RpcError) -> MooseError:
+    """A lifeline's thread must not keep alive a dialer that was dropped without being closed."""
+    alive = dialer()
+    return alive.explain(host, address, failure) if alive else CancelledError("The connection was closed.")
+
+
 class Dialer:
     def __init__(self, credentials: Callable[[], Credentials] | None, insecure: bool) -> None:
         if credentials and insecure:
@@ -44,7 +73,11 @@ class Dialer:
         self.credentials = credentials
         self._insecure = insecure
         self._channels: dict[tuple[str, str], grpc.Channel] = {}
-        self._lock = threading.Lock()
+        self._lines: _Lines = {}
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self.watch = Watch()
+        weakref.finalize(self, _retire, self._lines)
         self._in_use = credentials and credentials()
         # Despite its name, the last option is the time allowed for connecting.
         self._options = [*rpc.options(), *_OPTIONS, ("grpc.min_reconnect_backoff_ms", rpc.patience_ms() // 2)]
@@ -59,19 +92,63 @@ class Dialer:
     def channel(self, host: str, address: str) -> grpc.Channel:
         self.check(address)
         with self._lock:
-            if self.credentials and (own := self.credentials()) is not self._in_use:
-                self._in_use, self._channels = own, {}  # calls under way keep their channels
+            self._refresh()
             channel = self._channels.pop((host, address), None) or self._open(host, f"dns:///{address}")
             self._channels[host, address] = channel
             if len(self._channels) > _MOST_CHANNELS:
                 del self._channels[next(iter(self._channels))]
             return channel
 
+    def _refresh(self) -> None:
+        if self.credentials and (own := self.credentials()) is not self._in_use:
+            self._in_use, self._channels = own, {}  # calls under way keep their channels
+            _retire(self._lines)
+
     def _open(self, host: str, target: str) -> grpc.Channel:
         if (own := self._in_use) is None:
             return grpc.insecure_channel(target, self._options)
         tls = grpc.ssl_channel_credentials(own.authority_of(host), own.key, own.certificate)
         return grpc.secure_channel(target, tls, [*self._options, ("grpc.ssl_target_name_override", host)])
+
+    def run(self, host: str, address: str, screen: Screen) -> PlacedCall:
+        method: Any = self.channel(host, address).stream_stream(rpc.RUN)
+        return PlacedCall(host, method, partial(self.explain, host, address), screen)
+
+    def pull(self, host: str, address: str, request: bytes) -> PullingCall:
+        method: Any = self.channel(host, address).unary_stream(rpc.PULL)
+        return PullingCall(host, method(request), partial(self.explain, host, address))
+
+    def links(
+        self, addresses: Mapping[str, str], receiver: str = "", seconds: float = _LINK_SECONDS
+    ) -> dict[str, DialledLink]:
+        """A direct link to each host that has one to be had: for a run, or for what it sends to `receiver`."""
+        if not addresses or os.getpid() != self._pid:  # after a fork, the sockets are the parent's too
+            return {}
+        with self._lock:
+            self._refresh()
+            lines = [self._line(host, address, receiver) for host, address in addresses.items()]
+        links = {line.host: link for line in lines if (link := line.take())}
+        if len(links) < len(lines):
+            dials = [(line, thread) for line in lines if line.host not in links and (thread := line.dial())]
+            deadline = monotonic() + min(seconds, _LINK_SECONDS)
+            for line, thread in dials:
+                thread.join(max(deadline - monotonic(), 0))
+                if thread.is_alive():
+                    line.is_prompt = False
+                elif link := line.take():
+                    links[line.host] = link
+        return links
+
+    def _line(self, host: str, address: str, receiver: str) -> Line:
+        line = self._lines.get(key := (host, address, receiver))
+        if line is None or line.is_over:
+            method: Any = self.channel(host, address).unary_stream(rpc.LIFELINE)
+            call = method(LifelineRequest(host=host, receiver=receiver).SerializeToString())
+            explain = partial(_explain, weakref.ref(self), host, address)
+            line = self._lines[key] = Line(host, address, bool(receiver), call, self._in_use, explain)
+            if len(self._lines) > _MOST_CHANNELS:
+                self._lines.pop(next(iter(self._lines))).retire()
+        return line
 
     def ask(self, host: str, address: str, method: str, request: Message, timeout: float | None = None) -> bytes:
         call: Any = self.channel(host, address).unary_unary(method)
@@ -115,6 +192,7 @@ class Dialer:
 
     def close(self) -> None:
         with self._lock:
-            for channel in self._channels.values():
-                channel.close()
-            self._channels.clear()
+            _retire(self._lines, CancelledError("The connection was closed."))
+            channels, self._channels = self._channels, {}
+        for channel in channels.values():
+            channel.close()

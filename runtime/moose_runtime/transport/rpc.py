@@ -5,16 +5,17 @@ from __future__ import annotations
 import ipaddress
 import os
 import re
+from functools import lru_cache
 
 from moose_runtime.errors import ConfigurationError, MooseError, error_class
 from moose_runtime.protos import worker_pb2
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 CALLER = "moose.caller"  # in a program, the host that whoever launches it plays
 
 RUN, DESCRIBE, MODELS, IDENTIFY = (f"/moose.Worker/{method}" for method in ("Run", "Describe", "Models", "Identify"))
-PULL = "/moose.Peer/Pull"
+PULL, LIFELINE = "/moose.Peer/Pull", "/moose.Worker/Lifeline"
 
 MOST_MESSAGE_BYTES = 4 << 20
 PATIENCE = "MOOSE_PATIENCE_SECONDS"
@@ -50,6 +51,7 @@ def split_address(address: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
+@lru_cache(256)
 def is_loopback(address: str) -> bool:
     host, _ = split_address(address)
     try:

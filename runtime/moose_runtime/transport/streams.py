@@ -1,10 +1,10 @@
-"""One direction of a link. Both ends know each array's layout, so only raw bytes travel."""
+"""A conversation between two hosts. Both know each array's layout, so only raw bytes and a few messages travel."""
 
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
@@ -25,104 +25,109 @@ class Pipe(Generic[Item]):
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[tuple[Item] | None] = SimpleQueue()
-        self._error: MooseError | None = None
+        self.error: MooseError | None = None
 
     def put(self, item: Item) -> None:
         self._queue.put((item,))
 
     def close(self, error: MooseError | None = None) -> None:
         """With an error, what is still queued is dropped."""
-        self._error = self._error or error
+        self.error = self.error or error
         self._queue.put(None)
 
     def __iter__(self) -> Iterator[Item]:
-        while (entry := self._queue.get()) is not None and self._error is None:
+        while (entry := self._queue.get()) is not None and self.error is None:
             yield entry[0]
             del entry  # or the item would stay in memory until the next one comes
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
 
 
-@dataclass(frozen=True)
-class Bundle:
-    """Arrays that travel together. Payload is what a program sends, as against arguments and outputs."""
-
-    arrays: Sequence[Array]
-    payload: bool = True
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays)
-
-    def frames(self) -> Iterator[Pieces]:
-        """Small arrays share a frame, and large ones are cut."""
-        pieces: Pieces = []
-        room = FRAME_BYTES
-        for array in self.arrays:
-            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            while data:
-                pieces.append(data[:room])
-                data, room = data[room:], room - len(pieces[-1])
-                if not room:
-                    yield pieces
-                    pieces, room = [], FRAME_BYTES
-        if pieces:
-            yield pieces
+def pieces_of(arrays: Iterable[Array]) -> Pieces:
+    """Their bytes, which are copied only if they do not lie in order."""
+    return [np.ascontiguousarray(array).data.cast("B") for array in arrays if array.size]
 
 
-class Outbox(Pipe[Bundle | bytes]):
-    """Bundles, and serialized control messages, on their way to one host."""
+def frames_of(pieces: Pieces, size: int) -> Iterator[Pieces]:
+    """Small pieces share a frame, and large ones are cut."""
+    frame: Pieces = []
+    room = size
+    for piece in pieces:
+        while len(piece) >= room:
+            yield [*frame, piece[:room]]
+            piece, frame, room = piece[room:], [], size
+        if piece:
+            frame.append(piece)
+            room -= len(piece)
+    if frame:
+        yield frame
+
+
+class Outbox:
+    """Arrays, and serialized control messages, on their way to one host. One thread at a time fills it."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.payload_bytes = 0  # taken by the transport so far
-        self._offered = 0
-        self._queued = self._taken = 0  # with arguments and outputs
-        self._progress = threading.Condition()
+        self.payload_bytes = 0  # what the program has sent, as against arguments and outputs
+        self._queue = Pipe[Pieces | bytes]()
+        self._backlog = 0
+        self._progress = threading.Condition(threading.Lock())
 
     def send(self, arrays: Sequence[Array]) -> None:
         """Queue payload, however large, once the peer has taken most of what came before."""
-        with self._progress:
-            self._progress.wait_for(lambda: self._error or self._offered - self.payload_bytes <= BACKLOG_BYTES)
-        bundle = Bundle(arrays)
-        self._offered += bundle.nbytes
-        self.put(bundle)
+        if self._backlog > BACKLOG_BYTES:
+            self.flush(BACKLOG_BYTES)
+        self.payload_bytes += self.put(arrays)
 
-    def flush(self) -> None:
+    def put(self, arrays: Sequence[Array]) -> int:
+        """Returns the number of bytes."""
+        size = sum(map(len, pieces := pieces_of(arrays)))
+        self._count(size)
+        self._queue.put(pieces)
+        return size
+
+    def say(self, message: bytes) -> None:
+        self._queue.put(message)
+
+    def flush(self, but: int = 0) -> None:
         """Wait until the transport has taken all that is queued, or the run has failed."""
-        with self._progress:
-            self._progress.wait_for(lambda: self._error or self._taken == self._queued)
-
-    def put(self, item: Bundle | bytes) -> None:
-        with self._progress:
-            self._queued += item.nbytes if isinstance(item, Bundle) else 0
-        super().put(item)
+        if self._backlog > but:
+            with self._progress:
+                self._progress.wait_for(lambda: self._queue.error or self._backlog <= but)
 
     def close(self, error: MooseError | None = None) -> None:
-        super().close(error)
-        with self._progress:
-            self._progress.notify_all()
+        self._queue.close(error)
+        self._count(0)
 
-    def messages(self) -> Iterator[bytes]:
-        """What goes on the wire. Ends quietly if the run fails, which is reported elsewhere."""
+    def _count(self, change: int) -> None:
+        with self._progress:
+            self._backlog += change
+            if change <= 0:
+                self._progress.notify_all()
+
+    def _frames(self, size: int) -> Iterator[Pieces | bytes]:
+        """Ends quietly if the run fails, which is reported elsewhere."""
         try:
-            for item in self:
+            for item in self._queue:
                 if isinstance(item, bytes):
                     yield item
-                else:
-                    yield from self._frames(item)
-                del item
+                    continue
+                for frame in frames_of(item, size):
+                    yield frame
+                    self._count(-sum(map(len, frame)))
+                    frame.clear()  # or its arrays would stay in memory until the next ones come
+                item.clear()
         except MooseError:
             return
 
-    def _frames(self, bundle: Bundle) -> Iterator[bytes]:
-        for pieces in bundle.frames():
-            size = sum(map(len, pieces))
-            with self._progress:
-                self.payload_bytes += size * bundle.payload
-                self._taken += size
-                self._progress.notify_all()
-            yield b"".join([_data_header(size), *pieces])
+    def messages(self) -> Iterator[bytes]:
+        """For gRPC."""
+        for frame in self._frames(FRAME_BYTES):
+            yield frame if isinstance(frame, bytes) else b"".join([_data_header(sum(map(len, frame))), *frame])
+
+    def pieces(self) -> Iterator[memoryview | bytes]:
+        """For an inbox in this process."""
+        for frame in self._frames(FRAME_BYTES):
+            yield from [frame] if isinstance(frame, bytes) else frame
 
 
 def _data_header(size: int) -> bytes:
@@ -134,45 +139,85 @@ def _data_header(size: int) -> bytes:
     return bytes([*header, size])
 
 
-def data_of(message: bytes) -> memoryview | None:
-    """The `data` field of a message, without a copy; None if it is a control message."""
+def unpacked(message: bytes) -> memoryview | bytes:
+    """The `data` field of a gRPC message, without a copy; or the message itself, if it is a control message."""
     if not message.startswith(b"\x0a"):
-        return None
+        return message
     for start in range(2, min(len(message), 4) + 1):
         if message[:start] == _data_header(len(message) - start):
             return memoryview(message)[start:]
     raise ProgramError("A frame is malformed.")
 
 
-class Inbox:
-    """Reads arrays out of the messages from one host."""
+NO_BYTES = memoryview(b"")
 
-    def __init__(self, sender: str, messages: Iterable[bytes]) -> None:
-        self._sender = sender
-        self._messages = iter(messages)
-        self._unread = memoryview(b"")
+
+class Inbox:
+    """Reads arrays and control messages out of what one host sends, which comes as views and as bytes respectively."""
+
+    def __init__(self, sender: str, items: Iterable[memoryview | bytes]) -> None:
+        self.sender = sender
         self.bytes_read = 0
+        self._items = iter(items)
+        self._unread = NO_BYTES
 
     def receive(self, layout: Layout) -> Array:
-        out = np.empty(layout.nbytes, np.uint8)
-        missing = out.data
-        while missing:
-            unread = self._unread or self._next_frame()
-            size = min(len(missing), len(unread))
-            missing[:size] = unread[:size]
-            missing, self._unread = missing[size:], unread[size:]
-            self.bytes_read += size
-        return out.view(DTYPES[layout.dtype]).reshape(layout.shape)
+        out = np.empty(layout.shape, DTYPES[layout.dtype])
+        if out.size:
+            missing = out.data.cast("B")
+            while missing:
+                missing = missing[self._fill(missing) :]
+            self.bytes_read += out.nbytes
+        return out
+
+    def hear(self) -> bytes:
+        """The next control message."""
+        if self._unread or not isinstance(item := self._next(), bytes):
+            raise self._excess()
+        return item
 
     def finish(self) -> None:
         """Wait for the end of the messages."""
-        if self._unread or next(self._messages, None) is not None:
-            raise ProgramError(f"{self._sender} sent more than the program says.")
+        if self._unread or next(self._items, None) is not None:
+            raise self._excess()
 
-    def _next_frame(self) -> memoryview:
-        message = next(self._messages, None)
-        if message is None:
-            raise UnreachableError("This party left before the run was over.", party=self._sender)
-        if (data := data_of(message)) is None:
-            raise ProgramError(f"{self._sender} sent a control message in place of data.")
-        return data
+    def _fill(self, missing: memoryview) -> int:
+        if isinstance(unread := self._unread or self._next(), bytes):
+            raise ProgramError(f"{self.sender} sent a control message in place of data.")
+        size = min(len(missing), len(unread))
+        missing[:size] = unread[:size]
+        self._unread = unread[size:] or NO_BYTES
+        return size
+
+    def _next(self) -> memoryview | bytes:
+        if (item := next(self._items, None)) is None:
+            raise self.departure()
+        return item
+
+    def _excess(self) -> ProgramError:
+        return ProgramError(f"{self.sender} sent more than the program says.")
+
+    def departure(self) -> MooseError:
+        return UnreachableError("This party left before the run was over.", party=self.sender)
+
+
+class Conversation(ABC):
+    """One end of a run's traffic between two hosts, whether a gRPC call or a direct link carries it."""
+
+    inbox: Inbox
+    outbox: Outbox
+    certificate: bytes | None = None  # of the end that dialled, under TLS
+
+    def look(self) -> None:  # noqa: B027 (the end that is dialled need not)
+        """Without waiting, raise any error that a reader of the inbox would come to."""
+
+    def has_left(self) -> bool:
+        """Whether the end that dialled has hung up."""
+        return False
+
+    @abstractmethod
+    def close(self, error: MooseError) -> None:
+        """Break it off. Any thread may call this, any number of times."""
+
+    def release(self) -> None:  # noqa: B027 (some hold nothing)
+        """For the thread that has used it, as the last thing."""

@@ -55,6 +55,8 @@ class Admission:
         return ticket
 
     def wait(self, ticket: Ticket) -> None:
+        if ticket in self.running:
+            return
         with self._changed:
             self._changed.wait_for(lambda: ticket not in self.waiting)
             if ticket not in self.running:

@@ -15,6 +15,7 @@ from moose_runtime.jobs import Order
 from moose_runtime.storage import FolderStorage, MemoryStorage
 from moose_runtime.storage.folder import STATE
 from moose_runtime.storage.models import ModelStore
+from moose_runtime.transport.calls import certificate_of
 from moose_runtime.transport.certificates import Credentials
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.worker import approvals
@@ -50,6 +51,7 @@ class Party:
         )
         self.dialer = Dialer(self.credentials, settings.insecure)
         self.dialer.check(settings.listen)
+        self.watch = self.dialer.watch
         self._policy: Callable[[], Policy] = lambda: _NO_POLICY
         if policy:
             refusing = lambda old, error: self._keep("policy", _FAULTY_POLICY, error)  # noqa: E731
@@ -79,10 +81,14 @@ class Party:
 
     def identity(self, call: grpc.ServicerContext) -> str | None:
         """Who is calling; None in plain text, where anyone may be anyone."""
-        if not self.credentials:
-            return None
-        properties: Any = call.auth_context()
-        return self.credentials().identify(properties["x509_pem_cert"][0])
+        return self.identify(certificate_of(call))
+
+    def identify(self, certificate: bytes | None) -> str | None:
+        return self.credentials().identify(certificate or b"") if self.credentials else None
+
+    def check_receiver(self, certificate: bytes | None, receiver: str) -> None:
+        if self.identify(certificate) not in (None, receiver):
+            raise RefusedError(f"The certificate is not that of {receiver[:128]}.")
 
     def rights(self, identity: str | None) -> Rights:
         return EVERYTHING if identity is None else self._policy().of(identity)

@@ -36,6 +36,7 @@ def _parser(program: str) -> argparse.ArgumentParser:
     parser.add_argument("--config", metavar="FILE", help="settings in TOML: these, and peers, limits and a broker")
     parser.add_argument("--name", help="the host that this worker is")
     parser.add_argument("--listen", metavar="HOST:PORT", help="port 0 picks a free one")
+    parser.add_argument("--direct", metavar="PORT", type=int, help="a second port, for faster links than gRPC's")
     parser.add_argument("--storage", metavar="DIR", help="a folder for values, models and records (default: memory)")
     security = parser.add_mutually_exclusive_group()
     security.add_argument("--certs", metavar="DIR", help="use mutual TLS, with a folder from `moose certs`")
@@ -61,6 +62,8 @@ def _serve(flags: dict[str, Any], on_ready: Callable[[], object]) -> None:
     others = {"health": worker.health_address, "metrics": worker.party.metrics and worker.party.metrics.address}
     for service in filter(others.get, others):
         log.info("serving %s on %s", service, others[service])
+    if worker.direct_port:
+        log.info("serving direct links on port %d", worker.direct_port)
     kernels.load(lambda: log.info("compiling the kernels for this machine, which happens once"))
     if settings.backend == "xla":
         from moose_runtime.kernels.matmul import use_xla

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from time import perf_counter
-from typing import Any
 
 import grpc
 
 from moose_runtime.errors import CancelledError, MooseError, RefusedError
 from moose_runtime.executor import Context, Executor
-from moose_runtime.protos.worker_pb2 import Done, Launch, PullRequest, WorkerMessage
+from moose_runtime.protos.worker_pb2 import Done, Launch, Links, PullRequest, WorkerMessage
 from moose_runtime.transport import rpc
-from moose_runtime.transport.streams import Bundle, Inbox, Outbox
+from moose_runtime.transport.lines import DialledLink
+from moose_runtime.transport.links import Link
+from moose_runtime.transport.streams import Conversation, Outbox
+from moose_runtime.worker.listener import Listener
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.permit import Permit
 
@@ -34,100 +36,159 @@ def _addresses(party: Party, launch: Launch, peers: set[str]) -> Mapping[str, st
     return addresses
 
 
-def _release(call: Any) -> None:
-    """gRPC keeps a cancelled call until its last events are taken, and has no public way to take them."""
-    with suppress(AttributeError):
-        while call._state.due:
-            call._consume_next_event()
-
-
 class Run:
-    def __init__(self, party: Party, launch: Launch, executor: Executor, permit: Permit) -> None:
+    """One thread takes it from `admit` through `execute` to `end`."""
+
+    def __init__(
+        self, party: Party, listener: Listener, caller: Conversation, launch: Launch, executor: Executor, permit: Permit
+    ) -> None:
         self.launch = launch
-        self.to_caller = Outbox()
-        self._party, self._dialer, self._executor, self._permit = party, party.dialer, executor, permit
-        self._addresses = _addresses(party, launch, (executor.senders | executor.receivers) - {launch.caller_host})
-        self._unclaimed = {peer: Outbox() for peer in executor.receivers - {launch.caller_host}}
-        self._delivered = {peer: threading.Event() for peer in self._unclaimed}
-        self._context = Context(permit.storage, outboxes={**self._unclaimed, launch.caller_host: self.to_caller})
-        self._pulls: list[Any] = []
-        self._is_executing, self._closed = False, threading.Event()
+        self._party, self._listener, self._caller, self._executor, self._permit = (
+            party,
+            listener,
+            caller,
+            executor,
+            permit,
+        )
+        self._senders = executor.senders - {launch.caller_host}
+        self._receivers = executor.receivers - {launch.caller_host}
+        self._addresses = _addresses(party, launch, self._senders | self._receivers)
+        self._context = Context(permit.storage)
+        self._lock = threading.Lock()  # so that `close` cannot reach a link that has gone on to another run
+        self._offered: dict[str, DialledLink] = {}
+        self._incoming: list[Conversation] = []
+        self._outgoing: list[Link] = []
+        self._unclaimed = set(self._receivers)
+        self._pulled: dict[str, tuple[Outbox, threading.Event]] = {}  # over gRPC; the event is set on delivery
+        self._closed: threading.Event | None = None
+        self._is_executing = False
         self.ticket = party.admission.queue(executor.peak_bytes, launch.waits)
+
+    def admit(self) -> bytes:
+        """Wait for a place, and give the message that says so."""
+        self._party.admission.wait(self.ticket)
+        name, message = self.launch.host, WorkerMessage()
+        self._offered = self._party.dialer.links({peer: self._addresses[peer] for peer in self._senders}, name)
+        self._incoming += self._offered.values()
+        message.ready.SetInParent()
+        for peer, link in self._offered.items():
+            message.ready.links.add(sender=peer, receiver=name, ticket=link.ticket)
+        return message.SerializeToString()
 
     def claim(self, peer: str, call: grpc.ServicerContext) -> Outbox | None:
         """The messages for `peer`, which can be pulled once."""
-        outbox = self._unclaimed.pop(peer, None)
-        if outbox is not None and not call.add_callback(self._delivered[peer].set):
-            self._delivered[peer].set()
+        with self._lock:
+            if peer not in self._unclaimed:
+                return None
+            self._unclaimed.remove(peer)
+            outbox, delivered = self._for_pulling(peer)
+        if not call.add_callback(delivered.set):
+            delivered.set()
         return outbox
+
+    def _for_pulling(self, peer: str) -> tuple[Outbox, threading.Event]:
+        return self._pulled.setdefault(peer, (Outbox(), threading.Event()))
+
+    def check(self) -> None:
+        if self._caller.has_left():
+            self.close()
 
     def close(self) -> None:
         """Stop whatever is still going on. Any thread may call this."""
-        self._context.abort(CancelledError("The caller closed the run."))
-        for call in self._pulls:
-            call.cancel()
-        for event in self._delivered.values():
-            event.set()
-        self._closed.set()
+        error = CancelledError("The caller closed the run.")
+        with self._lock:
+            self._context.abort(error)
+            self._unclaimed.clear()
+            for conversation in (*self._incoming, *self._outgoing):
+                conversation.close(error)
+            for outbox, delivered in self._pulled.values():
+                outbox.close(error)
+                delivered.set()
+            if self._closed:
+                self._closed.set()
         if not self._is_executing:  # or it keeps its place until its memory is free
             self._party.admission.leave(self.ticket)
 
-    def execute(self, caller: Inbox) -> None:
-        """After a failure the links to peers stay open, so that the caller hears the cause before its echoes."""
-        self._is_executing, done, error = True, Done(), None
+    def end(self) -> None:
+        """Let go of the links. Those that have not been closed serve further runs."""
+        with self._lock:
+            self._context.outboxes = {}
+            incoming, outgoing, self._incoming, self._outgoing = self._incoming, self._outgoing, [], []
+        for link in outgoing:
+            self._listener.release(link)
+        for conversation in incoming:
+            conversation.release()
+
+    def execute(self, start: Links) -> bool:
+        """Returns whether it succeeded.
+
+        After a failure the links to peers stay open, so that the caller hears the cause before its echoes.
+        """
+        self._is_executing, message, error = True, WorkerMessage(), None
         try:
-            done = self._execute(caller)
+            self._connect(start)
+            self._execute(message.done)
         except Exception as cause:
+            self.check()  # since a peer may have noticed first that the caller has left
             error = cause if isinstance(cause, MooseError) else MooseError(f"{type(cause).__name__} in the worker.")
             error = (self._context.error or error).with_traceback(None)
         self._context.arguments, self._context.outputs = {}, {}
         with suppress(MooseError):  # a job that cannot be recorded as ended has been as started
             sent = sum(each.payload_bytes for each in self._context.outboxes.values())
-            self._permit.end(error, done.microseconds / 1e6, sent)
+            self._permit.end(error, message.done.microseconds / 1e6, sent)
         self._party.admission.leave(self.ticket)
         if error:
-            self.to_caller.put(failure_message(error))
+            self._closed = threading.Event()
+            self._caller.outbox.say(failure_message(error))
             self._closed.wait()
-            for call in self._pulls:
-                _release(call)
         else:
-            self.to_caller.put(WorkerMessage(done=done).SerializeToString())
-            self.to_caller.close()
+            self.end()
+            self._caller.outbox.say(message.SerializeToString())
+        return error is None
 
-    def _execute(self, caller: Inbox) -> Done:
-        executor, context, began = self._executor, self._context, perf_counter()
-        for peer in executor.senders:
-            context.inboxes[peer] = caller if peer == self.launch.caller_host else Inbox(peer, self._pull(peer))
-        context.arguments = {name: caller.receive(layout) for name, layout in executor.arguments.items()}
+    def _request(self, receiver: str) -> bytes:
+        return PullRequest(run_id=self.launch.run_id, digest=self.launch.digest, receiver=receiver).SerializeToString()
+
+    def _connect(self, start: Links) -> None:
+        name, caller, party = self.launch.host, self.launch.caller_host, self._party
+        tickets = {(each.sender, each.receiver): each.ticket for each in start.links}
+        inboxes, outboxes, request = {caller: self._caller.inbox}, {caller: self._caller.outbox}, self._request(name)
+        for peer in self._senders:
+            if (offered := self._offered.get(peer)) and tickets.get((peer, name)) == offered.ticket:
+                offered.inbox.heading, inboxes[peer] = request, offered.inbox
+                continue
+            if offered:  # by a caller that does not pass tickets on
+                offered.close(CancelledError("The link is not needed."))
+            self._incoming.append(call := party.dialer.pull(peer, self._addresses[peer], request))
+            inboxes[peer] = call.inbox
+        for peer in self._receivers:
+            if ticket := tickets.get((name, peer)):
+                self._unclaimed.discard(peer)
+                self._outgoing.append(link := self._listener.claim(ticket, peer))
+                party.check_receiver(link.certificate, peer)
+                link.outbox.head(self._request(peer))
+                outboxes[peer] = link.outbox
+            else:
+                with self._lock:
+                    outboxes[peer] = self._for_pulling(peer)[0]
+        self._context.inboxes, self._context.outboxes = inboxes, outboxes
+
+    def _execute(self, done: Done) -> None:
+        executor, context, caller, began = self._executor, self._context, self._caller, perf_counter()
+        context.arguments = {name: caller.inbox.receive(layout) for name, layout in executor.arguments.items()}
         executor.run(context)
-        microseconds = round((perf_counter() - began) * 1e6)
+        done.microseconds = round((perf_counter() - began) * 1e6)
 
-        self.to_caller.put(Bundle([context.outputs[name] for name in executor.outputs], payload=False))
-        for peer in self._delivered:
-            context.outboxes[peer].close()
-        for peer in executor.senders - {self.launch.caller_host}:
+        if executor.outputs:
+            caller.outbox.put([context.outputs[name] for name in executor.outputs])
+        pulled = list(self._pulled.values())
+        for outbox, _ in pulled:
+            outbox.close()
+        for peer in self._senders:
             context.inboxes[peer].finish()  # gRPC frees a call only once it has been read to its end
-        traffic = []
-        for peer, delivered in self._delivered.items():
+        for _, delivered in pulled:
             delivered.wait()
-            traffic.append(Done.Traffic(receiver=peer, payload_bytes=context.outboxes[peer].payload_bytes))
-        self.to_caller.flush()
-        return Done(microseconds=microseconds, sent=traffic)
-
-    def _pull(self, peer: str) -> Iterator[bytes]:
-        """Opens the stream at once, and reads it on demand."""
-        address = self._addresses[peer]
-        request = PullRequest(run_id=self.launch.run_id, digest=self.launch.digest, receiver=self.launch.host)
-        method: Any = self._dialer.channel(peer, address).unary_stream(rpc.PULL)
-        call = method(request.SerializeToString())
-        self._pulls.append(call)
-        if self._context.error:  # `close` has been through the list already
-            call.cancel()
-
-        def messages() -> Iterator[bytes]:
-            try:
-                yield from call
-            except grpc.RpcError as failure:
-                raise self._dialer.explain(peer, address, failure) from None
-
-        return messages()
+        for conversation in (*self._outgoing, caller):
+            conversation.outbox.flush()
+        for peer in self._receivers:
+            done.sent.add(receiver=peer, payload_bytes=context.outboxes[peer].payload_bytes)

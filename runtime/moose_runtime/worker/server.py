@@ -14,6 +14,7 @@ from moose_runtime.errors import ConfigurationError
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.transport import rpc
 from moose_runtime.transport.certificates import Credentials
+from moose_runtime.worker.listener import MOST_LIFELINES
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.service import Service
 from moose_runtime.worker.settings import Settings
@@ -31,6 +32,7 @@ def _handlers(service: Service) -> dict[str, Any]:
     return {
         rpc.RUN: grpc.stream_stream_rpc_method_handler(service.run),
         rpc.PULL: grpc.unary_stream_rpc_method_handler(service.pull, pb.PullRequest.FromString),
+        rpc.LIFELINE: grpc.unary_stream_rpc_method_handler(service.lifeline, pb.LifelineRequest.FromString),
         rpc.DESCRIBE: unary(service.describe, pb.DescribeRequest, pb.DescribeReply),
         rpc.MODELS: unary(service.models, pb.ModelRequest, pb.ModelReply),
         rpc.IDENTIFY: unary(service.identify, pb.IdentifyRequest, pb.IdentifyReply),
@@ -61,9 +63,12 @@ class Worker:
         self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         self._servers: list[grpc.Server] = []
         self._jobs: Any = None
-        calls = 3 * settings.limits.runs + settings.limits.queue + _SPARE_CALLS
+        calls = 3 * settings.limits.runs + settings.limits.queue + 2 * MOST_LIFELINES + _SPARE_CALLS
         tls = _tls(party.credentials) if party.credentials else None
-        self.address = self._serve(settings.listen, _handlers(Service(party)), calls, tls)
+        self._service = Service(party)
+        self._service.listener.start()
+        self.direct_port = self._service.listener.port
+        self.address = self._serve(settings.listen, _handlers(self._service), calls, tls)
         # Kubernetes' probes speak no TLS, so health alone may have a port in plain text.
         self.health_address = settings.health and self._serve(settings.health, {}, _SPARE_CALLS, None)
 
@@ -110,6 +115,10 @@ class Worker:
             time.sleep(0.02)
         if self._jobs:
             self._jobs.stop()
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        while not self._service.is_idle and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self._service.listener.stop()
         for stopped in [server.stop(_LAST_WORDS_SECONDS) for server in self._servers]:
             stopped.wait()
         party.audit.record("worker stopped", unfinished=len(party.admission.running) or None)

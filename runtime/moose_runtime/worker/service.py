@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from moose_runtime.errors import BusyError, MooseError, ProgramError, RefusedError
+from moose_runtime.errors import BusyError, CancelledError, MooseError, ProgramError, RefusedError, UnreachableError
 from moose_runtime.executor import Executor
 from moose_runtime.program import open_graph
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.storage import describe
 from moose_runtime.transport import rpc
-from moose_runtime.transport.streams import Inbox
+from moose_runtime.transport.calls import AnsweredCall, certificate_of
+from moose_runtime.transport.streams import Conversation
 from moose_runtime.values import Layout
+from moose_runtime.worker.listener import Listener
 from moose_runtime.worker.models import answer
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.permit import Permit
@@ -27,17 +29,10 @@ class _CallerLeft(Exception):
     """Before the run started, as it does when another worker is busy or refuses."""
 
 
-def _until_closed(requests: Iterator[bytes]) -> Iterator[bytes]:
+def _expect(caller: Conversation, kind: str) -> pb.CallerMessage:
     try:
-        yield from requests
-    except grpc.RpcError:
-        return
-
-
-def _expect(requests: Iterator[bytes], kind: str) -> pb.CallerMessage:
-    try:
-        message = pb.CallerMessage.FromString(next(requests))
-    except StopIteration:
+        message = pb.CallerMessage.FromString(caller.inbox.hear())
+    except (UnreachableError, CancelledError):
         raise _CallerLeft from None
     except DecodeError:
         message = pb.CallerMessage()
@@ -51,6 +46,7 @@ class Service:
         self._party = party
         self._programs = ProgramCache()
         self._runs: dict[bytes, Run] = {}
+        self.listener = Listener(party, self._converse)
 
     def identify(self, request: pb.IdentifyRequest, call: grpc.ServicerContext) -> pb.IdentifyReply:
         try:
@@ -84,10 +80,21 @@ class Service:
             party.audit.record("model request refused", **about, error=type(error).__name__, reason=error.message)
             return pb.ModelReply(failure=rpc.to_failure(error))
 
+    def lifeline(self, request: pb.LifelineRequest, call: grpc.ServicerContext) -> Iterator[bytes]:
+        """Whoever is refused goes on over gRPC, and hears the reason there."""
+        party = self._party
+        try:
+            party.check_name(request.host)
+            Permit(party).check_caller(identity := party.identity(call))
+            if request.receiver:
+                party.check_receiver(certificate_of(call), request.receiver)
+        except MooseError:
+            return iter(())
+        return self.listener.hold(identity, request.receiver, call)
+
     def pull(self, request: pb.PullRequest, call: grpc.ServicerContext) -> Iterator[bytes]:
         try:
-            if self._party.identity(call) not in (None, request.receiver):
-                raise RefusedError(f"The certificate is not that of {request.receiver[:128]}.")
+            self._party.check_receiver(certificate_of(call), request.receiver)
         except MooseError as error:
             self._party.audit.record("peer refused", error=type(error).__name__, reason=error.message)
             call.abort(grpc.StatusCode.PERMISSION_DENIED, error.message)
@@ -98,45 +105,52 @@ class Service:
         return outbox.messages()
 
     def run(self, requests: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
-        requests, permit = _until_closed(requests), Permit(self._party)
+        caller = AnsweredCall(requests, call)
+        threading.Thread(target=self._converse, args=[caller], name="moose-run", daemon=True).start()
+        return caller.outbox.messages()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._runs
+
+    def _converse(self, caller: Conversation) -> bool:
+        """Serve one run, over gRPC or a direct link. Returns whether it ended cleanly."""
+        party, permit, run, is_clean = self._party, Permit(self._party), None, False
         try:
-            permit.check_caller(self._party.identity(call))
-            permit.check_launch(launch := _expect(requests, "launch").launch)
-            caller = Inbox(launch.caller_host or "the caller", requests)
-            executor = self._programs.get(launch.digest) or (yield from self._fetch(launch, requests, caller))
+            permit.check_caller(party.identify(caller.certificate))
+            permit.check_launch(launch := _expect(caller, "launch").launch)
+            caller.inbox.sender = launch.caller_host or "the caller"
+            executor = self._programs.get(launch.digest) or self._fetch(launch, caller)
             permit.check_graph(executor)
-            run = self._admit(Run(self._party, launch, executor, permit), call)
-            yield pb.WorkerMessage(ready=pb.Signal()).SerializeToString()
-            _expect(requests, "start")
+            run = self._runs[launch.run_id] = Run(party, self.listener, caller, launch, executor, permit)
+            party.watch.add(run.check)
+            caller.outbox.say(run.admit())
+            start = _expect(caller, "start").start
             permit.start(executor)
+            is_clean = run.execute(start)
         except _CallerLeft:
-            return
-        except MooseError as error:
+            pass
+        except Exception as cause:
+            error = cause if isinstance(cause, MooseError) else MooseError(f"{type(cause).__name__} in the worker.")
             if not isinstance(error, BusyError) or launch.waits:  # or the caller will ask again, to wait
                 permit.end(error)
-            yield failure_message(error)
-            return
-        threading.Thread(target=run.execute, args=(caller,), name="moose-run", daemon=True).start()
-        yield from run.to_caller.messages()
+            caller.outbox.say(failure_message(error))
+        finally:
+            if run:
+                party.watch.remove(run.check)
+                del self._runs[launch.run_id]
+                if not is_clean:
+                    run.close()
+                    run.end()
+            caller.release()
+        return is_clean
 
-    def _fetch(self, launch: pb.Launch, requests: Iterator[bytes], caller: Inbox) -> Generator[bytes, None, Executor]:
-        yield pb.WorkerMessage(need_program=pb.Signal()).SerializeToString()
-        upload, most = _expect(requests, "upload").upload, self._party.settings.limits.program_mb
+    def _fetch(self, launch: pb.Launch, caller: Conversation) -> Executor:
+        caller.outbox.say(pb.WorkerMessage(need_program=pb.Signal()).SerializeToString())
+        upload, most = _expect(caller, "upload").upload, self._party.settings.limits.program_mb
         if upload.graph_size > most << 20:
             raise RefusedError(f"The graph has {upload.graph_size} bytes, and the limit is {most} MB.")
-        data = caller.receive(Layout("uint8", (upload.graph_size,))).tobytes()
+        data = caller.inbox.receive(Layout("uint8", (upload.graph_size,))).tobytes()
         executor = Executor(open_graph(launch.digest, upload.manifest, self._party.name, data))
         self._programs.add(launch.digest, executor, len(data))
         return executor
-
-    def _admit(self, run: Run, call: grpc.ServicerContext) -> Run:
-        """Wait for a place, and let peers find the run for as long as the caller's stream is open."""
-        self._runs[run.launch.run_id] = run
-
-        def forget() -> None:
-            self._runs.pop(run.launch.run_id).close()
-
-        if not call.add_callback(forget):
-            forget()
-        self._party.admission.wait(run.ticket)
-        return run

@@ -22,6 +22,7 @@ _LIMITS = {"runs": POSITIVE, "queue": COUNT, "memory_mb": POSITIVE, "program_mb"
 _TOP = {
     **dict.fromkeys(("name", "listen", "health", "metrics", *_PATHS), TEXT),
     "insecure": FLAG,
+    "direct": config.Kind("a port, from 0 to 65535", lambda value: COUNT.accepts(value) and value <= 65535),
     "lane": COUNT,
     "backend": config.one_of("cpu", "xla"),
     "log_format": config.one_of("text", "json"),
@@ -66,6 +67,7 @@ class Settings:
     limits: Limits = field(default_factory=Limits)
     broker: Broker | None = None
     file: Path | None = None  # from which the peers are read again when it changes
+    direct: int | None = None  # the port for direct links, on the host of `listen`
 
 
 def _from_file(path: Path) -> dict[str, Any]:
@@ -108,6 +110,8 @@ def read_settings(file: str | None, flags: Mapping[str, Any]) -> Settings:
     path = Path(named) if (named := file or os.environ.get(f"{ENVIRONMENT_PREFIX}CONFIG")) else None
     fields = _with_environment(_from_file(path) if path else {})
     fields |= {name: value for name, value in flags.items() if value}
+    if flags.get("direct") is not None:
+        fields |= config.checked({"direct": flags["direct"]}, _TOP)
     for name in ("name", "listen"):
         if not fields.get(name):
             raise ConfigurationError(f"The worker needs --{name}, or `{name}` in the file that --config names.")

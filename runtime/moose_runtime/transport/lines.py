@@ -1,0 +1,201 @@
+"""The direct links that this process has dialled to one worker, and the lifeline on which they depend.
+
+The lifeline is a gRPC call. It says where to dial and how to know the worker there, and it fails when the worker is
+lost, since gRPC's own threads answer pings however busy Python is. Whatever goes wrong in dialling, the run takes gRPC.
+"""
+
+from __future__ import annotations
+
+import hmac
+import logging
+import socket
+import threading
+from time import monotonic
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from moose_runtime.errors import CancelledError, MooseError, RefusedError, UnreachableError
+from moose_runtime.protos.worker_pb2 import LifelineReply
+from moose_runtime.transport import rpc
+from moose_runtime.transport.calls import Explain, release
+from moose_runtime.transport.certificates import Credentials
+from moose_runtime.transport.links import SECRET_BYTES, Link
+from moose_runtime.transport.wire import TlsWire, Wire, tls_context
+
+log = logging.getLogger("moose")
+
+_DIAL_SECONDS = 5
+_REST_SECONDS = 30  # after a failure to dial
+_UNUSED_SECONDS = 600  # after which a line is given up
+_SPARE_LINKS = 8
+
+
+class DialledLink(Link):
+    def __init__(self, line: Line, wire: Wire) -> None:
+        super().__init__(line.host, wire)
+        self._line = line
+        self.ticket = b""  # by which the worker knows a link that waits for a pull
+
+    def is_ready(self) -> bool:
+        """For another conversation. A sender gives the next ticket when it has done with the link."""
+        if self.inbox.look():
+            if self.ticket or not self._line.pulls:
+                raise RefusedError("The worker spoke out of turn.")
+            self.ticket = self.inbox.hear()
+        self.inbox.bytes_read = self.outbox.payload_bytes = 0
+        return bool(self.ticket) == self._line.pulls
+
+    def close(self, error: MooseError, reset: bool = True) -> None:
+        super().close(error, reset)
+        self._line.forget(self)
+
+    def release(self) -> None:
+        self.ticket, self.inbox.screen = b"", None
+        if self.inbox.error or self.inbox.heading is not None or not self._line.keep(self):
+            self.close(CancelledError("The run is over."))
+
+
+class Line:
+    """For runs, or else for `pulls`."""
+
+    def __init__(
+        self, host: str, address: str, pulls: bool, call: Any, own: Credentials | None, explain: Explain
+    ) -> None:
+        self.host, self.pulls = host, pulls
+        self._address, self._call, self._own = address, call, own
+        self._lock = threading.Lock()
+        self._links: set[DialledLink] = set()
+        self._idle: list[DialledLink] = []
+        self._offer, self._answered = LifelineReply(), threading.Event()
+        self._used, self._rests_until = monotonic(), 0.0
+        self._is_retired = False
+        self.is_prompt = True  # so that a run does well to wait for a new link
+        threading.Thread(target=self._hold, args=(explain,), name="moose-lifeline", daemon=True).start()
+
+    @property
+    def is_over(self) -> bool:
+        """Whether a new line should take its place."""
+        return self._is_retired and monotonic() >= self._rests_until
+
+    def take(self) -> DialledLink | None:
+        self._used = monotonic()
+        unready = []
+        while link := self._pop():
+            try:
+                if link.is_ready():
+                    break
+                unready.append(link)
+            except MooseError as error:
+                link.close(error)
+        for each in unready:
+            each.release()
+        return link
+
+    def _pop(self) -> DialledLink | None:
+        with self._lock:
+            return self._idle.pop() if self._idle else None
+
+    def keep(self, link: DialledLink) -> bool:
+        with self._lock:
+            if kept := not self._is_retired:
+                self._idle.append(link)
+        return kept
+
+    def forget(self, link: DialledLink) -> None:
+        with self._lock:
+            self._links.discard(link)
+            is_last = self._is_retired and not self._links
+        if is_last:
+            self._call.cancel()
+
+    def dial(self) -> threading.Thread | None:
+        """Begin to add a link. Returns the thread that does so, if it is worth waiting for."""
+        if self._is_retired or monotonic() < self._rests_until:
+            return None
+        if not (is_prompt := self.is_prompt):
+            self._rests_until = monotonic() + _REST_SECONDS
+        (thread := threading.Thread(target=self._dial, name="moose-dial", daemon=True)).start()
+        return thread if is_prompt else None
+
+    def _dial(self) -> None:
+        self._answered.wait()
+        if self._is_retired:
+            return
+        try:
+            self._connect()
+            self.is_prompt, self._rests_until = True, 0
+        except (OSError, MooseError, ValueError, OverflowError) as error:
+            if not self._is_retired:
+                log.info("no direct link to %s on port %d, so gRPC serves: %s", self.host, self._offer.port, error)
+                self.is_prompt, self._rests_until = False, monotonic() + _REST_SECONDS
+
+    def _connect(self) -> None:
+        own, offer = self._own, self._offer
+        context = own and tls_context(own, self.host)
+        connection = socket.create_connection(
+            (rpc.split_address(self._address)[0].strip("[]"), offer.port), _DIAL_SECONDS
+        )
+        link = DialledLink(self, TlsWire(connection, context) if context else Wire(connection))
+        with self._lock:
+            self._links.add(link)
+        timer = threading.Timer(_DIAL_SECONDS, link.close, [UnreachableError("It did not answer in time.")])
+        timer.daemon = True
+        try:
+            timer.start()
+            link.open()
+            if own and own.identify(link.certificate or b"") != self.host:
+                raise RefusedError("The certificate there belongs to another party.")
+            link.outbox.say(offer.token)
+            greeting = link.inbox.hear()
+            if not hmac.compare_digest(greeting[:SECRET_BYTES], offer.proof):
+                raise RefusedError("Another process answers there.")
+        except BaseException:
+            link.close(CancelledError("The link was not opened."))
+            raise
+        finally:
+            timer.cancel()
+        link.ticket = greeting[SECRET_BYTES:]
+        if not self.keep(link):
+            link.release()
+
+    def _hold(self, explain: Explain) -> None:
+        """A worker that ends the call in good order has written all that it will, and the links may be read out."""
+        error: MooseError | None = None
+        try:
+            for message in self._call:
+                if not self._answered.is_set():
+                    self._offer = LifelineReply.FromString(message)
+                    self._answered.set()
+                elif monotonic() - self._used > _UNUSED_SECONDS:
+                    self.retire()
+                else:
+                    self._trim(_SPARE_LINKS)
+        except grpc.RpcError as failure:
+            error = explain(failure)
+        except DecodeError:
+            error = RefusedError("The worker sent a malformed message.", party=self.host)
+        declined = not self._answered.is_set() and not isinstance(error, UnreachableError)
+        self._rests_until = monotonic() + _REST_SECONDS if declined else 0
+        self.retire(error)
+        self._answered.set()
+        release(self._call)
+
+    def _trim(self, spare: int) -> None:
+        with self._lock:
+            surplus = self._idle[: max(len(self._idle) - spare, 0)]
+            del self._idle[: len(surplus)]
+        for link in surplus:
+            link.close(CancelledError("The link is not needed."))
+
+    def retire(self, error: MooseError | None = None) -> None:
+        """Runs under way keep their links and the lifeline, unless there is an error to end them with."""
+        with self._lock:
+            self._is_retired, links = True, list(self._links)
+        self._trim(0)
+        if error:
+            for link in links:
+                link.close(type(error)(error.message, party=error.party))  # each run adds to its own
+        if not links:
+            self._call.cancel()

@@ -150,6 +150,8 @@ class Builder:
             scores = self._add("Concat", self._add("Neg", scores), scores, axis=1)
         self.activate(transform or ("sigmoid" if self.width == 1 else "softmax"))
         probabilities, names = self._last, names.astype(object) if names.dtype.kind == "U" else names
-        self._add("Gather", self._constant(names), self._add("ArgMax", scores, axis=1, keepdims=0))
+        position = self._add("ArgMax", scores, axis=1, keepdims=0)
+        if names.dtype != np.int64 or not np.array_equal(names, np.arange(count)):  # or the position is the label
+            self._add("Gather", self._constant(names), position)
         label = self._last, helper.np_dtype_to_tensor_dtype(names.dtype), [None]
         return self._model({"label": label, "probabilities": (probabilities, TensorProto.DOUBLE, [None, count])})  # type: ignore[dict-item]

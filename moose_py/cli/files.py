@@ -17,6 +17,7 @@ from moose_py.cli.workers import say
 from moose_py.frontends.onnx import Model, Port
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.predictors.inputs import NamedRows, match_names
+from moose_py.predictors.interface import as_columns
 from moose_runtime.errors import InputError
 from moose_runtime.storage.files import map_npy, read_npy, read_npz, replacing
 from moose_runtime.storage.tables import Table, read_table, read_tables, write_table
@@ -161,16 +162,8 @@ def _columns(outputs: Mapping[str, Array], carried: Mapping[str, Array]) -> dict
     arrays = [(name, np.atleast_1d(value)) for name, value in (*carried.items(), *outputs.items())]
     if len({len(value) for _, value in arrays}) != 1:
         raise InputError("The outputs differ in their number of rows, so they make no table. Use `predict` in Python.")
-    columns: dict[str, Array] = {}
-    for name, value in arrays:
-        flat = value.reshape(len(value), math.prod(value.shape[1:]))
-        flat = flat.astype(str).astype(float) if flat.dtype == np.float32 else flat  # the shortest digits
-        for index, column in enumerate(flat.T):
-            heading = name if flat.shape[1] == 1 else f"{name}_{index}"
-            while heading in columns:
-                heading += "_"
-            columns[heading] = column
-    return columns
+    # A float32 is written with its shortest digits.
+    return as_columns((name, x.astype(str).astype(float) if x.dtype == np.float32 else x) for name, x in arrays)
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -24,6 +25,19 @@ T = TypeVar("T")
 
 def as_arguments(feeds: Sequence[T]) -> dict[str, T]:
     return {f"input_{number}": each for number, each in enumerate(feeds)}
+
+
+def as_columns(arrays: Iterable[tuple[str, Array]]) -> dict[str, Array]:
+    """Of a table. Those of a wide array are numbered, and a heading that is taken gets an underscore."""
+    columns: dict[str, Array] = {}
+    for name, value in arrays:
+        flat = value.reshape(len(value), math.prod(value.shape[1:]))
+        for index, column in enumerate(flat.T):
+            heading = name if flat.shape[1] == 1 else f"{name}_{index}"
+            while heading in columns:
+                heading += "_"
+            columns[heading] = column
+    return columns
 
 
 def _first(faults: Array, first_row: int, columns: Sequence[str] | None) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 from functools import lru_cache
@@ -13,6 +12,7 @@ import numpy as np
 
 from moose_py.predictors.cluster import Cluster, connect
 from moose_py.predictors.deployed import Version
+from moose_py.predictors.interface import as_columns
 from moose_runtime.errors import ConfigurationError, MooseError
 
 _PASSES = 2  # over all lanes, before a partition fails
@@ -30,11 +30,6 @@ def _version(cluster: Cluster, lane: int, name: str, version: str, labels_only: 
     return cluster.on_lane(lane).version(name, version, labels_only)
 
 
-def _columns(outputs: dict[str, Any]) -> dict[str, Any]:
-    flat = {name: value.reshape(len(value), math.prod(value.shape[1:])) for name, value in outputs.items()}
-    return {name if x.shape[1] == 1 else f"{name}_{n}": x[:, n] for name, x in flat.items() for n in range(x.shape[1])}
-
-
 def _score(rows: Any, file: str, model: tuple[str, str, bool], empty: Any, partition_info: Any = None) -> Any:
     """A lost partition leaves no trace, so another lane can take it from the start."""
     if not len(rows):
@@ -46,7 +41,7 @@ def _score(rows: Any, file: str, model: tuple[str, str, bool], empty: Any, parti
     while True:
         try:
             outputs = _version(cluster, lanes.pop(0), *model).run(rows).outputs
-            return type(empty)(_columns(outputs), rows.index).astype(empty.dtypes)
+            return type(empty)(as_columns(outputs.items()), rows.index).astype(empty.dtypes)
         except MooseError as error:
             if not (error.retryable and lanes):
                 raise
@@ -77,6 +72,6 @@ def predict_dask(cluster_file: str | os.PathLike[str], name: str, frame: Any, *,
     if not version.manifest.pads:
         raise ConfigurationError(f"{name!r} takes only whole batches, so it cannot score partitions.")
     blank = {output: np.zeros((0, *node.type.shape[1:]), node.type.dtype.numpy_dtype) for output, node in nodes.items()}
-    empty = pandas.DataFrame(_columns(version.finished(blank)), frame._meta.index)
+    empty = pandas.DataFrame(as_columns(version.finished(blank).items()), frame._meta.index)
     empty = empty.astype({column: "string" for column, dtype in empty.dtypes.items() if dtype.kind == "O"})
     return frame.map_partitions(_score, str(file), (name, version.version, labels_only), empty, meta=empty)

@@ -24,17 +24,19 @@ _MOST_PROGRAMS = 32
 def write(path: Path, model: str, programs: Iterable[Program]) -> None:
     try:
         with tempfile.TemporaryDirectory() as folder, replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            archive.writestr(_INDEX, json.dumps({"version": FORMAT_VERSION, "model": model}))
             for number, program in enumerate(programs):
                 program.save(draft := Path(folder, "program"), source=False)
                 archive.write(draft, f"{number}.moose")
+            index = {"version": FORMAT_VERSION, "model": model, "programs": len(archive.infolist())}
+            archive.writestr(_INDEX, json.dumps(index))
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
 
-def _checked(archive: zipfile.ZipFile, path: Path) -> Iterator[Program]:
+def _checked(archive: zipfile.ZipFile, path: Path, count: int | None) -> Iterator[Program]:
+    """No checksum covers the archive's directory, so only the `count`, which older plans lack, shows a lost entry."""
     members = [each for each in archive.infolist() if each.filename != _INDEX]
-    if not 0 < len(members) <= _MOST_PROGRAMS:
+    if not 0 < len(members) <= _MOST_PROGRAMS or count not in (None, len(members)):
         raise ValueError
     with tempfile.TemporaryDirectory() as folder:
         for member in members:
@@ -52,6 +54,6 @@ def read(path: Path) -> tuple[str, list[Program]]:
             index = json.loads(archive.read(_INDEX))
             if index["version"] != FORMAT_VERSION:
                 raise ProgramError(f"{path.name} is not in format version {FORMAT_VERSION}, which this release reads.")
-            return check_name(index["model"]), list(_checked(archive, path))
+            return check_name(index["model"]), list(_checked(archive, path, index.get("programs")))
     except (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError):
         raise ProgramError(f"{path.name} is not a whole plan, as `moose deploy --plan` writes it.") from None

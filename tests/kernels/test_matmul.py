@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from moose_runtime.kernels import matmul, matmul64
+from moose_runtime.kernels import matmul, threads
 from moose_runtime.values import DTYPES
 from tests.integers import from_ring, numbers, to_ring
 
@@ -72,27 +72,27 @@ def test_the_largest_digits_sum_exactly_in_floats(inner, sign):
 @pytest.mark.parametrize("shapes", [((40, 40), (40, 40)), ((2, 37, 41), (2, 41, 43))])
 def test_by_quarters(k, shapes, rng, monkeypatch):
     monkeypatch.setattr(matmul, "_QUARTERED_FROM", 10)
-    monkeypatch.setattr(matmul64, "THREADS", 1)
+    monkeypatch.setattr(threads, "COUNT", 1)
     assert_product(*(uniform(shape, k, rng) for shape in shapes), k)
 
 
 @pytest.mark.parametrize("shapes", [((50, 9), (9, 11)), ((2, 9), (9, 40)), ((2, 30, 9), (2, 9, 11))])
 def test_on_several_threads(shapes, rng, monkeypatch):
-    monkeypatch.setattr(matmul64, "THREADS", 3)
-    monkeypatch.setattr(matmul64, "_FEWEST_FOR_A_THREAD", 100)
+    monkeypatch.setattr(threads, "COUNT", 3)
+    monkeypatch.setattr(threads, "_LEAST_WORK", 20)
     x, y = (uniform(shape, 64, rng) for shape in shapes)
     assert np.array_equal(matmul.matmul(x, y), x @ y)
     assert np.array_equal(matmul.matmul_low_bits(x, y), x @ (y & 1))
 
 
 @pytest.mark.parametrize(
-    ("blas", "omp", "threads"), [("", "", 8), ("2", "4", 2), ("0", "4", 4), ("99", "", 8), ("a", "", 8)]
+    ("blas", "omp", "count"), [("", "", 8), ("2", "4", 2), ("0", "4", 4), ("99", "", 8), ("a", "", 8)]
 )
-def test_threads_follow_the_settings_of_blas(blas, omp, threads, monkeypatch):
+def test_threads_follow_the_settings_of_blas(blas, omp, count, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", blas)
     monkeypatch.setenv("OMP_NUM_THREADS", omp)
-    assert matmul64._threads() == threads
+    assert threads._allowed() == count
 
 
 @pytest.mark.parametrize("kernel", [matmul.matmul, matmul.matmul_low_bits])

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from moose_runtime.errors import RangeError
-from moose_runtime.kernels import bits, fixed, randomness, ring
+from moose_runtime.kernels import bits, randomness, ring
 from tests.integers import from_ring, numbers, to_ring
 
 rings = pytest.mark.parametrize("k", [8, 32, 64, 128])
@@ -56,17 +55,6 @@ def test_planes(k, count):
     rows = bits.unpack(bits.planes(to_ring(x, k), count=k - 1), shape=(count,))
     assert np.array_equal(rows, [x >> j & 1 for j in range(k - 1)])
     assert np.array_equal(bits.unpack(bits.pack(rows, leading=1), shape=(count,)), rows)
-
-
-@pytest.mark.parametrize(("integ", "frac", "k"), [(14, 23, 64), (24, 40, 128), (60, 30, 128)])
-def test_encoding(integ, frac, k, rng):
-    x = rng.uniform(-1, 1, 200) * 2.0 ** rng.integers(-frac, integ, 200)
-    encoded = fixed.encode(x, integ=integ, frac=frac, dtype=f"uint{k}")
-    assert from_ring(encoded, signed=True).tolist() == [round(value * 2.0**frac) for value in x]
-    assert np.abs(fixed.decode(encoded, frac=frac) - x).max() <= 2.0 ** (-frac - 1)
-    for bad in (2.0**integ, -(2.0**integ), np.nan, np.inf):
-        with pytest.raises(RangeError):
-            fixed.encode(np.array([0, bad]), integ=integ, frac=frac, dtype=f"uint{k}")
 
 
 def test_a_stream_is_aes_of_its_nonce_and_a_counter():

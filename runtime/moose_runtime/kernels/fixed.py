@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from numba import float64, int64
+from numba import float64, int64, uint64
 
 from moose_runtime.errors import DomainError, RangeError, out_of_range
 from moose_runtime.kernels import ring, wide
 from moose_runtime.kernels.jit import array, compiled
 from moose_runtime.kernels.table import kernel
+from moose_runtime.kernels.wide import subtract_words
 from moose_runtime.values import UINT128, Array, Layout
 
 
@@ -18,23 +19,32 @@ def _largest(x: Array) -> float:
     return float(np.maximum(np.max(x, initial=0).astype(float), -np.min(x, initial=0).astype(float)))
 
 
-@compiled(array("float64"), float64, int64, array("int64", written=True))
-def _round(x: Array, scale: float, largest: int, out: Array) -> None:
-    for i in range(x.size):
-        out[i] = min(max(int64(np.rint(x[i] * scale)), -largest), largest)
+@compiled(array("float64"), float64, float64, array("uint64", written=True))
+def _round(x: Array, bound: float, scale: float, out: Array) -> bool:
+    """Into one word or two for each value. Returns whether all lay below `bound`."""
+    largest, inside = bound * scale - 1, True  # where floats are too coarse to hold this, nothing rounds up to it
+    if out.size == x.size:
+        for i in range(x.size):
+            inside &= abs(x[i]) < bound
+            out[i] = int64(min(max(np.rint(x[i] * scale), -largest), largest))
+    else:
+        for i in range(x.size):
+            inside &= abs(x[i]) < bound
+            steps = min(np.rint(abs(x[i]) * scale), largest)
+            upper, sign = np.floor(steps * 2.0**-64), uint64(-int64(x[i] < 0))
+            low, high = uint64(steps - upper * 2.0**64), uint64(upper)
+            out[2 * i], out[2 * i + 1] = subtract_words(low ^ sign, high ^ sign, sign, sign)
+    return inside
 
 
 @kernel("fixed.encode")
 def encode(x: Array, *, integ: int, frac: int, dtype: str) -> Array:
     """Round to the nearest step that fixed(integ, frac) holds."""
-    flat = admit(np.ascontiguousarray(x, np.float64).reshape(-1), integ=integ, frac=frac)
-    if integ + frac < 63:
-        steps = np.empty(flat.size, np.int64)
-        _round(flat, 2.0**frac, (1 << integ + frac) - 1, steps)
-        return ring.resize(steps.view(np.uint64), dtype=dtype, signed=True).reshape(x.shape)
-    high, low = np.divmod(np.rint(np.ldexp(np.abs(flat), frac)), 2.0**64)
-    size = wide.from_halves(low.astype(np.uint64), high.astype(np.uint64))
-    return ring.resize(np.where(flat < 0, ring.negate(size), size), dtype=dtype).reshape(x.shape)
+    flat = np.ascontiguousarray(x, np.float64).reshape(-1)
+    steps = np.empty(x.shape, UINT128 if dtype == "uint128" or integ + frac > 63 else np.uint64)
+    if not _round(flat, 2.0**integ, 2.0**frac, wide.words(steps)):
+        raise out_of_range(_largest(flat), integ, frac)
+    return ring.resize(steps, dtype=dtype)
 
 
 @kernel("fixed.admit")
@@ -45,23 +55,50 @@ def admit(x: Array, *, integ: int, frac: int, dtype: str = "float64") -> Array:
     return x
 
 
+@compiled(array("uint64"), float64, array("float64", written=True))
+def _scale(x: Array, step: float, out: Array) -> None:
+    """From signed numbers of one word or two."""
+    if x.size == out.size:
+        for i in range(out.size):
+            out[i] = int64(x[i]) * step
+    else:
+        for i in range(out.size):
+            low, high = x[2 * i], x[2 * i + 1]
+            borrowed = high + (low >> uint64(63))  # reading the low word as signed keeps small negatives exact
+            out[i] = (int64(borrowed) * 2.0**64 + int64(low)) * step
+
+
 @kernel("fixed.decode")
 def decode(x: Array, *, frac: int, signed: bool = True) -> Array:
-    if x.dtype != UINT128:
+    if x.itemsize < 8 or not (signed or x.dtype == UINT128):
         return np.asarray((ring.as_signed(x) if signed else x) * 2.0**-frac)
-    low, high = wide.halves(x)
-    borrowed = high + (low >> np.uint64(63))  # reading the low word as signed keeps small negatives exact
-    return np.asarray((ring.as_signed(np.asarray(borrowed)) * 2.0**64 + ring.as_signed(low)) * 2.0**-frac)
+    out = np.empty(x.shape)
+    _scale(wide.words(x), 2.0**-frac, out.reshape(-1))
+    return out
+
+
+@compiled(array("uint64"), array("uint64"))
+def _within(x: Array, window: Array) -> bool:
+    """Whether all lie at most `window[1]` past `window[0]`, going round the ring. Each is one word or two."""
+    inside = True
+    if window.size == 2:
+        for i in range(x.size):
+            inside &= x[i] - window[0] <= window[1]
+    else:
+        for i in range(x.size // 2):
+            low, high = subtract_words(x[2 * i], x[2 * i + 1], window[0], window[1])
+            inside &= (high < window[3]) | (high == window[3]) & (low <= window[2])
+    return inside
 
 
 def _below(x: Array, limit: int, signed: bool) -> bool:
     """Whether |x| < limit everywhere, exactly."""
-    if x.dtype != UINT128:
-        steps = ring.as_signed(x) if signed else x
-        return -limit < int(np.min(steps, initial=0)) and int(np.max(steps, initial=0)) < limit
-    low, high = wide.halves(np.where(ring.as_signed(wide.halves(x)[1]) < 0, ring.negate(x), x))
-    top = np.max(high, initial=0)
-    return (int(top) << 64) + int(np.max(low, where=high == top, initial=0)) < limit
+    if x.itemsize < 8:
+        x = ring.resize(x, dtype="uint64", signed=signed)
+    size, lowest = 1 << 8 * x.itemsize, 1 - limit if signed or x.dtype == UINT128 else 0
+    ends = lowest % size, min(limit - 1 - lowest, size - 1)
+    window = np.frombuffer(b"".join(each.to_bytes(x.itemsize, "little") for each in ends), np.uint64)
+    return bool(_within(wide.words(x), window))
 
 
 @kernel("fixed.check")

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import numpy as np
-from numba import boolean, int64, uint64
-from numba.cpython.unsafe.numbers import trailing_zeros
+from numba import int64
 
 from moose_runtime.errors import DomainError
-from moose_runtime.kernels import ring, wide
+from moose_runtime.kernels import ring, subsets, wide
 from moose_runtime.kernels.jit import array, compiled
 from moose_runtime.kernels.table import kernel
-from moose_runtime.kernels.wide import add_words
+from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Sum, Value, Variable, emitted
 from moose_runtime.values import UINT128, Array, Layout
+
+_FEWEST_IN_LANES = 8  # queries; for fewer, the sums of subsets cost more than they save
+_MOST_AT_ONCE = 1 << 16  # elements of a table that are transposed, so that a large one is never copied whole
+_VECTOR, _MATRIX, _OUT = array("uint64"), array("uint64", 2), array("uint64", 3, written=True)
 
 
 @kernel("lookup.take")
@@ -25,48 +28,114 @@ def take(table: Array, index: Array, *, signed: bool) -> Array:
     return np.asarray(np.take(table, positions.astype(np.intp), axis=0))
 
 
+@emitted
+def _emit_point(code: Code, positions: Memory, out: Memory) -> None:
+    count, words = out.shape
+    with code.range(0, count) as i, code.range(0, words, LANES) as word:
+        position = positions[i]
+        row = code.where((code.lanes() + word).equals(position >> 6), code.value(1) << (position & 63), 0)
+        (out + i * words + word).store(row, words - word)
+
+
+@compiled(_VECTOR, array("uint64", 2, written=True))
+def _point(positions: Array, out: Array) -> None:
+    _emit_point(positions, out)
+
+
 @kernel("lookup.point")
 def point(positions: Array, *, count: int) -> Array:
     """For each position modulo `count`, a packed row with that bit alone set."""
-    positions = positions % np.uint64(count)
-    rows = np.zeros((len(positions), -(-count // 64)), np.uint64)
-    rows[np.arange(len(positions)), positions >> 6] = np.uint64(1) << (positions & 63)
+    positions = positions & np.uint64(count - 1) if count.bit_count() == 1 else positions % np.uint64(count)
+    if count <= 64:
+        return np.left_shift(np.uint64(1), positions)[:, None]
+    rows = np.empty((len(positions), -(-count // 64)), np.uint64)
+    _point(positions, rows)
     return rows
 
 
-@compiled(
-    array("uint64", 2),
-    array("uint64"),
-    array("uint64", 2),
-    int64,
-    int64,
-    boolean,
-    boolean,
-    array("uint64", 3, written=True),
-)
-def _sum_selected(
-    table: Array, offsets: Array, selectors: Array, span: int, modulus: int, signed: bool, pairs: bool, out: Array
+def _lowest(bits: Value) -> Value:
+    """A mask of 1 to 64 bits."""
+    return bits.code.value(-1) >> bits.code.value(64) - bits
+
+
+@emitted
+def _emit_sum_selected(
+    code: Code,
+    table: Memory,
+    offsets: Memory,
+    selectors: Memory,
+    span: Value,
+    modulus: Value,
+    again: Value,
+    pairs: Value,
+    out: Memory,
 ) -> None:
-    rows, one = len(table), uint64(1)
-    for element in range(len(offsets)):
-        for block in range(out.shape[1]):
-            start, total = int64(offsets[element]) - block * span, out[element, block]
-            for word in range(selectors.shape[1]):
-                flags = selectors[element, word] & (~uint64(0) >> uint64(max(64 - span, 0)))
-                while flags:
-                    row = (start - 64 * word - int64(trailing_zeros(flags))) & (modulus - 1)
-                    flags &= flags - one
-                    if signed and row >= modulus - rows:
-                        row -= modulus - rows
-                    if row >= rows:
-                        continue
-                    values = table[uint64(row)]
-                    if pairs:
-                        for j in range(0, len(total), 2):
-                            total[j], total[j + 1] = add_words(total[j], total[j + 1], values[j], values[j + 1])
-                    else:
-                        for j in range(len(total)):
-                            total[j] += values[j]
+    """The table stands at position 0, and once more at `again`."""
+    (rows, width), (count, blocks, _), words = table.shape, out.shape, selectors.shape[1]
+    with (
+        code.range(0, count) as i,
+        code.range(0, blocks) as block,
+        code.range(0, words) as word,
+        code.range(0, width, LANES) as j,
+    ):
+        flags = Variable(selectors[i * words + word] & _lowest(code.least(span, 64)))
+        place = out + (i * blocks + block) * width + j
+        total = Sum(code.resumed(place, width - j, word), pairs)
+        with code.range(0, flags.get().bit_count()):
+            position = offsets[i] - block * span - word * 64 - flags.get().trailing_zeros() & modulus - 1
+            row = code.where(position < again, position, position - again)
+            total.add((table + code.least(row, rows - 1) * width + j).load(code.where(row < rows, width - j, 0)))
+            flags.set(flags.get() & flags.get() - 1)
+        place.store(total.get(), width - j)
+
+
+@compiled(_MATRIX, _VECTOR, _MATRIX, int64, int64, int64, int64, _OUT)
+def _sum_selected(
+    table: Array, offsets: Array, selectors: Array, span: int, modulus: int, again: int, pairs: int, out: Array
+) -> None:
+    _emit_sum_selected(table, offsets, selectors, span, modulus, again, pairs, out)
+
+
+@emitted
+def _emit_rotate(code: Code, selectors: Memory, offsets: Memory, span: Value, out: Memory) -> None:
+    (count, words), used = selectors.shape, code.least(span, 64)
+    with code.range(0, count, LANES) as i:
+        offset = (offsets + i).load(count - i) + 1
+
+        def flags(word: Value | int) -> Value:
+            at = code.lanes() * words + ((offset >> 6) + word & words - 1)
+            return (selectors + i * words).gather(at, count - i) & _lowest(used)
+
+        first, shift = flags(0), offset & used - 1
+        lower = Variable(first)
+        with code.range(0, words) as word:
+            upper = Variable(first)
+            with code.only_if(word < words - 1):
+                upper.set(flags(word + 1))
+            rotated = lower.get() >> shift | upper.get() << 1 << (shift ^ used - 1)
+            (out + word * count + i).store(rotated & _lowest(used), count - i)
+            lower.set(upper.get())
+
+
+@compiled(_MATRIX, _VECTOR, int64, _OUT)
+def _rotate(selectors: Array, offsets: Array, span: int, out: Array) -> None:
+    """Column i gets selectors[i], turned so that bit offsets[i] comes last."""
+    _emit_rotate(selectors, offsets, span, out)
+
+
+def _in_one_block(table: Array, offsets: Array, selectors: Array, span: int, signed: bool) -> Array:
+    """Once the selectors are turned, their bits stand for the rows in reverse, and the sums are one product."""
+    bits = np.empty((1, selectors.shape[1], len(offsets)), np.uint64)
+    _rotate(selectors, offsets, span, bits)
+    sums, step = [], max(_MOST_AT_ONCE // span, 2 * LINE)
+    for first in range(0, table.shape[1], step):
+        columns = table[:, first : first + step].T
+        padded = np.zeros((1, len(columns), span), table.dtype)
+        padded[0, :, : len(table)] = columns
+        if signed:
+            padded[0, :, span - len(table) :] = columns
+        sums.append(subsets.multiply(padded[..., ::-1], bits))
+    return (sums[0] if len(sums) == 1 else np.concatenate(sums, axis=1)).transpose(2, 0, 1)
 
 
 @kernel("lookup.answer")
@@ -76,10 +145,21 @@ def answer(table: Array, offsets: Array, selectors: Array, *, span: int, modulus
     Positions are modulo a power of two. Past the table's end they hold zeros, or if `signed`, the table again
     at the very end.
     """
-    if len(selectors) != len(offsets) or not 0 < span <= modulus or len(table) > modulus:
+    offsets, selectors = wide.words(offsets), np.ascontiguousarray(selectors)
+    fits = span.bit_count() == modulus.bit_count() == 1 and 0 < span <= modulus and len(table) <= modulus
+    if not fits or selectors.shape != (len(offsets), -(-span // 64)):
         raise ValueError("the query does not fit the table")
-    pairs, columns = table.dtype == UINT128, table.shape[1]
-    words = wide.words(table if pairs else ring.resize(table, dtype="uint64")).reshape(len(table), columns << pairs)
-    out = np.zeros((len(offsets), modulus // span, columns << pairs), np.uint64)
-    _sum_selected(words, wide.words(offsets), np.ascontiguousarray(selectors), span, modulus, signed, pairs, out)
-    return out.view(UINT128) if pairs else ring.resize(out, dtype=Layout.of(table).dtype)
+    shape, dtype, pairs = (
+        (len(offsets), modulus // span, table.shape[1]),
+        Layout.of(table).dtype,
+        table.dtype == UINT128,
+    )
+    if not table.size:
+        return np.zeros(shape, table.dtype)
+    table = table if pairs else ring.resize(table, dtype="uint64")
+    if span == modulus and len(offsets) >= _FEWEST_IN_LANES:
+        return ring.resize(_in_one_block(table, offsets, selectors, span, signed), dtype=dtype)
+    out, again = np.empty(shape, table.dtype), modulus - len(table) if signed else modulus
+    words = wide.words(table).reshape(len(table), -1)
+    _sum_selected(words, offsets, selectors, span, modulus, again, int(pairs), out.view(np.uint64))
+    return ring.resize(out, dtype=dtype)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from moose_runtime.kernels import matmul64, matmul128, wide
+from moose_runtime.kernels import matmul64, matmul128, ring, subsets, threads, wide
 from moose_runtime.kernels.table import kernel
-from moose_runtime.values import UINT128, Array
+from moose_runtime.values import UINT128, Array, Layout
 
 Multiply = Callable[[Array, Array], Array]  # (batch, rows, inner) by (batch, inner, columns), none of them 0
 
@@ -59,18 +59,12 @@ def _by_quarters(x: Array, y: Array) -> Array:
 
 
 def _on_cpu(x: Array, y: Array) -> Array:
-    if min(*x.shape[1:], y.shape[2]) >= _QUARTERED_FROM * matmul64.THREADS:  # one thread makes the additions
+    if min(*x.shape[1:], y.shape[2]) >= _QUARTERED_FROM * threads.COUNT:  # one thread makes the additions
         return _by_quarters(x, y)
     return matmul128.multiply(x, y) if x.dtype == UINT128 else matmul64.multiply(x, y)
 
 
-def _by_low_bits(x: Array, y: Array) -> Array:
-    if x.dtype == UINT128:
-        return matmul128.multiply_low_bits(x, wide.halves(y)[0])
-    return matmul64.multiply(x, y, low_bits=True)
-
-
-def _batched(x: Array, y: Array, multiply: Multiply, accelerated: Multiply | None = None) -> Array:
+def _batched(x: Array, y: Array, multiply: Multiply) -> Array:
     (rows, inner), columns = x.shape[-2:], y.shape[-1]
     if y.shape[-2] != inner or x.dtype != y.dtype:
         raise ValueError("the operands of a matrix product do not match")
@@ -81,8 +75,8 @@ def _batched(x: Array, y: Array, multiply: Multiply, accelerated: Multiply | Non
         left, right = x.reshape(1, -1, inner), y[None]
     else:
         left, right = (np.broadcast_to(z, batch + z.shape[-2:]).reshape(-1, *z.shape[-2:]) for z in (x, y))
-    if accelerated and left.size * columns >= _FEWEST_ACCELERATED:
-        product = accelerated(left, right)
+    if _accelerated and left.size * columns >= _FEWEST_ACCELERATED:
+        product = _accelerated(left, right)
     elif x.itemsize < 8:
         product = multiply(left.astype(np.uint64), right.astype(np.uint64)).astype(x.dtype)
     else:
@@ -93,10 +87,12 @@ def _batched(x: Array, y: Array, multiply: Multiply, accelerated: Multiply | Non
 @kernel("ring.matmul")
 def matmul(x: Array, y: Array) -> Array:
     """Both operands have at least two axes."""
-    return _batched(x, y, _on_cpu, _accelerated)
+    return _batched(x, y, _on_cpu)
 
 
 @kernel("ring.matmul_low_bits")
 def matmul_low_bits(x: Array, y: Array) -> Array:
-    """x @ (y & 1), in under half the time."""
-    return _batched(x, y, _by_low_bits)
+    """x @ (y & 1), in about a quarter of the time."""
+    if _accelerated:
+        return matmul(x, ring.resize(ring.resize(y, dtype="uint8") & 1, dtype=Layout.of(y).dtype))
+    return _batched(x, y, lambda left, right: subsets.multiply(left, subsets.low_bits(right)))

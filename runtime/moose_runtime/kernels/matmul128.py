@@ -119,27 +119,3 @@ def multiply(x: Array, y: Array) -> Array:
         block = _by_digits(x[n, i, k], y[n, k, j])
         out[n, i, j] = wide.add(out[n, i, j], block) if k.start else block
     return out
-
-
-@emitted
-def _emit_carry(code: Code, sums: Memory, out: Memory) -> None:
-    rows, _, columns = sums.shape
-    with code.range(0, rows) as i, code.range(0, columns, LANES) as j:
-        low, middle, high = ((sums + (i * 3 + part) * columns + j).load(columns - j) for part in range(3))
-        carry = middle + (low - (middle << 32) >> 32) >> 32
-        (out + (i * columns + j) * 2).store_halves(low, high + carry, columns - j)
-
-
-@compiled(_IN, _FLAT_OUT)
-def _carry(sums: Array, out: Array) -> None:
-    _emit_carry(sums, out)
-
-
-def multiply_low_bits(x: Array, y: Array) -> Array:
-    """By the lowest bits of the words `y`. The middle one of three products in 64 bits gives the carries."""
-    low, high = wide.halves(x)
-    rows = np.stack([low, low >> np.uint64(32), high], axis=2).reshape(len(x), -1, x.shape[2])
-    sums = matmul64.multiply(rows, y, low_bits=True)
-    out = np.empty((*x.shape[:2], y.shape[2]), UINT128)
-    _carry(sums.reshape(-1, 3, y.shape[2]), wide.words(out))
-    return out

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from moose_runtime.kernels import native, wide
+from moose_runtime.kernels import native, sums, wide
 from moose_runtime.kernels.table import kernel
 from moose_runtime.values import DTYPES, UINT128, Array
 
@@ -72,7 +72,7 @@ def _accumulate(x: Array, summation: Callable[..., Array]) -> Array:
 
 @kernel("ring.sum")
 def total(x: Array, *, axis: tuple[int, ...]) -> Array:
-    return _accumulate(x, partial(np.sum, axis=axis))
+    return sums.total(x, axis) if x.itemsize >= 8 else np.asarray(np.sum(x, axis, x.dtype))
 
 
 @kernel("ring.cumsum")

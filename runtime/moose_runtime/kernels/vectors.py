@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
+from operator import xor
 from typing import Any
 
 from llvmlite import ir
@@ -19,6 +20,7 @@ from numba.core import cgutils
 from moose_runtime.kernels.jit import Loop, has_feature, intrinsic
 
 LANES = 8 if has_feature("avx512f") else 4  # NEON and SSE take two registers for a vector
+PICKING_BITS = 4 if has_feature("avx512f") else 2  # of an index for `Memory.pick`
 LINE = 8  # words in a cache line
 
 _WORD, _HALF = ir.IntType(64), ir.IntType(32)
@@ -44,7 +46,11 @@ class Value:
     __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__, signed_shift = _operator("shl"), _operator("lshr"), _operator("ashr")
-    __lt__, below = _operator("icmp_signed", "<"), _operator("icmp_unsigned", "<")
+    __lt__, below, equals = (
+        _operator("icmp_signed", "<"),
+        _operator("icmp_unsigned", "<"),
+        _operator("icmp_signed", "=="),
+    )
 
     def shuffled(self, source: Callable[[int], int], more: Value | None = None) -> Value:
         """The vector whose lane i is lane `source(i)` of this one, followed by `more`."""
@@ -59,6 +65,12 @@ class Value:
 
     def from_floats(self) -> Value:
         return Value(self.code, self.code.builder.fptosi(self.code.builder.bitcast(self.raw, _FLOATS), _WORDS))
+
+    def bit_count(self) -> Value:
+        return Value(self.code, self.code.builder.ctpop(self.raw))
+
+    def trailing_zeros(self) -> Value:
+        return Value(self.code, self.code.builder.cttz(self.raw, cgutils.false_bit))
 
     def total(self) -> Value:
         """The sum of the lanes."""
@@ -105,14 +117,40 @@ class Memory:
         self.store(low.shuffled(lambda i: i // 2 + i % 2 * LANES, high), count * 2)
         (self + LANES).store(low.shuffled(lambda i: (i + LANES) // 2 + i % 2 * LANES, high), count * 2 - LANES)
 
+    def pick(self, indices: Value) -> Value:
+        """For each lane the word at its lowest `PICKING_BITS`, with no address that depends on them."""
+        code, cast = self.code, self.code.builder.bitcast
+        if has_feature("avx512f"):
+            arguments = self.load().raw, indices.raw, (self + LANES).load().raw
+            return Value(code, code.call("llvm.x86.avx512.vpermi2var.q.512", _WORDS, *arguments))
+        if has_feature("avx2"):  # it permutes only halves of words
+            halves = indices << 1 & 6 | indices << 33 | 1 << 32
+            picked = code.call(
+                "llvm.x86.avx2.permd", _HALVES, cast(self.load().raw, _HALVES), cast(halves.raw, _HALVES)
+            )
+            return Value(code, cast(picked, _WORDS))
+        odd, upper = (code.spread(0) - (indices >> bit & 1) for bit in (0, 1))
+        low, high = (self[at] ^ (self[at] ^ self[at + 1]) & odd for at in (0, 2))
+        return low ^ (low ^ high) & upper
+
+    def gather(self, indices: Value, count: Value) -> Value:
+        """The words at `indices`, in the lanes below `count`."""
+        builder, present = self.code.builder, self.code.lanes() < count
+        addresses = self._address() + (indices << 3)
+        pointers = builder.inttoptr(addresses.raw, ir.VectorType(self.pointer.type, LANES))
+        name = f"llvm.masked.gather.v{LANES}i64.v{LANES}p0"
+        return Value(self.code, self.code.call(name, _WORDS, pointers, _HALF(8), present.raw, _WORDS(None)))
+
     def prefetch(self) -> None:
         """Ask for this cache line, to write to it soon. It need not lie in the array."""
         self.code.call("llvm.prefetch.p0", ir.VoidType(), self.pointer, _HALF(1), _HALF(3), _HALF(1))
 
     def aligned(self) -> Memory:
         """From the next cache line on, which skips fewer than `LINE` words."""
-        address = Value(self.code, self.code.builder.ptrtoint(self.pointer, _WORD))
-        return self + ((self.code.value(0) - address >> 3) & LINE - 1)
+        return self + ((self.code.value(0) - self._address() >> 3) & LINE - 1)
+
+    def _address(self) -> Value:
+        return Value(self.code, self.code.builder.ptrtoint(self.pointer, _WORD))
 
     def _vector(self) -> Any:
         return self.code.builder.bitcast(self.pointer, _WORDS.as_pointer())
@@ -148,7 +186,16 @@ class Sum:
 
     def get(self) -> Value:
         is_high = self._code.spread(0) - (self._code.lanes() & self._pairs)
-        return self._words.get() + (self._carries.get().shuffled(lambda lane: lane ^ 1) & is_high)
+        return self._words.get() + (self._carries.get().shuffled(partial(xor, 1)) & is_high)
+
+    def folded(self) -> Value:
+        """A vector whose first element is the sum of all."""
+        total = self.get()
+        for bit in range(1, LANES.bit_length() - 1):
+            halves = Sum(total, self._pairs)
+            halves.add(total.shuffled(partial(xor, 1 << bit)))
+            total = halves.get()
+        return total + (total.shuffled(partial(xor, 1)) & self._pairs - 1)
 
 
 class SumOfProducts:
@@ -204,7 +251,6 @@ class Code:
         return [(self.spread(each) if any_vector else each).raw for each in values]
 
     def where(self, condition: Value, x: Value | int, y: Value | int) -> Value:
-        """Of the three, all or none are vectors, ints apart."""
         return Value(self, self.builder.select(*self.alike(condition, x, y)))
 
     def least(self, x: Value, y: Value | int) -> Value:
@@ -215,15 +261,19 @@ class Code:
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
 
     def scratch(self, words: int) -> Memory:
-        """Room on the stack."""
-        return Memory(self, cgutils.alloca_once(self.builder, _WORD, words))
+        """Room on the stack, from the start of a cache line."""
+        return Memory(self, cgutils.alloca_once(self.builder, _WORD, words + LINE)).aligned()
 
     def resumed(self, place: Memory, count: Value, start: Value) -> Value:
         """A sum that is made in blocks: zero in the block at `start` 0, and later what is stored at `place`."""
         total = Variable(self.spread(0))
-        with self.builder.if_then((self.value(0) < start).raw):
+        with self.only_if(self.value(0) < start):
             total.set(place.load(count))
         return total.get()
+
+    def only_if(self, condition: Value) -> Any:
+        """A context for code that runs if `condition` holds."""
+        return self.builder.if_then(condition.raw)
 
     @contextmanager
     def range(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:

@@ -1,0 +1,59 @@
+"""Sums over axes in the 64-bit and 128-bit rings, in one pass however short the axes are."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numba import int64
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from moose_runtime.kernels import wide
+from moose_runtime.kernels.jit import array, compiled
+from moose_runtime.kernels.vectors import LANES, Code, Memory, Sum, Value, emitted
+from moose_runtime.values import UINT128, Array, Shape
+
+_STREAMS = 16  # rows that are read side by side, few enough for the CPU to fetch them ahead
+
+
+@emitted
+def _emit_sum(code: Code, x: Memory, pairs: Value, out: Memory) -> None:
+    outer, count, width = x.shape
+    with code.only_if(width < pairs + 2), code.range(0, outer) as i:  # a vector spans several terms
+        total, words = Sum(code.spread(0), pairs), count * width
+        with code.range(0, words, LANES) as k:
+            total.add((x + i * words + k).load(words - k))
+        (out + i * width).store(total.folded(), width)
+    with (
+        code.only_if(pairs + 1 < width),
+        code.range(0, outer) as i,
+        code.range(0, count, _STREAMS) as top,
+        code.range(0, width, LANES) as j,
+    ):
+        total = Sum(code.resumed(out + i * width + j, width - j, top), pairs)
+        with code.range(top, code.least(count, top + _STREAMS)) as k:
+            total.add((x + (i * count + k) * width + j).load(width - j))
+        (out + i * width + j).store(total.get(), width - j)
+
+
+@compiled(array("uint64", 3), int64, array("uint64", written=True))
+def _sum(x: Array, pairs: int, out: Array) -> None:
+    _emit_sum(x, pairs, out)
+
+
+def total(x: Array, axis: Shape) -> Array:
+    axes = sorted(normalize_axis_tuple(axis, x.ndim))
+    if not x.size:
+        return np.zeros([size for each, size in enumerate(x.shape) if each not in axes], x.dtype)
+    while axes:
+        start = axes.pop()
+        stop = start + 1
+        while axes and axes[-1] == start - 1:  # neighbours are summed at once
+            start = axes.pop()
+        shape, count = x.shape[:start] + x.shape[stop:], math.prod(x.shape[start:stop])
+        if count == 1:
+            x = x.reshape(shape)
+        else:
+            terms, x = wide.words(x).reshape(math.prod(shape[:start]), count, -1), np.empty(shape, x.dtype)
+            _sum(terms, int(x.dtype == UINT128), wide.words(x))
+    return x

@@ -11,15 +11,17 @@ from workloads import PARTIES, client
 
 import moose_py as pm
 
+WARM_UPS = 2  # the first run uploads a program, and the second fuses it
+
 
 def seconds(runtime, job, *arguments, runs: int) -> float:
-    """The median, after a warm-up."""
+    """The median, after the warm-ups."""
     times = []
-    for _ in range(1 + runs):
+    for _ in range(WARM_UPS + runs):
         began = perf_counter()
         runtime.run(job, *arguments)
         times.append(perf_counter() - began)
-    return median(times[1:])
+    return median(times[WARM_UPS:])
 
 
 def _relay(hops: int) -> pm.Computation:
@@ -58,12 +60,12 @@ def kernel_seconds(job: pm.Computation, arguments: list[np.ndarray]) -> float:
 
         return kernel and run
 
+    for _ in range(WARM_UPS):
+        runtime.run(job, *arguments)
     for host in program.graphs:
         executor = runtime._executor(program, host)
-        executor._kernels = [timed(kernel, host) for kernel in executor._kernels]
-    for _ in range(2):
-        spent.clear()
-        runtime.run(job, *arguments)
+        executor._steps = [step._replace(call=timed(step.call, host)) for step in executor._steps]
+    runtime.run(job, *arguments)
     return max(*spent.values(), spent.total() / len(os.sched_getaffinity(0)))
 
 

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from moose_runtime import kernels
 from moose_runtime.errors import InputError, MooseError, ProgramError, StorageError
 from moose_runtime.graph import NOTHING, Instruction, PhysicalGraph
+from moose_runtime.kernels.randomness import forget_keys
 from moose_runtime.storage import Storage, shares, to_layout
 from moose_runtime.transport.streams import Inbox, Outbox
 from moose_runtime.values import DTYPES, Array, array_to_text
+
+if TYPE_CHECKING:
+    from moose_runtime.fusion.batch import Batch
+    from moose_runtime.fusion.pool import Pool
 
 _NOTHING = np.empty(NOTHING.shape, NOTHING.dtype)
 
@@ -97,6 +103,22 @@ _EFFECTS: dict[str, Callable[..., Array]] = {
     for effect in (_argument, _output, _load, _save, _load_tag, _load_share, _save_share, _send, _receive)
 }
 _STORAGE = ("load", "load_tag", "load_share", "save", "save_share")
+_WORTH_FUSING_BYTES = 1 << 18  # for the average instruction
+
+
+class _Step(NamedTuple):
+    instruction: Instruction  # of a batch, its first
+    call: Callable[..., Any] | None  # None for an effect
+    inputs: tuple[int, ...]
+    result: int | tuple[int, ...]  # where it goes; a batch has several
+    spent: list[int]  # the values that no later step needs
+
+
+def _as_stated(result: Any, step: Instruction) -> Array:
+    value = np.asarray(result)
+    if value.shape != step.layout.shape or value.dtype != DTYPES[step.layout.dtype]:
+        raise ProgramError(f"`{step.kernel}` did not give the {step.layout} that the graph states.")
+    return value
 
 
 class Executor:
@@ -111,41 +133,71 @@ class Executor:
                 (step.kernel[:4], step.attributes["key"]) for step in graph.instructions if step.kernel in _STORAGE
             )
         )
-        table, steps = kernels.load(), graph.instructions
-        last_use = list(range(len(steps)))
-        for position, step in enumerate(steps):
-            if step.kernel not in table and step.kernel not in _EFFECTS:
-                raise ProgramError(f"This release has no kernel {step.kernel!r}.")
-            for index in step.inputs:
-                last_use[index] = position
-        self._spent: list[list[int]] = [[] for _ in steps]
-        for index, position in enumerate(last_use):
-            self._spent[position].append(index)
+        self._table = kernels.load()
+        for instruction in graph.instructions:
+            if instruction.kernel not in self._table and instruction.kernel not in _EFFECTS:
+                raise ProgramError(f"This release has no kernel {instruction.kernel!r}.")
+        self._steps = self._prepare(range(len(graph.instructions)))
+        sizes = [instruction.layout.nbytes for instruction in graph.instructions]
         held = self.peak_bytes = 0  # of the arrays that are alive at once, as if none were a view of another
-        for step, spent in zip(steps, self._spent, strict=True):
-            held += step.layout.nbytes
+        for step, size in zip(self._steps, sizes, strict=True):
+            held += size
             self.peak_bytes = max(self.peak_bytes, held)
-            held -= sum(steps[index].layout.nbytes for index in spent if steps[index].kernel != "argument")
-        self._kernels = [
-            None if step.kernel in _EFFECTS else partial(table[step.kernel].run, **step.attributes) for step in steps
-        ]
+            held -= sum(sizes[index] for index in step.spent if graph.instructions[index].kernel != "argument")
+        # Fusing a graph of small arrays takes longer than one run of it.
+        self._runs_until_fusion = 0 if sum(sizes) > _WORTH_FUSING_BYTES * len(sizes) else 1
+        self._lock = threading.Lock()
+
+    def _prepare(self, plan: Iterable[int | Batch | Pool]) -> list[_Step]:
+        steps = []
+        for each in plan:
+            if isinstance(each, int):
+                instruction = self.graph.instructions[each]
+                kernel = self._table.get(instruction.kernel)
+                call = kernel and partial(kernel.run, **instruction.attributes)
+                steps.append(_Step(instruction, call, instruction.inputs, each, []))
+            else:
+                steps.append(_Step(self.graph.instructions[each.position], each, each.inputs, each.results, []))
+        last_use = {}
+        for step in steps:
+            for index in (*step.inputs, *([step.result] if isinstance(step.result, int) else step.result)):
+                last_use[index] = step
+        for index, step in last_use.items():
+            step.spent.append(index)
+        return steps
+
+    def _next_steps(self) -> list[_Step]:
+        with self._lock:
+            if self._runs_until_fusion == 0:
+                from moose_runtime.fusion.planner import plan  # with Numba, as the kernels are
+
+                self._steps = self._prepare(plan(self.graph.instructions))
+            self._runs_until_fusion -= 1
+            return self._steps
 
     def run(self, context: Context) -> None:
-        values: list[Any] = []
-        with np.errstate(all="ignore"):  # floats overflow to infinity, and rings wrap
-            for step, kernel, spent in zip(self.graph.instructions, self._kernels, self._spent, strict=True):
-                if context.error:
-                    raise context.error
-                try:
-                    function = kernel or partial(_EFFECTS[step.kernel], context, step)
-                    values.append(np.asarray(function(*[values[index] for index in step.inputs])))
-                    if values[-1].shape != step.layout.shape or values[-1].dtype != DTYPES[step.layout.dtype]:
-                        raise ProgramError(f"`{step.kernel}` did not give the {step.layout} that the graph states.")
-                except Exception as cause:
-                    values.clear()  # the traceback would keep them
-                    raise context.error or self._blame(cause, step) from None
-                for index in spent:
-                    values[index] = None
+        values: dict[int, Array] = {}
+        try:
+            with np.errstate(all="ignore"):  # floats overflow to infinity, and rings wrap
+                self._run(self._next_steps(), values, context)
+        finally:
+            values.clear()  # a traceback would keep them
+            forget_keys()
+
+    def _run(self, steps: list[_Step], values: dict[int, Array], context: Context) -> None:
+        for instruction, call, inputs, result, spent in steps:
+            if context.error:
+                raise context.error
+            try:
+                function = call or partial(_EFFECTS[instruction.kernel], context, instruction)
+                if isinstance(result, int):
+                    values[result] = _as_stated(function(*[values[index] for index in inputs]), instruction)
+                else:
+                    values.update(zip(result, function(*[values[index] for index in inputs]), strict=True))
+            except Exception as cause:
+                raise context.error or self._blame(cause, instruction) from None
+            for index in spent:
+                del values[index]
 
     def _blame(self, cause: Exception, step: Instruction) -> MooseError:
         if isinstance(cause, MooseError):

@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 
 from moose_runtime import kernels
+from moose_runtime.fusion import planner
 from moose_runtime.kernels.randomness import KEY
 from moose_runtime.kernels.table import Kernel
 from moose_runtime.transport.streams import Inbox
@@ -71,7 +72,8 @@ def recording():
 
     spies = {name: spy_on(table[name]) for name in table if name.startswith(("ring.", "bits."))}
     spies |= {"random.key": Kernel(spy_key, False), "random.draw": Kernel(spy_draw, True)}
-    with mock.patch.dict(table, spies), mock.patch.object(Inbox, "receive", spy_receive):
+    unfused = mock.patch.object(planner, "plan", lambda steps: range(len(steps)))  # fused steps call no kernel
+    with mock.patch.dict(table, spies), mock.patch.object(Inbox, "receive", spy_receive), unfused:
         yield record
 
 

@@ -12,9 +12,9 @@ from moose_runtime.kernels.table import kernel
 from moose_runtime.values import DTYPES, Array, Layout, Shape
 
 KEY = Layout("uint8", (16,))
+BLOCK_BYTES = 16
 
-_MOST_KEYS = 16
-_ZEROS = memoryview(bytes(1 << 16))  # small enough to stay in cache
+_ZEROS = memoryview(bytes(1 << 17))  # small enough to stay in cache
 
 
 @kernel("random.key", exact=False)
@@ -23,6 +23,8 @@ def fresh_key() -> Array:
 
 
 class _Ciphers(threading.local):
+    """Setting up a key costs several times what a small draw does, so a thread keeps those of its run."""
+
     def __init__(self) -> None:
         self.by_key: dict[bytes, CipherContext] = {}
 
@@ -30,23 +32,30 @@ class _Ciphers(threading.local):
 _ciphers = _Ciphers()
 
 
-def _stream(key: bytes, counter: bytes) -> CipherContext:
-    """Setting up a key costs several times what a small draw does, so a thread keeps those of its run."""
-    if (cipher := _ciphers.by_key.get(key)) is None:
-        if len(_ciphers.by_key) >= _MOST_KEYS:
-            _ciphers.by_key.clear()
-        cipher = _ciphers.by_key[key] = Cipher(algorithms.AES128(key), modes.CTR(counter)).encryptor()
-    cipher.reset_nonce(counter)
-    return cipher
+def forget_keys() -> None:
+    _ciphers.by_key.clear()
+
+
+def fill(out: memoryview, key: Array, nonce: int, block: int = 0) -> None:
+    """With a stream, from one of its blocks on. The nonce is the counter's upper half, so no two share a block."""
+    secret, counter = key.tobytes(), (nonce << 64 | block).to_bytes(BLOCK_BYTES, "big")
+    if cipher := _ciphers.by_key.get(secret):
+        cipher.reset_nonce(counter)
+    else:
+        cipher = _ciphers.by_key[secret] = Cipher(algorithms.AES128(secret), modes.CTR(counter)).encryptor()
+    while len(out) > len(_ZEROS):
+        out = out[cipher.update_into(_ZEROS, out) :]
+    cipher.update_into(_ZEROS[: len(out)], out)
+
+
+def blocks_at(counters: bytearray, key: Array) -> bytes:
+    """The blocks of any streams, each by its counter. CTR is defined as ECB on the counters."""
+    return Cipher(algorithms.AES128(key.tobytes()), modes.ECB()).encryptor().update(counters)
 
 
 @kernel("random.draw")
 def draw(key: Array, *, nonce: int, dtype: str, shape: Shape) -> Array:
-    """Uniform values. The nonce is the upper half of the counter, so no two draws share a block."""
-    size = Layout(dtype, shape).nbytes
-    counter = nonce.to_bytes(8, "big") + bytes(8)
-    cipher = _stream(key.tobytes(), counter)
-    out = np.empty(size + 15, np.uint8)  # `update_into` may ask for a block to spare
-    for start in range(0, size, len(_ZEROS)):
-        cipher.update_into(_ZEROS[: size - start], out.data[start:])
-    return out[:size].view(DTYPES[dtype]).reshape(shape)
+    """Uniform values."""
+    out = np.empty(Layout(dtype, shape).nbytes, np.uint8)
+    fill(out.data, key, nonce)
+    return out.view(DTYPES[dtype]).reshape(shape)

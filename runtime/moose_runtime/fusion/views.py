@@ -1,0 +1,91 @@
+"""Where the elements of a value lie, so that slicing, transposing and broadcasting take no work in a run."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from moose_runtime.values import Shape
+
+Axes = tuple[tuple[int, int], ...]  # the length and the stride of each, innermost first
+
+
+def _dense_strides(shape: Shape) -> Shape:
+    strides, stride = [], 1
+    for length in reversed(shape):
+        strides.append(stride)
+        stride *= length
+    return tuple(reversed(strides))
+
+
+class View(NamedTuple):
+    """Elements of the contiguous array that the instruction `base` computes. Offset and strides count elements.
+
+    A method gives None for what NumPy would refuse or copy, so a view never reaches outside its base.
+    """
+
+    base: int
+    offset: int
+    shape: Shape
+    strides: Shape | None  # None if the elements are in order, with no gaps
+
+    @property
+    def _strides(self) -> Shape:
+        return _dense_strides(self.shape) if self.strides is None else self.strides
+
+    @property
+    def axes(self) -> Axes:
+        """As few as describe the same elements in the same order."""
+        merged: list[tuple[int, int]] = []
+        for length, stride in zip(reversed(self.shape), reversed(self._strides), strict=True):
+            if merged and stride == merged[-1][0] * merged[-1][1]:
+                merged[-1] = merged[-1][0] * length, merged[-1][1]
+            elif length > 1:
+                merged.append((length, stride))
+        return tuple(merged)
+
+    def _with(self, offset: int, shape: Shape, strides: Shape) -> View:
+        view = View(self.base, offset, shape, strides)
+        axes = view.axes
+        return view._replace(strides=None) if not axes or (len(axes) == 1 and axes[0][1] == 1) else view
+
+    def slice(self, axis: int, start: int, count: int, step: int) -> View | None:
+        if not 0 <= axis < len(self.shape) or count < 1 or not step:
+            return None
+        if not (0 <= start < self.shape[axis] and 0 <= start + (count - 1) * step < self.shape[axis]):
+            return None
+        shape, strides = list(self.shape), list(self._strides)
+        offset = self.offset + start * strides[axis]
+        shape[axis], strides[axis] = count, strides[axis] * step if count > 1 else 0
+        return self._with(offset, tuple(shape), tuple(strides))
+
+    def transpose(self, axes: Shape) -> View | None:
+        if sorted(axes) != list(range(len(self.shape))):
+            return None
+        strides = self._strides
+        return self._with(self.offset, tuple(self.shape[i] for i in axes), tuple(strides[i] for i in axes))
+
+    def broadcast_to(self, shape: Shape) -> View | None:
+        if shape == self.shape:
+            return self
+        if (added := len(shape) - len(self.shape)) < 0:
+            return None
+        if any(own not in (1, wanted) for own, wanted in zip(self.shape, shape[added:], strict=True)):
+            return None
+        strides = (stride * (length > 1) for length, stride in zip(self.shape, self._strides, strict=True))
+        return self._with(self.offset, shape, (0,) * added + tuple(strides))
+
+    def reshape(self, shape: Shape) -> View | None:
+        if math.prod(shape) != math.prod(self.shape):
+            return None
+        if self.strides is None:
+            return self._replace(shape=shape)
+        axes, strides = list(reversed(self.axes)), []
+        for length in reversed(shape):
+            left, stride = axes.pop() if length > 1 else (1, 0)
+            if left % length:
+                return None
+            strides.append(stride)
+            if left > length:
+                axes.append((left // length, stride * length))
+        return self._replace(shape=shape, strides=tuple(reversed(strides)))

@@ -1,0 +1,184 @@
+"""A graph's first run calls its kernels one by one, and later runs are fused. Both must give the same bits."""
+
+import math
+import random
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from moose_runtime import kernels
+from moose_runtime.errors import ProgramError
+from moose_runtime.executor import Context, Executor
+from moose_runtime.fusion.batch import CHUNK, Batch
+from moose_runtime.fusion.planner import plan
+from moose_runtime.graph import Instruction, PhysicalGraph
+from moose_runtime.storage import MemoryStorage
+from moose_runtime.values import DTYPES, Layout
+from tests.repeats import only
+
+RINGS = ["uint8", "uint16", "uint32", "uint64", "uint128"]
+
+
+class Sketch:
+    """A random graph, with the value of each instruction by its kernel."""
+
+    def __init__(self, seed, shape):
+        self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
+        self.steps, self.values, self.arguments = [], [], {}
+        self.key = self.argument("uint8", (16,))
+        for dtype in self.random.sample([*RINGS, "bits", "bool"], 3):
+            self.argument(dtype, shape)
+        while len(self.steps) < 80:
+            self.grow(max(self.random.choices(range(1, len(self.steps)), k=3)))
+        self.outputs = {str(index): self.values[index] for index in self.random.sample(range(80), 12)}
+        self.steps += [
+            Instruction("output", (int(name),), {"name": name}, self.steps[int(name)].layout, 0)
+            for name in self.outputs
+        ]
+
+    def record(self, kernel, inputs, attributes, dtype, value):
+        self.steps.append(Instruction(kernel, tuple(inputs), attributes, Layout(dtype, value.shape), 0))
+        self.values.append(value)
+        return len(self.steps) - 1
+
+    def argument(self, dtype, shape):
+        octets = self.rng.integers(0, 2 if dtype == "bool" else 256, Layout(dtype, shape).nbytes, np.uint8)
+        value = np.asarray(octets.view(DTYPES[dtype]).reshape(shape[::-1]).T)  # not contiguous
+        self.arguments[name := str(len(self.steps))] = value
+        return self.record("argument", [], {"name": name}, dtype, value)
+
+    def add(self, kernel, inputs, result, /, **attributes):
+        with np.errstate(all="ignore"):
+            value = np.asarray(kernels.load()[kernel].run(*(self.values[i] for i in inputs), **attributes))
+        return self.record(kernel, inputs, attributes, result, value)
+
+    def partner(self, dtype, shape):
+        alike = [i for i, step in enumerate(self.steps) if step.layout == (dtype, shape)]
+        if alike and self.random.random() < 0.6:
+            return self.random.choice(alike)
+        if dtype == "bool" or self.random.random() < 0.3:
+            return self.argument(dtype, shape)
+        return self.add("random.draw", [self.key], dtype, nonce=len(self.steps), dtype=dtype, shape=shape)
+
+    def grow(self, x):
+        (dtype, shape), pick = self.steps[x].layout, self.random.choice
+        axis, is_small = self.random.randrange(max(len(shape), 1)), math.prod(shape) < 4 * CHUNK
+        match pick(["binary"] * 4 + ["unary"] * 3 + ["slice", "slice", "join", "transpose", "reshape", "other"]):
+            case "binary":
+                names = ["ring.add", "ring.subtract", "ring.multiply"] if dtype in RINGS else ["bits.xor", "bits.and"]
+                other = pick([shape, shape, shape, (), shape[1:], tuple(pick([1, n]) for n in shape)])
+                self.add(pick(names), self.random.sample([x, self.partner(dtype, other)], 2), dtype)
+            case "unary" if dtype in RINGS:
+                bits, signed = self.random.randrange(8 * DTYPES[dtype].itemsize + 2), pick([True, False])
+                kernel, attributes = pick(
+                    [
+                        ("ring.negate", {}),
+                        ("ring.shift_left", {"bits": bits}),
+                        ("ring.shift_right", {"bits": bits, "signed": signed}),
+                        *[("ring.resize", {"dtype": pick(RINGS), "signed": signed})] * 2,
+                    ]
+                )
+                self.add(kernel, [x], attributes.get("dtype", dtype), **attributes)
+            case "slice" if shape:
+                start, step = self.random.randrange(min(shape[axis], 3)), pick([1, 1, 2, 3, -1])
+                start = shape[axis] - 1 - start if step < 0 else start
+                count = len(range(shape[axis])[start::step])
+                self.add("slice", [x], dtype, axis=axis, start=start, count=count, step=step)
+            case "join" if shape and is_small:
+                other = self.partner(dtype, (*shape[:axis], pick([1, shape[axis]]), *shape[axis + 1 :]))
+                self.add("concatenate", pick([[x], [x, other], [other, x, other]]), dtype, axis=axis)
+            case "transpose":
+                self.add("transpose", [x], dtype, axes=tuple(self.random.sample(range(len(shape)), len(shape))))
+            case "reshape":
+                size = math.prod(shape)
+                self.add(
+                    "reshape",
+                    [x],
+                    dtype,
+                    shape=pick([(size,), shape[::-1], (1, *shape), (2 - size % 2, -(-size // (2 - size % 2)))]),
+                )
+            case "other" if dtype == "bits":
+                self.add("view", [x], "uint64", dtype="uint64")
+            case "other" if shape and is_small and pick([True, False]):
+                self.add("broadcast_to", [x], dtype, shape=(2, *shape))
+            case "other" if shape:
+                self.add("gather", [x], dtype, axis=axis, indices=np.arange(shape[axis])[::-1])
+
+
+def runs(steps, arguments, count=2):
+    executor = Executor(PhysicalGraph("alice", tuple(steps)))
+    for _ in range(count):
+        executor.run(context := Context(MemoryStorage(), arguments))
+    return context.outputs
+
+
+@pytest.mark.parametrize("first", only(range(0, 400, 20), 0))
+@pytest.mark.parametrize("shape", [(), (4, 3, 2), (6, 301), (3, CHUNK - 5)], ids=str)
+def test_random_graphs_give_what_their_kernels_do(shape, first):
+    for seed in range(first, first + 20):
+        sketch = Sketch(seed, shape)
+        before = {name: value.tobytes() for name, value in sketch.arguments.items()}
+        assert any(isinstance(step, Batch) for step in plan(sketch.steps))
+        for name, value in runs(sketch.steps, sketch.arguments).items():
+            assert value.shape == sketch.outputs[name].shape, (seed, name)
+            assert value.tobytes() == sketch.outputs[name].tobytes(), (seed, name)
+        assert before == {name: value.tobytes() for name, value in sketch.arguments.items()}
+
+
+def forged(step, pick):
+    """With one thing wrong."""
+    dtype, shape = step.layout
+    wrong = [-1, 0, 1, 2, 7, 1 << 40, -(1 << 40), True, 1.0, None, "uint8", (), (0, 0), (9, 9), np.arange(2)]
+    changes = [
+        {"layout": Layout(pick([*RINGS, "bits", "float64"]), shape)},
+        {"layout": Layout(dtype, pick([shape[1:], (*shape, 2), shape[::-1], tuple(n + 1 for n in shape)]))},
+        {"inputs": pick([(), step.inputs[:1], step.inputs * 2, (0, *step.inputs[1:])])},
+        *[{"attributes": {**step.attributes, name: pick(wrong)}} for name in step.attributes],
+    ]
+    return step._replace(**pick(changes))
+
+
+@pytest.mark.parametrize("first", only(range(0, 200, 10), 0))
+def test_a_forged_instruction_is_refused_or_means_what_its_kernel_does(first):
+    """The machine checks no address, so it must never run what the kernel would refuse."""
+
+    def outcome(steps, arguments, is_fused):
+        executor = Executor(PhysicalGraph("alice", tuple(steps)))
+        executor._runs_until_fusion = 0 if is_fused else 1
+        try:
+            executor.run(context := Context(MemoryStorage(), arguments))
+        except ProgramError:
+            return None
+        return context.outputs["it"].tobytes()
+
+    refusals = 0
+    for seed in range(first, first + 10):
+        sketch = Sketch(seed, (4, 3, 2))
+        for position in sketch.random.sample(range(80), 25):
+            if sketch.steps[position].kernel not in ("argument", "gather"):
+                step = forged(sketch.steps[position], sketch.random.choice)
+                steps = [*sketch.steps[:position], step]
+                if step.layout.shape:  # so that the machine reads it
+                    steps.append(Instruction("concatenate", (position,), {"axis": 0}, step.layout, 0))
+                steps.append(Instruction("output", (len(steps) - 1,), {"name": "it"}, step.layout, 0))
+                expected = outcome(steps, sketch.arguments, is_fused=False)
+                assert outcome(steps, sketch.arguments, is_fused=True) == expected, step
+                refusals += expected is None
+    assert refusals > 50
+
+
+def test_putting_work_off_does_not_keep_all_its_inputs():
+    layout = Layout("uint64", (1 << 18,))
+    steps = [Instruction("argument", (), {"name": "x"}, layout, 0)]
+    for total in range(0, 200, 2):
+        steps.append(Instruction("ring.cumsum", (0,), {"axis": 0}, layout, 0))
+        steps.append(Instruction("ring.add", (total, total + 1), {}, layout, 0))
+    steps.append(Instruction("output", (200,), {"name": "y"}, layout, 0))
+    tracemalloc.start()
+    try:
+        outputs = runs(steps, {"x": np.ones(layout.shape, np.uint64)}, count=1)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert outputs["y"][-1] == 1 + 100 * layout.shape[0] and peak < 25 * layout.nbytes

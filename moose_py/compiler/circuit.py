@@ -191,7 +191,8 @@ def words_for(shape: Shape) -> int:
 
 
 class Circuit:
-    def __init__(self) -> None:
+    def __init__(self, bytes_per_round: int = 0) -> None:
+        self.bytes_per_round = bytes_per_round  # what a protocol may add to save a round
         self.origin = 0  # of the wires made from now on
         self.effects: list[Wire] = []
         self._kernels = kernels.load()

@@ -12,7 +12,7 @@ from moose_py.compiler.protocols.opening import reshare, reveal
 from moose_py.compiler.protocols.shares import Trio, share
 from moose_py.compiler.rewriter import Rewritten
 from moose_py.compiler.secret import Value
-from moose_py.compiler.target import Target
+from moose_py.compiler.target import NETWORKS, Target
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.placements import ReplicatedPlacement
 from moose_py.ir.verifier import ON_SHARES
@@ -59,7 +59,8 @@ def _lower(site: Site, inputs: list[Value]) -> Value:
 
 
 def lower(legal: Rewritten, logical: Graph, target: Target) -> Circuit:
-    circuit = Circuit()
+    network = NETWORKS[target.network]
+    circuit = Circuit(network.nanoseconds_per_round // network.nanoseconds_per_byte if target.network == "wan" else 0)
     uses = Counter(operand for node in legal.graph.nodes for operand in node.inputs)
     values: dict[Node, Value] = {}
     for node in legal.graph.nodes:

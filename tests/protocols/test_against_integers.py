@@ -1,15 +1,17 @@
 """Each protocol on three parties, from every kind of owner and in every state of its shares."""
 
+import itertools
 import operator
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import moose_py as pm
 from moose_py.compiler.circuit import Circuit
-from moose_py.compiler.protocols import binary, products, truncation
+from moose_py.compiler.protocols import binary, comparing, products, truncation
 from moose_py.compiler.protocols.opening import reshare, reveal
-from moose_py.compiler.protocols.shares import Trio, share
+from moose_py.compiler.protocols.shares import Trio, share, stacked
 from moose_py.compiler.schedule import schedule
 from moose_py.ir.dtypes import DType, Kind
 from moose_py.ir.graph import Graph
@@ -130,6 +132,20 @@ def test_bits_of_a_secret(k, owner, width):
     for protocol, rows in expected.items():
         for result in both_ways(lambda x, protocol=protocol: protocol(x, width), x, k, owner):
             assert np.array_equal(unpack(result, shape=x.shape), rows), protocol.__name__
+
+
+@pytest.mark.parametrize("sizes", only(list(itertools.product((3, 4, 5), (2, 3, 4))), (3, 2), (4, 4), (3, 3)), ids=str)
+def test_comparisons_in_stretches_of_any_size(k, owner, sizes):
+    """Shares of a small value agree in their upper bits, so a borrow passes through every stretch."""
+    for width in {"alice": (5, 8, 35), "client": (12, 17, k)}.get(owner, range(1, k + 1, 5)):
+        x = np.array([sign * 2**j + step for j in range(width) for sign in (1, -1) for step in (-1, 0)] * 2, object)
+        with mock.patch.object(comparing, "_sizes", return_value=sizes):
+            result = play(
+                lambda x, width=width: stacked(binary.sign_bit(x, width), binary.is_zero(x, width)),
+                [to_ring(x, k)],
+                owner,
+            )
+        assert np.array_equal(unpack(result, shape=x.shape), [x >> (width - 1) & 1, x % 2**width == 0]), width
 
 
 def test_inject_and_select(k, owner, rng):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.compiler.protocols import shares
+from moose_py.compiler.protocols import comparing, shares
 from moose_py.fixedpoint import primitives
 from tests.placements import EXACT, alice, bob, carole, client, dave, rep, run
 from tests.protocols.views import SAMPLES, differ, recording
@@ -82,6 +82,14 @@ def test_nor_when_a_party_owns_the_secrets(name, inside):
     assert not leaks(*CASES[name], others, owners=(inside, client))
 
 
+@pytest.mark.parametrize("test", [primitives.sign_bit, primitives.is_zero])
+@pytest.mark.parametrize("radix", [2, 3, 4])
+def test_nor_however_many_stretches_merge_at_once(test, radix):
+    """Leaves of two positions keep the views small enough for five stretches."""
+    with mock.patch.object(comparing, "_sizes", return_value=(2, radix)):
+        assert not leaks(lambda x, y: test(x + y, 9), pm.int64, (0, 0), (-77, 3), [[host] for host in PARTIES])
+
+
 def test_nor_a_secret_table():
     """All samples use the same shares of the table, so what is computed from those differs between any two runs."""
     one, other = (record(lambda x, y: pm.lookup(y[:2], x), pm.int8, secrets) for secrets in ((0, 7), (1, -100)))
@@ -121,7 +129,7 @@ def without_mask(number):
 MASKS = {
     "product": range(7),
     "truncation": [4, 5, 6, 8],
-    "comparison": range(4, 7),
+    "comparison": range(4, 16),
     "selection": range(4, 11),
     "lookup": [4],
 }

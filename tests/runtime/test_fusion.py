@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from moose_runtime import kernels
-from moose_runtime.errors import ProgramError
+from moose_runtime.errors import MooseError
 from moose_runtime.executor import Context, Executor
 from moose_runtime.fusion.batch import CHUNK, Batch
 from moose_runtime.fusion.planner import plan
@@ -148,7 +148,7 @@ def test_a_forged_instruction_is_refused_or_means_what_its_kernel_does(first):
         executor._runs_until_fusion = 0 if is_fused else 1
         try:
             executor.run(context := Context(MemoryStorage(), arguments))
-        except ProgramError:
+        except MooseError:
             return None
         return context.outputs["it"].tobytes()
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import Literal
 
 from moose_py.compiler.circuit import Wire
-from moose_py.compiler.protocols.binary import borrow
+from moose_py.compiler.protocols.comparing import borrow
 from moose_py.compiler.protocols.products import inject, multiply
 from moose_py.compiler.protocols.shares import Shared, Trio, share
 from moose_py.ir.dtypes import DType

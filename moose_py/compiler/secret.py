@@ -10,7 +10,7 @@ from moose_py.compiler import flags
 from moose_py.compiler.circuit import Wire
 from moose_py.compiler.clear import Site, masked, summation, take
 from moose_py.compiler.flags import Flags
-from moose_py.compiler.protocols import binary, products, retrieval, storing, truncation
+from moose_py.compiler.protocols import binary, matrices, products, retrieval, storing, truncation
 from moose_py.compiler.protocols.shares import Shared, Trio, rearranged
 from moose_py.dsl.movement import MOVEMENTS
 from moose_py.fixedpoint.primitives import SUMS
@@ -64,15 +64,16 @@ def _sum(combine: Callable[[Shared, Shared], Shared]) -> Lowering:
     return _on_words(lambda site, x, y: combine(_shared(site, x), _shared(site, y)))
 
 
-def _product(times: products.Bilinear) -> Lowering:
-    def rule(site: Site, x: Any, y: Any) -> Shared:
-        if isinstance(x, Wire):
-            return Shared.map(y, lambda part: times(x, part))
-        if isinstance(y, Wire):
-            return Shared.map(x, lambda part: times(part, y))
-        return products.multiply(x, y, times)
+def _multiply(site: Site, x: Any, y: Any) -> Shared:
+    if isinstance(x, Wire):
+        return Shared.map(y, lambda part: x * part)
+    return Shared.map(x, lambda part: part * y) if isinstance(y, Wire) else products.multiply(x, y)
 
-    return _on_words(rule)
+
+def _matmul(site: Site, x: Any, y: Any) -> Shared:
+    if isinstance(x, Wire):
+        return Shared.map(y, lambda part: x @ part)
+    return matrices.by_public(x, y) if isinstance(y, Wire) else matrices.multiply(x, y)
 
 
 def _shift(site: Site, x: Shared) -> Shared:
@@ -138,8 +139,8 @@ _RULES: dict[str, Lowering] = {
     "assume": _assume,
     "ring_add": _sum(operator.add),
     "ring_sub": _sum(operator.sub),
-    "ring_mul": _product(operator.mul),
-    "ring_matmul": _product(operator.matmul),
+    "ring_mul": _on_words(_multiply),
+    "ring_matmul": _matmul,
     "lookup": _lookup,
     "shift": _shift,
     "inject": _inject,

@@ -1,0 +1,52 @@
+"""Matrix products that are large enough to take the shortcuts of `protocols.matrices`."""
+
+import numpy as np
+import pytest
+
+import moose_py as pm
+from moose_py.compiler.protocols import matrices
+from tests.integers import from_ring, numbers, to_ring
+from tests.placements import run
+from tests.protocols.test_against_integers import play
+from tests.protocols.test_privacy import CASES, PARTIES, leaks
+
+
+def sample(shape, k, seed=0):
+    return numbers(int(np.prod(shape)), 0, 2**k, seed).reshape(shape)
+
+
+def products_of(result):
+    steps = (result.program.graphs[host].instructions for host in ("alice", "bob", "carole"))
+    return [sorted(step.kernel for step in each if "matmul" in step.kernel) for each in steps]
+
+
+@pytest.mark.parametrize("k", [8, 64, 128])
+@pytest.mark.parametrize(
+    ("owner", "shapes"),
+    [("client", ((2, 9, 17), (17, 49))), ("client", ((16, 16), (2, 16, 48))), ("bob", ((16, 16), (16, 48)))],
+)
+def test_every_bit_of_a_product(k, owner, shapes):
+    x, y = sample(shapes[0], k), sample(shapes[1], k, 1)
+    assert np.array_equal(from_ring(play(matrices.multiply, [to_ring(x, k), to_ring(y, k)], owner)), x @ y % 2**k)
+
+
+def test_each_party_makes_one_full_product(rng):
+    x, y = (rng.integers(-(2**63), 2**63, shape) for shape in ((16, 16), (16, 48)))
+    result = run(lambda a, b: a @ b, x, y)
+    assert np.array_equal(result.outputs["output_0"], x @ y)
+    assert products_of(result) == [["ring.matmul"], *[["ring.matmul", "ring.matmul_low_bits"]] * 2]
+
+
+def test_no_party_can_tell_two_secrets_apart(monkeypatch):
+    monkeypatch.setattr(matrices, "_SMALLEST", (1, 1, 1))
+    assert not leaks(*CASES["matmul"], [[host] for host in PARTIES])
+
+
+@pytest.mark.parametrize("dtype", [pm.fixed(26, 18), pm.fixed(48, 26)])
+@pytest.mark.parametrize("values", [(0, 1), (0, -2.5), (3, 3), (0, 1, -1), (0, 1, 1 + 2**-18)])
+def test_a_constant_of_zeros_and_one_other_value_is_bits(dtype, values, rng):
+    x, y = rng.integers(-99, 99, (16, 20)).astype(float), rng.choice(values, (20, 50)).astype(float)
+    result = run(lambda a: a @ pm.constant(y, dtype), x, dtype=dtype)
+    assert np.abs(result.outputs["output_0"] - x @ y).max() <= 2.0**-dtype.frac
+    kernels = {kernel for each in products_of(result) for kernel in each}
+    assert kernels == {"ring.matmul_low_bits" if len(values) == 2 else "ring.matmul"}

@@ -137,7 +137,7 @@ class Executor:
         for instruction in graph.instructions:
             if instruction.kernel not in self._table and instruction.kernel not in _EFFECTS:
                 raise ProgramError(f"This release has no kernel {instruction.kernel!r}.")
-        self._steps = self._prepare(range(len(graph.instructions)))
+        self._steps = self._prepare(enumerate(graph.instructions))
         sizes = [instruction.layout.nbytes for instruction in graph.instructions]
         held = self.peak_bytes = 0  # of the arrays that are alive at once, as if none were a view of another
         for step, size in zip(self._steps, sizes, strict=True):
@@ -148,14 +148,14 @@ class Executor:
         self._runs_until_fusion = 0 if sum(sizes) > _WORTH_FUSING_BYTES * len(sizes) else 1
         self._lock = threading.Lock()
 
-    def _prepare(self, plan: Iterable[int | Batch | Pool]) -> list[_Step]:
+    def _prepare(self, plan: Iterable[tuple[int, Instruction] | Batch | Pool]) -> list[_Step]:
         steps = []
         for each in plan:
-            if isinstance(each, int):
-                instruction = self.graph.instructions[each]
+            if isinstance(each, tuple):
+                position, instruction = each
                 kernel = self._table.get(instruction.kernel)
                 call = kernel and partial(kernel.run, **instruction.attributes)
-                steps.append(_Step(instruction, call, instruction.inputs, each, []))
+                steps.append(_Step(instruction, call, instruction.inputs, position, []))
             else:
                 steps.append(_Step(self.graph.instructions[each.position], each, each.inputs, each.results, []))
         last_use = {}

@@ -14,7 +14,7 @@ from moose_runtime.values import Attributes, Layout, read_attributes, write_attr
 NOTHING = Layout("uint8", (0,))  # the result of an instruction that only has an effect
 
 # The instructions that reach outside the graph, with the attribute that says where.
-_ADDRESSED = {
+EFFECTS = {
     "argument": "name",
     "output": "name",
     "load": "key",
@@ -85,7 +85,7 @@ class PhysicalGraph:
             attributes = read_attributes(message.attributes)
             if any(index >= position for index in message.inputs):
                 raise ProgramError(f"Instruction {position} uses a value that is not yet computed.")
-            address = _ADDRESSED.get(message.kernel)
+            address = EFFECTS.get(message.kernel)
             if address and not isinstance(attributes.get(address), str):
                 raise ProgramError(f"Instruction {position} lacks its `{address}`.")
             layout = Layout.from_proto(message.layout)

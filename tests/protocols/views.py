@@ -72,7 +72,7 @@ def recording():
 
     spies = {name: spy_on(table[name]) for name in table if name.startswith(("ring.", "bits."))}
     spies |= {"random.key": Kernel(spy_key, False), "random.draw": Kernel(spy_draw, True)}
-    unfused = mock.patch.object(planner, "plan", lambda steps: range(len(steps)))  # fused steps call no kernel
+    unfused = mock.patch.object(planner, "plan", enumerate)  # fused steps call no kernel
     with mock.patch.dict(table, spies), mock.patch.object(Inbox, "receive", spy_receive), unfused:
         yield record
 

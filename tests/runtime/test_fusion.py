@@ -1,12 +1,17 @@
 """A graph's first run calls its kernels one by one, and later runs are fused. Both must give the same bits."""
 
+import hashlib
 import math
 import random
+import threading
 import tracemalloc
+from collections import Counter, defaultdict
+from unittest import mock
 
 import numpy as np
 import pytest
 
+import moose_py as pm
 from moose_runtime import kernels
 from moose_runtime.errors import MooseError
 from moose_runtime.executor import Context, Executor
@@ -15,6 +20,9 @@ from moose_runtime.fusion.planner import plan
 from moose_runtime.graph import Instruction, PhysicalGraph
 from moose_runtime.storage import MemoryStorage
 from moose_runtime.values import DTYPES, Layout
+from moose_runtime.kernels.table import Kernel
+from moose_runtime.transport.streams import Outbox
+from tests.placements import alice, bob, carole, on, rep
 from tests.repeats import only
 
 RINGS = ["uint8", "uint16", "uint32", "uint64", "uint128"]
@@ -182,3 +190,29 @@ def test_putting_work_off_does_not_keep_all_its_inputs():
     finally:
         tracemalloc.stop()
     assert outputs["y"][-1] == 1 + 100 * layout.shape[0] and peak < 25 * layout.nbytes
+
+
+def test_fused_parties_send_the_same_bytes_in_fewer_calls():
+    def job(x, y):
+        return pm.softmax(pm.relu(x @ y) * x), pm.argmax(x, axis=1), pm.sqrt(abs(y))
+
+    def key():
+        name = threading.current_thread().name
+        drawn[name] += 1
+        return np.frombuffer(hashlib.sha256(f"{name} {drawn[name]}".encode()).digest()[:16], np.uint8)
+
+    def send(outbox, arrays):
+        sent[-1][outbox].append(arrays)
+        real(outbox, arrays)
+
+    x, y = np.random.default_rng(0).uniform(-2, 2, (2, 5, 5))
+    drawn, sent, real, outputs = Counter(), [], Outbox.send, []
+    with mock.patch.dict(kernels.load(), {"random.key": Kernel(key, False)}), mock.patch.object(Outbox, "send", send):
+        runtime, computation = pm.LocalMooseRuntime([alice, bob, carole]), on(rep, job, [pm.fixed(16, 23)] * 2)
+        for _ in range(2):
+            drawn.clear()
+            sent.append(defaultdict(list))
+            outputs.append([each.tolist() for each in runtime.run(computation, x, y).outputs.values()])
+    plain, fused = ({b"".join(a.tobytes() for call in link for a in call) for link in run.values()} for run in sent)
+    assert plain == fused and outputs[0] == outputs[1]
+    assert sum(map(len, sent[1].values())) < 0.9 * sum(map(len, sent[0].values()))

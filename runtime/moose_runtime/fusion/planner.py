@@ -15,6 +15,7 @@ from moose_runtime.fusion.assembler import Group
 from moose_runtime.fusion.batch import CHUNK, Batch
 from moose_runtime.fusion.operations import DRAW, VIEWS, Work, as_view, as_work
 from moose_runtime.fusion.pool import MOST_POOLED_BYTES, Pool
+from moose_runtime.fusion.sends import joined
 from moose_runtime.fusion.views import View
 from moose_runtime.graph import Instruction
 from moose_runtime.values import Layout
@@ -45,7 +46,7 @@ def _groups(pending: Sequence[Work], layouts: Sequence[Layout]) -> tuple[list[Gr
 
 class _Planner:
     def __init__(self, instructions: Sequence[Instruction]) -> None:
-        self.steps: list[int | Batch | Pool] = []
+        self.steps: list[tuple[int, Instruction] | Batch | Pool] = []
         self._instructions, self._layouts = instructions, [each.layout for each in instructions]
         self._last_use = list(range(len(instructions)))  # also through views
         for position in reversed(range(len(instructions))):
@@ -80,7 +81,8 @@ class _Planner:
             return
         self._views.append(own)
         if not work:
-            self._call(position)
+            if step.inputs or step.kernel != "send" or self._last_use[position] > position:
+                self._call(position)
             return
         self._pending += work
         self._unwritten.add(position)
@@ -107,10 +109,10 @@ class _Planner:
             chain = []
             while index in self._unmade:
                 self._unmade.remove(index)
-                chain.append(index)
+                chain.append((index, self._instructions[index]))
                 (index,) = self._instructions[index].inputs
             self.steps += reversed(chain)
-        self.steps.append(position)
+        self.steps.append((position, self._instructions[position]))
 
     def _flush(self, position: int) -> None:
         groups, kept = _groups(self._pending, self._layouts)
@@ -123,6 +125,6 @@ class _Planner:
         self._pending, self._unwritten, self._held = [], set(), {}
 
 
-def plan(instructions: Sequence[Instruction]) -> list[int | Batch | Pool]:
-    """Batches, pools, and the positions of the instructions that are left, with the effects in their order."""
-    return _Planner(instructions).steps
+def plan(instructions: Sequence[Instruction]) -> list[tuple[int, Instruction] | Batch | Pool]:
+    """Batches, pools, and the instructions that are left with their positions. Effects keep their order."""
+    return _Planner(joined(instructions)).steps

@@ -26,23 +26,25 @@ class _Ciphers(threading.local):
     """Setting up a key costs several times what a small draw does, so a thread keeps those of its run."""
 
     def __init__(self) -> None:
-        self.by_key: dict[bytes, CipherContext] = {}
+        self.streams: dict[bytes, CipherContext] = {}
+        self.blocks: dict[bytes, CipherContext] = {}
 
 
 _ciphers = _Ciphers()
 
 
 def forget_keys() -> None:
-    _ciphers.by_key.clear()
+    _ciphers.streams.clear()
+    _ciphers.blocks.clear()
 
 
 def fill(out: memoryview, key: Array, nonce: int, block: int = 0) -> None:
     """With a stream, from one of its blocks on. The nonce is the counter's upper half, so no two share a block."""
     secret, counter = key.tobytes(), (nonce << 64 | block).to_bytes(BLOCK_BYTES, "big")
-    if cipher := _ciphers.by_key.get(secret):
+    if cipher := _ciphers.streams.get(secret):
         cipher.reset_nonce(counter)
     else:
-        cipher = _ciphers.by_key[secret] = Cipher(algorithms.AES128(secret), modes.CTR(counter)).encryptor()
+        cipher = _ciphers.streams[secret] = Cipher(algorithms.AES128(secret), modes.CTR(counter)).encryptor()
     while len(out) > len(_ZEROS):
         out = out[cipher.update_into(_ZEROS, out) :]
     cipher.update_into(_ZEROS[: len(out)], out)
@@ -50,7 +52,9 @@ def fill(out: memoryview, key: Array, nonce: int, block: int = 0) -> None:
 
 def blocks_at(counters: bytearray, key: Array) -> bytes:
     """The blocks of any streams, each by its counter. CTR is defined as ECB on the counters."""
-    return Cipher(algorithms.AES128(key.tobytes()), modes.ECB()).encryptor().update(counters)
+    if (secret := key.tobytes()) not in _ciphers.blocks:
+        _ciphers.blocks[secret] = Cipher(algorithms.AES128(secret), modes.ECB()).encryptor()
+    return _ciphers.blocks[secret].update(counters)
 
 
 @kernel("random.draw")

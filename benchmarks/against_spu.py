@@ -1,7 +1,7 @@
 """Time moose-py on three worker processes, and SecretFlow SPU on the same workloads in the same run.
 
 Both times are end to end: the client shares the inputs, the parties compute, and the client gets the result.
-Each is the median after one warm-up. Compiling is timed apart.
+Each is the median after warming up. Compiling is timed apart.
 """
 
 import argparse
@@ -16,12 +16,17 @@ from time import perf_counter
 
 import numpy as np
 import psutil
-from floor import Link, floor, seconds
+from floor import WARM_UPS, Link, floor, seconds
 from memory import megabytes
 from workloads import NAMES, PARTIES, RINGS, workload
 
 import moose_py as pm
 from moose_runtime.transport.certificates import issue
+
+HEADINGS = (
+    *("Time, ms", "Speed-up", "Floor", "With TLS", "gRPC alone", "First run"),
+    *("Rounds", "MB between workers", "Peak MB", "Error", "Compile, s"),
+)
 
 
 def between_workers(program: pm.Program) -> int:
@@ -33,7 +38,11 @@ class Ours:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         issue(root, [*PARTIES, "client"])
         (root / "policy.toml").write_text('version = 1\n[identities.client]\nprograms = "any"')
-        self._root, self._settings = root, {name: {"policy": root / "policy.toml"} for name in PARTIES}
+        settings = {name: {"policy": root / "policy.toml"} for name in PARTIES}
+        self._variants = {}
+        for variant, certs, options in (("tls", root, {"settings": settings}), ("grpc", None, {"direct": False})):
+            workers = stack.enter_context(pm.LocalWorkers(certs=certs, **options))
+            self._variants[variant] = stack.enter_context(pm.GrpcMooseRuntime(workers.addresses, certs=certs))
         with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses) as runtime:
             self.link = Link.measure(runtime)
 
@@ -44,16 +53,13 @@ class Ours:
         with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses) as runtime:
             began = perf_counter()
             program = runtime.compile(job, *task.secret)
-            found = {"compile": perf_counter() - began, "seconds": seconds(runtime, job, *task.secret, runs=runs)}
-            error = np.abs(runtime.run(job, *task.secret).outputs["output_0"] - expected) / np.maximum(
-                1, np.abs(expected)
-            )
+            found = {"compile": perf_counter() - began}
+            result = runtime.run(job, *task.secret).outputs["output_0"]
+            found |= {"first": perf_counter() - began - found["compile"]}
+            found["seconds"] = seconds(runtime, job, *task.secret, runs=runs, warm_ups=WARM_UPS - 1)
+            error = np.abs(result - expected) / np.maximum(1, np.abs(expected))
             found |= {"memory": max(map(megabytes, workers.pids.values())), "error": float(error.max())}
-        with (
-            pm.LocalWorkers(certs=self._root, settings=self._settings) as workers,
-            pm.GrpcMooseRuntime(workers.addresses, certs=self._root) as runtime,
-        ):
-            found["tls"] = seconds(runtime, job, *task.secret, runs=runs)
+        found |= {variant: seconds(each, job, *task.secret, runs=runs) for variant, each in self._variants.items()}
         found["floor"] = floor(job, task.secret, program, self.link)
         return found | {"rounds": program.rounds, "bytes": between_workers(program)}
 
@@ -88,14 +94,19 @@ def _cells(ours: dict[str, float], theirs: dict[str, float] | None) -> list[str]
     return [
         both("seconds", ms),
         f"{theirs['seconds'] / ours['seconds']:.1f}x" if theirs else "",
-        ms(ours["tls"]),
-        ms(ours["floor"]),
+        *(ms(ours[key]) for key in ("floor", "tls", "grpc", "first")),
         both("rounds", str),
         both("bytes", lambda size: f"{size / 1e6:.3g}" if size >= 1e3 else f"{size / 1e6:.5f}"),
         both("memory", "{:.0f}".format),
         both("error", "{:.0e}".format),
         both("compile", "{:.2f}".format),
     ]
+
+
+def _summary(rows: list[tuple[dict[str, float], dict[str, float]]]) -> str:
+    speed, tls, grpc = (geometric_mean(b["seconds"] / a[key] for a, b in rows) for key in ("seconds", "tls", "grpc"))
+    size = geometric_mean(a["bytes"] / b["bytes"] for a, b in rows)
+    return f"Geometric means: {speed:.1f}x ({tls:.1f}x with TLS, {grpc:.1f}x on gRPC alone), {size:.2f}x the bytes."
 
 
 def plot(speed_ups: dict[str, dict[str, float]], path: Path) -> None:
@@ -127,21 +138,17 @@ def main() -> None:
         system = Ours(stack)
         print(f"A round takes {system.link[0] * 1e6:.0f} us, and the link carries {system.link[1] / 1e9:.2f} GB/s.")
         for ring in options.ring or RINGS:
-            headings = (
-                "Time, ms | Speed-up | With TLS | Floor | Rounds | MB between workers | Peak MB | Error | Compile, s"
-            )
-            print(f"\n| {RINGS[ring]} / {ring} | {headings} |\n|---|{'--:|' * 9}")
-            ratios, traffic = speed_ups.setdefault(ring, {}), []
+            print(f"\n| {RINGS[ring]} / {ring} | {' | '.join(HEADINGS)} |\n|---|{'--:|' * len(HEADINGS)}")
+            rows = {}
             for name in options.names:
                 ours = system.measure(name, ring, options.runs)
                 theirs = options.peer and measure_spu(options.peer_python, options.peer, name, ring, options.runs)
                 print(f"| `{name}` | {' | '.join(_cells(ours, theirs))} |", flush=True)
                 if theirs:
-                    ratios[name] = theirs["seconds"] / ours["seconds"]
-                    traffic.append(ours["bytes"] / theirs["bytes"])
-            if ratios:
-                speed, size = geometric_mean(ratios.values()), geometric_mean(traffic)
-                print(f"\nGeometric means: {speed:.1f} times as fast, with {size:.2f} times the bytes.", flush=True)
+                    rows[name] = ours, theirs
+            if rows:
+                speed_ups[ring] = {name: theirs["seconds"] / ours["seconds"] for name, (ours, theirs) in rows.items()}
+                print(f"\n{_summary(list(rows.values()))}", flush=True)
     if options.plot and options.peer:
         plot(speed_ups, options.plot)
 

@@ -14,14 +14,14 @@ import moose_py as pm
 WARM_UPS = 2  # the first run uploads a program, and the second fuses it
 
 
-def seconds(runtime, job, *arguments, runs: int) -> float:
+def seconds(runtime, job, *arguments, runs: int, warm_ups: int = WARM_UPS) -> float:
     """The median, after the warm-ups."""
     times = []
-    for _ in range(WARM_UPS + runs):
+    for _ in range(warm_ups + runs):
         began = perf_counter()
         runtime.run(job, *arguments)
         times.append(perf_counter() - began)
-    return median(times[WARM_UPS:])
+    return median(times[warm_ups:])
 
 
 def _relay(hops: int) -> pm.Computation:

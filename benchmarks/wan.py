@@ -49,9 +49,8 @@ def namespace(name: str, stack: ExitStack) -> int:
 def relay(devices: dict[bytes, int]) -> None:
     held: deque[tuple[float, bytes]] = deque()
     while True:
-        for device in select.select(devices.values(), [], [], max(held[0][0] - time.monotonic(), 0) if held else None)[
-            0
-        ]:
+        timeout = max(held[0][0] - time.monotonic(), 0) if held else None
+        for device in select.select(devices.values(), [], [], timeout)[0]:
             with suppress(BlockingIOError):
                 while packet := os.read(device, 1 << 16):
                     held.append((time.monotonic() + DELAY, packet))
@@ -87,7 +86,9 @@ def main() -> None:
                 name, sys.executable, "-m", "moose_runtime", "--name", name, "--insecure", "--until-stdin-closes"
             )
             quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            stack.enter_context(subprocess.Popen([*command, "--listen", f"{ADDRESSES[name]}:50000"], **quiet))
+            stack.enter_context(
+                subprocess.Popen([*command, "--direct", "0", "--listen", f"{ADDRESSES[name]}:50000"], **quiet)
+            )
         subprocess.run(inside("client", sys.executable, __file__, "--as-client"), check=True)
 
 

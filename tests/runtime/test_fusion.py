@@ -18,10 +18,10 @@ from moose_runtime.executor import Context, Executor
 from moose_runtime.fusion.batch import CHUNK, Batch
 from moose_runtime.fusion.planner import plan
 from moose_runtime.graph import Instruction, PhysicalGraph
-from moose_runtime.storage import MemoryStorage
-from moose_runtime.values import DTYPES, Layout
 from moose_runtime.kernels.table import Kernel
+from moose_runtime.storage import MemoryStorage
 from moose_runtime.transport.streams import Outbox
+from moose_runtime.values import DTYPES, Layout
 from tests.placements import alice, bob, carole, on, rep
 from tests.repeats import only
 

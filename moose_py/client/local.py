@@ -149,8 +149,14 @@ class LocalMooseRuntime(Runtime):
             microseconds[host] = round((perf_counter() - began) * 1e6)
 
         executors = {host: self._executor(program, host) for host in contexts}
-        threads = [threading.Thread(target=play, args=(host,), name=f"moose-{host}", daemon=True) for host in contexts]
+        is_alone = len(contexts) == 1 and not timeout  # and so not worth a thread
+        threads = [
+            threading.Thread(target=play, args=(host,), name=f"moose-{host}", daemon=True)
+            for host in (() if is_alone else contexts)
+        ]
         try:
+            if is_alone:
+                play(*contexts)
             for thread in threads:
                 thread.start()
             deadline = perf_counter() + (timeout or 0)

@@ -78,7 +78,7 @@ class Launcher:
             except UnreachableError as error:
                 if self.has_started:
                     raise
-                if not was_stale and attempt.lost_link(error.party):  # as when its worker has started again
+                if not was_stale and attempt.drop_stale(error.party):  # as when its worker has started again
                     was_stale = True
                     continue
                 if perf_counter() + _RETRY_SECONDS > began + min(self.wait, timeout or self.wait):
@@ -115,8 +115,13 @@ class _Attempt:
             for worker in self._workers.values():
                 worker.release()
 
-    def lost_link(self, host: str | None) -> bool:
-        return host in self._links and isinstance(self._links[host].inbox.ending, ConnectionError)
+    def drop_stale(self, host: str | None) -> bool:
+        """If the link to `host` broke, give up those that were dialled with it, and say so."""
+        link = self._links.get(host or "")
+        if link is None or not isinstance(link.inbox.ending, ConnectionError):
+            return False
+        link.give_up_line()
+        return True
 
     def _stop(self, error: MooseError) -> None:
         """The first error is the cause; those that follow are its echoes."""

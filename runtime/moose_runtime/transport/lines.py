@@ -40,16 +40,18 @@ class DialledLink(Link):
 
     def is_ready(self) -> bool:
         """For another conversation. A sender gives the next ticket when it has done with the link."""
-        if self.inbox.look():
-            if self.ticket or not self._line.pulls:
-                raise RefusedError("The worker spoke out of turn.")
-            self.ticket = self.inbox.hear()
         self.inbox.bytes_read = self.outbox.payload_bytes = 0
-        return bool(self.ticket) == self._line.pulls
+        if not self._line.pulls:
+            return True  # or the launch finds out, and is made again
+        self.ticket = self.inbox.overhear() or self.ticket
+        return bool(self.ticket)
 
     def close(self, error: MooseError, reset: bool = True) -> None:
         super().close(error, reset)
         self._line.forget(self)
+
+    def give_up_line(self) -> None:
+        self._line.retire()
 
     def release(self) -> None:
         self.ticket, self.inbox.screen = b"", None

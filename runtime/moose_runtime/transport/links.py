@@ -10,13 +10,14 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
+
+import numpy as np
 
 from moose_runtime.errors import MooseError, ProgramError, UnreachableError
 from moose_runtime.transport import rpc
 from moose_runtime.transport.calls import Screen
-from moose_runtime.transport.streams import Conversation, Inbox, Outbox, Pieces, frames_of, pieces_of
-from moose_runtime.transport.wire import Wire
+from moose_runtime.transport.streams import Conversation, Inbox, Outbox, Pieces, frames_of
+from moose_runtime.transport.wire import Wire, views_of
 from moose_runtime.values import Array
 
 SECRET_BYTES = 16  # of a lifeline's token and proof, and of a ticket
@@ -27,37 +28,40 @@ _WRITTEN_BYTES = 4 << 20  # between two counts of the backlog
 _LOOKED_BYTES = 4 << 20  # at most, in one look
 
 
-def _framed(message: bytes) -> memoryview:
-    return memoryview(_HEADER.pack(2 * len(message) + 1) + message)
-
-
 class LinkOutbox(Outbox):
     """A failure to write is not reported here, but by the end that waits to read."""
 
     def __init__(self, wire: Wire) -> None:
         super().__init__()
         self._wire = wire
-        self._heading: Pieces = []
+        self._heading = b""
         self._has_writer = False
 
     def head(self, message: bytes) -> None:
         """Say this with whatever comes next."""
-        self._heading = [_framed(message)]
+        self._heading = _HEADER.pack(2 * len(message) + 1) + message
 
     def put(self, arrays: Sequence[Array]) -> int:
-        if size := sum(map(len, pieces := pieces_of(arrays))):
-            self._write([*self._heading, memoryview(_HEADER.pack(2 * size)), *pieces])
+        buffers, size = [], 0
+        for array in arrays:
+            if array.size:
+                buffers.append(np.ascontiguousarray(array))
+                size += array.nbytes
+        if size:
+            self._write(_HEADER.pack(2 * size), buffers, size)
         return size
 
     def say(self, message: bytes) -> None:
-        self._write([*self._heading, _framed(message)])
+        self._write(_HEADER.pack(2 * len(message) + 1) + message, (), 0)
 
-    def _write(self, pieces: Pieces) -> None:
-        self._heading = []
+    def _write(self, start: bytes, arrays: Sequence[Array], size: int) -> None:
+        start, self._heading = self._heading + start, b""
         if self._queue.error:
             return
         try:
-            if not self._backlog and not (pieces := self._wire.offer(pieces)):
+            if self._backlog:
+                pieces = views_of([start, *arrays])
+            elif not (pieces := self._wire.offer([start, *arrays], len(start) + size)):
                 return
         except OSError:
             self.close(UnreachableError("The link is broken."))
@@ -98,88 +102,93 @@ class LinkInbox(Inbox):
         self._unparsed = b""  # the start of a header, or of a control message
         self._owed = 0  # bytes of a frame of data that are still on the wire
 
-    def hear(self) -> bytes:
-        with self._lock:
-            return super().hear()
-
     def wait(self) -> bool:
         """Until something comes. Returns false if the link ends first."""
-        with self._lock, suppress(MooseError):
+        try:
             self._parsed.appendleft(self._next())
-            return True
-        return False
+        except MooseError:
+            return False
+        return True
 
     def finish(self) -> None:
         """The link outlasts the run, so there is no end to wait for."""
         if self._unread or self._owed or (self._parsed and not isinstance(self._parsed[0], bytes)):
             raise self._excess()
 
-    def look(self) -> bool:
-        """Read what has arrived, unless another thread is reading. Returns whether anything waits to be taken."""
+    def look(self) -> None:
+        """Read what has arrived, unless another thread is reading."""
         if self._lock.acquire(blocking=False):
             try:
                 room = _LOOKED_BYTES
-                while room > 0:
-                    room -= self._read(wait=False)
-            except BlockingIOError:
-                pass
+                while room > 0 and (size := self._read(wait=False)):
+                    room -= size
             finally:
                 self._lock.release()
-        return bool(self._parsed)
+
+    def overhear(self) -> bytes:
+        """A control message if one has arrived, or else nothing. No other thread may be reading."""
+        if not self._parsed:
+            self._read(wait=False)
+        return self.hear() if self._parsed else b""
 
     def _fill(self, missing: memoryview) -> int:
-        with self._lock:
-            if self.heading is not None:
-                if super().hear() != self.heading:
-                    raise ProgramError("This party sent the messages of another run.", party=self.sender)
-                self.heading = None
-            if self._unread or self._parsed or (size := min(len(missing), self._owed)) < _STRAIGHT_BYTES:
-                return super()._fill(missing)
-            try:
-                if not (size := self._wire.read_into(missing[:size])):
-                    raise ConnectionResetError
-            except OSError as failure:
-                raise self._lost(failure) from None
-            self._owed -= size
-            return size
+        if self.heading is not None:
+            if self.hear() != self.heading:
+                raise ProgramError("This party sent the messages of another run.", party=self.sender)
+            self.heading = None
+        if len(missing) >= _STRAIGHT_BYTES and not self._unread:
+            with self._lock:
+                if self._owed and not self._parsed:
+                    return self._read_into(missing[: self._owed])
+        return super()._fill(missing)
 
     def _next(self) -> memoryview | bytes:
-        while not self._parsed:
-            self._read(wait=True)
-        return self._parsed.popleft()
+        with self._lock:
+            while not self._parsed:
+                self._read(wait=True)
+            return self._parsed.popleft()
+
+    def _read_into(self, view: memoryview) -> int:
+        try:
+            if not (size := self._wire.read_into(view)):
+                raise ConnectionResetError
+        except OSError as failure:
+            raise self._lost(failure) from None
+        self._owed -= size
+        return size
 
     def _read(self, wait: bool) -> int:
+        """Take in one chunk, and return its size."""
         try:
             if not (chunk := self._wire.read(wait)):
                 raise ConnectionResetError
         except BlockingIOError:
-            raise
+            return 0
         except OSError as failure:
             raise self._lost(failure) from None
-        self._parse(memoryview(self._unparsed + chunk))
-        return len(chunk)
-
-    def _parse(self, data: memoryview) -> None:
-        while data:
-            if self._owed:
-                self._parsed.append(piece := data[: self._owed])
-                data, self._owed = data[len(piece) :], self._owed - len(piece)
+        data = self._unparsed + chunk
+        at, end, owed = 0, len(data), self._owed
+        while at < end:
+            if owed:
+                self._parsed.append(piece := memoryview(data)[at : at + owed])
+                at, owed = at + len(piece), owed - len(piece)
                 continue
-            if len(data) < _HEADER.size:
+            if (body := at + _HEADER.size) > end:
                 break
-            size, is_control = divmod(_HEADER.unpack_from(data)[0], 2)
+            size, is_control = divmod(_HEADER.unpack_from(data, at)[0], 2)
             if not is_control:
-                data, self._owed = data[_HEADER.size :], size
+                at, owed = body, size
                 continue
             if size > rpc.MOST_MESSAGE_BYTES:
                 raise ProgramError(f"{self.sender} sent a message of more than {rpc.MOST_MESSAGE_BYTES} bytes.")
-            if len(data) < (end := _HEADER.size + size):
+            if body + size > end:
                 break
-            message, data = bytes(data[_HEADER.size : end]), data[end:]
+            at = body + size
             if self.screen:
-                self.screen(message)
-            self._parsed.append(message)
-        self._unparsed = bytes(data)
+                self.screen(data[body:at])
+            self._parsed.append(data[body:at])
+        self._unparsed, self._owed = data[at:], owed
+        return len(chunk)
 
     def _lost(self, failure: OSError) -> MooseError:
         if not self.error:

@@ -7,7 +7,9 @@ import socket
 import ssl
 import struct
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from moose_runtime.transport import rpc
 from moose_runtime.transport.certificates import CERTIFICATE, KEY, Credentials
@@ -15,11 +17,19 @@ from moose_runtime.transport.streams import NO_BYTES, Pieces, frames_of
 
 _MOST_PIECES = 512  # in one system call
 _CHUNK_BYTES = 64 << 10  # read ahead of need
-_SEALED_BYTES = 96 << 10  # encrypted at a time, so that the copies stay in the cache and off malloc's slow path
+_SEALED_BYTES = 256 << 10  # encrypted or decrypted at a time, so that the copies stay in the cache
+_RECORD_BYTES = 16 << 10  # of TLS, which one read does not go beyond
 _HUNG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP
 _RESET = struct.pack("ii", 1, 0)
 _PROBES = 3
 _NOW, _WHOLE = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
+
+
+Buffers = Sequence[Any]  # bytes, and arrays that lie in order and are not empty
+
+
+def views_of(buffers: Buffers) -> Pieces:
+    return [memoryview(each).cast("B") for each in buffers]
 
 
 def _keep_alive(connection: socket.socket) -> None:
@@ -54,13 +64,14 @@ class Wire:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         _keep_alive(self._socket)
 
-    def offer(self, pieces: Pieces) -> Pieces:
-        """Write without waiting. Whatever this returns must go to `write` next."""
+    def offer(self, buffers: Buffers, size: int) -> Pieces:
+        """Write `size` bytes without waiting. Whatever this returns must go to `write` next."""
         try:
             with self._writing:
-                return _after(pieces, self._socket.sendmsg(pieces[:_MOST_PIECES], (), _NOW))
+                sent = self._socket.sendmsg(buffers[:_MOST_PIECES], (), _NOW)
         except BlockingIOError:
-            return pieces
+            sent = 0
+        return [] if sent == size else _after(views_of(buffers), sent)
 
     def write(self, pieces: Pieces) -> None:
         with self._writing:
@@ -119,6 +130,7 @@ class TlsWire(Wire):
         self._tls = context.wrap_bio(self._incoming, self._outgoing, context.protocol == ssl.PROTOCOL_TLS_SERVER)
         self._cipher = threading.Lock()
         self._unsent: Pieces = []
+        self._fetched = memoryview(bytearray(_SEALED_BYTES))
 
     def open(self) -> None:
         super().open()
@@ -131,36 +143,38 @@ class TlsWire(Wire):
             if self.certificate is None and not self._fetch(True):
                 raise ConnectionResetError
 
-    def _sealed(self, pieces: Pieces) -> Pieces:
+    def _sealed(self, plain: memoryview) -> bytes:
         with self._cipher:
-            plain = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
             while plain:
                 plain = plain[self._tls.write(plain) :]
-            return [memoryview(self._outgoing.read())]
+            return self._outgoing.read()
 
-    def offer(self, pieces: Pieces) -> Pieces:
-        if sum(map(len, pieces)) > _SEALED_BYTES:
-            return pieces
-        self._unsent = super().offer(self._sealed(pieces))
+    def offer(self, buffers: Buffers, size: int) -> Pieces:
+        if size > _SEALED_BYTES:
+            return views_of(buffers)
+        sealed = self._sealed(memoryview(b"".join(buffers)))
+        self._unsent = super().offer([sealed], len(sealed))
         return [NO_BYTES] if self._unsent else []
 
     def write(self, pieces: Pieces) -> None:
         unsent, self._unsent = self._unsent, []
         super().write(unsent)
         for frame in frames_of(pieces, _SEALED_BYTES):
-            super().write(self._sealed(frame))
+            plain = frame[0] if len(frame) == 1 else memoryview(b"".join(frame))
+            super().write([memoryview(self._sealed(plain))])
 
     def _fetch(self, wait: bool) -> bool:
-        sealed = super().read(wait)
+        with self._reading:
+            size = self._socket.recv_into(self._fetched, 0, 0 if wait else _NOW)
         with self._cipher:
-            return self._incoming.write(sealed) > 0
+            return self._incoming.write(self._fetched[:size]) > 0
 
     def read(self, wait: bool) -> bytes:
         while True:
             with self._cipher:
                 if self._incoming.pending or self._tls.pending():
                     try:
-                        return self._tls.read(_CHUNK_BYTES)
+                        return self._tls.read(_RECORD_BYTES)
                     except ssl.SSLWantReadError:
                         pass
             if not self._fetch(wait):
@@ -171,7 +185,7 @@ class TlsWire(Wire):
         while True:
             with self._cipher, suppress(ssl.SSLWantReadError):
                 while filled < len(view):
-                    if not (size := self._tls.read(min(len(view) - filled, _CHUNK_BYTES), view[filled:])):  # type: ignore[arg-type]
+                    if not (size := self._tls.read(_RECORD_BYTES, view[filled:])):  # type: ignore[arg-type]
                         return filled
                     filled += size
             if filled == len(view) or not self._fetch(True):

@@ -27,6 +27,10 @@ def _toml(value: Any) -> str:
     return json.dumps(value, default=os.fspath, ensure_ascii=False)
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class LocalWorkers:
     """A process for each name, on loopback. They start in the background, and stop when this process does.
 
@@ -62,7 +66,7 @@ class LocalWorkers:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={"OPENBLAS_NUM_THREADS": str(max((os.cpu_count() or 1) // len(names), 1)), **os.environ},
+            env={"OPENBLAS_NUM_THREADS": str(max(_cores() // len(names), 1)), **os.environ},
             text=True,
             start_new_session=True,
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter, sleep, time
@@ -100,17 +100,20 @@ class _Attempt:
 
     def run(self, arguments: Arguments) -> Outcome:
         self._links = self._dialer.links(self._launcher.workers, seconds=self._ends - perf_counter())
-        self._workers, outcome = dict(self._links), None
+        self._workers, is_clean = dict(self._links), False
         try:
             self._dialer.watch.add(self._check)
-            self._start(arguments)
-            outcome = self._finish()
+            if isinstance(start := self._launch(), BusyError):
+                is_clean = True
+                raise start
+            self._start(start, arguments)
+            outcome, is_clean = self._finish(), True
             return outcome
         except MooseError as error:
             raise self._context.error or error from None
         finally:
             self._dialer.watch.remove(self._check)
-            if outcome is None:  # which also cancels the run on every worker that is still at it
+            if not is_clean:  # which also cancels the run on every worker that is still at it
                 self._stop(CancelledError("The run is over."))
             for worker in self._workers.values():
                 worker.release()
@@ -145,8 +148,8 @@ class _Attempt:
         if launcher.deadline and not launcher.has_started and time() > launcher.deadline:
             self._stop(CancelledError("The run did not get a place in time."))
 
-    def _start(self, arguments: Arguments) -> None:
-        """No data moves until every worker has checked the program."""
+    def _launch(self) -> pb.CallerMessage | BusyError:
+        """No data moves until every worker has checked the program. Gives the Start, unless one is busy."""
         addresses = sorted(self._launcher.workers.items())
         message, start = pb.CallerMessage(), pb.CallerMessage(start=pb.Links())
         launch = message.launch
@@ -160,12 +163,22 @@ class _Attempt:
             launch.model.CopyFrom(self._launcher.model)
         for host, address in addresses:
             launch.peers.add(host=host, address=address)
+        answers: dict[str, pb.WorkerMessage] = {}
         for group in [[each] for each in addresses] if self._waits else [addresses]:  # worker/admission.py says why
             for host, address in group:
                 launch.host = host
                 self._open(host, address).outbox.say(message.SerializeToString())
-            for ready in self._readiness([host for host, _ in group]):
-                start.start.MergeFrom(ready)
+            answers |= self._answers([host for host, _ in group])
+            if busy := [host for host, answer in answers.items() if answer.HasField("failure")]:
+                for host in answers.keys() - busy:
+                    self._done.add(host)
+                    self._workers[host].outbox.say(pb.CallerMessage(withdraw=pb.Signal()).SerializeToString())
+                return BusyError(answers[busy[0]].failure.message, party=busy[0])
+        for answer in answers.values():
+            start.start.MergeFrom(answer.ready)
+        return start
+
+    def _start(self, start: pb.CallerMessage, arguments: Arguments) -> None:
         if self._context.error:
             raise self._context.error
         self._launcher.has_started = True
@@ -191,12 +204,12 @@ class _Attempt:
             raise ProgramError("The worker sent a message out of turn.", party=host)
         return message
 
-    def _readiness(self, hosts: list[str]) -> Iterator[pb.Links]:
-        """The workers that lack the program load it side by side."""
-        loading = []
+    def _answers(self, hosts: list[str]) -> dict[str, pb.WorkerMessage]:
+        """Each is ready or busy. The workers that lack the program load it side by side."""
+        answers, loading = {}, []
         for host in hosts:
-            if (message := self._hear(host, "ready", "need_program")).HasField("ready"):
-                yield message.ready
+            answers[host] = self._hear(host, "ready", "failure", "need_program")
+            if not answers[host].HasField("need_program"):
                 continue
             graph, outbox = self._program.encoded_graphs[host], self._workers[host].outbox
             upload = pb.Upload(manifest=self._program.manifest, graph_size=len(graph))
@@ -204,7 +217,8 @@ class _Attempt:
             outbox.put([np.frombuffer(graph, np.uint8)])
             loading.append(host)
         for host in loading:
-            yield self._hear(host, "ready").ready
+            answers[host] = self._hear(host, "ready", "failure")
+        return answers
 
     def _finish(self) -> Outcome:
         outcome, began = Outcome(self._context.outputs, {}, {}), perf_counter()
@@ -225,11 +239,13 @@ class _Attempt:
 
 
 def _screen(host: str, done: set[str], data: bytes) -> None:
+    """A failure stops the run as soon as it arrives, but that a worker is busy is an answer like any other."""
     try:
         message = pb.WorkerMessage.FromString(data)
     except DecodeError:
         raise ProgramError("The worker sent a malformed message.", party=host) from None
-    if message.HasField("failure"):
+    kind = message.WhichOneof("kind")
+    if kind == "failure" and message.failure.kind != BusyError.__name__:
         raise rpc.from_failure(message.failure, host)
-    if message.HasField("done"):
+    if kind in ("done", "failure"):
         done.add(host)

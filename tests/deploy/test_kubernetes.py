@@ -32,6 +32,9 @@ def test_a_partys_manifests(party, tmp_path, monkeypatch):
     monkeypatch.setenv("MOOSE_WORKER_LANE", "1")
     settings = read_settings(str(tmp_path / "worker.toml"), {})
     assert settings.peers[settings.name] == f"moose-1.moose.{resources['Service']['metadata']['namespace']}.svc:50000"
+    rules = resources["NetworkPolicy"]["spec"]
+    for opened in (resources["Service"]["spec"], rules["ingress"][0], rules["egress"][0]):
+        assert settings.direct in [each["port"] for each in opened["ports"]]
     assert Policy.read(settings.policy).rights == {}
 
     pod["spec"]["containers"][0]["livenessProbe"]["perodSeconds"] = 1

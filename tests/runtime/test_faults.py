@@ -130,6 +130,12 @@ def test_a_frozen_party(party, site):
     site.assert_works()
 
 
+def test_a_frozen_party_under_grpc_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv(rpc.PATIENCE, str(PATIENCE))
+    with ExitStack() as stack:
+        test_a_frozen_party("bob", Site(tmp_path, stack, direct=False))
+
+
 @pytest.mark.parametrize("party", only(PARTIES, "alice"))
 def test_a_party_that_its_peers_cannot_reach(party, site):
     try:

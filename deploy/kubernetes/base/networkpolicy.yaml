@@ -11,12 +11,12 @@ spec:
     - from:
         - namespaceSelector:
             matchExpressions: [{key: moose/role, operator: In, values: [party, client]}]
-      ports: [{port: 50000}]
+      ports: [{port: 50000}, {port: 50002}]
     - from: [{namespaceSelector: {matchLabels: {moose/role: monitoring}}}]
       ports: [{port: 9090}]
   egress:
     - to: [{namespaceSelector: {matchLabels: {moose/role: party}}}]
-      ports: [{port: 50000}]
+      ports: [{port: 50000}, {port: 50002}]
     - to: [{namespaceSelector: {matchLabels: {moose/role: broker}}}]
       ports: [{port: 1883}, {port: 8883}]
     - to: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: kube-system}}}]

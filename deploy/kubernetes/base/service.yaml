@@ -7,4 +7,5 @@ spec:
   publishNotReadyAddresses: true  # a draining worker still serves the runs that it has
   ports:
     - {name: grpc, port: 50000}
+    - {name: direct, port: 50002}
     - {name: metrics, port: 9090}

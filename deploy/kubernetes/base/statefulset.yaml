@@ -25,10 +25,13 @@ spec:
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['moose/party']"}}
             - name: MOOSE_WORKER_LANE
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
+            - name: OPENBLAS_NUM_THREADS  # or large products would take a thread for each of the node's cores
+              valueFrom: {resourceFieldRef: {resource: limits.cpu}}
             - {name: NUMBA_CACHE_DIR, value: /tmp/kernels}
           ports:
             - {name: grpc, containerPort: 50000}
             - {name: health, containerPort: 50001}
+            - {name: direct, containerPort: 50002}
             - {name: metrics, containerPort: 9090}
           startupProbe: {grpc: {port: 50001}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 60}
           readinessProbe: {grpc: {port: 50001}, periodSeconds: 5, timeoutSeconds: 5}

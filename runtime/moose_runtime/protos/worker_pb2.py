@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from moose_runtime.protos import values_pb2 as moose__runtime_dot_protos_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!moose_runtime/protos/worker.proto\x12\x05moose\x1a!moose_runtime/protos/values.proto\"\xf5\x01\n\x06Launch\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0e\n\x06run_id\x18\x02 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x13\n\x0b\x63\x61ller_host\x18\x05 \x01(\t\x12$\n\x05peers\x18\x06 \x03(\x0b\x32\x15.moose.Launch.Address\x12\"\n\x05model\x18\x07 \x01(\x0b\x32\x13.moose.ModelVersion\x12\r\n\x05waits\x18\x08 \x01(\x08\x12\x0b\n\x03job\x18\t \x01(\x0c\x1a(\n\x07\x41\x64\x64ress\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\".\n\x06Upload\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x12\x12\n\ngraph_size\x18\x02 \x01(\x04\"\x08\n\x06Signal\"c\n\x05Links\x12 \n\x05links\x18\x01 \x03(\x0b\x32\x11.moose.Links.Link\x1a\x38\n\x04Link\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\x10\n\x08receiver\x18\x02 \x01(\t\x12\x0e\n\x06ticket\x18\x03 \x01(\x0c\"s\n\x04\x44one\x12\x14\n\x0cmicroseconds\x18\x01 \x01(\x04\x12!\n\x04sent\x18\x02 \x03(\x0b\x32\x13.moose.Done.Traffic\x1a\x32\n\x07Traffic\x12\x10\n\x08receiver\x18\x01 \x01(\t\x12\x15\n\rpayload_bytes\x18\x02 \x01(\x04\"W\n\x07\x46\x61ilure\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05party\x18\x03 \x01(\t\x12\x13\n\x06origin\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_origin\"\x88\x01\n\rCallerMessage\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\x1f\n\x06launch\x18\x02 \x01(\x0b\x32\r.moose.LaunchH\x00\x12\x1f\n\x06upload\x18\x03 \x01(\x0b\x32\r.moose.UploadH\x00\x12\x1d\n\x05start\x18\x04 \x01(\x0b\x32\x0c.moose.LinksH\x00\x42\x06\n\x04kind\"\xad\x01\n\rWorkerMessage\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12%\n\x0cneed_program\x18\x02 \x01(\x0b\x32\r.moose.SignalH\x00\x12\x1d\n\x05ready\x18\x03 \x01(\x0b\x32\x0c.moose.LinksH\x00\x12\x1b\n\x04\x64one\x18\x04 \x01(\x0b\x32\x0b.moose.DoneH\x00\x12!\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x0e.moose.FailureH\x00\x42\x06\n\x04kind\"?\n\x0bPullRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x10\n\x08receiver\x18\x03 \x01(\t\"\x15\n\x05\x46rame\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"1\n\x0fLifelineRequest\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x10\n\x08receiver\x18\x02 \x01(\t\";\n\rLifelineReply\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\r\n\x05proof\x18\x03 \x01(\x0c\";\n\x0f\x44\x65scribeRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\"[\n\rDescribeReply\x12\x1f\n\x06layout\x18\x01 \x01(\x0b\x32\r.moose.LayoutH\x00\x12!\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x0e.moose.FailureH\x00\x42\x06\n\x04kind\"=\n\x0cModelVersion\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0e\n\x06latest\x18\x03 \x01(\x04\"\xe7\x02\n\x0cModelRequest\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\"\n\x05model\x18\x02 \x01(\x0b\x32\x13.moose.ModelVersion\x12\x1d\n\x04list\x18\x03 \x01(\x0b\x32\r.moose.SignalH\x00\x12)\n\x04read\x18\x04 \x01(\x0b\x32\x19.moose.ModelRequest.PieceH\x00\x12+\n\x06\x61ppend\x18\x05 \x01(\x0b\x32\x19.moose.ModelRequest.PieceH\x00\x12\x12\n\x08\x61\x63tivate\x18\x06 \x01(\x04H\x00\x12\x10\n\x06remove\x18\x07 \x01(\x04H\x00\x12/\n\x08\x61pproved\x18\x08 \x01(\x0b\x32\x1b.moose.ModelRequest.DigestsH\x00\x1a\x33\n\x05Piece\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x1a\x1a\n\x07\x44igests\x12\x0f\n\x07\x64igests\x18\x01 \x03(\x0c\x42\x06\n\x04kind\"\x8e\x02\n\nModelReply\x12\x1f\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x0e.moose.Failure\x12\'\n\x06models\x18\x02 \x03(\x0b\x32\x17.moose.ModelReply.Model\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x17\n\x0fneeds_approvals\x18\x04 \x01(\x08\x12\x12\n\nunapproved\x18\x05 \x03(\x0c\x1a(\n\x05\x45ntry\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\t\x1aQ\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x07history\x18\x02 \x03(\x0b\x32\x17.moose.ModelReply.Entry\x12\x10\n\x08versions\x18\x03 \x03(\t\"\x11\n\x0fIdentifyRequest\"X\n\rIdentifyReply\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x18\n\x10protocol_version\x18\x02 \x01(\r\x12\x1f\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x0e.moose.Failure2\xa1\x02\n\x06Worker\x12\x35\n\x03Run\x12\x14.moose.CallerMessage\x1a\x14.moose.WorkerMessage(\x01\x30\x01\x12:\n\x08Lifeline\x12\x16.moose.LifelineRequest\x1a\x14.moose.LifelineReply0\x01\x12\x38\n\x08\x44\x65scribe\x12\x16.moose.DescribeRequest\x1a\x14.moose.DescribeReply\x12\x30\n\x06Models\x12\x13.moose.ModelRequest\x1a\x11.moose.ModelReply\x12\x38\n\x08Identify\x12\x16.moose.IdentifyRequest\x1a\x14.moose.IdentifyReply22\n\x04Peer\x12*\n\x04Pull\x12\x12.moose.PullRequest\x1a\x0c.moose.Frame0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!moose_runtime/protos/worker.proto\x12\x05moose\x1a!moose_runtime/protos/values.proto\"\xf5\x01\n\x06Launch\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0e\n\x06run_id\x18\x02 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x13\n\x0b\x63\x61ller_host\x18\x05 \x01(\t\x12$\n\x05peers\x18\x06 \x03(\x0b\x32\x15.moose.Launch.Address\x12\"\n\x05model\x18\x07 \x01(\x0b\x32\x13.moose.ModelVersion\x12\r\n\x05waits\x18\x08 \x01(\x08\x12\x0b\n\x03job\x18\t \x01(\x0c\x1a(\n\x07\x41\x64\x64ress\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\".\n\x06Upload\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\x12\x12\n\ngraph_size\x18\x02 \x01(\x04\"\x08\n\x06Signal\"c\n\x05Links\x12 \n\x05links\x18\x01 \x03(\x0b\x32\x11.moose.Links.Link\x1a\x38\n\x04Link\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\x10\n\x08receiver\x18\x02 \x01(\t\x12\x0e\n\x06ticket\x18\x03 \x01(\x0c\"s\n\x04\x44one\x12\x14\n\x0cmicroseconds\x18\x01 \x01(\x04\x12!\n\x04sent\x18\x02 \x03(\x0b\x32\x13.moose.Done.Traffic\x1a\x32\n\x07Traffic\x12\x10\n\x08receiver\x18\x01 \x01(\t\x12\x15\n\rpayload_bytes\x18\x02 \x01(\x04\"W\n\x07\x46\x61ilure\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05party\x18\x03 \x01(\t\x12\x13\n\x06origin\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_origin\"\xab\x01\n\rCallerMessage\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\x1f\n\x06launch\x18\x02 \x01(\x0b\x32\r.moose.LaunchH\x00\x12\x1f\n\x06upload\x18\x03 \x01(\x0b\x32\r.moose.UploadH\x00\x12\x1d\n\x05start\x18\x04 \x01(\x0b\x32\x0c.moose.LinksH\x00\x12!\n\x08withdraw\x18\x05 \x01(\x0b\x32\r.moose.SignalH\x00\x42\x06\n\x04kind\"\xad\x01\n\rWorkerMessage\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12%\n\x0cneed_program\x18\x02 \x01(\x0b\x32\r.moose.SignalH\x00\x12\x1d\n\x05ready\x18\x03 \x01(\x0b\x32\x0c.moose.LinksH\x00\x12\x1b\n\x04\x64one\x18\x04 \x01(\x0b\x32\x0b.moose.DoneH\x00\x12!\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x0e.moose.FailureH\x00\x42\x06\n\x04kind\"?\n\x0bPullRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x10\n\x08receiver\x18\x03 \x01(\t\"\x15\n\x05\x46rame\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"1\n\x0fLifelineRequest\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x10\n\x08receiver\x18\x02 \x01(\t\";\n\rLifelineReply\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\r\n\x05proof\x18\x03 \x01(\x0c\";\n\x0f\x44\x65scribeRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\"[\n\rDescribeReply\x12\x1f\n\x06layout\x18\x01 \x01(\x0b\x32\r.moose.LayoutH\x00\x12!\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x0e.moose.FailureH\x00\x42\x06\n\x04kind\"=\n\x0cModelVersion\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0e\n\x06latest\x18\x03 \x01(\x04\"\xe7\x02\n\x0cModelRequest\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\"\n\x05model\x18\x02 \x01(\x0b\x32\x13.moose.ModelVersion\x12\x1d\n\x04list\x18\x03 \x01(\x0b\x32\r.moose.SignalH\x00\x12)\n\x04read\x18\x04 \x01(\x0b\x32\x19.moose.ModelRequest.PieceH\x00\x12+\n\x06\x61ppend\x18\x05 \x01(\x0b\x32\x19.moose.ModelRequest.PieceH\x00\x12\x12\n\x08\x61\x63tivate\x18\x06 \x01(\x04H\x00\x12\x10\n\x06remove\x18\x07 \x01(\x04H\x00\x12/\n\x08\x61pproved\x18\x08 \x01(\x0b\x32\x1b.moose.ModelRequest.DigestsH\x00\x1a\x33\n\x05Piece\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x1a\x1a\n\x07\x44igests\x12\x0f\n\x07\x64igests\x18\x01 \x03(\x0c\x42\x06\n\x04kind\"\x8e\x02\n\nModelReply\x12\x1f\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x0e.moose.Failure\x12\'\n\x06models\x18\x02 \x03(\x0b\x32\x17.moose.ModelReply.Model\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x17\n\x0fneeds_approvals\x18\x04 \x01(\x08\x12\x12\n\nunapproved\x18\x05 \x03(\x0c\x1a(\n\x05\x45ntry\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\t\x1aQ\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x07history\x18\x02 \x03(\x0b\x32\x17.moose.ModelReply.Entry\x12\x10\n\x08versions\x18\x03 \x03(\t\"\x11\n\x0fIdentifyRequest\"X\n\rIdentifyReply\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x18\n\x10protocol_version\x18\x02 \x01(\r\x12\x1f\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x0e.moose.Failure2\xa1\x02\n\x06Worker\x12\x35\n\x03Run\x12\x14.moose.CallerMessage\x1a\x14.moose.WorkerMessage(\x01\x30\x01\x12:\n\x08Lifeline\x12\x16.moose.LifelineRequest\x1a\x14.moose.LifelineReply0\x01\x12\x38\n\x08\x44\x65scribe\x12\x16.moose.DescribeRequest\x1a\x14.moose.DescribeReply\x12\x30\n\x06Models\x12\x13.moose.ModelRequest\x1a\x11.moose.ModelReply\x12\x38\n\x08Identify\x12\x16.moose.IdentifyRequest\x1a\x14.moose.IdentifyReply22\n\x04Peer\x12*\n\x04Pull\x12\x12.moose.PullRequest\x1a\x0c.moose.Frame0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -51,41 +51,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FAILURE']._serialized_start=603
   _globals['_FAILURE']._serialized_end=690
   _globals['_CALLERMESSAGE']._serialized_start=693
-  _globals['_CALLERMESSAGE']._serialized_end=829
-  _globals['_WORKERMESSAGE']._serialized_start=832
-  _globals['_WORKERMESSAGE']._serialized_end=1005
-  _globals['_PULLREQUEST']._serialized_start=1007
-  _globals['_PULLREQUEST']._serialized_end=1070
-  _globals['_FRAME']._serialized_start=1072
-  _globals['_FRAME']._serialized_end=1093
-  _globals['_LIFELINEREQUEST']._serialized_start=1095
-  _globals['_LIFELINEREQUEST']._serialized_end=1144
-  _globals['_LIFELINEREPLY']._serialized_start=1146
-  _globals['_LIFELINEREPLY']._serialized_end=1205
-  _globals['_DESCRIBEREQUEST']._serialized_start=1207
-  _globals['_DESCRIBEREQUEST']._serialized_end=1266
-  _globals['_DESCRIBEREPLY']._serialized_start=1268
-  _globals['_DESCRIBEREPLY']._serialized_end=1359
-  _globals['_MODELVERSION']._serialized_start=1361
-  _globals['_MODELVERSION']._serialized_end=1422
-  _globals['_MODELREQUEST']._serialized_start=1425
-  _globals['_MODELREQUEST']._serialized_end=1784
-  _globals['_MODELREQUEST_PIECE']._serialized_start=1697
-  _globals['_MODELREQUEST_PIECE']._serialized_end=1748
-  _globals['_MODELREQUEST_DIGESTS']._serialized_start=1750
-  _globals['_MODELREQUEST_DIGESTS']._serialized_end=1776
-  _globals['_MODELREPLY']._serialized_start=1787
-  _globals['_MODELREPLY']._serialized_end=2057
-  _globals['_MODELREPLY_ENTRY']._serialized_start=1934
-  _globals['_MODELREPLY_ENTRY']._serialized_end=1974
-  _globals['_MODELREPLY_MODEL']._serialized_start=1976
-  _globals['_MODELREPLY_MODEL']._serialized_end=2057
-  _globals['_IDENTIFYREQUEST']._serialized_start=2059
-  _globals['_IDENTIFYREQUEST']._serialized_end=2076
-  _globals['_IDENTIFYREPLY']._serialized_start=2078
-  _globals['_IDENTIFYREPLY']._serialized_end=2166
-  _globals['_WORKER']._serialized_start=2169
-  _globals['_WORKER']._serialized_end=2458
-  _globals['_PEER']._serialized_start=2460
-  _globals['_PEER']._serialized_end=2510
+  _globals['_CALLERMESSAGE']._serialized_end=864
+  _globals['_WORKERMESSAGE']._serialized_start=867
+  _globals['_WORKERMESSAGE']._serialized_end=1040
+  _globals['_PULLREQUEST']._serialized_start=1042
+  _globals['_PULLREQUEST']._serialized_end=1105
+  _globals['_FRAME']._serialized_start=1107
+  _globals['_FRAME']._serialized_end=1128
+  _globals['_LIFELINEREQUEST']._serialized_start=1130
+  _globals['_LIFELINEREQUEST']._serialized_end=1179
+  _globals['_LIFELINEREPLY']._serialized_start=1181
+  _globals['_LIFELINEREPLY']._serialized_end=1240
+  _globals['_DESCRIBEREQUEST']._serialized_start=1242
+  _globals['_DESCRIBEREQUEST']._serialized_end=1301
+  _globals['_DESCRIBEREPLY']._serialized_start=1303
+  _globals['_DESCRIBEREPLY']._serialized_end=1394
+  _globals['_MODELVERSION']._serialized_start=1396
+  _globals['_MODELVERSION']._serialized_end=1457
+  _globals['_MODELREQUEST']._serialized_start=1460
+  _globals['_MODELREQUEST']._serialized_end=1819
+  _globals['_MODELREQUEST_PIECE']._serialized_start=1732
+  _globals['_MODELREQUEST_PIECE']._serialized_end=1783
+  _globals['_MODELREQUEST_DIGESTS']._serialized_start=1785
+  _globals['_MODELREQUEST_DIGESTS']._serialized_end=1811
+  _globals['_MODELREPLY']._serialized_start=1822
+  _globals['_MODELREPLY']._serialized_end=2092
+  _globals['_MODELREPLY_ENTRY']._serialized_start=1969
+  _globals['_MODELREPLY_ENTRY']._serialized_end=2009
+  _globals['_MODELREPLY_MODEL']._serialized_start=2011
+  _globals['_MODELREPLY_MODEL']._serialized_end=2092
+  _globals['_IDENTIFYREQUEST']._serialized_start=2094
+  _globals['_IDENTIFYREQUEST']._serialized_end=2111
+  _globals['_IDENTIFYREPLY']._serialized_start=2113
+  _globals['_IDENTIFYREPLY']._serialized_end=2201
+  _globals['_WORKER']._serialized_start=2204
+  _globals['_WORKER']._serialized_end=2493
+  _globals['_PEER']._serialized_start=2495
+  _globals['_PEER']._serialized_end=2545
 # @@protoc_insertion_point(module_scope)

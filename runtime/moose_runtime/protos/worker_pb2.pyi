@@ -91,16 +91,18 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., party: _Optional[str] = ..., origin: _Optional[int] = ...) -> None: ...
 
 class CallerMessage(_message.Message):
-    __slots__ = ("data", "launch", "upload", "start")
+    __slots__ = ("data", "launch", "upload", "start", "withdraw")
     DATA_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAW_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     launch: Launch
     upload: Upload
     start: Links
-    def __init__(self, data: _Optional[bytes] = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., start: _Optional[_Union[Links, _Mapping]] = ...) -> None: ...
+    withdraw: Signal
+    def __init__(self, data: _Optional[bytes] = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., start: _Optional[_Union[Links, _Mapping]] = ..., withdraw: _Optional[_Union[Signal, _Mapping]] = ...) -> None: ...
 
 class WorkerMessage(_message.Message):
     __slots__ = ("data", "need_program", "ready", "done", "failure")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import weakref
@@ -55,9 +56,14 @@ _HANG_UPS = ("socket closed", "connection reset", "broken pipe", "end of tcp str
 _Lines = dict[tuple[str, str, str], Line]  # by host, address and receiver
 
 
-def _retire(lines: _Lines, error: MooseError | None = None) -> None:
-    while lines:
-        lines.popitem()[1].retire(error)
+def _hang_up(lines: _Lines, pid: int) -> None:
+    """Waits for the lifelines' threads, which should be out of gRPC before the interpreter ends."""
+    ended = list(lines.values()) if os.getpid() == pid else []
+    lines.clear()
+    for line in ended:
+        line.retire(CancelledError("The connection was closed."))
+    for holder in {line.holder for line in ended} - {threading.current_thread()}:
+        holder.join(_LINK_SECONDS)
 
 
 def _explain(dialer: weakref.ref[Dialer], host: str, address: str, failure: grpc.RpcError) -> MooseError:
@@ -77,7 +83,7 @@ class Dialer:
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self.watch = Watch()
-        weakref.finalize(self, _retire, self._lines)
+        weakref.finalize(self, _hang_up, self._lines, self._pid)
         self._in_use = credentials and credentials()
         # Despite its name, the last option is the time allowed for connecting.
         self._options = [*rpc.options(), *_OPTIONS, ("grpc.min_reconnect_backoff_ms", rpc.patience_ms() // 2)]
@@ -102,7 +108,8 @@ class Dialer:
     def _refresh(self) -> None:
         if self.credentials and (own := self.credentials()) is not self._in_use:
             self._in_use, self._channels = own, {}  # calls under way keep their channels
-            _retire(self._lines)
+            while self._lines:
+                self._lines.popitem()[1].retire()
 
     def _open(self, host: str, target: str) -> grpc.Channel:
         if (own := self._in_use) is None:
@@ -119,7 +126,7 @@ class Dialer:
         return PullingCall(host, method(request), partial(self.explain, host, address))
 
     def links(
-        self, addresses: Mapping[str, str], receiver: str = "", seconds: float = _LINK_SECONDS
+        self, addresses: Mapping[str, str], receiver: str = "", seconds: float = math.inf
     ) -> dict[str, DialledLink]:
         """A direct link to each host that has one to be had: for a run, or for what it sends to `receiver`."""
         if not addresses or os.getpid() != self._pid:  # after a fork, the sockets are the parent's too
@@ -191,8 +198,8 @@ class Dialer:
         return UnreachableError(f"The worker at {address} is unreachable: {reason}.", party=host)
 
     def close(self) -> None:
+        _hang_up(self._lines, self._pid)
         with self._lock:
-            _retire(self._lines, CancelledError("The connection was closed."))
             channels, self._channels = self._channels, {}
         for channel in channels.values():
             channel.close()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hmac
 import logging
 import socket
+import ssl
 import threading
 from time import monotonic
 from typing import Any
@@ -29,6 +30,7 @@ log = logging.getLogger("moose")
 _DIAL_SECONDS = 5
 _REST_SECONDS = 30  # after a failure to dial
 _UNUSED_SECONDS = 600  # after which a line is given up
+_FRESH_SECONDS = 0.1  # for which a link that has just served is taken to be sound
 _SPARE_LINKS = 8
 
 
@@ -37,13 +39,18 @@ class DialledLink(Link):
         super().__init__(line.host, wire)
         self._line = line
         self.ticket = b""  # by which the worker knows a link that waits for a pull
+        self.released = monotonic()
 
-    def is_ready(self) -> bool:
+    def is_ready(self, was_idle: bool) -> bool:
         """For another conversation. A sender gives the next ticket when it has done with the link."""
         self.inbox.bytes_read = self.outbox.payload_bytes = 0
+        if was_idle and self.has_left():
+            raise self.inbox.departure()
         if not self._line.pulls:
             return True  # or the launch finds out, and is made again
-        self.ticket = self.inbox.overhear() or self.ticket
+        if (heard := self.inbox.overhear()) and self.ticket:
+            raise RefusedError("The worker spoke out of turn.")
+        self.ticket = self.ticket or heard
         return bool(self.ticket)
 
     def close(self, error: MooseError, reset: bool = True) -> None:
@@ -54,7 +61,7 @@ class DialledLink(Link):
         self._line.retire()
 
     def release(self) -> None:
-        self.ticket, self.inbox.screen = b"", None
+        self.inbox.screen, self.released = None, monotonic()
         if self.inbox.error or self.inbox.heading is not None or not self._line.keep(self):
             self.close(CancelledError("The run is over."))
 
@@ -67,14 +74,16 @@ class Line:
     ) -> None:
         self.host, self.pulls = host, pulls
         self._address, self._call, self._own = address, call, own
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # since a collection of garbage may retire it, in any thread
+        self._tls: ssl.SSLContext | None = None
         self._links: set[DialledLink] = set()
         self._idle: list[DialledLink] = []
         self._offer, self._answered = LifelineReply(), threading.Event()
         self._used, self._rests_until = monotonic(), 0.0
         self._is_retired = False
         self.is_prompt = True  # so that a run does well to wait for a new link
-        threading.Thread(target=self._hold, args=(explain,), name="moose-lifeline", daemon=True).start()
+        self.holder = threading.Thread(target=self._hold, args=(explain,), name="moose-lifeline", daemon=True)
+        self.holder.start()
 
     @property
     def is_over(self) -> bool:
@@ -82,11 +91,11 @@ class Line:
         return self._is_retired and monotonic() >= self._rests_until
 
     def take(self) -> DialledLink | None:
-        self._used = monotonic()
-        unready = []
+        now, unready = monotonic(), []
+        self._used = now
         while link := self._pop():
             try:
-                if link.is_ready():
+                if link.is_ready(was_idle=now - link.released > _FRESH_SECONDS):
                     break
                 unready.append(link)
             except MooseError as error:
@@ -135,7 +144,7 @@ class Line:
 
     def _connect(self) -> None:
         own, offer = self._own, self._offer
-        context = own and tls_context(own, self.host)
+        context = self._tls = self._tls or (tls_context(own, self.host) if own else None)
         connection = socket.create_connection(
             (rpc.split_address(self._address)[0].strip("[]"), offer.port), _DIAL_SECONDS
         )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import select
 import socket
 import ssl
 import struct
+import termios
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -95,6 +97,12 @@ class Wire:
             poll = select.poll()
             poll.register(self._socket, _HUNG_UP)
             return bool(poll.poll(0))
+
+    def has_unsent(self) -> bool:
+        """Whether the other end has yet to acknowledge some of what was written. False where the system cannot say."""
+        with self._closing, suppress(OSError, ValueError):
+            return any(fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))
+        return False
 
     def close(self, reset: bool = False) -> None:
         """A reset drops what is unsent, and so reaches an end that is not reading."""

@@ -52,7 +52,7 @@ class Listener:
     """A caller's link has a thread, which serves its runs. A peer's has none, and waits for a run to claim it."""
 
     def __init__(self, party: Party, converse: Callable[[Link], bool]) -> None:
-        """`converse` serves one run, and says whether it ended cleanly."""
+        """`converse` serves one run, and says whether the link can serve another."""
         self._party, self._converse = party, converse
         self._lock = threading.Lock()
         self._lifelines: dict[bytes, _Lifeline] = {}  # by token
@@ -78,6 +78,13 @@ class Listener:
                 self._socket.shutdown(socket.SHUT_RDWR)
         for lifeline in lifelines:
             lifeline.ended.set()
+
+    @property
+    def is_sending(self) -> bool:
+        """What the system still holds would be lost if this worker's container went."""
+        with self._lock:
+            links = [link for lifeline in self._lifelines.values() for link in lifeline.links]
+        return any(link.wire.has_unsent() and not link.has_left() for link in links)
 
     def _alike(self, receiver: str) -> list[_Lifeline]:
         return [each for each in self._lifelines.values() if bool(each.receiver) == bool(receiver)]

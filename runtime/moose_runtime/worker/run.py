@@ -110,7 +110,8 @@ class Run:
             self._party.admission.leave(self.ticket)
 
     def end(self) -> None:
-        """Let go of the links. Those that have not been closed serve further runs."""
+        """Let go of the place and the links. Those that have not been closed serve further runs."""
+        self._party.admission.leave(self.ticket)
         with self._lock:
             self._context.outboxes = {}
             incoming, outgoing, self._incoming, self._outgoing = self._incoming, self._outgoing, [], []
@@ -136,8 +137,8 @@ class Run:
         with suppress(MooseError):  # a job that cannot be recorded as ended has been as started
             sent = sum(each.payload_bytes for each in self._context.outboxes.values())
             self._permit.end(error, message.done.microseconds / 1e6, sent)
-        self._party.admission.leave(self.ticket)
         if error:
+            self._party.admission.leave(self.ticket)
             self._closed = threading.Event()
             self._caller.outbox.say(failure_message(error))
             self._closed.wait()
@@ -155,7 +156,7 @@ class Run:
         inboxes, outboxes, request = {caller: self._caller.inbox}, {caller: self._caller.outbox}, self._request(name)
         for peer in self._senders:
             if (offered := self._offered.get(peer)) and tickets.get((peer, name)) == offered.ticket:
-                offered.inbox.heading, inboxes[peer] = request, offered.inbox
+                offered.ticket, offered.inbox.heading, inboxes[peer] = b"", request, offered.inbox
                 continue
             if offered:  # by a caller that does not pass tickets on
                 offered.close(CancelledError("The link is not needed."))

@@ -110,7 +110,8 @@ class Worker:
         self._set_ready(False)
         party.admission.close()
         while not hurried() and time.monotonic() < deadline:
-            if not party.admission.running and not (self._jobs and self._jobs.is_leading):
+            is_leading = self._jobs and self._jobs.is_leading
+            if not (party.admission.running or is_leading or self._service.listener.is_sending):
                 break
             time.sleep(0.02)
         if self._jobs:

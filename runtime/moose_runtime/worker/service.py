@@ -26,18 +26,18 @@ from moose_runtime.worker.run import Run, failure_message
 
 
 class _CallerLeft(Exception):
-    """Before the run started, as it does when another worker is busy or refuses."""
+    """Before the run started, as it does when another worker refuses."""
 
 
-def _expect(caller: Conversation, kind: str) -> pb.CallerMessage:
+def _expect(caller: Conversation, *kinds: str) -> pb.CallerMessage:
     try:
         message = pb.CallerMessage.FromString(caller.inbox.hear())
     except (UnreachableError, CancelledError):
         raise _CallerLeft from None
     except DecodeError:
         message = pb.CallerMessage()
-    if message.WhichOneof("kind") != kind:
-        raise ProgramError(f"The caller did not send `{kind}`.")
+    if message.WhichOneof("kind") not in kinds:
+        raise ProgramError(f"The caller did not send `{kinds[0]}`.")
     return message
 
 
@@ -111,10 +111,11 @@ class Service:
 
     @property
     def is_idle(self) -> bool:
+        """Whether every run has had its last word."""
         return not self._runs
 
     def _converse(self, caller: Conversation) -> bool:
-        """Serve one run, over gRPC or a direct link. Returns whether it ended cleanly."""
+        """Serve one run, over gRPC or a direct link. Returns whether a link could serve another."""
         party, permit, run, is_clean = self._party, Permit(self._party), None, False
         try:
             permit.check_caller(party.identify(caller.certificate))
@@ -125,14 +126,18 @@ class Service:
             run = self._runs[launch.run_id] = Run(party, self.listener, caller, launch, executor, permit)
             party.watch.add(run.check)
             caller.outbox.say(run.admit())
-            start = _expect(caller, "start").start
-            permit.start(executor)
-            is_clean = run.execute(start)
+            if (message := _expect(caller, "start", "withdraw")).HasField("start"):
+                permit.start(executor)
+                is_clean = run.execute(message.start)
+            else:
+                run.end()
+                is_clean = True
         except _CallerLeft:
             pass
         except Exception as cause:
             error = cause if isinstance(cause, MooseError) else MooseError(f"{type(cause).__name__} in the worker.")
-            if not isinstance(error, BusyError) or launch.waits:  # or the caller will ask again, to wait
+            is_clean = isinstance(error, BusyError)
+            if not is_clean or launch.waits:  # or the caller will ask again, to wait
                 permit.end(error)
             caller.outbox.say(failure_message(error))
         finally:

@@ -58,7 +58,7 @@ class Link:
         self._target, self._listener = address.split(":"), socket.create_server((PROXY_HOST, port))
         self.address, self.is_up = f"{PROXY_HOST}:{self._listener.getsockname()[1]}", is_up or threading.Event()
         self.is_up.set()
-        self.connections = 0
+        self.connections = self.delay = 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
@@ -76,6 +76,8 @@ class Link:
             destination.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while self.is_up.wait() and (data := source.recv(1 << 16)) and self.is_up.wait():
                 destination.sendall(data)
+                if self.delay:
+                    time.sleep(self.delay)
         with source, suppress(OSError):
             destination.shutdown(socket.SHUT_RDWR)
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from urllib.request import ProxyHandler, build_opener
 
 import grpc
@@ -23,6 +23,7 @@ from tests.repeats import only, repeat
 from tests.runtime.sites import PARTIES, Link, eventually, free_address, free_port
 
 PATIENCE = 4
+OPENER = build_opener(ProxyHandler({}))
 
 square = on(rep, lambda x: x * x, [pm.int64])
 
@@ -49,11 +50,13 @@ class Site:
         self.addresses, self.metrics = ({name: free_address() for name in PARTIES} for _ in range(2))
         self.links = {name: Link(address) for name, address in self.addresses.items()}
         self.direct = {name: {"direct": free_port()} if direct else {} for name in PARTIES}
+        self._proxies = list(self.links.values())
         for name in PARTIES:
             if port := self.direct[name].get("direct"):
-                stack.callback(Link(f"127.0.0.1:{port}", port, self.links[name].is_up).close)
+                self._proxies.append(Link(f"127.0.0.1:{port}", port, self.links[name].is_up))
             self.folders[name].mkdir()
-            stack.callback(self.links[name].close)
+        for proxy in self._proxies:
+            stack.callback(proxy.close)
         self.start(*PARTIES).addresses  # noqa: B018 (which waits)
         self.runtime = stack.enter_context(pm.GrpcMooseRuntime(self.addresses, wait=30))
         self.program = self.runtime.compile(long_job, 0)
@@ -75,20 +78,32 @@ class Site:
         return workers
 
     def metric(self, name, host):
-        lines = build_opener(ProxyHandler({})).open(f"http://{self.metrics[host]}/metrics").read().decode().splitlines()
+        lines = OPENER.open(f"http://{self.metrics[host]}/metrics").read().decode().splitlines()
         return next(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))
 
     def running(self, hosts=PARTIES):
         return [self.metric("moose_runs_running", host) for host in hosts]
 
+    @contextmanager
+    def slowed(self):
+        """So that the long job takes seconds on any machine."""
+        try:
+            for proxy in self._proxies:
+                proxy.delay = 0.002
+            yield
+        finally:
+            for proxy in self._proxies:
+                proxy.delay = 0
+
     def during_a_run(self, action):
         """The long job's outcome, and the seconds from `action` to that."""
         with ThreadPoolExecutor(1) as pool:
-            run = pool.submit(self.runtime.run, self.program, x=1)
-            eventually(lambda: all(self.running()))
-            time.sleep(0.05)
-            began = time.monotonic()
-            action()
+            with self.slowed():
+                run = pool.submit(self.runtime.run, self.program, x=1)
+                eventually(lambda: all(self.running()))
+                time.sleep(0.05)
+                began = time.monotonic()
+                action()
             return run.exception() or run.result(), time.monotonic() - began
 
     def assert_works(self):
@@ -192,7 +207,7 @@ def test_sigterm_lets_a_run_finish_and_refuses_new_ones(site):
 
 def test_a_timeout(site, local):
     for runtime in (site.runtime, local):
-        with pytest.raises(pm.CancelledError, match=r"timeout of 0\.05 s"):
+        with site.slowed(), pytest.raises(pm.CancelledError, match=r"timeout of 0\.05 s"):
             runtime.run(site.program, x=1, timeout=0.05)
     site.assert_works()
 
@@ -202,7 +217,8 @@ def test_a_client_that_goes_away_frees_the_workers(number, site, tmp_path):
     site.program.save(tmp_path / "long.moose")
     script = f"import moose_py as pm; pm.GrpcMooseRuntime({site.addresses}).run(pm.Program.load('long.moose'), x=1)"
     failed = site.metric('moose_runs_total{outcome="failed"}', "bob")
-    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+    command = [sys.executable, "-c", script]
+    with site.slowed(), subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
         eventually(lambda: all(site.running()), 90)
         time.sleep(0.2)
         process.send_signal(number)

@@ -135,7 +135,8 @@ class TlsWire(Wire):
     def __init__(self, connection: socket.socket, context: ssl.SSLContext) -> None:
         super().__init__(connection)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(self._incoming, self._outgoing, context.protocol == ssl.PROTOCOL_TLS_SERVER)
+        is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
+        self._tls: Any = context.wrap_bio(self._incoming, self._outgoing, is_server)  # whose `read` has two types
         self._cipher = threading.Lock()
         self._unsent: Pieces = []
         self._fetched = memoryview(bytearray(_SEALED_BYTES))
@@ -182,7 +183,7 @@ class TlsWire(Wire):
             with self._cipher:
                 if self._incoming.pending or self._tls.pending():
                     try:
-                        return self._tls.read(_RECORD_BYTES)
+                        return bytes(self._tls.read(_RECORD_BYTES))
                     except ssl.SSLWantReadError:
                         pass
             if not self._fetch(wait):
@@ -193,7 +194,7 @@ class TlsWire(Wire):
         while True:
             with self._cipher, suppress(ssl.SSLWantReadError):
                 while filled < len(view):
-                    if not (size := self._tls.read(_RECORD_BYTES, view[filled:])):  # type: ignore[arg-type]
+                    if not (size := self._tls.read(_RECORD_BYTES, view[filled:])):
                         return filled
                     filled += size
             if filled == len(view) or not self._fetch(True):

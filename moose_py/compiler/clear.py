@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from moose_py.compiler.circuit import Circuit, Wire
+from moose_py.compiler.protocols.digits import field
+from moose_py.compiler.protocols.retrieval import columns
 from moose_py.compiler.protocols.truncation import Rounding
 from moose_py.compiler.rewriter import blaming
 from moose_py.compiler.target import Target
@@ -199,6 +201,30 @@ def _ring_constant(site: Site) -> Wire:
 @_rule("lookup")
 def take(site: Site, table: Wire, index: Wire) -> Wire:
     return site.circuit.apply("lookup.take", [table, index], site.layout, **site.node.attributes)
+
+
+@_rule("polynomial")
+def _polynomial(site: Site, table: Wire, index: Wire, *factors: Wire) -> Wire:
+    """With the same in floats beside it, in case it goes right round the ring."""
+    circuit, shape, (rows, count) = site.circuit, index.shape, table.shape
+    index = field(index, 0, bits_for(rows), "uint16")
+    row = circuit.apply("lookup.take", [table, index], Layout(table.dtype, (*shape, count)), signed=False)
+    total, *terms = columns(row, shape)
+    floats, estimate = Layout("float64", shape), _decoded(total)
+    for term, factor, power in zip(terms, factors, site.node.attributes["powers"], strict=True):
+        rough = _decoded(term)
+        for _ in range(power):
+            term, rough = (
+                term * factor,
+                circuit.apply("numpy.multiply", [rough, _decoded(factor)], floats, dtype="float64"),
+            )
+        total, estimate = total + term, circuit.apply("numpy.add", [estimate, rough], floats, dtype="float64")
+    return site.checked(total, estimate)
+
+
+@_rule("digit")
+def _digit(site: Site, x: Wire) -> Wire:
+    return field(x, site.node.attributes["low"], site.node.attributes["high"], site.layout.dtype)
 
 
 def _truncated(site: Site, x: Wire, source: Type, bits: int) -> Wire:

@@ -11,11 +11,12 @@ from moose_py.compiler import cost
 from moose_py.compiler.folding import FOLDING
 from moose_py.compiler.fusion import FUSION
 from moose_py.compiler.rewriter import Rewritten, rewrite
-from moose_py.compiler.target import Target
+from moose_py.compiler.target import NETWORKS, Target
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint.approximation import MOST_TABULATED_BITS, current_method, tabulate, using
 from moose_py.fixedpoint.arithmetic import size_of
+from moose_py.fixedpoint.contests import rounds_worth
 from moose_py.ir.dtypes import float64
 from moose_py.ir.graph import Graph, Location, Node, Type, fingerprint
 from moose_py.ir.ops import OPS
@@ -70,7 +71,8 @@ class Legalizer:
         self._cheapest: dict[Hashable, str] = {}
 
     def __call__(self, source: Rewritten) -> Rewritten:
-        return rewrite(rewrite(source, [*FOLDING, self._definition]), FUSION)
+        with rounds_worth(NETWORKS[self._target.network].bytes_per_round):
+            return rewrite(rewrite(source, [*FOLDING, self._definition]), FUSION)
 
     def _definition(self, node: Node) -> Tensor | None:
         op, method = OPS[node.op], current_method()

@@ -59,9 +59,10 @@ def _lower(site: Site, inputs: list[Value]) -> Value:
 
 
 def lower(legal: Rewritten, logical: Graph, target: Target) -> Circuit:
-    network = NETWORKS[target.network]
-    circuit = Circuit(network.nanoseconds_per_round // network.nanoseconds_per_byte if target.network == "wan" else 0)
+    circuit = Circuit(NETWORKS[target.network].bytes_per_round if target.network == "wan" else 0)
     uses = Counter(operand for node in legal.graph.nodes for operand in node.inputs)
+    # These take only the two terms of a split, which a value finds once for all its uses.
+    passed_on = {x for node in legal.graph.nodes if node.op not in ("digit", "polynomial") for x in node.inputs}
     values: dict[Node, Value] = {}
     for node in legal.graph.nodes:
         circuit.origin = legal.origins[node]
@@ -72,5 +73,5 @@ def lower(legal: Rewritten, logical: Graph, target: Target) -> Circuit:
             error.where = error.where or str(node.location)
             raise
         # Loose parts pass through linear ops to a single use. Several uses would each have to share them.
-        values[node] = value if isinstance(value, Wire) or uses[node] < 2 else value.replicated
+        values[node] = value if isinstance(value, Wire) or uses[node] < 2 or node not in passed_on else value.replicated
     return circuit

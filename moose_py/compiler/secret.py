@@ -10,7 +10,7 @@ from moose_py.compiler import flags
 from moose_py.compiler.circuit import Wire
 from moose_py.compiler.clear import Site, masked, summation, take
 from moose_py.compiler.flags import Flags
-from moose_py.compiler.protocols import binary, matrices, products, retrieval, storing, truncation
+from moose_py.compiler.protocols import binary, digits, matrices, products, retrieval, storing, truncation
 from moose_py.compiler.protocols.shares import Shared, Trio, rearranged
 from moose_py.dsl.movement import MOVEMENTS
 from moose_py.fixedpoint.primitives import SUMS
@@ -113,6 +113,16 @@ def _lookup(site: Site, table: Wire | Shared, index: Wire | Shared) -> Shared:
     return retrieval.lookup(_shared(site, table), index, site.node.attributes["signed"])
 
 
+def _polynomial(site: Site, table: Wire, index: Wire | Shared, *factors: Wire | Shared) -> Shared:
+    terms = zip((_shared(site, x) for x in factors), site.node.attributes["powers"], strict=True)
+    return retrieval.polynomial(table, _shared(site, index), list(terms))
+
+
+def _digit(site: Site, x: Shared) -> Shared:
+    low, high = site.node.attributes["low"], site.node.attributes["high"]
+    return digits.digit(x, low, high, site.layout.dtype, exact=site.target.rounding == "exact")
+
+
 def _require(site: Site, x: Value, condition: Value) -> Value:
     """A secret condition cannot be checked."""
     if not isinstance(condition, Wire) or not isinstance(x, Shared):
@@ -142,6 +152,8 @@ _RULES: dict[str, Lowering] = {
     "ring_mul": _on_words(_multiply),
     "ring_matmul": _matmul,
     "lookup": _lookup,
+    "polynomial": _polynomial,
+    "digit": _digit,
     "shift": _shift,
     "inject": _inject,
     "sign_bit": _test(binary.sign_bit),

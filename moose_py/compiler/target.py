@@ -15,8 +15,12 @@ class Network(NamedTuple):
     nanoseconds_per_round: int
     nanoseconds_per_byte: int  # on a fast link, that is the time to mask and copy it
 
+    @property
+    def bytes_per_round(self) -> int:
+        return self.nanoseconds_per_round // self.nanoseconds_per_byte
 
-NETWORKS = {"lan": Network(300_000, 3), "wan": Network(20_000_000, 80)}
+
+NETWORKS = {"lan": Network(100_000, 2), "wan": Network(20_000_000, 80)}
 
 
 @dataclass(frozen=True)

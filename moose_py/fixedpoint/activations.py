@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
-from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.approximation import approximate
-from moose_py.fixedpoint.arithmetic import loose, rescale, times_power_of_two, working
-from moose_py.fixedpoint.comparison import below, choose, is_negative
-from moose_py.fixedpoint.fitting import Curve, RealFunction, exact_math
+from moose_py.fixedpoint import primitives, segments
+from moose_py.fixedpoint.approximation import approximate, current_method
+from moose_py.fixedpoint.arithmetic import loose, relabel, rescale, times_power_of_two, working, wrapping
+from moose_py.fixedpoint.comparison import below, choose, is_negative, roughly_below
+from moose_py.fixedpoint.fitting import GUARD, Curve, RealFunction, exact_math, fit_segments
 from moose_py.ir.dtypes import inner
 
 
 @cache
 def _reach(tail: RealFunction, frac: int) -> float:
-    """Where the tail falls to 32 working steps. Up to there it exceeds the fit's error, so its sign is right."""
+    """Where the tail falls to 2^-frac."""
     mp, low, high = exact_math(), 1.0, 65.0
     for _ in range(12):
         middle = (low + high) / 2
-        low, high = (middle, high) if abs(tail(mp, mp.mpf(middle))) > mp.ldexp(1, 5 - frac) else (low, middle)
+        low, high = (middle, high) if abs(tail(mp, mp.mpf(middle))) > mp.ldexp(1, -frac) else (low, middle)
     return low
 
 
@@ -31,22 +33,66 @@ def _parts(x: Tensor, tail: RealFunction) -> tuple[Tensor, Tensor, Tensor]:
     ramp = primitives.mask(x, ~negative)
     size = primitives.add(ramp, primitives.sub(ramp, x, loose(dtype)), loose(dtype))
     size = rescale(size, dtype, approximate=True)
-    reach = _reach(tail, work.frac)
+    reach = _reach(tail, work.frac - 5)  # up to there the tail exceeds the fit's error, so its sign is right
     near, bits = below(size, reach), math.frexp(reach)[1]
     t = times_power_of_two(primitives.assume(size, near), 1 - bits, work) - 1
-    value = approximate(Curve(tail, 0, 2**bits), t, inner(2, dtype.frac, dtype.bits))
+    value = rescale(approximate(Curve(tail, 0, 2**bits), t, dtype), inner(2, dtype.frac, dtype.bits))
     return negative, ramp, primitives.mask(value, near)
+
+
+@dataclass(frozen=True)
+class _Whole:
+    """A step from `lowest`, or without one a ramp, on both sides of zero."""
+
+    tail: RealFunction
+    lowest: int | None = None
+
+    def __call__(self, mp: Any, x: Any) -> Any:
+        if self.lowest is None:
+            return max(x, 0) + self.tail(mp, abs(x))
+        return self.lowest + self.tail(mp, -x) if x < 0 else 1 - self.tail(mp, x)
+
+
+def _from_table(x: Tensor, function: _Whole) -> tuple[Tensor, Tensor]:
+    """The function, and whether x lies above the table, where a ramp is left as 0.
+
+    The first and last rows are constants, to which the index is clamped. That is cheap, since it has few bits.
+    """
+    dtype, whole, frac = x.dtype, wrapping(x.dtype), segments.precision(x.dtype)
+    reach = min(_reach(function.tail, frac + 1), 2.0 ** (dtype.integ + 1))
+    half = 2 ** (segments.index_bits(Curve(function, -reach, reach), dtype) - 1) - 1
+    least = reach / (half - 3)  # the rows beyond are for x that the comparisons let through
+    low = max(math.frexp(least)[1] + 5 + dtype.frac, 1)
+    rate = int(math.ldexp(1 / least, low - dtype.frac))  # x times this has `low` bits within a segment
+    end = exact_math().ldexp(half, low - dtype.frac) / rate
+    fit = fit_segments(Curve(function, -end, end), 2 * half, frac)
+    limits = (0, 0) if function.lowest is None else (function.lowest, 1)
+    first, last = ([limit << frac + GUARD] + [0] * (len(fit.rows[0]) - 1) for limit in limits)
+
+    bound = float(end * (half - 2) / half)
+    under, over = roughly_below(x, -bound, least), ~roughly_below(x, bound, least)
+    position = primitives.mul(relabel(x, whole), primitives.steps(rate, whole), whole)
+    index = primitives.mask(segments.index_of(position, low) + half, ~(under ^ over))
+    index += primitives.mask(literal(2 * half + 1, index.dtype), over)
+    fit = fit._replace(rows=[first, *fit.rows[1:], last], integ=max(fit.integ, 1))
+    return segments.evaluate(fit, index, position, low, dtype), over
 
 
 def step(x: Tensor, tail: RealFunction, lowest: int) -> Tensor:
     """1 - tail(x), and `lowest` + tail(-x) for negative x."""
+    if current_method() == "table":
+        return rescale(_from_table(x, _Whole(tail, lowest))[0], x.dtype, approximate=True)
     negative, _, value = _parts(x, tail)
     return rescale(choose(negative, value + lowest, 1 - value), x.dtype, approximate=True)
 
 
 def ramp(x: Tensor, tail: RealFunction) -> Tensor:
     """max(x, 0) + tail(|x|)."""
-    _, positive, value = _parts(x, tail)
+    if current_method() == "table":
+        value, over = _from_table(x, _Whole(tail))
+        positive, value = primitives.mask(x, over), rescale(value, x.dtype, approximate=True)
+    else:
+        _, positive, value = _parts(x, tail)
     return rescale(primitives.add(positive, value, loose(x.dtype)), x.dtype, approximate=True)
 
 

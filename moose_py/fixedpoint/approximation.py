@@ -9,9 +9,9 @@ from functools import reduce
 
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
-from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import rescale, size_of, sum_of_products, times_power_of_two, wider
-from moose_py.fixedpoint.fitting import SEGMENT_BITS, Curve, RealFunction, exact_math, fit_segments, fit_series
+from moose_py.fixedpoint import primitives, segments
+from moose_py.fixedpoint.arithmetic import rescale, size_of, times_power_of_two, wider, working
+from moose_py.fixedpoint.fitting import Curve, RealFunction, exact_math, fit_series
 from moose_py.ir.dtypes import DType, inner, uint8
 
 MOST_TABULATED_BITS = 9  # a dtype with no more has its functions looked up whole
@@ -33,17 +33,15 @@ def using(method: str | None) -> Iterator[None]:
         _method.reset(token)
 
 
-def centred(mantissa: Tensor) -> Tensor:
-    """From [1/2, 1] to [-1, 1]."""
-    return times_power_of_two(mantissa, 2, mantissa.dtype) - 3
+def approximate(curve: Curve, t: Tensor, like: DType) -> Tensor:
+    """To about a step of `like`, and not truncated, for |t| <= 1 and a curve that stays below 4."""
+    if current_method() != "table":
+        return _by_series(curve, rescale(t, working(like)))
+    has_room = t.dtype.frac + 1 + segments.MOST_INDEX_BITS <= t.dtype.bits
+    return segments.on_interval(curve, t if has_room else rescale(t, working(like)), like)
 
 
-def approximate(curve: Curve, t: Tensor, dtype: DType) -> Tensor:
-    """For |t| <= 1 in a working dtype, and a curve that stays below 4."""
-    return (_by_table if current_method() == "table" else _by_series)(curve, t, dtype)
-
-
-def _by_series(curve: Curve, t: Tensor, dtype: DType) -> Tensor:
+def _by_series(curve: Curve, t: Tensor) -> Tensor:
     """low(t) + T_m(t) high(t) in Chebyshev's basis, which is stable at any degree and needs only T_1 to T_m."""
     work, series = t.dtype, fit_series(curve, t.dtype.frac)
     exact, middle = inner(work.integ, 2 * work.frac, work.bits), len(series) // 2
@@ -63,20 +61,7 @@ def _by_series(curve: Curve, t: Tensor, dtype: DType) -> Tensor:
     for j, weight in enumerate(high, 1):  # T_(m+j) = 2 T_m T_j - T_(m-j)
         low[middle - j] -= weight
     upper = rescale(combination([0, *(2 * weight for weight in high)]), work)
-    return rescale(combination(low, primitives.mul(terms[middle], upper, exact)), dtype)
-
-
-def _by_table(curve: Curve, t: Tensor, dtype: DType) -> Tensor:
-    """Segments overlap, so that the index may round either way, and needs no comparison."""
-    work = t.dtype
-    position = times_power_of_two(t + 1, SEGMENT_BITS - 1, inner(SEGMENT_BITS + 1, work.frac, work.bits))
-    index = rescale(position, inner(SEGMENT_BITS + 1, 0, work.bits))
-    r = primitives.sub(position, rescale(index, position.dtype), work)
-    row = primitives.lookup(primitives.steps(fit_segments(curve, work.frac), work), index)
-    powers = [literal(1, work), r]
-    for n in range(2, row.shape[-1]):
-        powers.append(powers[n // 2] * powers[n - n // 2])
-    return sum_of_products([(row[..., n], power) for n, power in enumerate(powers)], dtype)
+    return combination(low, primitives.mul(terms[middle], upper, exact))
 
 
 def tabulate(function: RealFunction, x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.primitives import Rounding
-from moose_py.ir.dtypes import DType, fixed, inner
+from moose_py.ir.dtypes import DType, Kind, fixed, inner
 from moose_py.ir.rules import common_shape
 from moose_runtime.errors import out_of_range
 from moose_runtime.values import Array, Shape
@@ -45,8 +45,16 @@ def widest(dtype: DType) -> DType:
 
 
 def working(dtype: DType) -> DType:
-    """The dtype in which to approximate a function of values near 1, for a result in `dtype`."""
-    return fixed(3, min(max(dtype.frac + 4, 14), 29 if dtype.bits == 64 else 61))
+    """The dtype in which to approximate a function of values near 1, for a result in `dtype`.
+
+    It stays in the 64-bit ring while that leaves three guard bits, whatever the ring of `dtype`.
+    """
+    return fixed(3, min(max(dtype.frac + 4, 14), 29 if dtype.bits == 64 or dtype.frac <= 26 else 61))
+
+
+def wrapping(dtype: DType) -> DType:
+    """The integers of its ring, which claim no range."""
+    return DType(Kind.INTEGER, dtype.bits)
 
 
 def rescale(x: Tensor, dtype: DType, rounding: Rounding = "target", approximate: bool = False) -> Tensor:
@@ -74,6 +82,11 @@ def from_bits(planes: Tensor, dtype: DType, signed: bool = False) -> Tensor:
     """The inverse of `primitives.bits`."""
     weights = [1 << bit for bit in range(len(planes))]
     weights[-1] *= -1 if signed else 1
+    return weighted_bits(planes, weights, dtype)
+
+
+def weighted_bits(planes: Tensor, weights: Sequence[int], dtype: DType) -> Tensor:
+    """The sum of the weights, in steps, of the rows that are set."""
     column = primitives.steps(np.array(weights, object).reshape(-1, *[1] * (planes.ndim - 1)), dtype)
     return primitives.total(primitives.mask(column, planes), (0,), dtype)
 

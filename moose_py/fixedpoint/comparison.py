@@ -8,8 +8,8 @@ from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import difference, loose, rescale, size_of, wider, zeros
-from moose_py.ir.dtypes import DType, bool_
+from moose_py.fixedpoint.arithmetic import difference, loose, relabel, rescale, size_of, wider, wrapping, zeros
+from moose_py.ir.dtypes import DType, bool_, int64
 
 
 def width(dtype: DType) -> int:
@@ -45,6 +45,18 @@ def below(x: Tensor, bound: float) -> Tensor:
         return literal(bound > 0, bool_)
     dtype = wider(x.dtype, abs(bound) >= 2**x.dtype.integ or math.ceil(bound) >= 2**x.dtype.integ)
     return less(rescale(x, dtype), primitives.steps(math.ceil(math.ldexp(bound, dtype.frac)), dtype))
+
+
+def roughly_below(x: Tensor, bound: float, slack: float) -> Tensor:
+    """x < bound, but perhaps false within `slack` of it, which spares comparing the lowest bits."""
+    dtype, whole = x.dtype, wrapping(x.dtype)
+    if abs(bound) >= 2 ** (dtype.integ + 1):
+        return broadcast_to(literal(bound > 0, bool_), x.shape)
+    bits = width(loose(dtype) if abs(bound) >= 2 ** (dtype.integ - 1) else dtype)
+    low = min(max(math.frexp(slack)[1] - 1 + dtype.frac, 0), bits - 2)
+    gap = primitives.sub(relabel(x, whole), primitives.steps(math.ceil(math.ldexp(bound, dtype.frac)), whole), whole)
+    upper = primitives.digit(gap, low, dtype.bits, int64 if bits - low < 64 else whole)
+    return primitives.sign_bit(upper, bits - low)
 
 
 def equal(x: Tensor, y: Tensor) -> Tensor:

@@ -8,48 +8,57 @@ from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.approximation import approximate, centred, require_fit
-from moose_py.fixedpoint.arithmetic import loose, rescale, room, scale, size_of, sum_of_products, wider, working
-from moose_py.fixedpoint.comparison import below, choose
-from moose_py.fixedpoint.division import times_mantissa
-from moose_py.fixedpoint.exponents import normalize, power_of_two
+from moose_py.fixedpoint.approximation import approximate, require_fit
+from moose_py.fixedpoint.arithmetic import (
+    in_ring,
+    loose,
+    relabel,
+    rescale,
+    size_of,
+    sum_of_products,
+    wider,
+    working,
+    wrapping,
+)
+from moose_py.fixedpoint.comparison import below, choose, roughly_below
+from moose_py.fixedpoint.exponents import Normalized, normalize, picked, scaled
 from moose_py.fixedpoint.fitting import Curve, exact_math
-from moose_py.ir.dtypes import DType, bool_, inner
+from moose_py.ir.dtypes import DType, bool_, inner, uint8
 from moose_py.ir.rules import common_shape
 
 LOG2_E = 1.4426950408889634
-LN_2 = 0.6931471805599453
 
 _EXP2 = Curve(lambda mp, r: mp.power(2, r), -1, 1, pinned=0)
-_LOG2 = Curve(lambda mp, m: mp.log(m, 2), 0.5, 1)
+_LOG = Curve(lambda mp, m: mp.log(m), 1, 2)
+_LOG2 = Curve(lambda mp, m: mp.log(m, 2), 1, 2)
 
 
-def exp(x: Tensor, dtype: DType, log2_base: float = LOG2_E, positive: bool = True) -> Tensor:
+def exp(x: Tensor, dtype: DType, log2_base: float = LOG2_E, positive: bool = True, like: DType | None = None) -> Tensor:
     """2^(x log2_base) as 2^n 2^r, with n whole and |r| < 1. Say if `x` cannot be `positive`.
 
-    A result below one step is 0. On shares, one that `dtype` cannot hold saturates.
+    Its relative error is about a step of `like`, or else of `dtype`. A result below a quarter of a step is 0.
+    On shares, one that `dtype` cannot hold saturates.
     """
-    work, top = working(dtype), dtype.integ if positive else 0
-    vanishes = below(x, (0.01 - dtype.frac) / log2_base)
+    like, top = like or dtype, dtype.integ if positive else 0
+    vanishes = roughly_below(x, -(dtype.frac + 1) / log2_base, 1 / log2_base)
     fits = below(x, top / log2_base) if positive else literal(True, bool_)
-    matters = fits ^ vanishes
-    size = (max(dtype.frac, top) + 1).bit_length()
-    small = primitives.assume(require_fit(x, fits, dtype), matters)
-    reach = size + max(1 - math.frexp(log2_base)[1], 0)
-    small = rescale(small, inner(min(reach, x.dtype.integ + 1), x.dtype.frac, x.dtype.bits))
-    t = scale(small, log2_base, inner(size, work.frac, work.bits))
-    n = rescale(t, inner(size + 1, 0, work.bits))
-    r = primitives.sub(t, rescale(n, inner(size + 1, work.frac, work.bits)), work)
+    exponents = range(-dtype.frac - 3, top + 2)
 
-    largest, ring = top + 1 + dtype.frac, dtype.bits if room(dtype) >= 8 else 128
-    digits = primitives.bits(primitives.add(n, literal(dtype.frac, n.dtype), loose(n.dtype)), largest.bit_length())
-    power = power_of_two(digits, largest, ring, [(~matters, 0)])
-    power = primitives.shift(power, 0, inner(top + 2, dtype.frac, ring))
-    result = times_mantissa(power, approximate(_EXP2, r, work), dtype)
-    if not positive:
-        return result
-    saturated = primitives.mask(primitives.steps((1 << size_of(dtype)) - 1, dtype), ~fits)
-    return rescale(primitives.add(result, saturated, loose(dtype)), dtype, approximate=True)
+    # The product wraps where x does not matter, and its digits need no truncation.
+    kept = max(math.frexp(max(top, 1) / log2_base)[1] + like.frac + 2, 0)
+    point = x.dtype.frac + min(kept, 120 - x.dtype.frac)
+    x = require_fit(x, fits, dtype)
+    x = x if point + len(exponents).bit_length() <= x.dtype.bits else in_ring(x, 128)
+    whole = wrapping(x.dtype)
+    rate = primitives.steps(round(math.ldexp(log2_base, point - x.dtype.frac)), whole)
+    y = primitives.mul(relabel(x, whole), rate, whole)
+    work = working(like)
+    frac = min(point, max(work.frac, like.frac))
+    r = primitives.digit(y, point - frac, point, inner(1, frac, work.bits))
+    index = primitives.mask(primitives.digit(y, point, whole.bits, uint8) + -exponents.start, fits ^ vanishes)
+    index += primitives.mask(literal(len(exponents), uint8), ~fits)
+    factors = [0, *(math.ldexp(1, n) for n in exponents[1:])]
+    return scaled(approximate(_EXP2, r, like), factors, index, dtype, saturates=positive)
 
 
 def unit(dtype: DType) -> DType:
@@ -57,20 +66,21 @@ def unit(dtype: DType) -> DType:
     return inner(1, working(dtype).frac, working(dtype).bits)
 
 
-def log2_magnitude(x: Tensor, work: DType) -> tuple[Tensor, Tensor, Tensor]:
-    """log2 |x| with the precision of `work`, and whether x is negative, and whether it is zero."""
-    mantissa, rest = normalize(x, work)
-    wide = inner(8, work.frac, work.bits)
-    result = rescale(rest.exponent(work.bits), wide) + approximate(_LOG2, centred(mantissa), wide)
-    return result, rest.negative, rest.zero
+def _logarithm(parts: Normalized, curve: Curve, like: DType, dtype: DType) -> Tensor:
+    """Of the magnitude, to a step of `like`, by the curve of one base. It is 0 where the sign is."""
+    mp = exact_math()
+    whole = [curve.function(mp, 2) * int(each) for each in abs(parts.signs) * (parts.exponents - 1)]
+    return rescale(approximate(curve, parts.t, like), dtype) + picked(whole, parts.index, dtype)
 
 
-def log(x: Tensor, dtype: DType, factor: float = LN_2) -> Tensor:
-    """log2(x) * factor. On shares, it is 0 where x is not positive."""
-    result, negative, zero = log2_magnitude(x, working(dtype))
-    positive = ~(negative ^ zero)
-    result = primitives.require(result, positive, "The logarithm of a value that is not positive.")
-    return scale(primitives.mask(result, positive), factor, dtype)
+def log(x: Tensor, dtype: DType, natural: bool = True) -> Tensor:
+    """Or else to base 2. On shares, it is 0 where x is not positive."""
+    parts = normalize(x, signed=False)
+    result = _logarithm(parts, _LOG if natural else _LOG2, dtype, inner(8, dtype.frac, dtype.bits))
+    result = primitives.require(
+        result, ~(parts.negative ^ parts.zero), "The logarithm of a value that is not positive."
+    )
+    return rescale(result, dtype, approximate=True)
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:
@@ -79,12 +89,12 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     if x.size == 1 and (base := value_of(x)) is not None and 0 < base.item() < math.inf and base.item() != 1:
         rate, y = float(exact_math().log(base.item(), 2)), rescale(y, wider(dtype, 1))
         return broadcast_to(exp(y if rate > 0 else -y, dtype, abs(rate)), common_shape(x.shape, y.shape))
-    logarithm, negative, zero = log2_magnitude(x, work)
+    parts, frac = normalize(x, signed=True), min(work.frac, 126 - 8 - size_of(dtype))
+    negative, zero = parts.negative, parts.zero
+    logarithm = _logarithm(parts, _LOG2, inner(0, dtype.frac + 2, work.bits), inner(8, frac, work.bits))
     is_whole = primitives.is_zero(y, dtype.frac) if dtype.frac else literal(True, bool_)
     defined = ~(negative & ~is_whole) & ~(zero & (y < 0))
     logarithm = primitives.require(logarithm, defined, "A negative value to a fraction, or zero to a negative power.")
-    frac = min(work.frac, 126 - 8 - size_of(dtype))
-    logarithm = rescale(primitives.mask(logarithm, ~zero), inner(8, frac, work.bits))
     result = exp(sum_of_products([(y, logarithm)], inner(dtype.integ + 8, frac, work.bits)), dtype, 1)
     result = rescale(result, loose(dtype))
     result = choose(negative & primitives.sign_bit(y, dtype.frac + 1), -result, result)

@@ -1,66 +1,74 @@
-"""Numbers as a mantissa and a secret exponent, after Catrina and Saxena (Financial Cryptography 2010)."""
+"""Numbers as a mantissa and a secret exponent, after Catrina and Saxena (Financial Cryptography 2010).
+
+The exponent stays an index, and whatever depends on it is looked up.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from moose_py.dsl.constants import literal
-from moose_py.dsl.movement import concatenate, gather, reshape, stack
+from moose_py.dsl.movement import concatenate
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import from_bits, in_ring, rescale, room, sum_of_products, wider, with_room, zeros
-from moose_py.fixedpoint.trees import fold, scan
-from moose_py.ir.dtypes import DType, Kind, bool_, inner
+from moose_py.fixedpoint.arithmetic import in_ring, rescale, room, size_of, weighted_bits, zeros
+from moose_py.fixedpoint.comparison import choose
+from moose_py.fixedpoint.fitting import exact_math
+from moose_py.ir.dtypes import DType, bool_, inner, uint8
 from moose_runtime.values import Array
 
 
-def power_of_two(digits: Tensor, largest: int, ring: int, more: Sequence[tuple[Tensor, int]] = ()) -> Tensor:
-    """2^e, for the binary `digits` of an e of at most `largest`; times each `more` factor whose flag is set."""
-    dtype = DType(Kind.FIXED, ring, integ=largest + 1)
-    flags = concatenate([digits, *(flag[None] for flag, _ in more)])
-    factors = [2.0 ** (1 << digit) for digit in range(len(digits))] + [factor for _, factor in more]
-    one, column = literal(1, dtype), (len(flags),) + (1,) * (flags.ndim - 1)
-    excess = primitives.sub(reshape(literal(factors, dtype), column), one, dtype)
-    chosen = primitives.add(one, primitives.mask(excess, flags), dtype)
-    return fold(chosen, lambda a, b: primitives.mul(a, b, dtype))
+def _in_steps(value: Any, frac: int) -> int:
+    mp = exact_math()
+    return int(mp.nint(mp.ldexp(value, frac)))
+
+
+def picked(values: Sequence[Any], index: Tensor, dtype: DType) -> Tensor:
+    """values[index], of public numbers."""
+    return primitives.polynomial([[_in_steps(each, dtype.frac)] for each in values], index, [], dtype)
+
+
+def scaled(m: Tensor, factors: Sequence[Any], index: Tensor, dtype: DType, saturates: bool = False) -> Tensor:
+    """m * factors[index], for an approximate m from 1/2 to 2. If it `saturates`, the next index gives the range's end.
+
+    The product keeps as many bits of m as the ring has room for, and then up to two more of the factors.
+    """
+    end = 2 ** (dtype.integ + 2)  # a larger factor overflows no more surely
+    factors = [min(max(each, -end), end) for each in factors]
+    integ = dtype.integ + 1 if saturates else min(int(max(map(abs, factors))).bit_length() + 2, dtype.integ + 1)
+    least = max(dtype.frac + (-3 if dtype.bits == 64 else 2), 7)  # of m's bits; lifting a 64-bit dtype costs more
+    ring = inner(integ, min(dtype.frac + least, 126 - integ)).bits
+    spare = room(inner(integ, dtype.frac, ring))
+    m = rescale(m, inner(2, min(m.dtype.frac, spare, max(dtype.frac + 4, 14)), ring))
+    frac = dtype.frac + min(spare - m.dtype.frac, 2)
+    exact = inner(integ, frac + m.dtype.frac, ring)
+    rows = [[0, _in_steps(each, frac)] for each in factors]
+    if saturates:
+        rows.append([(1 << size_of(dtype)) - 1 << exact.frac - dtype.frac, 0])
+    return rescale(primitives.polynomial(rows, index, [(m, 1)], exact), dtype, approximate=True)
 
 
 @dataclass(frozen=True)
 class Normalized:
-    """|x| = mantissa * 2^exponents[i], with 1/2 <= mantissa <= 1, where row i of `position` is set.
+    """x = signs[index] * (t + 3)/4 * 2^exponents[index], with |t| <= 1. Where the sign is 0, t is -1."""
 
-    For zero no row is set, and the mantissa is 1/2.
-    """
-
-    position: Tensor
+    t: Tensor
+    index: Tensor
+    signs: Array
     exponents: Array
     negative: Tensor
     zero: Tensor
 
-    def among(self, rows: Array) -> Tensor:
-        """Whether the set row is one of those that the boolean `rows` marks."""
-        if not rows.any():
-            return zeros(self.zero.shape, bool_)
-        return primitives.total(gather(self.position, 0, np.flatnonzero(rows)), (0,), bool_)
-
-    def _digits(self, numbers: Array) -> Tensor:
-        return stack(
-            [self.among(numbers >> digit & 1 == 1) for digit in range(max(int(numbers.max()).bit_length(), 1))]
-        )
-
-    def exponent(self, ring: int) -> Tensor:
-        lowest, dtype = int(self.exponents.min()), inner(8, 0, ring)
-        return from_bits(self._digits(self.exponents - lowest), dtype) + lowest
-
-    def power(self, exponents: Array, ring: int) -> Tensor:
-        """sign(x) * 2^exponents[i], for exponents that are not negative."""
-        return power_of_two(self._digits(exponents), int(exponents.max()), ring, [(self.negative, -1), (self.zero, 0)])
+    def powers(self, exponents: Array, factor: Any = 1) -> list[Any]:
+        """For each index, its sign times `factor` times 2^exponents[index]."""
+        mp = exact_math()
+        return [int(sign) * factor * mp.power(2, float(each)) for sign, each in zip(self.signs, exponents, strict=True)]
 
     def shifted(self, value: Tensor, exponents: Array, dtype: DType) -> Tensor:
-        """sign(x) * value * 2^exponents[i], which the caller expects to fit `dtype`.
+        """signs[index] * value * 2^exponents[index], which the caller expects to fit `dtype`.
 
         One product can shift right only by the ring's spare bits. Where that is too few, the exponents are
         cut into bands, and `value` is shifted beforehand for the lower ones.
@@ -69,27 +77,55 @@ class Normalized:
         down = min(room(inner(product.integ + 1, product.frac, product.bits)) + 1, max(-int(exponents.min()), 1))
         bands = np.maximum((-exponents - 1) // down, 0)
         lifted = np.minimum(exponents + (bands + 1) * down, product.integ + product.frac + down)
-        power = self.power(lifted, product.bits)
-        power = primitives.shift(power, 0, DType(dtype.kind, product.bits, True, power.dtype.integ - down, down))
-        value, pairs = in_ring(value, product.bits), []
-        for band in np.unique(bands).tolist():
-            factor = primitives.mask(power, self.among(bands == band)) if bands.any() else power
-            pairs.append((primitives.shift(value, -min(band * down, product.bits - 2), value.dtype), factor))
-        return sum_of_products(pairs, dtype)
+        powers = self.signs.astype(object) << lifted.astype(object)
+        value, exact = in_ring(value, product.bits), inner(product.integ, product.frac + down, product.bits)
+        columns = {
+            min(band * down, product.bits - 2): np.where(bands == band, powers, 0) for band in np.unique(bands).tolist()
+        }
+        terms = [primitives.shift(value, -bits, value.dtype) for bits in columns]
+        return rescale(_combined(list(columns.values()), self.index, terms, exact), dtype)
 
 
-def normalize(x: Tensor, work: DType) -> tuple[Tensor, Normalized]:
-    """The mantissa of `x` in the working dtype, and the rest."""
-    x = with_room(x)
-    size = wider(x.dtype, 1).integ + x.dtype.frac  # with a bit for an approximation that overshoots
+def _combined(columns: Sequence[Array], index: Tensor, terms: Sequence[Tensor], exact: DType) -> Tensor:
+    """The sum of each term times its column's entry. Terms of another shape share entries that are looked up once."""
+    if terms[0].shape == index.shape:
+        rows = [[0, *row] for row in zip(*columns, strict=True)]
+        return primitives.polynomial(rows, index, [(term, 1) for term in terms], exact)
+    entry = DType(exact.kind, exact.bits, True, size_of(exact) + 1, exact.frac - terms[0].dtype.frac)
+    products = [
+        primitives.mul(term, primitives.polynomial([[each] for each in column], index, [], entry), exact)
+        for term, column in zip(terms, columns, strict=True)
+    ]
+    return sum(products[1:], products[0])
+
+
+def _last_set(flags: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether any row is set, and the binary digits of the last that is, or of 0. About two ANDs for each row."""
+    blocks = flags[:, None]
+    while len(blocks) > 1:
+        blocks = concatenate([blocks, zeros((1, *blocks.shape[1:]), bool_)]) if len(blocks) % 2 else blocks
+        lower, upper = blocks[0::2], blocks[1::2]
+        blocks = concatenate([choose(upper[:, :1], upper, lower), upper[:, :1]], 1)
+    return blocks[0, 0], blocks[0, 1:]
+
+
+def normalize(x: Tensor, signed: bool) -> Normalized:
+    """Unless `signed`, a negative x has the sign 0, which halves the tables."""
+    size = size_of(x.dtype) + 1  # with a bit for an approximation that overshoots
     planes = primitives.bits(x, size + 1)
     negative = planes[size]
-    # Flipping a negative number's bits gives |x| - 1, so a last row catches the x of one step.
-    descending = concatenate([planes[size - 1 :: -1] ^ negative, negative[None]])
-    seen = scan(descending, lambda a, b: a | b)
-    position = concatenate([seen[:1], seen[1:] ^ seen[:-1]])
-    rest = Normalized(position, size - x.dtype.frac - np.arange(size + 1), negative, ~seen[-1])
-    aligned = inner(size + 1 - x.dtype.frac, x.dtype.frac, x.dtype.bits)
-    scaled = primitives.mul(in_ring(x, aligned.bits), rest.power(np.arange(size + 1), aligned.bits), aligned)
-    mantissa = rescale(primitives.shift(scaled, 0, inner(1, size, aligned.bits)), work)
-    return mantissa + primitives.mask(literal(0.5, work), rest.zero), rest
+    # Flipping a negative number's bits gives |x| - 1, so a row below them catches the x of one step.
+    nonzero, digits = _last_set(concatenate([negative[None], planes[:size] ^ negative if signed else planes]))
+    weights = [1 << digit for digit in range(len(digits))]
+    if signed:
+        index = weighted_bits(concatenate([digits, negative[None]]), [*weights, size + 1], uint8)
+        lengths, signs = np.tile(np.arange(size + 1), 2), np.repeat([0, 1, -1], [1, size, size + 1])
+    else:
+        index = weighted_bits(digits, weights, uint8)
+        lengths, signs = np.minimum(np.arange(size + 2), size), np.repeat([0, 1, 0], [1, size, 1])
+    rows = [
+        [-3 << size - 2, sign << size - length] if sign else [-1 << size - 2, 0]
+        for sign, length in zip(signs.tolist(), lengths.tolist(), strict=True)
+    ]
+    t = primitives.polynomial(rows, index, [(x, 1)], inner(1, size - 2, x.dtype.bits))
+    return Normalized(t, index, signs, lengths - x.dtype.frac, negative, ~nonzero)

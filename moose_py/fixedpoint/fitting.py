@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 # Takes an mpmath context and a number from it.
 RealFunction = Callable[[Any, Any], Any]
 
-SEGMENT_BITS = 7
-
-_GUARD = 24  # bits beyond those that a coefficient keeps
+GUARD = 24  # bits beyond those that a coefficient keeps
 
 
 class Curve(NamedTuple):
@@ -38,8 +36,9 @@ def exact_math() -> Any:
     return context
 
 
-def _rounded(value: int, bits: int) -> int:
-    return (value + (1 << bits - 1)) >> bits
+def rounded(value: int, bits: int) -> int:
+    """value / 2^bits, to the nearest whole number."""
+    return (value + (1 << bits - 1)) >> bits if bits > 0 else value << -bits
 
 
 @cache
@@ -59,17 +58,17 @@ def _series(values: Sequence[int]) -> list[int]:
 
 def _terms_needed(series: Sequence[int]) -> int:
     """To come within four steps."""
-    return next(n for n in range(2, len(series) + 1) if sum(map(abs, series[n:])) <= 4 << _GUARD)
+    return next(n for n in range(2, len(series) + 1) if sum(map(abs, series[n:])) <= 4 << GUARD)
 
 
 @cache
 def fit_series(curve: Curve, frac: int) -> list[int]:
     """The coefficients of one Chebyshev series, in steps of 2^-frac."""
     for count in (32, 64, 128, 256):
-        series = _series([curve.at(t, frac + _GUARD) for t in _nodes(count)[0]])
+        series = _series([curve.at(t, frac + GUARD) for t in _nodes(count)[0]])
         if (terms := _terms_needed(series)) < count - 4:
             break
-    kept = [_rounded(each, _GUARD) for each in series[:terms]]
+    kept = [rounded(each, GUARD) for each in series[:terms]]
     values = (1, -1, 1, -1) if curve.pinned else (1, 0, -1, 0)
     kept[0] += curve.at(curve.pinned, frac) - sum(each * values[k % 4] for k, each in enumerate(kept))
     return kept
@@ -83,14 +82,32 @@ def _monomials(series: Sequence[int]) -> list[int]:
     return total
 
 
+class Segments(NamedTuple):
+    """A polynomial for each segment, lowest power first, with GUARD bits below a step."""
+
+    rows: list[list[int]]
+    sizes: list[int]  # the largest that each Chebyshev term gets, relative to the function where that exceeds 1
+    integ: int  # the integer bits that hold every value
+
+
+def degree_for(sizes: Sequence[int]) -> int:
+    """To come within two steps. An even term counts twice, since a segment is made exact at its centre."""
+    errors = [size * (2 - n % 2) for n, size in enumerate(sizes)]
+    return next(n for n in range(1, len(sizes)) if sum(errors[n + 1 :]) <= 2 << GUARD)
+
+
 @cache
-def fit_segments(curve: Curve, frac: int) -> list[list[int]]:
-    """Row n holds a polynomial in r from -1 to 1, lowest power first, for t = (n + r) * 2^(1 - SEGMENT_BITS) - 1."""
-    mp, nodes = exact_math(), _nodes(frac // 5 + 4)[0]
-
-    def value(position: Any, bits: int) -> int:
-        return curve.at(mp.ldexp(position, 1 - SEGMENT_BITS) - 1, bits)
-
-    rows = [_series([value(n + r, frac + _GUARD) for r in nodes]) for n in range((1 << SEGMENT_BITS) + 1)]
-    terms = max(map(_terms_needed, rows))
-    return [[value(n, frac), *(_rounded(c, _GUARD) for c in _monomials(row[:terms])[1:])] for n, row in enumerate(rows)]
+def fit_segments(curve: Curve, count: int, frac: int) -> Segments:
+    """Rows 0 to `count`, where row n is in r from -1 to 1, for t = 2 (n + r) / count - 1."""
+    mp, bits = exact_math(), frac + GUARD
+    centres = [mp.mpf(2 * n - count) / count for n in range(count + 1)]
+    for terms in range(frac // 5 + 3 | 1, 64, 4):  # an odd number, so that the centre is a node
+        offsets = [2 * r / count for r in _nodes(terms)[0]]
+        values = [[curve.at(centre + offset, bits) for offset in offsets] for centre in centres]
+        series = [_series(row) for row in values]
+        sizes = [max((abs(row[n]) << bits) // max(abs(row[0]), 1 << bits) for row in series) for n in range(terms)]
+        if (degree := degree_for(sizes)) < terms - 2:
+            break
+    rows = [[at[terms // 2], *_monomials(row[: degree + 1])[1:]] for at, row in zip(values, series, strict=True)]
+    largest = max(sum(map(abs, row)) for row in rows)
+    return Segments(rows, sizes, (largest + (1 << bits - 4) >> bits).bit_length())

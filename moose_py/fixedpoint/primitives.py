@@ -6,7 +6,7 @@ host finds every overflow that shares would suffer in silence.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -53,6 +53,14 @@ def _retyped(x: Type, *, dtype: DType, **options: Any) -> Type:
     return Type(dtype, x.shape)
 
 
+def _evaluated(table: Type, index: Type, *factors: Type, powers: Shape) -> Type:
+    if table.shape != (modulus(table.shape[0], False), len(powers) + 1) or len(factors) != len(powers):
+        raise TraceError("A polynomial's table has a power of two of rows, and a column more than it has factors.")
+    if any(each.shape != index.shape for each in factors):
+        raise TraceError("A polynomial's factors have the shape of its index.")
+    return Type(_in_ring(table.dtype, *factors), index.shape)
+
+
 def _conditional(x: Type, condition: Type, **options: Any) -> Type:
     return Type(x.dtype, common_shape(x.shape, condition.shape))
 
@@ -66,6 +74,8 @@ _primitive("ring_cumsum")(lambda x, *, axis, dtype: _summed(x, dtype=dtype))
 _primitive("ring_segment_sum")(lambda x, *, indices, count, dtype: Type(_in_ring(dtype, x), (count, *x.shape[1:])))
 _primitive("ring_constant")(lambda *, words, dtype: Type(dtype, words.shape[:-1]))
 _primitive("lookup")(lambda table, index, *, signed: Type(table.dtype, index.shape + table.shape[1:]))
+_primitive("polynomial")(_evaluated)
+_primitive("digit")(_retyped)
 _primitive("shift")(_retyped)
 _primitive("inject")(_retyped)
 _primitive("convert")(_retyped)
@@ -115,6 +125,27 @@ def modulus(rows: int, signed: bool) -> int:
     """The power of two modulo which shares take an index: one under which no two rows meet."""
     size = 1 << max(rows - 1, 0).bit_length()
     return 2 * size if signed and size != rows else size
+
+
+def polynomial(
+    rows: Sequence[Sequence[int]], index: Tensor, terms: Sequence[tuple[Tensor, int]], dtype: DType
+) -> Tensor:
+    """row[0] + row[1] x^m + row[2] y^n + ... for `terms` (x, m), (y, n), ..., all in steps, and not truncated.
+
+    The row is the one at `index`, modulo the power of two up to which zeros pad the rows.
+    """
+    padding = [[0] * (len(terms) + 1)] * (modulus(len(rows), False) - len(rows))
+    table = steps([*rows, *padding], dtype)
+    return emit("polynomial", table, index, *(x for x, _ in terms), powers=tuple(power for _, power in terms))
+
+
+def digit(x: Tensor, low: int, high: int, dtype: DType) -> Tensor:
+    """The digit of x from bit `low` up to bit `high`, as steps of `dtype`.
+
+    Unless rounding is exact, shares pass no borrow between digits. A digit is then less than 2^(high - low) in size,
+    and of either sign, and the digits of one x still add up to it. The top one holds only modulo 2^(high - low).
+    """
+    return emit("digit", x, low=low, high=high, dtype=dtype)
 
 
 def shift(x: Tensor, left: int, dtype: DType, rounding: Rounding = "target", approximate: bool = False) -> Tensor:

@@ -1,46 +1,98 @@
-"""Sorting along the first axis by Batcher's bitonic network (1968), whose steps do not depend on the data."""
+"""Sorting along the first axis, by steps that do not depend on the data.
+
+The network is Batcher's merge exchange (Knuth, volume 3, algorithm 5.2.2M). Rows whose positions are equal modulo a
+stride form a class. With every class in order, merging them in pairs halves the stride.
+"""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from moose_py.dsl.constants import literal
-from moose_py.dsl.movement import broadcast_to, concatenate, reshape
+from moose_py.dsl.movement import broadcast_to, concatenate, reshape, stack
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import bits_for, difference, from_bits, relabel, size_of, whole
-from moose_py.ir.dtypes import int64
+from moose_py.fixedpoint.comparison import width
+from moose_py.fixedpoint.contests import duels, price
+from moose_py.ir.dtypes import int64, uint8
+
+_MOST_RANKED = 128
 
 
-def _exchange(x: Tensor, span: int, mirrored: bool, lower_only: bool = False) -> Tensor:
-    """In each block of 2 * span rows, put the smaller of each pair in the lower half."""
-    rows, rest = len(x), x.shape[1:]
-    blocks, partial = divmod(rows, 2 * span)
-    if partial > span or (partial and lower_only):  # fill the last block with rows that stay at its end
-        largest = primitives.steps((1 << size_of(x.dtype)) - 1, x.dtype)
-        x, blocks = concatenate([x, broadcast_to(largest, (2 * span - partial, *rest))]), blocks + 1
-    halves = reshape(x[: blocks * 2 * span], (blocks, 2, span, *rest))
-    order = slice(None, None, -1 if mirrored else 1)
-    lower, upper = halves[:, :1], halves[:, 1:, order]
-    change = primitives.mask(difference(upper, lower), upper < lower)
-    lower = primitives.add(lower, change, x.dtype)
-    if lower_only:
-        return reshape(lower, (blocks * span, *rest))
-    upper = primitives.sub(upper, change, x.dtype)[:, :, order]
-    done = reshape(concatenate([lower, upper], 1), (blocks * 2 * span, *rest))
-    return done[:rows] if len(done) >= rows else concatenate([done, x[len(done) :]])
+def _joined(*parts: Tensor) -> Tensor:
+    return concatenate([part for part in parts if len(part)] or parts[:1])
+
+
+def _precedes(x: Tensor, y: Tensor) -> Tensor:
+    """x < y, for keys, whose spare bit holds a difference."""
+    return primitives.sign_bit(difference(x, y), width(x.dtype))
+
+
+def _exchanged(lower: Tensor, upper: Tensor, skipped: int) -> tuple[Tensor, Tensor]:
+    """Row i of `lower` becomes the smaller, and row `skipped` + i of `upper` the larger, wherever both exist."""
+    count = min(len(lower), len(upper) - skipped)
+    low, high = lower[:count], upper[skipped : skipped + count]
+    change = primitives.mask(difference(high, low), _precedes(high, low))
+    low, high = primitives.add(low, change, low.dtype), primitives.sub(high, change, low.dtype)
+    return _joined(low, lower[count:]), _joined(upper[:skipped], high, upper[skipped + count :])
+
+
+def _distances(length: int, stride: int) -> list[int]:
+    """By which a merge's later layers skip ahead among the even rows."""
+    return [1 << power for power in reversed(range(bits_for(stride), bits_for(length) - 1))]
+
+
+def _merged(x: Tensor, stride: int) -> Tensor:
+    """From classes modulo 2 * `stride`. With even and odd blocks kept apart, each layer compares two plain slices."""
+    rest, blocks = x.shape[1:], len(x) // (2 * stride)
+    pairs, left_over = reshape(x[: 2 * stride * blocks], (blocks, 2, stride, *rest)), x[2 * stride * blocks :]
+    even, odd = (reshape(pairs[:, side], (blocks * stride, *rest)) for side in (0, 1))
+    even, odd = _exchanged(_joined(even, left_over[:stride]), _joined(odd, left_over[stride:]), 0)
+    for distance in _distances(len(x), stride):
+        odd, even = _exchanged(odd, even, distance)
+    pairs = stack([reshape(side[: blocks * stride], (blocks, stride, *rest)) for side in (even, odd)], 1)
+    return _joined(reshape(pairs, (2 * stride * blocks, *rest)), even[blocks * stride :], odd[blocks * stride :])
+
+
+def _ranked(x: Tensor, stride: int, count: int) -> Tensor:
+    """With each class in order as far as its first `count` rows, by comparing all its pairs at once."""
+    rest, size = x.shape[1:], -(-len(x) // stride)
+    largest = primitives.steps((1 << size_of(x.dtype)) - 1, x.dtype)
+    classes = reshape(_joined(x, broadcast_to(largest, (size * stride - len(x), *rest))), (size, stride, *rest))
+    ranks = primitives.total(primitives.inject(~duels(classes, _precedes), uint8), (0,), uint8)
+    wanted = literal(np.arange(min(size, count)).reshape(-1, *[1] * classes.ndim), uint8)
+    chosen = primitives.mask(classes, primitives.is_zero(ranks - wanted, bits_for(size)))
+    return reshape(primitives.total(chosen, (1,), x.dtype), (len(wanted) * stride, *rest))[: len(x)]
+
+
+def _first_stride(x: Tensor, count: int) -> int:
+    """The one whose classes it is cheapest to rank before merging."""
+    lanes, costs, merging = math.prod(x.shape[1:]), {}, 0
+    for stride in (1 << power for power in range(bits_for(len(x)) + 1)):
+        if (size := -(-len(x) // stride)) <= _MOST_RANKED:
+            rows = size * stride * lanes
+            ranking = price(
+                x.dtype, 2 + bits_for(bits_for(size)), rows * size // 2, rows * (size + 3 * min(size, count))
+            )
+            costs[stride] = merging + (ranking if size > 1 else 0)
+        length = min(len(x), 2 * count * stride)
+        layers = [(length // 2 - distance) * lanes for distance in (0, *_distances(length, stride))]
+        merging += sum(price(x.dtype, 1, pairs, 4 * pairs) for pairs in layers)
+    return min(costs, key=costs.__getitem__)
 
 
 def _smallest(x: Tensor, count: int) -> Tensor:
-    """Once sorted blocks hold `count` rows, merging two keeps only the smaller half."""
-    span = 1
-    while span < len(x):
-        enough = span >= count
-        x = _exchange(x, span, mirrored=True, lower_only=enough)
-        for level in reversed(range(span.bit_length() - 1)):
-            x = _exchange(x, 1 << level, mirrored=False)
-        span *= 1 if enough else 2
-    return x[:count]
+    """Only the first `count` rows of a class can be among them, so each merge may leave fewer for the next."""
+    if not count or not x.size:
+        return x[:count]
+    stride = _first_stride(x, count)
+    x = _ranked(x, stride, count) if stride < len(x) else x
+    while stride := stride // 2:
+        x = _merged(x, stride)[: count * stride]
+    return x
 
 
 def _keys(x: Tensor, descending: bool, extra: int) -> Tensor:

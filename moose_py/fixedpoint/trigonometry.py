@@ -7,12 +7,11 @@ import math
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.approximation import approximate
-from moose_py.fixedpoint.arithmetic import relabel, rescale, times_power_of_two, wider, working
+from moose_py.fixedpoint.arithmetic import relabel, rescale, times_power_of_two, wider, working, wrapping
 from moose_py.fixedpoint.comparison import choose
 from moose_py.fixedpoint.division import divide
 from moose_py.fixedpoint.exponential import unit
 from moose_py.fixedpoint.fitting import Curve, exact_math
-from moose_py.ir.dtypes import DType, Kind, inner
 
 SINE = Curve(lambda mp, t: mp.sinpi(t), -1, 1, pinned=0)
 COSINE = Curve(lambda mp, t: mp.cospi(t), -1, 1, pinned=0)
@@ -23,11 +22,11 @@ _ARCTANGENT = Curve(lambda mp, q: mp.atan(q), 0, 1)
 def periodic(curve: Curve, x: Tensor) -> Tensor:
     """With a full turn scaled to the size of the ring, a wrapping product reduces any angle to within a step."""
     mp, dtype, work = exact_math(), x.dtype, working(x.dtype)
-    wrapping = DType(Kind.INTEGER, dtype.bits)
-    per_step = primitives.steps(int(mp.nint(mp.ldexp(1 / mp.pi, dtype.bits - 1 - dtype.frac))), wrapping)
-    turns = primitives.mul(relabel(x, wrapping), per_step, wrapping)
+    whole = wrapping(dtype)
+    per_step = primitives.steps(int(mp.nint(mp.ldexp(1 / mp.pi, dtype.bits - 1 - dtype.frac))), whole)
+    turns = primitives.mul(relabel(x, whole), per_step, whole)
     t = primitives.shift(turns, work.frac + 1 - dtype.bits, work)
-    return rescale(approximate(curve, t, inner(2, dtype.frac, dtype.bits)), dtype, approximate=True)
+    return rescale(approximate(curve, t, dtype), dtype, approximate=True)
 
 
 def atan2(y: Tensor, x: Tensor) -> Tensor:
@@ -38,7 +37,7 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
     larger = choose(steep, b, a)
     divisor = larger + primitives.mask(primitives.steps(1, larger.dtype), larger == 0)
     ratio = divide(choose(steep, a, b), divisor, unit(dtype))
-    angle = approximate(_ARCTANGENT, _clamped(times_power_of_two(ratio, 1, work) - 1), work)
+    angle = rescale(approximate(_ARCTANGENT, _clamped(times_power_of_two(ratio, 1, work) - 1), dtype), work)
     angle = choose(steep, math.pi / 2 - angle, angle)
     angle = choose(x < 0, math.pi - angle, angle)
     return rescale(choose(y < 0, -angle, angle), dtype, approximate=True)

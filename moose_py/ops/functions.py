@@ -91,7 +91,7 @@ def log(x: Tensor) -> Tensor:
 @_function(np.log2, lambda mp, x: mp.log(x, 2))
 def log2(x: Tensor) -> Tensor:
     """The logarithm to base 2."""
-    return exponential.log(x, x.dtype, factor=1)
+    return exponential.log(x, x.dtype, natural=False)
 
 
 @_function(np.log1p, lambda mp, x: mp.log(1 + x))

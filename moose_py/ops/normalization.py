@@ -37,7 +37,8 @@ def _exponentials(x: Tensor, axis: Axes) -> tuple[Tensor, Tensor, Tensor]:
         weights = functions.exp(x - largest)
         return largest, weights, reductions.sum(weights, axis, keepdims=True)
     largest = rescale(largest, wider(x.dtype, 1))
-    weights = exponential.exp(rescale(x, largest.dtype) - largest, exponential.unit(x.dtype), positive=False)
+    gaps = rescale(x, largest.dtype) - largest
+    weights = exponential.exp(gaps, exponential.unit(x.dtype), positive=False, like=x.dtype)
     return largest, weights, reshape(wide_sum(weights, axes_of(axis, x.ndim)), largest.shape)
 
 

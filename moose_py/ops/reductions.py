@@ -15,12 +15,12 @@ from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import moments, primitives
 from moose_py.fixedpoint.arithmetic import rescale, scale, wide_sum, widest
-from moose_py.fixedpoint.trees import Columns, fold, tournament
-from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, REAL, uint64
+from moose_py.fixedpoint.contests import Beats, best, position_of_best
+from moose_py.fixedpoint.trees import fold
+from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, REAL
 from moose_py.ir.graph import Type
 from moose_py.ir.ops import Op, register
 from moose_py.ir.rules import Axes, axes_of, axis_of, nonempty_reduction, position, reduction
-from moose_py.ops.logic import maximum, minimum, where
 from moose_runtime.values import Shape
 
 
@@ -105,33 +105,31 @@ def std(x: Tensor, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) 
     return _kept(moments.deviation(x, axes_of(axis, x.ndim), ddof), x, axis, keepdims)
 
 
+def _extreme(x: Tensor, axis: Axes, keepdims: bool, beats: Beats) -> Tensor:
+    return _kept(best((to_front(x, axes_of(axis, x.ndim)),), beats)[0], x, axis, keepdims)
+
+
 @op(nonempty_reduction, accepts=ANY, reference=np.max, kernel="numpy.max")
 def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest element."""
-    return _folded(x, axis, keepdims, maximum)
+    return _extreme(x, axis, keepdims, operator.gt)
 
 
 @op(nonempty_reduction, accepts=ANY, reference=np.min, kernel="numpy.min")
 def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The smallest element."""
-    return _folded(x, axis, keepdims, minimum)
+    return _extreme(x, axis, keepdims, operator.lt)
 
 
-def _search(name: str, beats: Callable[[Tensor, Tensor], Tensor]) -> None:
-    def play(earlier: Columns, later: Columns) -> Columns:
-        wins = beats(later[0], earlier[0])
-        return tuple(where(wins, new, old) for new, old in zip(later, earlier, strict=True))
-
+def _search(name: str, beats: Beats) -> None:
     def definition(x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
-        rows = to_front(x, axes_of(axis, x.ndim))
-        numbers = literal(np.arange(len(rows)).reshape(-1, *[1] * (rows.ndim - 1)), uint64)
-        return _kept(tournament((rows, broadcast_to(numbers, rows.shape)), play)[1], x, axis, keepdims)
+        return _kept(position_of_best(to_front(x, axes_of(axis, x.ndim)), beats), x, axis, keepdims)
 
     register(Op(name, position, definition, f"numpy.{name}"))
 
 
-_search("argmax", lambda a, b: a > b)
-_search("argmin", lambda a, b: a < b)
+_search("argmax", operator.gt)
+_search("argmin", operator.lt)
 
 
 def check_length(shape: Shape, axis: Axes, upmost_index: int | None) -> None:

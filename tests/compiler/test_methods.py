@@ -20,12 +20,9 @@ def chosen(*arguments, **options):
 
 def test_the_dtype_the_size_and_the_network_each_matter():
     assert chosen(pm.exp, dtype=pm.float64, placement=alice) == "float"
-    assert (chosen(pm.exp, 10**6, pm.fixed(3, 3)), chosen(pm.exp, 10**6)) == ("table", "polynomial")
-    assert (chosen(pm.log, 1), chosen(pm.log, 10**6)) == ("table", "polynomial")
-    assert (chosen(pm.sigmoid, 10**5, network="wan"), chosen(pm.sigmoid, 10**5, network="lan")) == (
-        "table",
-        "polynomial",
-    )
+    long = pm.fixed(4, 58)  # its polynomials are long even in a table
+    assert (chosen(pm.sin, 10**6), chosen(pm.sin, 10**6, long)) == ("table", "polynomial")
+    assert (chosen(pm.sin, 1, long), chosen(pm.sin, 10**6, long, network="wan")) == ("table", "table")
 
 
 @pytest.mark.parametrize("function", [pm.sigmoid, pm.log, pm.softmax, pm.reciprocal, pm.sin])

@@ -5,6 +5,8 @@ The circuits run on planes: row j holds bit j of every element, 64 to a word (Mo
 
 from __future__ import annotations
 
+import numpy as np
+
 from moose_py.compiler.circuit import Wire
 from moose_py.compiler.protocols.comparing import borrow, equality, no_borrow
 from moose_py.compiler.protocols.products import multiply
@@ -43,14 +45,31 @@ def _rows(x: Shared, indices: Array) -> Shared:
     return rearranged("gather", [x], (len(indices), x.layout.shape[1]), axis=0, indices=indices)
 
 
-def bits(x: Shared, width: int) -> Shared:
-    """The lowest `width` bits, a row for each, by Sklansky's prefix circuit in 1 + log2(w) rounds."""
-    c, r = _planes(x, width)
-    generates, passes = _cells(x.trio, c[:-1], r[:-1])
-    generates = generates.replicated
-    for earlier, later, merged in sklansky(width - 1):
+def _prefixes(generates: Shared, passes: Shared) -> Shared:
+    """Whether each run of blocks from the lowest up generates a borrow, by Sklansky's circuit."""
+    count = generates.layout.shape[0]
+    for level, (earlier, later, merged) in enumerate(sklansky(count)):
         upper = _rows(passes, later)
         borrows = _rows(generates, later) + multiply(upper, _rows(generates, earlier))
         generates = _rows(stacked(generates, borrows.replicated), merged)
-        passes = _rows(stacked(passes, multiply(upper, _rows(passes, earlier)).replicated), merged)
-    return _difference(x.trio, c, r) + stacked(no_borrow(x.trio, c), generates)
+        done = int((later < 2 << level).sum())  # nothing enters a run that has reached the lowest block
+        both = multiply(upper[done:], _rows(passes, earlier[done:]))
+        passes = _rows(stacked(passes, both.replicated), merged - done * (merged >= count))
+    return generates
+
+
+def bits(x: Shared, width: int) -> Shared:
+    """The lowest `width` bits, a row for each. About 12w bits, in 2 + log2(w) rounds.
+
+    The prefix circuit runs on pairs of positions, and a last step fills in between (Ladner and Fischer, 1980).
+    """
+    c, r = _planes(x, width)
+    generates, passes = _cells(x.trio, c, r)
+    even, odd = width // 2 * 2, (width - 1) // 2 * 2  # positions 0 to w - 2 send a borrow on
+    lower, upper = generates[0:even:2].replicated, passes[1:odd:2]
+    pairs = generates[1:odd:2] + multiply(upper, lower[: odd // 2])
+    from_odd = _prefixes(pairs.replicated, multiply(upper, passes[0:odd:2]).replicated)
+    from_even = lower[1:] + multiply(passes[2:even:2], from_odd[: max(even // 2 - 1, 0)])
+    borrows = stacked(no_borrow(x.trio, c), from_odd, lower[:1], from_even.replicated)
+    rows = np.arange(width)
+    return passes + Shared.of_pair(x.trio, c.like(-1)) + _rows(borrows, rows // 2 + rows % 2 * (odd // 2 + 1))

@@ -1,0 +1,110 @@
+"""The largest or smallest row, and its position, by a tournament whose groups are as wide as pays.
+
+Comparing all pairs of a group at once takes more bytes than comparing neighbours level by level, but fewer rounds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+
+import numpy as np
+
+from moose_py.dsl.constants import literal
+from moose_py.dsl.movement import broadcast_to, concatenate, gather
+from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.arithmetic import bits_for, relabel
+from moose_py.fixedpoint.comparison import choose, width
+from moose_py.fixedpoint.trees import Columns, fold
+from moose_py.ir.dtypes import DType, Kind, uint16, uint32, uint64
+
+Beats = Callable[[Tensor, Tensor], Tensor]
+
+_WIDEST = 16
+
+_round_bytes: ContextVar[int] = ContextVar("round_bytes", default=0)
+
+
+@contextmanager
+def rounds_worth(count: int) -> Iterator[None]:
+    """So many bytes take as long as a round. That holds on every placement, so that all follow the same steps."""
+    token = _round_bytes.set(count)
+    try:
+        yield
+    finally:
+        _round_bytes.reset(token)
+
+
+def price(dtype: DType, rounds: int, comparisons: int, elements: int) -> int:
+    """In bytes, of a step that makes `comparisons` at once, and then takes `rounds` to send ring `elements`."""
+    waiting = (bits_for(width(dtype)) - 1 + rounds) * _round_bytes.get()
+    return waiting + comparisons * (width(dtype) * 5 // 8) + elements * dtype.bits // 8
+
+
+def duels(x: Tensor, beats: Beats) -> Tensor:
+    """Whether row i beats its jth rival among the other rows, at [j, i]. The earlier row wins a tie."""
+    count = len(x)
+    earlier, later = np.triu_indices(count, 1)
+    upsets = beats(gather(x, 0, later), gather(x, 0, earlier))
+    places = np.empty((count - 1, count), np.int64)
+    places[earlier, later], places[later - 1, earlier] = np.arange(2 * len(later)).reshape(2, -1)
+    return gather(concatenate([upsets, ~upsets]), 0, places)
+
+
+def _group_sizes(x: Tensor, columns: int) -> tuple[int, ...]:
+    """For each level of the cheapest tournament."""
+    lanes = math.prod(x.shape[1:])
+
+    def level(count: int, size: int) -> int:
+        groups, pairs = -(-count // size) * lanes, size * (size - 1) // 2
+        elements = 4 * columns if size == 2 else (2 * size + 2) * columns + pairs  # gathering a pair is work too
+        return price(x.dtype, 1 + bits_for(size - 1), groups * pairs, groups * elements)
+
+    @cache
+    def cheapest(count: int) -> tuple[int, tuple[int, ...]]:
+        if count == 1:
+            return 0, ()
+        sizes = range(2, min(count, 2 if x.dtype.is_boolean else _WIDEST) + 1)
+        rests = ((size, *cheapest(-(-count // size))) for size in sizes)
+        return min((level(count, size) + cost, (size, *rest)) for size, cost, rest in rests)
+
+    return cheapest(len(x))[1]
+
+
+def _winners(columns: Columns, size: int, beats: Beats) -> Columns:
+    """Of each group of `size` neighbours."""
+    count = len(columns[0])
+    if size == 2:
+        even = count - count % 2
+        wins = beats(columns[0][1:even:2], columns[0][0:even:2])
+        chosen = (choose(wins, x[1:even:2], x[0:even:2]) for x in columns)
+        return tuple(
+            concatenate([won, x[even:]]) if count > even else won for won, x in zip(chosen, columns, strict=True)
+        )
+    # Copies of the last row fill the last group, and lose their ties.
+    members = np.minimum(np.arange(size)[:, None] + np.arange(0, count, size), count - 1)
+    groups = [gather(x, 0, members) for x in columns]
+    wins = fold(duels(groups[0], beats), lambda a, b: a & b)
+    return tuple(primitives.total(primitives.mask(x, wins), (0,), x.dtype) for x in groups)
+
+
+def best(columns: Columns, beats: Beats) -> Columns:
+    """The first row that no other beats in the first column."""
+    for size in _group_sizes(columns[0], len(columns)):
+        columns = _winners(columns, size, beats)
+    return tuple(x[0] for x in columns)
+
+
+def position_of_best(x: Tensor, beats: Beats) -> Tensor:
+    """Positions stay in a narrow ring where that saves more than the two rounds of widening the result."""
+    fitting = (each for each in (uint16, uint32) if bits_for(len(x)) + 2 <= each.bits)
+    dtype = next(fitting, uint64) if 16 * x.size > 2 * _round_bytes.get() else uint64
+    numbers = literal(np.arange(len(x)).reshape(-1, *[1] * (x.ndim - 1)), dtype)
+    position = best((x, broadcast_to(numbers, x.shape)), beats)[1]
+    if dtype == uint64:
+        return position
+    return relabel(relabel(position, DType(Kind.FIXED, dtype.bits, integ=dtype.bits - 2)), uint64)

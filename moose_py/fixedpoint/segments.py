@@ -1,0 +1,100 @@
+"""A smooth function as a table of short polynomials, one for each segment of its interval.
+
+A position's upper digit picks the segment, and its lower digit r, from -1 to 1, is the polynomial's variable.
+Segments overlap, so neither digit needs a comparison, or even a message.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from moose_py.dsl.tensor import Tensor
+from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.arithmetic import relabel, sum_of_products, working, wrapping
+from moose_py.fixedpoint.fitting import GUARD, Curve, Segments, degree_for, fit_segments, rounded
+from moose_py.ir.dtypes import DType, inner, uint16
+
+MOST_INDEX_BITS = 9
+
+_SURVEYED = 62  # segments, from whose fit those of other sizes are predicted
+_QUERY_WEIGHT = 2  # a bit of a query also has to be answered
+
+
+def precision(like: DType) -> int:
+    """The fraction bits to which a table is fitted, for a result in `like`."""
+    return max(like.frac, 10)
+
+
+class _Plan(NamedTuple):
+    """For each power of r, the bits of r that it takes. Powers that are `truncated` all have as many as r."""
+
+    widths: list[int]
+    truncated: bool
+
+    @property
+    def scales(self) -> list[int]:
+        return [0] + [width * (1 if self.truncated else n) for n, width in enumerate(self.widths, 1)]
+
+    @property
+    def messages(self) -> int:
+        """In ring elements: three for each power of each digit, and four more for a truncated product."""
+        if self.truncated:
+            return 7 * len(self.widths) - 3
+        return 3 * sum({width: n for n, width in enumerate(self.widths, 1)}.values())
+
+
+def _plan(sizes: Sequence[int], spare: int) -> _Plan:
+    """Higher powers matter less, so where the `spare` bits cannot hold one, it takes a coarser r."""
+    needed = [(n * sizes[n] << n - 1 >> GUARD).bit_length() + 1 for n in range(1, degree_for(sizes) + 1)]
+    widths = [max(needed)]
+    for n in range(2, len(needed) + 1):
+        widths.append(widths[-1] if n * widths[-1] <= spare else max(*needed[n - 1 :], 2) - 1)
+    exact, truncated = _Plan(widths, False), _Plan([max(needed)] * len(needed), True)
+    return exact if max(exact.scales) <= spare and exact.messages <= truncated.messages else truncated
+
+
+def _spare(fit: Segments, like: DType) -> int:
+    """The bits that a coefficient leaves for a power of r."""
+    return working(like).bits - 2 - fit.integ - precision(like) - 1
+
+
+def index_bits(curve: Curve, like: DType) -> int:
+    """Of the table that costs least. Halving a segment divides the nth term of its polynomial by 2^n."""
+    fit = fit_segments(curve, _SURVEYED, precision(like))
+
+    def bits_sent(bits: int) -> int:
+        sizes = [size * _SURVEYED**n // (2**bits - 2) ** n for n, size in enumerate(fit.sizes)]
+        return (_QUERY_WEIGHT << bits) + working(like).bits * _plan(sizes, _spare(fit, like)).messages
+
+    return min(range(4, MOST_INDEX_BITS + 1), key=bits_sent)
+
+
+def index_of(position: Tensor, low: int) -> Tensor:
+    """The segment of a position that has `low` bits within it."""
+    return primitives.digit(position, low, position.dtype.bits, uint16)
+
+
+def evaluate(fit: Segments, index: Tensor, position: Tensor, low: int, like: DType) -> Tensor:
+    """The polynomial of row `index`, at the lowest bits of `position`. The result is not truncated."""
+    ring, plan = working(like).bits, _plan(fit.sizes, _spare(fit, like))
+    plan = plan._replace(widths=[min(width, low) for width in plan.widths])
+    digits = [primitives.digit(position, low - width, low, inner(1, width, ring)) for width in plan.widths]
+    terms = [(r, n) for n, r in enumerate(digits, 1)]
+    if plan.truncated:
+        powers = digits[:1]
+        for n in range(2, len(digits) + 1):
+            powers.append(sum_of_products([(powers[n // 2 - 1], powers[n - n // 2 - 1])], digits[0].dtype))
+        terms = [(power, 1) for power in powers]
+    frac = min(max(plan.scales) + precision(like) + 3, ring - 2 - fit.integ)
+    dropped = [precision(like) + GUARD - frac + scale for scale in plan.scales]
+    rows = [[rounded(each, bits) for each, bits in zip(row, dropped, strict=True)] for row in fit.rows]
+    return primitives.polynomial(rows, index, terms, inner(fit.integ, frac, ring))
+
+
+def on_interval(curve: Curve, t: Tensor, like: DType) -> Tensor:
+    """For |t| <= 1 in a ring with `MOST_INDEX_BITS` to spare. The count of segments is even, so 0 is a centre."""
+    count, whole = 2 ** index_bits(curve, like) - 2, wrapping(t.dtype)
+    raised = primitives.add(relabel(t, whole), primitives.steps(1 << t.dtype.frac, whole), whole)
+    position, low = primitives.mul(raised, primitives.steps(count, whole), whole), t.dtype.frac + 1
+    return evaluate(fit_segments(curve, count, precision(like)), index_of(position, low), position, low, like)

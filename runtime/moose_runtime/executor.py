@@ -19,8 +19,7 @@ from moose_runtime.transport.streams import Inbox, Outbox
 from moose_runtime.values import DTYPES, Array, array_to_text
 
 if TYPE_CHECKING:
-    from moose_runtime.fusion.batch import Batch
-    from moose_runtime.fusion.pool import Pool
+    from moose_runtime.fusion.planner import Fused
 
 _NOTHING = np.empty(NOTHING.shape, NOTHING.dtype)
 
@@ -148,7 +147,7 @@ class Executor:
         self._runs_until_fusion = 0 if sum(sizes) > _WORTH_FUSING_BYTES * len(sizes) else 1
         self._lock = threading.Lock()
 
-    def _prepare(self, plan: Iterable[tuple[int, Instruction] | Batch | Pool]) -> list[_Step]:
+    def _prepare(self, plan: Iterable[tuple[int, Instruction] | Fused]) -> list[_Step]:
         steps = []
         for each in plan:
             if isinstance(each, tuple):

@@ -15,6 +15,7 @@ import moose_py as pm
 from moose_runtime import kernels
 from moose_runtime.errors import MooseError
 from moose_runtime.executor import Context, Executor
+from moose_runtime.fusion import compact
 from moose_runtime.fusion.batch import CHUNK, Batch
 from moose_runtime.fusion.planner import plan
 from moose_runtime.graph import Instruction, PhysicalGraph
@@ -123,7 +124,8 @@ def runs(steps, arguments, count=2):
 
 @pytest.mark.parametrize("first", only(range(0, 400, 20), 0))
 @pytest.mark.parametrize("shape", [(), (4, 3, 2), (6, 301), (3, CHUNK - 5)], ids=str)
-def test_random_graphs_give_what_their_kernels_do(shape, first):
+def test_random_graphs_give_what_their_kernels_do(shape, first, monkeypatch):
+    monkeypatch.setattr(compact, "MOST_BYTES", 0)  # test_compact.py has that plan
     for seed in range(first, first + 20):
         sketch = Sketch(seed, shape)
         before = {name: value.tobytes() for name, value in sketch.arguments.items()}
@@ -148,8 +150,10 @@ def forged(step, pick):
 
 
 @pytest.mark.parametrize("first", only(range(0, 200, 10), 0))
-def test_a_forged_instruction_is_refused_or_means_what_its_kernel_does(first):
+@pytest.mark.parametrize("compact_bytes", [0, compact.MOST_BYTES])
+def test_a_forged_instruction_is_refused_or_means_what_its_kernel_does(compact_bytes, first, monkeypatch):
     """The machine checks no address, so it must never run what the kernel would refuse."""
+    monkeypatch.setattr(compact, "MOST_BYTES", compact_bytes)
 
     def outcome(steps, arguments, is_fused):
         executor = Executor(PhysicalGraph("alice", tuple(steps)))
@@ -192,7 +196,10 @@ def test_putting_work_off_does_not_keep_all_its_inputs():
     assert outputs["y"][-1] == 1 + 100 * layout.shape[0] and peak < 25 * layout.nbytes
 
 
-def test_fused_parties_send_the_same_bytes_in_fewer_calls():
+@pytest.mark.parametrize("compact_bytes", [0, compact.MOST_BYTES])
+def test_fused_parties_send_the_same_bytes_in_fewer_calls(compact_bytes, monkeypatch):
+    monkeypatch.setattr(compact, "MOST_BYTES", compact_bytes)
+
     def job(x, y):
         return pm.softmax(pm.relu(x @ y) * x), pm.argmax(x, axis=1), pm.sqrt(abs(y))
 

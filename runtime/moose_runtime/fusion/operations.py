@@ -49,7 +49,7 @@ def _all_integers(values: object) -> bool:
     return isinstance(values, tuple) and all(type(each) is int for each in values)
 
 
-def _says(step: Instruction, **expected: object) -> bool:
+def says(step: Instruction, **expected: object) -> bool:
     """Whether these are its attributes. A forged one may be an array, which cannot be compared."""
     plain = all(isinstance(each, str | int) or _all_integers(each) for each in step.attributes.values())
     return plain and step.attributes == expected
@@ -62,7 +62,7 @@ def as_view(step: Instruction, operands: Sequence[View], layouts: Sequence[Layou
     (x,), (dtype, shape), attributes, view = operands, step.layout, step.attributes, None
     if step.kernel == "view":
         same_size = DTYPES[dtype].itemsize == DTYPES[layouts[0].dtype].itemsize
-        view = x if same_size and _says(step, dtype=dtype) else None
+        view = x if same_size and says(step, dtype=dtype) else None
     elif dtype != layouts[0].dtype:
         return None
     elif step.kernel == "slice":
@@ -71,7 +71,7 @@ def as_view(step: Instruction, operands: Sequence[View], layouts: Sequence[Layou
     elif step.kernel == "transpose":
         if attributes.keys() == {"axes"} and _all_integers(attributes["axes"]):
             view = x.transpose(**attributes)
-    elif _says(step, shape=shape):
+    elif says(step, shape=shape):
         view = x.reshape(shape) if step.kernel == "reshape" else x.broadcast_to(shape)
     return view if view and view.shape == shape else None
 
@@ -124,12 +124,12 @@ def as_work(step: Instruction, out: View, operands: Sequence[View], layouts: Seq
             list(layouts) == [KEY]
             and type(nonce) is int
             and nonce >= 0
-            and _says(step, nonce=nonce, dtype=dtype, shape=shape)
+            and says(step, nonce=nonce, dtype=dtype, shape=shape)
         ):
             return [Work(DRAW, nonce, out, tuple(operands), size)]
     elif step.kernel == "concatenate":
         return _concatenation(step, out, operands, layouts)
-    elif step.kernel == "reshape" and _says(step, shape=shape):
+    elif step.kernel == "reshape" and says(step, shape=shape):
         fits = [(each.dtype, math.prod(each.shape)) for each in layouts] == [(dtype, size)]
         return [Work(COPY, 0, out, tuple(operands), size)] if fits else []
     return []

@@ -11,14 +11,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
+from moose_runtime.fusion import compact
 from moose_runtime.fusion.assembler import Group
 from moose_runtime.fusion.batch import CHUNK, Batch
 from moose_runtime.fusion.operations import DRAW, VIEWS, Work, as_view, as_work
 from moose_runtime.fusion.pool import MOST_POOLED_BYTES, Pool
 from moose_runtime.fusion.sends import joined
+from moose_runtime.fusion.stretch import Opening, Stretch
 from moose_runtime.fusion.views import View
 from moose_runtime.graph import Instruction
 from moose_runtime.values import Layout
+
+Fused = Batch | Pool | Opening | Stretch
 
 _MOST_HELD_BYTES = 32 << 20  # of inputs, which stay in memory while work on them is put off
 _MOST_WORK = 512  # which bounds the registers
@@ -125,6 +129,7 @@ class _Planner:
         self._pending, self._unwritten, self._held = [], set(), {}
 
 
-def plan(instructions: Sequence[Instruction]) -> list[tuple[int, Instruction] | Batch | Pool]:
-    """Batches, pools, and the instructions that are left with their positions. Effects keep their order."""
-    return _Planner(joined(instructions)).steps
+def plan(instructions: Sequence[Instruction]) -> Sequence[tuple[int, Instruction] | Fused]:
+    """Fused steps, and the instructions that are left with their positions. Effects keep their order."""
+    instructions = joined(instructions)
+    return compact.plan(instructions) if compact.is_small(instructions) else _Planner(instructions).steps

@@ -1,0 +1,89 @@
+"""The steps of a compact plan, which work on one buffer."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moose_runtime.fusion.views import View
+from moose_runtime.kernels import machine
+from moose_runtime.kernels.randomness import BLOCK_BYTES, blocks_at
+from moose_runtime.values import DTYPES, Array, Shape
+
+ITEMSIZES = (1, 2, 4, 8, 16)
+
+Place = tuple[Shape, np.dtype[Any], int, Shape | None]  # with the offset and the strides in bytes
+
+
+def place(x: View, dtype: str) -> Place:
+    return x.shape, DTYPES[dtype], x.offset * x.base, x.strides and tuple(stride * x.base for stride in x.strides)
+
+
+class Opening:
+    """Makes a run's buffer, which begins with the constants, and the list by which the machine finds it."""
+
+    position, inputs = 0, ()
+
+    def __init__(self, buffer: int, identities: int, size: int) -> None:
+        self.results, self.size = (buffer, identities), size
+        self._constants = bytearray()
+
+    def add_constant(self, data: bytes) -> int:
+        """Returns the byte at which it starts."""
+        start = len(self._constants)
+        self._constants += data + bytes(-len(data) % BLOCK_BYTES)
+        return start
+
+    def __call__(self) -> list[Array]:
+        buffer = np.empty(self.size + 1, np.uint8)  # so that an empty value at its end lies inside it
+        buffer.data[: len(self._constants)] = self._constants
+        return [buffer, np.array([id(buffer)] * len(ITEMSIZES), np.int64)]
+
+
+class Streams(NamedTuple):
+    """All the draws under one key, side by side."""
+
+    key: Place
+    start: int
+    counters: bytearray
+
+    def add(self, nonce: int, blocks: int) -> int:
+        """Returns the byte at which the draw starts."""
+        start = self.start + len(self.counters)
+        self.counters.extend(b"".join((nonce << 64 | block).to_bytes(BLOCK_BYTES, "big") for block in range(blocks)))
+        return start
+
+
+class Stretch:
+    """Copies its inputs into the buffer, draws and computes there, and gives views of it."""
+
+    position = 0
+
+    def __init__(self, opening: Opening) -> None:
+        self._opening = opening
+        self.taken: dict[int, Place] = {}  # by value
+        self.actions: list[Streams | Array] = []  # an array is code for the machine
+        self.given: dict[int, Place] = {}
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return *self._opening.results, *self.taken
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        return tuple(self.given)
+
+    def __call__(self, buffer: Array, identities: Array, *inputs: Array) -> list[Array]:
+        for value, (shape, dtype, offset, _) in zip(inputs, self.taken.values(), strict=True):
+            np.ndarray(shape, dtype, buffer, offset)[...] = value
+        for action in self.actions:
+            if isinstance(action, Streams):
+                (shape, dtype, offset, strides), start, counters = action
+                key: Array = np.ndarray(shape, dtype, buffer, offset, strides)
+                buffer.data[start : start + len(counters)] = blocks_at(counters, key)
+            else:
+                machine.run(action, identities, 0, len(buffer))
+        return [
+            np.ndarray(shape, dtype, buffer, offset, strides) for shape, dtype, offset, strides in self.given.values()
+        ]

@@ -101,7 +101,7 @@ def test_the_lines_add_up_to_the_measured_run(local):
     assert sum(each.bytes_sent for each in inspection.lines) == two.stats.bytes_sent
     assert sum(each.waited for each in inspection.lines) == two.stats.rounds == one.stats.rounds
     assert lines["second"].bytes_sent == pytest.approx(two.stats.bytes_sent - one.stats.bytes_sent, rel=0.02)
-    assert lines["second"].rounds >= 6 > min(lines["first"].waited, lines["second"].waited)
+    assert lines["second"].rounds >= 5 > min(lines["first"].waited, lines["second"].waited)
     on_links = inspection.seconds - 0.02 * two.stats.rounds
     assert 8e-6 * max(two.stats.bytes_by_link.values()) <= on_links + 1e-9 <= 8e-6 * two.stats.bytes_sent
     for options in ({"latency": -1}, {"latency": "20ms"}, {"bandwidth": 0}):

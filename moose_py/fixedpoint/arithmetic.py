@@ -137,6 +137,14 @@ def sum_of_products(
     return rescale(total, dtype, approximate=approximate)
 
 
+def without_fraction(x: Tensor) -> Tensor:
+    """A constant of whole numbers drops its fraction bits, so that a product with it needs no truncation."""
+    value = value_of(x) if x.dtype.frac else None
+    if value is None or not np.array_equal(value, np.rint(value)):
+        return x
+    return literal(value, inner(x.dtype.integ, 0, x.dtype.bits))
+
+
 def multiply(x: Tensor, y: Tensor, dtype: DType, approximate: bool = False) -> Tensor:
     for tensor, other in ((x, y), (y, x)):
         if dtype.is_fixedpoint and (factors := value_of(other)) is not None:

@@ -11,7 +11,7 @@ from moose_py.dsl.movement import reshape, to_front
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import matrices, primitives
-from moose_py.fixedpoint.arithmetic import sum_of_products
+from moose_py.fixedpoint.arithmetic import sum_of_products, without_fraction
 from moose_py.ir.dtypes import NUMERIC, REAL
 from moose_py.ir.graph import Type
 from moose_py.ir.rules import common_dtype, matmul_shape
@@ -24,8 +24,9 @@ def _product(lhs: Type, rhs: Type) -> Type:
 @op(_product, accepts=NUMERIC, reference=np.matmul, kernel="numpy.matmul")
 def matmul(lhs: Tensor, rhs: Tensor) -> Tensor:
     """lhs @ rhs, with one rounding for each element of the result."""
+    dtype, lhs, rhs = lhs.dtype, without_fraction(lhs), without_fraction(rhs)
     factors = lhs[None] if lhs.ndim == 1 else lhs, rhs[:, None] if rhs.ndim == 1 else rhs
-    return reshape(sum_of_products([factors], lhs.dtype, primitives.matmul), matmul_shape(lhs.shape, rhs.shape))
+    return reshape(sum_of_products([factors], dtype, primitives.matmul), matmul_shape(lhs.shape, rhs.shape))
 
 
 @op(accepts=NUMERIC, reference=np.dot)

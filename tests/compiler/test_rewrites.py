@@ -9,7 +9,7 @@ import moose_py as pm
 from moose_py.compiler.legalize import Legalizer
 from moose_py.compiler.pipeline import simplify
 from moose_py.ir.text import from_text, to_text
-from tests.placements import EXACT, alice, evaluate, rep
+from tests.placements import EXACT, alice, evaluate, rep, run
 
 FIXED = pm.fixed(14, 23)
 HEAD = """moose 1
@@ -126,3 +126,12 @@ def test_no_rewrite_costs_range_or_accuracy(placement, dtype):
     assert value(lambda x: x**-3, 2**-7) == pytest.approx(2**21, rel=32 * step)
     assert value(lambda x: 1 / (1 + pm.exp(-x)), -5000) == 0
     assert value(lambda x, y: x * x - y * y + x * y, 4000, 3999) == 4000**2 - 3999**2 + 4000 * 3999
+
+
+def test_a_product_with_a_matrix_of_whole_numbers_is_exact_and_sends_nothing(rng):
+    x, matrix = rng.integers(-(2**26), 2**26, (4, 5)) / 2**23, rng.integers(-9, 9, (5, 5)).astype(float)
+    result = run(lambda x: pm.constant(matrix[:4, :4], FIXED) @ x @ pm.constant(matrix, FIXED), x, dtype=FIXED)
+    assert np.array_equal(result.outputs["output_0"], matrix[:4, :4] @ x @ matrix)
+    assert result.program.rounds == run(lambda x: x + x, x, dtype=FIXED).program.rounds
+    with pytest.raises(pm.RangeError):
+        evaluate(lambda x: x @ pm.constant(matrix * 1000, FIXED), x * 100, dtype=FIXED, placement=alice)

@@ -26,7 +26,7 @@ def _each_element(node: Node, secrets: list[bool], target: Target) -> tuple[int,
         case "sign_bit" | "is_zero":
             return _comparison(attributes["width"])
         case "bits":
-            return 2 + bits_for(attributes["width"]), 12
+            return 1 + bits_for(attributes["width"]), 10
         case "digit" if target.rounding == "exact":
             rounds, bits = _comparison(attributes["low"])
             return 1 + rounds, bits + 3 * k

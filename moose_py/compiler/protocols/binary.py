@@ -20,12 +20,6 @@ def _planes(x: Shared, width: int) -> tuple[Wire, Wire]:
     return c.planes(width), (-rest).planes(width)
 
 
-def _cells(trio: Trio, c: Wire, r: Wire) -> tuple[Shared, Shared]:
-    """For each position of c - r, whether it generates a borrow, and whether it passes one on."""
-    not_c, shared_r = Shared.of_pair(trio, ~c), share(trio, trio.helper, r)
-    return multiply(not_c, shared_r), not_c + shared_r
-
-
 def _difference(trio: Trio, c: Wire, r: Wire) -> Shared:
     return Shared.of_pair(trio, c) + Shared.of_helper(trio, r)
 
@@ -59,17 +53,24 @@ def _prefixes(generates: Shared, passes: Shared) -> Shared:
 
 
 def bits(x: Shared, width: int) -> Shared:
-    """The lowest `width` bits, a row for each. About 12w bits, in 2 + log2(w) rounds.
+    """The lowest `width` bits, a row for each. About 10w bits, in 1 + log2(w) rounds.
 
     The prefix circuit runs on pairs of positions, and a last step fills in between (Ladner and Fischer, 1980).
     """
-    c, r = _planes(x, width)
-    generates, passes = _cells(x.trio, c, r)
-    even, odd = width // 2 * 2, (width - 1) // 2 * 2  # positions 0 to w - 2 send a borrow on
-    lower, upper = generates[0:even:2].replicated, passes[1:odd:2]
-    pairs = generates[1:odd:2] + multiply(upper, lower[: odd // 2])
-    from_odd = _prefixes(pairs.replicated, multiply(upper, passes[0:odd:2]).replicated)
-    from_even = lower[1:] + multiply(passes[2:even:2], from_odd[: max(even // 2 - 1, 0)])
-    borrows = stacked(no_borrow(x.trio, c), from_odd, lower[:1], from_even.replicated)
+    trio, (c, r) = x.trio, _planes(x, width)
+    not_c, shared_r = Shared.of_pair(trio, ~c), share(trio, trio.helper, r)
+    generates, passes = multiply(not_c, shared_r), not_c + shared_r
+
+    # What two positions generate and pass on is linear in the helper's bits and in their product.
+    pairs, evens = (width - 1) // 2, width // 2  # the top position sends no borrow on
+    lower, upper = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    both_not_c, both_r = multiply(not_c[lower], not_c[upper]), share(trio, trio.helper, r[lower] * r[upper])
+    pair_generates = generates[upper] + multiply(both_not_c, shared_r[lower]) + multiply(not_c[lower], both_r)
+    pair_passes = both_r + multiply(not_c[upper], shared_r[lower]) + multiply(not_c[lower], passes[upper])
+    from_odd = _prefixes(pair_generates.replicated, pair_passes.replicated)
+
+    entering = stacked(no_borrow(trio, c), from_odd)
+    from_even = generates[0 : 2 * evens : 2] + multiply(passes[0 : 2 * evens : 2], entering[:evens])
     rows = np.arange(width)
-    return passes + Shared.of_pair(x.trio, c.like(-1)) + _rows(borrows, rows // 2 + rows % 2 * (odd // 2 + 1))
+    borrows = _rows(stacked(entering, from_even.replicated), rows // 2 + rows % 2 * (pairs + 1))
+    return Shared.of_pair(trio, c) + shared_r + borrows

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from moose_py.compiler.circuit import Wire
 from moose_py.compiler.protocols.shares import Shared
-from moose_py.compiler.protocols.truncation import _below
+from moose_py.compiler.protocols.truncation import below
 
 
 def field(x: Wire, low: int, high: int, ring: str) -> Wire:
@@ -20,7 +20,7 @@ def digit(x: Shared, low: int, high: int, ring: str, exact: bool) -> Shared:
     trio, (c, rest) = x.trio, x.split()
     result = Shared.of_pair(trio, field(c, low, high, ring)) - Shared.of_helper(trio, field(-rest, low, high, ring))
     if exact and low:
-        result -= _below(trio, c, -rest, low, ring)
+        result -= below(trio, c, -rest, low, ring)
     if exact and high < c.bits:
-        result += _below(trio, c, -rest, high, ring).map(lambda borrow: borrow * (1 << high - low))
+        result += below(trio, c, -rest, high, ring).map(lambda borrow: borrow * (1 << high - low))
     return result

@@ -55,14 +55,16 @@ class _Query:
             self._shared_signs[ring] = share(self.trio, self.trio.helper, self.sign(ring))
         return self._shared_signs[ring]
 
-    def answers(self, table: Wire, size: int, signed: bool) -> Shared:
-        """The wanted row of each block times the sign, as the pair's loose parts."""
+    def answers(self, table: Wire, size: int, signed: bool) -> list[Wire]:
+        """The first and the second party's. They differ by the wanted row of each block, times the sign."""
         circuit, layout = table.circuit, Layout(table.dtype, (*self.c.shape, size // self.span, table.shape[1]))
-        first, second = (
+        return [
             circuit.apply("lookup.answer", [table, self.c, half], layout, span=self.span, modulus=size, signed=signed)
             for half in (self._ours, self._theirs)
-        )
-        return Shared(self.trio, (circuit.zeros(layout), first, -second))
+        ]
+
+    def difference(self, first: Wire, second: Wire) -> Shared:
+        return Shared(self.trio, (first.circuit.zeros(first.layout), first, -second))
 
 
 _queries: WeakKeyDictionary[Shared, dict[int, _Query]] = WeakKeyDictionary()
@@ -89,7 +91,7 @@ def polynomial(table: Wire, index: Shared, terms: Sequence[tuple[Shared, int]]) 
     """
     trio, ring, shape, query = index.trio, table.dtype, index.layout.shape, _query(index, table.shape[0])
     answers = query.answers(table, table.shape[0], signed=False)
-    constant, *entries = (Shared(trio, row) for row in zip(*(columns(x, shape) for x in answers.parts), strict=True))
+    constant, *entries = map(query.difference, *(columns(each, shape) for each in answers))
     weights: dict[Wire, list[Shared]] = defaultdict(list)  # by what the helper knows, the terms of its coefficient
     for entry, (x, power) in zip(entries, terms, strict=True):
         c, a = x.split()
@@ -114,7 +116,7 @@ def _retrieve(table: Wire, index: Shared, signed: bool) -> Shared:
     query = _Query(index, span := query_bits(size, width, table.bits)[1])
     block = _point(query.r >> (span.bit_length() - 1), size // span).unpacked((size // span,)).resized(ring)
     weights = (block * query.sign(ring).reshaped((count, 1))).reshaped((count, size // span, 1))
-    chosen = multiply(share(trio, trio.helper, weights), query.answers(table, size, signed))
+    chosen = multiply(share(trio, trio.helper, weights), query.difference(*query.answers(table, size, signed)))
     return rearranged("ring.sum", [chosen], (count, width), axis=(1,))
 
 

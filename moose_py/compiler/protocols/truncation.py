@@ -19,7 +19,7 @@ from moose_py.ir.dtypes import DType
 Rounding = Literal["stochastic", "nearest", "floor"]
 
 
-def _below(trio: Trio, c: Wire, r: Wire, width: int, ring: str) -> Shared:
+def below(trio: Trio, c: Wire, r: Wire, width: int, ring: str) -> Shared:
     """1 where the lowest `width` bits of c are less than those of r."""
     flags = borrow(trio, c.planes(width), r.planes(width))
     return inject(flags.map(lambda part: part.reshaped(part.shape[1:])), c.shape, ring)
@@ -29,7 +29,7 @@ def _wrapped(trio: Trio, c: Wire, r: Wire, has_spare_bit: bool, bits: int) -> Sh
     """w, in the narrowest ring of at least `bits`, since only so many of its bits reach the result."""
     ring = f"uint{next(size for size in (8, 16, 32, 64, 128) if size >= bits)}"
     if not has_spare_bit:
-        return _below(trio, c, r, c.bits, ring).replicated
+        return below(trio, c, r, c.bits, ring).replicated
     c_top, r_top = ((each >> (c.bits - 1)).resized(ring) for each in (c, r))
     return multiply(Shared.of_pair(trio, c_top.like(1) - c_top), share(trio, trio.helper, r_top)).replicated
 
@@ -60,5 +60,5 @@ def shift(x: Shared, source: DType, left: int, ring_bits: int, rounding: Roundin
     if wrap_bits > 0:
         result += _wrapped(trio, c, r, has_spare_bit, wrap_bits).map(lambda w: w.resized(ring) << (k - right))
     if right and rounding != "stochastic":
-        result -= _below(trio, lower, r, right, ring)
+        result -= below(trio, lower, r, right, ring)
     return result.map(lambda part: part << max(left, 0))

@@ -1,5 +1,7 @@
 """Matrix products against Python's integers, at shapes that reach each kernel and its edges."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -19,6 +21,7 @@ SHAPES = [
     ((13, 531), (531, 9)),
     ((2, 1, 4, 5), (3, 5, 6)),
     ((2, 17, 19), (2, 19, 21)),
+    ((5, 64), (64, 32)),
     ((131, 16), (16, 17)),
 ]
 
@@ -33,8 +36,8 @@ def uniform(shape, k, rng):
 
 def assert_product(x, y, k):
     """Freivalds' check, for sizes at which Python takes too long to multiply."""
-    probe, product = sample((y.shape[-1], 2), k, 2) | 1, from_ring(matmul.matmul(x, y))
-    assert np.array_equal(product @ probe % 2**k, from_ring(x) @ (from_ring(y) @ probe) % 2**k)
+    probe, found = sample((y.shape[-1], 2), k, 2) | 1, from_ring(matmul.matmul(x, y))
+    assert np.array_equal(found @ probe % 2**k, from_ring(x) @ (from_ring(y) @ probe) % 2**k)
 
 
 @rings
@@ -54,18 +57,16 @@ def test_operands_that_are_views(k, size, rng):
 
 
 @wide_rings
-@pytest.mark.parametrize("shapes", [((140, 20), (20, 270)), ((17, 1801), (1801, 18)), ((70, 32, 32), (70, 32, 33))])
+@pytest.mark.parametrize("shapes", [((200, 20), (20, 70)), ((2, 193, 97), (2, 97, 25))])
 def test_several_blocks(k, shapes, rng):
     assert_product(*(uniform(shape, k, rng) for shape in shapes), k)
 
 
-@pytest.mark.parametrize("inner", [896, 1023])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_digits_sum_exactly_in_floats(inner, sign):
-    """Each digit is near its end, and their sums are odd, so a float that rounded would show."""
-    value = sign * ((2**20 - 1) + ((2**20 - 1) << 21) + ((2**21 - 2) << 42))
-    x = to_ring(np.full((16, inner), value, object), 128)
-    assert set(from_ring(matmul.matmul(x, x.T)).flat) == {inner * value**2 % 2**128}
+def test_the_largest_digits_sum_exactly_in_floats():
+    """Each digit is zero or at its end. The sums are odd, so a float that rounded would show."""
+    values = [sum(chosen) for chosen in product((0, 2**22 - 1), (0, 2**44 - 2**22), (0, 2**64 - 2**44))]
+    x = np.repeat(np.array(values, object)[:, None], 301, axis=1)
+    assert np.array_equal(from_ring(matmul.matmul(to_ring(x, 128), to_ring(x.T, 128))), x @ x.T % 2**128)
 
 
 @wide_rings
@@ -76,13 +77,12 @@ def test_by_quarters(k, shapes, rng, monkeypatch):
     assert_product(*(uniform(shape, k, rng) for shape in shapes), k)
 
 
+@wide_rings
 @pytest.mark.parametrize("shapes", [((50, 9), (9, 11)), ((2, 9), (9, 40)), ((2, 30, 9), (2, 9, 11))])
-def test_on_several_threads(shapes, rng, monkeypatch):
+def test_on_several_threads(k, shapes, monkeypatch):
     monkeypatch.setattr(threads, "COUNT", 3)
     monkeypatch.setattr(threads, "_LEAST_WORK", 20)
-    x, y = (uniform(shape, 64, rng) for shape in shapes)
-    assert np.array_equal(matmul.matmul(x, y), x @ y)
-    assert np.array_equal(matmul.matmul_low_bits(x, y), x @ (y & 1))
+    test_products(k, shapes)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,15 @@ def test_random_and_extreme_elements_past_one_slab(ring, rng):
     assert xla.multiply(x, y).tobytes() == matmul.matmul(x, y).tobytes()
 
 
+@pytest.mark.parametrize("ring", only(["uint64", "uint128"], "uint64"))
+def test_a_product_by_bits(ring, rng, monkeypatch):
+    x = rng.integers(256, size=(5, 5, DTYPES[ring].itemsize), dtype=np.uint8).view(DTYPES[ring])[..., 0]
+    expected = matmul.matmul_low_bits(x, x)
+    monkeypatch.setattr(matmul, "_accelerated", xla.multiply)
+    monkeypatch.setattr(matmul, "_FEWEST_ACCELERATED", 1)
+    assert matmul.matmul_low_bits(x, x).tobytes() == expected.tobytes()
+
+
 @pytest.mark.parametrize("party", ["bob", repeat("alice")])
 def test_a_convolution_with_one_party_on_xla(party, rng):
     x, w = rng.integers(-9, 9, (1, 16, 34, 34)), rng.integers(-9, 9, (32, 16, 3, 3))

@@ -1,30 +1,29 @@
 """Batches of matrix products modulo 2^128, each (batch, rows, inner) by (batch, inner, columns) with `inner` above 0.
 
-With x = a + 2^64 b and y = c + 2^64 d, xy = ac + 2^64 (ad + bc). The bracket is a product modulo 2^64. Only ac is
-needed in full: a and c are cut into three signed digits, whose nine products come from six exact float64 BLAS products
-by Karatsuba's identity.
+With x = a + 2^64 b and y = c + 2^64 d, xy = ac + 2^64 (ad + bc). The bracket is needed only modulo 2^64, and takes one
+multiplication as (a + c)(b + d) - ab - cd, where the last two terms belong to a row or to a column alone. For ac, the
+words are read as polynomials of three digits, and multiplied at five points (Toom-Cook), exactly, in float64.
 """
 
 from __future__ import annotations
 
-from itertools import product
-
 import numpy as np
-from numba import int64, uint64
+from numba import uint64
 
-from moose_runtime.kernels import matmul64, wide
-from moose_runtime.kernels.jit import array, compiled
-from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Value, emitted
+from moose_runtime.kernels import threads
+from moose_runtime.kernels.jit import array, compiled, has_feature
+from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, SumOfProducts, Value, Variable, emitted
 from moose_runtime.kernels.wide import add_words, multiply_words
-from moose_runtime.values import UINT128, Array
+from moose_runtime.values import Array
 
-_DIGIT = 21  # bits; the top digit has one more, so a sum of two lies within ±3 * 2^20
-_DEPTH = 896  # so many products of such sums stay below 2^53
-_BLAS_FROM = 16  # in every dimension; below it, converting costs more than BLAS saves
+_DIGIT, _MASK = 22, (1 << 22) - 1
+_POINTS, _PARTS = 5, 7  # an element's parts are its values at the points, and its two words
+_THIRD = pow(3, -1, 1 << 64)
+_DEPTH = 48  # a panel of y stays in L1; values lie below 9 * 2^20, so 101 products would still sum exactly
+_HEIGHT = 192  # a block of x stays in L2
+_ROWS = 3 if has_feature("avx512dq") else 1  # of a tile, which is one vector wide, and whose sums stay in registers
 _STREAMS = 16  # rows of y that are read side by side
-
 _IN, _OUT = array("uint64", 3), array("uint64", 3, written=True)
-_FLAT_IN, _FLAT_OUT = array("uint64"), array("uint64", written=True)
 
 
 @compiled(_IN, _IN, _OUT)
@@ -45,77 +44,89 @@ def _directly(x: Array, y: Array, out: Array) -> None:
                     out[batch, i, j], out[batch, i, j + one] = low, high
 
 
+def _take_apart(source: Memory, count: Value, own: SumOfProducts, parts: Memory, stride: int) -> None:
+    """Store the parts of one vector of elements, and add the products of their two words to `own`."""
+    low, high = source.load_halves(count)
+    d0, d1, d2 = low & _MASK, low >> _DIGIT & _MASK, low >> 2 * _DIGIT
+    values = d0, d0 + d2 + d1, d0 + d2 - d1, d0 - d1 * 2 + d2 * 4, d2  # at 0, 1, -1, -2 and infinity
+    for part, vector in enumerate([*(value.to_floats() for value in values), low, high]):
+        (parts + part * stride).store(vector)
+    own.add(low, high)
+
+
+def _interpolate(at_0: Value, at_1: Value, at_minus_1: Value, at_minus_2: Value, c4: Value) -> tuple[Value, Value]:
+    """The two words of the number whose digits are the coefficients of the polynomial with these values."""
+    odd = (at_1 - at_minus_1).signed_shift(1)
+    c2 = at_minus_1 + odd - at_0 - c4
+    c3 = (at_minus_1 - at_0 - (at_minus_2 - at_1) * _THIRD).signed_shift(1) + c4 * 2
+    carried = odd - c3 + (at_0 >> _DIGIT)
+    upper = c2 + (carried >> _DIGIT)
+    low = at_0 & _MASK | (carried & _MASK) << _DIGIT | upper << 2 * _DIGIT
+    return low, (upper >> 64 - 2 * _DIGIT) + (c3 << 3 * _DIGIT - 64) + (c4 << 4 * _DIGIT - 64)
+
+
+def _tile(code: Code, rows: Memory, panel: Memory, depth: Value) -> list[tuple[Value, Value]]:
+    """For each row, a vector of low words and one of high words, from which the terms ab and cd are yet to be taken."""
+    totals = [([Variable(code.spread(0)) for _ in range(_POINTS)], SumOfProducts(code.spread(0))) for _ in range(_ROWS)]
+    with code.range(0, depth) as k:
+        *values, c, d = ((panel + (k * _PARTS + part) * LANES).load() for part in range(_PARTS))
+        column = (rows + k).pinned()
+        for row, (points, bracket) in enumerate(totals):
+            *factors, a, b = (column[(row * _PARTS + part) * _DEPTH] for part in range(_PARTS))
+            for point, factor, value in zip(points, factors, values, strict=True):
+                point.add_float_product(factor, value)
+            bracket.add(a + c, b + d)
+    words = [_interpolate(*(point.get().from_floats() for point in points)) for points, _ in totals]
+    return [(low, high + bracket.get()) for (low, high), (_, bracket) in zip(words, totals, strict=True)]
+
+
 @emitted
-def _emit_split(code: Code, x: Memory, low_at: Value, digits: Memory, halves: Memory) -> None:
-    groups, _, size = halves.shape
-    with code.range(0, groups) as group, code.range(0, size, LANES) as i:
-        at, count = group * size + i, size - i
-        low, high = (x + at * 2).load_halves(count)
-        (halves + (group * 2 + low_at) * size + i).store(low, count)
-        (halves + (group * 2 + (low_at ^ 1)) * size + i).store(high + (low >> 63), count)  # `low` is read as signed
-        middle = low.signed_shift(_DIGIT) + (low >> _DIGIT - 1 & 1)
-        d0, d1 = ((each << 64 - _DIGIT).signed_shift(64 - _DIGIT) for each in (low, middle))
-        d2 = (middle - d1).signed_shift(_DIGIT)
-        for plane, vector in enumerate([d0, d1, d2, d0 + d1, d0 + d2, d1 + d2]):
-            (digits + groups * size * plane + at).store(vector.to_floats(), count)
+def _emit_in_tiles(code: Code, x: Memory, y: Memory, out: Memory, room: Memory) -> None:
+    (batch, rows, _), (_, inner, width), block = x.shape, y.shape, room.aligned()
+    panel, row_terms = code.scratch(_DEPTH * _PARTS * LANES), code.scratch(_HEIGHT + _ROWS)
+    with code.range(0, batch) as matrix, code.range(0, rows, _HEIGHT) as top, code.range(0, inner, _DEPTH) as start:
+        first, height, depth = matrix * rows + top, code.least(rows - top, _HEIGHT), code.least(inner - start, _DEPTH)
+        # Past the edge the last row is made again, so a tile reads all its places before it writes any.
+        with code.range(0, height + (_ROWS - 1)) as i:
+            own, row = SumOfProducts(code.spread(0)), x + (first + code.least(i, height - 1)) * inner * 2
+            with code.range(0, depth, LANES) as k:
+                _take_apart(row + (start + k) * 2, depth - k, own, block + i * (_PARTS * _DEPTH) + k, _DEPTH)
+            row_terms[i] = own.get().total()
+        with code.range(0, width, 2 * LANES) as j:
+            count, column_terms = width - j >> 1, SumOfProducts(code.spread(0))
+            with code.range(0, depth) as k:
+                source = y + (matrix * inner + start + k) * width + j
+                _take_apart(source, count, column_terms, panel + k * (_PARTS * LANES), LANES)
+                for ahead in range(2 * LANES, 4 * LANES, LINE):
+                    (source + ahead).prefetch()
+            with code.range(0, height, _ROWS) as i:
+                strip = [code.least(i + each, height - 1) for each in range(_ROWS)]
+                places, sums = [out + (first + n) * width + j for n in strip], []
+                for place in places:
+                    for ahead in range(0, 2 * LANES + 1, LINE):
+                        (place + ahead).prefetch()
+                tile = _tile(code, block + i * (_PARTS * _DEPTH), panel, depth)
+                for n, place, (low, high) in zip(strip, places, tile, strict=True):
+                    old_low, old_high = place.load_halves(code.where(start < 1, 0, count))
+                    high += old_high - row_terms[n] - column_terms.get()
+                    sums.append((old_low + low, code.where((old_low + low).below(low), high + 1, high)))
+                for place, (low, high) in zip(places, sums, strict=True):
+                    place.store_halves(low, high, count)
 
 
-@compiled(_FLAT_IN, int64, _FLAT_OUT, _OUT)
-def _split_into(x: Array, low_at: int, digits: Array, halves: Array) -> None:
-    _emit_split(x, low_at, digits, halves)
+@compiled(_IN, _IN, _OUT, array("uint64", written=True))
+def _in_tiles(x: Array, y: Array, out: Array, room: Array) -> None:
+    _emit_in_tiles(x, y, out, room)
 
 
-def _split(x: Array, groups: int, low_at: int) -> tuple[Array, Array]:
-    """The six matrices for BLAS, and for each of `groups` parts of `x`, its low words before or after its high ones."""
-    digits, halves = np.empty((6, *x.shape)), np.empty((groups, 2, x.size // groups), np.uint64)
-    _split_into(wide.words(x), low_at, wide.words(digits), halves)
-    return digits, halves
-
-
-@emitted
-def _emit_join(code: Code, products: Memory, bracket: Memory, out: Memory) -> None:
-    (size,), mask = bracket.shape, (1 << _DIGIT) - 1
-    with code.range(0, size, LANES) as i:
-        p0, p1, p2, p01, p02, p12 = ((products + size * plane + i).load(size - i).from_floats() for plane in range(6))
-        c1 = p01 - p0 - p1 + p0.signed_shift(_DIGIT)
-        c2 = p02 - p0 - p2 + p1 + c1.signed_shift(_DIGIT)
-        c3 = p12 - p1 - p2 + c2.signed_shift(_DIGIT)
-        low = p0 & mask | (c1 & mask) << _DIGIT | (c2 & mask) << 2 * _DIGIT | c3 << 3 * _DIGIT
-        high = c3.signed_shift(64 - 3 * _DIGIT) + (p2 << 4 * _DIGIT - 64) + (bracket + i).load(size - i)
-        (out + i * 2).store_halves(low, high, size - i)
-
-
-@compiled(_FLAT_IN, _FLAT_IN, _FLAT_OUT)
-def _join(products: Array, bracket: Array, out: Array) -> None:
-    _emit_join(products, bracket, out)
-
-
-def _by_digits(x: Array, y: Array) -> Array:
-    (batch, rows, inner), columns = x.shape, y.shape[2]
-    (x_digits, x_halves), (y_digits, y_halves) = _split(x, batch * rows, 0), _split(y, batch, 1)
-    bracket = matmul64.multiply(x_halves.reshape(batch, rows, 2 * inner), y_halves.reshape(batch, 2 * inner, columns))
-    out = np.empty(bracket.shape, UINT128)
-    _join(wide.words(x_digits @ y_digits), bracket.reshape(-1), wide.words(out))
-    return out
-
-
-def _parts(size: int, most: int) -> list[slice]:
-    step = -(-size // -(-size // most))
-    return [slice(start, start + step) for start in range(0, size, step)]
+def _band(x: Array, y: Array, out: Array) -> None:
+    words = x.view(np.uint64), y.view(np.uint64), out.view(np.uint64)
+    if x.shape[1] < 3 or x.shape[2] < 2 or y.shape[2] < 6:  # making the parts would cost more than vectors save
+        words[2].fill(0)
+        _directly(*words)
+    else:
+        _in_tiles(*words, np.empty((min(x.shape[1], _HEIGHT) + _ROWS) * _PARTS * _DEPTH + LINE, np.uint64))
 
 
 def multiply(x: Array, y: Array) -> Array:
-    (batch, rows, inner), columns = x.shape, y.shape[2]
-    if min(rows, inner, columns) < _BLAS_FROM:
-        words = np.zeros((batch, rows, 2 * columns), np.uint64)
-        _directly(np.ascontiguousarray(x).view(np.uint64), np.ascontiguousarray(y).view(np.uint64), words)
-        return words.view(UINT128)
-    # Digits take four times the room of an operand, so they are made for one block at a time.
-    side, out = min(max(2 * inner, 128), 512), np.empty((batch, rows, columns), UINT128)
-    matrices = max(128**3 // (rows * inner * columns), 1)
-    for n, i, j, k in product(
-        _parts(batch, matrices), _parts(rows, side), _parts(columns, side), _parts(inner, _DEPTH)
-    ):
-        block = _by_digits(x[n, i, k], y[n, k, j])
-        out[n, i, j] = wide.add(out[n, i, j], block) if k.start else block
-    return out
+    return threads.in_bands(_band, x, y, 4 * x.size * y.shape[2])

@@ -6,14 +6,16 @@ a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1, where the last two terms bel
 
 from __future__ import annotations
 
+from itertools import product
+
 import numpy as np
 
 from moose_runtime.kernels import threads
-from moose_runtime.kernels.jit import array, compiled
+from moose_runtime.kernels.jit import array, compiled, has_feature
 from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, SumOfProducts, Value, Variable, emitted
 from moose_runtime.values import Array
 
-_ROWS = 4  # of a tile, which is one vector wide
+_ROWS, _VECTORS = 4, 2 if has_feature("avx512dq") else 1  # of a tile, whose sums stay in registers
 _DEPTH, _HEIGHT = 2048 // LANES, 128  # a panel of the right operand stays in L1, and a block of the left one in L2
 _STREAMS = 8  # rows of an operand that are read side by side, few enough for the CPU to fetch them ahead
 _IN = array("uint64", 3)
@@ -42,14 +44,15 @@ def _own_term(code: Code, row: Memory, depth: Value) -> Value:
     return total.get()
 
 
-def _tile(code: Code, rows: list[Memory], own_terms: list[Value], panel: Memory, depth: Value) -> list[Value]:
-    totals = [SumOfProducts(code.spread(0) - (panel + depth * LANES).load() - own) for own in own_terms]
+def _tile(code: Code, rows: list[Memory], own_terms: list[Value], panels: list[Memory], depth: Value) -> list[Value]:
+    """A vector for each row and each panel."""
+    ends = [code.spread(0) - (panel + depth * LANES).load() for panel in panels]
+    totals = [SumOfProducts(end - own) for own, end in product(own_terms, ends)]
     with code.range(1, depth, 2) as k:
-        b0, b1 = (panel + (k - 1) * LANES).load(), (panel + k * LANES).load()
-        for row, total in zip(rows, totals, strict=True):
-            total.add(row[k - 1] + b1, row[k] + b0)
+        for (row, panel), total in zip(product(rows, panels), totals, strict=True):
+            total.add(row[k - 1] + (panel + k * LANES).load(), row[k] + (panel + (k - 1) * LANES).load())
     with code.range(depth & -2, depth) as k:
-        for row, total in zip(rows, totals, strict=True):
+        for (row, panel), total in zip(product(rows, panels), totals, strict=True):
             total.add(row[k], (panel + k * LANES).load())
     return [total.get() for total in totals]
 
@@ -65,16 +68,22 @@ def _emit_in_tiles(code: Code, x: Memory, y: Memory, out: Memory, room: Memory) 
             left, result = x + (matrix * rows + top) * inner + start, out + (matrix * rows + top) * columns
             with code.range(0, height) as i:
                 own_terms[i] = _own_term(code, left + i * inner, depth)
-            with code.range(0, columns, LANES) as j, code.range(0, height, _ROWS) as first:
-                # Past the edge the last row is made again, so every place is read before any is written.
-                strip = [code.least(first + i, height - 1) for i in range(_ROWS)]
-                places, panel = [result + i * columns + j for i in strip], panels + j * (depth + 1)
-                for place in places:
-                    (place + LANES).prefetch()
-                tile = _tile(code, [left + i * inner for i in strip], [own_terms[i] for i in strip], panel, depth)
-                earlier = [code.resumed(place, columns - j, start) for place in places]
-                for place, vector, before in zip(places, tile, earlier, strict=True):
-                    place.store(before + vector, columns - j)
+            done = code.value(0)
+            for vectors in range(_VECTORS, 0, -1):  # narrower tiles take the columns that are left
+                stop = columns + (LANES - 1) & -vectors * LANES
+                with code.range(done, stop, vectors * LANES) as j, code.range(0, height, _ROWS) as i:
+                    # Past the edge the last row is made again, so every place is read before any is written.
+                    strip = [code.least(i + each, height - 1) for each in range(_ROWS)]
+                    lanes = [j + each * LANES for each in range(vectors)]
+                    places = [(result + n * columns + at, columns - at) for n, at in product(strip, lanes)]
+                    for place, _ in places:
+                        place.prefetch()
+                    operands = [left + n * inner for n in strip], [own_terms[n] for n in strip]
+                    tile = _tile(code, *operands, [panels + at * (depth + 1) for at in lanes], depth)
+                    earlier = [code.resumed(place, count, start) for place, count in places]
+                    for (place, count), vector, before in zip(places, tile, earlier, strict=True):
+                        place.store(before + vector, count)
+                done = stop
 
 
 @emitted

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from moose_runtime.kernels import wide
 from moose_runtime.kernels.jit import array, compiled
-from moose_runtime.kernels.vectors import LANES, Code, Memory, Sum, Value, emitted
+from moose_runtime.kernels.vectors import LANES, Code, Memory, Sum, Value, Variable, emitted
 from moose_runtime.values import UINT128, Array, Shape
 
 _STREAMS = 16  # rows that are read side by side, few enough for the CPU to fetch them ahead
@@ -19,7 +19,13 @@ _STREAMS = 16  # rows that are read side by side, few enough for the CPU to fetc
 @emitted
 def _emit_sum(code: Code, x: Memory, pairs: Value, out: Memory) -> None:
     outer, count, width = x.shape
-    with code.only_if(width < pairs + 2), code.range(0, outer) as i:  # a vector spans several terms
+    is_single, is_short = width < pairs + 2, width.equals(1) & (count < 2 * LANES)
+    with code.only_if(is_short), code.range(0, outer) as i:
+        word = Variable(code.value(0))
+        with code.range(0, count) as k:
+            word.add(x[i * count + k])
+        out[i] = word.get()
+    with code.only_if(is_single ^ is_short), code.range(0, outer) as i:  # a vector spans several terms
         total, words = Sum(code.spread(0), pairs), count * width
         with code.range(0, words, LANES) as k:
             total.add((x + i * words + k).load(words - k))

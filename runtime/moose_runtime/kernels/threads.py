@@ -25,8 +25,8 @@ _LEAST_WORK = 1 << 23  # multiplications for each thread, about a millisecond of
 
 
 def in_bands(multiply: Callable[[Array, Array, Array], object], x: Array, y: Array, work: int) -> Array:
-    """Have `multiply(x, y, out)` fill a batch of matrices of words, each thread its own matrices or its own rows."""
-    x, y, out = np.ascontiguousarray(x), np.ascontiguousarray(y), np.empty((*x.shape[:2], y.shape[2]), np.uint64)
+    """Have `multiply(x, y, out)` fill a batch of matrices, each thread its own matrices or its own rows."""
+    x, y, out = np.ascontiguousarray(x), np.ascontiguousarray(y), np.empty((*x.shape[:2], y.shape[2]), x.dtype)
     axis = 0 if len(x) > 1 else 1
     count = min(COUNT, work // _LEAST_WORK, x.shape[axis])
     if count < 2:

@@ -145,6 +145,13 @@ class Memory:
         """Ask for this cache line, to write to it soon. It need not lie in the array."""
         self.code.call("llvm.prefetch.p0", ir.VoidType(), self.pointer, _HALF(1), _HALF(3), _HALF(1))
 
+    def pinned(self) -> Memory:
+        """The same, in a register of its own. LLVM would give each access an index, which costs x86 a step more."""
+        kind = self.pointer.type
+        return Memory(
+            self.code, self.code.builder.asm(ir.FunctionType(kind, [kind]), "", "=r,0", [self.pointer], False)
+        )
+
     def aligned(self) -> Memory:
         """From the next cache line on, which skips fewer than `LINE` words."""
         return self + ((self.code.value(0) - self._address() >> 3) & LINE - 1)
@@ -170,6 +177,12 @@ class Variable:
 
     def add(self, value: Value) -> None:
         self.set(self.get() + value)
+
+    def add_float_product(self, a: Value, b: Value) -> None:
+        """All three hold the bits of floats."""
+        code = self._code
+        operands = [code.builder.bitcast(each, _FLOATS) for each in code.alike(a, b, self.get())]
+        self.set(Value(code, code.builder.bitcast(code.call(f"llvm.fmuladd.v{LANES}f64", _FLOATS, *operands), _WORDS)))
 
 
 class Sum:

@@ -16,7 +16,7 @@ def sample(shape, k, seed=0):
 
 
 def products_of(result):
-    steps = (result.program.graphs[host].instructions for host in ("alice", "bob", "carole"))
+    steps = (graph.instructions for host, graph in sorted(result.program.graphs.items()) if host != "client")
     return [sorted(step.kernel for step in each if "matmul" in step.kernel) for each in steps]
 
 

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from time import perf_counter, sleep, time
 from typing import NamedTuple, Protocol
 
@@ -27,6 +27,7 @@ from moose_runtime.values import Array
 Arguments = Mapping[str, Mapping[str, Array]]  # by host
 
 _RETRY_SECONDS = 0.2
+_LARGE_BYTES = 1 << 20
 
 
 class Program(Protocol):
@@ -50,6 +51,15 @@ def timed_out(seconds: float) -> CancelledError:
     return CancelledError(f"The run took longer than its timeout of {seconds:g} s.")
 
 
+@cache
+def _expect_large_arrays() -> None:
+    """Once it has freed a block of up to 32 MiB, glibc reuses those up to that size, and keeps twice as much.
+
+    That spares a caller its page faults as any such array would, with no setting forced on the process.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 @dataclass
 class Launcher:
     """Starts one run, and tries again if that fails before any data has moved."""
@@ -66,6 +76,8 @@ class Launcher:
 
     def run(self, program: Program, arguments: Arguments | None = None, timeout: float | None = None) -> Outcome:
         began, waits, was_stale, arguments = perf_counter(), False, False, arguments or {}
+        if self.own and self.own.peak_bytes > _LARGE_BYTES:
+            _expect_large_arrays()
         while True:
             own = arguments.get(self.own.graph.host, {}) if self.own else {}
             attempt = _Attempt(program, self, Context(self.storage or MemoryStorage(), own), waits, began, timeout)

@@ -185,6 +185,8 @@ class Line:
                     self._trim(_SPARE_LINKS)
         except grpc.RpcError as failure:
             error = explain(failure)
+            if failure.code() == grpc.StatusCode.CANCELLED:
+                error = UnreachableError(f"The worker at {self._address} has lost a direct link.", party=self.host)
         except DecodeError:
             error = RefusedError("The worker sent a malformed message.", party=self.host)
         declined = not self._answered.is_set() and not isinstance(error, UnreachableError)

@@ -70,7 +70,8 @@ class Outbox:
         self.payload_bytes = 0  # what the program has sent, as against arguments and outputs
         self._queue = Pipe[Pieces | bytes]()
         self._backlog = 0
-        self._progress = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._progress: threading.Condition | None = None  # made when first needed, which most runs never do
 
     def send(self, arrays: Sequence[Array]) -> None:
         """Queue payload, however large, once the peer has taken most of what came before."""
@@ -91,7 +92,8 @@ class Outbox:
     def flush(self, but: int = 0) -> None:
         """Wait until the transport has taken all that is queued, or the run has failed."""
         if self._backlog > but:
-            with self._progress:
+            with self._lock:
+                self._progress = self._progress or threading.Condition(self._lock)
                 self._progress.wait_for(lambda: self._queue.error or self._backlog <= but)
 
     def close(self, error: MooseError | None = None) -> None:
@@ -99,9 +101,9 @@ class Outbox:
         self._count(0)
 
     def _count(self, change: int) -> None:
-        with self._progress:
+        with self._lock:
             self._backlog += change
-            if change <= 0:
+            if self._progress:
                 self._progress.notify_all()
 
     def _frames(self, size: int) -> Iterator[Pieces | bytes]:

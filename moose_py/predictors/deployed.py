@@ -108,10 +108,7 @@ class Version:
         return replace(result, outputs=self.finished(result.outputs))
 
     def finished(self, results: Mapping[str, Array]) -> dict[str, Array]:
-        interface = self.manifest.interface
-        ports = [port for port in interface.outputs if port.name in results]
-        labels = {name: each for name, each in interface.labels.items() if name in results}
-        return replace(interface, outputs=ports, labels=labels).finished(results)
+        return self.manifest.interface.finished(results)
 
 
 class DeployedModel:

@@ -85,10 +85,12 @@ class Interface:
         return RangeError(f"{name!r} holds a value {fault}.", private=f"{where} {advice}")
 
     def finished(self, results: Mapping[str, Array]) -> dict[str, Array]:
+        """Of all outputs, or of some."""
         outputs = dict(results)
-        for name, labels in self.labels.items():
-            index = outputs[name].astype(np.int64)
+        for name in filter(results.__contains__, self.labels):
+            index, labels = outputs[name].astype(np.int64), self.labels[name]
             if ((index < -len(labels)) | (index >= len(labels))).any():
                 raise InputError(f"An index for the output {name!r} lies outside its {len(labels)} values.")
             outputs[name] = np.asarray(labels[index], labels.dtype)
-        return outputs | {port.name: outputs[port.name].astype(port.dtype) for port in self.outputs if port.dtype}
+        ports = [port for port in self.outputs if port.dtype and port.name in results]
+        return outputs | {port.name: outputs[port.name].astype(port.dtype, copy=False) for port in ports}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import logging
 import os
-from datetime import UTC, datetime
+import time
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,13 @@ FORMAT_VERSION = 1
 log = logging.getLogger("moose")
 
 
-def _time(seconds: float | None = None) -> str:
-    moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
-    return moment.isoformat(timespec="milliseconds")
+@lru_cache(1)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def _time(seconds: float) -> str:
+    return f"{_second(int(seconds))}.{int(seconds % 1 * 1000):03}+00:00"
 
 
 def _append(path: Path, data: bytes) -> None:
@@ -46,11 +51,12 @@ class Audit:
         details = {name: value for name, value in details.items() if value not in ("", None)}
         fields = {"host": self._host, "event": event, **details}
         level = logging.WARNING if "error" in details else logging.DEBUG if event == "run started" else logging.INFO
-        if log.isEnabledFor(level):
-            log.log(level, "%s %s", event, json.dumps(details), extra={"fields": fields})
+        if log.isEnabledFor(level):  # and not by `log.log`, which would search the stack for its caller
+            message = f"{event} {json.dumps(details)}"
+            log.handle(log.makeRecord(log.name, level, "", 0, message, (), None, extra={"fields": fields}))
         if self._path is None:
             return
-        line = json.dumps({"version": FORMAT_VERSION, "time": _time(), **fields}) + "\n"
+        line = json.dumps({"version": FORMAT_VERSION, "time": _time(time.time()), **fields}) + "\n"
         try:  # opened each time, so that the file can be rotated by renaming it
             _append(self._path, line.encode())
         except OSError as error:

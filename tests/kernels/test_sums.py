@@ -44,6 +44,7 @@ def test_a_point_has_one_bit_set(count):
 )
 def test_answers(k, rows, columns, span, modulus, signed, count, monkeypatch):
     monkeypatch.setattr(lookup, "_MOST_AT_ONCE", 1)
+    monkeypatch.setattr(lookup, "_FEWEST_IN_LANES", 8)
     table, offsets = sample((rows, columns), k), sample((count,), 64, 1)
     selectors = sample((count, -(-span // 64)), 64, 2)
     padded = np.zeros((modulus, columns), object)

@@ -7,12 +7,13 @@ from numba import int64
 
 from moose_runtime.errors import DomainError
 from moose_runtime.kernels import ring, subsets, wide
+from moose_runtime.kernels.accumulators import Sum
 from moose_runtime.kernels.jit import array, compiled
 from moose_runtime.kernels.table import kernel
-from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Sum, Value, Variable, emitted
+from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Value, Variable, emitted
 from moose_runtime.values import UINT128, Array, Layout
 
-_FEWEST_IN_LANES = 8  # queries; for fewer, the sums of subsets cost more than they save
+_FEWEST_IN_LANES = 48  # queries; for fewer, the sums of subsets cost more than they save
 _MOST_AT_ONCE = 1 << 16  # elements of a table that are transposed, so that a large one is never copied whole
 _VECTOR, _MATRIX, _OUT = array("uint64"), array("uint64", 2), array("uint64", 3, written=True)
 
@@ -145,21 +146,18 @@ def answer(table: Array, offsets: Array, selectors: Array, *, span: int, modulus
     Positions are modulo a power of two. Past the table's end they hold zeros, or if `signed`, the table again
     at the very end.
     """
+    (rows, columns), dtype, pairs = table.shape, Layout.of(table).dtype, table.dtype == UINT128
     offsets, selectors = wide.words(offsets), np.ascontiguousarray(selectors)
-    fits = span.bit_count() == modulus.bit_count() == 1 and 0 < span <= modulus and len(table) <= modulus
+    fits = span.bit_count() == modulus.bit_count() == 1 and 0 < span <= modulus and rows <= modulus
     if not fits or selectors.shape != (len(offsets), -(-span // 64)):
         raise ValueError("the query does not fit the table")
-    shape, dtype, pairs = (
-        (len(offsets), modulus // span, table.shape[1]),
-        Layout.of(table).dtype,
-        table.dtype == UINT128,
-    )
+    shape = len(offsets), modulus // span, columns
     if not table.size:
         return np.zeros(shape, table.dtype)
     table = table if pairs else ring.resize(table, dtype="uint64")
     if span == modulus and len(offsets) >= _FEWEST_IN_LANES:
         return ring.resize(_in_one_block(table, offsets, selectors, span, signed), dtype=dtype)
-    out, again = np.empty(shape, table.dtype), modulus - len(table) if signed else modulus
-    words = wide.words(table).reshape(len(table), -1)
+    out, again = np.empty(shape, table.dtype), modulus - rows if signed else modulus
+    words = wide.words(table).reshape(rows, columns << pairs)
     _sum_selected(words, offsets, selectors, span, modulus, again, int(pairs), out.view(np.uint64))
     return ring.resize(out, dtype=dtype)

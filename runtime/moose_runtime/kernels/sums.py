@@ -9,8 +9,9 @@ from numba import int64
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from moose_runtime.kernels import wide
+from moose_runtime.kernels.accumulators import Sum
 from moose_runtime.kernels.jit import array, compiled
-from moose_runtime.kernels.vectors import LANES, Code, Memory, Sum, Value, Variable, emitted
+from moose_runtime.kernels.vectors import LANES, Code, Memory, Value, Variable, emitted
 from moose_runtime.values import UINT128, Array, Shape
 
 _STREAMS = 16  # rows that are read side by side, few enough for the CPU to fetch them ahead

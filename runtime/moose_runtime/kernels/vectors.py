@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial, wraps
-from operator import xor
+from functools import wraps
 from typing import Any
 
 from llvmlite import ir
@@ -24,7 +23,7 @@ PICKING_BITS = 4 if has_feature("avx512f") else 2  # of an index for `Memory.pic
 LINE = 8  # words in a cache line
 
 _WORD, _HALF = ir.IntType(64), ir.IntType(32)
-_WORDS, _HALVES = ir.VectorType(_WORD, LANES), ir.VectorType(_HALF, 2 * LANES)
+WORDS, HALVES = ir.VectorType(_WORD, LANES), ir.VectorType(_HALF, 2 * LANES)
 _FLOATS = ir.VectorType(ir.DoubleType(), LANES)
 
 
@@ -61,10 +60,10 @@ class Value:
         """The bits of the float64 for each lane, which is a signed number of at most 32 bits."""
         builder = self.code.builder
         floats = builder.sitofp(builder.trunc(self.raw, ir.VectorType(_HALF, LANES)), _FLOATS)
-        return Value(self.code, builder.bitcast(floats, _WORDS))
+        return Value(self.code, builder.bitcast(floats, WORDS))
 
     def from_floats(self) -> Value:
-        return Value(self.code, self.code.builder.fptosi(self.code.builder.bitcast(self.raw, _FLOATS), _WORDS))
+        return Value(self.code, self.code.builder.fptosi(self.code.builder.bitcast(self.raw, _FLOATS), WORDS))
 
     def bit_count(self) -> Value:
         return Value(self.code, self.code.builder.ctpop(self.raw))
@@ -98,8 +97,8 @@ class Memory:
         """A vector. Lanes from `count` on are zero, and their memory is not touched."""
         if count is None:
             return Value(self.code, self.code.builder.load(self._vector(), align=8))
-        arguments = self._vector(), _HALF(8), (self.code.lanes() < count).raw, _WORDS(None)
-        return Value(self.code, self.code.call(f"llvm.masked.load.v{LANES}i64.p0", _WORDS, *arguments))
+        arguments = self._vector(), _HALF(8), (self.code.lanes() < count).raw, WORDS(None)
+        return Value(self.code, self.code.call(f"llvm.masked.load.v{LANES}i64.p0", WORDS, *arguments))
 
     def store(self, vector: Value, count: Value | None = None) -> None:
         if count is None:
@@ -122,13 +121,11 @@ class Memory:
         code, cast = self.code, self.code.builder.bitcast
         if has_feature("avx512f"):
             arguments = self.load().raw, indices.raw, (self + LANES).load().raw
-            return Value(code, code.call("llvm.x86.avx512.vpermi2var.q.512", _WORDS, *arguments))
+            return Value(code, code.call("llvm.x86.avx512.vpermi2var.q.512", WORDS, *arguments))
         if has_feature("avx2"):  # it permutes only halves of words
             halves = indices << 1 & 6 | indices << 33 | 1 << 32
-            picked = code.call(
-                "llvm.x86.avx2.permd", _HALVES, cast(self.load().raw, _HALVES), cast(halves.raw, _HALVES)
-            )
-            return Value(code, cast(picked, _WORDS))
+            picked = code.call("llvm.x86.avx2.permd", HALVES, cast(self.load().raw, HALVES), cast(halves.raw, HALVES))
+            return Value(code, cast(picked, WORDS))
         odd, upper = (code.spread(0) - (indices >> bit & 1) for bit in (0, 1))
         low, high = (self[at] ^ (self[at] ^ self[at + 1]) & odd for at in (0, 2))
         return low ^ (low ^ high) & upper
@@ -139,7 +136,7 @@ class Memory:
         addresses = self._address() + (indices << 3)
         pointers = builder.inttoptr(addresses.raw, ir.VectorType(self.pointer.type, LANES))
         name = f"llvm.masked.gather.v{LANES}i64.v{LANES}p0"
-        return Value(self.code, self.code.call(name, _WORDS, pointers, _HALF(8), present.raw, _WORDS(None)))
+        return Value(self.code, self.code.call(name, WORDS, pointers, _HALF(8), present.raw, WORDS(None)))
 
     def prefetch(self) -> None:
         """Ask for this cache line, to write to it soon. It need not lie in the array."""
@@ -160,7 +157,7 @@ class Memory:
         return Value(self.code, self.code.builder.ptrtoint(self.pointer, _WORD))
 
     def _vector(self) -> Any:
-        return self.code.builder.bitcast(self.pointer, _WORDS.as_pointer())
+        return self.code.builder.bitcast(self.pointer, WORDS.as_pointer())
 
 
 class Variable:
@@ -182,61 +179,7 @@ class Variable:
         """All three hold the bits of floats."""
         code = self._code
         operands = [code.builder.bitcast(each, _FLOATS) for each in code.alike(a, b, self.get())]
-        self.set(Value(code, code.builder.bitcast(code.call(f"llvm.fmuladd.v{LANES}f64", _FLOATS, *operands), _WORDS)))
-
-
-class Sum:
-    """A running sum of vectors. If `pairs` is 1, their lanes are the low and high words of 128-bit elements."""
-
-    def __init__(self, initial: Value, pairs: Value) -> None:
-        self._code, self._pairs = initial.code, pairs
-        self._words, self._carries = Variable(initial), Variable(initial.code.spread(0))
-
-    def add(self, vector: Value) -> None:
-        self._words.add(vector)
-        carries = self._carries.get()
-        self._carries.set(self._code.where(self._words.get().below(vector), carries + 1, carries))
-
-    def get(self) -> Value:
-        is_high = self._code.spread(0) - (self._code.lanes() & self._pairs)
-        return self._words.get() + (self._carries.get().shuffled(partial(xor, 1)) & is_high)
-
-    def folded(self) -> Value:
-        """A vector whose first element is the sum of all."""
-        total = self.get()
-        for bit in range(1, LANES.bit_length() - 1):
-            halves = Sum(total, self._pairs)
-            halves.add(total.shuffled(partial(xor, 1 << bit)))
-            total = halves.get()
-        return total + (total.shuffled(partial(xor, 1)) & self._pairs - 1)
-
-
-class SumOfProducts:
-    """A running sum of lane by lane products.
-
-    Only AVX-512 multiplies 64-bit lanes. But with a = a0 + 2^32 a1 and b alike, ab = a0 b0 + 2^32 (a0 b1 + a1 b0). The
-    first term is one widening multiply, and the bracket is one 32-bit multiply of a by b with its halves swapped.
-    """
-
-    def __init__(self, initial: Value) -> None:
-        self._code, self._straight = initial.code, Variable(initial)
-        self._crossed = None if has_feature("avx512dq") else Variable(Value(initial.code, _HALVES(None)))
-
-    def add(self, a: Value, b: Value) -> None:
-        if self._crossed is None:
-            self._straight.add(a * b)
-            return
-        builder = self._code.builder
-        left, right = (builder.bitcast(each, _HALVES) for each in self._code.alike(a, b))
-        swapped = builder.shuffle_vector(right, right, _HALVES([half ^ 1 for half in range(2 * LANES)]))
-        self._straight.add((a & 0xFFFFFFFF) * (b & 0xFFFFFFFF))
-        self._crossed.add(Value(self._code, builder.mul(left, swapped)))
-
-    def get(self) -> Value:
-        if self._crossed is None:
-            return self._straight.get()
-        pairs = Value(self._code, self._code.builder.bitcast(self._crossed.get().raw, _WORDS))
-        return self._straight.get() + (pairs + (pairs >> 32) << 32)
+        self.set(Value(code, code.builder.bitcast(code.call(f"llvm.fmuladd.v{LANES}f64", _FLOATS, *operands), WORDS)))
 
 
 @dataclass(frozen=True)
@@ -252,11 +195,11 @@ class Code:
         """A word in every lane."""
         if isinstance((value := self.value(value)).raw.type, ir.VectorType):
             return value
-        return Value(self, self.builder.insert_element(_WORDS(None), value.raw, _HALF(0))).shuffled(lambda _: 0)
+        return Value(self, self.builder.insert_element(WORDS(None), value.raw, _HALF(0))).shuffled(lambda _: 0)
 
     def lanes(self) -> Value:
         """Each lane's own number."""
-        return Value(self, _WORDS(list(range(LANES))))
+        return Value(self, WORDS(list(range(LANES))))
 
     def alike(self, *operands: Value | int) -> list[Any]:
         values = [self.value(each) for each in operands]

@@ -23,6 +23,9 @@ def save(x: Shared, key: str, dtype: str) -> None:
 def load(circuit: Circuit, trio: Trio, key: str, dtype: str, layout: Layout) -> Shared:
     """One round, to compare tags: an interrupted save may have left shares of two secrets, whose sum is noise."""
     tags = [circuit.wire("load_tag", [], TAG, frozenset([host]), key=key).sent(host, *trio) for host in trio]
+    # An effect is ready as early as it can be. So the tags of all secrets go in the first round's messages, and not
+    # each in six of its own just before it is used.
+    circuit.effects.append(circuit.apply("concatenate", tags, Layout(TAG.dtype, (3 * TAG.shape[0],)), axis=0))
     about = {"key": key, "dtype": dtype, "players": tuple(trio)}
     copies = [
         [

@@ -12,11 +12,11 @@ import numpy as np
 
 from moose_runtime import kernels
 from moose_runtime.errors import InputError, MooseError, ProgramError, StorageError
-from moose_runtime.graph import NOTHING, Instruction, PhysicalGraph
+from moose_runtime.graph import CONTEXT, NOTHING, Instruction, PhysicalGraph, as_stated
 from moose_runtime.kernels.randomness import forget_keys
 from moose_runtime.storage import Storage, shares, to_layout
 from moose_runtime.transport.streams import Inbox, Outbox
-from moose_runtime.values import DTYPES, Array, array_to_text
+from moose_runtime.values import Array, array_to_text
 
 if TYPE_CHECKING:
     from moose_runtime.fusion.planner import Fused
@@ -113,13 +113,6 @@ class _Step(NamedTuple):
     spent: list[int]  # the values that no later step needs
 
 
-def _as_stated(result: Any, step: Instruction) -> Array:
-    value = np.asarray(result)
-    if value.shape != step.layout.shape or value.dtype != DTYPES[step.layout.dtype]:
-        raise ProgramError(f"`{step.kernel}` did not give the {step.layout} that the graph states.")
-    return value
-
-
 class Executor:
     """A graph made ready to run any number of times, from any number of threads."""
 
@@ -175,7 +168,7 @@ class Executor:
             return self._steps
 
     def run(self, context: Context) -> None:
-        values: dict[int, Array] = {}
+        values: dict[int, Any] = {CONTEXT: context}
         try:
             with np.errstate(all="ignore"):  # floats overflow to infinity, and rings wrap
                 self._run(self._next_steps(), values, context)
@@ -183,14 +176,14 @@ class Executor:
             values.clear()  # a traceback would keep them
             forget_keys()
 
-    def _run(self, steps: list[_Step], values: dict[int, Array], context: Context) -> None:
+    def _run(self, steps: list[_Step], values: dict[int, Any], context: Context) -> None:
         for instruction, call, inputs, result, spent in steps:
             if context.error:
                 raise context.error
             try:
                 function = call or partial(_EFFECTS[instruction.kernel], context, instruction)
                 if isinstance(result, int):
-                    values[result] = _as_stated(function(*[values[index] for index in inputs]), instruction)
+                    values[result] = as_stated(function(*[values[index] for index in inputs]), instruction)
                 else:
                     values.update(zip(result, function(*[values[index] for index in inputs]), strict=True))
             except Exception as cause:

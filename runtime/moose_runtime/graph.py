@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from moose_runtime.errors import ProgramError
 from moose_runtime.protos import physical_pb2
-from moose_runtime.values import Attributes, Layout, read_attributes, write_attributes
+from moose_runtime.values import DTYPES, Array, Attributes, Layout, read_attributes, write_attributes
 
 NOTHING = Layout("uint8", (0,))  # the result of an instruction that only has an effect
+CONTEXT = -1  # in place of a position, by which a fused step takes what the run can reach
 
 # The instructions that reach outside the graph, with the attribute that says where.
 EFFECTS = {
@@ -35,6 +37,13 @@ class Instruction(NamedTuple):
     attributes: Attributes
     layout: Layout
     origin: int
+
+
+def as_stated(result: Any, step: Instruction) -> Array:
+    value = np.asarray(result)
+    if value.shape != step.layout.shape or value.dtype != DTYPES[step.layout.dtype]:
+        raise ProgramError(f"`{step.kernel}` did not give the {step.layout} that the graph states.")
+    return value
 
 
 class Boundary(NamedTuple):

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 
 import numpy as np
 
+from moose_runtime import kernels
 from moose_runtime.fusion.assembler import Assembler
 from moose_runtime.fusion.operations import COPY, DRAW, VIEWS, Work, as_view, as_work, says
-from moose_runtime.fusion.stretch import ITEMSIZES, Opening, Streams, Stretch, place
+from moose_runtime.fusion.stretch import ITEMSIZES, KernelCall, Opening, Read, Streams, Stretch, Write, place
 from moose_runtime.fusion.views import View
 from moose_runtime.graph import NOTHING, Instruction
 from moose_runtime.kernels.randomness import BLOCK_BYTES
@@ -25,6 +26,8 @@ MOST_BYTES = 4 << 20  # of all values and messages together
 MOST_MEAN_BYTES = 1 << 10  # beyond which the registers of a batch save more than this plan does
 
 _CONSTANTS = ("constant", "zeros")
+# Kernels that fail only in a forged graph. They need no step of their own, by which an error would name its line.
+_INFALLIBLE = ("ring.", "bits.", "lookup.point", "lookup.answer", "random.key", "gather")
 
 
 def is_small(instructions: Sequence[Instruction]) -> bool:
@@ -53,7 +56,7 @@ def _octets(start: int, size: int) -> View:
 
 
 class _Planner:
-    """Reading and the machine's work are put off until a kernel, a send or a save needs them.
+    """Reading and the machine's work are put off until a send, a save or a kernel needs them.
 
     A view's base is its item size here, since the machine sees the buffer as an array of each size.
     """
@@ -62,13 +65,13 @@ class _Planner:
         self._instructions, self._names = instructions, count(len(instructions))
         room = sum(_blocks(step.layout.nbytes) * BLOCK_BYTES for step in instructions if step.kernel in _CONSTANTS)
         self._opening = Opening(next(self._names), next(self._names), room)
-        self._latest, self._next = Stretch(self._opening), Stretch(self._opening)
-        self.steps: list[tuple[int, Instruction] | Opening | Stretch] = [self._opening, self._latest]
+        self.steps: list[tuple[int, Instruction] | Opening | Stretch] = [self._opening]
+        self._stretch = Stretch(self._opening)  # which is not yet among them
         self._views: dict[int, View] = {}  # of the values that have a place
         self._arrays: set[int] = set()  # the values that the executor gets as arrays
-        self._pending: set[int] = set()  # and those that are not yet written
+        self._pending: set[int] = set()  # and those that the stretch's actions do not yet write
         self._work: list[Work] = []
-        self._unread: dict[str, tuple[Instruction, int]] = {}  # by peer, the first receive and where its bytes go
+        self._unread: dict[str, int] = {}  # by peer, where the bytes go that no action reads yet
         self._streams: dict[int, Streams] = {}  # by key
         incoming, self._drawn = Counter[str](), Counter[tuple[int, ...]]()
         for step in instructions:
@@ -80,7 +83,8 @@ class _Planner:
         self._heard = {peer: self._reserve(Layout("uint8", (size,))).offset for peer, size in incoming.items()}
         for position, step in enumerate(instructions):
             self._add(position, step)
-        self._flush()
+        self._catch_up()
+        self._end_stretch()
 
     def _reserve(self, layout: Layout) -> View:
         start, itemsize = self._opening.size, DTYPES[layout.dtype].itemsize
@@ -92,8 +96,7 @@ class _Planner:
         if index not in self._views:
             layout = self._instructions[index].layout
             self._views[index] = self._reserve(layout)
-            self._next.taken[index] = place(self._views[index], layout.dtype)
-            self._pending.add(index)
+            self._stretch.taken[index] = place(self._views[index], layout.dtype)
         return self._views[index]
 
     def _copy(self, target: int, source: int, size: int) -> None:
@@ -109,12 +112,11 @@ class _Planner:
             self._call(position, step)
         else:
             self._views[position] = view
-            is_written = step.kernel == "random.draw" or len(self._work) > before
-            if is_written or not self._pending.isdisjoint(step.inputs):
+            if len(self._work) > before or not self._pending.isdisjoint(step.inputs):
                 self._pending.add(position)
 
     def _in_buffer(self, step: Instruction) -> View | None:
-        """Where the result will be, if no kernel is needed for it."""
+        """Where the result will be, unless it needs a step of its own."""
         if step.kernel in _CONSTANTS:
             if (data := _constant(step)) is None:
                 return None
@@ -127,15 +129,22 @@ class _Planner:
         if step.kernel in VIEWS and as_view(step, trial, layouts):
             return as_view(step, [*map(self._view, step.inputs)], layouts)
         if not (work := as_work(step, View(0, 0, step.layout.shape, None), trial, layouts)):
-            return None
+            return self._inner_call(step) if step.kernel.startswith(_INFALLIBLE) else None
         if work[0].opcode == DRAW:
             return self._draw(step, work[0].number)
         self._work += as_work(step, own := self._reserve(step.layout), [*map(self._view, step.inputs)], layouts)
         return own
 
+    def _inner_call(self, step: Instruction) -> View:
+        inputs = [place(self._view(index), self._instructions[index].layout.dtype) for index in step.inputs]
+        self._settle(step.inputs)
+        result = place(own := self._reserve(step.layout), step.layout.dtype)
+        self._stretch.actions.append(KernelCall(step, kernels.load()[step.kernel].run, inputs, result))
+        return own
+
     def _receive(self, step: Instruction) -> View:
         peer, own = step.attributes["peer"], self._reserve(step.layout)
-        self._unread.setdefault(peer, (step, start := self._heard[peer]))
+        self._unread.setdefault(peer, start := self._heard[peer])
         self._copy(own.offset * own.base, start, step.layout.nbytes)
         self._heard[peer] += step.layout.nbytes
         return own
@@ -145,9 +154,9 @@ class _Planner:
         (key,), itemsize = step.inputs, DTYPES[step.layout.dtype].itemsize
         if key not in self._streams:
             source, room = place(self._view(key), "uint8"), self._reserve(Layout("uint8", (self._drawn[step.inputs],)))
-            self._assemble()
+            self._settle(step.inputs)
             self._streams[key] = Streams(source, room.offset, bytearray())
-            self._next.actions.append(self._streams[key])
+            self._stretch.actions.append(self._streams[key])
         start = self._streams[key].add(nonce, _blocks(step.layout.nbytes))
         return View(itemsize, start // itemsize, step.layout.shape, None)
 
@@ -162,35 +171,36 @@ class _Planner:
                 x = dense
             self._copy(start, x.offset * x.base, layout.nbytes)
             start += layout.nbytes
-        self._flush()
-        self._latest.given[name := next(self._names)] = place(message, "uint8")
-        self.steps.append((next(self._names), step._replace(inputs=(name,))))
+        self._catch_up()
+        self._stretch.actions.append(Write(step.attributes["peer"], slice(message.offset, start)))
 
     def _call(self, position: int, step: Instruction) -> None:
         missing = [index for index in dict.fromkeys(step.inputs) if index not in self._arrays]
-        # Effects keep their order, so that a host saves only once the rest of its work has succeeded.
-        if not self._pending.isdisjoint(missing) or step.kernel.startswith("save"):
-            self._flush()
         for index in missing:
-            self._latest.given[index] = place(self._views[index], self._instructions[index].layout.dtype)
+            self._stretch.given[index] = place(self._views[index], self._instructions[index].layout.dtype)
+        if step.kernel.startswith("save"):  # only once the rest of the host's work has succeeded
+            self._catch_up()
+        self._settle(missing)
+        self._end_stretch()
         self._arrays.update([*missing, position])
         self.steps.append((position, step))
 
-    def _assemble(self) -> None:
-        if groups := [[work] for work in self._work if work.size]:
-            self._next.actions.append(Assembler(ITEMSIZES, (), {size: size for size in ITEMSIZES}).code(groups))
-        self._work = []
+    def _settle(self, needed: Iterable[int]) -> None:
+        if not self._pending.isdisjoint(needed):
+            self._catch_up()
 
-    def _flush(self) -> None:
-        for peer, (step, start) in self._unread.items():
-            message = _octets(start, self._heard[peer] - start)
-            self.steps.append((name := next(self._names), step._replace(layout=Layout("uint8", message.shape))))
-            self._next.taken[name] = place(message, "uint8")
-        self._assemble()
-        if self._next.actions or self._next.taken:
-            self.steps.append(self._next)
-            self._latest, self._next = self._next, Stretch(self._opening)
-        self._pending, self._unread = set(), {}
+    def _catch_up(self) -> None:
+        for peer, start in self._unread.items():
+            where = slice(start, self._heard[peer])
+            self._stretch.actions.append(Read(peer, Layout("uint8", (where.stop - start,)), where))
+        if groups := [[work] for work in self._work if work.size]:
+            self._stretch.actions.append(Assembler(ITEMSIZES, (), {size: size for size in ITEMSIZES}).code(groups))
+        self._pending, self._work, self._unread = set(), [], {}
+
+    def _end_stretch(self) -> None:
+        if self._stretch.actions or self._stretch.given:
+            self.steps.append(self._stretch)
+            self._stretch = Stretch(self._opening)
 
 
 def plan(instructions: Sequence[Instruction]) -> list[tuple[int, Instruction] | Opening | Stretch]:

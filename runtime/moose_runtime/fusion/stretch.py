@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from moose_runtime.fusion.views import View
+from moose_runtime.graph import CONTEXT, Instruction, as_stated
 from moose_runtime.kernels import machine
 from moose_runtime.kernels.randomness import BLOCK_BYTES, blocks_at
-from moose_runtime.values import DTYPES, Array, Shape
+from moose_runtime.values import DTYPES, Array, Layout, Shape
+
+if TYPE_CHECKING:
+    from moose_runtime.executor import Context
 
 ITEMSIZES = (1, 2, 4, 8, 16)
 
@@ -18,6 +23,11 @@ Place = tuple[Shape, np.dtype[Any], int, Shape | None]  # with the offset and th
 
 def place(x: View, dtype: str) -> Place:
     return x.shape, DTYPES[dtype], x.offset * x.base, x.strides and tuple(stride * x.base for stride in x.strides)
+
+
+def _at(where: Place, buffer: Array) -> Array:
+    shape, dtype, offset, strides = where
+    return np.ndarray(shape, dtype, buffer, offset, strides)
 
 
 class Opening:
@@ -54,36 +64,65 @@ class Streams(NamedTuple):
         self.counters.extend(b"".join((nonce << 64 | block).to_bytes(BLOCK_BYTES, "big") for block in range(blocks)))
         return start
 
+    def __call__(self, buffer: Array, context: Context) -> None:
+        buffer.data[self.start : self.start + len(self.counters)] = blocks_at(self.counters, _at(self.key, buffer))
+
+
+class KernelCall(NamedTuple):
+    step: Instruction
+    kernel: Callable[..., Any]
+    inputs: list[Place]
+    result: Place
+
+    def __call__(self, buffer: Array, context: Context) -> None:
+        value = self.kernel(*[_at(each, buffer) for each in self.inputs], **self.step.attributes)
+        _at(self.result, buffer)[...] = as_stated(value, self.step)
+
+
+class Read(NamedTuple):
+    peer: str
+    layout: Layout
+    where: slice
+
+    def __call__(self, buffer: Array, context: Context) -> None:
+        buffer[self.where] = context.inboxes[self.peer].receive(self.layout)
+
+
+class Write(NamedTuple):
+    peer: str
+    where: slice
+
+    def __call__(self, buffer: Array, context: Context) -> None:
+        if context.error:
+            raise context.error
+        context.outboxes[self.peer].send([buffer[self.where]])
+
 
 class Stretch:
-    """Copies its inputs into the buffer, draws and computes there, and gives views of it."""
+    """Copies its inputs into the buffer, goes through any number of rounds there, and gives views of it."""
 
     position = 0
 
     def __init__(self, opening: Opening) -> None:
         self._opening = opening
         self.taken: dict[int, Place] = {}  # by value
-        self.actions: list[Streams | Array] = []  # an array is code for the machine
+        self.actions: list[Streams | KernelCall | Read | Write | Array] = []  # an array is code for the machine
         self.given: dict[int, Place] = {}
 
     @property
     def inputs(self) -> tuple[int, ...]:
-        return *self._opening.results, *self.taken
+        return CONTEXT, *self._opening.results, *self.taken
 
     @property
     def results(self) -> tuple[int, ...]:
         return tuple(self.given)
 
-    def __call__(self, buffer: Array, identities: Array, *inputs: Array) -> list[Array]:
-        for value, (shape, dtype, offset, _) in zip(inputs, self.taken.values(), strict=True):
-            np.ndarray(shape, dtype, buffer, offset)[...] = value
+    def __call__(self, context: Context, buffer: Array, identities: Array, *inputs: Array) -> list[Array]:
+        for value, where in zip(inputs, self.taken.values(), strict=True):
+            _at(where, buffer)[...] = value
         for action in self.actions:
-            if isinstance(action, Streams):
-                (shape, dtype, offset, strides), start, counters = action
-                key: Array = np.ndarray(shape, dtype, buffer, offset, strides)
-                buffer.data[start : start + len(counters)] = blocks_at(counters, key)
-            else:
+            if isinstance(action, np.ndarray):
                 machine.run(action, identities, 0, len(buffer))
-        return [
-            np.ndarray(shape, dtype, buffer, offset, strides) for shape, dtype, offset, strides in self.given.values()
-        ]
+            else:
+                action(buffer, context)
+        return [_at(where, buffer) for where in self.given.values()]

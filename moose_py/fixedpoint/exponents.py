@@ -16,19 +16,14 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import in_ring, rescale, room, size_of, weighted_bits, zeros
 from moose_py.fixedpoint.comparison import choose
-from moose_py.fixedpoint.fitting import exact_math
+from moose_py.fixedpoint.fitting import exact_math, in_steps
 from moose_py.ir.dtypes import DType, bool_, inner, uint8
 from moose_runtime.values import Array
 
 
-def _in_steps(value: Any, frac: int) -> int:
-    mp = exact_math()
-    return int(mp.nint(mp.ldexp(value, frac)))
-
-
 def picked(values: Sequence[Any], index: Tensor, dtype: DType) -> Tensor:
     """values[index], of public numbers."""
-    return primitives.polynomial([[_in_steps(each, dtype.frac)] for each in values], index, [], dtype)
+    return primitives.polynomial([[in_steps(each, dtype.frac)] for each in values], index, [], dtype)
 
 
 def scaled(m: Tensor, factors: Sequence[Any], index: Tensor, dtype: DType, saturates: bool = False) -> Tensor:
@@ -45,7 +40,7 @@ def scaled(m: Tensor, factors: Sequence[Any], index: Tensor, dtype: DType, satur
     m = rescale(m, inner(2, min(m.dtype.frac, spare, max(dtype.frac + 4, 14)), ring))
     frac = dtype.frac + min(spare - m.dtype.frac, 2)
     exact = inner(integ, frac + m.dtype.frac, ring)
-    rows = [[0, _in_steps(each, frac)] for each in factors]
+    rows = [[0, in_steps(each, frac)] for each in factors]
     if saturates:
         rows.append([(1 << size_of(dtype)) - 1 << exact.frac - dtype.frac, 0])
     return rescale(primitives.polynomial(rows, index, [(m, 1)], exact), dtype, approximate=True)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, reduce
 from operator import mul
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from moose_runtime.values import Array
 
 # Takes an mpmath context and a number from it.
 RealFunction = Callable[[Any, Any], Any]
@@ -23,7 +27,7 @@ class Curve(NamedTuple):
 
     def at(self, t: Any, bits: int) -> int:
         mp = exact_math()
-        return int(mp.nint(mp.ldexp(self.function(mp, self.low + (self.high - self.low) * (mp.one + t) / 2), bits)))
+        return in_steps(self.function(mp, self.low + (self.high - self.low) * (mp.one + t) / 2), bits)
 
 
 @cache
@@ -39,6 +43,11 @@ def exact_math() -> Any:
 def rounded(value: int, bits: int) -> int:
     """value / 2^bits, to the nearest whole number."""
     return (value + (1 << bits - 1)) >> bits if bits > 0 else value << -bits
+
+
+def in_steps(value: Any, frac: int) -> int:
+    """The nearest whole number of steps of 2^-frac."""
+    return rounded(exact_math().convert(value).to_fixed(frac + 1), 1)
 
 
 @cache
@@ -97,17 +106,36 @@ def degree_for(sizes: Sequence[int]) -> int:
 
 
 @cache
+def _stand_in(curve: Curve, frac: int) -> Array:
+    """Long polynomials, eight bits better than a step, on 20 pieces of t from -5/4 to 5/4."""
+    terms = frac // 2 + 6
+    while True:
+        pieces = [_series([curve.at((n + r) / 16, frac + GUARD) for r in _nodes(terms)[0]]) for n in range(-19, 20, 2)]
+        if max(abs(each) for piece in pieces for each in piece[-2:]) < 1 << GUARD - 8:
+            return np.array([_monomials(piece) for piece in pieces], object)
+        terms += terms // 2
+
+
+def _sampled(curve: Curve, t: Array, frac: int) -> Array:
+    """For t in steps of 2^-128. Evaluating the stand-in takes a small part of the time that mpmath would."""
+    position, one = 8 * t + (10 << 128), 1 << 128
+    pieces, r = _stand_in(curve, frac)[(position // one).astype(np.int64)], position % one * 2 - one
+    values: Array = reduce(lambda total, term: (total * r >> 128) + term, np.moveaxis(pieces, -1, 0)[::-1])
+    return values
+
+
+@cache
 def fit_segments(curve: Curve, count: int, frac: int) -> Segments:
-    """Rows 0 to `count`, where row n is in r from -1 to 1, for t = 2 (n + r) / count - 1."""
-    mp, bits = exact_math(), frac + GUARD
-    centres = [mp.mpf(2 * n - count) / count for n in range(count + 1)]
+    """Rows 0 to an even `count` of at least 10, where row n is in r from -1 to 1, for t = 2 (n + r) / count - 1."""
+    bits, centres = frac + GUARD, np.arange(-count, count + 1, 2).astype(object)[:, None] << 128
     for terms in range(frac // 5 + 3 | 1, 64, 4):  # an odd number, so that the centre is a node
-        offsets = [2 * r / count for r in _nodes(terms)[0]]
-        values = [[curve.at(centre + offset, bits) for offset in offsets] for centre in centres]
+        values = _sampled(curve, (centres + 2 * np.array(_nodes(terms)[1][1], object)) // count, frac).tolist()
         series = [_series(row) for row in values]
         sizes = [max((abs(row[n]) << bits) // max(abs(row[0]), 1 << bits) for row in series) for n in range(terms)]
         if (degree := degree_for(sizes)) < terms - 2:
             break
     rows = [[at[terms // 2], *_monomials(row[: degree + 1])[1:]] for at, row in zip(values, series, strict=True)]
+    for t in (-1, 0, 1):  # where a function may have a whole value
+        rows[(t + 1) * count // 2][0] = curve.at(t, bits)
     largest = max(sum(map(abs, row)) for row in rows)
     return Segments(rows, sizes, (largest + (1 << bits - 4) >> bits).bit_length())

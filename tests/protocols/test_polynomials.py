@@ -1,7 +1,5 @@
 """Digits of a secret, and polynomials whose coefficients lie at a secret index."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 
@@ -9,7 +7,7 @@ import moose_py as pm
 from moose_py.fixedpoint import primitives
 from tests.placements import EXACT, alice, bob, carole, client, evaluate, rep
 from tests.protocols.test_privacy import PARTIES, leaks, without_mask
-from tests.repeats import only, repeat
+from tests.repeats import only
 
 ROWS = [[3, -2, 5, 1], [6, 9, -2, 6], [4, 3, 4, -8]]  # the first differs in the lowest bits, which `differ` relates
 
@@ -43,11 +41,11 @@ def test_exact_digits_are_fields_of_bits(placement, rng):
     assert np.array_equal([low, middle, top % 2**16], [x & 31, x >> 5 & 2047, x >> 16 & 65535])
 
 
-def segment(x, y, slope=1):
+def segment(x, y):
     """Two tables share one query, and each digit of x is used."""
     index, r = primitives.digit(x, 6, 8, pm.int8), primitives.digit(x, 0, 6, pm.int8)
     value = primitives.polynomial([row[:3] for row in ROWS], index, [(r, 1), (r, 2)], pm.int8)
-    return primitives.polynomial([[row[2], slope * row[3]] for row in ROWS], index, [(value + y, 1)], pm.int8)
+    return primitives.polynomial([row[2:] for row in ROWS], index, [(value + y, 1)], pm.int8)
 
 
 CASE = segment, pm.int8, (0, 1), (127, 2)
@@ -58,10 +56,8 @@ def test_no_party_can_tell_two_secrets_apart(owner):
     assert not leaks(*CASE, [[host] for host in PARTIES if host != owner.name], owners=(owner, client))
 
 
-# Masks 0 to 3 share the inputs, and 4 the query. The rest are all those of the two polynomials.
-@pytest.mark.parametrize("number", [repeat(n, when=n not in (4, 6)) for n in range(4, 19)])
+# Masks 0 to 3 share the inputs, and 4 the query. 14 and 15 split the first result, as a truncation does a product.
+@pytest.mark.parametrize("number", only([*range(4, 14), *range(16, 21)], 4, 6))
 def test_removing_a_mask_is_noticed(number):
-    # Without mask 14 or 15, an odd slope makes the relation that leaks cubic, and `differ` looks for quadratic ones.
-    function = partial(segment, slope=2 if number in (14, 15) else 1)
     with without_mask(number):
-        assert leaks(function, *CASE[1:], [[host] for host in PARTIES])
+        assert leaks(*CASE, [[host] for host in PARTIES])

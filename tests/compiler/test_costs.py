@@ -6,35 +6,47 @@ import moose_py as pm
 from benchmarks.workloads import NAMES, RINGS, workload
 from tests.repeats import repeat
 
-COSTS = {
-    "matmul1": (4, 168),
-    "matmul100": (4, 720_096),
-    "matmul1000": (4, 72_000_096),
-    "matmul_chain": (202, 36_360_096),
-    "mul_chain": (202, 3_732),
-    "mul": (4, 72_000_096),
-    "less": (9, 66_750_080),
-    "relu": (10, 81_875_112),
-    "exp": (15, 62_939_992),
-    "log": (32, 84_929_776),
-    "sigmoid": (23, 52_852_336),
-    "tanh": (23, 56_452_336),
-    "reciprocal": (32, 126_429_776),
-    "div": (32, 133_229_776),
-    "sqrt": (34, 112_629_776),
-    "rsqrt": (34, 115_429_776),
-    "softmax": (102, 66_426_768),
-    "argmax": (58, 10_938_912),
-    "sort": (842, 35_830_496),
-    "logreg": (20, 2_131_904),
-    "mlp1": (24, 1_931_552),
-    "mlp128": (24, 6_887_600),
-    "trees": (16, 46_864_016),
+COSTS = {  # in the 64-bit ring, and in the 128-bit ring
+    "matmul1": ((4, 168), (4, 232)),
+    "matmul100": ((4, 720_096), (4, 1_360_096)),
+    "matmul1000": ((4, 72_000_096), (4, 136_000_096)),
+    "matmul_chain": ((202, 36_360_096), (202, 60_760_096)),
+    "mul_chain": ((202, 3_732), (202, 6_172)),
+    "mul": ((4, 72_000_096), (4, 136_000_096)),
+    "less": ((7, 59_125_080), (8, 110_000_080)),
+    "relu": ((8, 74_125_112), (9, 141_000_112)),
+    "exp": ((12, 28_101_440), (14, 48_939_976)),
+    "log": ((21, 33_652_912), (23, 60_217_736)),
+    "sigmoid": ((12, 20_776_208), (14, 43_777_040)),
+    "tanh": ((12, 29_576_208), (14, 43_827_056)),
+    "reciprocal": ((24, 38_115_384), (26, 70_605_184)),
+    "div": ((24, 47_715_416), (26, 82_605_184)),
+    "sqrt": ((24, 37_252_896), (26, 67_417_720)),
+    "rsqrt": ((24, 37_252_896), (26, 69_017_720)),
+    "softmax": ((72, 33_980_032), (84, 50_948_280)),
+    "argmax": ((42, 8_153_296), (48, 14_753_264)),
+    "sort": ((604, 26_117_576), (738, 47_513_960)),
+    "logreg": ((14, 1_822_320), (15, 3_654_560)),
+    "mlp1": ((20, 1_929_568), (22, 3_854_032)),
+    "mlp128": ((20, 6_633_648), (22, 12_626_176)),
+    "trees": ((13, 34_500_112), (14, 63_881_264)),
 }
 
 
-@pytest.mark.parametrize("name", [repeat(name, when=name == "sort") for name in NAMES])
-def test_no_workload_costs_more_than_it_did(name):
+def compiled(name, ring, network="lan"):
     task = workload(name)
-    program = pm.compile(task.computation(RINGS["FM64"]), {f"x{n}": x for n, x in enumerate(task.secret)})
-    assert program.rounds <= COSTS[name][0] and program.bytes_sent <= COSTS[name][1]
+    arguments = {f"x{n}": x for n, x in enumerate(task.secret)}
+    return pm.compile(task.computation(RINGS[ring]), arguments, target=pm.Target(network=network))
+
+
+@pytest.mark.parametrize("ring", RINGS)
+@pytest.mark.parametrize("name", [repeat(name, when=name == "sort") for name in NAMES])
+def test_no_workload_costs_more_than_it_did(name, ring):
+    program, (rounds, size) = compiled(name, ring), COSTS[name][ring == "FM128"]
+    assert program.rounds <= rounds and program.bytes_sent <= size
+
+
+@pytest.mark.parametrize("name", ["mlp1", "argmax"])
+def test_a_wide_area_target_trades_bytes_for_rounds(name):
+    program, (rounds, size) = compiled(name, "FM64", "wan"), COSTS[name][0]
+    assert program.rounds <= 0.8 * rounds and size < program.bytes_sent < 1.2 * size

@@ -11,12 +11,12 @@ import subprocess
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from time import perf_counter
 
 import numpy as np
 import psutil
-from floor import WARM_UPS, Link, floor, seconds
+from floor import WARM_UPS, Link, floor, seconds, timed_runs
 from memory import megabytes
 from workloads import NAMES, PARTIES, RINGS, workload
 
@@ -53,12 +53,12 @@ class Ours:
         with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses) as runtime:
             began = perf_counter()
             program = runtime.compile(job, *task.secret)
-            found = {"compile": perf_counter() - began}
-            result = runtime.run(job, *task.secret).outputs["output_0"]
-            found |= {"first": perf_counter() - began - found["compile"]}
-            found["seconds"] = seconds(runtime, job, *task.secret, runs=runs, warm_ups=WARM_UPS - 1)
-            error = np.abs(result - expected) / np.maximum(1, np.abs(expected))
-            found |= {"memory": max(map(megabytes, workers.pids.values())), "error": float(error.max())}
+            found, times, errors = {"compile": perf_counter() - began}, [], []
+            for taken, result in timed_runs(runtime, job, *task.secret, runs=runs):
+                times.append(taken)
+                errors.append((np.abs(result.outputs["output_0"] - expected) / np.maximum(1, np.abs(expected))).max())
+            found |= {"first": times[0], "seconds": median(times[WARM_UPS:]), "error": max(errors)}
+            found["memory"] = max(map(megabytes, workers.pids.values()))
         found |= {variant: seconds(each, job, *task.secret, runs=runs) for variant, each in self._variants.items()}
         found["floor"] = floor(job, task.secret, program, self.link)
         return found | {"rounds": program.rounds, "bytes": between_workers(program)}
@@ -106,7 +106,9 @@ def _cells(ours: dict[str, float], theirs: dict[str, float] | None) -> list[str]
 def _summary(rows: list[tuple[dict[str, float], dict[str, float]]]) -> str:
     speed, tls, grpc = (geometric_mean(b["seconds"] / a[key] for a, b in rows) for key in ("seconds", "tls", "grpc"))
     size = geometric_mean(a["bytes"] / b["bytes"] for a, b in rows)
-    return f"Geometric means: {speed:.1f}x ({tls:.1f}x with TLS, {grpc:.1f}x on gRPC alone), {size:.2f}x the bytes."
+    least = min(b["seconds"] / a["seconds"] for a, b in rows)
+    means = f"{speed:.1f}x ({tls:.1f}x with TLS, {grpc:.1f}x on gRPC alone), {size:.2f}x the bytes"
+    return f"Geometric means: {means}. The least speed-up is {least:.1f}x."
 
 
 def plot(speed_ups: dict[str, dict[str, float]], path: Path) -> None:

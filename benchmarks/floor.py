@@ -1,27 +1,35 @@
 """The least time that a program could take here: its kernels, its bytes over the link's speed, and its rounds."""
 
 import os
+import threading
 from collections import Counter
+from collections.abc import Iterator
 from statistics import median
 from time import perf_counter, thread_time
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from workloads import PARTIES, client
 
 import moose_py as pm
+from moose_runtime.executor import Executor
+from moose_runtime.transport.streams import Inbox, Outbox
 
 WARM_UPS = 2  # the first run uploads a program, and the second fuses it
 
 
-def seconds(runtime, job, *arguments, runs: int, warm_ups: int = WARM_UPS) -> float:
-    """The median, after the warm-ups."""
-    times = []
-    for _ in range(warm_ups + runs):
+def timed_runs(runtime, job, *arguments, runs: int) -> Iterator[tuple[float, pm.Result]]:
+    """The warm-ups first."""
+    for _ in range(WARM_UPS + runs):
         began = perf_counter()
-        runtime.run(job, *arguments)
-        times.append(perf_counter() - began)
-    return median(times[warm_ups:])
+        result = runtime.run(job, *arguments)
+        yield perf_counter() - began, result
+
+
+def seconds(runtime, job, *arguments, runs: int) -> float:
+    """The median, after the warm-ups."""
+    return median([taken for taken, _ in timed_runs(runtime, job, *arguments, runs=runs)][WARM_UPS:])
 
 
 def _relay(hops: int) -> pm.Computation:
@@ -47,25 +55,22 @@ class Link(NamedTuple):
 
 
 def kernel_seconds(job: pm.Computation, arguments: list[np.ndarray]) -> float:
-    """Processor time in kernels, on threads of this process: that of the busiest host, or of all over the cores."""
+    """Processor time in graphs, less that in links, on threads: that of the busiest host, or of all over the cores."""
     runtime, spent = pm.LocalMooseRuntime(PARTIES), Counter()
-    program = runtime.compile(job, *arguments)
 
-    def timed(kernel, host):
-        def run(*inputs):
+    def timing(owner: type, name: str, sign: int):
+        def method(*arguments, real=getattr(owner, name)):  # noqa: B008
             began = thread_time()
-            result = kernel(*inputs)
-            spent[host] += thread_time() - began
+            result = real(*arguments)
+            spent[threading.current_thread()] += sign * (thread_time() - began)
             return result
 
-        return kernel and run
+        return mock.patch.object(owner, name, method)
 
     for _ in range(WARM_UPS):
         runtime.run(job, *arguments)
-    for host in program.graphs:
-        executor = runtime._executor(program, host)
-        executor._steps = [step._replace(call=timed(step.call, host)) for step in executor._steps]
-    runtime.run(job, *arguments)
+    with timing(Executor, "run", 1), timing(Inbox, "receive", -1), timing(Outbox, "send", -1):
+        runtime.run(job, *arguments)
     return max(*spent.values(), spent.total() / len(os.sched_getaffinity(0)))
 
 

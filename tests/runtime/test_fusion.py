@@ -144,6 +144,7 @@ def forged(step, pick):
         {"layout": Layout(pick([*RINGS, "bits", "float64"]), shape)},
         {"layout": Layout(dtype, pick([shape[1:], (*shape, 2), shape[::-1], tuple(n + 1 for n in shape)]))},
         {"inputs": pick([(), step.inputs[:1], step.inputs * 2, (0, *step.inputs[1:])])},
+        {"attributes": {**step.attributes, pick(["bits", "signed", "axis"]): pick([1, True])}},
         *[{"attributes": {**step.attributes, name: pick(wrong)}} for name in step.attributes],
     ]
     return step._replace(**pick(changes))
@@ -180,20 +181,39 @@ def test_a_forged_instruction_is_refused_or_means_what_its_kernel_does(compact_b
     assert refusals > 50
 
 
-def test_putting_work_off_does_not_keep_all_its_inputs():
-    layout = Layout("uint64", (1 << 18,))
+@pytest.mark.parametrize("term", ["a kernel's result", "a transposed result"])
+def test_putting_work_off_keeps_little_more_than_the_graph_states(term):
+    layout = Layout("uint64", (512, 512))
     steps = [Instruction("argument", (), {"name": "x"}, layout, 0)]
-    for total in range(0, 200, 2):
-        steps.append(Instruction("ring.cumsum", (0,), {"axis": 0}, layout, 0))
-        steps.append(Instruction("ring.add", (total, total + 1), {}, layout, 0))
-    steps.append(Instruction("output", (200,), {"name": "y"}, layout, 0))
+    first = ("ring.cumsum", (0,), {"axis": 0}) if "kernel" in term else ("ring.shift_left", (0,), {"bits": 9})
+    for total in range(0, 180, 3):
+        steps.append(Instruction(*first, layout, 0))
+        steps.append(Instruction("transpose", (total + 1,), {"axes": (1, 0)}, layout, 0))
+        steps.append(Instruction("ring.add", (total, total + 2), {}, layout, 0))
+    steps.append(Instruction("output", (180,), {"name": "y"}, layout, 0))
     tracemalloc.start()
     try:
         outputs = runs(steps, {"x": np.ones(layout.shape, np.uint64)}, count=1)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert outputs["y"][-1] == 1 + 100 * layout.shape[0] and peak < 25 * layout.nbytes
+    assert outputs["y"][0, -1] == 1 + 60 * 512
+    assert peak < Executor(PhysicalGraph("alice", tuple(steps))).peak_bytes + (32 << 20) + 2 * layout.nbytes
+
+
+def test_a_key_that_is_a_view_and_a_graph_with_nothing_in_it():
+    key, layout, octets = Layout("uint8", (16,)), Layout("uint64", (4000,)), np.arange(32, dtype=np.uint8)
+    steps = [Instruction("argument", (), {"name": "k"}, Layout.of(octets), 0)]
+    steps.append(Instruction("slice", (0,), {"axis": 0, "start": 31, "count": 16, "step": -1}, key, 0))
+    steps += [Instruction("random.draw", (1,), {"nonce": n, **layout._asdict()}, layout, 0) for n in (1, 2)]
+    steps.append(Instruction("output", (3,), {"name": "y"}, layout, 0))
+    assert np.array_equal(*(runs(steps, {"k": octets}, count)["y"] for count in (1, 2)))
+    assert runs([], {}) == {}
+
+
+def test_operands_of_two_rings_are_refused():
+    with pytest.raises(ValueError, match="different rings"):
+        kernels.load()["ring.add"].run(np.zeros(4, DTYPES["uint128"]), np.zeros(4, np.uint64))
 
 
 @pytest.mark.parametrize("compact_bytes", [0, compact.MOST_BYTES])

@@ -4,7 +4,10 @@ import gc
 import os
 import socket
 import struct
+import subprocess
+import sys
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 
@@ -201,6 +204,63 @@ def test_a_port_that_does_not_answer_costs_one_short_wait(stack, used, monkeypat
     for _ in range(3):
         seconds.append(runtime.run(square, 3).stats.seconds)
     assert used["run"].count("bob") == 3 and 0.5 < seconds[0] < 4 and min(seconds[1:]) < 0.5
+
+
+def test_a_silent_port_leaves_a_short_timeout_to_grpc(stack, used):
+    trio = Trio(stack)
+    stack.enter_context(socket.create_server((PROXY_HOST, trio.workers["bob"].direct_port)))
+    assert trio.connect(bob=trio.proxy("bob")).run(square, 3, timeout=3).outputs["output_0"] == 9
+
+
+FORKING = """
+import os, sys, threading, moose_py as pm
+from tests.placements import on, rep
+
+square = on(rep, lambda x: x * x, [pm.int64])
+runtime = pm.GrpcMooseRuntime(dict(each.split("=") for each in sys.argv[1:]))
+for x in range(3):
+    assert runtime.run(square, x).outputs["output_0"] == x * x
+    if not (child := os.fork()):
+        is_right = runtime.run(square, x + 5, timeout=20).outputs["output_0"] == (x + 5) ** 2
+        os._exit(0 if is_right and "moose-watch" in [each.name for each in threading.enumerate()] else 1)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_a_caller_may_fork_between_runs(stack):
+    addresses = [f"{name}={address}" for name, address in Trio(stack).addresses.items()]
+    done = subprocess.run([sys.executable, "-c", FORKING, *addresses], capture_output=True, text=True, timeout=100)
+    assert done.returncode == 0 and "skipping fork() handlers" not in done.stderr, done.stderr
+
+
+def test_predicted_bytes_are_the_payload_on_the_links(stack, used, monkeypatch):
+    """By the frames that each end reads from its socket."""
+    heard = defaultdict(bytearray)
+
+    def read(wire, wait, real=Wire.read):
+        heard[wire] += (data := real(wire, wait))
+        return data
+
+    def read_into(wire, view, real=Wire.read_into):
+        size = real(wire, view)
+        heard[wire] += view[:size]
+        return size
+
+    def payload():
+        total = 0
+        for data in list(heard.values()):
+            while data:
+                size, is_control = divmod(int.from_bytes(data[:8], "little"), 2)
+                total, data = total + size * (not is_control), data[8 + size :]
+        return total
+
+    monkeypatch.setattr(Wire, "read", read)
+    monkeypatch.setattr(Wire, "read_into", read_into)
+    runtime, job = Trio(stack).connect(), on(rep, lambda x: pm.relu(x * x), [pm.fixed(14, 23)])
+    runtime.run(job, np.ones(2000))
+    before = payload()
+    assert runtime.run(job, np.ones(2000)).program.bytes_sent == payload() - before
+    assert not used["run"] and not used["pull"]
 
 
 def test_another_process_on_the_port_gets_nothing_of_a_run(stack, used):

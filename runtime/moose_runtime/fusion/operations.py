@@ -33,6 +33,7 @@ _ARITHMETIC = {  # the machine's name, the number of operands, and the dtypes
     "bits.xor": ("xor", 2, _BOOLEANS),
     "bits.and": ("and_", 2, _BOOLEANS),
 }
+_ATTRIBUTES = {"ring.shift_left": {"bits"}, "ring.shift_right": {"bits", "signed"}, "ring.resize": {"dtype", "signed"}}
 
 
 class Work(NamedTuple):
@@ -79,7 +80,7 @@ def as_view(step: Instruction, operands: Sequence[View], layouts: Sequence[Layou
 def _arithmetic(step: Instruction, layouts: Sequence[Layout]) -> tuple[Operation, int] | None:
     dtype, attributes = step.layout.dtype, step.attributes
     size, signed = DTYPES[dtype].itemsize, attributes.get("signed", False)
-    if not isinstance(signed, bool):
+    if not isinstance(signed, bool) or not attributes.keys() <= _ATTRIBUTES.get(step.kernel, set()):
         return None
     if step.kernel == "ring.resize" and len(layouts) == 1:
         source = DTYPES[layouts[0].dtype].itemsize
@@ -98,7 +99,7 @@ def _arithmetic(step: Instruction, layouts: Sequence[Layout]) -> tuple[Operation
 
 def _concatenation(step: Instruction, out: View, operands: Sequence[View], layouts: Sequence[Layout]) -> list[Work]:
     axis, start, pieces = step.attributes.get("axis"), 0, []
-    if type(axis) is not int or not 0 <= axis < len(out.shape):
+    if type(axis) is not int or len(step.attributes) > 1 or not 0 <= axis < len(out.shape):
         return []
     for x, (dtype, shape) in zip(operands, layouts, strict=True):
         piece = out.slice(axis, start, shape[axis], 1) if len(shape) == len(out.shape) else None

@@ -7,7 +7,7 @@ into groups that each pass over memory once.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -24,7 +24,7 @@ from moose_runtime.values import Layout
 
 Fused = Batch | Pool | Opening | Stretch
 
-_MOST_HELD_BYTES = 32 << 20  # of inputs, which stay in memory while work on them is put off
+_MOST_OVERDUE_BYTES = 32 << 20  # of arrays that would be free by now, had no work been put off
 _MOST_WORK = 512  # which bounds the registers
 
 
@@ -63,9 +63,14 @@ class _Planner:
         self._pools: dict[tuple[int, str], Pool] = {}
         self._pending: list[Work] = []
         self._unwritten: set[int] = set()
-        self._held: dict[int, int] = {}
+        self._held: set[int] = set()  # what the pending work needs in memory
+        self._freed = Counter[int]()  # and its bytes, by their last use
+        self._overdue = 0
         for position, step in enumerate(instructions):
             self._add(position, step)
+            self._overdue += self._freed.pop(position, 0)
+            if self._overdue > _MOST_OVERDUE_BYTES or len(self._pending) >= _MOST_WORK:
+                self._flush(position + 1)
         self._flush(len(instructions))
 
     def _add(self, position: int, step: Instruction) -> None:
@@ -76,8 +81,8 @@ class _Planner:
                 self._views.append(view)
                 self._unmade.add(position)
                 return
-            is_computed = (i in self._unmade or i in self._unwritten for i in step.inputs)
-            if step.kernel != "random.draw" or not any(is_computed):  # a batch draws before it computes
+            is_computed = (self._views[i].base != i or i in self._unwritten for i in step.inputs)
+            if step.kernel != "random.draw" or not any(is_computed):  # a batch draws first, under whole arrays
                 work = as_work(step, own, operands, layouts)
         if work and work[0].opcode == DRAW and step.layout.nbytes <= MOST_POOLED_BYTES:
             self._views.append(self._pooled(position, step))
@@ -90,12 +95,16 @@ class _Planner:
             return
         self._pending += work
         self._unwritten.add(position)
-        for x in operands:
-            if x.base not in self._unwritten:
-                self._held[x.base] = self._layouts[x.base].nbytes
-        is_heavy = sum(self._held.values()) > max(_MOST_HELD_BYTES, 8 * step.layout.nbytes)
-        if is_heavy or len(self._pending) >= _MOST_WORK:
-            self._flush(position + 1)
+        for each in work:
+            for x in (*each.operands, each.out):
+                is_whole = x.strides is None and each.size == math.prod(self._layouts[x.base].shape)
+                if not (is_whole and x.base in self._unwritten):
+                    self._hold(x.base)
+
+    def _hold(self, base: int) -> None:
+        if base not in self._held and base < len(self._instructions):  # a pool is small
+            self._held.add(base)
+            self._freed[self._last_use[base]] += self._layouts[base].nbytes
 
     def _pooled(self, position: int, step: Instruction) -> View:
         (key,), (dtype, shape) = step.inputs, step.layout
@@ -126,10 +135,11 @@ class _Planner:
             for together in [[group] for group in run] if is_large else [list(run)]:
                 self.steps.append(batch := Batch(together, kept, begun, self._layouts))
                 begun.update(batch.results)
-        self._pending, self._unwritten, self._held = [], set(), {}
+        self._pending, self._unwritten, self._held, self._freed, self._overdue = [], set(), set(), Counter(), 0
 
 
 def plan(instructions: Sequence[Instruction]) -> Sequence[tuple[int, Instruction] | Fused]:
     """Fused steps, and the instructions that are left with their positions. Effects keep their order."""
-    instructions = joined(instructions)
+    if not (instructions := joined(instructions)):
+        return []
     return compact.plan(instructions) if compact.is_small(instructions) else _Planner(instructions).steps

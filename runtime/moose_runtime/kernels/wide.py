@@ -61,6 +61,8 @@ def _combine(operation: int, x: Array, y: Array, out: Array) -> None:
 
 def _elementwise(operation: int) -> Loop:
     def apply(x: Array, y: Array) -> Array:
+        if not x.dtype == y.dtype == UINT128:
+            raise ValueError("the operands are of different rings")
         if x.shape != y.shape:
             shape = np.broadcast_shapes(x.shape, y.shape)
             x, y = (z if z.size == 1 else np.broadcast_to(z, shape) for z in (x, y))

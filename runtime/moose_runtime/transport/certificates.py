@@ -81,9 +81,10 @@ class Credentials:
         Trust is always as the files now say, and a faulty file vouches for nobody.
         """
         own = _own_folder(Path(folder), name)
+        others = own / TRUSTED
         files, identity = [own / file for file in (AUTHORITY, CERTIFICATE, KEY)], cls.load(own, name).name
         return Reloading(
-            lambda: [*files, *_trusted_files(own)],
+            lambda: [*files, *_pem_files(others)],
             lambda: cls.load(own, identity),
             lambda old, error: replace(instead(old, error), trusted=_trusted(own)),
         )
@@ -110,16 +111,16 @@ def _own_folder(folder: Path, name: str | None) -> Path:
     return below if not (folder / CERTIFICATE).exists() and below.is_dir() else folder
 
 
-def _trusted_files(folder: Path) -> list[Path]:
+def _pem_files(folder: Path) -> list[Path]:
     try:
-        return [folder / TRUSTED / file for file in sorted(os.listdir(folder / TRUSTED)) if file.endswith(".pem")]
+        return [folder / file for file in sorted(os.listdir(folder)) if file.endswith(".pem")]
     except OSError:
         return []
 
 
 def _trusted(folder: Path) -> dict[str, bytes]:
     found = {}
-    for path in _trusted_files(folder):
+    for path in _pem_files(folder / TRUSTED):
         found[path.stem] = b"unreadable"
         with suppress(OSError):
             found[path.stem] = path.read_bytes()

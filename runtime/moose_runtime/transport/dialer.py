@@ -26,7 +26,7 @@ from moose_runtime.protos.worker_pb2 import IdentifyReply, IdentifyRequest, Life
 from moose_runtime.transport import rpc
 from moose_runtime.transport.calls import PlacedCall, PullingCall, Screen
 from moose_runtime.transport.certificates import Credentials
-from moose_runtime.transport.lines import DialledLink, Line
+from moose_runtime.transport.lines import DialledLink, Line, log
 from moose_runtime.transport.watch import Watch
 
 _MOST_CHANNELS = 64
@@ -83,6 +83,7 @@ class Dialer:
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self.watch = Watch()
+        _dialers.add(self)
         weakref.finalize(self, _hang_up, self._lines, self._pid)
         self._in_use = credentials and credentials()
         # Despite its name, the last option is the time allowed for connecting.
@@ -137,10 +138,11 @@ class Dialer:
         links = {line.host: link for line in lines if (link := line.take())}
         if len(links) < len(lines):
             dials = [(line, thread) for line in lines if line.host not in links and (thread := line.dial())]
-            deadline = monotonic() + min(seconds, _LINK_SECONDS)
+            deadline = monotonic() + min(seconds / 4, _LINK_SECONDS)  # which leaves gRPC time to serve
             for line, thread in dials:
                 thread.join(max(deadline - monotonic(), 0))
                 if thread.is_alive():
+                    log.info("the direct port of %s has not answered yet, so gRPC serves", line.host)
                     line.is_prompt = False
                 elif link := line.take():
                     links[line.host] = link
@@ -197,9 +199,36 @@ class Dialer:
             reason = f"it hung up at once, as a worker does that {own}"
         return UnreachableError(f"The worker at {address} is unreachable: {reason}.", party=host)
 
+    def rest(self) -> None:
+        """Give up the lines that no run is using, and wait for their threads. Later runs dial anew."""
+        with self._lock:
+            lines = list(self._lines.values()) if os.getpid() == self._pid else []
+        for line in lines:
+            line.retire()
+        for line in lines:
+            if not line.is_in_use:
+                line.holder.join(_LINK_SECONDS)
+
     def close(self) -> None:
         _hang_up(self._lines, self._pid)
         with self._lock:
             channels, self._channels = self._channels, {}
         for channel in channels.values():
             channel.close()
+
+
+_dialers = weakref.WeakSet[Dialer]()
+
+
+def _before_fork() -> None:
+    """gRPC survives a fork only if no thread is inside it, as a lifeline's is."""
+    for dialer in list(_dialers):
+        dialer.rest()
+
+
+def _in_child() -> None:
+    for dialer in _dialers:
+        dialer.watch = Watch()  # since its thread is left behind
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

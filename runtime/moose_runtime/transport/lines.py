@@ -90,11 +90,16 @@ class Line:
         """Whether a new line should take its place."""
         return self._is_retired and monotonic() >= self._rests_until
 
+    @property
+    def is_in_use(self) -> bool:
+        return len(self._links) > len(self._idle)
+
     def take(self) -> DialledLink | None:
         now, unready = monotonic(), []
         self._used = now
         while link := self._pop():
             try:
+                self._check_certificate(link)  # which may have expired since
                 if link.is_ready(was_idle=now - link.released > _FRESH_SECONDS):
                     break
                 unready.append(link)
@@ -103,6 +108,10 @@ class Line:
         for each in unready:
             each.release()
         return link
+
+    def _check_certificate(self, link: DialledLink) -> None:
+        if self._own and self._own.identify(link.certificate or b"") != self.host:
+            raise RefusedError("The certificate there belongs to another party.")
 
     def _pop(self) -> DialledLink | None:
         with self._lock:
@@ -156,8 +165,7 @@ class Line:
         try:
             timer.start()
             link.open()
-            if own and own.identify(link.certificate or b"") != self.host:
-                raise RefusedError("The certificate there belongs to another party.")
+            self._check_certificate(link)
             link.outbox.say(offer.token)
             greeting = link.inbox.hear()
             if not hmac.compare_digest(greeting[:SECRET_BYTES], offer.proof):
@@ -190,7 +198,7 @@ class Line:
         except DecodeError:
             error = RefusedError("The worker sent a malformed message.", party=self.host)
         declined = not self._answered.is_set() and not isinstance(error, UnreachableError)
-        self._rests_until = monotonic() + _REST_SECONDS if declined else 0
+        self._rests_until = monotonic() + _REST_SECONDS if declined and not self._is_retired else 0
         self.retire(error)
         self._answered.set()
         release(self._call)

@@ -64,7 +64,7 @@ def _plan(circuit: Circuit) -> tuple[list[_Task], list[_Task]]:
             if is_new:
                 yield known[key]
 
-    effects = [_Task(wire, host) for wire in circuit.effects for host in wire.hosts or ()]
+    effects = [_Task(wire, host) for wire in circuit.effects for host in sorted(wire.hosts or ())]
     tasks = [task for effect in effects for task in _inputs_first(effect, discover)]
     for task in tasks:
         task.ready = max((each.ready for each in task.inputs), default=0) + task.is_transfer

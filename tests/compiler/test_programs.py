@@ -2,11 +2,13 @@ import itertools
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import moose_py as pm
+from moose_py.compiler.circuit import Circuit
 from tests.placements import alice, bob, carole, client, dave, evaluate, mir, on, rep, run
 
 FIXED = pm.fixed(14, 23)
@@ -102,6 +104,24 @@ print(pm.compile(on(rep, lambda x: pm.softmax(x / x.T), [pm.fixed(14, 23)]), {"x
     )
     assert other.strip() == pm.compile(job, arguments).digest.hex()
     assert pm.compile(job, arguments, pm.Target("exact")).digest.hex() != other.strip()
+
+
+def test_the_digest_does_not_depend_on_the_order_of_a_set_of_hosts():
+    """That order follows the hashes of their names, which differ from process to process."""
+
+    def digest(order):
+        class Hosts(frozenset):
+            def __iter__(self):
+                return iter(order(frozenset.__iter__(self)))
+
+        def wire(circuit, kernel, inputs, layout, hosts, /, real=Circuit.wire, **attributes):
+            return real(circuit, kernel, inputs, layout, hosts and Hosts(hosts), **attributes)
+
+        with mock.patch.object(Circuit, "wire", wire):
+            job = on(rep, lambda x: pm.sigmoid(x * pm.load("w", dtype=FIXED, shape=(3,))), [FIXED])
+            return pm.compile(job, {"x0": np.ones(3)}).digest
+
+    assert digest(sorted) == digest(lambda hosts: sorted(hosts, reverse=True))
 
 
 def test_a_long_chain_needs_no_recursion():

@@ -1,3 +1,4 @@
+import re
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -87,7 +88,8 @@ def test_only_the_owner_hears_of_a_magnitude(remote, workers, storage_folders):
     assert theirs.value.party == "bob" and not theirs.value.retryable and "pm.cast(pm.load" in str(theirs.value)
     with pytest.raises(pm.RangeError, match=r"3\.1337e\+09\. fixed\(32, 23\) holds it"):
         remote.run(square, 31337e5)
-    assert "1337" not in str(theirs.value) + workers.log and "fixed(32" not in str(theirs.value)
+    log = re.sub("[0-9a-f]{32,}", "", workers.log)  # a random id may hold any digits
+    assert "1337" not in str(theirs.value) + log and "fixed(32" not in str(theirs.value)
     assert_ready(remote)
 
 

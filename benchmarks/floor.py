@@ -10,10 +10,12 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 from workloads import PARTIES, client
 
 import moose_py as pm
 from moose_runtime.executor import Executor
+from moose_runtime.kernels import threads
 from moose_runtime.transport.streams import Inbox, Outbox
 
 WARM_UPS = 2  # the first run uploads a program, and the second fuses it
@@ -69,7 +71,13 @@ def kernel_seconds(job: pm.Computation, arguments: list[np.ndarray]) -> float:
 
     for _ in range(WARM_UPS):
         runtime.run(job, *arguments)
-    with timing(Executor, "run", 1), timing(Inbox, "receive", -1), timing(Outbox, "send", -1):
+    with (
+        timing(Executor, "run", 1),
+        timing(Inbox, "receive", -1),
+        timing(Outbox, "send", -1),
+        threadpool_limits(1),  # or a large product would run on threads that are not timed
+        mock.patch.object(threads, "COUNT", 1),
+    ):
         runtime.run(job, *arguments)
     return max(*spent.values(), spent.total() / len(os.sched_getaffinity(0)))
 

@@ -65,10 +65,6 @@ class Shared:
     def is_loose(self, index: int) -> bool:
         return not self.parts[index].known_to(*self.trio.holders(index))
 
-    @property
-    def is_replicated(self) -> bool:
-        return not any(map(self.is_loose, range(3)))
-
     def rotated(self, by: int) -> Shared:
         """The same shares, with party `by` in the helper's role."""
         return Shared(Trio(*self.trio[by:], *self.trio[:by]), self.parts[by:] + self.parts[:by])

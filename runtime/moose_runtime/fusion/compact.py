@@ -157,7 +157,7 @@ class _Planner:
             self._settle(step.inputs)
             self._streams[key] = Streams(source, room.offset, bytearray())
             self._stretch.actions.append(self._streams[key])
-        start = self._streams[key].add(nonce, _blocks(step.layout.nbytes))
+        start = self._streams[key].add(nonce, step.layout.nbytes)
         return View(itemsize, start // itemsize, step.layout.shape, None)
 
     def _send(self, step: Instruction) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from moose_runtime.kernels.randomness import BLOCK_BYTES, blocks_at
+from moose_runtime.kernels.randomness import blocks_at, counters_for
 from moose_runtime.values import DTYPES, Array, Layout
 
 MOST_POOLED_BYTES = 1 << 10  # of one draw
@@ -25,9 +25,8 @@ class Pool:
 
     def add(self, nonce: int, layout: Layout) -> int:
         """Returns the element at which the draw starts."""
-        start, counters = len(self._counters), np.empty((-(-layout.nbytes // BLOCK_BYTES), 2), ">u8")
-        counters[:, 0], counters[:, 1] = nonce, range(len(counters))
-        self._counters += counters.tobytes()
+        start = len(self._counters)
+        self._counters += counters_for(nonce, layout.nbytes)
         return start // self._dtype.itemsize
 
     def __call__(self, key: Array) -> list[Array]:

@@ -10,7 +10,7 @@ import numpy as np
 from moose_runtime.fusion.views import View
 from moose_runtime.graph import CONTEXT, Instruction, as_stated
 from moose_runtime.kernels import machine
-from moose_runtime.kernels.randomness import BLOCK_BYTES, blocks_at
+from moose_runtime.kernels.randomness import BLOCK_BYTES, blocks_at, counters_for
 from moose_runtime.values import DTYPES, Array, Layout, Shape
 
 if TYPE_CHECKING:
@@ -58,10 +58,10 @@ class Streams(NamedTuple):
     start: int
     counters: bytearray
 
-    def add(self, nonce: int, blocks: int) -> int:
+    def add(self, nonce: int, size: int) -> int:
         """Returns the byte at which the draw starts."""
         start = self.start + len(self.counters)
-        self.counters.extend(b"".join((nonce << 64 | block).to_bytes(BLOCK_BYTES, "big") for block in range(blocks)))
+        self.counters.extend(counters_for(nonce, size))
         return start
 
     def __call__(self, buffer: Array, context: Context) -> None:

@@ -38,9 +38,19 @@ def forget_keys() -> None:
     _ciphers.blocks.clear()
 
 
+def _counter(nonce: int, block: int) -> bytes:
+    """The nonce is its upper half, so no two streams share a block."""
+    return (nonce << 64 | block).to_bytes(BLOCK_BYTES, "big")
+
+
+def counters_for(nonce: int, size: int) -> bytes:
+    """Of the blocks that hold a stream's first `size` bytes."""
+    return b"".join(_counter(nonce, block) for block in range(-(-size // BLOCK_BYTES)))
+
+
 def fill(out: memoryview, key: Array, nonce: int, block: int = 0) -> None:
-    """With a stream, from one of its blocks on. The nonce is the counter's upper half, so no two share a block."""
-    secret, counter = key.tobytes(), (nonce << 64 | block).to_bytes(BLOCK_BYTES, "big")
+    """With a stream, from one of its blocks on."""
+    secret, counter = key.tobytes(), _counter(nonce, block)
     if cipher := _ciphers.streams.get(secret):
         cipher.reset_nonce(counter)
     else:

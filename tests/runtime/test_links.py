@@ -27,7 +27,7 @@ from moose_runtime.worker import listener
 from moose_runtime.worker.server import Worker
 from moose_runtime.worker.settings import Limits, Settings, read_settings
 from tests.placements import alice, bob, client, on, rep
-from tests.runtime.sites import PARTIES, PROXY_HOST, Link, eventually, free_address
+from tests.runtime.sites import PARTIES, PROXY_HOST, Link, eventually, free_address, free_port
 
 square = on(rep, lambda x: x * x, [pm.int64])
 POLICY = 'version = 1\n[identities.client]\nprograms = "any"\nload = ["x"]\n[identities.mallory]\nprograms = "any"'
@@ -55,7 +55,7 @@ class Trio:
         self.addresses = {name: free_address() for name in PARTIES}
         self._settings = settings | ({"certs": certs, "policy": certs / "policy.toml"} if certs else {})
         for name in PARTIES:
-            self.start(name, None if name in without else 0)
+            self.start(name, None if name in without else free_port())  # which is free on PROXY_HOST too
         stack.callback(lambda: [each.stop() for each in self.workers.values()])
 
     def start(self, name, direct=0):

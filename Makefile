@@ -21,20 +21,20 @@ test-exhaustive: $(VENV)/installed-dev
 
 # These two build the package: into new virtual environments, and into an image.
 test-install: $(VENV)/installed-dev
-	$(BIN)/pytest -q -m install tests/deploy
+	$(BIN)/pytest -q -m install tests/operations
 
 test-containers: $(VENV)/installed-dev
-	$(BIN)/pytest -q -m containers tests/deploy
+	$(BIN)/pytest -q -m containers tests/operations
 
 test-manifests: $(VENV)/installed-dev
-	$(BIN)/pytest -q -m manifests tests/deploy
+	$(BIN)/pytest -q -m manifests tests/operations
 
 # These two install with no constraints, and need micromamba. Delete $(NEWEST) to resolve the versions again.
 # The oracles of the ONNX tests may come to a new Python later than the package's own dependencies, so they have
 # an environment of their own.
 test-newest: $(NEWEST)/package/installed $(NEWEST)/dev/installed
 	$(NEWEST)/package/bin/moose demo
-	$(NEWEST)/package/bin/pytest -q -n auto --maxprocesses 4 tests/stablehlo
+	$(NEWEST)/package/bin/pytest -q -n auto --maxprocesses 4 tests/frontends/stablehlo
 	$(NEWEST)/dev/bin/python -c "from moose_runtime import kernels; kernels.load()"
 	$(NEWEST)/dev/bin/pytest -q -n auto --maxprocesses 4 $(ONNX_TESTS)
 
@@ -45,7 +45,7 @@ test-xgboost: $(XGBOOST_VERSIONS:%=test-xgboost-%)
 
 test-xgboost-%: $(NEWEST)/dev/installed
 	$(NEWEST)/dev/bin/pip install -q --no-deps --upgrade --target $(NEWEST)/xgboost-$* 'xgboost-cpu~=$*.0'
-	PYTHONPATH=$(NEWEST)/xgboost-$* $(NEWEST)/dev/bin/pytest -q tests/predictors/test_xgboost.py
+	PYTHONPATH=$(NEWEST)/xgboost-$* $(NEWEST)/dev/bin/pytest -q tests/frontends/trees/test_xgboost.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

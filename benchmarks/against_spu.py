@@ -24,7 +24,7 @@ from memory import megabytes
 from workloads import NAMES, PARTIES, RINGS, workload
 
 import moose_py as pm
-from moose_runtime.transport.certificates import issue
+from moose_runtime.transport.tls.certificates import issue
 
 PEER = Path(__file__).with_name("spu_peer.py")
 SHORT = ("matmul1", "matmul100")  # which take milliseconds in both systems, and get twenty times the runs

@@ -16,7 +16,7 @@ from workloads import PARTIES, client
 import moose_py as pm
 from moose_runtime.executor import Executor
 from moose_runtime.kernels import threads
-from moose_runtime.transport.streams import Inbox, Outbox
+from moose_runtime.transport.channel import Inbox, Outbox
 
 WARM_UPS = 2  # the first run uploads a program, and the second fuses it
 

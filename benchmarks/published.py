@@ -13,7 +13,7 @@ from workloads import PARTIES, Workload, sigmoid
 
 import moose_py as pm
 from moose_py.cli import approve
-from moose_runtime.transport.certificates import issue
+from moose_runtime.transport.tls.certificates import issue
 
 DTYPE = pm.fixed(24, 40)
 

@@ -10,7 +10,7 @@ import numpy as np
 from memory import megabytes
 
 import moose_py as pm
-from moose_runtime.transport.certificates import issue
+from moose_runtime.transport.tls.certificates import issue
 
 PARTIES, CLIENTS, RUNS, STAGES = ("alice", "bob", "carole"), 8, 10_000, 5
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from moose_py import predictors
 from moose_py.analysis.privacy.proof import Proof
+from moose_py.artifacts.program import Program
 from moose_py.client.dry_runs import DryRun
 from moose_py.client.local import LocalMooseRuntime
 from moose_py.client.processes import LocalWorkers
 from moose_py.client.remote import GrpcMooseRuntime
 from moose_py.client.runtime import Result, Stats, as_computation
 from moose_py.compiler.pipeline import compile_graph
-from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.dsl.boundary import constant, load, output, save
 from moose_py.dsl.ciphers import encrypt, split_key

@@ -37,19 +37,19 @@ def _support(what: str, reasons: Mapping[str, str | None], slow: Collection[str]
 
 
 def stablehlo_ops() -> str:
-    from tests.stablehlo import modules
+    from tests.frontends.stablehlo import modules
 
     return _support("ops", modules.stablehlo_ops(), modules.SLOW_OPS)
 
 
 def lax_primitives() -> str:
-    from tests.stablehlo.primitives import ALL, SLOW_PRIMITIVES, UNSUPPORTED
+    from tests.frontends.stablehlo.primitives import ALL, SLOW_PRIMITIVES, UNSUPPORTED
 
     return _support("primitives", {name: UNSUPPORTED.get(name) for name in ALL}, SLOW_PRIMITIVES)
 
 
 def jax_functions() -> str:
-    from tests.stablehlo.functions import FUNCTIONS, SLOW_FUNCTIONS
+    from tests.frontends.stablehlo.functions import FUNCTIONS, SLOW_FUNCTIONS
 
     in_nn = {name for name in FUNCTIONS if name.startswith("nn.")}
     parts = [f"{len(FUNCTIONS)} functions are tested, {len(FUNCTIONS) - len(SLOW_FUNCTIONS)} of them by `make test`."]

@@ -22,8 +22,8 @@ from moose_py.demo import MODEL, ROWS
 from moose_py.ir import proto, text
 from moose_runtime import jobs
 from moose_runtime.protos import jobs_pb2
-from moose_runtime.transport.certificates import Credentials
-from moose_runtime.transport.signing import sign
+from moose_runtime.transport.tls.certificates import Credentials
+from moose_runtime.transport.tls.signing import sign
 
 MOOSE = Path(sys.executable).with_name("moose")
 PARTIES, CLIENTS = ("alice", "bob", "carole"), ("owner", "partner")

@@ -22,7 +22,10 @@ from tests.repeats import repeat
 from tests.runtime.sites import free_address
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-RUN_ELSEWHERE = ("runbook.md", "debug-tutorial.md")  # by tests/deploy/test_runbook.py and tests/debug/test_tutorial.py
+RUN_ELSEWHERE = (
+    "runbook.md",
+    "debug-tutorial.md",
+)  # by tests/operations/test_runbook.py and tests/debug/test_tutorial.py
 DOCKER_OPTIONS = {"--build-arg"}
 CLI = typer.main.get_command(app)
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.compiler import circuit, pipeline
+from moose_py.compiler import pipeline
 from moose_py.ir import limits, logical_pb2, proto, text
+from moose_py.protocols import circuit
 from moose_runtime import graph, kernels
 from moose_runtime.encoding import has_more_fields
 from moose_runtime.graph import Instruction, PhysicalGraph

@@ -16,10 +16,19 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
+from moose_py.analysis.disclosures.exposure import Exposure, Review
+from moose_py.analysis.disclosures.naming import (
+    THE_CALLER,
+    Names,
+    columns_of,
+    counted,
+    host_words,
+    is_deceptive,
+    joined,
+    quoted,
+)
+from moose_py.artifacts.program import EVERYONE, Program
 from moose_py.cli.workers import in_bytes
-from moose_py.compiler.program import EVERYONE, Program
-from moose_py.debug.exposure import Exposure, Review
-from moose_py.debug.naming import THE_CALLER, Names, columns_of, counted, host_words, is_deceptive, joined, quoted
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir.graph import Node
 from moose_py.ir.placements import ReplicatedPlacement

@@ -17,19 +17,19 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from moose_py.analysis.disclosures.naming import counted
+from moose_py.artifacts.approval_records import Record, Records, Source, who_learns_what
+from moose_py.artifacts.program import DISCLOSURES_VERSION, Program
+from moose_py.artifacts.program_file import Contents
 from moose_py.cli import approve
-from moose_py.cli.approval_records import Record, Records, Source, who_learns_what
 from moose_py.cli.approval_text import doubts_of, show
 from moose_py.cli.approve import NEW_PLAN, Published, also_from, approval_of, holding_for, keeping_classes
 from moose_py.compiler.pipeline import compile_graph
-from moose_py.compiler.program import DISCLOSURES_VERSION, Program
-from moose_py.compiler.program_file import Contents
 from moose_py.compiler.target import NETWORKS, ROUNDINGS, Target
-from moose_py.debug.naming import counted
+from moose_py.deployment.labels import client_graphs
 from moose_py.ir import proto
 from moose_py.ir.graph import Graph
 from moose_py.ir.text import printable
-from moose_py.predictors.labels import client_graphs
 from moose_runtime.durable import clear_partial_files
 from moose_runtime.errors import MooseError
 from moose_runtime.storage.models import MANIFEST, ModelStore

@@ -8,20 +8,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from moose_py.cli.approval_records import Record, Records
+from moose_py.analysis.disclosures.naming import counted, joined, quoted
+from moose_py.artifacts import plan_file, program_file
+from moose_py.artifacts.approval_records import Record, Records
+from moose_py.artifacts.program import Program
+from moose_py.artifacts.program_file import Contents, Opened
 from moose_py.cli.approval_text import show
 from moose_py.cli.workers import compile_kernels
-from moose_py.compiler import program_file
-from moose_py.compiler.program import Program
-from moose_py.compiler.program_file import Contents, Opened
-from moose_py.debug.naming import counted, joined, quoted
+from moose_py.deployment.labels import client_graphs, count_answers
+from moose_py.deployment.plans import check_graph
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir import proto
 from moose_py.ir.graph import Graph
 from moose_py.ir.text import printable
-from moose_py.predictors import plan_file
-from moose_py.predictors.labels import client_graphs, count_answers
-from moose_py.predictors.plans import check_graph
 from moose_runtime.errors import InputError, RefusedError
 from moose_runtime.program import digest_of
 from moose_runtime.worker import approvals

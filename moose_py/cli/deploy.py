@@ -12,9 +12,9 @@ from moose_py.cli.notices import saying_warnings
 from moose_py.cli.predict import load_predictor
 from moose_py.cli.scripts import file_of
 from moose_py.cli.workers import compile_kernels, print_rows, say
+from moose_py.deployment.old_versions import CURE
 from moose_py.ir.text import printable
 from moose_py.predictors import connect
-from moose_py.predictors.old_versions import CURE
 from moose_runtime.errors import InputError
 
 

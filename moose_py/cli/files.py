@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moose_py.cli.workers import say
+from moose_py.deployment.dry_runs import rows_in
 from moose_py.frontends.onnx import Model, Port
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.predictors.categories import check_codes
-from moose_py.predictors.dry_runs import rows_in
 from moose_py.predictors.inputs import NamedRows, check_column_count, match_names, warn_of_unchecked_names
 from moose_py.predictors.interface import as_columns
 from moose_runtime.durable import replacing

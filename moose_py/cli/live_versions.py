@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from moose_py.cli.approval_records import Records
+from moose_py.artifacts.approval_records import Records
 from moose_py.cli.approval_upgrade import TARGETS
 from moose_py.cli.approve import graph_digest
+from moose_py.deployment.labels import only_labels
 from moose_py.errors import ModelError
 from moose_py.ir import proto
 from moose_py.ir.graph import Graph
-from moose_py.predictors.labels import only_labels
 from moose_runtime.errors import MooseError
 from moose_runtime.storage.agreement import listed
 from moose_runtime.storage.history import CONFIRMED, INHERITED, history_of

@@ -19,9 +19,9 @@ from moose_runtime.errors import ConfigurationError, InputError
 if TYPE_CHECKING:  # the rest is imported while the local workers start
     from moose_py.cli.files import Piece
     from moose_py.client.runtime import Result
+    from moose_py.deployment.deployed import Version
     from moose_py.frontends.onnx.client import ClientSide
     from moose_py.predictors import Predictor
-    from moose_py.predictors.deployed import Version
     from moose_runtime.values import Array
 
 Numbers = Literal["fixed", "float"]
@@ -115,7 +115,8 @@ def _divides(version: Version) -> bool:
 
 def _with_deployed(job: Job, cluster: Path) -> None:
     from moose_py.cli.files import check_destination, count_rows
-    from moose_py.predictors import connect, dry_runs
+    from moose_py.deployment import dry_runs
+    from moose_py.predictors import connect
 
     def read(version: Version) -> Iterator[Any]:
         return (piece.x for piece in _pieces(job, version.client, lambda x: _divides(version)))
@@ -165,7 +166,7 @@ def run(
     with nullcontext() if on_host else workers(cluster) as connect:
         from moose_py.cli.files import check_destination, read_inputs
         from moose_py.debug.hosting import HostRuntime
-        from moose_py.predictors import dry_runs
+        from moose_py.deployment import dry_runs
 
         check_destination(job.output, path, job.rows, cluster, sample)
         predictor = load_predictor(job.model, dtype, private)

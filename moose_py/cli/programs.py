@@ -88,7 +88,7 @@ def compile_(
     network: ForNetwork = None,
 ) -> None:
     """Write a program file, or print the graph after a pass."""
-    from moose_py.cli.examining import compile_
+    from moose_py.cli.inspect import compile_
 
     options = dtype, private, columns, max_iterations, rounding, network
     request = Request(source, inputs or (), storage or (), *options, shape or (), last_row_is_data)
@@ -116,7 +116,7 @@ def inspect(
     network: ForNetwork = None,
 ) -> None:
     """Show who learns what, and what each line costs."""
-    from moose_py.cli.examining import inspect
+    from moose_py.cli.inspect import inspect
 
     options = dtype, private, columns, max_iterations, rounding, network
     request = Request(source, inputs or (), storage or (), *options, shape or (), last_row_is_data)
@@ -142,7 +142,7 @@ def debug(
     network: ForNetwork = None,
 ) -> None:
     """Name the line that goes wrong on your sample data."""
-    from moose_py.cli.examining import debug
+    from moose_py.cli.inspect import debug
 
     options = dtype, private, columns, max_iterations, rounding, network
     request = Request(source, inputs or (), storage or (), *options, None, last_row_is_data)

@@ -12,6 +12,7 @@ from zipfile import ZipFile
 
 import numpy as np
 
+from moose_py.artifacts.program import Program
 from moose_py.cli.files import write_results
 from moose_py.cli.notices import saying_warnings
 from moose_py.cli.request import Request
@@ -22,13 +23,13 @@ from moose_py.client.dry_runs import DryRun
 from moose_py.client.processes import PARTIES, LocalWorkers
 from moose_py.client.remote import GrpcMooseRuntime
 from moose_py.client.runtime import CLIENT, Result, Runtime
-from moose_py.compiler.program import Program
 from moose_py.debug.hosting import HostRuntime, on_host
 from moose_py.debug.subject import Bench
+from moose_py.deployment import dry_runs
 from moose_py.dsl.computation import Computation
 from moose_py.ir.placements import is_stand_in
 from moose_py.ir.text import printable
-from moose_py.predictors import Predictor, dry_runs
+from moose_py.predictors import Predictor
 from moose_runtime.durable import replacing
 from moose_runtime.errors import ConfigurationError, DomainError, InputError, RangeError, RefusedError
 

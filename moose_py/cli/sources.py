@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from moose_py.artifacts.program import Program
+from moose_py.artifacts.program_file import MAGIC
 from moose_py.cli.arguments import Slot, read_arguments, read_shape
 from moose_py.cli.files import read_inputs
 from moose_py.cli.notices import saying_warnings
@@ -19,8 +21,6 @@ from moose_py.cli.predict import as_stated
 from moose_py.cli.request import Request, assignments, column_list
 from moose_py.cli.scripts import python_names
 from moose_py.cli.workers import compile_kernels
-from moose_py.compiler.program import Program
-from moose_py.compiler.program_file import MAGIC
 from moose_py.compiler.target import Target
 from moose_py.debug.subject import Bench, Subject, around_model
 from moose_py.dsl.boundary import CALLER, output

@@ -12,8 +12,8 @@ from moose_py.client.cluster import connect
 from moose_py.client.inventory import Finding, Inventory, Item
 from moose_py.client.jobs import Presence, Progress
 from moose_py.client.processes import parties_among
-from moose_py.client.registry import Registry
 from moose_py.client.remote import GrpcMooseRuntime
+from moose_py.deployment.registry import Registry
 from moose_py.ir.text import printable
 from moose_runtime.errors import InputError, MooseError
 from moose_runtime.storage.agreement import listed
@@ -76,7 +76,7 @@ def _old_versions(lane: GrpcMooseRuntime, findings: list[Finding]) -> list[str]:
     versions = [(finding.item.model, version) for finding in findings for version in finding.old_versions]
     if not versions:
         return []
-    from moose_py.predictors.old_versions import CURE, OldVersion, examine_deployed, unreadable  # slow to import
+    from moose_py.deployment.old_versions import CURE, OldVersion, examine_deployed, unreadable  # slow to import
 
     def examine(name: str, version: str) -> OldVersion | None:
         try:
@@ -124,9 +124,9 @@ def run(cluster: Path, job: str | None, watch: bool) -> bool:
 
 
 def submit(source: str, cluster: Path, expires: float, timeout: float | None, wait: bool) -> None:
+    from moose_py.artifacts.program import Program
     from moose_py.cli.request import Request
     from moose_py.cli.sources import load
-    from moose_py.compiler.program import Program
     from moose_py.dsl.computation import Computation
 
     with connect(cluster) as runtime:

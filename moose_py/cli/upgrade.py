@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from moose_py.analysis.disclosures.naming import counted, joined
 from moose_py.cli.approval_upgrade import ApprovalsUpgrade, tell
 from moose_py.cli.live_versions import unusable_versions
 from moose_py.cli.workers import compile_kernels
-from moose_py.debug.naming import counted, joined
-from moose_py.predictors import old_versions
+from moose_py.deployment import old_versions
 from moose_runtime import __version__
 from moose_runtime.errors import ConfigurationError, MooseError, StorageError
 from moose_runtime.storage import FolderStorage, old_shares

@@ -10,10 +10,10 @@ from functools import partial
 from inspect import Parameter
 from typing import Any, NamedTuple
 
+from moose_py.artifacts.program import Program
 from moose_py.client.own_values import own_value_faults
 from moose_py.client.ports import Ports
 from moose_py.compiler.pipeline import compile_graph, compile_stage
-from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.ir.graph import Graph, Node

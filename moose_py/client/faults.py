@@ -13,10 +13,10 @@ from functools import partial
 
 import numpy as np
 
-from moose_py.client.trials import Change, Failed, Trial
-from moose_py.compiler.moving import is_rigid, on_hosts, retyped
+from moose_py.analysis.replay import Change, Failed, Trial
+from moose_py.analysis.retarget import is_rigid, on_hosts, retyped
+from moose_py.compiler.passes.rewriter import Rewritten
 from moose_py.compiler.pipeline import simplify
-from moose_py.compiler.rewriter import Rewritten
 from moose_py.dsl.movement import MOVEMENTS
 from moose_py.ir import dtypes
 from moose_py.ir.dtypes import DType, fixed, float64

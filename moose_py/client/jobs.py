@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from moose_py.compiler.program import Program
+from moose_py.artifacts.program import Program
 from moose_runtime import jobs
 from moose_runtime.config import SECONDS
 from moose_runtime.errors import (
@@ -25,9 +25,9 @@ from moose_runtime.errors import (
 )
 from moose_runtime.protos import jobs_pb2 as pb
 from moose_runtime.transport.broker import ANY, Broker
-from moose_runtime.transport.certificates import Credentials
 from moose_runtime.transport.mqtt import UNREPORTED_REFUSALS, Connection, Message
-from moose_runtime.transport.signing import sign, verify
+from moose_runtime.transport.tls.certificates import Credentials
+from moose_runtime.transport.tls.signing import sign, verify
 
 log = logging.getLogger("moose")
 

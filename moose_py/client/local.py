@@ -12,12 +12,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from moose_py.analysis.probes import showing_watches
+from moose_py.analysis.replay import Trial
+from moose_py.artifacts.program import Program
 from moose_py.client.faults import explain, first_error
 from moose_py.client.runtime import CLIENT, Result, Runtime, as_computation, timeout_among
-from moose_py.client.trials import Trial
 from moose_py.compiler.pipeline import compile_graph
-from moose_py.compiler.probes import showing_watches
-from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.dsl.watches import Watched
@@ -27,7 +27,7 @@ from moose_runtime.errors import CancelledError, ConfigurationError, DomainError
 from moose_runtime.launch import Outcome, holding_locks, timed_out
 from moose_runtime.protos.storage_pb2 import Holding
 from moose_runtime.storage import FolderStorage, MemoryStorage, Storage, describe
-from moose_runtime.transport.streams import Inbox, Outbox
+from moose_runtime.transport.channel import Inbox, Outbox
 from moose_runtime.values import Array, Layout
 
 

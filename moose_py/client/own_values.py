@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from moose_py.compiler.program import Program
+from moose_py.artifacts.program import Program
 from moose_runtime.context import Context
 from moose_runtime.effects import stored_value
 from moose_runtime.errors import MooseError

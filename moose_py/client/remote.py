@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from google.protobuf.message import Message
 
+from moose_py.artifacts.program import Program
 from moose_py.client.dry_runs import Answer
 from moose_py.client.runtime import CLIENT, Runtime, as_timeout
-from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.ir.placements import Placement
@@ -24,10 +24,10 @@ from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.protos.storage_pb2 import Holding, Repair, StoredItem
 from moose_runtime.repair import RepairProgram
 from moose_runtime.storage import FolderStorage, MemoryStorage, Storage, describe
-from moose_runtime.transport import rpc
 from moose_runtime.transport.broker import Broker
-from moose_runtime.transport.certificates import Credentials
 from moose_runtime.transport.dialer import Dialer
+from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.tls.certificates import Credentials
 from moose_runtime.values import Array, Layout
 
 if TYPE_CHECKING:

@@ -12,10 +12,10 @@ from time import perf_counter
 from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakKeyDictionary
 
+from moose_py.artifacts.program import Disclosure, Program
 from moose_py.client.dry_runs import Answer, Checklist, DryRun, Hosts
 from moose_py.client.ports import Ports
 from moose_py.compiler.pipeline import compile_graph, compile_stage
-from moose_py.compiler.program import Disclosure, Program
 from moose_py.compiler.schedule import Link
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation

@@ -7,20 +7,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from moose_py.compiler import cost
-from moose_py.compiler.folding import FOLDING
-from moose_py.compiler.fusion import FUSION
-from moose_py.compiler.rewriter import Rewritten, rewrite
+from moose_py.compiler.passes.folding import FOLDING
+from moose_py.compiler.passes.rewriter import Rewritten, rewrite
+from moose_py.compiler.passes.sums_of_products import FUSION
 from moose_py.compiler.target import NETWORKS, Target
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint.approximation import MOST_TABULATED_BITS, current_method, tabulate, using
 from moose_py.fixedpoint.arithmetic import size_of
-from moose_py.fixedpoint.contests import rounds_worth
+from moose_py.fixedpoint.tournament import rounds_worth
 from moose_py.ir.dtypes import float64
 from moose_py.ir.graph import Graph, Location, Node, Type, fingerprint
 from moose_py.ir.ops import OPS
 from moose_py.ir.placements import HostPlacement, ReplicatedPlacement
+from moose_py.protocols.replicated import costs
 
 _SHARES = ReplicatedPlacement("shares", tuple(map(HostPlacement, "abc")))
 
@@ -102,6 +102,6 @@ class Legalizer:
         trial = replace(node, inputs=tuple(inputs), attributes={**node.attributes, "method": method}, placement=_SHARES)
         graph = Graph((*inputs, trial, Node("output", (trial,), {}, node.type, _SHARES, node.location)))
         try:
-            return cost.nanoseconds(Legalizer(self._target)(Rewritten.of(graph)).graph, self._target)
+            return costs.nanoseconds(Legalizer(self._target)(Rewritten.of(graph)).graph, self._target)
         except TraceError:  # if both fail, expanding the first raises the error again
             return float("inf")

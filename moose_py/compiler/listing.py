@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.compiler.circuit import Circuit, Wire
+from moose_py.artifacts.program import Program
 from moose_py.compiler.legalize import Legalizer
-from moose_py.compiler.lowering import lower
+from moose_py.compiler.lower import lower
 from moose_py.compiler.pipeline import simplify
-from moose_py.compiler.program import Program
 from moose_py.ir.graph import Graph
 from moose_py.ir.text import printable, to_text
+from moose_py.protocols.circuit import Circuit, Wire
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.values import Layout
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from moose_py.compiler.folding import FOLDING
+from moose_py.artifacts.program import Program
 from moose_py.compiler.legalize import Legalizer
-from moose_py.compiler.lowering import lower
-from moose_py.compiler.patterns import PATTERNS
-from moose_py.compiler.program import Program
-from moose_py.compiler.rewriter import Rewritten, rewrite
+from moose_py.compiler.lower import lower
+from moose_py.compiler.passes.algebra import PATTERNS
+from moose_py.compiler.passes.folding import FOLDING
+from moose_py.compiler.passes.rewriter import Rewritten, rewrite
 from moose_py.compiler.schedule import schedule
 from moose_py.compiler.target import Target
 from moose_py.ir.graph import Graph, Node

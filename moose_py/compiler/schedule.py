@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from moose_py.compiler.circuit import Circuit, Wire
+from moose_py.protocols.circuit import Circuit, Wire
 from moose_runtime.graph import NOTHING, Instruction, PhysicalGraph
 
 Link = tuple[str, str]  # sender and receiver

@@ -11,8 +11,8 @@ from typing import Literal
 
 import numpy as np
 
+from moose_py.analysis.replay import Failed, Values
 from moose_py.client.faults import explain, in_floats, largest
-from moose_py.client.trials import Failed, Values
 from moose_py.debug.measuring import Measures
 from moose_py.debug.shadow import distance
 from moose_py.debug.subject import Subject

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from moose_py.analysis.probes import watches
+from moose_py.analysis.retarget import on_hosts
 from moose_py.client.faults import in_floats, largest
-from moose_py.compiler.moving import on_hosts
-from moose_py.compiler.probes import watches
 from moose_py.compiler.target import Target
 from moose_py.debug.blame import first_fault, on_a_step
 from moose_py.debug.graphviz import to_dot

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from moose_py.compiler.program import Program
+from moose_py.artifacts.program import Program
 from moose_py.compiler.schedule import Link
 from moose_py.compiler.target import NETWORKS
 from moose_py.ir.graph import Location

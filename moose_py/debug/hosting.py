@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, overload
 from weakref import WeakKeyDictionary, WeakSet
 
+from moose_py.analysis.retarget import on_hosts
+from moose_py.artifacts.program import Program
 from moose_py.client.local import LocalMooseRuntime, LocalResult
 from moose_py.client.runtime import CLIENT, as_computation
-from moose_py.compiler.moving import on_hosts
 from moose_py.compiler.pipeline import compile_graph
-from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation, RoleMap
 from moose_py.dsl.tracer import Count, Describe, is_tracing, nothing_counted, nothing_stored

@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from moose_py.analysis.disclosures.exposure import Exposure, exposures
 from moose_py.analysis.privacy.proof import Proof
+from moose_py.artifacts.program import Program
 from moose_py.compiler.listing import logical_listing, physical_listing
-from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.debug.costs import Costs
-from moose_py.debug.exposure import Exposure, exposures
 from moose_py.debug.graphviz import to_dot
 from moose_py.debug.page import Chart, Presentable, prose, scrolling, section
 from moose_py.debug.subject import Bench, Debuggable, Subject

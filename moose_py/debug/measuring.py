@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from moose_py.analysis.replay import Failed, Values
+from moose_py.analysis.retarget import on_hosts
 from moose_py.client.faults import bits_to_hold
-from moose_py.client.trials import Failed, Values
-from moose_py.compiler.moving import on_hosts
+from moose_py.compiler.passes.rewriter import Rewritten
 from moose_py.compiler.pipeline import simplify
-from moose_py.compiler.rewriter import Rewritten
 from moose_py.debug.shadow import Shadow, distance
 from moose_py.debug.subject import Subject, results
 from moose_py.dsl.movement import MOVEMENTS

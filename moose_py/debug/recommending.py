@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
+from moose_py.analysis.replay import Change, Failed
+from moose_py.analysis.retarget import infinities, on_hosts
+from moose_py.artifacts.program import Program
 from moose_py.client.faults import bits_to_hold, largest
-from moose_py.client.trials import Change, Failed
-from moose_py.compiler.moving import infinities, on_hosts
-from moose_py.compiler.program import Program
-from moose_py.compiler.rewriter import Rewritten
+from moose_py.compiler.passes.rewriter import Rewritten
 from moose_py.debug.costs import Costs
 from moose_py.debug.shadow import distance
 from moose_py.debug.subject import Subject, results

@@ -11,9 +11,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from moose_py.analysis.replay import Trial, Values
 from moose_py.client.faults import in_floats
-from moose_py.client.trials import Trial, Values
-from moose_py.compiler.rewriter import Rewritten
+from moose_py.compiler.passes.rewriter import Rewritten
 from moose_py.ir.dtypes import bool_, float64
 from moose_py.ir.graph import Graph, Node, Type
 from moose_py.ir.placements import OBSERVER

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from moose_py.analysis.replay import Trial
+from moose_py.analysis.retarget import on_hosts, retyped
+from moose_py.artifacts.program import Program
 from moose_py.client.local import LocalMooseRuntime
 from moose_py.client.runtime import CLIENT, Runtime, as_computation
-from moose_py.client.trials import Trial
-from moose_py.compiler.moving import on_hosts, retyped
 from moose_py.compiler.pipeline import compile_graph, compile_stage
-from moose_py.compiler.program import Program
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.ir.dtypes import DType, text

@@ -16,7 +16,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import bits_for, difference, from_bits, relabel, size_of, whole
 from moose_py.fixedpoint.comparison import width
-from moose_py.fixedpoint.contests import duels, price
+from moose_py.fixedpoint.tournament import duels, price
 from moose_py.ir.dtypes import int64, uint8
 from moose_py.ir.limits import check_public
 

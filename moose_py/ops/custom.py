@@ -12,7 +12,7 @@ from moose_py.dsl.movement import reshape
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import piecewise
-from moose_py.fixedpoint.pieces import Grid, fit_pieces
+from moose_py.fixedpoint.custom_fit import Grid, fit_pieces
 from moose_py.ir.dtypes import DType, int64
 from moose_py.ir.ops import Op, register
 from moose_py.ir.placements import Placement

@@ -15,7 +15,7 @@ from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import moments, primitives
 from moose_py.fixedpoint.arithmetic import rescale, scale, wide_sum, widest
-from moose_py.fixedpoint.contests import Beats, best, position_of_best
+from moose_py.fixedpoint.tournament import Beats, best, position_of_best
 from moose_py.fixedpoint.trees import fold
 from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, REAL
 from moose_py.ir.graph import Type

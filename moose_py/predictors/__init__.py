@@ -3,11 +3,12 @@
 from types import ModuleType
 
 from moose_py import compat
+from moose_py.deployment.cluster import Cluster, connect
+from moose_py.deployment.deployed import DeployedModel
+from moose_py.deployment.partitions import predict_dask
 from moose_py.frontends.public import PublicValue
 from moose_py.predictors.arrays import Tree
 from moose_py.predictors.base import DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE, Predictor
-from moose_py.predictors.cluster import Cluster, connect
-from moose_py.predictors.deployed import DeployedModel
 from moose_py.predictors.encrypted import AesWrapper
 from moose_py.predictors.imported import OnnxPredictor
 from moose_py.predictors.kinds import (
@@ -21,7 +22,6 @@ from moose_py.predictors.kinds import (
     from_onnx,
 )
 from moose_py.predictors.notices import InputWarning, UnknownCategoryWarning
-from moose_py.predictors.partitions import predict_dask
 
 __all__ = [
     "DEFAULT_FIXED_DTYPE",

@@ -11,7 +11,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.table import ML
-from moose_py.frontends.xgboost import COLUMNS
+from moose_py.frontends.trees.xgboost import COLUMNS
 from moose_runtime.values import Array
 
 _ACTIVATIONS = {

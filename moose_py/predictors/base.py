@@ -14,10 +14,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from moose_py import ops
+from moose_py.analysis import calibration, coarse
+from moose_py.analysis.precision import SPLITS, Trial, first_suitable
+from moose_py.artifacts.program import Program
 from moose_py.client.local import LocalMooseRuntime
 from moose_py.client.processes import PARTIES, parties_among
 from moose_py.client.runtime import CLIENT, Result, Runtime
-from moose_py.compiler.program import Program
 from moose_py.dsl.boundary import CALLER, constant, output, parameter
 from moose_py.dsl.computation import Argument, Computation
 from moose_py.dsl.tensor import Tensor
@@ -34,13 +36,11 @@ from moose_py.ir.placements import (
     mirrored_placement,
     replicated_placement,
 )
-from moose_py.predictors import calibration, coarse
 from moose_py.predictors.batches import Inputs, in_batches
 from moose_py.predictors.constants import with_hidden_constants
 from moose_py.predictors.headers import header_may_be_a_row
 from moose_py.predictors.inputs import checked_inputs, column_names, model_inputs
 from moose_py.predictors.interface import Interface, Ranges, as_arguments
-from moose_py.predictors.precision import SPLITS, Trial, first_suitable
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.storage import describe
 from moose_runtime.values import Array

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from moose_py import ops
+from moose_py.analysis.ranges import evaluated
 from moose_py.dsl.boundary import CALLER, parameter
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
@@ -20,7 +21,6 @@ from moose_py.frontends.onnx.table import Context, within
 from moose_py.frontends.public import Rule, is_plain_exponent, publish, summary
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.placements import ReplicatedPlacement
-from moose_py.predictors.ranges import evaluated
 from moose_runtime.values import Array
 
 _SOURCES = ("argument", "load", "load_shares")

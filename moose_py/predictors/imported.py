@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from moose_py.analysis.ranges import rehearsal, rehearse
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError, TraceError
 from moose_py.frontends.onnx import Labels, Model, Source
@@ -23,7 +24,6 @@ from moose_py.predictors.base import Predictor
 from moose_py.predictors.batches import Inputs, is_rowwise, most_rows, row_count, take_rows
 from moose_py.predictors.inputs import check_shape, model_inputs
 from moose_py.predictors.interface import Interface, as_arguments
-from moose_py.predictors.ranges import rehearsal, rehearse
 from moose_runtime.errors import InputError, RangeError
 from moose_runtime.values import Array
 

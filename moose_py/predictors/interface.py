@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from moose_py.frontends.forest import CODE_DTYPE
 from moose_py.frontends.onnx import Port
 from moose_py.frontends.onnx.client import ClientSide, Feed
 from moose_py.frontends.onnx.table import Context
+from moose_py.frontends.trees.forest import CODE_DTYPE
 from moose_py.ir.dtypes import DType
 from moose_runtime.errors import InputError, RangeError, out_of_range
 from moose_runtime.values import Array

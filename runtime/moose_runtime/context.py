@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from moose_runtime.errors import MooseError
 from moose_runtime.storage import Storage
 from moose_runtime.transaction import Transaction
-from moose_runtime.transport.streams import Inbox, Outbox
+from moose_runtime.transport.channel import Inbox, Outbox
 from moose_runtime.values import Array
 
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from moose_runtime import kernels
+from moose_runtime.backends.cpu.marks import without_marks
 from moose_runtime.context import Context
 from moose_runtime.effects import EFFECT_TABLE
 from moose_runtime.errors import MooseError, ProgramError, RefusedError
-from moose_runtime.fusion.marks import without_marks
 from moose_runtime.graph import CONTEXT, Instruction, PhysicalGraph, as_stated
 from moose_runtime.kernels.randomness import forget_keys
 from moose_runtime.layouts import check_layouts
@@ -22,11 +22,11 @@ from moose_runtime.memory import memory_bytes
 from moose_runtime.storage import Storage
 from moose_runtime.storage.locks import Claim
 from moose_runtime.transaction import Secret, Transaction, claim_for, secrets_of
+from moose_runtime.transport.channel import corking
 from moose_runtime.transport.peers import Peers
-from moose_runtime.transport.streams import corking
 
 if TYPE_CHECKING:
-    from moose_runtime.fusion.planner import Fused
+    from moose_runtime.backends.cpu.planner import Fused
 
 
 _STORAGE = ("load", "load_tag", "load_share", "save", "save_share")
@@ -113,7 +113,7 @@ class Executor:
     def _next_steps(self) -> list[_Step]:
         with self._lock:
             if self._runs_until_fusion == 0:
-                from moose_runtime.fusion.planner import plan  # with Numba, as the kernels are
+                from moose_runtime.backends.cpu.planner import plan  # with Numba, as the kernels are
 
                 instructions = without_marks(self.graph.instructions)
                 self._steps = self._prepare(instructions, plan(instructions))

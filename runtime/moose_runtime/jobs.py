@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 
 from moose_runtime.errors import RefusedError
 from moose_runtime.protos.jobs_pb2 import Job, Progress, Signed
-from moose_runtime.transport.certificates import Credentials
-from moose_runtime.transport.signing import sign, verify
+from moose_runtime.transport.tls.certificates import Credentials
+from moose_runtime.transport.tls.signing import sign, verify
 
 FORMAT_VERSION = 1
 MOST_BYTES = 64 << 20

@@ -31,11 +31,11 @@ from moose_runtime.graph import Boundary
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.protos.storage_pb2 import Repair
 from moose_runtime.storage import MemoryStorage, Storage
-from moose_runtime.transport import rpc
-from moose_runtime.transport.calls import PlacedCall
+from moose_runtime.transport.channel import Conversation
 from moose_runtime.transport.dialer import Dialer
-from moose_runtime.transport.lines import DialledLink, log
-from moose_runtime.transport.streams import Conversation
+from moose_runtime.transport.direct.pool import DialledLink, log
+from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.grpc.calls import PlacedCall
 from moose_runtime.values import Array
 
 Arguments = Mapping[str, Mapping[str, Array]]  # by host

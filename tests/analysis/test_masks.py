@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.compiler import protocols
+from moose_py.protocols import replicated
 from moose_runtime.storage.shares import TAG
 from tests.analysis import mutations
 from tests.analysis.programs import PROGRAMS
@@ -63,7 +63,7 @@ def test_the_oracle_sees_a_mask_that_is_needed():
 
 def test_the_programs_reach_every_function_of_every_protocol():
     called = set()
-    folder = Path(protocols.__file__).parent
+    folder = Path(replicated.__file__).parent
 
     def note(frame, event, argument):
         if event == "call" and frame.f_code.co_filename.startswith(str(folder)):

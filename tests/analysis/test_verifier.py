@@ -10,10 +10,10 @@ import pytest
 
 import moose_py as pm
 from moose_py.analysis.privacy import conformance, proof
-from moose_py.compiler import program_file
-from moose_py.compiler.protocols import shares, storing
+from moose_py.artifacts import program_file
 from moose_py.fixedpoint import primitives
 from moose_py.ir.graph import Graph
+from moose_py.protocols.replicated import shares, storing
 from moose_runtime.graph import NOTHING, Instruction
 from moose_runtime.kernels.checks import DIGEST
 from moose_runtime.values import Layout

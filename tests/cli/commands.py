@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from moose_py.compiler.protocols import shares
 from moose_py.demo import MODEL, ROWS
+from moose_py.protocols.replicated import shares
 from tests.predictors.oracle import assert_agrees, plaintext
 
 MOOSE = Path(sys.executable).with_name("moose")

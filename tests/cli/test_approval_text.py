@@ -12,12 +12,13 @@ from skl2onnx import to_onnx
 from sklearn.ensemble import RandomForestClassifier
 
 import moose_py as pm
+from moose_py.artifacts import plan_file
 from moose_py.cli import approval_text, approve
 from moose_py.compiler.pipeline import compile_graph
 from moose_py.dsl.boundary import CALLER
 from moose_py.dsl.tracer import current_tracer
 from moose_py.ir.graph import Graph, Location
-from moose_py.predictors import Cluster, LinearClassifier, plan_file
+from moose_py.predictors import Cluster, LinearClassifier
 from scripts.generate_protos import REPOSITORY
 from tests.debug.commands import moose
 from tests.placements import alice, bob, carole, dave, rep

@@ -9,17 +9,17 @@ from pathlib import Path
 import pytest
 
 import moose_py as pm
+from moose_py.analysis.disclosures.exposure import exposures
+from moose_py.artifacts import plan_file
+from moose_py.artifacts.program import Disclosure, Program
 from moose_py.cli import approval_upgrade, approve, upgrade
-from moose_py.compiler.program import Disclosure, Program
-from moose_py.debug.exposure import exposures
 from moose_py.dsl.boundary import CALLER
-from moose_py.predictors import plan_file
 from moose_runtime.worker import approvals
 from tests.cli.commands import moose, without_masks
 from tests.golden.samples import GOLDEN, OTHER_LOWERING, copy_of, facts_of
 from tests.placements import rep
-from tests.runtime.mortal import before_each_step
 from tests.runtime.sites import PARTIES
+from tests.runtime.storage.mortal import before_each_step
 
 OWNER = GOLDEN / OTHER_LOWERING / "owner"
 WITHDRAW, PAYROLL, LINE = OWNER / "withdraw.moose", OWNER / "payroll.moose", OWNER / "line.plan"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.compiler.circuit import Circuit
+from moose_py.protocols.circuit import Circuit
 from tests.placements import alice, bob, carole, client, dave, evaluate, mir, on, rep, run
 
 FIXED = pm.fixed(14, 23)

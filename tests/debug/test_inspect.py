@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.compiler import listing, program_file
+from moose_py.artifacts import program_file
+from moose_py.compiler import listing
 from moose_py.debug.outline import outline
 from moose_py.dsl.tracer import current_tracer
 from moose_py.ir.graph import Graph, Location

@@ -16,12 +16,12 @@ from unittest import mock
 import numpy as np
 
 from moose_runtime import executor
+from moose_runtime.backends.cpu import batch, compact, planner
 from moose_runtime.errors import MooseError, ProgramError
-from moose_runtime.fusion import batch, compact, planner
 from moose_runtime.graph import PhysicalGraph
 from moose_runtime.kernels import randomness
 from moose_runtime.storage.shares import Share
-from moose_runtime.transport.streams import Inbox, Outbox
+from moose_runtime.transport.channel import Inbox, Outbox
 from tests.fuzz import heap
 from tests.fuzz.graphs import TABLE, OddGraph, random_array
 

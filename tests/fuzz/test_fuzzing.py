@@ -12,7 +12,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 from moose_runtime import kernels
-from moose_runtime.fusion import compact, operations
+from moose_runtime.backends.cpu import compact, operations
 from moose_runtime.graph import Instruction, PhysicalGraph
 from moose_runtime.kernels.rules import Rule
 from moose_runtime.values import Layout

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import moose_py as pm
-from moose_py.cli.approval_records import who_learns_what
+from moose_py.artifacts.approval_records import who_learns_what
+from moose_py.artifacts.program import DISCLOSURES_VERSION
 from moose_py.compiler.pipeline import LOWERING_VERSION, compile_graph
-from moose_py.compiler.program import DISCLOSURES_VERSION
 from moose_py.dsl.define import CATALOGUE
 from moose_py.ir import text
 from moose_py.ops.coverage import runs_on

@@ -10,18 +10,18 @@ import numpy as np
 import pytest
 
 import moose_py as pm
+from moose_py.artifacts import plan_file, program_file
 from moose_py.cli import upgrade
-from moose_py.compiler import pipeline, program_file
+from moose_py.compiler import pipeline
 from moose_py.demo import MODEL, ROWS
 from moose_py.ir import proto, text
-from moose_py.predictors import plan_file
 from moose_runtime.jobs import Order
 from moose_runtime.launch import Launcher
 from moose_runtime.program import digest_of, write_manifest
 from moose_runtime.protos.jobs_pb2 import Job, Progress, Submission
 from moose_runtime.storage.shares import read_share
-from moose_runtime.transport.certificates import issue
-from moose_runtime.transport.signing import verify
+from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tls.signing import verify
 from moose_runtime.worker import jobs
 from moose_runtime.worker.ledger import Ledger
 from moose_runtime.worker.server import Worker

@@ -17,16 +17,16 @@ from sklearn.pipeline import make_pipeline
 from typer.testing import CliRunner
 
 import moose_py as pm
-from moose_py.cli import examining, predict, sources
+from moose_py.artifacts.manifest import Manifest
+from moose_py.cli import inspect, predict, sources
 from moose_py.cli.files import read_inputs
 from moose_py.cli.main import app
 from moose_py.cli.request import Request, column_list
 from moose_py.client.processes import PARTIES
+from moose_py.deployment.disclosure import describe
+from moose_py.deployment.plans import plan
 from moose_py.predictors import InputWarning, LinearRegressor, UnknownCategoryWarning, from_onnx
-from moose_py.predictors.disclosure import describe
 from moose_py.predictors.inputs import checked_inputs
-from moose_py.predictors.manifest import Manifest
-from moose_py.predictors.plans import plan
 from tests.frames import SUFFIXES, save
 from tests.predictors.oracle import assert_agrees, plaintext
 
@@ -113,7 +113,7 @@ def test_an_encoder_that_knows_one_category():
 def test_debugging_warns_of_unknown_categories(lenient, tmp_path, capsys):
     (model := tmp_path / "m.onnx").write_bytes(lenient.SerializeToString())
     rows = save(CITIES.assign(city="Basel"), tmp_path / "rows.csv")
-    examining.debug(Request(str(model), [str(rows)], (), None, False, *[None] * 4), 1e-4, 2, False, None, None)
+    inspect.debug(Request(str(model), [str(rows)], (), None, False, *[None] * 4), 1e-4, 2, False, None, None)
     assert capsys.readouterr().err.count("12 rows of the input have an unknown category in column 'city'") == 1
 
 

@@ -15,9 +15,9 @@ from sklearn.pipeline import make_pipeline
 import moose_py as pm
 from moose_py.cli.files import read_inputs
 from moose_py.demo import MODEL, ROWS
+from moose_py.deployment.disclosure import describe
+from moose_py.deployment.plans import plan
 from moose_py.ir import proto
-from moose_py.predictors.disclosure import describe
-from moose_py.predictors.plans import plan
 from tests.cli.commands import assert_demo_predictions, moose
 from tests.predictors.oracle import assert_agrees, plaintext
 from tests.repeats import repeat

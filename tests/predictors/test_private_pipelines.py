@@ -11,13 +11,13 @@ from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardSca
 
 import moose_py as pm
 from moose_py.client.processes import PARTIES
+from moose_py.deployment.plans import plan
 from moose_py.frontends.onnx.barring import Barring
 from moose_py.frontends.onnx.split import Split
 from moose_py.predictors import from_onnx
-from moose_py.predictors.plans import plan
+from tests.deployment.test_hidden_weights import assert_twins
 from tests.predictors.oracle import assert_agrees, parsed, plaintext
 from tests.predictors.pipelines import MODELS, random_case
-from tests.predictors.test_hidden_weights import assert_twins
 from tests.repeats import only, repeat
 
 pytestmark = [

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.compiler.circuit import Circuit
-from moose_py.compiler.protocols import binary, comparing, products, truncation
-from moose_py.compiler.protocols.opening import reshare, reveal
-from moose_py.compiler.protocols.shares import Trio, share, stacked
 from moose_py.compiler.schedule import schedule
 from moose_py.ir.dtypes import DType, Kind
 from moose_py.ir.graph import Graph
+from moose_py.protocols.circuit import Circuit
+from moose_py.protocols.replicated import binary, comparing, products, truncation
+from moose_py.protocols.replicated.opening import reshare, reveal
+from moose_py.protocols.replicated.shares import Trio, share, stacked
 from moose_runtime.kernels.bits import pack, unpack
 from moose_runtime.values import Layout
 from tests.integers import from_ring, numbers, to_ring

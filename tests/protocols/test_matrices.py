@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.compiler.protocols import matrices
+from moose_py.protocols.replicated import matrices
 from tests.integers import from_ring, numbers, to_ring
 from tests.placements import run
 from tests.protocols.test_against_integers import play

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.compiler import lowering
-from moose_py.compiler.protocols import comparing, shares
+from moose_py.compiler import lower
 from moose_py.fixedpoint import primitives
+from moose_py.protocols.replicated import comparing, shares
 from tests.placements import EXACT, alice, bob, carole, client, dave, rep, run
 from tests.protocols.views import SAMPLES, differ, recording
 
@@ -56,7 +56,7 @@ def record(function, dtype, secrets, owners=(client, owner), receiver=sink, targ
             result = function(pm.identity(x), pm.identity(y))
         return pm.identity(result, placement=receiver)
 
-    unguarded = nullcontext() if guarded else mock.patch.object(lowering, "moves_to_guard", return_value=set())
+    unguarded = nullcontext() if guarded else mock.patch.object(lower, "moves_to_guard", return_value=set())
     with recording() as seen, unguarded:
         runtime = pm.LocalMooseRuntime([*PARTIES, dave, owner, sink], target=target)
         runtime.run(job, *(np.full(SAMPLES, value) for value in secrets))

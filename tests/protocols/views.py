@@ -12,10 +12,10 @@ from unittest import mock
 import numpy as np
 
 from moose_runtime import kernels
-from moose_runtime.fusion import planner
+from moose_runtime.backends.cpu import planner
 from moose_runtime.kernels.checks import DIGEST
 from moose_runtime.kernels.randomness import KEY
-from moose_runtime.transport.streams import Inbox
+from moose_runtime.transport.channel import Inbox
 
 SAMPLES = 64 * 64
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from moose_runtime.transport.certificates import issue
+from moose_runtime.transport.tls.certificates import issue
 
 PARTIES = ("alice", "bob", "carole")
 PROXY_HOST = "127.0.0.2"

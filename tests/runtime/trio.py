@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 
 import moose_py as pm
-from moose_runtime.transport.certificates import issue
+from moose_runtime.transport.tls.certificates import issue
 from moose_runtime.worker.server import Worker
 from moose_runtime.worker.settings import Settings
 from tests.placements import on, rep

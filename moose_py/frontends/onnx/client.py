@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moose_py.frontends.forest import order_codes
 from moose_py.frontends.onnx.clear import in_the_clear
 from moose_py.frontends.onnx.reading import Port, Step
 from moose_py.frontends.onnx.sizes import Budget
+from moose_py.frontends.trees.forest import order_codes
 from moose_runtime.errors import InputError, MooseError
 from moose_runtime.values import Array
 

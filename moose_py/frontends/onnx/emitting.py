@@ -11,7 +11,6 @@ import numpy as np
 
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError
-from moose_py.frontends.forest import Codes
 from moose_py.frontends.onnx.clear import in_the_clear
 from moose_py.frontends.onnx.client import Feed, blaming
 from moose_py.frontends.onnx.dataflow import TREES, following, needed_for
@@ -25,6 +24,7 @@ from moose_py.frontends.onnx.split import Split
 from moose_py.frontends.onnx.support import unsupported
 from moose_py.frontends.onnx.table import HANDLERS, Context, Value
 from moose_py.frontends.public import PublicValue, publish
+from moose_py.frontends.trees.forest import Codes
 from moose_py.ir.dtypes import DType
 from moose_py.ir.graph import Location
 

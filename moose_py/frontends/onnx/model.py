@@ -20,7 +20,7 @@ from moose_py.frontends.onnx.rewrites import fold_batch_norms, name_narrow_casts
 from moose_py.frontends.onnx.sizes import Budget, check_size
 from moose_py.frontends.onnx.support import unchecked_versions
 from moose_py.frontends.public import PublicValue
-from moose_py.frontends.xgboost import COLUMNS
+from moose_py.frontends.trees.xgboost import COLUMNS
 from moose_runtime.values import Array
 
 _INVALID = (onnx.checker.ValidationError, InferenceError, ValueError, TypeError, KeyError, IndexError)

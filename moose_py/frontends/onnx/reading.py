@@ -13,7 +13,7 @@ from onnx import external_data_helper, helper, numpy_helper
 
 from moose_py.frontends.onnx.fields import check_nesting, read_parts, refuse, unknown_fields
 from moose_py.frontends.onnx.sizes import check_size
-from moose_py.frontends.xgboost import is_json, xgboost_to_onnx
+from moose_py.frontends.trees.xgboost import is_json, xgboost_to_onnx
 from moose_runtime.values import Array
 
 Source = str | os.PathLike[str] | bytes | onnx.ModelProto

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from moose_py.frontends.forest import Moved, check_features, code_of, float_of
 from moose_py.frontends.onnx.clear import in_the_clear
 from moose_py.frontends.onnx.client import evaluate
 from moose_py.frontends.onnx.reading import Step
+from moose_py.frontends.trees.forest import Moved, check_features, code_of, float_of
 from moose_runtime.values import Array
 
 _CHOOSING = ("ArrayFeatureExtractor", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split")

@@ -12,10 +12,10 @@ import numpy as np
 from moose_py import ops
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
-from moose_py.frontends.forest import Branch, Codes, Forest, Leaf
 from moose_py.frontends.onnx.classical import as_rows, class_names, transformed
 from moose_py.frontends.onnx.table import ML, Context, Labels, handles
-from moose_py.frontends.padding import PaddedForest
+from moose_py.frontends.trees.forest import Branch, Codes, Forest, Leaf
+from moose_py.frontends.trees.padding import PaddedForest
 
 _MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")

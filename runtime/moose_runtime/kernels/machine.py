@@ -1,6 +1,6 @@
 """A vector machine, which takes a block of elements through many operations while it is in the cache.
 
-It works on addresses and checks nothing, so its code must come from `moose_runtime.fusion`.
+It works on addresses and checks nothing, so its code must come from `moose_runtime.backends.cpu`.
 """
 
 from __future__ import annotations

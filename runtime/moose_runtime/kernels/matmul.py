@@ -21,7 +21,7 @@ _accelerated: Multiply | None = None
 
 def use_xla() -> str:
     """For this process's large products, and so its convolutions. Returns the name of the device."""
-    from moose_runtime.kernels import xla
+    from moose_runtime.backends import xla
 
     global _accelerated
     _accelerated = xla.multiply

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 
 from moose_runtime.config import TEXT
 from moose_runtime.errors import ConfigurationError
-from moose_runtime.transport import rpc
+from moose_runtime.transport.grpc import rpc
 
 BROKER = dict.fromkeys(("address", "topic", "username", "password", "ca"), TEXT)
 

@@ -24,10 +24,10 @@ from moose_runtime.errors import (
     UnreachableError,
 )
 from moose_runtime.protos.worker_pb2 import IdentifyReply, IdentifyRequest
-from moose_runtime.transport import rpc
-from moose_runtime.transport.calls import CallPool, Explain, PlacedCall, PullingCall, Screen, is_connected
-from moose_runtime.transport.certificates import Credentials
-from moose_runtime.transport.lines import DialledLink, Line
+from moose_runtime.transport.direct.pool import DialledLink, Line
+from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.grpc.calls import CallPool, Explain, PlacedCall, PullingCall, Screen, is_connected
+from moose_runtime.transport.tls.certificates import Credentials
 from moose_runtime.transport.watch import Watch
 
 _MOST_CHANNELS = 64

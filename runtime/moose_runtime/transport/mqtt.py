@@ -23,8 +23,8 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
 from moose_runtime.errors import ConfigurationError, RefusedError, UnreachableError
-from moose_runtime.transport import rpc
 from moose_runtime.transport.broker import Broker
+from moose_runtime.transport.grpc import rpc
 
 UNREPORTED_REFUSALS = "The broker at %s speaks only MQTT 3.1.1, and so drops without a word what it does not allow."
 KEEPALIVE_SECONDS = 10  # the broker publishes a worker's will after one and a half of these

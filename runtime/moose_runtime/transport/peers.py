@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from moose_runtime.errors import ProgramError
 from moose_runtime.protos.worker_pb2 import PeerMessage, WorkerMessage
-from moose_runtime.transport.streams import Inbox, Outbox
+from moose_runtime.transport.channel import Inbox, Outbox
 
 
 class Peers(NamedTuple):

@@ -17,7 +17,7 @@ import grpc
 from moose_runtime.errors import MooseError, ProgramError, RefusedError
 from moose_runtime.protos.worker_pb2 import DryRunReply, DryRunRequest, Needs
 from moose_runtime.storage_checks import storage_faults
-from moose_runtime.transport import rpc
+from moose_runtime.transport.grpc import rpc
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.permit import Permit
 from moose_runtime.worker.policy import Rights

@@ -6,8 +6,8 @@ import argparse
 import sys
 
 from moose_runtime.errors import MooseError
-from moose_runtime.transport.certificates import Credentials
 from moose_runtime.transport.dialer import Dialer
+from moose_runtime.transport.tls.certificates import Credentials
 
 
 def main() -> None:

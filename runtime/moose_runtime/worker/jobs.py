@@ -18,8 +18,8 @@ from moose_runtime.jobs import Order
 from moose_runtime.launch import Launcher
 from moose_runtime.program import open_graph
 from moose_runtime.protos.jobs_pb2 import Submission
-from moose_runtime.transport import rpc
 from moose_runtime.transport.broker import Broker
+from moose_runtime.transport.grpc import rpc
 from moose_runtime.worker.broker_session import BrokerSession
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.permit import REPLAYED

@@ -13,9 +13,9 @@ import grpc
 
 from moose_runtime.errors import MooseError, UnreachableError
 from moose_runtime.protos.worker_pb2 import PullRequest, WorkerMessage
-from moose_runtime.transport.calls import certificate_of
-from moose_runtime.transport.links import SECRET_BYTES
-from moose_runtime.transport.streams import Outbox
+from moose_runtime.transport.channel import Outbox
+from moose_runtime.transport.direct.links import SECRET_BYTES
+from moose_runtime.transport.grpc.calls import certificate_of
 from moose_runtime.worker.party import Party
 
 MOST_IDLE_CALLS = 128  # of callers, and as many again of peers

@@ -16,11 +16,11 @@ import grpc
 
 from moose_runtime.errors import CancelledError, ConfigurationError, MooseError, RefusedError, UnreachableError
 from moose_runtime.protos.worker_pb2 import LifelineReply
-from moose_runtime.transport import rpc
 from moose_runtime.transport.addresses import listen_on_all
-from moose_runtime.transport.certificates import Credentials
-from moose_runtime.transport.links import SECRET_BYTES, Link
-from moose_runtime.transport.wire import TlsWire, Wire, tls_context
+from moose_runtime.transport.direct.links import SECRET_BYTES, Link
+from moose_runtime.transport.direct.sockets import TlsWire, Wire, tls_context
+from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.tls.certificates import Credentials
 from moose_runtime.worker.party import Party
 
 MOST_LIFELINES, _MOST_LINKS = 128, 256  # of callers, and as many again of peers. Past these, gRPC serves.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from socketserver import BaseServer
 
 from moose_runtime.errors import ConfigurationError
-from moose_runtime.transport import rpc
 from moose_runtime.transport.addresses import listen_on_all
+from moose_runtime.transport.grpc import rpc
 from moose_runtime.worker.admission import Admission
 
 _SECONDS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)

@@ -17,10 +17,10 @@ from moose_runtime.storage import FolderStorage, MemoryStorage
 from moose_runtime.storage.keys import STATE
 from moose_runtime.storage.models import ModelStore
 from moose_runtime.storage.share_store import ShareStore
-from moose_runtime.transport import rpc
-from moose_runtime.transport.calls import certificate_of
-from moose_runtime.transport.certificates import Credentials
 from moose_runtime.transport.dialer import Dialer
+from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.grpc.calls import certificate_of
+from moose_runtime.transport.tls.certificates import Credentials
 from moose_runtime.worker import approvals
 from moose_runtime.worker.admission import Admission
 from moose_runtime.worker.audit import Audit

@@ -11,7 +11,7 @@ from moose_runtime.jobs import Order, open_job
 from moose_runtime.protos.worker_pb2 import Launch
 from moose_runtime.repair import ModelRepair, SecretRepair, digest_of_repair, settling
 from moose_runtime.storage import Storage
-from moose_runtime.transport import rpc
+from moose_runtime.transport.grpc import rpc
 from moose_runtime.worker.deploying import check_only_stores_shares
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.policy import Rights

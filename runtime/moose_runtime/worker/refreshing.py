@@ -18,7 +18,7 @@ from moose_runtime.repair import RepairProgram
 from moose_runtime.storage import FolderStorage, old_shares
 from moose_runtime.storage.agreement import secret_name
 from moose_runtime.storage.share_store import Stored
-from moose_runtime.transport import rpc
+from moose_runtime.transport.grpc import rpc
 from moose_runtime.worker.party import Party
 
 log = logging.getLogger("moose")

@@ -11,11 +11,11 @@ from moose_runtime.context import Context
 from moose_runtime.errors import BusyError, CancelledError, MooseError, RefusedError
 from moose_runtime.executor import Executor
 from moose_runtime.protos.worker_pb2 import Done, Launch, Links, PullRequest, WorkerMessage
-from moose_runtime.transport import rpc
-from moose_runtime.transport.calls import PullingCall
-from moose_runtime.transport.lines import DialledLink
-from moose_runtime.transport.links import Link
-from moose_runtime.transport.streams import Conversation, Inbox, Outbox
+from moose_runtime.transport.channel import Conversation, Inbox, Outbox
+from moose_runtime.transport.direct.links import Link
+from moose_runtime.transport.direct.pool import DialledLink
+from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.grpc.calls import PullingCall
 from moose_runtime.worker.admission import Ticket
 from moose_runtime.worker.kept_calls import Delivery, Pulls
 from moose_runtime.worker.listener import Listener

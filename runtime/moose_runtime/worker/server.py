@@ -13,8 +13,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.storage import FolderStorage
-from moose_runtime.transport import rpc
-from moose_runtime.transport.certificates import Credentials
+from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.tls.certificates import Credentials
 from moose_runtime.worker.kept_calls import MOST_IDLE_CALLS
 from moose_runtime.worker.listener import MOST_LIFELINES
 from moose_runtime.worker.party import Party

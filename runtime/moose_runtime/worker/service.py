@@ -14,9 +14,9 @@ from moose_runtime.errors import BusyError, CancelledError, MooseError, ProgramE
 from moose_runtime.executor import Executor
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.storage import describe
-from moose_runtime.transport import rpc
-from moose_runtime.transport.calls import AnsweredCall, certificate_of
-from moose_runtime.transport.streams import Conversation
+from moose_runtime.transport.channel import Conversation
+from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.grpc.calls import AnsweredCall, certificate_of
 from moose_runtime.values import Layout
 from moose_runtime.worker import dry_runs, inventory, models
 from moose_runtime.worker.kept_calls import IdleCalls, Pulls

@@ -1,0 +1,243 @@
+"""Who learns what, and which of it is doubtful. `moose inspect`, `moose debug` and `moose approve` all show these."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from moose_py.analysis.disclosures.fates import Fates
+from moose_py.analysis.disclosures.lineage import INPUTS, Lineage
+from moose_py.analysis.disclosures.naming import THE_CALLER, Names, host_words, joined
+from moose_py.analysis.disclosures.rounding import randomly_rounded
+from moose_py.artifacts.program import EVERYONE, Program
+from moose_py.dsl.boundary import CALLER
+from moose_py.ir.graph import Graph, Location, Node
+from moose_py.ir.placements import HostPlacement, MirroredPlacement, Placement, ReplicatedPlacement
+from moose_py.ir.text import printable
+
+# The ops that look as if they bound or checked a value, with what the reader would call each.
+_SAFEGUARDS = {
+    **dict.fromkeys(("maximum", "minimum", "relu", "abs", "sign", "remainder", "bitwise_and"), "a limit"),
+    **dict.fromkeys(("sigmoid", "tanh", "softmax", "layer_norm"), "a scaling into a range"),
+    **dict.fromkeys(("where", "less", "less_equal", "equal", "require", "one_hot"), "a check"),
+    **dict.fromkeys(("floor", "ceil", "trunc", "round"), "a rounding"),
+}
+
+
+@dataclass(frozen=True)
+class Exposure:
+    hosts: tuple[str, ...]
+    what: str
+    location: Location
+    origin: int | None = None  # the node's position in the logical graph
+    doubt: str = ""  # why it may be a mistake, in words for whoever approves the program
+    operand: str = ""  # which value it is, since one line may reveal several
+    advice: str = ""  # for the program's author
+    verb: str = "learn"  # or "apply", for a safeguard that a host could leave out
+
+    @property
+    def headline(self) -> str:
+        return f"{self}: {self.operand}" if self.operand else str(self)
+
+    @property
+    def warning(self) -> str:
+        return f"{self.doubt} {self.advice}".strip()
+
+    def __str__(self) -> str:
+        verb = self.verb if len(self.hosts) > 1 else {"learn": "learns", "apply": "applies"}[self.verb]
+        return f"{', '.join(self.hosts)} {verb} {self.what}"
+
+
+class _Doubt(NamedTuple):
+    reason: str
+    advice: str = ""
+
+
+def _described(node: Node) -> str:
+    """Name a value by the argument, the stored key or the op that it comes from."""
+    while node.op in ("move", "cast"):
+        node = node.inputs[0]
+    if node.op == "argument":
+        return f"argument `{node.attributes['name']}`"
+    if node.op in ("load", "load_shares"):
+        return f"the stored {node.attributes['key']!r}"
+    where = str(node.location._replace(text="") if node.location.line else node.location.text)
+    return f"the result of `{node.op}`" + (f" at {where}" if where else "")
+
+
+def operand_names(program: Program) -> dict[Node, str]:
+    """Return a name for the value of each move that discloses one. No two values on one line have the same name."""
+    names = {node: _described(node.inputs[0]) for node in program.disclosures_by_node if node.op == "move"}
+    namesakes = defaultdict[tuple[Location, str], set[Node]](set)
+    for node, name in names.items():
+        namesakes[node.location, name].add(node.inputs[0])
+    positions = {node: position for position, node in enumerate(program.logical.nodes)}
+    for node, name in names.items():
+        if len(namesakes[node.location, name]) > 1:
+            names[node] += f" (%{positions[node.inputs[0]]} in the graph)"
+    return {node: printable(name) for node, name in names.items()}
+
+
+def _count_moves(counted: Node) -> list[Node] | None:
+    """Return the moves that make the count of a `select` public; or None if the node's number is no count of flags."""
+    moves, total = [], counted.inputs[1]
+    while total.op == "move" and len(total.placement.hosts) > 1:
+        moves.append(total)
+        total = total.inputs[0]
+    is_count = total.op == "sum" and total.inputs[0].op == "cast" and total.inputs[0].inputs[0].type.dtype.is_boolean
+    return moves if is_count else None
+
+
+def _constants(graph: Graph) -> list[Exposure]:
+    """A line each for arrays and for what is off shares, since their placement may suggest that they are hidden."""
+    values = Counter[tuple[Location, Placement]]()
+    for node in graph.nodes:
+        if node.op == "constant" and (node.type.size > 1 or not isinstance(node.placement, ReplicatedPlacement)):
+            values[node.location, node.placement] += node.type.size
+    return [
+        Exposure((EVERYONE,), f"{count} constant value{'s' * (count != 1)} on {place.name}", location)
+        for (location, place), count in values.items()
+    ]
+
+
+class Review:
+    """The exposures of one program. Their doubts name things by `names`."""
+
+    def __init__(self, program: Program, names: Names | None = None) -> None:
+        self._program, self._graph, self._names = program, program.logical, names or Names()
+        self.lineage, self.fates = Lineage(self._graph), Fates(self._graph)
+        self._positions = {node: position for position, node in enumerate(self._graph.nodes)}
+        self._randomly_rounded = randomly_rounded(program)
+        self._readers: dict[str, Callable[[Node], list[Node]]] = {}
+        self._reported = set[tuple[str, Node]]()  # each host with the inputs that it is said to learn
+        self._never_shared = set[Node]()  # the values that come from an input by steps in the clear alone
+        for node in self._graph.nodes:
+            is_private = node.op in INPUTS or not self._never_shared.isdisjoint(node.inputs)
+            if is_private and not isinstance(node.placement, ReplicatedPlacement):
+                self._never_shared.add(node)
+        self.exposures = [*self._moves(), *self._outputs(), *self._safeguards(), *_constants(self._graph)]
+
+    def _exposure(self, hosts: tuple[str, ...], what: str, node: Node, doubts: list[_Doubt], operand: str) -> Exposure:
+        reasons = " ".join(each.reason for each in doubts)
+        advice = " ".join(dict.fromkeys(each.advice for each in doubts if each.advice))
+        return Exposure(hosts, what, node.location, self._positions[node], reasons, operand, advice)
+
+    def _moves(self) -> Iterator[Exposure]:
+        disclosed, operands = self._program.disclosures_by_node, operand_names(self._program)
+        counts = {
+            node: moves for node in disclosed if node.op == "counted" and (moves := _count_moves(node)) is not None
+        }
+        count_moves = {move for moves in counts.values() for move in moves if self._is_public_count(move)}
+        for node, disclosures in disclosed.items():
+            hosts, first = tuple(each.host for each in disclosures), disclosures[0]
+            if node in counts:
+                yield self._exposure(hosts, "how many rows `select` keeps", node, [], "")
+            elif node.op == "counted":
+                doubt = _Doubt("The program passes it off as a count of rows, and computes it in another way.")
+                yield self._exposure(hosts, str(first.type), node, [doubt], printable(_described(node.inputs[1])))
+            elif node not in count_moves:
+                how = "revealed" if isinstance(first.source, ReplicatedPlacement) else "sent in the clear"
+                what, doubts = f"{first.type}, {how} by {first.source.name}", list(self._doubts(node, hosts))
+                yield self._exposure(hosts, what, node, doubts, operands.get(node, ""))
+
+    def _is_public_count(self, move: Node) -> bool:
+        """`select` opens its count to the players. A move to anyone else is listed, and so is a count that is data."""
+        hosts, [count] = move.placement.hosts, move.inputs
+        is_opening = isinstance(move.placement, MirroredPlacement) and hosts == count.placement.hosts
+        return is_opening and not any(self._readable(host, count) for host in hosts)
+
+    def _doubts(self, node: Node, hosts: tuple[str, ...]) -> Iterator[_Doubt]:
+        value, fates = node.inputs[0] if node.op == "move" else node, self.fates
+        is_revealed = isinstance(value.placement, ReplicatedPlacement)
+        move_to_shares = f"Should this line be on {value.placement.name if is_revealed else 'a Replicated placement'}?"
+        if value in self._never_shared:
+            yield _Doubt("It is sent in the clear, without the protection of secret shares.", move_to_shares)
+        if inputs := [each for host in hosts for each in self._readable(host, value)]:
+            self._reported.update((host, each) for host in hosts for each in self._readable(host, value))
+            yield self._gives_away(value, inputs)
+        if node in fates.relayed and node not in fates.shared and node not in fates.delivered:
+            yield _Doubt(
+                "It is sent on, and is not a result for its receiver.", "Should this line be on the next host?"
+            )
+        elif node not in fates.delivered:
+            fate = "and is shared afterwards" if node in fates.shared else "only a step to one"
+            yield _Doubt(f"It is not a result, {fate}. Its receiver sees all of it.", move_to_shares)
+        if (bits := self._randomly_rounded.get(node)) is not None:
+            yield _Doubt(
+                f"It is rounded at random to steps of {2**-bits:g}, so the average of repeated results gives back "
+                "the digits that were rounded away.",
+                'If the rounding is there to hide them, compile with rounding="exact".',
+            )
+
+    def _readable(self, host: str, value: Node) -> list[Node]:
+        """List the inputs of others that a host could work out from a value."""
+
+        def knows(node: Node) -> bool:
+            if host == THE_CALLER:
+                return node.op == "argument"
+            return host in node.placement.hosts and not isinstance(node.placement, ReplicatedPlacement)
+
+        if host not in self._readers:
+            self._readers[host] = self.lineage.readable(knows)
+        return self._readers[host](value)
+
+    def _gives_away(self, value: Node, inputs: list[Node]) -> _Doubt:
+        original = value
+        while original.op in ("move", "cast"):
+            original = original.inputs[0]
+        if original.op in INPUTS:
+            return _Doubt("It is the original data, unchanged or merely rounded.")
+        which = f"Single values of {self._names.inputs(inputs)}"
+        if self._names.model:  # whose weights have no names, so that only their number tells a layer from a few labels
+            which = f"Up to {sum(each.type.size for each in inputs):,} of {self._names.inputs(inputs)}"
+        return _Doubt(f"{which} can be read from it, or worked out.")
+
+    def _outputs(self) -> Iterator[Exposure]:
+        """The caller supplies every host's arguments and receives every host's outputs, so it may learn the most."""
+        for node in self._graph.named("output").values():
+            host, value = node.placement.name, node.inputs[0]
+            foreign = [each for each in self._readable(THE_CALLER, value) if each.placement != CALLER]
+            if inputs := [each for each in foreign if (host, each) not in self._reported]:
+                doubts = [self._gives_away(value, inputs)]
+                if host != CALLER.name:
+                    doubts.insert(0, _Doubt(f"A result of {host_words(host)} is handed to whoever starts the run."))
+                what = f"{node.type}, an output of {host}"
+                yield self._exposure((THE_CALLER,), what, node, doubts, printable(_described(value)))
+
+    def _safeguards(self) -> Iterator[Exposure]:
+        """Find the limits and checks that a host outside the players applies to what then meets another's input."""
+        found = defaultdict[tuple[str, Location], list[Node]](list)
+        trios = [each.hosts for each in self._graph.placements if isinstance(each, ReplicatedPlacement)]
+        for node in self._graph.nodes:
+            if node.op not in _SAFEGUARDS or node not in self.fates.shared or not self.lineage.sources(node):
+                continue
+            if isinstance(node.placement, HostPlacement) and any(node.placement.name not in each for each in trios):
+                found[node.placement.name, node.location].append(node)
+        meeting = {host: self._meeting_others(host) for host in {host for host, _ in found}}
+        for (host, location), nodes in found.items():
+            if nodes := [node for node in nodes if node in meeting[host]]:
+                ops = joined(f"`{node.op}`" for node in nodes)
+                kinds, who = joined(_SAFEGUARDS[node.op] for node in nodes), host_words(host)
+                doubt = (
+                    f"It is {kinds} that {who} applies on its own machine, where nobody can see it. If it cheats, "
+                    "it can leave that out and supply any value, so count on no protection from it."
+                )
+                advice = "If it is there to protect others, put this line on a Replicated placement."
+                what, origin = f"{ops} on its own machine", self._positions[nodes[-1]]
+                yield Exposure((host,), what, location, origin, doubt, advice=advice, verb="apply")
+
+    def _meeting_others(self, host: str) -> set[Node]:
+        """Return the values that go into anything that also depends on an input of someone other than `host`."""
+        with_others = set[Node]()
+        for node in self._graph.nodes:
+            if (node.op in INPUTS and node.placement.hosts != (host,)) or not with_others.isdisjoint(node.inputs):
+                with_others.add(node)
+        for node in reversed(self._graph.nodes):
+            with_others.update(node.inputs if node in with_others else ())
+        return with_others
+
+
+def exposures(program: Program) -> list[Exposure]:
+    return Review(program).exposures

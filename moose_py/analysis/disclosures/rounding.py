@@ -1,0 +1,53 @@
+"""Finding a result that is rounded at random to a coarse step, and then revealed.
+
+Stochastic rounding is unbiased, so the mean of many such results gives back the digits that were rounded away. Every
+product is rounded so in its last bit. That matters where the step is coarse enough to look like a way to hide digits.
+"""
+
+from __future__ import annotations
+
+from moose_py.artifacts.program import Program
+from moose_py.compiler.legalize import Legalizer
+from moose_py.compiler.pipeline import simplify
+from moose_py.dsl.movement import MOVEMENTS
+from moose_py.ir.graph import Node
+from moose_py.ir.placements import ReplicatedPlacement
+
+_COARSE_FRACTION_BITS = 10  # or fewer, which is a step of about 0.001
+
+# The primitives after which a random last digit is still there to be averaged.
+_LINEAR = {*MOVEMENTS, "move", "shift", "ring_add", "ring_sub", "ring_mul", "mask", "assume", "require"}
+
+
+def _is_coarse(node: Node) -> bool:
+    dtype = node.type.dtype
+    return (
+        isinstance(node.placement, ReplicatedPlacement) and dtype.is_fixedpoint and dtype.frac <= _COARSE_FRACTION_BITS
+    )
+
+
+def _rounds_at_random(node: Node) -> bool:
+    return node.op == "shift" and node.attributes["left"] < 0 and node.attributes["rounding"] == "target"
+
+
+def randomly_rounded(program: Program) -> dict[Node, int]:
+    """Return the reveals of such results, each with the fraction bits to which it was rounded.
+
+    The compiler decides how an op rounds, so this looks at the primitives that it makes.
+    """
+    logical = program.logical.nodes
+    if program.target.rounding == "exact" or not any(map(_is_coarse, logical)):
+        return {}
+    legal = Legalizer(program.target)(simplify(program.logical))
+    fraction_bits: dict[Node, int] = {}
+    reveals = {}
+    for node in legal.graph.nodes:
+        inherited = [fraction_bits[each] for each in node.inputs if each in fraction_bits]
+        if not isinstance(node.placement, ReplicatedPlacement):
+            if inherited:
+                reveals[logical[legal.origins[node]]] = min(inherited)
+        elif _rounds_at_random(node) and _is_coarse(node) and _is_coarse(logical[legal.origins[node]]):
+            fraction_bits[node] = node.type.dtype.frac
+        elif inherited and node.op in _LINEAR:
+            fraction_bits[node] = min(inherited)
+    return reveals

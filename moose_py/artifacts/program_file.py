@@ -1,0 +1,155 @@
+"""The program file.
+
+After the line `moose program 2` come sections, each with its length in eight bytes, least significant first: JSON with
+the release and the lowering that wrote it, the manifest, the logical graph, and the physical graph of each party that
+the manifest names, in its order. Format version 1 has no JSON.
+
+A program is its logical graph and its target, so reading a file compiles those again. The physical graphs in the file
+never run. They show what its digest stood for, and whether a file of this lowering has been altered.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from moose_py.artifacts.program import Program
+from moose_py.compiler.pipeline import LOWERING_VERSION, compile_graph
+from moose_py.compiler.target import Target
+from moose_py.errors import PrivacyError
+from moose_py.ir import proto
+from moose_py.ir.graph import Graph, Location, Node
+from moose_py.ir.limits import NO_MEMORY, within_memory
+from moose_py.ir.text import printable
+from moose_runtime import __version__
+from moose_runtime.durable import replacing
+from moose_runtime.errors import InputError, MooseError, ProgramError
+from moose_runtime.program import MOST_GRAPH_BYTES, digest_of
+from moose_runtime.protos.physical_pb2 import Manifest
+
+MAGIC = b"moose program "
+FORMAT_VERSION = 2
+
+_MOST_HEAD_BYTES = 4 << 20  # of the JSON and of the manifest, which is also the most that a worker takes
+_HEADER = re.compile(re.escape(MAGIC) + rb"(\d{1,9})\n")
+
+
+class Contents(NamedTuple):
+    """A file's sections, as they were written."""
+
+    release: str
+    lowering: int | None  # which format version 1 does not state
+    manifest: bytes
+    logical: bytes
+    graphs: dict[str, bytes]  # by host
+
+
+class Opened(NamedTuple):
+    stored: Contents
+    program: Program  # as this release compiles it
+
+
+def _relocated(graph: Graph) -> Graph:
+    """Without the folders of the author's machine, and with text that is safe to print."""
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        file, line, text = node.location
+        location = Location(printable(PurePath(file).name), line, printable(text))
+        new[node] = replace(node, inputs=tuple(new[each] for each in node.inputs), location=location)
+    return Graph(tuple(new.values()))
+
+
+def write(program: Program, path: Path, source: bool = True) -> None:
+    logical = proto.to_bytes(_relocated(program.logical), locations=source)
+    writer = json.dumps({"release": __version__, "lowering": LOWERING_VERSION}).encode()
+    sections = [writer, program.manifest, logical, *(program.encoded_graphs[host] for host in sorted(program.graphs))]
+    if max(map(len, sections)) > MOST_GRAPH_BYTES:
+        raise ProgramError(f"A graph in a program file takes at most {MOST_GRAPH_BYTES} bytes.")
+    try:
+        with replacing(path) as file:
+            file.write(b"%s%d\n" % (MAGIC, FORMAT_VERSION))
+            for section in sections:
+                file.write(len(section).to_bytes(8, "little"))
+                file.write(section)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be written: {getattr(error, 'strerror', 'it names no file')}.") from None
+
+
+def _writer(section: bytes) -> tuple[str, int]:
+    try:
+        fields = json.loads(section)
+        return str(fields["release"])[:32], int(fields["lowering"])
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        raise ProgramError("It is damaged: it does not say which release wrote it.") from None
+
+
+def contents(path: Path) -> Contents:
+    with path.open("rb") as file:
+        size = path.stat().st_size
+
+        def section(most: int = MOST_GRAPH_BYTES) -> bytes:
+            length = int.from_bytes(prefix := file.read(8), "little")
+            if len(prefix) < 8 or length > size - file.tell():
+                raise ProgramError("It is cut short.")
+            if length > most:
+                raise ProgramError(f"A section takes more than {most} bytes.")
+            return file.read(length)
+
+        if not (header := _HEADER.fullmatch(file.readline(len(MAGIC) + 10))):
+            raise ProgramError("It is not a program file, or was changed by being copied as text.")
+        if (version := int(header[1])) not in range(1, FORMAT_VERSION + 1):
+            raise ProgramError(f"It has format version {version}, and this release reads up to {FORMAT_VERSION}.")
+        release, lowering = _writer(section(_MOST_HEAD_BYTES)) if version > 1 else (None, None)
+        try:
+            message = Manifest.FromString(manifest := section(_MOST_HEAD_BYTES))
+        except DecodeError:
+            raise ProgramError("Its manifest is not valid protobuf.") from None
+        logical, graphs = section(), {party.host: section() for party in message.parties}
+        if file.read(1):
+            raise ProgramError("It goes on past its last graph.")
+    return Contents(release or message.compiler_version, lowering, manifest, logical, graphs)
+
+
+def _checked(stored: Contents) -> Program:
+    manifest = Manifest.FromString(stored.manifest)
+    is_whole = proto.digest_of_bytes(stored.logical) == manifest.logical_digest and all(
+        digest_of(stored.graphs[party.host]) == party.graph_digest for party in manifest.parties
+    )
+    if not is_whole:
+        raise ProgramError("Its graphs do not match its manifest: it is damaged or altered.")
+    is_of_this_lowering = stored.lowering == LOWERING_VERSION
+    try:
+        program = compile_graph(_relocated(proto.from_bytes(stored.logical)), Target.from_text(manifest.target))
+    except MooseError as error:
+        if error.message == NO_MEMORY:
+            raise
+        if is_of_this_lowering:  # whatever was written had compiled, so the error is not about the user's code
+            raise ProgramError(f"It is damaged or altered; compile it again. ({error.message})") from None
+        releases = f"moose-py {stored.release} wrote it, and {__version__} cannot compile it"
+        raise ProgramError(f"{releases}: {error.message}") from None
+    if is_of_this_lowering and program.manifest != stored.manifest:
+        raise ProgramError("Its parties' graphs are not what its logical graph compiles to: it is damaged or altered.")
+    program.verify()
+    return program
+
+
+def read(path: Path) -> Opened:
+    try:
+        with within_memory():
+            return Opened(stored := contents(path), _checked(stored))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    except PrivacyError as error:
+        error.message = f"{path.name}: {printable(error.message)}"
+        raise
+    except MooseError as error:
+        raise ProgramError(f"{path.name}: {printable(error.message)}") from None
+    except Exception as error:  # a type rule sees to it that a graph can be typed, and not that a tracer made it
+        raise ProgramError(
+            f"{path.name}: It is damaged: its graph does not compile ({type(error).__name__})."
+        ) from None

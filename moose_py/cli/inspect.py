@@ -1,0 +1,122 @@
+"""`moose compile`, `moose inspect` and `moose debug`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+
+from moose_py.artifacts.program import Program
+from moose_py.cli.notices import saying_warnings
+from moose_py.cli.request import Request
+from moose_py.cli.sources import Job, check_storage_hosts, for_hosts, load
+from moose_py.cli.workers import in_bytes, say
+from moose_py.compiler.listing import after
+from moose_py.debug import Inspection, compare
+from moose_py.debug.page import Presentable
+from moose_py.debug.subject import Bench, first_batch, from_predictor
+from moose_py.errors import PrivacyError
+from moose_py.predictors import Predictor
+from moose_runtime.errors import ConfigurationError, InputError
+
+
+def _compiled(request: Request, cluster: Path | None = None) -> tuple[Job, Program]:
+    with redirect_stdout(sys.stderr):
+        job = load(request)
+        if isinstance(job.what, Program):
+            if cluster:
+                raise ConfigurationError("--cluster is not for a program, which is compiled already.")
+            request.check_hosts(job.what.graphs)
+            return job, job.what
+        if isinstance(job.what, Predictor):
+            rows, part = first_batch(job.what, job.arguments)
+            (what, arguments), job = from_predictor(job.what, rows), replace(job, name=job.name + part)
+        else:
+            what, arguments = job.what, job.arguments
+        if cluster is None:
+            program = Bench(request.folders, job.target).compile(what, **arguments)
+        else:
+            from moose_py.client.cluster import connect
+
+            with connect(cluster, target=job.target) as runtime:
+                program = runtime.compile(for_hosts(job, what, runtime.identities), **arguments)
+    request.check_hosts(program.graphs)
+    if not job.is_real and any(node.op == "counted" for node in program.logical.nodes):
+        raise InputError("`select` makes the program depend on the inputs' values, so give their files.")
+    return job, program
+
+
+def compile_(request: Request, cluster: Path | None, output: Path | None, passes: Sequence[str], strip: bool) -> None:
+    if cluster and request.storage:
+        raise ConfigurationError("A cluster's workers have their own storage, so --storage is not for them.")
+    if output is None and not passes:
+        file, name = request.file_and_name
+        output = Path(f"{name or file.stem}.moose")
+    request.check_destination(output, ".moose")
+    job, program = _compiled(request, cluster)
+    for name in passes:
+        print(f"# after {name}\n{after(program, name)}")
+    if output is None:
+        return
+    program.save(output, source=not strip)
+    say(f"Wrote {output}: {program.rounds} rounds, {in_bytes(program.bytes_sent)}, digest {program.digest.hex()}")
+    if program.logical.parameters:
+        say("The private weights are not in it. Its caller supplies them, as `parameter 0` and so on.")
+    if isinstance(job.what, Predictor):
+        say("It is the secret part alone: `moose predict` also encodes columns, checks ranges and names labels.")
+
+
+def _check_pictures(request: Request, html: Path | None, dot: Path | None) -> None:
+    request.check_destination(html, ".html", ".htm")
+    request.check_destination(dot, ".dot", ".gv")
+
+
+def _save(findings: Presentable, *paths: Path | None) -> None:
+    for path in filter(None, paths):
+        findings.save(path)
+        say(f"Wrote {path}.")
+
+
+def inspect(
+    request: Request,
+    graph: bool,
+    parties: Sequence[str],
+    milliseconds: float | None,
+    megabits: float | None,
+    html: Path | None,
+    dot: Path | None,
+) -> None:
+    _check_pictures(request, html, dot)
+    job, program = _compiled(request)
+    inspection = Inspection(program, job.name, milliseconds and milliseconds / 1e3, megabits and megabits * 1e6)
+    hosts = program.graphs if "all" in parties and "all" not in program.graphs else parties
+    print("\n\n".join([*([inspection.logical()] if graph else []), *map(inspection.physical, hosts), str(inspection)]))
+    _save(inspection, html, dot)
+    if isinstance(inspection.proof, PrivacyError):
+        raise inspection.proof
+
+
+def debug(
+    request: Request, tolerance: float, headroom: int, every_op: bool, html: Path | None, dot: Path | None
+) -> bool:
+    """Returns whether no op diverges."""
+    _check_pictures(request, html, dot)
+    with redirect_stdout(sys.stderr), saying_warnings():
+        job = load(request)
+        check_storage_hosts(request, job)
+        report = compare(
+            job.what,
+            job.arguments,
+            request.folders,
+            tolerance=tolerance,
+            headroom=headroom,
+            target=job.target,
+            rebuild=job.rebuild,
+        )
+        report.name = report.name if isinstance(job.what, Predictor) else job.name
+        text = report.text(every_op)
+    print(text)
+    _save(report, html, dot)
+    return report.fault is None

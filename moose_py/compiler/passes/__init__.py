@@ -1,0 +1,1 @@
+"""The rewriter, and the patterns that it applies to logical graphs."""

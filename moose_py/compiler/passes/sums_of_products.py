@@ -1,0 +1,34 @@
+"""Patterns on primitives: a sum of products is truncated once, which is cheaper and more accurate."""
+
+from __future__ import annotations
+
+from moose_py.compiler.passes.rewriter import used_once
+from moose_py.dsl.tensor import Tensor, emit
+from moose_py.fixedpoint.arithmetic import room
+from moose_py.ir.dtypes import DType, Kind
+from moose_py.ir.graph import Node
+
+
+def _is_rounded_product(node: Node) -> bool:
+    """Of a value that nothing else needs, and that keeps its ring and its meaning."""
+    if node.op != "shift" or not used_once(node):
+        return False
+    source, dtype = node.inputs[0].type.dtype, node.type.dtype
+    plain = node.attributes["rounding"] == "target" and not node.attributes["approximate"]
+    same = source.kind == dtype.kind == Kind.FIXED and source.bits == dtype.bits
+    return plain and same and node.attributes["left"] == dtype.frac - source.frac < 0
+
+
+def one_truncation(node: Node) -> Tensor | None:
+    if node.op not in ("ring_add", "ring_sub", "ring_sum") or not all(map(_is_rounded_product, node.inputs)):
+        return None
+    dtype, products = node.type.dtype, [each.inputs[0] for each in node.inputs]
+    exact = DType(Kind.FIXED, dtype.bits, integ=dtype.integ, frac=products[0].type.dtype.frac)
+    same_scale = products[-1].type.dtype.frac == exact.frac
+    if not same_scale or room(exact) < 0 or node.type.size > max(each.type.size for each in products):
+        return None
+    total = emit(node.op, *map(Tensor, products), **{**node.attributes, "dtype": exact})
+    return emit("shift", total, **{**node.inputs[0].attributes, "dtype": dtype})
+
+
+FUSION = [one_truncation]

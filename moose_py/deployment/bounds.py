@@ -1,0 +1,140 @@
+"""Ranges for the inputs of a private model, whose clients cannot follow their rows through it to look for overflow.
+
+The owner follows the corners of the ranges instead. That is a test, and no proof, so they are first moved outward.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from moose_py.analysis import coarse
+from moose_py.analysis.ranges import rehearsal, rehearse
+from moose_py.frontends.onnx.client import Feed
+from moose_py.ir.graph import Graph, Node
+from moose_py.predictors.interface import Ranges, as_arguments
+from moose_runtime.errors import DomainError, RangeError
+from moose_runtime.values import Array
+
+WIDEST = 2.0**30  # past 1e9
+_STEP = 8  # between two ranges, which are public and so are kept coarse
+_MOST_COLUMNS = 512  # that each get a range of their own without a sample
+_FEWEST_CORNERS = 8
+_FACTORS = (2**coarse.HEADROOM_BITS, 2, 1)  # by which a range may reach beyond the sample
+_GRID_BITS = (4, 8, 12, 16, 20)
+
+
+def _indices(graph: Graph) -> set[str]:
+    """The integer arguments that look up rows. Clients check those against the tables' lengths."""
+    found, weighted = set[Node](), set[Node]()  # a client cannot check an index that weights go into
+    for node in graph.nodes:
+        if not weighted.isdisjoint(node.inputs) or (
+            node.op == "argument" and node.attributes["name"] in graph.parameters
+        ):
+            weighted.add(node)
+    for node in reversed(graph.nodes):
+        found.update(set(node.inputs[1:]) - weighted if node.op == "take" else ())
+        found.update(each for each in node.inputs if node in found and each.type.dtype.is_integer)
+    return {name for name, node in graph.named("argument").items() if node in found}
+
+
+class Prober:
+    def __init__(self, graph: Graph, feeds: Sequence[Feed], example: Sequence[Array]) -> None:
+        """`example` has an array for each feed, of the shape that the graph takes."""
+        self._rehearsal, self.example, indices = rehearsal(graph), example, _indices(graph)
+        self.fault: Exception | None = None  # why the last ranges that failed did so
+        self._bounded = [
+            not feed.coded and (array.dtype.kind == "f" or array.itemsize > 1) and name not in indices
+            for feed, (name, array) in zip(feeds, as_arguments(example).items(), strict=True)
+        ]
+        width = sum(array[0].size for array, bounded in zip(example, self._bounded, strict=True) if bounded)
+        self._margin = min(2 * math.sqrt(width), 8)  # random corners reach 1 / sqrt(width) of what the worst one does
+
+    def holds(self, ranges: Ranges, margin: float | None = None) -> bool:
+        rng, rows = np.random.default_rng(0), len(self.example[0])
+        for start in range(0, max(rows, _FEWEST_CORNERS), rows):
+            feeds = []
+            for array, ends in zip(self.example, ranges, strict=True):
+                high = rng.random(array.shape) < 0.5
+                for row in range(start, min(start + rows, 2)):  # the first two are all low and all high
+                    high[row - start] = row
+                scale = (margin or self._margin) if array.dtype.kind == "f" else 1
+                feeds.append(array if ends is None else np.where(high, ends[1], ends[0]) * scale)
+            try:
+                rehearse(
+                    self._rehearsal,
+                    as_arguments([np.asarray(x, e.dtype) for x, e in zip(feeds, self.example, strict=True)]),
+                )
+            except (RangeError, DomainError) as error:
+                self.fault = error
+                return False
+        return True
+
+    def _each(self, ranges: Sequence[Array]) -> Ranges:
+        return [ends if bounded else None for ends, bounded in zip(ranges, self._bounded, strict=True)]
+
+    def roomy(self, extremes: Sequence[Array]) -> Ranges:
+        """Return the widest ranges that a sample gets."""
+        return self._each(list(map(coarse.with_headroom, extremes)))
+
+    def around(self, extremes: Sequence[Array]) -> tuple[Ranges, bool]:
+        """Return the widest ranges that take a sample and hold, or else plain ones; and whether they hold."""
+
+        def each(function: Callable[..., Array], *arguments: int) -> Ranges:
+            return self._each([function(ends, *arguments) for ends in extremes])
+
+        for ranges in (self.roomy(extremes), *(each(coarse.from_zero, factor) for factor in _FACTORS)):
+            if self.holds(ranges):
+                return ranges, True
+        tight = [(each(coarse.off_zero, factor), None) for factor in _FACTORS]
+        tighter = [each(coarse.from_zero), each(coarse.off_zero), *(each(coarse.on_grid, n) for n in _GRID_BITS)]
+        for ranges, margin in (*tight, *((ranges, 1) for ranges in tighter)):
+            if self.holds(ranges, margin):
+                return self._loosened(ranges, [each(np.zeros_like), *tighter], margin), True
+        return each(coarse.plain), False
+
+    def _loosened(self, ranges: Ranges, options: Sequence[Ranges], margin: float | None) -> Ranges:
+        """Widen each column to every option with which the model holds, so that only some need tight ranges."""
+        result = [None if ends is None else ends.copy() for ends in ranges]
+        for option in options:
+            for ends, other in zip(result, option, strict=True):
+                if ends is None or other is None:
+                    continue
+                own, (low, high) = ends.reshape(2, -1), other.reshape(2, -1)  # `own` is a view, which changes `result`
+                wide = np.array([np.minimum(low, own[0]), np.maximum(high, own[1])])
+                groups = [np.flatnonzero((wide != own).any(0))]
+                while groups:  # by halves, since most columns can be widened together
+                    columns, before = groups.pop(), own.copy()
+                    own[:, columns] = wide[:, columns]
+                    if len(columns) and not self.holds(result, margin):
+                        own[:] = before
+                        groups += np.array_split(columns, 2) if len(columns) > 1 else []
+        return result
+
+    def widest(self, integ: int) -> Ranges | None:
+        """Without a sample: each column's range is cut until it holds by itself, and then all until they hold."""
+        widest = min(WIDEST, 2.0 ** (integ - 4))
+        by_column = sum(array[0].size for array in self.example) <= _MOST_COLUMNS
+        limits = [np.full(array.shape[1:] if array.ndim == 2 and by_column else (), widest) for array in self.example]
+        limits = [np.minimum(x, 2 ** (8 * e.itemsize - 2), out=x) for x, e in zip(limits, self.example, strict=True)]
+
+        def ranges(each: Sequence[Array]) -> Ranges:
+            return self._each([np.array([-limit, limit]) for limit in each])
+
+        if self.holds(ranges(limits)):
+            return ranges(limits)
+        if not self.holds(ranges(alone := [np.zeros_like(limit) for limit in limits])):
+            return None
+        for limit, single in zip(limits, alone, strict=True):
+            for column in np.ndindex(limit.shape):
+                single[column] = limit[column]
+                while single[column] > 1 / WIDEST and not self.holds(ranges(alone), self._margin**2):
+                    single[column] /= _STEP
+                limit[column], single[column] = single[column], 0
+        for _ in range(4):
+            if self.holds(ranges(limits)):
+                return ranges(limits)
+            limits = [limit / _STEP for limit in limits]
+        return None

@@ -1,0 +1,143 @@
+"""A deployed model as its client sees it: a name, and whichever version is live."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from moose_py.analysis.ranges import admits_only, rehearsal, rehearse
+from moose_py.artifacts.manifest import Manifest
+from moose_py.artifacts.program import Program
+from moose_py.client.runtime import Result
+from moose_py.compiler.pipeline import compile_graph
+from moose_py.deployment.labels import only_labels
+from moose_py.deployment.plans import check_graph
+from moose_py.deployment.registry import Registry
+from moose_py.frontends.onnx.client import ClientSide
+from moose_py.ir import proto
+from moose_py.ir.graph import Graph
+from moose_py.predictors import batches
+from moose_py.predictors.inputs import checked_inputs
+from moose_py.predictors.interface import as_arguments
+from moose_runtime.errors import InputError, MooseError, SupersededError
+from moose_runtime.values import Array
+
+_MOST_SMALL_BATCHES = 4  # beyond which one of the next size takes their place
+
+
+class Version:
+    """One deploy of a model, which never changes. The client checks, compiles and verifies its graphs itself."""
+
+    def __init__(self, registry: Registry, name: str, version: str, labels_only: bool = False) -> None:
+        self.name, self.version, self._registry = name, version, registry
+        self.manifest = Manifest.from_bytes(registry.manifest(name, version))
+        self._labels_only = labels_only
+        self._programs: dict[int, tuple[Program, Program | None]] = {}
+        self._lock = threading.Lock()
+        self._runtime = lru_cache(2)(partial(registry.lanes[0].for_model, name, version))  # by `latest`
+
+    @property
+    def client(self) -> ClientSide:
+        return self.manifest.interface.client
+
+    def program(self, size: int) -> Program:
+        return self._compiled(size)[0]
+
+    def _compiled(self, size: int) -> tuple[Program, Program | None]:
+        with self._lock:
+            if size not in self._programs:
+                data = self._registry.file(self.name, self.version, f"graph-{size}", self.manifest.graphs[size])
+                graph = check_graph(proto.from_bytes(data), self._registry.parties)
+                graph = only_labels(graph) if self._labels_only else graph
+                program = compile_graph(graph, self._registry.lanes[0].target)
+                program.verify()
+                self._programs[size] = program, self._rehearsal(graph)
+            return self._programs[size]
+
+    def _rehearsal(self, graph: Graph) -> Program | None:
+        """None where it would only repeat what `Interface.feeds` checks, as with most private models."""
+        plain = [name for name, feed in as_arguments(self.client.feeds).items() if not feed.coded]
+        check = rehearsal(graph)
+        return None if check and admits_only(check, plain, self.manifest.interface.dtype.integ) else check
+
+    def batch_rows(self, count: int | None) -> int:
+        sizes = sorted(self.manifest.graphs)
+        if not count:
+            raise InputError("The inputs need the same number of rows, and at least one.")
+        if self.manifest.pads:
+            return next((size for size in sizes if count <= _MOST_SMALL_BATCHES * size), sizes[-1])
+        if count not in sizes and (count % sizes[0] or not self.client.inputs[0].fixed_rows):
+            raise InputError(
+                f"The model takes {' or '.join(map(str, sizes))} rows at a time, and the input has {count}."
+            )
+        return count if count in sizes else sizes[0]
+
+    def run(self, x: Any, *, first_row: int = 0, latest: int = 0) -> Result:
+        """With `latest`, the first batch runs only if the model's history ends with this version under that number."""
+        inputs = checked_inputs(self.client, x, first_row)
+        size = self.batch_rows(batches.row_count(inputs))
+        return batches.in_batches(inputs, size, partial(self._batch, first_row, latest))
+
+    def prepared(self, inputs: batches.Inputs, first_row: int) -> tuple[Program, batches.Inputs]:
+        """Check one batch, and return its program and arguments."""
+        interface, (program, check) = self.manifest.interface, self._compiled(batches.row_count(inputs) or 0)
+        arguments = as_arguments(interface.feeds(inputs, first_row))
+        for name, node in program.logical.named("argument").items():
+            if (shape := np.shape(arguments[name])) != node.type.shape:
+                raise InputError(f"The model is deployed for rows of shape {node.type.shape[1:]}, not {shape[1:]}.")
+        rehearse(check, arguments)
+        return program, arguments
+
+    def _batch(self, first_row: int, latest: int, inputs: batches.Inputs, start: int) -> Result:
+        program, arguments = self.prepared(inputs, first_row + start)
+        if latest and program.graphs.keys().isdisjoint(self._registry.parties):
+            raise SupersededError("No worker takes part, who could tell whether the version is still the latest.")
+        result = self._runtime(0 if start else latest).run(program, **arguments)
+        return replace(result, outputs=self.finished(result.outputs))
+
+    def finished(self, results: Mapping[str, Array]) -> dict[str, Array]:
+        return self.manifest.interface.finished(results)
+
+
+class DeployedModel:
+    """Each call uses the version that is live as it begins, for all its rows.
+
+    To spare a request to each worker, it tries the version that was live before, which they refuse if their history
+    of the model has changed.
+    """
+
+    def __init__(self, registry: Registry, name: str, labels_only: bool = False) -> None:
+        self.name, self._registry, self._labels_only = name, registry, labels_only
+        version, number = registry.live(name)
+        self._seen = Version(registry, name, version, labels_only), number
+
+    def live(self) -> Version:
+        """Asks the workers."""
+        (version, number), (known, _) = self._registry.live(self.name), self._seen
+        if version != known.version:
+            known = Version(self._registry, self.name, version, self._labels_only)
+        self._seen = known, number
+        return known
+
+    def run(self, x: Any) -> Result:
+        """As `predict`, with the time, the traffic and the program."""
+        known, number = self._seen
+        if number:  # or a deploy was unfinished, and any worker's next entry could finish it
+            try:
+                with suppress(SupersededError):
+                    return known.run(x, latest=number)
+            except MooseError as error:  # the rows may be meant for a newer version, which has other columns or ranges
+                if error.retryable or (live := self.live()).version == known.version:
+                    raise
+                return live.run(x)
+        return self.live().run(x)
+
+    def predict(self, x: Any) -> dict[str, Array]:
+        """Arrays by output name, as the predictor that was deployed gives them."""
+        return self.run(x).outputs

@@ -1,0 +1,96 @@
+"""What a deploy makes known to the workers and to clients, in words."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from moose_py.deployment.plans import Plan
+from moose_py.frontends.onnx.client import ClientSide
+from moose_py.frontends.public import RULES, PublicValue
+from moose_py.predictors.origins import ranges_by_column
+
+_MOST_LISTED = 12
+_WIDTH = 120
+
+
+class Disclosure(str):
+    """What a deploy makes public, as text. `exceptions` lists each that a private model needs, with its rule."""
+
+    exceptions: Sequence[PublicValue] = ()
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
+def _listed(items: Iterable[Any]) -> str:
+    words = [_printable(str(each)) for each in items]
+    more = f", and {len(words) - _MOST_LISTED} more" if len(words) > _MOST_LISTED else ""
+    return ", ".join(words[:_MOST_LISTED]) + more
+
+
+def _categories(client: ClientSide) -> list[Any]:
+    lists = [
+        value for step in client.steps for key, value in step.attributes.items() if key.startswith(("cats", "keys"))
+    ]
+    lists += [array for array in client.weights.values() if array.dtype == object]
+    return list(dict.fromkeys(each for values in lists for each in np.ravel(values).tolist()))
+
+
+def _public(plan: Plan) -> Iterator[tuple[str, str]]:
+    interface, graph = plan.manifest.interface, plan.graphs[min(plan.graphs)]
+    client = interface.client
+    shapes = {port.name: ["any" if n is None else n for n in (port.shape or ())[1:]] for port in client.inputs}
+    yield (
+        "Inputs",
+        _listed(f"{name} ({' x '.join(map(str, shape))})" if shape else name for name, shape in shapes.items()),
+    )
+    yield "Columns", _listed(client.columns or ())
+    yield "Categories", _listed(_categories(client))
+    yield "Client's steps", _listed(Counter(step.op for step in client.steps))
+    yield "Outputs", _listed(graph.named("output"))
+    yield "Labels", _listed(each for labels in interface.labels.values() for each in labels.tolist())
+    ranges = ranges_by_column(client, interface.ranges)
+    spans = {title: f"±{high:.3g}" if low == -high else f"{low:.3g} to {high:.3g}" for title, low, high in ranges}
+    if len(set(spans.values())) == 1:
+        yield "Ranges", f"{spans.popitem()[1]} for every column"
+    else:
+        yield "Ranges", _listed(f"{title}: {span}" for title, span in spans.items())
+    yield "Architecture", f"{len(graph.nodes)} ops in {interface.dtype}, for batches of {_listed(plan.graphs)}"
+    if not plan.manifest.private:
+        arrays = [value for node in graph.nodes for value in node.attributes.values() if isinstance(value, np.ndarray)]
+        yield "Weights", f"all of them, among {sum(each.size for each in arrays)} numbers in the graph"
+
+
+def _exceptions(exceptions: Sequence[PublicValue]) -> Iterator[str]:
+    """List them all, by rule. Those with the same value share a line, as a network's many axes do."""
+    for rule, statement in RULES.items():
+        names: dict[str, list[str]] = {}
+        for each in exceptions:
+            if each.rule == rule:
+                names.setdefault(_printable(each.value), []).append(_printable(each.name))
+        if names:
+            yield f"  {statement} ({rule}):"
+        for value, some in names.items():
+            line = f"{', '.join(some)}: {value}"
+            yield textwrap.fill(line, _WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 6, break_long_words=False)
+
+
+def describe(plan: Plan) -> Disclosure:
+    lines = ["The workers and every client learn:", *(f"  {topic:<17}{text}" for topic, text in _public(plan) if text)]
+    if plan.exceptions:
+        lines += ["All that the model has learned is hidden, except:", *_exceptions(plan.exceptions)]
+    if plan.weights:
+        count = sum(each.array.size for each in plan.weights.values())
+        lines.append(f"The workers hold shares of {count} weights. A client learns what its own results say of them.")
+    lines += [f"Warning: {each}" for each in plan.warnings]
+    if not plan.ranges_hold:
+        lines.append("Warning: rows within these ranges but unlike the sample can overflow, and give wrong results.")
+    disclosure = Disclosure("\n".join(lines))
+    disclosure.exceptions = tuple(plan.exceptions)
+    return disclosure

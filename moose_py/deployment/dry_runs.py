@@ -1,0 +1,128 @@
+"""Dry runs of predictions, which check the rows here and the rest with each worker."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from moose_py.artifacts.program import Program
+from moose_py.client.dry_runs import Checklist, DryRun
+from moose_py.client.processes import parties_among
+from moose_py.client.remote import GrpcMooseRuntime
+from moose_py.client.runtime import Runtime
+from moose_py.deployment.deployed import Version
+from moose_py.frontends.onnx.client import ClientSide
+from moose_py.predictors.base import Predictor
+from moose_py.predictors.batches import Inputs, padded_batches, row_count
+from moose_py.predictors.inputs import checked_inputs
+from moose_runtime.errors import InputError, MooseError
+from moose_runtime.protos.worker_pb2 import Needs
+
+_REST_OF_ROWS = "The values in the rows from row {} on, which are checked only once the rows can be read."
+_REST_OF_BATCH = "The rest of each batch that has a problem above, since its checks stop at the first."
+
+
+def _batches(
+    checklist: Checklist, client: ClientSide, pieces: Iterable[Any], size_for: Callable[[Inputs], int | None]
+) -> Iterator[tuple[Inputs, int]]:
+    """Yield the batches that would run, each with the position of its first row, or raise why there are no more."""
+    first_row = 0
+    try:
+        for x in pieces:
+            inputs = checked_inputs(client, x, first_row)
+            yield from ((batch, first_row + start) for batch, start in padded_batches(inputs, size_for(inputs)))
+            first_row += row_count(inputs) or 0
+    except MooseError:
+        checklist.leave_unchecked(_REST_OF_ROWS.format(first_row + 1))
+        raise
+
+
+@contextmanager
+def _noting_batch(checklist: Checklist) -> Iterator[None]:
+    try:
+        yield
+    except MooseError as error:
+        checklist.add(error)
+        checklist.leave_unchecked(_REST_OF_BATCH)
+
+
+def of_predictor(predictor: Predictor, pieces: Iterable[Any], runtime: Runtime) -> DryRun:
+    """Find what would stop a predictor on these inputs, of which each goes to one call of `predict`."""
+    checklist, programs = runtime.checklist(), dict[Program, None]()
+    with checklist.noting():
+        for batch, first_row in _batches(checklist, predictor.interface.client, pieces, predictor.batch_rows):
+            with _noting_batch(checklist):
+                programs[predictor.prepared(batch, first_row, runtime)[0]] = None
+    if programs and not checklist.result().passed:
+        checklist.leave_unchecked("The approval of any other program that the rows with a problem would need.")
+    for program in programs:
+        checklist.check_program(program, None)
+    if not programs:
+        checklist.check_rights({host: Needs() for host in parties_among(runtime.identities)})
+    return checklist.result()
+
+
+def rows_in(x: Any) -> int | None:
+    """Count the rows of an input that the model may not take, or return None if it has no one number of them."""
+    try:
+        counts = {len(each) for each in x.values()} if isinstance(x, Mapping) else {len(x)}
+    except TypeError:
+        return None
+    return counts.pop() if len(counts) == 1 else None
+
+
+def _rows_by_size(version: Version, count: int) -> Counter[int]:
+    """Return what so many rows would be charged, with their padding, under the size of their batches."""
+    try:
+        size = version.batch_rows(count)
+    except InputError:  # no batch size suits them, and they would cost at least their number
+        return Counter({min(version.manifest.graphs): count})
+    return Counter({size: math.ceil(count / size) * size})
+
+
+def of_deployed(
+    cluster: GrpcMooseRuntime,
+    name: str,
+    live: Callable[[], Version],
+    read: Callable[[Version], Iterable[Any]],
+    count: Callable[[Version], int | None],
+) -> DryRun:
+    """Find what would stop a deployed model on the inputs that `read` gives, once `live` has found its version.
+
+    If the model does not take those inputs, `count` gives the number of their rows, to hold against the caller's limit.
+    """
+    parties = parties_among(cluster.identities)
+    try:
+        version = live()
+    except MooseError as error:
+        checklist = cluster.for_model(name, "").checklist()
+        checklist.add(error)
+        checklist.check_rights({host: Needs() for host in parties})
+        checklist.leave_unchecked("The rows, and whether so many are left, since the model is not known.")
+        return checklist.result()
+    checklist, rows_by_size = cluster.for_model(name, version.version).checklist(), Counter[int]()
+    try:
+        batches = _batches(checklist, version.client, read(version), lambda each: version.batch_rows(row_count(each)))
+        for batch, first_row in batches:
+            size = row_count(batch) or 0
+            rows_by_size[size] += size
+            with _noting_batch(checklist):
+                version.prepared(batch, first_row)
+    except MooseError as error:
+        checklist.add(error)
+        if (total := count(version)) is None:
+            checklist.leave_unchecked("The limit on the caller's rows, since these cannot be counted.")
+        elif total > rows_by_size.total():
+            rows_by_size += _rows_by_size(version, total - rows_by_size.total())
+    for size in rows_by_size or [min(version.manifest.graphs)]:
+        try:
+            program = version.program(size)
+        except MooseError as error:
+            checklist.add(error)
+            checklist.check_rights({host: Needs(rows=rows_by_size.total()) for host in parties})
+        else:
+            checklist.check_program(program, None, rows_by_size.total())
+    return checklist.result()

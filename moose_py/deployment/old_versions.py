@@ -1,0 +1,78 @@
+"""What a model's version from release 0.1.0 may publish, and a deploy by a later release would hide.
+
+That release left some of a private model's learned values in its graphs as constants, and made ranges from a sample's
+exact extremes. Nothing tells such a constant from a harmless one, and a version never changes. So it keeps working, and
+its owner is told to replace it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from moose_py.artifacts.manifest import Manifest
+from moose_py.deployment.registry import Registry
+from moose_py.ir import proto
+from moose_py.predictors.headers import may_be_a_row
+from moose_runtime.errors import MooseError
+from moose_runtime.storage.models import MANIFEST, ModelStore
+
+CURE = (
+    "The workers and all who may use the model can read these, even with labels only. The model's owner should deploy "
+    "it again, with a new plan where approvals are needed, and then run `moose models remove NAME VERSION`."
+)
+
+
+class OldVersion(NamedTuple):
+    name: str
+    version: str
+    may_publish: str  # in words
+
+    def __str__(self) -> str:
+        what = f"Version {self.version[:8]} of the model {self.name!r}"
+        return f"{what} is from release 0.1.0, and may publish {self.may_publish}."
+
+
+def unreadable(name: str, version: str, error: MooseError) -> OldVersion:
+    """Return the worst that an old version may publish, where its files cannot be examined."""
+    return OldVersion(name, version, f"learned values or its sample's extremes ({error.message.rstrip('.')})")
+
+
+def _risks(manifest: Manifest, read_graph: Callable[[int], bytes]) -> Iterator[str]:
+    interface, client = manifest.interface, manifest.interface.client
+    if manifest.private:
+        graph = proto.from_bytes(read_graph(min(manifest.graphs)))
+        arrays = [each for node in graph.nodes for each in node.attributes.values() if isinstance(each, np.ndarray)]
+        if sizes := [each.size for each in (*arrays, *client.weights.values())]:
+            yield f"learned values among its constants (it has {len(sizes):,}, of total size {sum(sizes):,})"
+        else:
+            yield "learned indices or settings in the steps of its graph, which has no constants"
+    if any(ends is not None for ends in interface.ranges):
+        yield "the extremes of its sample in its ranges" + ", if it had one" * manifest.private
+    if client.columns and may_be_a_row(client.columns):
+        yield "a row of its sample as the names of its columns"
+    if any(step.node.doc_string or step.node.metadata_props for step in client.steps):
+        yield "its exporter's notes"
+
+
+def _examine(name: str, version: str, manifest: Manifest, read_graph: Callable[[int], bytes]) -> OldVersion | None:
+    risks = list(_risks(manifest, read_graph)) if manifest.format_version == 1 else []
+    return OldVersion(name, version, "; ".join(risks)) if risks else None
+
+
+def examine_deployed(registry: Registry, name: str, version: str) -> OldVersion | None:
+    """Ask the workers for a version's public files, and say what it may publish; or return None if that is nothing."""
+    manifest = Manifest.from_bytes(registry.manifest(name, version))
+    return _examine(
+        name, version, manifest, lambda size: registry.file(name, version, f"graph-{size}", manifest.graphs[size])
+    )
+
+
+def examine_stored(store: ModelStore, name: str, version: str) -> OldVersion | None:
+    """Do the same from one party's storage. A version whose files are damaged is left to a repair."""
+    if not (store.has_old_manifest(name, version) and (files := store.public_files(name, version))):
+        return None
+    manifest = Manifest.from_bytes(files[MANIFEST].read_bytes())
+    return _examine(name, version, manifest, lambda size: files[f"graph-{size}"].read_bytes())

@@ -1,0 +1,1 @@
+"""Decision trees, and the files of the libraries that train them."""

@@ -1,0 +1,79 @@
+"""A forest of a stated size, whose shape is among its private weights.
+
+For each leaf, a private row of 1, -1 and 0 counts the branches on its path that a row of data goes against. The row
+ends at the leaf whose count is zero.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.tensor import Tensor
+from moose_py.errors import ModelError
+from moose_py.frontends.trees.forest import MOST_ENTRIES, Codes, Forest, Weight
+from moose_py.ir.dtypes import uint8, uint16
+from moose_runtime.values import Array
+
+MOST_TREES = 1 << 16
+
+Path = tuple[tuple[int, bool], ...]  # each branch on the way, and whether its tests XOR to true
+
+
+def _paths(forest: Forest) -> list[Path]:
+    """To each leaf."""
+    level, found, done = [Path()] * sum(map(len, forest.levels[0])), list[Path](), 0
+    for branches, leaves in forest.levels:
+        found += [level[position] for position in leaves]
+        level = [(*level[position], (done + n, side)) for side in (True, False) for n, position in enumerate(branches)]
+        done += len(branches)
+    return found
+
+
+@dataclass(frozen=True)
+class PaddedForest(Forest):
+    signs: Array  # by tree, leaf and test
+    offsets: Array  # by tree and leaf
+
+    @classmethod
+    def around(cls, forest: Forest, trees: int, nodes: int, adds: bool) -> PaddedForest:
+        """Spare trees repeat the first, scoring nothing if the forest `adds` its trees. No row reaches a spare leaf."""
+        paths, leaves = _paths(forest), defaultdict(list)
+        for leaf, tree in enumerate(forest.trees):
+            leaves[tree].append(leaf)
+        tests = {
+            tree: sorted({test for leaf in own for branch, _ in paths[leaf] for test in forest.spans[branch]})
+            for tree, own in leaves.items()
+        }
+        if nodes < (most := max(1, *map(len, tests.values()))) or trees < len(leaves):
+            raise ModelError(f"The forest needs padding to at least {len(leaves)} trees of {most} nodes.")
+        if trees > MOST_TREES or trees * nodes**2 > MOST_ENTRIES:
+            raise ModelError(
+                f"Padding is limited to {MOST_TREES} trees, and to {MOST_ENTRIES} for the trees times the square of "
+                "the nodes."
+            )
+        dtype = np.uint8 if nodes < 256 else np.uint16
+        signs, offsets = np.zeros((trees, nodes + 1, nodes), np.int16), np.ones((trees, nodes + 1, 1), dtype)
+        scores, padded = np.zeros((trees, nodes + 1, forest.leaves.shape[1])), []
+        for slot in range(trees):
+            tree = slot if slot < len(leaves) else 0
+            places = {test: place for place, test in enumerate(tests[tree])}
+            padded += [forest.tests[test] for test in places] + [(0, 0.0, False, False)] * (nodes - len(places))
+            for row, leaf in enumerate(leaves[tree]):
+                offsets[slot, row] = sum(side for _, side in paths[leaf])
+                scores[slot, row] = forest.leaves[leaf] * (slot == tree or not adds)
+                for branch, side in paths[leaf]:
+                    for later, test in enumerate(reversed(forest.spans[branch])):  # x == t is (x <= t) - (x < t)
+                        signs[slot, row, places[test]] = (-1) ** (later + side)
+        owners = np.repeat(range(trees), nodes + 1).tolist()
+        rows = scores.reshape(len(owners), -1)
+        return cls(padded, [], [], rows, owners, rows != 0, signs.astype(dtype), offsets)
+
+    def reached(self, rows: Tensor | Codes, weight: Weight, private: bool) -> Tensor:
+        (trees, _, nodes), dtype = self.signs.shape, uint8 if self.signs.dtype == np.uint8 else uint16
+        passed = ops.reshape(ops.cast(self.passed(rows, weight, private), dtype), (trees, nodes, -1))
+        against = weight(self.signs, dtype) @ passed + weight(self.offsets, dtype)
+        return ops.reshape(against, (len(self.leaves), -1)) == 0

@@ -1,0 +1,56 @@
+"""Matrix products of secrets, with less local work than the general product takes."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import numpy as np
+
+from moose_py.protocols.circuit import Wire
+from moose_py.protocols.replicated import products
+from moose_py.protocols.replicated.shares import Shared
+from moose_runtime.values import Layout
+
+_SMALLEST = 16, 16, 48  # rows, inner length and columns from which a product by bits pays for the passes around it
+
+
+def _is_large(x: Layout, y: Layout) -> bool:
+    rows = math.prod(x.shape[:-1]) if len(y.shape) == 2 else x.shape[-2]
+    return all(map(operator.ge, (rows, *y.shape[-2:]), _SMALLEST))
+
+
+def _by_low_bits(x: Wire, y: Wire) -> Wire:
+    shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
+    layout = Layout(x.dtype, shape)
+    return x.circuit.zeros(layout) if x.is_zero else x.circuit.apply("ring.matmul_low_bits", [x, y], layout)
+
+
+def multiply(x: Shared, y: Shared) -> Shared:
+    """One full product for each party, and for each of the pair one by bits. No message; the result's parts are loose.
+
+    With x = u0 + u1 and y = v0 + v1, xy = 2 u0 v0 + 2 u1 v1 - (u0 - u1)(v0 - v1). So let ui be xi plus half of x2,
+    which leaves u0 - u1 known to the helper. Halving drops the low bits e of x2 and d of y2, which the pair put back:
+    the terms e (v0 + v1) join their full products, and (u0 + u1 + e) d is the product by bits.
+    """
+    (x0, x1, x2), (y0, y1, y2) = x.replicated.parts, y.replicated.parts
+    if not _is_large(x.layout, y.layout) or any(part.is_zero for part in (x0, x1, x2, y0, y1, y2)):
+        return products.multiply(x, y, operator.matmul)
+    half_x, half_y = x2 >> 1, y2 >> 1
+    helper = (x1 - x0) @ (y0 - y1)
+    first = (x1 + x2 + x1) @ (y1 + half_y) + _by_low_bits(x1 + x2 - half_x, y2)
+    second = (x0 + x2 + x0) @ (y0 + half_y) + _by_low_bits(x0 + half_x, y2)
+    return Shared(x.trio, (helper, first, second))
+
+
+def by_public(x: Shared, y: Wire) -> Shared:
+    """No message. A constant that holds only zero and one other value, as a selection does, is a matrix of bits."""
+    if y.kernel == "constant" and _is_large(x.layout, y.layout):
+        value = np.ascontiguousarray(y.attributes["value"])
+        words = value.reshape(-1, 1).view(f"u{min(value.itemsize, 8)}")
+        present = np.asarray(words.any(axis=1))
+        if (words[present] == words[first := present.argmax()]).all():
+            factor = y.circuit.constant(np.asarray(value.flat[first]), y.dtype)
+            bits = y.circuit.constant(present.reshape(y.shape), "bool").resized(y.dtype)
+            return x.map(lambda part: _by_low_bits(part * factor, bits))
+    return x.map(lambda part: part @ y)

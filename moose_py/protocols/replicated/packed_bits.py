@@ -1,0 +1,89 @@
+"""Secret booleans, which are shared 64 to a word."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from moose_py.protocols.circuit import Wire, words_for
+from moose_py.protocols.replicated.shares import Shared, rearranged
+from moose_runtime.values import Attributes, Shape
+
+_HARMLESS_WORDS = 256
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The last axes, `tail`, are packed into one axis of words. Moving along the others needs no unpacking.
+
+    The bits that pad a word are computed from zeros, so they say nothing of any secret.
+    """
+
+    words: Shared
+    tail: Shape
+
+    @classmethod
+    def of(cls, booleans: Shared) -> Flags:
+        tail = fewest_axes(booleans.layout.shape)
+        return cls(booleans.map(lambda part: pack(part, tail)), tail)
+
+    @classmethod
+    def of_row(cls, row: Shared, shape: Shape) -> Flags:
+        return cls(row.map(lambda part: part.reshaped(part.shape[1:])), shape)
+
+    @property
+    def head(self) -> Shape:
+        return self.words.layout.shape[:-1]
+
+    @property
+    def replicated(self) -> Flags:
+        return replace(self, words=self.words.replicated)
+
+    @property
+    def unpacked(self) -> Shared:
+        return self.words.map(lambda part: part.unpacked(self.tail))
+
+
+def fewest_axes(shape: Shape) -> Shape:
+    """The shortest tail that fills its words well."""
+    tails = (shape[start:] for start in reversed(range(len(shape))))
+    return next((tail for tail in tails if 60 * words_for(tail) <= math.prod(tail)), shape)
+
+
+def _ends_with(shape: Shape, tail: Shape) -> bool:
+    return len(tail) <= len(shape) and shape[len(shape) - len(tail) :] == tail
+
+
+def common_tail(shape: Shape, operands: Sequence[Flags | Wire]) -> Shape:
+    """The axes to pack for a result of `shape`: those of an operand, unless padding would fill the words."""
+    for operand in operands:
+        if isinstance(operand, Flags) and _ends_with(shape, operand.tail):
+            words = math.prod(shape[: len(shape) - len(operand.tail)]) * words_for(operand.tail)
+            if words <= max(2 * words_for(shape), _HARMLESS_WORDS):
+                return operand.tail
+    return shape
+
+
+def pack(booleans: Wire, tail: Shape) -> Wire:
+    head = booleans.shape[: max(len(booleans.shape) - len(tail), 0)]
+    return booleans.broadcast_to(head + tail).packed(len(head))
+
+
+def repack(x: Flags, tail: Shape) -> Shared:
+    return x.words if x.tail == tail else x.unpacked.map(lambda part: pack(part, tail))
+
+
+def rearrange(kernel: str, inputs: Sequence[Flags], shape: Shape, attributes: Attributes) -> Flags:
+    """Move or XOR elements, in whole words if the kernel leaves the packed axes alone."""
+    first = inputs[0]
+    tail, axis = first.tail, attributes.get("axis", ())
+    if kernel == "transpose" or not _ends_with(shape, tail) or any(each.tail != tail for each in inputs):
+        whole_words = False
+    else:
+        whole_words = all(each < len(first.head) for each in (axis if isinstance(axis, tuple) else [axis]))
+    if not whole_words:
+        return Flags.of(rearranged(kernel, [each.unpacked for each in inputs], shape, **attributes))
+    packed = (*shape[: len(shape) - len(tail)], words_for(tail))
+    attributes = {"shape": packed} if "shape" in attributes else attributes
+    return Flags(rearranged(kernel, [each.words for each in inputs], packed, **attributes), tail)

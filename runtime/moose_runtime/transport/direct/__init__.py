@@ -1,0 +1,1 @@
+"""Channels that direct TCP links carry, which are faster than gRPC."""

@@ -1,0 +1,1 @@
+"""Channels that gRPC calls carry."""

@@ -1,0 +1,261 @@
+"""gRPC alone: its calls serve one run after another, and no run suffers from a call that has ended meanwhile."""
+
+import gc
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import moose_py as pm
+from moose_runtime import launch
+from moose_runtime.protos import worker_pb2 as pb
+from moose_runtime.transport import channel
+from moose_runtime.transport.dialer import Dialer
+from moose_runtime.transport.grpc import calls
+from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.worker import kept_calls
+from moose_runtime.worker.service import Service
+from moose_runtime.worker.settings import Limits
+from tests.placements import alice, bob, carole, client, on, rep
+from tests.runtime.sites import PARTIES, Link, eventually
+from tests.runtime.trio import Trio, assert_squares, square, with_certificates
+
+
+@pytest.fixture(scope="module")
+def certs(tmp_path_factory):
+    return with_certificates(tmp_path_factory.mktemp("certs"))
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The methods of the calls that have reached a worker."""
+    methods = []
+    for name in ("run", "pull"):
+
+        def method(*arguments, name=name, real=getattr(Service, name)):  # noqa: B008
+            methods.append(name)
+            return real(*arguments)
+
+        monkeypatch.setattr(Service, name, method)
+    return methods
+
+
+def idle_pulls(trio, name):
+    return trio.workers[name]._service._pulls._by_ticket
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_later_runs_open_no_call(tls, certs, stack, opened, rng):
+    runtime = Trio(stack, certs if tls else None, without=PARTIES).connect()
+    assert_squares(runtime)
+    first = list(opened)
+    for x in (3, -4, rng.integers(-1000, 1000, 400_000), 5):
+        assert_squares(runtime, x)
+    result = runtime.run(square, 2)
+    assert result.stats.bytes_by_link == result.program.bytes_by_link
+    assert opened == first and first.count("run") == 3 and "pull" in first
+
+
+def test_a_party_that_only_sends_keeps_its_call(stack, opened):
+    @pm.computation
+    def job():
+        x = pm.load("x", dtype=pm.int64, shape=(), placement=alice)
+        return pm.identity(pm.identity(x, placement=bob), placement=client)
+
+    runtime = (trio := Trio(stack, without=PARTIES)).connect()
+    for x in range(5):
+        trio.workers["alice"].party.storage.save("x", np.array(x))
+        assert runtime.run(job).outputs["output_0"] == x
+    assert opened.count("pull") == 1
+
+
+@pytest.mark.parametrize("most", [0, 1, 128])
+def test_runs_side_by_side_get_their_own_results_while_calls_are_ended(most, stack, monkeypatch):
+    monkeypatch.setattr(kept_calls, "MOST_IDLE_CALLS", most)
+    trio, cube = Trio(stack, without=PARTIES), on(rep, lambda x: x * x * x, [pm.int64])
+
+    def runs(first):
+        runtime = trio.connect()
+        return [runtime.run(cube, x).outputs["output_0"] for x in range(first, first + 15)]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(runs, range(4))) == [[x**3 for x in range(n, n + 15)] for n in range(4)]
+    eventually(lambda: all(len(idle_pulls(trio, name)) <= most for name in PARTIES), 5)
+
+
+@pytest.mark.parametrize("names", [["bob"], PARTIES])
+def test_workers_that_have_started_again_are_found_before_data_moves(names, stack):
+    runtime = (trio := Trio(stack, without=PARTIES)).connect()
+    assert_squares(runtime)
+    for name in names:
+        trio.workers[name].stop()
+        trio.start(name)
+    assert_squares(runtime)
+    assert_squares(runtime)
+
+
+def test_a_call_that_ends_just_as_a_launch_is_sent(stack, monkeypatch):
+    runtime = (trio := Trio(stack, without=PARTIES)).connect()
+    assert_squares(runtime)
+
+    def run(dialer, host, *rest, real=Dialer.run):
+        if (call := real(dialer, host, *rest)).is_reused:
+            idle = trio.workers[host]._service._idle_callers
+            [caller] = eventually(lambda: list(idle._endings))
+            idle.remove(caller)
+            caller.outbox.close()
+        return call
+
+    monkeypatch.setattr(Dialer, "run", run)
+    assert_squares(runtime)
+
+
+def test_a_busy_worker_costs_no_calls(stack, opened):
+    runtime = (trio := Trio(stack, without=PARTIES, limits=Limits(runs=1, queue=0))).connect()
+    assert_squares(runtime)
+    first, admission = list(opened), trio.workers["bob"].party.admission
+    place = admission.queue(0, waits=False)
+    with pytest.raises(pm.BusyError, match="bob: The worker is busy"):
+        runtime.run(square, 3)
+    admission.leave(place)
+    assert_squares(runtime)
+    assert opened == first
+
+
+def test_a_failed_run_leaves_nothing_for_the_next(stack):
+    @pm.computation
+    def job(x: pm.Argument(client, pm.int64)):
+        missing = pm.load("absent", dtype=pm.int64, shape=(), placement=bob)
+        with rep:
+            return pm.identity(x * x * missing, placement=client)
+
+    runtime = Trio(stack, without=PARTIES).connect()
+    for x in range(3):
+        assert_squares(runtime, x)
+        with pytest.raises(pm.StorageError, match="bob: There is no stored value"):
+            runtime.run(job, np.arange(1000))
+
+
+def test_a_party_that_waits_to_send_holds_back_no_message_to_another(stack, monkeypatch):
+    """Bob reads alice's arrays only once carole has had a small one from her."""
+    monkeypatch.setattr(channel, "BACKLOG_BYTES", 1 << 20)
+
+    @pm.computation
+    def job():
+        x = pm.load("x", dtype=pm.float64, shape=(40_000,), placement=alice)
+        t = pm.sum(x, placement=alice)
+        for step in range(100):
+            t = pm.mul(t, 0.5, placement=carole)
+            y = pm.add(x, step, placement=alice)
+            with bob:
+                t = pm.mean(y * t) / 50
+        return pm.identity(t, placement=client)
+
+    runtime = (trio := Trio(stack, without=PARTIES)).connect()
+    trio.workers["alice"].party.storage.save("x", np.ones(40_000))
+    expected = 40_000 * np.prod([0.5 * (1 + step) / 50 for step in range(100)])
+    np.testing.assert_allclose(runtime.run(job, timeout=15).outputs["output_0"], expected)
+
+
+def test_a_ticket_is_for_its_receiver_and_for_one_run(certs, stack):
+    assert_squares((trio := Trio(stack, certs, without=PARTIES)).connect())
+    name = next(name for name in PARTIES if idle_pulls(trio, name))
+    pulls, (ticket, pull) = trio.workers[name]._service._pulls, next(iter(idle_pulls(trio, name).items()))
+    receivers = ("mallory", pull.receiver, pull.receiver)
+    deliveries = [kept_calls.Delivery(pb.PullRequest(receiver=each)) for each in receivers]
+    assert [pulls.resume(ticket, each) for each in deliveries] == [False, True, False]
+    deliveries[1].outbox.close()
+
+
+def test_a_call_that_carries_another_runs_messages_is_not_read(stack, monkeypatch):
+    """The caller has withdrawn from the receivers, and started the sender."""
+    runtime = (trio := Trio(stack, without=PARTIES)).connect()
+    assert_squares(runtime)
+    for name in PARTIES:
+        for ticket, pull in list(idle_pulls(trio, name).items()):
+            stray = kept_calls.Delivery(pb.PullRequest(run_id=bytes(16), receiver=pull.receiver))
+            stray.outbox.put([np.arange(1000)])
+            assert trio.workers[name]._service._pulls.resume(ticket, stray)
+    assert_squares(runtime)
+
+
+@pytest.mark.parametrize("distrusted", ["client", "peers"])
+def test_trust_is_checked_again_in_every_run(distrusted, certs, tmp_path, stack):
+    certs = shutil.copytree(certs, tmp_path / "certs")
+    runtime = Trio(stack, certs, without=PARTIES).connect()
+    assert_squares(runtime)
+    issue(tmp_path / "other", ["nobody"])
+    for party in PARTIES:
+        (certs / party / "trusted").mkdir()
+        for name in ["client"] if distrusted == "client" else set(PARTIES) - {party}:
+            shutil.copy(tmp_path / "other/nobody/ca.pem", certs / party / "trusted" / f"{name}.pem")
+    with pytest.raises((pm.RefusedError, pm.ConfigurationError), match="certificate"):
+        runtime.run(square, 3)
+
+
+def test_a_caller_whose_authority_is_deleted_is_told_and_recovers(certs, tmp_path, stack):
+    assert_squares(runtime := Trio(stack, certs := shutil.copytree(certs, tmp_path / "certs")).connect())
+    (certs / "client/ca.pem").unlink()
+    with pytest.raises(pm.UnreachableError, match="the file of its authority is missing or faulty"):
+        runtime.run(square, 3)
+    shutil.copy(certs / "ca.pem", certs / "client")
+    assert_squares(runtime)
+
+
+def test_a_dropped_runtime_and_a_stopped_worker_leave_no_thread(stack, monkeypatch):
+    def held():
+        gc.collect()
+        return [each for each in set(threading.enumerate()) - before if each.name in ("moose-listen", "moose-run")]
+
+    before, trio = set(threading.enumerate()), Trio(stack, without=PARTIES)
+    dropped = pm.GrpcMooseRuntime(trio.addresses)
+    assert_squares(dropped)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(launch._Attempt, "_run_own", lambda _: 1 / 0)
+        dropped.run(square, 3)
+    assert_squares(dropped)
+    del dropped
+    eventually(lambda: not held(), 5)
+    assert_squares(trio.connect())
+    for worker in trio.workers.values():
+        worker._service.stop()
+    eventually(lambda: not held() and not any(idle_pulls(trio, name) for name in PARTIES), 5)
+
+
+def test_a_caller_keeps_few_calls(stack, monkeypatch):
+    monkeypatch.setattr(calls, "_SPARE_CALLS", 2)
+    runtime = (trio := Trio(stack, without=PARTIES)).connect()
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(assert_squares, [runtime] * 24, range(24)))
+    eventually(lambda: all(0 < len(each._service._idle_callers._endings) <= 2 for each in trio.workers.values()), 5)
+
+
+@pytest.mark.parametrize("without", [(), PARTIES])
+def test_a_run_outlasts_the_renewal_of_its_workers_certificates(without, certs, tmp_path, stack, monkeypatch):
+    """Each worker gives up its channels while the run still has calls on them."""
+    trio = Trio(stack, certs := shutil.copytree(certs, tmp_path / "certs"), without=without)
+    assert_squares(runtime := trio.connect())
+
+    def start(attempt, *arguments, real=launch._Attempt._start):
+        issue(certs, PARTIES, renew=True)
+        for worker in trio.workers.values():
+            worker.party.dialer._refresh()
+        gc.collect()
+        real(attempt, *arguments)
+
+    eventually(lambda: all(line.has_links for line in trio.workers["bob"].party.dialer._lines.values()))
+    monkeypatch.setattr(launch._Attempt, "_start", start)
+    assert_squares(runtime)
+
+
+def test_a_connection_between_peers_that_only_the_receiver_saw_break(stack):
+    trio = Trio(stack, without=PARTIES)
+    trio.addresses["bob"] = (proxy := stack.enter_context(closing(Link(trio.addresses["bob"])))).address
+    assert_squares(runtime := trio.connect())
+    proxy.drop_near_ends()
+    time.sleep(0.3)
+    assert_squares(runtime)

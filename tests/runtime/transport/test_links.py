@@ -1,0 +1,425 @@
+"""Direct links: their frames, whom they trust, when gRPC serves in their place, and that nothing is left over."""
+
+import gc
+import os
+import socket
+import struct
+import subprocess
+import sys
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, suppress
+
+import numpy as np
+import pytest
+
+import moose_py as pm
+from moose_runtime import launch
+from moose_runtime.protos import worker_pb2 as pb
+from moose_runtime.transport.dialer import Dialer
+from moose_runtime.transport.direct import pool as lines
+from moose_runtime.transport.direct.links import Link as DirectLink
+from moose_runtime.transport.direct.sockets import TlsWire, Wire, tls_context
+from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.tls.certificates import Credentials
+from moose_runtime.values import UINT128, Layout
+from moose_runtime.worker import listener
+from moose_runtime.worker.server import Worker
+from moose_runtime.worker.settings import Limits, Settings, read_settings
+from tests.placements import alice, bob, client, on, rep
+from tests.runtime.sites import PARTIES, PROXY_HOST, Link, eventually
+from tests.runtime.trio import Trio, assert_squares, square, with_certificates
+
+CLOSED = pm.CancelledError("closed")
+
+
+@pytest.fixture(scope="module")
+def certs(tmp_path_factory):
+    return with_certificates(tmp_path_factory.mktemp("certs"))
+
+
+@pytest.fixture
+def used(monkeypatch):
+    """The hosts of the gRPC calls that carry runs, and of the links that are dialled."""
+    record = {"run": [], "pull": [], "_connect": [], "earlier threads": set(threading.enumerate())}
+
+    def spy(cls, name):
+        def method(self, *arguments, real=getattr(cls, name)):  # noqa: B008
+            record[name].append(arguments[0] if arguments else self.host)
+            return real(self, *arguments)
+
+        monkeypatch.setattr(cls, name, method)
+
+    for cls, name in ((Dialer, "run"), (Dialer, "pull"), (lines.Line, "_connect")):
+        spy(cls, name)
+    return record
+
+
+def settle(runtime, used, run=(), pull=(), action=assert_squares):
+    """Run until gRPC carries runs and pulls for these hosts alone, since links are dialled in the background."""
+
+    def has_settled():
+        used["run"].clear()
+        used["pull"].clear()
+        action(runtime)
+        is_dialling = any(each.name == "moose-dial" for each in set(threading.enumerate()) - used["earlier threads"])
+        return (set(used["run"]), set(used["pull"])) == (set(run), set(pull)) and not is_dialling
+
+    eventually(has_settled)
+    return runtime
+
+
+def dialled(dialer, host, address, receiver=""):
+    """The link that one dial gives, if any."""
+    dialer.dial_ahead({host: address}, receiver)
+    with dialer._lines[host, address, receiver]._dialling:
+        return dialer.links({host: address}, receiver).get(host)
+
+
+def pair(stack, certs=None):
+    """Both ends of a link, with socket buffers so small that writes stop at every kind of place."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        near, far = socket.create_connection(server.getsockname()), server.accept()[0]
+    near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 50_000)
+    wires = [Wire(near), Wire(far)]
+    if certs:
+        wires = [
+            TlsWire(near, tls_context(Credentials.load(certs, "bob"), "alice")),
+            TlsWire(far, tls_context(Credentials.load(certs, "alice"), None)),
+        ]
+    links = [DirectLink("peer", each) for each in wires]
+    for link in links:
+        stack.callback(link.close, CLOSED)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(links[0].open)
+        links[1].open()
+    return links
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_link_carries_any_arrays_and_messages_in_order_both_ways_at_once(tls, certs, stack, rng):
+    sizes = [0, 1, 7, 8, 9, 8191, 8192, 65_529, 262_136, 262_137, 700_001]
+    sent = [np.frombuffer(rng.bytes(rng.choice(sizes)), np.uint8) for _ in range(120)]
+    sent += [np.arange(12.0).reshape(3, 4).T, np.broadcast_to(np.int8(3), (5, 2)), np.array(True)]
+    sent += [np.arange(6, dtype=np.uint64).view(UINT128), *[np.arange(2)] * 1500]
+    groups = [*(sent[start : start + 4] for start in range(0, 124, 4)), sent[124:]]
+    links = pair(stack, certs if tls else None)
+    for link in links:  # neither reads before it has sent all
+        for number, group in enumerate(groups):
+            link.outbox.send(group)
+            link.outbox.say(bytes(number**3))
+    for link in links:
+        for number, group in enumerate(groups):
+            for array in group:
+                if rng.random() < 0.1:
+                    link.look()
+                received = link.inbox.receive(Layout.of(array))
+                assert received.tobytes() == array.tobytes() and Layout.of(received) == Layout.of(array)
+            assert link.inbox.hear() == bytes(number**3)
+        assert link.inbox.bytes_read == link.outbox.payload_bytes == sum(each.nbytes for each in sent)
+
+
+@pytest.mark.parametrize(
+    ("written", "error", "message"),
+    [
+        (struct.pack("<Q", 2 * rpc.MOST_MESSAGE_BYTES + 3), pm.ProgramError, "more than 4194304 bytes"),
+        (struct.pack("<Q", 7) + b"old", pm.ProgramError, "messages of another run"),
+        (struct.pack("<Q", 16) + bytes(8), pm.ProgramError, "more than the program says"),
+        (struct.pack("<Q", 7) + b"new" + struct.pack("<Q", 1), pm.ProgramError, "in place of data"),
+        (struct.pack("<Q", 7) + b"new" + struct.pack("<Q", 16) + bytes(7), pm.UnreachableError, "peer: .* left"),
+    ],
+)
+def test_a_link_refuses_what_is_not_the_runs_data(written, error, message, stack):
+    near, far = pair(stack)
+    near.wire.write([memoryview(written)])
+    near.close(CLOSED)
+    far.inbox.heading = b"new"
+    with pytest.raises(error, match=message):
+        far.inbox.receive(Layout("int64", ()))
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_later_runs_need_no_connection_and_no_grpc(tls, certs, stack, used, rng):
+    runtime = settle(Trio(stack, certs if tls else None).connect(), used)
+    dials = len(used["_connect"])
+    for x in (3, -4, rng.integers(-1000, 1000, 400_000), 5):
+        assert_squares(runtime, x)
+    result = runtime.run(square, 2)
+    assert result.stats.bytes_by_link == result.program.bytes_by_link
+    assert not used["run"] and not used["pull"] and len(used["_connect"]) == dials
+
+
+def test_a_worker_that_has_turned_links_off_works_with_those_that_have_them(stack, used):
+    trio = Trio(stack, without=["alice"])
+    runtime = trio.connect()
+    senders = {sender for sender, receiver in runtime.compile(square, 1).bytes_by_link if receiver == "alice"}
+    settle(runtime, used, run=["alice"], pull={"alice", *senders} - {"client"})
+    assert "alice" not in used["_connect"] and not trio.workers["alice"].party.dialer._lines
+
+
+def test_a_caller_that_has_turned_links_off_dials_none(stack, used):
+    trio = Trio(stack)
+    settle(trio.connect(direct=False), used, run=PARTIES)
+    assert not any(each._service.listener._alike("") for each in trio.workers.values())
+
+
+def test_grpc_alone_names_a_lost_party_and_obeys_a_timeout(certs, stack):
+    trio = Trio(stack, certs, without=PARTIES)
+    runtime, gate = trio.connect(), threading.Event()
+    assert_squares(runtime, np.arange(400_000))
+    stack.callback(gate.set)
+    trio.workers["bob"].party.storage.load = lambda *_: gate.wait()
+
+    @pm.computation
+    def stuck():
+        x = pm.load("x", dtype=pm.int64, shape=(), placement=bob)
+        return pm.identity(pm.add(x, x, placement=rep), placement=client)
+
+    with pytest.raises(pm.CancelledError, match="timeout"):
+        runtime.run(stuck, timeout=0.2)
+    eventually(lambda: not trio.workers["carole"].party.admission.running)
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(runtime.run, stuck)
+        eventually(lambda: len(trio.workers["bob"].party.admission.running) == 2)
+        trio.workers["bob"]._servers[0].stop(0)
+        assert isinstance(run.exception(), pm.UnreachableError) and run.exception().party == "bob"
+    gate.set()
+
+
+@pytest.mark.parametrize("silent_at", ["connecting", "greeting"])
+def test_no_run_waits_for_a_port_that_does_not_answer(silent_at, stack, used, monkeypatch):
+    """The dial outlasts the runs' timeout."""
+    monkeypatch.setattr(lines, "_DIAL_SECONDS", 60)
+    trio = Trio(stack)
+    port = stack.enter_context(socket.create_server((PROXY_HOST, trio.workers["bob"].direct_port), backlog=0))
+    if silent_at == "connecting":  # Linux drops further connections once the backlog is full, as a firewall would
+        stack.enter_context(socket.create_connection(port.getsockname()))
+    runtime = trio.connect(bob=trio.proxy("bob"))
+    monkeypatch.setattr(threading.Thread, "join", lambda *_: pytest.fail("a run has waited for a thread"))
+    for x in range(5):
+        assert_squares(runtime, x)
+    monkeypatch.undo()
+    [line] = [each for each in runtime._dialer._lines.values() if each.host == "bob"]
+    assert used["run"].count("bob") == 5 and line._dialling.locked()
+
+
+def test_a_link_that_is_being_dialled_keeps_no_thread_in_grpc_at_a_fork(stack):
+    trio = Trio(stack)
+    stack.enter_context(socket.create_server((PROXY_HOST, trio.workers["bob"].direct_port)))
+    assert_squares(runtime := trio.connect(bob=trio.proxy("bob")))
+    [line] = [each for each in runtime._dialer._lines.values() if each.host == "bob"]
+    eventually(lambda: line.has_links)
+    runtime._dialer.rest()
+    assert not line.holder.is_alive()
+
+
+FORKING = """
+import os, sys, threading, moose_py as pm
+from tests.placements import on, rep
+
+square = on(rep, lambda x: x * x, [pm.int64])
+runtime = pm.GrpcMooseRuntime(dict(each.split("=") for each in sys.argv[1:]))
+for x in range(3):
+    assert runtime.run(square, x).outputs["output_0"] == x * x
+    if not (child := os.fork()):
+        is_right = runtime.run(square, x + 5, timeout=20).outputs["output_0"] == (x + 5) ** 2
+        os._exit(0 if is_right and "moose-watch" in [each.name for each in threading.enumerate()] else 1)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.parametrize("without", [(), PARTIES])
+def test_a_caller_may_fork_between_runs(without, stack):
+    addresses = [f"{name}={address}" for name, address in Trio(stack, without=without).addresses.items()]
+    done = subprocess.run([sys.executable, "-c", FORKING, *addresses], capture_output=True, text=True, timeout=100)
+    assert done.returncode == 0 and "skipping fork() handlers" not in done.stderr, done.stderr
+
+
+def test_predicted_bytes_are_the_payload_on_the_links(stack, used, monkeypatch):
+    """By the frames that each end reads from its socket."""
+    heard = defaultdict(bytearray)
+
+    def read(wire, wait, real=Wire.read):
+        heard[wire] += (data := real(wire, wait))
+        return data
+
+    def read_into(wire, view, real=Wire.read_into):
+        size = real(wire, view)
+        heard[wire] += view[:size]
+        return size
+
+    def payload():
+        total = 0
+        for data in list(heard.values()):
+            while data:
+                size, is_control = divmod(int.from_bytes(data[:8], "little"), 2)
+                total, data = total + size * (not is_control), data[8 + size :]
+        return total
+
+    monkeypatch.setattr(Wire, "read", read)
+    monkeypatch.setattr(Wire, "read_into", read_into)
+    runtime, job = Trio(stack).connect(), on(rep, lambda x: pm.relu(x * x), [pm.fixed(14, 23)])
+    settle(runtime, used, action=lambda _: runtime.run(job, np.ones(2000)))
+    before = payload()
+    assert runtime.run(job, np.ones(2000)).program.bytes_sent == payload() - before
+    assert not used["run"] and not used["pull"]
+
+
+def test_another_process_on_the_port_gets_nothing_of_a_run(stack, used):
+    trio, heard = Trio(stack), bytearray()
+    server = stack.enter_context(socket.create_server((PROXY_HOST, trio.workers["bob"].direct_port)))
+
+    def pretend():
+        with server.accept()[0] as connection, suppress(OSError):
+            while data := connection.recv(1000):
+                heard.extend(data)
+                connection.sendall(struct.pack("<Q", 33) + bytes(16))
+
+    (impostor := threading.Thread(target=pretend)).start()
+    assert_squares(runtime := trio.connect(bob=trio.proxy("bob")))
+    impostor.join()
+    settle(runtime, used, run=["bob"])
+    assert len(heard) == 8 + 16  # a header and the token
+
+
+def test_a_port_with_another_partys_certificate_is_not_used(certs, stack, used):
+    trio = Trio(stack, certs)
+    ports = {name: each.direct_port for name, each in trio.workers.items()}
+    tokens, greet = [], trio.workers["alice"]._service.listener._sweep
+    trio.workers["alice"]._service.listener._sweep = lambda: (tokens.append(1), greet())
+    stack.enter_context(closing(Link(f"127.0.0.1:{ports['alice']}", ports["bob"])))
+    clients = stack.enter_context(closing(Dialer(Credentials.reloading(certs, "client"), False)))
+    assert not dialled(clients, "bob", trio.proxy("bob")) and used["_connect"] == ["bob"] and not tokens
+
+
+def test_links_are_for_their_own_identity_alone(certs, stack):
+    address = (trio := Trio(stack, certs)).addresses["alice"]
+    bobs, mallorys = (
+        stack.enter_context(closing(Dialer(Credentials.reloading(certs, name), False))) for name in ("bob", "mallory")
+    )
+    assert not dialled(mallorys, "alice", address, "bob")
+    ticket = dialled(bobs, "alice", address, "bob").ticket
+    with pytest.raises(pm.UnreachableError):
+        trio.workers["alice"]._service.listener.claim(ticket, "carole")
+
+    request = pb.LifelineRequest(host="alice", receiver="bob").SerializeToString()
+    offer = pb.LifelineReply.FromString(
+        next(call := bobs.channel("alice", address).unary_stream(rpc.LIFELINE)(request))
+    )
+    context = tls_context(mallorys.credentials(), "alice")
+    stolen = DirectLink("alice", TlsWire(socket.create_connection(("127.0.0.1", offer.port)), context))
+    stack.callback(stolen.close, CLOSED)
+    stolen.open()
+    stolen.outbox.say(offer.token)
+    with pytest.raises(pm.UnreachableError):
+        stolen.inbox.hear()
+    call.cancel()
+
+
+def test_a_broken_link_and_a_new_worker_are_found_before_data_moves(stack, used, monkeypatch):
+    monkeypatch.setattr(lines, "_FRESH_SECONDS", 1000)
+    runtime = settle((trio := Trio(stack)).connect(), used)
+    [lifeline] = trio.workers["bob"]._service.listener._alike("")
+    for link in list(lifeline.links):
+        link.close(CLOSED)
+    settle(runtime, used)
+    trio.workers["alice"].stop()
+    trio.start("alice")
+    settle(runtime, used)
+
+
+def test_a_busy_worker_costs_no_links(stack, used):
+    runtime = settle((trio := Trio(stack, limits=Limits(runs=1, queue=0))).connect(), used)
+    dials, admission = len(used["_connect"]), trio.workers["bob"].party.admission
+    place = admission.queue(0, waits=False)
+    with pytest.raises(pm.BusyError, match="bob: The worker is busy"):
+        runtime.run(square, 3)
+    admission.leave(place)
+    assert_squares(runtime)
+    assert len(used["_connect"]) == dials
+
+
+def test_a_failure_is_heard_while_the_caller_waits_for_another(stack):
+    @pm.computation
+    def job(x: pm.Argument(client, pm.int64)):
+        first = pm.identity(pm.identity(x, placement=bob), placement=client)
+        missing = pm.load("absent", dtype=pm.int64, shape=(), placement=bob)
+        return pm.identity(pm.add(missing, 1, placement=alice), placement=client), first
+
+    runtime = Trio(stack).connect()
+    with pytest.raises(pm.StorageError, match="bob: There is no stored value"):
+        runtime.run(job, np.arange(1_000_000))
+    assert_squares(runtime)
+
+
+@pytest.mark.parametrize("limit", ["MOST_LIFELINES", "_MOST_LINKS"])
+def test_past_its_limits_a_worker_serves_over_grpc(limit, stack, used, monkeypatch):
+    monkeypatch.setattr(listener, limit, 1)
+    trio = Trio(stack)
+    first, second = trio.connect(), trio.connect()
+    for host, address in trio.addresses.items():
+        dialled(first._dialer, host, address).release()
+        assert not dialled(second._dialer, host, address)
+    assert_squares(first)
+    assert_squares(second)
+    assert used["run"] == list(PARTIES)
+
+
+def test_failed_runs_and_dropped_or_idle_runtimes_leave_nothing(stack, used, monkeypatch):
+    def held():
+        gc.collect()
+        names = ("moose-link", "moose-lifeline", "moose-write", "moose-dial")
+        return [thread for thread in threading.enumerate() if thread.name in names and thread not in before]
+
+    before, trio = set(threading.enumerate()), Trio(stack)
+    monkeypatch.setattr(listener, "_BEAT_SECONDS", 0.05)
+    dropped = settle(pm.GrpcMooseRuntime(trio.addresses), used)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(launch._Attempt, "_run_own", lambda _: 1 / 0)
+        dropped.run(square, 3)
+    settle(dropped, used)
+    del dropped
+    eventually(lambda: "moose-link" not in [thread.name for thread in held()], 5)
+    idle = settle(trio.connect(), used)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    monkeypatch.setattr(lines, "_UNUSED_SECONDS", 0)
+    eventually(lambda: not held() and len(os.listdir("/proc/self/fd")) <= descriptors - 2 * len(PARTIES), 5)
+    assert not any(each._service.listener._parked for each in trio.workers.values())
+    monkeypatch.undo()
+    assert_squares(idle)
+
+
+def test_a_worker_that_drains_waits_until_its_peer_has_its_messages(stack, used):
+    @pm.computation
+    def job():
+        x = pm.broadcast_to(pm.load("x", dtype=pm.int64, shape=(), placement=alice), (40_000,), placement=alice)
+        with bob:
+            total = pm.sum(pm.load("y", dtype=pm.int64, shape=()) + pm.identity(x))
+        return pm.identity(total, placement=client)
+
+    runtime, gate = (trio := Trio(stack)).connect(), threading.Event()
+    sender, receiver = trio.workers["alice"], trio.workers["bob"]
+    sender.party.storage.save("x", np.array(2))
+    settle(runtime, used)
+    receiver.party.storage.load = lambda *_: np.array(int(gate.wait(30)))
+    with ThreadPoolExecutor(2) as pool:
+        run = pool.submit(runtime.run, job)
+        eventually(lambda: sender._service.listener.is_sending and not sender.party.admission.running, 10)
+        stopped = pool.submit(trio.workers.pop("alice").stop, lambda: False)
+        assert not wait([stopped], 0.2).done
+        gate.set()
+        assert run.result().outputs["output_0"] == 3 * 40_000 and stopped.result() is None
+
+
+def test_the_port_is_a_setting(monkeypatch):
+    flags = {"name": "alice", "listen": "127.0.0.1:0"}
+    assert [read_settings(None, flags | {"direct": each}).direct for each in (None, False)] == [0, None]
+    monkeypatch.setenv("MOOSE_WORKER_DIRECT", "false")
+    assert [read_settings(None, flags | {"direct": each}).direct for each in (None, 0)] == [None, 0]
+    monkeypatch.setenv("MOOSE_WORKER_DIRECT", "50002")
+    assert [read_settings(None, flags | {"direct": each}).direct for each in (None, 0)] == [50002, 0]
+    with pytest.raises(pm.ConfigurationError, match="`direct` must be a port"):
+        read_settings(None, flags | {"direct": 65536})
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(pm.ConfigurationError, match="it is in use"):
+        Worker(Settings(**flags, direct=taken.getsockname()[1]))

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SPU_VENV ?= build/spu
 NEWEST ?= build/newest
 XGBOOST_VERSIONS ?= 2.1 3.0 3.1 3.2 3.3 3.4
-ONNX_TESTS := $(wildcard $(patsubst %,tests/predictors/test_%.py,onnx* networks pipelines quantized trees xgboost))
+ONNX_TESTS := tests/frontends/onnx tests/frontends/trees tests/predictors/test_pipelines.py
 
 .PHONY: demo test test-exhaustive test-install test-containers test-manifests test-newest test-xgboost
 .PHONY: lint protos docs pin-lowering bench

@@ -13,7 +13,7 @@ import numpy as np
 from workloads import PARTIES, client, shared, workload
 
 import moose_py as pm
-from moose_py.compiler.pipeline import compile_graph
+from moose_py.artifacts.program import compile_program
 from moose_py.ir.placements import Placement
 
 FIXED = pm.fixed(26, 18)
@@ -80,7 +80,7 @@ def guards() -> None:
             computation = with_owners(partial(function, pm), [client, *[alice] * (len(arrays) - 1)])
             arguments = dict(zip(computation.arguments, arrays, strict=True))
             guarded = runtime.compile(computation, **arguments)
-            programs = [compile_graph(guarded.logical, guarded.target, guard_outsiders=False), guarded]
+            programs = [compile_program(guarded.logical, guarded.target, guard_outsiders=False), guarded]
             runs = [partial(runtime.run, program, **arguments) for program in programs]
             for run in runs:
                 timed(run, 2)  # the first run uploads the program, and the second fuses it

@@ -6,14 +6,14 @@ from typing import Any
 
 from moose_py import predictors
 from moose_py.analysis.privacy.proof import Proof
-from moose_py.artifacts.program import Program
+from moose_py.artifacts.program import Program, compile_program
 from moose_py.client.dry_runs import DryRun
 from moose_py.client.local import LocalMooseRuntime
 from moose_py.client.processes import LocalWorkers
 from moose_py.client.remote import GrpcMooseRuntime
 from moose_py.client.runtime import Result, Stats, as_computation
-from moose_py.compiler.pipeline import compile_graph
 from moose_py.compiler.target import Target
+from moose_py.deployment.cluster import connect
 from moose_py.dsl.boundary import constant, load, output, save
 from moose_py.dsl.ciphers import encrypt, split_key
 from moose_py.dsl.computation import Argument, Computation, computation
@@ -54,7 +54,6 @@ from moose_py.ir.placements import (
     mirrored_placement,
     replicated_placement,
 )
-from moose_py.predictors import connect
 from moose_runtime.errors import (
     BusyError,
     CancelledError,
@@ -73,7 +72,7 @@ from moose_runtime.errors import (
 def compile(computation: Computation, arguments: dict[str, Any] | None = None, target: Target | None = None) -> Program:
     """The program for these arguments' shapes, with its rounds, its bytes and who learns what. Nothing runs."""
     abstract = as_computation(computation).abstract(computation.bind(**(arguments or {})))
-    return compile_graph(computation.trace(abstract), target or Target())
+    return compile_program(computation.trace(abstract), target or Target())
 
 
 # fmt: off

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from moose_py.analysis.calibration import agree
-from moose_py.analysis.ranges import rehearsal, rehearse
+from moose_py.analysis.ranges import range_check, run_range_check
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType, fixed
 from moose_py.ir.graph import Graph
@@ -21,18 +21,20 @@ T = TypeVar("T")
 SPLITS = tuple(fixed(integ, (126 - integ) // 2) for integ in (40, 52, 64, 72, 24, 10))
 
 
-class Trial:
+class PrecisionCheck:
     """Follows rows through a graph in floats and then, if it is to be `rounded`, in the steps of its dtype."""
 
     def __init__(self, graph: Graph, dtype: DType, rounded: bool) -> None:
-        self._dtype, self._checked = dtype, rehearsal(graph)
-        self._rounded = rehearsal(graph, "rounded") if rounded else None
+        self._dtype, self._checked = dtype, range_check(graph)
+        self._rounded = range_check(graph, "rounded") if rounded else None
 
     def keeps_labels(self, arguments: Mapping[str, Array]) -> bool:
         """A RangeError if a value overflows, or if rounding moves a score."""
-        expected = rehearse(self._checked, arguments)
+        expected = run_range_check(self._checked, arguments)
         moved = [
-            expected[name] for name, x in rehearse(self._rounded, arguments).items() if not agree(x, expected[name])
+            expected[name]
+            for name, x in run_range_check(self._rounded, arguments).items()
+            if not agree(x, expected[name])
         ]
         if any(each.dtype.kind == "f" for each in moved):
             raise RangeError(f"Rounding to {self._dtype} moves the results for such rows too far. Scale the columns.")

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from moose_py.dsl.watches import needed_by
 from moose_py.ir.dtypes import float64
-from moose_py.ir.graph import EFFECTS, Graph, Node
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.ops import Trait
 from moose_py.ir.placements import OBSERVER, HostPlacement
 
 
@@ -41,5 +42,5 @@ def showing_watches(graph: Graph) -> tuple[Graph, dict[str, str]]:
     """With an output for each value that is watched on a host; and the watches' labels, by the outputs' names."""
     shown = {label: node for label, node in watches(graph).items() if isinstance(node.placement, HostPlacement)}
     labels = {f"{OBSERVER.name}/{label}": label for label in shown}
-    effects = [node for node in graph.nodes if node.op in EFFECTS]
+    effects = [node for node in graph.nodes if node.has(Trait.EFFECT)]
     return observing(graph, {name: shown[label] for name, label in labels.items()}, effects), labels

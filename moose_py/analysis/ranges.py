@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 
 from moose_py import ops
-from moose_py.artifacts.program import Program
+from moose_py.artifacts.program import Program, compile_program
 from moose_py.client.local import LocalMooseRuntime
-from moose_py.compiler.pipeline import compile_graph, simplify
+from moose_py.compiler.pipeline import simplify
 from moose_py.compiler.target import Target
 from moose_py.dsl.constants import value_of
 from moose_py.dsl.movement import MOVEMENTS
@@ -79,7 +79,7 @@ def _check_index(table: Node, index: Tensor) -> Tensor:
     return emit("take", ops.zeros(table.type.shape[:1], float64), index)
 
 
-def rehearsal(graph: Graph, mode: Mode = "checked") -> Program | None:
+def range_check(graph: Graph, mode: Mode = "checked") -> Program | None:
     """A program for `HOST` alone that fails where `graph` would overflow. None if it needs others' stored values.
 
     Of a deployed private model it has only what comes before the weights, and a check of the indices into those.
@@ -99,7 +99,7 @@ def rehearsal(graph: Graph, mode: Mode = "checked") -> Program | None:
                     checked = _check_index(node.inputs[0], values[each]) if is_index else values[each]
                     emit("output", checked, name=f"checked {len(tracer.nodes)}")
     live = Graph.live(tracer.nodes).nodes
-    return compile_graph(Graph(live, graph.parameters), Target()) if live else None
+    return compile_program(Graph(live, graph.parameters), Target()) if live else None
 
 
 def evaluated(nodes: Sequence[Node], wanted: Collection[Node]) -> dict[Node, Array]:
@@ -114,7 +114,7 @@ def evaluated(nodes: Sequence[Node], wanted: Collection[Node]) -> dict[Node, Arr
                 values[node] = _in_floats(node, [values[each] for each in node.inputs], "plain")
                 if node in names:
                     emit("output", values[node], name=names[node])
-    outputs = rehearse(compile_graph(Graph.live(tracer.nodes), Target()), {})
+    outputs = run_range_check(compile_program(Graph.live(tracer.nodes), Target()), {})
     return found | {node: np.asarray(outputs[name]) for node, name in names.items()}
 
 
@@ -130,6 +130,6 @@ def admits_only(program: Program, arguments: Collection[str], integ: int) -> boo
     return True
 
 
-def rehearse(program: Program | None, arguments: Mapping[str, Array]) -> dict[str, Array]:
+def run_range_check(program: Program | None, arguments: Mapping[str, Array]) -> dict[str, Array]:
     """The outputs in floats."""
     return _REHEARSER.run(program, **arguments).outputs if program else {}

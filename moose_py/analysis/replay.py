@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moose_py.analysis.probes import observing
-from moose_py.artifacts.program import Program
+from moose_py.artifacts.program import Program, compile_program
 from moose_py.client.runtime import Result
-from moose_py.compiler.passes.rewriter import Rewritten
-from moose_py.compiler.pipeline import compile_graph
 from moose_py.compiler.target import Target
 from moose_py.ir.graph import Graph, Node
+from moose_py.ir.mapping import Rewritten
 from moose_runtime.errors import DomainError, MooseError, RangeError
 from moose_runtime.values import Array
 
@@ -21,21 +20,21 @@ Values = dict[Node, Array]  # floats, for a node in fixed point
 Change = Callable[[Graph], Rewritten]
 
 
-class Failed(Exception):
+class ReplayFailure(Exception):
     """A value left its range or a function's domain, at this node of the graph that was tried."""
 
     def __init__(self, error: MooseError, node: Node) -> None:
         self.error, self.node = error, node
 
 
-class Attempt(NamedTuple):
+class PartialReplay(NamedTuple):
     values: Values
-    failure: Failed | None
+    failure: ReplayFailure | None
     again: Callable[..., Values]
 
 
 @dataclass(frozen=True)
-class Trial:
+class Replay:
     run: Callable[..., Result]  # takes a program, and its arguments by name
     arguments: Mapping[str, Any]
     target: Target
@@ -51,7 +50,7 @@ class Trial:
                 return {}
             try:
                 if not programs:
-                    programs.append(compile_graph(changed.graph, self.target))
+                    programs.append(compile_program(changed.graph, self.target))
                 outputs = self.run(programs[0], **{**self.arguments, **more}).outputs
             except (RangeError, DomainError) as error:
                 if error.origin is None:
@@ -59,19 +58,19 @@ class Trial:
                 node = observed.nodes[changed.origins[changed.graph.nodes[error.origin]]]
                 while node not in graph.nodes:  # a probe
                     node = node.inputs[0]
-                raise Failed(error, node) from None
+                raise ReplayFailure(error, node) from None
             return {node: outputs[name] for name, node in wanted.items()}
 
         return values
 
-    def as_far_as_possible(self, graph: Graph, nodes: Iterable[Node], change: Change = Rewritten.of) -> Attempt:
+    def as_far_as_possible(self, graph: Graph, nodes: Iterable[Node], change: Change = Rewritten.of) -> PartialReplay:
         """The values before the first node that fails. A run need not meet faults in the order of the graph."""
         nodes, failure = list(nodes), None
         while True:
             again = self.prepare(graph, nodes, change)
             try:
-                return Attempt(again(), failure, again)
-            except Failed as earlier:
+                return PartialReplay(again(), failure, again)
+            except ReplayFailure as earlier:
                 failure, before = earlier, set(graph.nodes[: graph.nodes.index(earlier.node)])
                 nodes = [node for node in nodes if node in before]
 

@@ -8,12 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from moose_py.compiler.passes.rewriter import Rewritten
 from moose_py.ir.dtypes import DType, float64
 from moose_py.ir.graph import Graph, Node
-from moose_py.ir.ops import OPS
+from moose_py.ir.mapping import Rewritten
+from moose_py.ir.ops import OPS, Trait
 from moose_py.ir.placements import HostPlacement, Placement, stand_in
-from moose_py.ir.verifier import ON_SHARES
 from moose_runtime.values import Array, Attributes
 
 Place = Callable[[Placement], Placement]
@@ -40,10 +39,10 @@ def is_rigid(node: Node, in_floats: bool = False) -> bool:
     """Whether the op has a meaning only in the dtype that it was traced in."""
     if node.op == "piecewise":  # which was fitted for that dtype
         return not in_floats or node.attributes["pieces"] is None
-    return node.op in (*ON_SHARES, *_ON_BITS) or node.op.startswith("ring_")
+    return node.has(Trait.ON_SHARES) or node.op in _ON_BITS or node.op.startswith("ring_")
 
 
-class _Builder:
+class _Retargeter:
     def __init__(self, graph: Graph, place: Place, retype: Retype) -> None:
         self.origins: dict[Node, int] = {}
         self._place, self._retype = place, retype
@@ -75,7 +74,7 @@ class _Builder:
             return dtype if is_rigid(node, new.is_float) else new
 
         # The players' storage holds shares, wherever the rest of their placement goes.
-        placement = node.placement if node.op in ON_SHARES else self._place(node.placement)
+        placement = node.placement if node.has(Trait.ON_SHARES) else self._place(node.placement)
         inputs = [self._bring(self._new[each], wanted(each.type.dtype), placement) for each in node.inputs]
         if node.op == "move":
             return inputs[0]
@@ -89,7 +88,7 @@ class _Builder:
 
 
 def _rebuilt(graph: Graph, place: Place, retype: Retype) -> Rewritten:
-    origins = _Builder(graph, place, retype).origins
+    origins = _Retargeter(graph, place, retype).origins
     return Rewritten(replace(graph, nodes=tuple(origins)), origins)
 
 

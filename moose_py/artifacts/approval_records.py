@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from moose_py.artifacts.program import Program
-from moose_py.compiler.pipeline import compile_graph
+from moose_py.artifacts.program import Program, compile_program
 from moose_py.compiler.target import Target
 from moose_py.ir import proto
 from moose_runtime import config
@@ -61,7 +60,7 @@ class Record(NamedTuple):
         return manifest.logical_digest, manifest.target
 
     def compiled(self) -> Program:
-        return compile_graph(proto.from_bytes(self.logical), Target.from_text(self.source[1]))
+        return compile_program(proto.from_bytes(self.logical), Target.from_text(self.source[1]))
 
 
 class Records:

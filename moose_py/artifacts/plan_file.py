@@ -9,9 +9,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from moose_py.artifacts import program_file
-from moose_py.artifacts.program import Program
-from moose_py.artifacts.program_file import Opened
+from moose_py.artifacts.program import Opened, Program, open_program
 from moose_py.frontends.onnx.client import ClientSide
 from moose_runtime.durable import replacing
 from moose_runtime.errors import InputError, ProgramError
@@ -58,7 +56,7 @@ def _checked(archive: zipfile.ZipFile, path: Path, count: int | None) -> Iterato
         for member in members:
             with archive.open(member) as source, open(copy := Path(folder, path.name), "wb") as target:
                 shutil.copyfileobj(source, target)
-            yield program_file.read(copy)
+            yield open_program(copy)
 
 
 def read(path: Path) -> tuple[str, list[Opened]]:

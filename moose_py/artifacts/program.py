@@ -3,57 +3,34 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from moose_py.analysis.disclosures.listing import Disclosure, disclosures_of
 from moose_py.analysis.privacy.proof import Proof, prove_privacy
-from moose_py.compiler.legalize import Choice
-from moose_py.compiler.schedule import Link
+from moose_py.artifacts import program_file
+from moose_py.artifacts.program_file import Contents
+from moose_py.compiler.compilation import Compilation
+from moose_py.compiler.pipeline import LOWERING_VERSION, compile_graph
 from moose_py.compiler.target import Target
-from moose_py.dsl.constants import value_of
-from moose_py.dsl.tensor import Tensor
+from moose_py.errors import PrivacyError
 from moose_py.ir import proto
-from moose_py.ir.graph import Graph, Location, Node, Type
-from moose_py.ir.placements import Placement, ReplicatedPlacement
-from moose_runtime.graph import Boundary, PhysicalGraph
-from moose_runtime.program import digest_of, write_manifest
-
-EVERYONE = "everyone"
-
-# Raise this whenever `Program.disclosures` changes for some logical graph. Approvals of release 0.1.0 do not record
-# what the party was told, so `moose upgrade` can take that from this code only while the version is 1.
-DISCLOSURES_VERSION = 1
-
-
-class Disclosure(NamedTuple):
-    """A value that a host comes to see in the clear, and that was not its own."""
-
-    host: str
-    type: Type
-    source: Placement
-    location: Location
-
-    def __str__(self) -> str:
-        how = "revealed by" if isinstance(self.source, ReplicatedPlacement) else "sent by"
-        return f"{self.host} learns {self.type}, {how} {self.source.name}"
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.limits import NO_MEMORY, within_memory
+from moose_py.ir.placements import HostPlacement
+from moose_py.ir.text import printable
+from moose_runtime import __version__
+from moose_runtime.errors import InputError, MooseError, ProgramError
+from moose_runtime.program import digest_of
+from moose_runtime.protos.physical_pb2 import Manifest
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Program:
-    logical: Graph
-    target: Target
-    graphs: Mapping[str, PhysicalGraph]  # by host
-    rounds: int
-    bytes_by_link: Mapping[Link, int]
-    choices: tuple[Choice, ...] = ()
-
-    @property
-    def bytes_sent(self) -> int:
-        """The payload that the hosts send each other in one run."""
-        return sum(self.bytes_by_link.values())
+class Program(Compilation):
+    """A compilation that users hold: it says who learns what, proves that, and is saved to a file."""
 
     @cached_property
     def disclosures(self) -> list[Disclosure]:
@@ -62,18 +39,7 @@ class Program:
 
     @cached_property
     def disclosures_by_node(self) -> dict[Node, list[Disclosure]]:
-        found = {}
-        for node in self.logical.nodes:
-            if node.op == "counted":
-                found[node] = [Disclosure(EVERYONE, node.inputs[1].type, node.placement, node.location)]
-            if node.op != "move" or isinstance(node.placement, ReplicatedPlacement):
-                continue
-            source = node.inputs[0].placement
-            knew = () if isinstance(source, ReplicatedPlacement) else source.hosts
-            learners = [host for host in node.placement.hosts if host not in knew]
-            if learners and value_of(Tensor(node)) is None:
-                found[node] = [Disclosure(host, node.type, source, node.location) for host in learners]
-        return found
+        return disclosures_of(self.logical)
 
     def verify(self) -> Proof:
         """Prove that the hosts' graphs show each of them no more than `disclosures` lists.
@@ -91,35 +57,81 @@ class Program:
         """Proofs by the identities of the graphs that they judge. Each keeps its graphs, so no identity is reused."""
         return {}
 
-    @cached_property
-    def layouts(self) -> dict[str, Boundary]:
-        return {host: Boundary(each.layouts("argument"), each.layouts("output")) for host, each in self.graphs.items()}
-
-    @cached_property
-    def encoded_graphs(self) -> dict[str, bytes]:
-        return {host: graph.to_bytes() for host, graph in self.graphs.items()}
-
-    @cached_property
-    def manifest(self) -> bytes:
-        return write_manifest(str(self.target), proto.to_bytes(self.logical, locations=False), self.encoded_graphs)
-
-    @cached_property
-    def digest(self) -> bytes:
-        """Names the program. It is the same on every machine, and does not depend on source locations."""
-        return digest_of(self.manifest)
-
     def save(self, path: str | os.PathLike[str], source: bool = True) -> None:
         """Write a program file. It holds no private parameter, and without `source` no line of the user's code."""
-        from moose_py.artifacts.program_file import write
-
-        write(self, Path(path), source)
+        program_file.write(self, Path(path), source)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Program:
         """Read a program file of this release or an earlier one, by compiling its logical graph again."""
-        from moose_py.artifacts.program_file import read
-
-        return read(Path(path)).program
+        return open_program(Path(path)).program
 
     def __repr__(self) -> str:
         return f"<Program for {', '.join(self.graphs)}: {self.rounds} rounds, {self.bytes_sent} bytes>"
+
+
+def compile_program(graph: Graph, target: Target, *, guard_outsiders: bool = True) -> Program:
+    """Compile a logical graph. Only a deploy, whose owner may store any weights, leaves out the guards."""
+    return Program(**vars(compile_graph(graph, target, guard_outsiders=guard_outsiders)))
+
+
+def compile_stage(graph: Graph, target: Target, receiver: str | None) -> Program:
+    """A program that gives the graph's last value to `receiver`, or else to a host that has it.
+
+    The next stage computes that value again, so if rounding could change it, the target becomes an exact one.
+    """
+    last = graph.nodes[-1]
+    host = HostPlacement(receiver or last.placement.hosts[0])
+    moved = Node("move", (last,), {}, last.type, host, last.location)
+    output = Node("output", (moved,), {"name": "count"}, last.type, host, last.location)
+    graph = replace(graph, nodes=(*graph.nodes, moved, output))
+    program, exact = (compile_program(graph, each) for each in (target, replace(target, rounding="exact")))
+    return program if program.encoded_graphs == exact.encoded_graphs else exact
+
+
+class Opened(NamedTuple):
+    stored: Contents
+    program: Program  # as this release compiles it
+
+
+def _checked(stored: Contents) -> Program:
+    manifest = Manifest.FromString(stored.manifest)
+    is_whole = proto.digest_of_bytes(stored.logical) == manifest.logical_digest and all(
+        digest_of(stored.graphs[party.host]) == party.graph_digest for party in manifest.parties
+    )
+    if not is_whole:
+        raise ProgramError("Its graphs do not match its manifest: it is damaged or altered.")
+    is_of_this_lowering = stored.lowering == LOWERING_VERSION
+    try:
+        program = compile_program(
+            program_file.relocated(proto.from_bytes(stored.logical)), Target.from_text(manifest.target)
+        )
+    except MooseError as error:
+        if error.message == NO_MEMORY:
+            raise
+        if is_of_this_lowering:  # whatever was written had compiled, so the error is not about the user's code
+            raise ProgramError(f"It is damaged or altered; compile it again. ({error.message})") from None
+        releases = f"moose-py {stored.release} wrote it, and {__version__} cannot compile it"
+        raise ProgramError(f"{releases}: {error.message}") from None
+    if is_of_this_lowering and program.manifest != stored.manifest:
+        raise ProgramError("Its parties' graphs are not what its logical graph compiles to: it is damaged or altered.")
+    program.verify()
+    return program
+
+
+def open_program(path: Path) -> Opened:
+    """Read a program file, compile its logical graph again, and verify the result."""
+    try:
+        with within_memory():
+            return Opened(stored := program_file.contents(path), _checked(stored))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    except PrivacyError as error:
+        error.message = f"{path.name}: {printable(error.message)}"
+        raise
+    except MooseError as error:
+        raise ProgramError(f"{path.name}: {printable(error.message)}") from None
+    except Exception as error:  # a type rule sees to it that a graph can be typed, and not that a tracer made it
+        raise ProgramError(
+            f"{path.name}: It is damaged: its graph does not compile ({type(error).__name__})."
+        ) from None

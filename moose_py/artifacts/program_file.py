@@ -18,18 +18,16 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from moose_py.artifacts.program import Program
-from moose_py.compiler.pipeline import LOWERING_VERSION, compile_graph
-from moose_py.compiler.target import Target
-from moose_py.errors import PrivacyError
+from moose_py.compiler.compilation import Compilation
+from moose_py.compiler.pipeline import LOWERING_VERSION
 from moose_py.ir import proto
 from moose_py.ir.graph import Graph, Location, Node
-from moose_py.ir.limits import NO_MEMORY, within_memory
+from moose_py.ir.mapping import map_graph
 from moose_py.ir.text import printable
 from moose_runtime import __version__
 from moose_runtime.durable import replacing
-from moose_runtime.errors import InputError, MooseError, ProgramError
-from moose_runtime.program import MOST_GRAPH_BYTES, digest_of
+from moose_runtime.errors import InputError, ProgramError
+from moose_runtime.program import MOST_GRAPH_BYTES
 from moose_runtime.protos.physical_pb2 import Manifest
 
 MAGIC = b"moose program "
@@ -49,23 +47,18 @@ class Contents(NamedTuple):
     graphs: dict[str, bytes]  # by host
 
 
-class Opened(NamedTuple):
-    stored: Contents
-    program: Program  # as this release compiles it
-
-
-def _relocated(graph: Graph) -> Graph:
+def relocated(graph: Graph) -> Graph:
     """Without the folders of the author's machine, and with text that is safe to print."""
-    new: dict[Node, Node] = {}
-    for node in graph.nodes:
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         file, line, text = node.location
-        location = Location(printable(PurePath(file).name), line, printable(text))
-        new[node] = replace(node, inputs=tuple(new[each] for each in node.inputs), location=location)
-    return Graph(tuple(new.values()))
+        return replace(node, inputs=inputs, location=Location(printable(PurePath(file).name), line, printable(text)))
+
+    return map_graph(Graph(graph.nodes), rule).graph
 
 
-def write(program: Program, path: Path, source: bool = True) -> None:
-    logical = proto.to_bytes(_relocated(program.logical), locations=source)
+def write(program: Compilation, path: Path, source: bool = True) -> None:
+    logical = proto.to_bytes(relocated(program.logical), locations=source)
     writer = json.dumps({"release": __version__, "lowering": LOWERING_VERSION}).encode()
     sections = [writer, program.manifest, logical, *(program.encoded_graphs[host] for host in sorted(program.graphs))]
     if max(map(len, sections)) > MOST_GRAPH_BYTES:
@@ -113,43 +106,3 @@ def contents(path: Path) -> Contents:
         if file.read(1):
             raise ProgramError("It goes on past its last graph.")
     return Contents(release or message.compiler_version, lowering, manifest, logical, graphs)
-
-
-def _checked(stored: Contents) -> Program:
-    manifest = Manifest.FromString(stored.manifest)
-    is_whole = proto.digest_of_bytes(stored.logical) == manifest.logical_digest and all(
-        digest_of(stored.graphs[party.host]) == party.graph_digest for party in manifest.parties
-    )
-    if not is_whole:
-        raise ProgramError("Its graphs do not match its manifest: it is damaged or altered.")
-    is_of_this_lowering = stored.lowering == LOWERING_VERSION
-    try:
-        program = compile_graph(_relocated(proto.from_bytes(stored.logical)), Target.from_text(manifest.target))
-    except MooseError as error:
-        if error.message == NO_MEMORY:
-            raise
-        if is_of_this_lowering:  # whatever was written had compiled, so the error is not about the user's code
-            raise ProgramError(f"It is damaged or altered; compile it again. ({error.message})") from None
-        releases = f"moose-py {stored.release} wrote it, and {__version__} cannot compile it"
-        raise ProgramError(f"{releases}: {error.message}") from None
-    if is_of_this_lowering and program.manifest != stored.manifest:
-        raise ProgramError("Its parties' graphs are not what its logical graph compiles to: it is damaged or altered.")
-    program.verify()
-    return program
-
-
-def read(path: Path) -> Opened:
-    try:
-        with within_memory():
-            return Opened(stored := contents(path), _checked(stored))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    except PrivacyError as error:
-        error.message = f"{path.name}: {printable(error.message)}"
-        raise
-    except MooseError as error:
-        raise ProgramError(f"{path.name}: {printable(error.message)}") from None
-    except Exception as error:  # a type rule sees to it that a graph can be typed, and not that a tracer made it
-        raise ProgramError(
-            f"{path.name}: It is damaged: its graph does not compile ({type(error).__name__})."
-        ) from None

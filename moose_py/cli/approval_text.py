@@ -17,6 +17,7 @@ from typing import NamedTuple
 from rich.cells import cell_len
 
 from moose_py.analysis.disclosures.exposure import Exposure, Review
+from moose_py.analysis.disclosures.listing import EVERYONE
 from moose_py.analysis.disclosures.naming import (
     THE_CALLER,
     Names,
@@ -27,11 +28,10 @@ from moose_py.analysis.disclosures.naming import (
     joined,
     quoted,
 )
-from moose_py.artifacts.program import EVERYONE, Program
+from moose_py.artifacts.program import Program
 from moose_py.cli.workers import in_bytes
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir.graph import Node
-from moose_py.ir.placements import ReplicatedPlacement
 from moose_runtime.worker.approvals import Approval
 from moose_runtime.worker.policy import Policy, Rights
 
@@ -70,7 +70,7 @@ def _learn(hosts: Sequence[str]) -> str:
     return f"{joined(map(host_words, hosts))} learn{'s' * (len(hosts) == 1)}"
 
 
-class _Reader:
+class _StatementWriter:
     """Makes the statements about one program."""
 
     def __init__(self, program: Program, approval: Approval, columns: Sequence[str]) -> None:
@@ -210,7 +210,7 @@ class _Reader:
     def _shares(self) -> Iterator[_Statement]:
         held = defaultdict[tuple[str, ...], list[Node]](list)
         for node in self._graph.nodes:
-            if isinstance(node.placement, ReplicatedPlacement):
+            if node.placement.is_secret:
                 held[node.placement.hosts].append(node)
         for hosts, nodes in held.items():
             players = joined(map(host_words, hosts))
@@ -302,7 +302,7 @@ def text_of(
     # One program can make the same statement twice, of two values that have the same description.
     holds_for = defaultdict[tuple[_Statement, int], list[int]](list)
     for number, (program, approval) in enumerate(proposals, 1):
-        times = Counter(_Reader(program, approval, columns).statements())
+        times = Counter(_StatementWriter(program, approval, columns).statements())
         times.update(_callers(policy, approval) if policy else ())
         for statement, count in times.items():
             holds_for[statement, count].append(number)
@@ -326,7 +326,7 @@ def text_of(
 
 def doubts_of(program: Program, approval: Approval) -> str:
     """Return the doubtful points of one program alone, or "" if it has none."""
-    statements = _Reader(program, approval, ()).statements()
+    statements = _StatementWriter(program, approval, ()).statements()
     return "\n".join(_section({each: "" for each in statements if each.section == _DOUBTFUL}))
 
 

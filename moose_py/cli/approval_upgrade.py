@@ -17,14 +17,14 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from moose_py.analysis.disclosures.listing import DISCLOSURES_VERSION
 from moose_py.analysis.disclosures.naming import counted
 from moose_py.artifacts.approval_records import Record, Records, Source, who_learns_what
-from moose_py.artifacts.program import DISCLOSURES_VERSION, Program
+from moose_py.artifacts.program import Program, compile_program
 from moose_py.artifacts.program_file import Contents
 from moose_py.cli import approve
 from moose_py.cli.approval_text import doubts_of, show
 from moose_py.cli.approve import NEW_PLAN, Published, also_from, approval_of, holding_for, keeping_classes
-from moose_py.compiler.pipeline import compile_graph
 from moose_py.compiler.target import NETWORKS, ROUNDINGS, Target
 from moose_py.deployment.labels import client_graphs
 from moose_py.ir import proto
@@ -140,7 +140,7 @@ class ApprovalsUpgrade:
         programs, is_approved = list[Program](), False
         for target in TARGETS:
             if self._unrecorded_like(name, graph):
-                programs.append(program := compile_graph(graph, target))
+                programs.append(program := compile_program(graph, target))
                 is_approved |= self._keep(program, name)
         is_revoked = any(self._records.is_revoked(Record.of(each).source, name) for each in programs)
         if programs and not (is_approved or is_revoked):

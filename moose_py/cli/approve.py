@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from moose_py.analysis.disclosures.naming import counted, joined, quoted
-from moose_py.artifacts import plan_file, program_file
+from moose_py.artifacts import plan_file
 from moose_py.artifacts.approval_records import Record, Records
-from moose_py.artifacts.program import Program
-from moose_py.artifacts.program_file import Contents, Opened
+from moose_py.artifacts.program import Opened, Program, open_program
+from moose_py.artifacts.program_file import Contents
 from moose_py.cli.approval_text import show
 from moose_py.cli.workers import compile_kernels
 from moose_py.deployment.labels import client_graphs, count_answers
@@ -40,7 +40,7 @@ def read_programs(path: Path) -> tuple[str, list[Opened]]:
             is_plan = file.read(len(plan_file.MAGIC)) == plan_file.MAGIC
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    return plan_file.read(path) if is_plan else ("", [program_file.read(path)])
+    return plan_file.read(path) if is_plan else ("", [open_program(path)])
 
 
 def graph_digest(graph: Graph) -> str:

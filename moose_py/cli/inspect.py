@@ -11,7 +11,7 @@ from pathlib import Path
 from moose_py.artifacts.program import Program
 from moose_py.cli.notices import saying_warnings
 from moose_py.cli.request import Request
-from moose_py.cli.sources import Job, check_storage_hosts, for_hosts, load
+from moose_py.cli.sources import LoadedSource, check_storage_hosts, for_hosts, load
 from moose_py.cli.workers import in_bytes, say
 from moose_py.compiler.listing import after
 from moose_py.debug import Inspection, compare
@@ -22,7 +22,7 @@ from moose_py.predictors import Predictor
 from moose_runtime.errors import ConfigurationError, InputError
 
 
-def _compiled(request: Request, cluster: Path | None = None) -> tuple[Job, Program]:
+def _compiled(request: Request, cluster: Path | None = None) -> tuple[LoadedSource, Program]:
     with redirect_stdout(sys.stderr):
         job = load(request)
         if isinstance(job.what, Program):

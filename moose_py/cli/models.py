@@ -47,13 +47,13 @@ def predict(
     dry_run: DryRun = False,
 ) -> None:
     """Get predictions for rows that no worker sees."""
-    from moose_py.cli.predict import Job, run
+    from moose_py.cli.predict import PredictionTask, run
 
     if numbers and not on_host:
         raise typer.BadParameter("It goes with --on-host.", param_hint="--numbers")
     if on_host and getattr(context.get_parameter_source("cluster"), "name", None) == "ENVIRONMENT":
         cluster = None
-    job = Job(model, rows, output, column_list(columns), carried, labels_only, last_row_is_data, dry_run)
+    job = PredictionTask(model, rows, output, column_list(columns), carried, labels_only, last_row_is_data, dry_run)
     run(job, cluster, dtype, sample, private, ("float" if numbers == "float" else "fixed") if on_host else None)
 
 

@@ -29,7 +29,7 @@ Numbers = Literal["fixed", "float"]
 _VALUES_AT_ONCE = 1 << 18
 
 
-class Job(NamedTuple):
+class PredictionTask(NamedTuple):
     model: str
     rows: Path
     output: Path | None
@@ -72,7 +72,7 @@ def _progress() -> Iterator[Callable[[float, int], None]]:
         yield lambda done, rows: bar.update(task, completed=done, description=f"{rows} rows")
 
 
-def _pieces(job: Job, client: ClientSide, divides: Callable[[Any], bool]) -> Iterator[Piece]:
+def _pieces(job: PredictionTask, client: ClientSide, divides: Callable[[Any], bool]) -> Iterator[Piece]:
     """Read the rows piece by piece, unless they do not `divide` so."""
     from moose_py.cli.files import as_one, read_pieces
 
@@ -82,7 +82,9 @@ def _pieces(job: Job, client: ClientSide, divides: Callable[[Any], bool]) -> Ite
     yield from [as_one(pieces)] if first.done < 1 and not divides(first.x) else pieces
 
 
-def _score(job: Job, client: ClientSide, predict: Callable[..., Result], divides: Callable[[Any], bool]) -> None:
+def _score(
+    job: PredictionTask, client: ClientSide, predict: Callable[..., Result], divides: Callable[[Any], bool]
+) -> None:
     from moose_py.cli.files import write_pieces
     from moose_py.client.runtime import Stats
 
@@ -113,7 +115,7 @@ def _divides(version: Version) -> bool:
     return version.manifest.pads or bool(version.client.inputs[0].fixed_rows)
 
 
-def _with_deployed(job: Job, cluster: Path) -> None:
+def _with_deployed(job: PredictionTask, cluster: Path) -> None:
     from moose_py.cli.files import check_destination, count_rows
     from moose_py.deployment import dry_runs
     from moose_py.predictors import connect
@@ -147,7 +149,12 @@ def _with_deployed(job: Job, cluster: Path) -> None:
 
 
 def run(
-    job: Job, cluster: Path | None, dtype: str | None, sample: Path | None, private: bool, on_host: Numbers | None
+    job: PredictionTask,
+    cluster: Path | None,
+    dtype: str | None,
+    sample: Path | None,
+    private: bool,
+    on_host: Numbers | None,
 ) -> None:
     if on_host and cluster:
         raise ConfigurationError("--on-host computes in this process, on your own data, so it takes no cluster.")

@@ -16,7 +16,7 @@ from moose_py.artifacts.program import Program
 from moose_py.cli.files import write_results
 from moose_py.cli.notices import saying_warnings
 from moose_py.cli.request import Request
-from moose_py.cli.sources import Job, check_storage_hosts, for_hosts, load
+from moose_py.cli.sources import LoadedSource, check_storage_hosts, for_hosts, load
 from moose_py.cli.workers import in_bytes, report, say
 from moose_py.client.cluster import connect
 from moose_py.client.dry_runs import DryRun
@@ -54,7 +54,7 @@ def _check_storage(program: Program, folders: Mapping[str, str]) -> None:
             return
 
 
-def _on_host(job: Job, folders: Mapping[str, str], hosting: Hosting) -> Result:
+def _on_host(job: LoadedSource, folders: Mapping[str, str], hosting: Hosting) -> Result:
     if isinstance(job.what, Predictor):
         runtime = HostRuntime(numbers=hosting.numbers, placements=hosting.placements, target=job.target)
         return job.what.run(job.arguments, runtime)
@@ -63,7 +63,7 @@ def _on_host(job: Job, folders: Mapping[str, str], hosting: Hosting) -> Result:
     return result
 
 
-def _is_all_ours(job: Job) -> bool:
+def _is_all_ours(job: LoadedSource) -> bool:
     """Whether it is a module, or a program whose inputs are all the caller's arguments."""
     if not isinstance(job.what, Program):
         return job.rebuild is not None
@@ -71,7 +71,7 @@ def _is_all_ours(job: Job) -> bool:
     return all(node.op == "argument" and node.placement.name == CLIENT for node in entries)
 
 
-def _rehearse(job: Job) -> None:
+def _rehearse(job: LoadedSource) -> None:
     """Shares cannot notice an overflow, but a caller who holds all the inputs can."""
     assert not isinstance(job.what, Predictor)
     try:
@@ -88,7 +88,7 @@ def _rehearse(job: Job) -> None:
 
 
 @contextmanager
-def _processes(hosts: Iterable[str], folders: Mapping[str, str], job: Job) -> Iterator[Runtime]:
+def _processes(hosts: Iterable[str], folders: Mapping[str, str], job: LoadedSource) -> Iterator[Runtime]:
     names = [host for host in hosts if host != CLIENT]
     if any(map(is_stand_in, names)):
         raise RefusedError("This computation is moved to Host, so it runs only with --on-host.")
@@ -100,7 +100,7 @@ def _processes(hosts: Iterable[str], folders: Mapping[str, str], job: Job) -> It
         yield stack.enter_context(GrpcMooseRuntime(addresses, target=job.target, storage=folders.get(CLIENT)))
 
 
-def _locally(job: Job, folders: Mapping[str, str]) -> Result:
+def _locally(job: LoadedSource, folders: Mapping[str, str]) -> Result:
     if isinstance(job.what, Predictor):
         with _processes(PARTIES, {}, job) as runtime:
             return job.what.run(job.arguments, runtime)
@@ -112,7 +112,7 @@ def _locally(job: Job, folders: Mapping[str, str]) -> Result:
         return runtime.run(program, **arguments)
 
 
-def _on_cluster(job: Job, cluster: Path) -> Result:
+def _on_cluster(job: LoadedSource, cluster: Path) -> Result:
     with connect(cluster, target=job.target) as runtime:
         if isinstance(job.what, Predictor):
             return job.what.run(job.arguments, runtime)
@@ -120,7 +120,7 @@ def _on_cluster(job: Job, cluster: Path) -> Result:
         return runtime.run(what, **job.arguments)
 
 
-def _with_rehearsal(found: DryRun, job: Job) -> DryRun:
+def _with_rehearsal(found: DryRun, job: LoadedSource) -> DryRun:
     """Add what would stop the rehearsal with which a run begins."""
     has_bad_values = any(isinstance(each, InputError | RangeError | DomainError) for each in found.problems)
     if has_bad_values or not found.knows_programs:

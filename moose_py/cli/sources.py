@@ -40,7 +40,7 @@ _MLIR = re.compile(rb"ML\xefR|(\xef\xbb\xbf)?\s*(//|#|\"?(builtin\.)?module|\"?f
 
 
 @dataclass(frozen=True)
-class Job:
+class LoadedSource:
     name: str
     what: Computation | Program | Predictor
     arguments: Any  # a dict by name, or a predictor's rows
@@ -64,7 +64,7 @@ def _arguments(request: Request, slots: Mapping[str, Slot]) -> tuple[dict[str, A
     return read_arguments(slots, request.inputs, request.shapes, request.last_row_is_data, request.is_dry_run)
 
 
-def _function(request: Request, path: Path, name: str, target: Target) -> Job:
+def _function(request: Request, path: Path, name: str, target: Target) -> LoadedSource:
     names = python_names(path)
     if isinstance(model := names.get(name), Predictor) or (isinstance(model, type) and issubclass(model, Predictor)):
         model = model() if isinstance(model, type) else model
@@ -84,15 +84,15 @@ def _function(request: Request, path: Path, name: str, target: Target) -> Job:
 
     slots = {key: slot(key, argument) for key, argument in computation.arguments.items()}
     arguments, is_real = _arguments(request, slots)
-    return Job(f"{path.name}:{name}", computation, arguments, target, is_real)
+    return LoadedSource(f"{path.name}:{name}", computation, arguments, target, is_real)
 
 
-def _program(request: Request, path: Path) -> Job:
+def _program(request: Request, path: Path) -> LoadedSource:
     _refuse(request, "a program, which is compiled already", *_FOR_IMPORTS, "rounding", "network", "shapes")
     program = Program.load(path)
     slots = {name: Slot(node.type.shape) for name, node in program.logical.named("argument").items()}
     arguments, _ = _arguments(request, slots)
-    return Job(path.name, program, arguments, program.target)
+    return LoadedSource(path.name, program, arguments, program.target)
 
 
 def _wrapped(path: Path, max_iterations: int | None, dtype: DType) -> Computation:
@@ -115,7 +115,7 @@ def _wrapped(path: Path, max_iterations: int | None, dtype: DType) -> Computatio
     return around_model(Computation(function), path.name)
 
 
-def _module(request: Request, path: Path, target: Target) -> Job:
+def _module(request: Request, path: Path, target: Target) -> LoadedSource:
     _refuse(request, "a StableHLO module", "private", "columns", "storage")
     if not (dtype := as_dtype(request.dtype or Predictor.dtype)).is_fixedpoint:
         raise ConfigurationError(
@@ -125,7 +125,7 @@ def _module(request: Request, path: Path, target: Target) -> Job:
     computation = rebuild(dtype)
     slots = {name: Slot(each.shape) for name, each in computation.arguments.items()}
     arguments, is_real = _arguments(request, slots)
-    return Job(path.name, computation, arguments, target, is_real, rebuild)
+    return LoadedSource(path.name, computation, arguments, target, is_real, rebuild)
 
 
 def _blank_rows(predictor: Predictor, shapes: Sequence[str]) -> dict[str, Any]:
@@ -145,11 +145,11 @@ def _blank_rows(predictor: Predictor, shapes: Sequence[str]) -> dict[str, Any]:
     return rows
 
 
-def _model(request: Request, name: str, predictor: Predictor, target: Target) -> Job:
+def _model(request: Request, name: str, predictor: Predictor, target: Target) -> LoadedSource:
     _refuse(request, "a model", "storage", "max_iterations")
     ports = [port.name for port in predictor.interface.client.inputs]
     if not request.inputs and request.shapes is not None:
-        return Job(name, predictor, _blank_rows(predictor, request.shapes), target, False)
+        return LoadedSource(name, predictor, _blank_rows(predictor, request.shapes), target, False)
     if len(request.inputs) == 1 and not request.shapes:
         port, _, file = request.inputs[0].partition("=")
         takes_table = len(ports) == 1 and len(predictor.interface.client.inputs[0].shape or (0, 0)) == 2
@@ -158,14 +158,14 @@ def _model(request: Request, name: str, predictor: Predictor, target: Target) ->
             client, columns = predictor.interface.client, column_list(request.columns)
             with saying_warnings():
                 rows, _ = read_inputs(path, client, columns, None, request.last_row_is_data)
-            return Job(name, predictor, rows, target)
+            return LoadedSource(name, predictor, rows, target)
     _refuse(request, "several inputs", "columns")
     slots = {port.name: Slot(port.shape) for port in predictor.interface.client.inputs}
     rows, is_real = _arguments(request, slots)
-    return Job(name, predictor, rows, target, is_real)
+    return LoadedSource(name, predictor, rows, target, is_real)
 
 
-def load(request: Request) -> Job:
+def load(request: Request) -> LoadedSource:
     path, name = request.file_and_name
     try:
         with path.open("rb") as file:
@@ -186,14 +186,14 @@ def load(request: Request) -> Job:
     return _model(request, path.name, from_onnx(path, request.dtype, private=request.private), target)
 
 
-def check_storage_hosts(request: Request, job: Job) -> None:
+def check_storage_hosts(request: Request, job: LoadedSource) -> None:
     """Before anything runs, since what is saved for a misspelt host would be lost."""
     if request.storage:
         graph = Subject.of(job.what, job.arguments, Bench(request.folders, job.target)).graph
         request.check_hosts({host for placement in graph.placements for host in placement.hosts})
 
 
-def for_hosts(job: Job, computation: Computation, identities: Sequence[str]) -> Computation:
+def for_hosts(job: LoadedSource, computation: Computation, identities: Sequence[str]) -> Computation:
     """An imported model takes any three workers for its parties."""
     ours = Predictor.replicated.hosts
     if not job.is_imported or set(ours) <= set(identities):

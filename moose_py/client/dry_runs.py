@@ -10,10 +10,9 @@ from functools import partial
 from inspect import Parameter
 from typing import Any, NamedTuple
 
-from moose_py.artifacts.program import Program
+from moose_py.artifacts.program import Program, compile_program, compile_stage
 from moose_py.client.own_values import own_value_faults
 from moose_py.client.ports import Ports
-from moose_py.compiler.pipeline import compile_graph, compile_stage
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.ir.graph import Graph, Node
@@ -277,7 +276,7 @@ class Checklist:
             values, abstract, refused = self._bound(computation, arguments, named)
             graph = computation.trace(abstract, self._describe, partial(self._count, values, refused), self._caller)
             if not self._is_guessing:
-                self.check_program(compile_graph(graph, self._target), values, refused=refused)
+                self.check_program(compile_program(graph, self._target), values, refused=refused)
                 return
         except MooseError as error:
             if not self._is_guessing:  # or the guess may be the cause

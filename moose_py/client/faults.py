@@ -13,23 +13,23 @@ from functools import partial
 
 import numpy as np
 
-from moose_py.analysis.replay import Change, Failed, Trial
+from moose_py.analysis.replay import Change, Replay, ReplayFailure
 from moose_py.analysis.retarget import is_rigid, on_hosts, retyped
-from moose_py.compiler.passes.rewriter import Rewritten
 from moose_py.compiler.pipeline import simplify
-from moose_py.dsl.movement import MOVEMENTS
 from moose_py.ir import dtypes
 from moose_py.ir.dtypes import DType, fixed, float64
-from moose_py.ir.graph import EFFECTS, Graph, Node
-from moose_py.ir.placements import OBSERVER, ReplicatedPlacement, stand_in
-from moose_runtime.errors import DomainError, MooseError, holds_it, roomier
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.mapping import Rewritten
+from moose_py.ir.ops import Trait
+from moose_py.ir.placements import OBSERVER, stand_in
+from moose_runtime.errors import DomainError, MooseError, holds_it, wider_dtypes
 from moose_runtime.values import Array
 
 in_floats: Change = partial(on_hosts, in_floats=True)
 
 _BENCH = stand_in("moose.bench")
 _CHECKS = ("admit", "move", "require")  # which compute nothing, and so cannot be the cause
-_UNCHECKED = {"argument", "assume", "constant", "load", "move", *MOVEMENTS, *EFFECTS}
+_UNCHECKED = {"argument", "assume", "constant", "load", "move"}
 _MORE_BITS = (0, 1, 2, 4, 8, 16, 32)  # than the result needs, which are tried for the inner steps
 _INTEGERS = (dtypes.int16, dtypes.int32, dtypes.int64, dtypes.uint64)
 
@@ -52,12 +52,12 @@ def _at(index: tuple[int, ...]) -> str:
 
 
 @dataclass(frozen=True)
-class _Op:
+class _FailedOp:
     """One op by itself, with the operands that it failed on."""
 
     node: Node
     operands: Sequence[Array]
-    trial: Trial
+    trial: Replay
 
     @property
     def dtype(self) -> DType:
@@ -82,13 +82,13 @@ class _Op:
     def advice(self, candidates: Iterable[tuple[int, int]], operands: Sequence[Array] | None = None) -> str | None:
         """The first of the dtypes in which the op is seen to succeed."""
         for integ, frac in candidates:
-            with suppress(Failed, MooseError):
+            with suppress(ReplayFailure, MooseError):
                 self.result(partial(retyped, old=[self.dtype], new=fixed(integ, frac)), operands)
                 return holds_it(integ, frac)
         return None
 
 
-def _overflow(op: _Op, name: str) -> str | None:
+def _overflow(op: _FailedOp, name: str) -> str | None:
     dtype = op.node.type.dtype
     if dtype.is_integer and op.node.op == "cast":
         low, high = (int(each) for each in (op.operands[0].min(), op.operands[0].max()))
@@ -101,7 +101,7 @@ def _overflow(op: _Op, name: str) -> str | None:
         )
     magnitude, integ = largest(result), op.dtype.integ
     least = max(bits_to_hold(magnitude), integ + 1)
-    advice = op.advice(each for more in _MORE_BITS for each in roomier(least + more, op.dtype.frac))
+    advice = op.advice(each for more in _MORE_BITS for each in wider_dtypes(least + more, op.dtype.frac))
     advice = advice or "No fixed dtype holds it, so scale it down first."
     if magnitude >= 2**integ:
         return f"In `{name}`, the largest magnitude is {magnitude:.6g}. {advice}"
@@ -112,7 +112,7 @@ def _overflow(op: _Op, name: str) -> str | None:
     )
 
 
-def _undefined(op: _Op, name: str, graph: Graph) -> str | None:
+def _undefined(op: _FailedOp, name: str, graph: Graph) -> str | None:
     undefined = ~np.isfinite(op.result(in_floats))
     if not undefined.any() or np.broadcast_shapes(*(each.shape for each in op.operands)) != undefined.shape:
         return None
@@ -128,11 +128,11 @@ def _undefined(op: _Op, name: str, graph: Graph) -> str | None:
     smallest = min(np.min(np.abs(each), initial=1, where=each != 0) for each in true)
     integ = max(bits_to_hold(largest(result)), op.dtype.integ)
     frac = max(8 - bits_to_hold(smallest), op.dtype.frac + 4)
-    advice = op.advice(roomier(integ, frac)[-1:], true) or "No fixed dtype holds it, so scale it up first."
+    advice = op.advice(wider_dtypes(integ, frac)[-1:], true) or "No fixed dtype holds it, so scale it up first."
     return f"{found} In floats that is {there(true)}, so rounding is the cause. {advice}"
 
 
-def _operands(node: Node, graph: Graph, trial: Trial, change: Change) -> list[Array]:
+def _operands(node: Node, graph: Graph, trial: Replay, change: Change) -> list[Array]:
     values = trial.prepare(graph, [each for each in node.inputs if each.op != "constant"], change)()
     return [each.attributes["value"] if each.op == "constant" else values[each] for each in node.inputs]
 
@@ -144,7 +144,7 @@ def _remarks(node: Node, graph: Graph, error: MooseError) -> list[str]:
         if not later.isdisjoint(each.inputs):
             later.add(each)
             chosen |= each.op == "where" and not later.isdisjoint(each.inputs[1:])
-    if not any(each.op in EFFECTS and each.placement != OBSERVER for each in later):
+    if not any(each.has(Trait.EFFECT) and each.placement != OBSERVER for each in later):
         return ["Only a watch needs this value, so without the watch it is not computed."]
     if chosen and isinstance(error, DomainError):
         return [
@@ -158,7 +158,12 @@ def _last_before(simplified: Rewritten, origin: int) -> list[Node]:
     """Return as few values in the clear as it takes to run every check that comes before the user's node `origin`."""
     last, needed = list[Node](), set[Node]()
     for node in reversed(simplified.graph.nodes):
-        is_checked = node.op not in _UNCHECKED and not isinstance(node.placement, ReplicatedPlacement)
+        is_checked = (
+            node.op not in _UNCHECKED
+            and not node.has(Trait.MOVEMENT)
+            and not node.has(Trait.EFFECT)
+            and not node.placement.is_secret
+        )
         if is_checked and node not in needed and simplified.origins[node] < origin:
             last.append(node)
             needed.add(node)
@@ -167,7 +172,7 @@ def _last_before(simplified: Rewritten, origin: int) -> list[Node]:
     return last
 
 
-def first_error(error: MooseError, graph: Graph, trial: Trial) -> MooseError:
+def first_error(error: MooseError, graph: Graph, trial: Replay) -> MooseError:
     """Return the error of the first op in `graph` that fails. A run meets faults in the order of its schedule."""
     with suppress(MooseError):
         simplified = simplify(graph)
@@ -175,23 +180,23 @@ def first_error(error: MooseError, graph: Graph, trial: Trial) -> MooseError:
             try:
                 trial.prepare(simplified.graph, _last_before(simplified, error.origin))()
                 break
-            except Failed as earlier:
+            except ReplayFailure as earlier:
                 error = earlier.error
                 error.origin = simplified.origins[earlier.node]
     return error
 
 
-def explain(error: MooseError, graph: Graph, trial: Trial) -> None:
+def explain(error: MooseError, graph: Graph, trial: Replay) -> None:
     """Add to the error of a run of `graph`, on the same data. What the data shows stays in its private part."""
     if error.origin is None or (node := graph.nodes[error.origin]).op in _CHECKS:
         return
     name, found, remarks = node.op, None, _remarks(node, graph, error)
     if not is_rigid(node) and any(each.type.dtype.is_fixedpoint for each in (node, *node.inputs)):
-        with suppress(Failed, MooseError):
+        with suppress(ReplayFailure, MooseError):
             simplified = simplify(graph)
             parts = [each for each in simplified.graph.nodes if simplified.origins[each] == error.origin]
             if len(parts) == 1:  # a rewrite may have done away with the operands that the user wrote
                 node, graph = parts[0], simplified.graph
-            op = _Op(node, _operands(node, graph, trial, on_hosts), trial)
+            op = _FailedOp(node, _operands(node, graph, trial, on_hosts), trial)
             found = _undefined(op, name, graph) if isinstance(error, DomainError) else _overflow(op, name)
     error.private = " ".join([found or f"The op is `{name}`. {error.private}".strip(), *remarks])

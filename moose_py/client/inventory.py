@@ -11,7 +11,7 @@ from moose_py.client.remote import GrpcMooseRuntime
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.protos.storage_pb2 import SecretType, Stamp, StoredItem
-from moose_runtime.storage.agreement import Fault, last_committed, listed, repairable, secret_faults, secret_name
+from moose_runtime.storage.agreement import StorageFault, last_committed, listed, repairable, secret_faults, secret_name
 from moose_runtime.storage.history import Copies, history_faults, sound_versions
 
 States = Mapping[str, pb.InventoryReply.State]  # by party
@@ -38,7 +38,7 @@ class Finding(NamedTuple):
     item: Item
     players: Sequence[str]  # empty if no party has a sound share to tell them by
     type: SecretType | None  # of a secret, for a caller who may repair it
-    faults: list[Fault]
+    faults: list[StorageFault]
     has_drafts: bool = False
     unchecked: str = ""  # why the players' shares could not be compared, if they could not
     copies: Copies | None = None  # of a model
@@ -54,7 +54,7 @@ def _judge_secret(item: Item, states: States) -> Finding:
     is_old = any(holding.needs_refresh for holding in holdings.values())
     errors = {party: state.error for party, state in states.items() if state.error}
     if unreadable := [party for party in errors if party in players or not players]:
-        faults = [Fault(party, f"It cannot read {item}. {errors[party]}", False) for party in unreadable]
+        faults = [StorageFault(party, f"It cannot read {item}. {errors[party]}", False) for party in unreadable]
         return Finding(item, players, None, faults, unchecked=f"{listed(unreadable)} cannot read {item}.")
     if absent := set(players) - holdings.keys():  # from the cluster, or a policy keeps the secret from this caller
         reason = f"{listed(absent)} must be among the cluster's workers for {item} to be checked."
@@ -79,7 +79,9 @@ def _judge_model(item: Item, states: States, parties: Sequence[str]) -> Finding:
                 faults.append(repairable(party, cause))
             else:
                 faults.append(
-                    Fault(party, f"{cause} No party has sound ones. Restore them, or remove that version.", False)
+                    StorageFault(
+                        party, f"{cause} No party has sound ones. Restore them, or remove that version.", False
+                    )
                 )
     return Finding(item, parties, None, faults, copies=copies, old_versions=old_versions)
 
@@ -150,6 +152,6 @@ class Inventory:
         return self._examine([item for item in items if not item.version or versions[item.model].get(item.version)])
 
 
-def find_faults(lane: GrpcMooseRuntime) -> list[Fault]:
+def find_faults(lane: GrpcMooseRuntime) -> list[StorageFault]:
     inventory = Inventory(lane)
     return [fault for finding in inventory.findings(inventory.items) for fault in finding.faults]

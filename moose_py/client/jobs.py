@@ -25,7 +25,7 @@ from moose_runtime.errors import (
 )
 from moose_runtime.protos import jobs_pb2 as pb
 from moose_runtime.transport.broker import ANY, Broker
-from moose_runtime.transport.mqtt import UNREPORTED_REFUSALS, Connection, Message
+from moose_runtime.transport.mqtt import UNREPORTED_REFUSALS, MqttConnection, MqttMessage
 from moose_runtime.transport.tls.certificates import Credentials
 from moose_runtime.transport.tls.signing import sign, verify
 
@@ -73,7 +73,7 @@ class Board:
             raise RefusedError(f"The job has {submission.ByteSize()} bytes, and the limit is {jobs.MOST_BYTES}.")
         job_topic, payload = self.broker.path("jobs", lane, hosts[0], order.id), submission.SerializeToString()
         notice_topic = self.broker.path("progress", order.id, own.name)
-        with Connection(self.broker) as connection:
+        with MqttConnection(self.broker) as connection:
             if not connection.reports_refusals:
                 log.warning(UNREPORTED_REFUSALS, self.broker.address)
             connection.check_size(job_topic, payload)
@@ -90,7 +90,7 @@ class Board:
                 raise
         return Job(self, order.id)
 
-    def _event(self, message: Message) -> Presence | Progress | None:
+    def _event(self, message: MqttMessage) -> Presence | Progress | None:
         """None for what is not as a worker would say it, or comes from someone who has no part in the job."""
         kind, first, host = self.broker.levels(message.topic)
         if kind == "workers" and message.payload in (b"online", b"offline"):
@@ -110,13 +110,13 @@ class Board:
         return None
 
     def _listen(
-        self, topics: str, if_empty: str, heard: SimpleQueue[Message | MooseError], stopped: threading.Event
+        self, topics: str, if_empty: str, heard: SimpleQueue[MqttMessage | MooseError], stopped: threading.Event
     ) -> None:
         """Pass on what comes. The first connection must succeed, and after that only a refusal ends it."""
         has_connected = is_connected = False
         while not stopped.is_set():
             try:
-                with Connection(self.broker) as connection:
+                with MqttConnection(self.broker) as connection:
                     connection.subscribe(topics)
                     # Mosquitto accepts a subscription that its access list denies, and then delivers nothing.
                     is_empty = if_empty and not has_connected and not connection.has_message_within(_NOTICE_SECONDS)
@@ -150,7 +150,7 @@ class Board:
                 self.broker.path("workers", ANY, ANY): "No worker has announced itself",
                 self.broker.path("progress", ANY, ANY): "No job has been submitted",
             }
-        heard, stopped = SimpleQueue[Message | MooseError](), threading.Event()
+        heard, stopped = SimpleQueue[MqttMessage | MooseError](), threading.Event()
         # A broker queues only so many messages for a connection, so the workers do not share one with the jobs.
         for topics, if_empty in filters.items():
             threading.Thread(target=self._listen, args=(topics, if_empty, heard, stopped), daemon=True).start()

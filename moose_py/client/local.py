@@ -13,16 +13,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from moose_py.analysis.probes import showing_watches
-from moose_py.analysis.replay import Trial
-from moose_py.artifacts.program import Program
+from moose_py.analysis.replay import Replay
+from moose_py.artifacts.program import Program, compile_program
 from moose_py.client.faults import explain, first_error
 from moose_py.client.runtime import CLIENT, Result, Runtime, as_computation, timeout_among
-from moose_py.compiler.pipeline import compile_graph
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.dsl.watches import Watched
 from moose_py.ir.placements import OBSERVER, Placement, host_name, is_stand_in
-from moose_runtime.context import Context
+from moose_runtime.context import RunContext
 from moose_runtime.errors import CancelledError, ConfigurationError, DomainError, MooseError, RangeError
 from moose_runtime.launch import Outcome, holding_locks, timed_out
 from moose_runtime.protos.storage_pb2 import Holding
@@ -95,7 +94,7 @@ class LocalMooseRuntime(Runtime):
         try:
             result = super().run(watching, *arguments, **named)
         except (RangeError, DomainError) as error:
-            trial = Trial(super().run, {**named, **program.logical.parameters}, program.target)
+            trial = Replay(super().run, {**named, **program.logical.parameters}, program.target)
             _show(trial.watched_before(watching.logical, labels))
             first = first_error(error, watching.logical, trial)
             explain(first, watching.logical, trial)
@@ -111,7 +110,7 @@ class LocalMooseRuntime(Runtime):
             return program, {}
         if program not in self._watched:
             graph, labels = showing_watches(program.logical.watching)
-            self._watched[program] = (compile_graph(graph, program.target), labels) if labels else None
+            self._watched[program] = (compile_program(graph, program.target), labels) if labels else None
         return self._watched[program] or (program, {})
 
     def _check_hosts(self, hosts: Iterable[str]) -> None:
@@ -136,7 +135,7 @@ class LocalMooseRuntime(Runtime):
         self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None = None
     ) -> Outcome:
         contexts = {
-            host: Context(MemoryStorage() if is_stand_in(host) else self._storages[host], arguments[host])
+            host: RunContext(MemoryStorage() if is_stand_in(host) else self._storages[host], arguments[host])
             for host in program.graphs
         }
         executors = {host: self._executor(program, host) for host in contexts}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from moose_py.artifacts.program import Program
-from moose_runtime.context import Context
+from moose_runtime.context import RunContext
 from moose_runtime.effects import stored_value
 from moose_runtime.errors import MooseError
 from moose_runtime.executor import Executor
@@ -24,7 +24,7 @@ _FRESH_KEY = "random.key"  # on which every share and mask depends
 Place = tuple[str, int]  # a host, and a position in its graph
 
 
-class _Step(NamedTuple):
+class _PlacedInstruction(NamedTuple):
     place: Place
     instruction: Instruction
     inputs: tuple[Place, ...]
@@ -43,9 +43,9 @@ def _senders(graphs: Mapping[str, PhysicalGraph]) -> dict[Place, Place]:
     return {place: source for link in received for place, source in zip(received[link], sent[link], strict=True)}
 
 
-def _steps_from(graphs: Mapping[str, PhysicalGraph], given: Mapping[Place, Array]) -> list[_Step]:
+def _steps_from(graphs: Mapping[str, PhysicalGraph], given: Mapping[Place, Array]) -> list[_PlacedInstruction]:
     """List the instructions of all hosts that need only the given values and constants, each after its inputs."""
-    senders, steps, sources = _senders(graphs), list[_Step](), dict[Place, Place]()
+    senders, steps, sources = _senders(graphs), list[_PlacedInstruction](), dict[Place, Place]()
     count = -1
     while len(sources) > count:  # another pass follows the values that have reached an earlier host
         count = len(sources)
@@ -58,11 +58,11 @@ def _steps_from(graphs: Mapping[str, PhysicalGraph], given: Mapping[Place, Array
                     sources[place] = sources[senders[place]]
                 elif place in given or (is_computed and all((host, index) in sources for index in step.inputs)):
                     sources[place] = place
-                    steps.append(_Step(place, step, tuple(sources[host, index] for index in step.inputs)))
+                    steps.append(_PlacedInstruction(place, step, tuple(sources[host, index] for index in step.inputs)))
     return steps
 
 
-def _dependents(steps: Sequence[_Step], first: set[Place]) -> set[Place]:
+def _dependents(steps: Sequence[_PlacedInstruction], first: set[Place]) -> set[Place]:
     """Return these places, and those of the steps that depend on them."""
     found = set(first)
     for step in steps:
@@ -71,7 +71,7 @@ def _dependents(steps: Sequence[_Step], first: set[Place]) -> set[Place]:
     return found
 
 
-def _needed_for(steps: Sequence[_Step], wanted: set[Place]) -> list[_Step]:
+def _needed_for(steps: Sequence[_PlacedInstruction], wanted: set[Place]) -> list[_PlacedInstruction]:
     needed = set(wanted)
     for step in reversed(steps):
         if step.place in needed:
@@ -79,7 +79,7 @@ def _needed_for(steps: Sequence[_Step], wanted: set[Place]) -> list[_Step]:
     return [step for step in steps if step.place in needed]
 
 
-def _run(steps: Sequence[_Step], given: Mapping[Place, Array]) -> None:
+def _run(steps: Sequence[_PlacedInstruction], given: Mapping[Place, Array]) -> None:
     """Run the steps as one graph. The `origin` of an error is the position of its step."""
     positions = {step.place: position for position, step in enumerate(steps)}
     instructions, arguments = [], {}
@@ -88,7 +88,7 @@ def _run(steps: Sequence[_Step], given: Mapping[Place, Array]) -> None:
             arguments[str(position)] = given[place]
             instruction = instruction._replace(kernel="argument", attributes={"name": str(position)})
         instructions.append(instruction._replace(inputs=tuple(positions[each] for each in inputs), origin=position))
-    Executor(PhysicalGraph("", tuple(instructions))).run(Context(MemoryStorage(), arguments))
+    Executor(PhysicalGraph("", tuple(instructions))).run(RunContext(MemoryStorage(), arguments))
 
 
 def own_value_faults(

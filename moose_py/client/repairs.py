@@ -12,7 +12,7 @@ from moose_py.client.inventory import Finding, Inventory, Item
 from moose_py.client.remote import GrpcMooseRuntime
 from moose_runtime.errors import ConfigurationError, InputError, MooseError, RefusedError, StorageError
 from moose_runtime.protos.storage_pb2 import Repair
-from moose_runtime.storage.agreement import Fault
+from moose_runtime.storage.agreement import StorageFault
 from moose_runtime.storage.history import doubtful_activation
 
 _MOST_ERRORS_SHOWN = 5
@@ -40,14 +40,14 @@ def _doubt(finding: Finding, receiver: str) -> str:
     )
 
 
-class _Work:
+class _RepairQueue:
     """Runs repairs one after another. One that fails does not keep the others from running."""
 
     def __init__(self, verb: str) -> None:
         self._verb = verb
         self._errors: list[MooseError] = []
 
-    def leave(self, finding: Finding, faults: Sequence[Fault]) -> None:
+    def leave(self, finding: Finding, faults: Sequence[StorageFault]) -> None:
         """Note an item that is left as it is, to report it at the end."""
         if finding.unchecked:
             self._errors += [each.error() for each in finding.faults] or [StorageError(finding.unchecked)]
@@ -104,7 +104,7 @@ def repair(runtime: GrpcMooseRuntime, party: str) -> Iterator[str]:
     """Rebuild what `party` lacks, and yield what has been done."""
     if party not in runtime.identities:
         raise ConfigurationError(f"{party} is not among the workers, {', '.join(runtime.identities)}.")
-    work = _Work("Repaired")
+    work = _RepairQueue("Repaired")
     for lane, inventory in _inventories(runtime).items():
         models = [item for item in inventory.items if not item.key]
         secrets = [item for item in inventory.items if item.key]
@@ -125,7 +125,7 @@ def repair(runtime: GrpcMooseRuntime, party: str) -> Iterator[str]:
 
 def refresh(runtime: GrpcMooseRuntime, keys: Sequence[str], models: Sequence[str]) -> Iterator[str]:
     """Deal new shares of these secrets and models, or of all if none is named, and yield what has been done."""
-    inventories, work = _inventories(runtime), _Work("Refreshed")
+    inventories, work = _inventories(runtime), _RepairQueue("Refreshed")
     named = {*(Item("", "", key) for key in keys), *(Item(name, "", "") for name in models)}
     if unknown := named.difference(*(inventory.items for inventory in inventories.values())):
         raise InputError(f"No worker has {min(unknown)}.")

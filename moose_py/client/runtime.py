@@ -12,10 +12,10 @@ from time import perf_counter
 from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakKeyDictionary
 
-from moose_py.artifacts.program import Disclosure, Program
+from moose_py.analysis.disclosures.listing import Disclosure
+from moose_py.artifacts.program import Program, compile_program, compile_stage
 from moose_py.client.dry_runs import Answer, Checklist, DryRun, Hosts
 from moose_py.client.ports import Ports
-from moose_py.compiler.pipeline import compile_graph, compile_stage
 from moose_py.compiler.schedule import Link
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
@@ -194,7 +194,9 @@ class Runtime(ABC):
             if fault := self._storage_fault(secrets, error.where):
                 raise fault from None
             raise
-        return _Compiled(compile_graph(graph, next(reversed(counts)).target if counts else self.target), stored, counts)
+        return _Compiled(
+            compile_program(graph, next(reversed(counts)).target if counts else self.target), stored, counts
+        )
 
     def _storage_fault(self, keys: Sequence[str], where: str) -> StorageError | None:
         """Tracing asks one player for a secret's type. If it then fails, that player's share may be old or gone."""

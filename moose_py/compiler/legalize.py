@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from moose_py.compiler.passes.folding import FOLDING
-from moose_py.compiler.passes.rewriter import Rewritten, rewrite
+from moose_py.compiler.passes.rewriter import rewrite
 from moose_py.compiler.passes.sums_of_products import FUSION
 from moose_py.compiler.target import NETWORKS, Target
 from moose_py.dsl.tensor import Tensor, emit
@@ -17,15 +17,17 @@ from moose_py.fixedpoint.approximation import MOST_TABULATED_BITS, current_metho
 from moose_py.fixedpoint.arithmetic import size_of
 from moose_py.fixedpoint.tournament import rounds_worth
 from moose_py.ir.dtypes import float64
-from moose_py.ir.graph import Graph, Location, Node, Type, fingerprint
+from moose_py.ir.graph import Graph, Location, Node, fingerprint
+from moose_py.ir.mapping import Rewritten
 from moose_py.ir.ops import OPS
 from moose_py.ir.placements import HostPlacement, ReplicatedPlacement
+from moose_py.ir.types import Type
 from moose_py.protocols.replicated import costs
 
 _SHARES = ReplicatedPlacement("shares", tuple(map(HostPlacement, "abc")))
 
 
-class Choice(NamedTuple):
+class MethodChoice(NamedTuple):
     """How one nonlinear op is computed."""
 
     op: str
@@ -40,13 +42,13 @@ class Choice(NamedTuple):
 def _runs_natively(node: Node) -> bool:
     return (
         OPS[node.op].kernel is not None
-        and not isinstance(node.placement, ReplicatedPlacement)
+        and not node.placement.is_secret
         and not any(each.type.dtype.is_fixedpoint for each in (node, *node.inputs))
     )
 
 
 def _in_floats(node: Node) -> Tensor:
-    if isinstance(node.placement, ReplicatedPlacement) or not node.type.dtype.is_fixedpoint:
+    if node.placement.is_secret or not node.type.dtype.is_fixedpoint:
         raise TraceError(
             f'method="float" needs fixed-point values in the clear, and `{node.op}` is on {node.placement}.'
         )
@@ -66,7 +68,7 @@ def _expanded(node: Node, method: str | None) -> Tensor:
 
 class Legalizer:
     def __init__(self, target: Target) -> None:
-        self.choices: list[Choice] = []
+        self.choices: list[MethodChoice] = []
         self._target = target
         self._cheapest: dict[Hashable, str] = {}
 
@@ -79,7 +81,7 @@ class Legalizer:
         if op.nonlinear and method is None and not (node.op == "power" and node.type.dtype.is_integer):
             asked = node.attributes.get("method") or self._target.methods.get(node.op)
             method = "float" if node.type.dtype.is_float else asked or self._choose(node)
-            self.choices.append(Choice(node.op, node.type, method, node.location))
+            self.choices.append(MethodChoice(node.op, node.type, method, node.location))
             if method == "float" and not node.type.dtype.is_float:
                 with using(method):
                     return _in_floats(node)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.artifacts.program import Program
+from moose_py.compiler.compilation import Compilation
 from moose_py.compiler.legalize import Legalizer
 from moose_py.compiler.lower import lower
 from moose_py.compiler.pipeline import simplify
@@ -40,7 +40,7 @@ def _call(position: int, kernel: str, inputs: Iterable[int], attributes: Mapping
     return f"%{position} = {kernel}({', '.join(words)}) : {layout}"
 
 
-def physical_listing(program: Program, host: str) -> str:
+def physical_listing(program: Compilation, host: str) -> str:
     """Each instruction, with the logical node that it serves."""
     if host not in program.graphs:
         raise ConfigurationError(f"The program has no party {host!r}. It has {', '.join(program.graphs)}.")
@@ -63,7 +63,7 @@ def _circuit_listing(circuit: Circuit) -> str:
     return "\n".join(lines)
 
 
-def after(program: Program, name: str) -> str:
+def after(program: Compilation, name: str) -> str:
     """What the pass of this name made."""
     if name not in PASSES:
         raise ConfigurationError(f"The passes are {', '.join(PASSES)}; there is no {name!r}.")

@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections import Counter
 
 from moose_py.compiler.outsiders import leading_moves, most_trusted, moves_to_guard, parties_of, sender_of
-from moose_py.compiler.passes.rewriter import Rewritten
 from moose_py.compiler.target import NETWORKS, Target
 from moose_py.fixedpoint.arithmetic import size_of
 from moose_py.ir.graph import Graph, Node
-from moose_py.ir.placements import ReplicatedPlacement
-from moose_py.ir.verifier import ON_SHARES
+from moose_py.ir.mapping import Rewritten
+from moose_py.ir.ops import Trait
 from moose_py.protocols import clear
 from moose_py.protocols.circuit import Circuit, Wire
 from moose_py.protocols.clear import Site
 from moose_py.protocols.replicated import guarding, rules
 from moose_py.protocols.replicated.opening import reshare, reveal
-from moose_py.protocols.replicated.packed_bits import Flags, fewest_axes, pack
+from moose_py.protocols.replicated.packed_bits import PackedBits, fewest_axes, pack
 from moose_py.protocols.replicated.rules import Value
 from moose_py.protocols.replicated.shares import Trio, share
 from moose_runtime.errors import MooseError
@@ -49,23 +48,23 @@ def _share(site: Site, x: Wire, is_guarded: bool) -> Value:
     protocol = guarding.share_compared if is_guarded else share
     if site.dtype.is_boolean:
         tail = fewest_axes(x.shape)
-        return Flags(protocol(trio, owner, pack(x, tail)), tail)
+        return PackedBits(protocol(trio, owner, pack(x, tail)), tail)
     return protocol(trio, owner, x)
 
 
 def _move(site: Site, x: Value, is_guarded: bool) -> Value:
-    hosts, to_shares = site.node.placement.hosts, isinstance(site.node.placement, ReplicatedPlacement)
+    hosts, to_shares = site.node.placement.hosts, site.node.placement.is_secret
     if isinstance(x, Wire):
         if x.known_to(*hosts):  # so it stays in the clear, even on a Replicated placement
             return x.only(*hosts)
         return (_share if to_shares else _send)(site, x, is_guarded and 0 not in x.shape)
-    shares = x.words if isinstance(x, Flags) else x
+    shares = x.words if isinstance(x, PackedBits) else x
     if to_shares:
         shares = reshare(shares, Trio(*hosts))
-        return Flags(shares, x.tail) if isinstance(x, Flags) else shares
+        return PackedBits(shares, x.tail) if isinstance(x, PackedBits) else shares
     shares = shares.replicated if len(hosts) > 1 else shares
     opened = _disclosed(site.circuit.alias([reveal(shares, host) for host in hosts]))
-    if isinstance(x, Flags):
+    if isinstance(x, PackedBits):
         return opened.unpacked(x.tail)
     # This is the first chance to notice an overflow.
     return site.checked(opened, leeway=clear.leeway(site.dtype), revealed=True)
@@ -85,7 +84,7 @@ def _follow(site: Site, x: Value, leader: Node, led: Value) -> Value:
 def _lower(site: Site, inputs: list[Value], is_guarded: bool) -> Value:
     if site.node.op == "move":
         return _move(site, inputs[0], is_guarded)
-    if site.node.op in ON_SHARES:
+    if site.node.has(Trait.ON_SHARES):
         return rules.lower(site, *inputs)
     wires = [x for x in inputs if isinstance(x, Wire)]
     if len(wires) == len(inputs):

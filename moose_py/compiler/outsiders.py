@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from moose_py.ir.graph import Graph, Node
-from moose_py.ir.placements import ReplicatedPlacement
 
 _SEVERAL = "several owners"  # which is not a valid name for a host
 
 
 def parties_of(graph: Graph) -> frozenset[str]:
     """Return the hosts of all Replicated placements."""
-    return frozenset(host for each in graph.placements if isinstance(each, ReplicatedPlacement) for host in each.hosts)
+    return frozenset(host for each in graph.placements if each.is_secret for host in each.hosts)
 
 
 def most_trusted(hosts: Iterable[str], parties: frozenset[str]) -> str:
@@ -34,8 +33,8 @@ def _outside_senders(graph: Graph) -> dict[Node, str]:
     """Return the sender of each move that is made by a host which may cheat."""
     parties, senders = parties_of(graph), {}
     for node in graph.nodes:
-        if node.op == "move" and not isinstance(node.inputs[0].placement, ReplicatedPlacement):
-            trusted = node.placement.hosts if isinstance(node.placement, ReplicatedPlacement) else parties
+        if node.op == "move" and not node.inputs[0].placement.is_secret:
+            trusted = node.placement.hosts if node.placement.is_secret else parties
             has_receiver = not set(node.placement.hosts) <= set(node.inputs[0].placement.hosts)
             if has_receiver and (sender := sender_of(node, parties)) not in trusted:
                 senders[node] = sender
@@ -76,7 +75,7 @@ def leading_moves(moves: Iterable[Node], parties: frozenset[str]) -> dict[Node, 
     """
     firsts: dict[tuple[Node, str], Node] = {}
     leaders = {}
-    for move in sorted(moves, key=lambda move: not isinstance(move.placement, ReplicatedPlacement)):
+    for move in sorted(moves, key=lambda move: not move.placement.is_secret):
         if (first := firsts.setdefault((move.inputs[0], sender_of(move, parties)), move)) is not move:
             leaders[move] = first
     return leaders

@@ -5,19 +5,18 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
-from moose_py.artifacts.program import Program
+from moose_py.compiler.compilation import Compilation
 from moose_py.compiler.legalize import Legalizer
 from moose_py.compiler.lower import lower
 from moose_py.compiler.passes.algebra import PATTERNS
 from moose_py.compiler.passes.folding import FOLDING
-from moose_py.compiler.passes.rewriter import Rewritten, rewrite
+from moose_py.compiler.passes.rewriter import rewrite
 from moose_py.compiler.schedule import schedule
 from moose_py.compiler.target import Target
-from moose_py.ir.graph import Graph, Node
+from moose_py.ir.graph import Graph
 from moose_py.ir.limits import within_memory
-from moose_py.ir.placements import HostPlacement
+from moose_py.ir.mapping import Rewritten
 from moose_py.ir.verifier import verify
 from moose_runtime.errors import DomainError, RangeError
 
@@ -46,7 +45,7 @@ def _without_collection() -> Iterator[None]:
 
 @within_memory()
 @_without_collection()
-def compile_graph(graph: Graph, target: Target, *, guard_outsiders: bool = True) -> Program:
+def compile_graph(graph: Graph, target: Target, *, guard_outsiders: bool = True) -> Compilation:
     """Compile a logical graph. Only a deploy, whose owner may store any weights, leaves out the guards."""
     legalize = Legalizer(target)
     try:
@@ -59,18 +58,4 @@ def compile_graph(graph: Graph, target: Target, *, guard_outsiders: bool = True)
             blamed = "It is a constant." if op == "constant" else f"The op is `{op}`, with a constant."
             error.private = f"{blamed} {error.private}".strip()
         raise
-    return Program(graph, target, plan.graphs, plan.rounds, plan.bytes_by_link, tuple(legalize.choices))
-
-
-def compile_stage(graph: Graph, target: Target, receiver: str | None) -> Program:
-    """A program that gives the graph's last value to `receiver`, or else to a host that has it.
-
-    The next stage computes that value again, so if rounding could change it, the target becomes an exact one.
-    """
-    last = graph.nodes[-1]
-    host = HostPlacement(receiver or last.placement.hosts[0])
-    moved = Node("move", (last,), {}, last.type, host, last.location)
-    output = Node("output", (moved,), {"name": "count"}, last.type, host, last.location)
-    graph = replace(graph, nodes=(*graph.nodes, moved, output))
-    program, exact = (compile_graph(graph, each) for each in (target, replace(target, rounding="exact")))
-    return program if program.encoded_graphs == exact.encoded_graphs else exact
+    return Compilation(graph, target, plan.graphs, plan.rounds, plan.bytes_by_link, tuple(legalize.choices))

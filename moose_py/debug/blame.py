@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from moose_py.analysis.replay import Failed, Values
+from moose_py.analysis.replay import ReplayFailure, Values
 from moose_py.client.faults import explain, in_floats, largest
 from moose_py.debug.measuring import Measures
 from moose_py.debug.shadow import distance
@@ -26,7 +26,7 @@ _STEPS = ("ceil", "floor", "floor_divide", "remainder", "round", "sign", "trunc"
 
 
 @dataclass(frozen=True)
-class Fault:
+class Divergence:
     kind: Literal["overflow", "domain", "precision", "cancellation"]
     op: str
     location: Location
@@ -47,12 +47,12 @@ def _place(node: Node) -> str:
     return f"`{node.op}` ({printable(str(where))})"
 
 
-def _failed(failure: Failed, subject: Subject, measures: Measures) -> Fault:
+def _failed(failure: ReplayFailure, subject: Subject, measures: Measures) -> Divergence:
     error, origin = failure.error, measures.origins[failure.node]
     error.origin, node = origin, subject.graph.nodes[origin]
     explain(error, subject.graph, subject.trial)
     kind: Literal["domain", "overflow"] = "domain" if isinstance(error, DomainError) else "overflow"
-    return Fault(kind, node.op, node.location, origin, f"{error.message} {error.private}".strip())
+    return Divergence(kind, node.op, node.location, origin, f"{error.message} {error.private}".strip())
 
 
 def _descendants(source: Node, nodes: Sequence[Node]) -> list[Node]:
@@ -67,7 +67,7 @@ def _harm(measures: Measures, given: Values) -> float:
     """The results' error, if the first ops give these values and all that follows is done in floats."""
     try:
         return max(measures.errors(measures.shadow.after(given) | given).values())
-    except Failed:
+    except ReplayFailure:
         return math.inf
 
 
@@ -109,7 +109,7 @@ def on_a_step(measures: Measures, tolerance: float) -> str:
     return f"a value lies on a step of {_place(node)}, where the least rounding can tip it either way"
 
 
-def _imprecise(subject: Subject, measures: Measures, fixed: Values, tolerance: float) -> Fault:
+def _imprecise(subject: Subject, measures: Measures, fixed: Values, tolerance: float) -> Divergence:
     """Bisects for the op after which the results miss the tolerance even if all that follows is done in floats."""
     harm = cache(lambda count: _harm(measures, _first(count, measures, fixed)))
     count = bisect_left(range(len(measures.nodes)), True, lo=1, key=lambda each: harm(each) > tolerance)
@@ -137,16 +137,16 @@ def _imprecise(subject: Subject, measures: Measures, fixed: Values, tolerance: f
         elif shows is not source:
             message += f" The error first passes the tolerance at {_place(shows)}."
     origin = measures.origins[node]
-    return Fault(kind, subject.graph.nodes[origin].op, node.location, origin, message)
+    return Divergence(kind, subject.graph.nodes[origin].op, node.location, origin, message)
 
 
-def first_fault(subject: Subject, measures: Measures, tolerance: float) -> Fault | None:
+def first_fault(subject: Subject, measures: Measures, tolerance: float) -> Divergence | None:
     if measures.failure:
         return _failed(measures.failure, subject, measures)
     if failure := measures.shadow.failure:  # as where `select` keeps other rows in floats
         node, origin = failure.node, measures.origins[failure.node]
         message = f"It succeeds in fixed point only because of rounding. In floats: {failure.error.message}"
-        return Fault("precision", node.op, node.location, origin, message)
+        return Divergence("precision", node.op, node.location, origin, message)
     for fixed in (measures.on_host, measures.on_shares):
         if max(measures.errors(fixed).values(), default=0) > tolerance:
             return _imprecise(subject, measures, fixed, tolerance)

@@ -16,11 +16,11 @@ from moose_py.compiler.target import Target
 from moose_py.debug.blame import first_fault, on_a_step
 from moose_py.debug.graphviz import to_dot
 from moose_py.debug.inspection import Inspection
-from moose_py.debug.measuring import Measures, Row
+from moose_py.debug.measuring import Measures, OpMeasurement
 from moose_py.debug.page import Chart, Presentable, prose, scrolling, section
 from moose_py.debug.recommending import Recommendation, recommend
 from moose_py.debug.subject import Bench, Debuggable, Subject
-from moose_py.debug.tables import Table, clipped, escaped, figure, in_bytes
+from moose_py.debug.tables import ReportTable, clipped, escaped, figure, in_bytes
 from moose_py.dsl.computation import Computation
 from moose_py.dsl.watches import Watched
 from moose_py.ir.dtypes import DType
@@ -60,7 +60,7 @@ class Report(Presentable):
         tolerance, headroom = float(tolerance), int(headroom)
         self.name, self.tolerance, self._subject, self._headroom = subject.name, tolerance, subject, headroom
         measures = Measures(subject)
-        self.rows: list[Row] = list(measures.rows.values())
+        self.rows: list[OpMeasurement] = list(measures.rows.values())
         self.fault = first_fault(subject, measures, tolerance)
         on_shares = measures.errors(measures.on_shares)
         self.errors = {name: max(x, on_shares.get(name, 0)) for name, x in measures.errors(measures.on_host).items()}
@@ -128,7 +128,7 @@ class Report(Presentable):
             f"{in_bytes(found.bytes_sent)}" + (f" (now {now.rounds} and {in_bytes(now.bytes_sent)})." if now else ".")
         )
 
-    def _table(self, rows: list[Row]) -> Table:
+    def _table(self, rows: list[OpMeasurement]) -> ReportTable:
         head = ["", "op", "low", "high", "spare", "made", "inherited", "on Host", "on shares", "source"]
         cells = [
             [
@@ -140,14 +140,14 @@ class Report(Presentable):
             ]
             for row in rows
         ]
-        return Table(head, cells, range(2, 9))
+        return ReportTable(head, cells, range(2, 9))
 
-    def _sights(self) -> Table:
+    def _sights(self) -> ReportTable:
         def brief(x: Array | None) -> str:
             return "-" if x is None else np.array2string(x.ravel(), 999, precision=6, threshold=4, edgeitems=2)
 
         rows = [[label, *map(brief, sight)] for label, sight in self.watched.items()]
-        return Table(["watched", "in floats", "in fixed point"], rows)
+        return ReportTable(["watched", "in floats", "in fixed point"], rows)
 
     def text(self, every_op: bool = False) -> str:
         """A long table is cut to the ops around the fault, or to the last ones, unless `every_op` is wanted."""

@@ -27,22 +27,22 @@ class LineCost:
 
 
 @dataclass(eq=False, slots=True)
-class _Value:
+class _TimedValue:
     step: Instruction
-    inputs: list[_Value]
+    inputs: list[_TimedValue]
     link: Link | None  # by which it arrives
     ready: int  # the first round after which it can be there
     due: int = field(default=1 << 62)  # the last, which is when the scheduler sends it
 
 
-def _values(program: Program) -> list[_Value]:
+def _values(program: Program) -> list[_TimedValue]:
     """Of all hosts, each after its inputs, with what is received tied to what was sent."""
-    in_flight: dict[Link, deque[_Value]] = defaultdict(deque)
-    found: list[_Value] = []
+    in_flight: dict[Link, deque[_TimedValue]] = defaultdict(deque)
+    found: list[_TimedValue] = []
 
     def play(host: str) -> Iterator[bool]:
         """Yields while it waits for a message."""
-        own: list[_Value] = []
+        own: list[_TimedValue] = []
         for step in program.graphs[host].instructions:
             inputs, link = [own[index] for index in step.inputs], None
             if step.kernel == "receive":
@@ -50,7 +50,7 @@ def _values(program: Program) -> list[_Value]:
                 while not in_flight[link]:
                     yield True
                 inputs = [in_flight[link].popleft()]
-            own.append(_Value(step, inputs, link, max((each.ready for each in inputs), default=0) + bool(link)))
+            own.append(_TimedValue(step, inputs, link, max((each.ready for each in inputs), default=0) + bool(link)))
             if step.kernel == "send":
                 in_flight[host, step.attributes["peer"]].extend(inputs)
             else:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from moose_py.debug.outline import Step
+from moose_py.debug.outline import OutlineStep
 from moose_py.debug.tables import clipped, escaped
 from moose_py.ir.placements import Placement
 
@@ -14,10 +14,10 @@ _ROW, _LANE, _MOST_LANES = 22, 12, 14  # further edges share the last lane
 _WIDTH, _HEIGHT, _LEFT, _MARGIN, _MOST_COLUMNS = 1100, 130, 48, 8, 350
 
 
-def _lanes(steps: Sequence[Step]) -> Iterator[tuple[dict[int, Step], dict[int, Step], int]]:
+def _lanes(steps: Sequence[OutlineStep]) -> Iterator[tuple[dict[int, OutlineStep], dict[int, OutlineStep], int]]:
     """For each step, the values that come from above and those that pass on below, by lane, and its own lane."""
     last_use = {source: step for step in steps for source in step.inputs}
-    lanes: list[Step | None] = []
+    lanes: list[OutlineStep | None] = []
     for step in steps:
         above = {min(lane, _MOST_LANES): each for lane, each in enumerate(lanes) if each in step.inputs}
         lanes = [None if each and last_use[each] is step else each for each in lanes]
@@ -27,7 +27,7 @@ def _lanes(steps: Sequence[Step]) -> Iterator[tuple[dict[int, Step], dict[int, S
         yield above, passing, min(own, _MOST_LANES)
 
 
-def edges(steps: Sequence[Step], colour: Mapping[Placement, str]) -> list[str]:
+def edges(steps: Sequence[OutlineStep], colour: Mapping[Placement, str]) -> list[str]:
     """A strip for each step. Set one under another they draw the graph, as a version history is drawn."""
     strips, widest, middle, used = [], 0, _ROW // 2, {source for step in steps for source in step.inputs}
     for step, (above, passing, own) in zip(steps, _lanes(steps), strict=True):
@@ -56,7 +56,7 @@ class Plot(NamedTuple):
     tick: Callable[[int], str]
 
 
-def plot(what: Plot, steps: Sequence[Step], colour: Mapping[Placement, str], marked: int | None) -> str:
+def plot(what: Plot, steps: Sequence[OutlineStep], colour: Mapping[Placement, str], marked: int | None) -> str:
     """Each column links to its step's row. A strip underneath shows the placements."""
     group = -(-len(steps) // _MOST_COLUMNS)
     starts = range(0, len(steps), group)

@@ -7,7 +7,6 @@ from collections.abc import Collection
 from moose_py.debug.outline import colours, outline
 from moose_py.debug.tables import clipped
 from moose_py.ir.graph import Graph
-from moose_py.ir.placements import ReplicatedPlacement
 
 
 def _label(*lines: object) -> str:
@@ -29,7 +28,7 @@ def to_dot(graph: Graph, marked: Collection[int | None] = ()) -> str:
         frame = ', color="#d11a2a", penwidth=5' if any(each in marked for each in step.nodes) else ""
         lines.append(f'  {name} [label={label}, fillcolor="{colour[step.placement]}"{frame}];')
         for source in step.inputs:
-            was, now = (isinstance(each.placement, ReplicatedPlacement) for each in (source, step))
+            was, now = (each.placement.is_secret for each in (source, step))
             how = " [label=share]" if now else ' [label=reveal, color="#d11a2a"]' if was else " [label=send]"
             lines.append(f"  {names[source]} -> {name}{how if source.placement != step.placement else ''};")
     return "\n".join([*lines, "}", ""])

@@ -8,10 +8,9 @@ from typing import Any, Literal, overload
 from weakref import WeakKeyDictionary, WeakSet
 
 from moose_py.analysis.retarget import on_hosts
-from moose_py.artifacts.program import Program
+from moose_py.artifacts.program import Program, compile_program
 from moose_py.client.local import LocalMooseRuntime, LocalResult
 from moose_py.client.runtime import CLIENT, as_computation
-from moose_py.compiler.pipeline import compile_graph
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation, RoleMap
 from moose_py.dsl.tracer import Count, Describe, is_tracing, nothing_counted, nothing_stored
@@ -60,10 +59,10 @@ class _Move:
         return Watched.of(moved, self.part(graph.watching)) if isinstance(graph, Watched) else moved
 
     def program(self, program: Program) -> Program:
-        return compile_graph(self.whole(program.logical), program.target)
+        return compile_program(self.whole(program.logical), program.target)
 
 
-class _Moved(Computation):
+class _HostedComputation(Computation):
     def __init__(self, source: Computation, move: _Move) -> None:
         vars(self).update(vars(source))  # and not `source` itself, which a runtime's cache refers to weakly
         self._moves: tuple[_Move, ...] = (*getattr(source, "_moves", ()), move)
@@ -76,7 +75,7 @@ class _Moved(Computation):
     def with_role_map(self, role_map: RoleMap) -> Computation:
         moved = super().with_role_map(role_map)
         for move in self._moves:
-            moved = _Moved(moved, move)
+            moved = _HostedComputation(moved, move)
         return moved
 
     def trace(
@@ -110,7 +109,11 @@ def on_host(
     Arguments, storage and outputs keep their owners. Only the local runtime runs the result.
     """
     move = _Move.of(numbers, placements)
-    return move.program(computation) if isinstance(computation, Program) else _Moved(as_computation(computation), move)
+    return (
+        move.program(computation)
+        if isinstance(computation, Program)
+        else _HostedComputation(as_computation(computation), move)
+    )
 
 
 class HostRuntime(LocalMooseRuntime):
@@ -133,7 +136,7 @@ class HostRuntime(LocalMooseRuntime):
         self._ready: WeakSet[Program] = WeakSet()  # which were moved while they were traced
 
     def compile(self, computation: Computation, /, *arguments: Any, **named: Any) -> Program:
-        moved = self._computations.setdefault(as_computation(computation), _Moved(computation, self._move))
+        moved = self._computations.setdefault(as_computation(computation), _HostedComputation(computation, self._move))
         self._ready.add(program := super().compile(moved, *arguments, **named))
         return program
 

@@ -17,9 +17,9 @@ from moose_py.debug.costs import Costs
 from moose_py.debug.graphviz import to_dot
 from moose_py.debug.page import Chart, Presentable, prose, scrolling, section
 from moose_py.debug.subject import Bench, Debuggable, Subject
-from moose_py.debug.tables import Table, clipped, escaped, in_bytes, in_seconds
+from moose_py.debug.tables import ReportTable, clipped, escaped, in_bytes, in_seconds
 from moose_py.errors import PrivacyError
-from moose_py.ir.graph import EFFECTS
+from moose_py.ir.ops import Trait
 from moose_py.ir.placements import is_stand_in
 from moose_py.ir.text import printable
 
@@ -76,15 +76,15 @@ class Inspection(Presentable):
             f"network, at {in_seconds(costs.latency)} a round and {costs.bandwidth / 1e6:,.4g} Mbit/s."
         )
 
-    def _boundary(self) -> Table:
+    def _boundary(self) -> ReportTable:
         rows, parameters = [], self.program.logical.parameters
         for node in self.program.logical.nodes:
             name = node.attributes.get("name", node.attributes.get("key"))
-            if node.op in (*EFFECTS, "argument", "load", "load_shares") and name not in parameters:
+            if (node.has(Trait.INPUT) or node.has(Trait.EFFECT)) and name not in parameters:
                 rows.append([node.placement.name, _VERBS[node.op.removesuffix("_shares")], str(name), str(node.type)])
-        return Table(["owner", "", "name", "type"], rows)
+        return ReportTable(["owner", "", "name", "type"], rows)
 
-    def _cost_table(self) -> Table:
+    def _cost_table(self) -> ReportTable:
         rows = [
             [
                 str(each.rounds),
@@ -95,7 +95,7 @@ class Inspection(Presentable):
             ]
             for each in self.lines
         ]
-        return Table(["rounds", "waited", "sent", "time", "source"], rows, range(4))
+        return ReportTable(["rounds", "waited", "sent", "time", "source"], rows, range(4))
 
     def __str__(self) -> str:
         program, doubtful, learned = self.program, [], []
@@ -148,10 +148,10 @@ class Inspection(Presentable):
         table, dearest = self._cost_table(), max((each.seconds for each in self.lines), default=0) or 1
         order = sorted(zip(self.lines, table.rows, strict=True), key=lambda pair: -pair[0].seconds)
         bars = [each.seconds / dearest for each, _ in order]
-        costs = Table(table.head, [row for _, row in order], table.numeric).html(bars)
+        costs = ReportTable(table.head, [row for _, row in order], table.numeric).html(bars)
         note = f"{self.summary} Dearest first; <i>waited</i> counts rounds on the longest chain of messages."
         rows = [[each.headline, str(each.location), each.warning] for each in self.exposures]
-        learned = Table(["who", "source", ""], rows).html()
+        learned = ReportTable(["who", "source", ""], rows).html()
         return section("Cost by line", note, scrolling(costs)) + section("Who learns what", _PUBLIC, scrolling(learned))
 
     def _body(self) -> str:

@@ -9,17 +9,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from moose_py.analysis.replay import Failed, Values
+from moose_py.analysis.replay import ReplayFailure, Values
 from moose_py.analysis.retarget import on_hosts
 from moose_py.client.faults import bits_to_hold
-from moose_py.compiler.passes.rewriter import Rewritten
 from moose_py.compiler.pipeline import simplify
 from moose_py.debug.shadow import Shadow, distance
 from moose_py.debug.subject import Subject, results
 from moose_py.dsl.movement import MOVEMENTS
 from moose_py.ir.dtypes import text
-from moose_py.ir.graph import EFFECTS, Graph, Location, Node, Type
+from moose_py.ir.graph import Graph, Location, Node
+from moose_py.ir.mapping import Rewritten
+from moose_py.ir.ops import Trait
 from moose_py.ir.placements import Placement
+from moose_py.ir.types import Type
 from moose_runtime.errors import RefusedError
 from moose_runtime.memory import memory_bytes
 
@@ -28,7 +30,7 @@ _LEAST_COPIES = 3  # of each result: in floats, on Host and on shares
 
 
 @dataclass(frozen=True)
-class Row:
+class OpMeasurement:
     """One op. Errors are against Float@Host, as a fraction of max(1, |true value|), and None past a fault."""
 
     op: str
@@ -72,8 +74,12 @@ class Measures:
         simplified, trial = simplify(subject.graph), subject.trial
         self.graph, self.origins = simplified.graph, simplified.origins
         self.results = results(self.graph)
-        skipped = {*_COMPUTE_NOTHING, *MOVEMENTS, *EFFECTS}
-        ops = {node for node in self.graph.nodes if node.op not in skipped and node.type.dtype != text}
+        skipped = {*_COMPUTE_NOTHING, *MOVEMENTS}
+        ops = {
+            node
+            for node in self.graph.nodes
+            if node.op not in skipped and not node.has(Trait.EFFECT) and node.type.dtype != text
+        }
         wanted = {*ops, *self.results.values()}
         self.nodes = [node for node in self.graph.nodes if node in wanted]
         _check_memory(self.nodes)
@@ -88,7 +94,7 @@ class Measures:
             inner = [node for node in self.on_shares if node not in self.results.values()]
             self._comparable = self.on_shares | trial.as_far_as_possible(self.graph, inner, _masking).values
         exactly: Values = {}
-        with suppress(Failed):  # floats may refuse what rounding let through, such as a singular matrix
+        with suppress(ReplayFailure):  # floats may refuse what rounding let through, such as a singular matrix
             shadow = Shadow(self.graph, list(self.on_host), trial) if self.failure else self.shadow
             exactly = shadow.after(self.on_host)
         self.rows = {node: self._row(node, exactly) for node in self.nodes if node in ops}
@@ -98,7 +104,7 @@ class Measures:
         reached = {label: node for label, node in self.results.items() if node in values and node in self.floats}
         return {label: distance(values[node], self.floats[node]) for label, node in reached.items()}
 
-    def _row(self, node: Node, exactly: Values) -> Row:
+    def _row(self, node: Node, exactly: Values) -> OpMeasurement:
         true, dtype = self.floats.get(node), node.type.dtype
         low = high = spare = None
         if true is not None and (numbers := true[~np.isnan(true)]).size:
@@ -113,4 +119,4 @@ class Measures:
         pairs = (self.on_host, self.floats), (self.on_host, exactly), (exactly, self.floats)
         error, made, inherited = (between(*pair) for pair in pairs)
         place = node.op, node.type, node.placement, node.location, self.origins[node]
-        return Row(*place, low, high, spare, error, made, inherited, between(self._comparable, self.floats))
+        return OpMeasurement(*place, low, high, spare, error, made, inherited, between(self._comparable, self.floats))

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from itertools import cycle
 
 from moose_py.dsl.movement import MOVEMENTS
-from moose_py.ir.graph import EFFECTS, Graph, Location, Node, Type
+from moose_py.ir.graph import Graph, Location, Node
+from moose_py.ir.ops import Trait
 from moose_py.ir.placements import Placement
+from moose_py.ir.types import Type
 
 _ENTRIES = ("argument", "load", "load_shares")
 
@@ -22,11 +24,11 @@ _COLOURS = {
 
 
 @dataclass(eq=False)
-class Step:
+class OutlineStep:
     location: Location
     placement: Placement
     nodes: dict[int, Node] = field(default_factory=dict)  # by position in the graph
-    inputs: dict[Step, Type] = field(default_factory=dict)
+    inputs: dict[OutlineStep, Type] = field(default_factory=dict)
 
     @property
     def ops(self) -> str:
@@ -52,7 +54,7 @@ def _in_reading_order(graph: Graph) -> Iterator[Node]:
 
     for node in graph.nodes:
         operands = [each for each in node.inputs if each not in public]
-        if not operands and node.op not in (*_ENTRIES, *EFFECTS):
+        if not operands and not node.has(Trait.INPUT) and not node.has(Trait.EFFECT):
             public.add(node)
         elif node.op in (*_ENTRIES, "move") or (node.op == "cast" and operands[0] in waiting):
             waiting.add(node)
@@ -64,12 +66,12 @@ def _in_reading_order(graph: Graph) -> Iterator[Node]:
             yield node
 
 
-def outline(graph: Graph) -> list[Step]:
+def outline(graph: Graph) -> list[OutlineStep]:
     positions = {node: position for position, node in enumerate(graph.nodes)}
-    steps, made_by = list[Step](), dict[Node, Step]()
+    steps, made_by = list[OutlineStep](), dict[Node, OutlineStep]()
     for node in _in_reading_order(graph):
         if not steps or (steps[-1].location, steps[-1].placement) != (node.location, node.placement):
-            steps.append(Step(node.location, node.placement))
+            steps.append(OutlineStep(node.location, node.placement))
         step = made_by[node] = steps[-1]
         step.nodes[positions[node]] = node
         step.inputs.update((made_by[each], each.type) for each in node.inputs if made_by.get(each, step) is not step)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from moose_py.debug import drawing
 from moose_py.debug.drawing import Plot, Series
-from moose_py.debug.measuring import Row
+from moose_py.debug.measuring import OpMeasurement
 from moose_py.debug.outline import colours, outline
 from moose_py.debug.tables import clipped, escaped, figure, in_bytes
 from moose_py.ir.graph import Graph
@@ -82,7 +82,7 @@ class Chart:
     """The steps of a graph, with what was measured of each."""
 
     def __init__(
-        self, graph: Graph, marked: Iterable[int | None], rows: Iterable[Row] = (), tolerance: float = 0
+        self, graph: Graph, marked: Iterable[int | None], rows: Iterable[OpMeasurement] = (), tolerance: float = 0
     ) -> None:
         self._steps, self._colours, self._tolerance = outline(graph), colours(graph), tolerance
         positions, by_origin = set(marked), defaultdict(list)

@@ -9,16 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
-from moose_py.analysis.replay import Change, Failed
+from moose_py.analysis.replay import Change, ReplayFailure
 from moose_py.analysis.retarget import infinities, on_hosts
 from moose_py.artifacts.program import Program
 from moose_py.client.faults import bits_to_hold, largest
-from moose_py.compiler.passes.rewriter import Rewritten
 from moose_py.debug.costs import Costs
 from moose_py.debug.shadow import distance
 from moose_py.debug.subject import Subject, results
 from moose_py.errors import ModelError, TraceError
 from moose_py.ir.dtypes import DType, fixed
+from moose_py.ir.mapping import Rewritten
 from moose_runtime.errors import DomainError, RangeError
 from moose_runtime.values import Array
 
@@ -59,7 +59,7 @@ class _Search:
                 worst = max(worst, *(distance(values[node], self._true[label]) for label, node in nodes.items()))
                 if worst > self.bound:
                     break
-        except (Failed, RangeError, DomainError, TraceError, ModelError) as error:
+        except (ReplayFailure, RangeError, DomainError, TraceError, ModelError) as error:
             self.overflowed = isinstance(getattr(error, "error", error), RangeError)
             return math.inf
         return worst

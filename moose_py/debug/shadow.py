@@ -11,12 +11,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from moose_py.analysis.replay import Trial, Values
+from moose_py.analysis.replay import Replay, Values
 from moose_py.client.faults import in_floats
-from moose_py.compiler.passes.rewriter import Rewritten
 from moose_py.ir.dtypes import bool_, float64
-from moose_py.ir.graph import Graph, Node, Type
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.mapping import Rewritten
 from moose_py.ir.placements import OBSERVER
+from moose_py.ir.types import Type
 from moose_runtime.values import Array
 
 
@@ -30,7 +31,7 @@ def distance(value: Array, other: Array, true: Array | None = None) -> float:
 
 
 class Shadow:
-    def __init__(self, graph: Graph, nodes: Sequence[Node], trial: Trial) -> None:
+    def __init__(self, graph: Graph, nodes: Sequence[Node], trial: Replay) -> None:
         self._names = {node: f"{OBSERVER.name}/{number}" for number, node in enumerate(nodes)}
         unused = self._arguments({node: np.broadcast_to(False, node.type.shape) for node in nodes}, False)
         attempt = replace(trial, arguments={**trial.arguments, **unused}).as_far_as_possible(graph, nodes, self._change)

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.analysis.replay import Trial
+from moose_py.analysis.replay import Replay
 from moose_py.analysis.retarget import on_hosts, retyped
-from moose_py.artifacts.program import Program
+from moose_py.artifacts.program import Program, compile_program, compile_stage
 from moose_py.client.local import LocalMooseRuntime
 from moose_py.client.runtime import CLIENT, Runtime, as_computation
-from moose_py.compiler.pipeline import compile_graph, compile_stage
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.ir.dtypes import DType, text
-from moose_py.ir.graph import EFFECTS, Graph, Location, Node
+from moose_py.ir.graph import Graph, Location, Node
+from moose_py.ir.ops import Trait
 from moose_py.ir.placements import host_name
 from moose_py.predictors import Predictor
 from moose_py.predictors.batches import Inputs, row_count, take_rows
@@ -43,7 +43,7 @@ class Bench(LocalMooseRuntime):
         for host in hosts:
             self._storages.setdefault(host, MemoryStorage())
 
-    def traced(self, computation: Computation, arguments: Mapping[str, Any]) -> tuple[Graph, Trial]:
+    def traced(self, computation: Computation, arguments: Mapping[str, Any]) -> tuple[Graph, Replay]:
         """Nothing is compiled, so this works even where a constant does not fit."""
         values, exact = as_computation(computation).bind(**arguments), replace(self.target, rounding="exact")
 
@@ -58,8 +58,8 @@ class Bench(LocalMooseRuntime):
         counts = any(node.op == "counted" for node in graph.nodes)  # which every later run must find again
         return graph, self.trial(graph, values, exact if counts else self.target)
 
-    def trial(self, graph: Graph, values: Mapping[str, Any], target: Target) -> Trial:
-        return Trial(partial(Runtime.run, self), {**values, **graph.parameters}, target)
+    def trial(self, graph: Graph, values: Mapping[str, Any], target: Target) -> Replay:
+        return Replay(partial(Runtime.run, self), {**values, **graph.parameters}, target)
 
 
 def results(graph: Graph) -> dict[str, Node]:
@@ -67,7 +67,7 @@ def results(graph: Graph) -> dict[str, Node]:
     return {
         each.attributes.get("name") or f"{each.placement.name}'s {each.attributes['key']}": each.inputs[0]
         for each in graph.nodes
-        if each.op in EFFECTS and each.inputs[0].type.dtype != text
+        if each.has(Trait.EFFECT) and each.inputs[0].type.dtype != text
     }
 
 
@@ -105,7 +105,7 @@ def from_predictor(
 class Subject:
     name: str
     graph: Graph
-    trial: Trial
+    trial: Replay
     bench: Bench
     rebuild: Rebuild | None = None  # traces it anew in another dtype
 
@@ -135,4 +135,4 @@ class Subject:
         return replace(self, graph=graph, trial=trial)
 
     def compiled(self) -> Program:
-        return compile_graph(self.graph, self.trial.target)
+        return compile_program(self.graph, self.trial.target)

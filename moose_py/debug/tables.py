@@ -11,7 +11,7 @@ from rich.filesize import decimal as in_bytes
 
 from moose_py.ir.text import printable
 
-__all__ = ["Table", "clipped", "escaped", "figure", "in_bytes", "in_seconds"]
+__all__ = ["ReportTable", "clipped", "escaped", "figure", "in_bytes", "in_seconds"]
 
 
 def escaped(text: object) -> str:
@@ -32,7 +32,7 @@ def in_seconds(seconds: float) -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     head: Sequence[str]
     rows: Sequence[Sequence[str]]
     numeric: Sequence[int] = ()  # the columns that are set to the right

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from moose_py.analysis import coarse
-from moose_py.analysis.ranges import rehearsal, rehearse
+from moose_py.analysis.ranges import range_check, run_range_check
 from moose_py.frontends.onnx.client import Feed
 from moose_py.ir.graph import Graph, Node
 from moose_py.predictors.interface import Ranges, as_arguments
@@ -43,7 +43,7 @@ def _indices(graph: Graph) -> set[str]:
 class Prober:
     def __init__(self, graph: Graph, feeds: Sequence[Feed], example: Sequence[Array]) -> None:
         """`example` has an array for each feed, of the shape that the graph takes."""
-        self._rehearsal, self.example, indices = rehearsal(graph), example, _indices(graph)
+        self._rehearsal, self.example, indices = range_check(graph), example, _indices(graph)
         self.fault: Exception | None = None  # why the last ranges that failed did so
         self._bounded = [
             not feed.coded and (array.dtype.kind == "f" or array.itemsize > 1) and name not in indices
@@ -63,7 +63,7 @@ class Prober:
                 scale = (margin or self._margin) if array.dtype.kind == "f" else 1
                 feeds.append(array if ends is None else np.where(high, ends[1], ends[0]) * scale)
             try:
-                rehearse(
+                run_range_check(
                     self._rehearsal,
                     as_arguments([np.asarray(x, e.dtype) for x, e in zip(feeds, self.example, strict=True)]),
                 )

@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 
 from moose_py.artifacts import plan_file
 from moose_py.artifacts.manifest import Manifest
-from moose_py.artifacts.program import Program
+from moose_py.artifacts.program import Program, compile_program
 from moose_py.client import cluster, repairs
 from moose_py.client.dry_runs import DryRun
 from moose_py.client.inventory import find_faults
 from moose_py.client.processes import parties_among
 from moose_py.client.remote import GrpcMooseRuntime
-from moose_py.compiler.pipeline import compile_graph
 from moose_py.compiler.target import Target
 from moose_py.deployment import dry_runs, old_versions, plans
 from moose_py.deployment.deployed import DeployedModel, Version
-from moose_py.deployment.disclosure import Disclosure, describe
+from moose_py.deployment.disclosure import DeployNotice, describe
 from moose_py.deployment.labels import client_graphs
 from moose_py.deployment.old_versions import OldVersion
 from moose_py.deployment.plans import Plan
@@ -31,14 +30,14 @@ from moose_py.predictors.base import Predictor
 from moose_py.predictors.imported import OnnxPredictor
 from moose_py.predictors.kinds import from_onnx
 from moose_runtime.errors import RefusedError
-from moose_runtime.storage.agreement import Fault
+from moose_runtime.storage.agreement import StorageFault
 from moose_runtime.storage.models import MANIFEST, check_name
 
 
 class Deployment(NamedTuple):
     name: str
     version: str
-    disclosure: Disclosure  # what it has made public, in words, and as its list of `exceptions`
+    disclosure: DeployNotice  # what it has made public, in words, and as its list of `exceptions`
 
 
 class Listing(NamedTuple):
@@ -91,7 +90,7 @@ class Cluster(GrpcMooseRuntime):
         """All that clients may run."""
         for graph in planned.graphs.values():
             for each in client_graphs(proto.from_bytes(proto.to_bytes(graph, locations=False))):
-                yield compile_graph(each, self.target)
+                yield compile_program(each, self.target)
 
     def deploy(
         self,
@@ -103,7 +102,7 @@ class Cluster(GrpcMooseRuntime):
         pad: tuple[int, int] | None = None,
         batch_sizes: Sequence[int] | None = None,
         plan: str | os.PathLike[str] | None = None,
-        review: Callable[[Disclosure], object] | None = None,
+        review: Callable[[DeployNotice], object] | None = None,
     ) -> Deployment:
         """Share a predictor, or what `from_onnx` takes, and make it the live version of `name`.
 
@@ -169,7 +168,7 @@ class Cluster(GrpcMooseRuntime):
         )
         return list(filter(None, found))
 
-    def model_faults(self, name: str = "") -> list[Fault]:
+    def model_faults(self, name: str = "") -> list[StorageFault]:
         """Say why a model, or any, has no live version, where that is because a party has lost it."""
         return self._registry.faults(name)
 
@@ -181,7 +180,7 @@ class Cluster(GrpcMooseRuntime):
         """Delete a model's shares, or those of one version that is not live. A version's first digits will do."""
         self._registry.remove(name, version)
 
-    def storage_faults(self) -> list[Fault]:
+    def storage_faults(self) -> list[StorageFault]:
         """List what is out of date, damaged or gone on this lane, of the secrets and models that the caller may use.
 
         Each fault has a `party`, a `message` with the remedy, and says whether it `is_repairable`.

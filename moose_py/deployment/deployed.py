@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.analysis.ranges import admits_only, rehearsal, rehearse
+from moose_py.analysis.ranges import admits_only, range_check, run_range_check
 from moose_py.artifacts.manifest import Manifest
-from moose_py.artifacts.program import Program
+from moose_py.artifacts.program import Program, compile_program
 from moose_py.client.runtime import Result
-from moose_py.compiler.pipeline import compile_graph
 from moose_py.deployment.labels import only_labels
 from moose_py.deployment.plans import check_graph
 from moose_py.deployment.registry import Registry
@@ -55,7 +54,7 @@ class Version:
                 data = self._registry.file(self.name, self.version, f"graph-{size}", self.manifest.graphs[size])
                 graph = check_graph(proto.from_bytes(data), self._registry.parties)
                 graph = only_labels(graph) if self._labels_only else graph
-                program = compile_graph(graph, self._registry.lanes[0].target)
+                program = compile_program(graph, self._registry.lanes[0].target)
                 program.verify()
                 self._programs[size] = program, self._rehearsal(graph)
             return self._programs[size]
@@ -63,7 +62,7 @@ class Version:
     def _rehearsal(self, graph: Graph) -> Program | None:
         """None where it would only repeat what `Interface.feeds` checks, as with most private models."""
         plain = [name for name, feed in as_arguments(self.client.feeds).items() if not feed.coded]
-        check = rehearsal(graph)
+        check = range_check(graph)
         return None if check and admits_only(check, plain, self.manifest.interface.dtype.integ) else check
 
     def batch_rows(self, count: int | None) -> int:
@@ -91,7 +90,7 @@ class Version:
         for name, node in program.logical.named("argument").items():
             if (shape := np.shape(arguments[name])) != node.type.shape:
                 raise InputError(f"The model is deployed for rows of shape {node.type.shape[1:]}, not {shape[1:]}.")
-        rehearse(check, arguments)
+        run_range_check(check, arguments)
         return program, arguments
 
     def _batch(self, first_row: int, latest: int, inputs: batches.Inputs, start: int) -> Result:

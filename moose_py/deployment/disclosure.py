@@ -18,7 +18,7 @@ _MOST_LISTED = 12
 _WIDTH = 120
 
 
-class Disclosure(str):
+class DeployNotice(str):
     """What a deploy makes public, as text. `exceptions` lists each that a private model needs, with its rule."""
 
     exceptions: Sequence[PublicValue] = ()
@@ -81,7 +81,7 @@ def _exceptions(exceptions: Sequence[PublicValue]) -> Iterator[str]:
             yield textwrap.fill(line, _WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 6, break_long_words=False)
 
 
-def describe(plan: Plan) -> Disclosure:
+def describe(plan: Plan) -> DeployNotice:
     lines = ["The workers and every client learn:", *(f"  {topic:<17}{text}" for topic, text in _public(plan) if text)]
     if plan.exceptions:
         lines += ["All that the model has learned is hidden, except:", *_exceptions(plan.exceptions)]
@@ -91,6 +91,6 @@ def describe(plan: Plan) -> Disclosure:
     lines += [f"Warning: {each}" for each in plan.warnings]
     if not plan.ranges_hold:
         lines.append("Warning: rows within these ranges but unlike the sample can overflow, and give wrong results.")
-    disclosure = Disclosure("\n".join(lines))
+    disclosure = DeployNotice("\n".join(lines))
     disclosure.exceptions = tuple(plan.exceptions)
     return disclosure

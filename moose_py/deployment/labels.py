@@ -17,10 +17,10 @@ from dataclasses import replace
 import numpy as np
 
 from moose_py.dsl.boundary import CALLER
-from moose_py.dsl.movement import MOVEMENTS
 from moose_py.errors import ModelError
-from moose_py.ir.graph import Graph, Node, Type
-from moose_py.ir.placements import ReplicatedPlacement
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.ops import Trait
+from moose_py.ir.types import Type
 from moose_py.ir.verifier import verify
 
 VALID = "valid"  # the boolean output by which a model says whether it could score a row
@@ -73,7 +73,7 @@ class _Decisions:
         counts = [self._counts[each] for each in node.inputs]
         if node.op == "where":
             return sum(counts[1:])
-        if node.op in MOVEMENTS or node.op in _PASSING_ON:
+        if node.has(Trait.MOVEMENT) or node.op in _PASSING_ON:
             return sum(counts)
         if node.op == "take" and (table := node.inputs[0]) not in self._from_rows:
             return counts[1] * math.prod(table.type.shape[1:])
@@ -139,7 +139,7 @@ def count_answers(graph: Graph) -> int | None:
 def _masked(graph: Graph, label: Node, flag: Node) -> Graph:
     """Return a graph of two outputs, whose label becomes zero on shares wherever its flag is false."""
     secret, condition = _last_secret(label), _last_secret(flag)
-    if not isinstance(secret.placement, ReplicatedPlacement) or condition.placement != secret.placement:
+    if not secret.placement.is_secret or condition.placement != secret.placement:
         raise ModelError(f"The model gives no labels, since its label and `{VALID}` are not shares of one placement.")
     dtype, shape = secret.type
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moose_py.analysis import calibration
-from moose_py.analysis.precision import SPLITS, Trial
-from moose_py.analysis.ranges import rehearsal, rehearse
+from moose_py.analysis.precision import SPLITS, PrecisionCheck
+from moose_py.analysis.ranges import range_check, run_range_check
 from moose_py.artifacts.manifest import Manifest
 from moose_py.artifacts.program import Program
 from moose_py.compiler.target import Target
@@ -23,7 +23,7 @@ from moose_py.frontends.public import PublicValue, recording, summary
 from moose_py.ir import proto
 from moose_py.ir.dtypes import DType, float64
 from moose_py.ir.graph import Graph, Node
-from moose_py.ir.placements import ReplicatedPlacement
+from moose_py.ir.placements import Placement
 from moose_py.predictors import batches
 from moose_py.predictors.base import Predictor
 from moose_py.predictors.headers import header_may_be_a_row
@@ -43,7 +43,7 @@ _SMALL_BATCHES = 16  # of values near 1e-6, on which a model without a sample is
 class Weight(NamedTuple):
     array: Array
     dtype: DType
-    placement: ReplicatedPlacement
+    placement: Placement
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _loading(graph: Graph, weights: dict[str, Weight]) -> Graph:
             nodes[node] = replace(node, inputs=tuple(nodes[each] for each in node.inputs))
         elif node.op in ("argument", "cast"):
             names[node] = name
-        elif node.op == "move" and isinstance(node.placement, ReplicatedPlacement):
+        elif node.op == "move" and node.placement.is_secret:
             weight = Weight(graph.parameters[name], node.type.dtype, node.placement)
             known = weights.get(name, weight)  # from another batch size, which may have other weights
             same = known[1:] == weight[1:] and np.array_equal(known.array, weight.array)
@@ -138,7 +138,7 @@ def _named(predictor: Predictor, sample: Any) -> Predictor:
     return predictor.variant(columns=names)
 
 
-class _Planner:
+class _DeployPlanner:
     def __init__(self, predictor: Predictor, parties: Sequence[str], sample: Any) -> None:
         self.predictor, self._parties, self._client = predictor, parties, predictor.interface.client
         self._sample = None if sample is None else model_inputs(self._client, sample)
@@ -181,7 +181,7 @@ class _Planner:
             return False
 
         def in_floats(feeds: batches.Inputs) -> Mapping[str, Array]:
-            return rehearse(rehearsal(self.trace(list(feeds.values()))), feeds)
+            return run_range_check(range_check(self.trace(list(feeds.values()))), feeds)
 
         rng, feeds = np.random.default_rng(0), self.rows(3)
         for spread in (1, 1e-3):  # copies of one row would hide that rows affect each other
@@ -201,7 +201,7 @@ class _Planner:
                 return True
             try:
                 other = self.predictor.variant(dtype=dtype, _dtype_is_stated=False)
-                prober = _Planner(other, self._parties, self._sample)._prober(rows)
+                prober = _DeployPlanner(other, self._parties, self._sample)._prober(rows)
             except MooseError:
                 return False
             return prober.holds(prober.roomy(self._extremes))
@@ -217,7 +217,7 @@ class _Planner:
                 advice = "Give a sample of its inputs (--sample), from which to choose its ranges and its dtype."
                 raise ModelError(f"The model holds no range of inputs around zero. {advice}\n{prober.fault}")
             return widest, True
-        rehearse(rehearsal(self.trace(feeds := self.rows(rows))), as_arguments(feeds))
+        run_range_check(range_check(self.trace(feeds := self.rows(rows))), as_arguments(feeds))
         return prober.around(self._extremes)
 
     def _rounds_small_rows(self, rows: int) -> bool:
@@ -230,7 +230,7 @@ class _Planner:
             )
 
         try:
-            trial = Trial(self.trace(self.rows(rows)), self.predictor.dtype, True)
+            trial = PrecisionCheck(self.trace(self.rows(rows)), self.predictor.dtype, True)
             return not all(trial.keeps_labels(small()) for _ in range(_SMALL_BATCHES))
         except (RangeError, DomainError):
             return True
@@ -269,7 +269,7 @@ def plan(
     if batch_sizes and max(batch_sizes) > _MOST_BATCH_ROWS:
         raise ConfigurationError(f"A batch has at most {_MOST_BATCH_ROWS:,} rows. Longer inputs take several batches.")
     sample = predictor.sample if sample is None else sample
-    planner = _Planner(_named(predictor.variant(private=private), sample), parties, sample)
+    planner = _DeployPlanner(_named(predictor.variant(private=private), sample), parties, sample)
     if batch_sizes:
         planner.check_batch_size(max(batch_sizes))
     sizes, pads = sorted(set(batch_sizes or planner.batch_sizes())), planner.pads()

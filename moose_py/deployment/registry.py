@@ -15,7 +15,7 @@ from moose_py.client.remote import GrpcMooseRuntime
 from moose_py.errors import ModelError
 from moose_runtime.errors import BusyError, MooseError
 from moose_runtime.protos import worker_pb2 as pb
-from moose_runtime.storage.agreement import Fault, repairable
+from moose_runtime.storage.agreement import StorageFault, repairable
 from moose_runtime.storage.history import checksum, effective_entries, history_faults, history_of
 from moose_runtime.storage.models import MANIFEST, MOST_FILE_BYTES, PIECE_BYTES, check_name
 
@@ -64,14 +64,16 @@ class Registry:
             earlier = replies
         raise BusyError("The deployed models keep changing. Try again.")
 
-    def _faults(self, name: str, copies: Sequence[pb.ModelReply.Model], only_certain: bool = False) -> list[Fault]:
+    def _faults(
+        self, name: str, copies: Sequence[pb.ModelReply.Model], only_certain: bool = False
+    ) -> list[StorageFault]:
         """List the faults, on any lane, that put the live version in doubt."""
         count = len(self.parties)
         lanes = (dict(zip(self.parties, copies[at : at + count], strict=True)) for at in range(0, len(copies), count))
         found = (history_faults(name, lane, only_live=True, only_certain=only_certain) for lane in lanes)
         return [fault for faults in found for fault in faults]
 
-    def faults(self, name: str = "") -> list[Fault]:
+    def faults(self, name: str = "") -> list[StorageFault]:
         return [fault for each, copies in self._copies(name).items() for fault in self._faults(each, copies)]
 
     def survey(self, name: str = "") -> dict[str, dict[str, State]]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from moose_py.artifacts.program import compile_program
 from moose_py.client.runtime import CLIENT, Runtime
-from moose_py.compiler.pipeline import compile_graph
 from moose_py.deployment.plans import Weight
 from moose_py.dsl.boundary import parameter, save
 from moose_py.dsl.computation import Computation
@@ -39,4 +39,4 @@ def share_weights(weights: Mapping[str, Weight], lanes: Sequence[Runtime]) -> No
         for lane in lanes:
             # A deployer may store any weights that it likes, so no guard would keep it from anything.
             graph = sharing.trace((), caller=lane.local or CLIENT)
-            lane.run(compile_graph(graph, lane.target, guard_outsiders=False))
+            lane.run(compile_program(graph, lane.target, guard_outsiders=False))

@@ -32,17 +32,16 @@ from moose_py.dsl.vtypes import (
 from moose_py.errors import TraceError
 from moose_py.ir import dtypes
 from moose_py.ir.dtypes import DType, as_dtype
-from moose_py.ir.graph import Type
 from moose_py.ir.limits import MOST_AXES, MOST_ELEMENTS
-from moose_py.ir.ops import Op, register
+from moose_py.ir.ops import Op, Rule, Trait, register
 from moose_py.ir.placements import (
     HostPlacement,
     MirroredPlacement,
     Placement,
-    ReplicatedPlacement,
     get_current_placement,
     innermost,
 )
+from moose_py.ir.types import Type
 from moose_runtime.errors import InputError, out_of_range
 from moose_runtime.storage import describe, shares
 from moose_runtime.storage.base import read_query
@@ -55,12 +54,18 @@ def _outside(dtype: DType, shape: Shape) -> Type:
     return Type(dtype, shape)
 
 
-register(Op("argument", lambda *, name, dtype, shape: _outside(dtype, shape)))
-register(Op("load", lambda *, key, query, dtype, shape: _outside(dtype, shape)))
-register(Op("output", lambda x, *, name: _outside(*x)))
-register(Op("save", lambda x, *, key: _outside(*x)))
-register(Op("load_shares", lambda *, key, dtype, shape: Type(dtype, shape)))
-register(Op("save_shares", lambda x, *, key: x))
+def _boundary(name: str, rule: Rule, *traits: Trait) -> None:
+    register(Op(name, rule, traits=traits))
+
+
+_boundary("argument", lambda *, name, dtype, shape: _outside(dtype, shape), Trait.INPUT, Trait.ON_ONE_HOST)
+_boundary(
+    "load", lambda *, key, query, dtype, shape: _outside(dtype, shape), Trait.INPUT, Trait.STORAGE, Trait.ON_ONE_HOST
+)
+_boundary("output", lambda x, *, name: _outside(*x), Trait.EFFECT, Trait.ON_ONE_HOST)
+_boundary("save", lambda x, *, key: _outside(*x), Trait.EFFECT, Trait.STORAGE, Trait.ON_ONE_HOST)
+_boundary("load_shares", lambda *, key, dtype, shape: Type(dtype, shape), Trait.INPUT, Trait.STORAGE, Trait.ON_SHARES)
+_boundary("save_shares", lambda x, *, key: x, Trait.EFFECT, Trait.STORAGE, Trait.ON_SHARES)
 
 CALLER = HostPlacement("moose.caller")  # a role, which the runtime's own host plays
 
@@ -172,7 +177,7 @@ def load(
             return Tensor(saved.inputs[0]) if dtype is None else FUNCTIONS["cast"](Tensor(saved.inputs[0]), dtype)
         if vtype in (FloatType(), IntType()):
             shape = ()
-        if isinstance(host, ReplicatedPlacement):
+        if host.is_secret:
             if columns:
                 raise TraceError("A secret has no named columns.")
             return _load_shares(key, dtype, shape)
@@ -197,7 +202,7 @@ def save(key: str, value: Any, placement: Placement | None = None) -> Unit:
     with on(placement):
         if isinstance(host := get_current_placement(), MirroredPlacement):
             raise TraceError(f"`save` needs a host or a replicated placement, not {host}.")
-        if isinstance(host, ReplicatedPlacement):
+        if host.is_secret:
             node = emit("save_shares", *as_tensors([value]), key=key).node
         else:
             node = leave("save", value, key=key).node

@@ -41,6 +41,7 @@ from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType, bool_
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.limits import check_shape, within_memory
+from moose_py.ir.mapping import map_graph
 from moose_py.ir.placements import HostPlacement, Placement, host_name
 from moose_py.ir.verifier import verify
 from moose_runtime.errors import InputError, MooseError
@@ -219,12 +220,13 @@ class Computation:
 
 def _finished(graph: Graph, tracer: Tracer, relocated: Mapping[Location, Location]) -> Graph:
     """With the hosts that play its roles, and with its parameters."""
-    placements, nodes = {each: each.renamed(tracer.roles) for each in graph.placements}, dict[Node, Node]()
-    for node in graph.nodes:
-        inputs = tuple(nodes[operand] for operand in node.inputs)
+    placements = {each: each.renamed(tracer.roles) for each in graph.placements}
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         location = relocated.get(node.location, node.location)
-        nodes[node] = replace(node, inputs=inputs, placement=placements[node.placement], location=location)
-    return Graph(tuple(nodes.values()), tracer.parameters)
+        return replace(node, inputs=inputs, placement=placements[node.placement], location=location)
+
+    return map_graph(Graph(graph.nodes, tracer.parameters), rule).graph
 
 
 def computation(func: Callable[..., Any] | None = None, role_map: RoleMap | None = None) -> Any:

@@ -24,7 +24,7 @@ Named = TypeVar("Named", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogueEntry:
     """What the completeness table and the parity test know about a public op."""
 
     function: Callable[..., Any]
@@ -33,7 +33,7 @@ class Entry:
     departure: str = ""  # from the meaning that NumPy, or failing that JAX, gives the name
 
 
-CATALOGUE: dict[str, Entry] = {}
+CATALOGUE: dict[str, CatalogueEntry] = {}
 
 
 @contextmanager
@@ -116,7 +116,7 @@ def op(
         more = [inspect.Parameter(extra, inspect.Parameter.KEYWORD_ONLY, default=None) for extra in extras]
         vars(function)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), *more])
         FUNCTIONS[name] = function
-        CATALOGUE[name] = Entry(function, accepts, reference, departure)
+        CATALOGUE[name] = CatalogueEntry(function, accepts, reference, departure)
         return function
 
     return decorate

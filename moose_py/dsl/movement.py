@@ -10,10 +10,10 @@ import numpy as np
 
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
-from moose_py.ir.graph import Type
 from moose_py.ir.limits import MOST_ELEMENTS
-from moose_py.ir.ops import Op, Rule, register
+from moose_py.ir.ops import Op, Rule, Trait, register
 from moose_py.ir.rules import axis_of, common_dtype, common_shape
+from moose_py.ir.types import Type
 from moose_runtime.values import Array, Shape
 
 # Each has a kernel of the same name and attributes.
@@ -21,7 +21,7 @@ MOVEMENTS: set[str] = set()
 
 
 def _movement(rule: Rule) -> Rule:
-    MOVEMENTS.add(register(Op(rule.__name__.lstrip("_"), rule)).name)
+    MOVEMENTS.add(register(Op(rule.__name__.lstrip("_"), rule, traits=[Trait.MOVEMENT])).name)
     return rule
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, fields, replace
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.dsl.tracer import current_tracer, is_tracing
 from moose_py.errors import TraceError
-from moose_py.ir.graph import EFFECTS, Graph, Node
-from moose_py.ir.ops import Op, register
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.ops import Op, Trait, register
 
 register(Op("watch", lambda x, *, name: x))  # nothing uses its result, so it is dead in the graph proper
 
@@ -48,4 +48,4 @@ def with_watches(nodes: Collection[Node]) -> Graph | None:
     """None if nothing is watched."""
     if not any(node.op == "watch" for node in nodes):
         return None
-    return Graph(needed_by((node for node in nodes if node.op in (*EFFECTS, "watch")), nodes))
+    return Graph(needed_by((node for node in nodes if node.has(Trait.EFFECT) or node.op == "watch"), nodes))

@@ -26,7 +26,6 @@ from moose_py.fixedpoint.comparison import below, choose, roughly_below
 from moose_py.fixedpoint.exponents import Normalized, normalize, picked, scaled
 from moose_py.fixedpoint.fitting import Curve, exact_math, in_steps
 from moose_py.ir.dtypes import DType, bool_, inner, uint8
-from moose_py.ir.placements import ReplicatedPlacement
 from moose_py.ir.rules import common_shape
 
 # A dtype can be finer than a float, which would then put the end of the range some steps from where it is.
@@ -60,7 +59,7 @@ def exp(
     # The product wraps where x does not matter, and its digits need no truncation.
     kept = max(math.frexp(max(top, 1) / log2_base)[1] + like.frac + 2, 0)
     point = x.dtype.frac + min(kept, 120 - x.dtype.frac)
-    has_slack = slack and not isinstance(x.placement, ReplicatedPlacement)  # shares check nothing
+    has_slack = slack and not x.placement.is_secret  # shares check nothing
     x = require_fit(x, below(x, top / log2_base + slack) if has_slack else fits, dtype)
     x = x if point + len(exponents).bit_length() <= x.dtype.bits else in_ring(x, 128)
     whole = wrapping(x.dtype)

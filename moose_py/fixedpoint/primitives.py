@@ -14,9 +14,9 @@ import numpy as np
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType, bool_
-from moose_py.ir.graph import Type
 from moose_py.ir.ops import Op, Rule, register
 from moose_py.ir.rules import common_shape, matmul_shape, reduction
+from moose_py.ir.types import Type
 from moose_runtime.values import Shape
 
 Rounding = Literal["target", "nearest", "floor"]

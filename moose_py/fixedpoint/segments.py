@@ -26,7 +26,7 @@ def precision(like: DType) -> int:
     return max(like.frac, 10)
 
 
-class _Plan(NamedTuple):
+class _PowerWidths(NamedTuple):
     """For each power of r, the bits of r that it takes. Powers that are `truncated` all have as many as r."""
 
     widths: list[int]
@@ -44,13 +44,13 @@ class _Plan(NamedTuple):
         return 3 * sum({width: n for n, width in enumerate(self.widths, 1)}.values())
 
 
-def _plan(sizes: Sequence[int], spare: int) -> _Plan:
+def _plan(sizes: Sequence[int], spare: int) -> _PowerWidths:
     """Higher powers matter less, so where the `spare` bits cannot hold one, it takes a coarser r."""
     needed = [(n * sizes[n] << n - 1 >> GUARD).bit_length() + 1 for n in range(1, degree_for(sizes) + 1)]
     widths = [max(needed)]
     for n in range(2, len(needed) + 1):
         widths.append(widths[-1] if n * widths[-1] <= spare else max(*needed[n - 1 :], 2) - 1)
-    exact, truncated = _Plan(widths, False), _Plan([max(needed)] * len(needed), True)
+    exact, truncated = _PowerWidths(widths, False), _PowerWidths([max(needed)] * len(needed), True)
     return exact if max(exact.scales) <= spare and exact.messages <= truncated.messages else truncated
 
 

@@ -22,7 +22,7 @@ Limits = tuple[int, int]
 _GUARD_BITS = 14  # a factor's rounding moves a result by 2^-15 steps, about as float32's own does
 
 
-class Term(NamedTuple):
+class ScaledIntegers(NamedTuple):
     """The real numbers `integers * factor`."""
 
     integers: Tensor  # int64
@@ -37,15 +37,17 @@ def widened(q: Tensor) -> Tensor:
     return ops.cast(q, int64, placement=q.placement if isinstance(q.placement, HostPlacement) else None)
 
 
-def term(q: Tensor, scale: Any, zero: Any) -> Term:
-    return Term(widened(q) - literal(zero, int64), np.asarray(scale, float), 1 << q.dtype.bits)
+def term(q: Tensor, scale: Any, zero: Any) -> ScaledIntegers:
+    return ScaledIntegers(widened(q) - literal(zero, int64), np.asarray(scale, float), 1 << q.dtype.bits)
 
 
 def limits_of(dtype: DType) -> Limits:
     return int(np.iinfo(dtype.name).min), int(np.iinfo(dtype.name).max)
 
 
-def requantize(terms: Sequence[Term], scale: Any, zero: Any, dtype: DType, limits: Limits | None = None) -> Tensor:
+def requantize(
+    terms: Sequence[ScaledIntegers], scale: Any, zero: Any, dtype: DType, limits: Limits | None = None
+) -> Tensor:
     """The sum of the terms in steps of `scale`: to the nearest, from a tie to the even one, and then saturated."""
     with np.errstate(all="ignore"):
         factors = [np.asarray(each.factor / np.asarray(scale, float)) for each in terms]
@@ -65,7 +67,7 @@ def requantize(terms: Sequence[Term], scale: Any, zero: Any, dtype: DType, limit
     return emit("requantize", reduce(ops.add, parts), zero=np.asarray(zero, np.int64), **options)
 
 
-def dequantize(terms: Sequence[Term], dtype: DType) -> Tensor:
+def dequantize(terms: Sequence[ScaledIntegers], dtype: DType) -> Tensor:
     parts = [emit("dequantize", t.integers, factor=t.factor, integ=t.largest.bit_length(), dtype=dtype) for t in terms]
     return reduce(ops.add, parts)
 

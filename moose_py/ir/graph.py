@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -11,23 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moose_py.ir.dtypes import DType
+from moose_py.ir.ops import OPS, Trait
 from moose_py.ir.placements import Placement
-from moose_runtime.values import Array, Attributes, Shape
-
-EFFECTS = ("output", "save", "save_shares")
-
-
-class Type(NamedTuple):
-    dtype: DType
-    shape: Shape
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+from moose_py.ir.types import Type
+from moose_runtime.values import Array, Attributes
 
 
 class Location(NamedTuple):
@@ -57,6 +43,10 @@ class Node:
         """The attributes that the op's definition or kernel takes: all but `method`, which is for the compiler."""
         return {key: value for key, value in self.attributes.items() if key != "method"}
 
+    def has(self, trait: Trait) -> bool:
+        """Return whether this node's op has the trait."""
+        return trait in OPS[self.op].traits
+
     def __repr__(self) -> str:
         return f"<{self.op} {self.type} @{self.placement.name}>"
 
@@ -73,7 +63,7 @@ class Graph:
     def live(cls, nodes: Iterable[Node], root: Node | None = None) -> Graph:
         """The nodes that `root` depends on, or else any output or save."""
         ordered = list(nodes)
-        needed = {root} if root else {node for node in ordered if node.op in EFFECTS}
+        needed = {root} if root else {node for node in ordered if node.has(Trait.EFFECT)}
         for node in reversed(ordered):
             if node in needed:
                 needed.update(node.inputs)

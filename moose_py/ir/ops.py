@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from typing import Any
 
 from moose_py.errors import TraceError
-from moose_py.ir.graph import Type
 from moose_py.ir.limits import check_shape
-from moose_py.ir.placements import Placement, ReplicatedPlacement
+from moose_py.ir.placements import Placement
+from moose_py.ir.types import Type
 from moose_runtime.values import Attributes
 
 # Takes the inputs' types by position and the attributes by name. Raises TraceError if they do not fit.
@@ -19,8 +20,21 @@ Rule = Callable[..., Type]
 METHODS = ("polynomial", "table", "float")
 
 
+class Trait(StrEnum):
+    """A property of an op that passes and checks ask about, so that none of them keeps a list of op names."""
+
+    INPUT = auto()  # Its value comes from outside the graph: from a caller or from storage.
+    EFFECT = auto()  # Its operand leaves the graph, so it runs even though nothing uses its result.
+    STORAGE = auto()  # It loads or saves the value under its attribute `key`.
+    ON_ONE_HOST = auto()  # It needs a Host placement.
+    ON_SHARES = auto()  # It needs a secret placement.
+    MOVEMENT = auto()  # It only rearranges elements, by the kernel of the same name and attributes.
+
+
 @dataclass(frozen=True)
 class Op:
+    """An entry of the op table."""
+
     name: str
     rule: Rule
     # The op in terms of simpler ones. Without it the op is a primitive, which the compiler lowers.
@@ -33,6 +47,7 @@ class Op:
     nonlinear: bool = False
     # A function of one variable, in mpmath, from which to make a table for a narrow dtype.
     exact: Callable[..., Any] | None = None
+    traits: Collection[Trait] = ()
 
     def infer(self, inputs: Sequence[Type], attributes: Attributes, placement: Placement) -> Type:
         attributes = dict(attributes)
@@ -45,7 +60,7 @@ class Op:
         except (TypeError, ValueError, IndexError) as error:  # rules lean on NumPy's own checks
             raise TraceError(f"`{self.name}` cannot take {', '.join(map(str, inputs))}: {error}") from None
         check_shape(self.name, result.shape)
-        if isinstance(placement, ReplicatedPlacement) and result.dtype.is_float:
+        if placement.is_secret and result.dtype.is_float:
             raise TraceError(
                 f"A {result.dtype} value cannot be on the replicated placement `{placement.name}`. "
                 "Cast to a dtype such as fixed(14, 23) on a host before sharing, and back after revealing."

@@ -22,6 +22,7 @@ class Placement:
     """Use it in a `with` block to run ops on it."""
 
     kind: ClassVar[str]
+    is_secret: ClassVar[bool] = False  # whether its hosts hold shares of each value, and not the value
     name: str
 
     def __post_init__(self) -> None:
@@ -83,6 +84,7 @@ class ReplicatedPlacement(_ThreeHosts):
     """Three hosts, with 2-out-of-3 secret shares."""
 
     kind = "replicated"
+    is_secret = True
 
 
 def host_placement(name: str) -> HostPlacement:

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType, bool_, uint64
-from moose_py.ir.graph import Type
+from moose_py.ir.types import Type
 from moose_runtime.values import Shape
 
 Axes = int | Sequence[int] | None

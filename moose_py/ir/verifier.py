@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from moose_py.errors import TraceError
 from moose_py.ir.graph import Graph, Node
-from moose_py.ir.ops import OPS
-from moose_py.ir.placements import HostPlacement, Placement, ReplicatedPlacement
-
-ON_ONE_HOST = ("argument", "output", "load", "save")
-ON_SHARES = ("load_shares", "save_shares")
+from moose_py.ir.ops import OPS, Trait
+from moose_py.ir.placements import HostPlacement, Placement
 
 
 def verify(graph: Graph) -> Graph:
@@ -39,9 +36,9 @@ def _verify_node(node: Node, seen: set[Node]) -> None:
         raise TraceError(f"`{node.op}` comes before its inputs.")
     if node.op != "move" and any(operand.placement != node.placement for operand in node.inputs):
         raise TraceError(f"`{node.op}` uses a value from another placement without a move.")
-    if node.op in ON_ONE_HOST and not isinstance(node.placement, HostPlacement):
+    if node.has(Trait.ON_ONE_HOST) and not isinstance(node.placement, HostPlacement):
         raise TraceError(f"`{node.op}` needs a host placement, not {node.placement}.")
-    if node.op in ON_SHARES and not isinstance(node.placement, ReplicatedPlacement):
+    if node.has(Trait.ON_SHARES) and not node.placement.is_secret:
         raise TraceError(f"`{node.op}` needs a replicated placement, not {node.placement}.")
     inferred = OPS[node.op].infer([operand.type for operand in node.inputs], node.attributes, node.placement)
     if inferred != node.type:

@@ -12,9 +12,9 @@ from moose_py.dsl.define import exported, op
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint import arithmetic, casts, comparison, division, exponential, integers, primitives
 from moose_py.ir.dtypes import ANY, NUMERIC, REAL, as_dtype
-from moose_py.ir.graph import Type
 from moose_py.ir.ops import Op, register
 from moose_py.ir.rules import elementwise
+from moose_py.ir.types import Type
 
 register(Op("cast", lambda x, *, dtype: Type(dtype, x.shape), casts.cast))
 

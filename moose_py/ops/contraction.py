@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moose_py.dsl.define import CATALOGUE, Entry, as_tensors, exported, on
+from moose_py.dsl.define import CATALOGUE, CatalogueEntry, as_tensors, exported, on
 from moose_py.dsl.movement import broadcast_to, reshape, sliced, to_front, transpose
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import TraceError
@@ -94,7 +94,7 @@ def einsum(subscripts: str, *operands: Tensor, placement: Placement | None = Non
         return a.reduced(result).arranged(*([label] for label in result))
 
 
-CATALOGUE["einsum"] = Entry(
+CATALOGUE["einsum"] = CatalogueEntry(
     exported("einsum", einsum),
     NUMERIC,
     np.einsum,

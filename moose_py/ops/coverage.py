@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from moose_py.dsl.define import CATALOGUE, Entry
+from moose_py.dsl.define import CATALOGUE, CatalogueEntry
 from moose_py.dsl.tensor import FUNCTIONS
 from moose_py.ir.dtypes import Kind
 
@@ -10,7 +10,7 @@ PLACEMENTS = ("Host", "Mirrored", "Replicated")
 KINDS = (Kind.FLOAT, Kind.FIXED, Kind.INTEGER, Kind.BOOL)
 
 
-def runs_on(entry: Entry, kind: Kind, placement: str) -> bool:
+def runs_on(entry: CatalogueEntry, kind: Kind, placement: str) -> bool:
     """An op has one definition for all placements, so only floats, which cannot be shared, make a difference."""
     return kind in entry.accepts and (kind, placement) != (Kind.FLOAT, "Replicated")
 

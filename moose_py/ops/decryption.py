@@ -16,9 +16,9 @@ from moose_py.errors import TraceError
 from moose_py.fixedpoint import aes, primitives
 from moose_py.fixedpoint.arithmetic import from_bits, loose, rescale, size_of
 from moose_py.ir.dtypes import BOOLEAN, DType, bool_
-from moose_py.ir.graph import Type
 from moose_py.ir.ops import Op, register
-from moose_py.ir.placements import ReplicatedPlacement, get_current_placement
+from moose_py.ir.placements import get_current_placement
+from moose_py.ir.types import Type
 from moose_py.ops import reductions
 
 
@@ -40,9 +40,7 @@ def decrypt(key: Any, ciphertext: Any) -> Tensor:
     """The values under AES-128-GCM ciphertexts. No tag is checked."""
     if not isinstance(key, AesKey) or not isinstance(ciphertext, AesTensor):
         raise TraceError("`decrypt` takes a value of AesKeyType(), and then one of AesTensorType(dtype).")
-    if isinstance(key.bits.placement, ReplicatedPlacement) and not isinstance(
-        get_current_placement(), ReplicatedPlacement
-    ):
+    if key.bits.placement.is_secret and not get_current_placement().is_secret:
         raise TraceError(
             f"Decrypting on {get_current_placement()} would reveal the key. Decrypt on `{key.bits.placement.name}`."
         )

@@ -12,9 +12,9 @@ from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import comparison, primitives
 from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, bool_
-from moose_py.ir.graph import Type
 from moose_py.ir.ops import Op, register
 from moose_py.ir.rules import common_shape, elementwise, predicate
+from moose_py.ir.types import Type
 
 
 @op(predicate, accepts=ANY, reference=np.less, kernel="numpy.less")

@@ -18,9 +18,9 @@ from moose_py.fixedpoint.arithmetic import rescale, scale, wide_sum, widest
 from moose_py.fixedpoint.tournament import Beats, best, position_of_best
 from moose_py.fixedpoint.trees import fold
 from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, REAL
-from moose_py.ir.graph import Type
 from moose_py.ir.ops import Op, register
 from moose_py.ir.rules import Axes, axes_of, axis_of, nonempty_reduction, position, reduction
+from moose_py.ir.types import Type
 from moose_runtime.values import Shape
 
 

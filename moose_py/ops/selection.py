@@ -18,11 +18,12 @@ from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import bits_for, zeros
 from moose_py.fixedpoint.trees import scan
 from moose_py.ir.dtypes import ANY, INTEGER, DType, as_dtype, bool_, inner, int64, uint8
-from moose_py.ir.graph import Graph, Type
+from moose_py.ir.graph import Graph
 from moose_py.ir.limits import check_public
 from moose_py.ir.ops import Op, register
 from moose_py.ir.placements import MirroredPlacement, ReplicatedPlacement
 from moose_py.ir.rules import axis_of
+from moose_py.ir.types import Type
 from moose_py.ops import reductions
 from moose_py.ops.arithmetic import cast
 from moose_py.ops.logic import where

@@ -23,7 +23,7 @@ Sizes = int | Sequence[int]
 Padding = int | str | Sequence[Any]  # "valid", "same", one width, or for each axis a width or a pair
 
 
-class _Axis(NamedTuple):
+class _SlidingAxis(NamedTuple):
     length: int
     padding: tuple[int, int]
     taps: Array  # for each position in the window and each output, a position in the padded axis
@@ -40,7 +40,7 @@ def _each(value: Any, count: int, what: str) -> list[Any]:
     return values
 
 
-def _axes(shape: Shape, window: Sizes, stride: Sizes, padding: Padding, dilation: Sizes) -> list[_Axis]:
+def _axes(shape: Shape, window: Sizes, stride: Sizes, padding: Padding, dilation: Sizes) -> list[_SlidingAxis]:
     if (count := len(shape) - 2) < 1:
         raise TraceError(f"The shape is {shape}, and (batch, channels, *space) is needed.")
     options = {"window": window, "stride": stride, "dilation": dilation, "padding": padding}
@@ -61,11 +61,13 @@ def _axes(shape: Shape, window: Sizes, stride: Sizes, padding: Padding, dilation
                 f"A window that spans {reach} does not fit a padded axis of length {before + length + after}."
             )
         check_public("The positions of the windows", size * (room // step + 1))
-        axes.append(_Axis(length, (before, after), np.add.outer(np.arange(size) * gap, np.arange(0, room + 1, step))))
+        axes.append(
+            _SlidingAxis(length, (before, after), np.add.outer(np.arange(size) * gap, np.arange(0, room + 1, step)))
+        )
     return axes
 
 
-def _windows(x: Tensor, axes: Sequence[_Axis]) -> Tensor:
+def _windows(x: Tensor, axes: Sequence[_SlidingAxis]) -> Tensor:
     """Of shape (batch, channels, *window, *outputs), with zeros for padding."""
     x = pad(x, [(0, 0), (0, 0), *(axis.padding for axis in axes)])
     for number, axis in reversed(list(enumerate(axes, 2))):
@@ -73,7 +75,7 @@ def _windows(x: Tensor, axes: Sequence[_Axis]) -> Tensor:
     return transpose(x, [0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2)])
 
 
-def _taps(x: Array, axes: Sequence[_Axis], fill: float) -> dict[Shape, Array]:
+def _taps(x: Array, axes: Sequence[_SlidingAxis], fill: float) -> dict[Shape, Array]:
     """For the references: what each position of the window sees."""
     x = np.pad(x, [(0, 0), (0, 0), *(axis.padding for axis in axes)], constant_values=fill)
     offsets = np.ndindex(*(len(axis.taps) for axis in axes))
@@ -100,7 +102,9 @@ def conv(x: Tensor, w: Tensor, stride: Sizes = 1, padding: Padding = 0, dilation
     return reshape(reshape(w, (groups, len(w) // groups, depth)) @ columns, (len(x), len(w), *outputs))
 
 
-def _pooling_axes(shape: Shape, window: Sizes, stride: Sizes | None, padding: Padding, dilation: Sizes) -> list[_Axis]:
+def _pooling_axes(
+    shape: Shape, window: Sizes, stride: Sizes | None, padding: Padding, dilation: Sizes
+) -> list[_SlidingAxis]:
     axes = _axes(shape, window, window if stride is None else stride, padding, dilation)
     if not all(axis.inside.any(0).all() for axis in axes):
         raise TraceError("A window lies wholly in the padding.")

@@ -1,11 +1,9 @@
 """Models that make predictions on secret rows: imported from ONNX, or written in the DSL."""
 
-from types import ModuleType
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from moose_py import compat
-from moose_py.deployment.cluster import Cluster, connect
-from moose_py.deployment.deployed import DeployedModel
-from moose_py.deployment.partitions import predict_dask
 from moose_py.frontends.public import PublicValue
 from moose_py.predictors.arrays import Tree
 from moose_py.predictors.base import DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE, Predictor
@@ -22,6 +20,14 @@ from moose_py.predictors.kinds import (
     from_onnx,
 )
 from moose_py.predictors.notices import InputWarning, UnknownCategoryWarning
+
+if TYPE_CHECKING:
+    from moose_py.deployment.cluster import Cluster, connect
+    from moose_py.deployment.deployed import DeployedModel
+    from moose_py.deployment.partitions import predict_dask
+
+# These names were released here, and live in a layer above this one, so they are imported on first use.
+_OF_DEPLOYMENT = {"Cluster": "cluster", "connect": "cluster", "DeployedModel": "deployed", "predict_dask": "partitions"}
 
 __all__ = [
     "DEFAULT_FIXED_DTYPE",
@@ -48,7 +54,9 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name in _OF_DEPLOYMENT:
+        return getattr(import_module(f"moose_py.deployment.{_OF_DEPLOYMENT[name]}"), name)
     if f"predictors.{name}" not in compat.MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return compat.module(f"predictors.{name}")

@@ -55,7 +55,7 @@ def _for_doubles(thresholds: Array) -> Array:
     return np.where(np.isfinite(middle) & np.isfinite(near), moved, thresholds)
 
 
-class Builder:
+class OnnxBuilder:
     """A chain of nodes from the input `x`."""
 
     def __init__(self, features: int, columns: Sequence[str] | None) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from moose_py import ops
 from moose_py.analysis import calibration, coarse
-from moose_py.analysis.precision import SPLITS, Trial, first_suitable
+from moose_py.analysis.precision import SPLITS, PrecisionCheck, first_suitable
 from moose_py.artifacts.program import Program
 from moose_py.client.local import LocalMooseRuntime
 from moose_py.client.processes import PARTIES, parties_among
@@ -139,7 +139,7 @@ class Predictor:
         if any(map(is_stand_in, program.graphs)):  # one that is moved to a host checks itself
             return (program, arguments), True
         if program not in self._rehearsals:
-            self._rehearsals[program] = Trial(program.logical, self.dtype, self.adapts)
+            self._rehearsals[program] = PrecisionCheck(program.logical, self.dtype, self.adapts)
         return (program, arguments), self._rehearsals[program].keeps_labels(arguments)
 
     @property
@@ -201,7 +201,9 @@ class Predictor:
         def suits(dtype: DType) -> tuple[DType, bool]:
             other = self.variant(dtype=dtype)
             some = other.interface.feeds(calibration.some_rows(inputs))
-            return dtype, Trial(other.trace(some), dtype, True).keeps_labels(as_arguments(some)) and holds(dtype)
+            return dtype, PrecisionCheck(other.trace(some), dtype, True).keeps_labels(as_arguments(some)) and holds(
+                dtype
+            )
 
         if not keep_dtype and not self._dtype_is_stated and self.dtype in (Predictor.dtype, self._calibrated_dtype):
             wide = first_suitable(SPLITS, suits) if self.is_tabular else Predictor.dtype
@@ -242,7 +244,7 @@ class Predictor:
         return {}
 
     @cached_property
-    def _rehearsals(self) -> WeakKeyDictionary[Program, Trial]:
+    def _rehearsals(self) -> WeakKeyDictionary[Program, PrecisionCheck]:
         return WeakKeyDictionary()
 
     def _computation(self, feeds: Sequence[Array], parties: Sequence[str]) -> Computation:

@@ -17,10 +17,9 @@ from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError
-from moose_py.frontends.onnx.table import Context, within
+from moose_py.frontends.onnx.table import HandlerContext, within
 from moose_py.frontends.public import Rule, is_plain_exponent, publish, summary
 from moose_py.ir.graph import Graph, Node
-from moose_py.ir.placements import ReplicatedPlacement
 from moose_runtime.values import Array
 
 _SOURCES = ("argument", "load", "load_shares")
@@ -68,7 +67,7 @@ class _Hider:
 
     def _rule(self, node: Node, position: int) -> Rule | None:
         value = self._value(node.inputs[position])
-        if not isinstance(node.placement, ReplicatedPlacement):
+        if not node.placement.is_secret:
             return "client" if node.placement == CALLER else "code"
         if (node.op, position) == ("power", 1) and is_plain_exponent(value):
             return "setting"
@@ -100,7 +99,7 @@ class _Hider:
         steps = 2.0 ** (dtype.integ + dtype.frac)
         if not (np.abs(value) > 1 / steps if node.op == "div" else np.abs(value) < steps).all():
             raise ModelError(f"With this constant, every value but zero gives a result that {dtype} cannot hold.")
-        context = Context(dtype, 0, private=True, label=str(node.location))
+        context = HandlerContext(dtype, 0, private=True, label=str(node.location))
         y = context.quotient(x, value) if node.op == "div" else context.product(ops.mul, x, value)
         return broadcast_to(y, node.type.shape)
 

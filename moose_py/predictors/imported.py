@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from moose_py.analysis.ranges import rehearsal, rehearse
+from moose_py.analysis.ranges import range_check, run_range_check
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError, TraceError
 from moose_py.frontends.onnx import Labels, Model, Source
@@ -18,7 +18,7 @@ from moose_py.frontends.onnx.client import Feed
 from moose_py.frontends.onnx.dataflow import TREES
 from moose_py.frontends.onnx.emitting import emit
 from moose_py.frontends.onnx.split import Split
-from moose_py.frontends.onnx.table import ML, Context
+from moose_py.frontends.onnx.table import ML, HandlerContext
 from moose_py.ir.dtypes import DType, as_dtype, fixed
 from moose_py.predictors.base import Predictor
 from moose_py.predictors.batches import Inputs, is_rowwise, most_rows, row_count, take_rows
@@ -138,7 +138,7 @@ class OnnxPredictor(Predictor):
     def _outputs(self, *inputs: Tensor) -> Mapping[str, Tensor]:
         values = emit(self._split, dict(zip(self._split.client.feeds, inputs, strict=True)), self.dtype, self._padding)
         self._labels.update({name: value.names for name, value in values.items() if isinstance(value, Labels)})
-        context = Context(self.dtype, 0, private=self.private)
+        context = HandlerContext(self.dtype, 0, private=self.private)
         return {name: each.index if isinstance(each, Labels) else context.tensor(each) for name, each in values.items()}
 
     def batch_rows(self, inputs: Inputs) -> int | None:
@@ -169,7 +169,7 @@ class OnnxPredictor(Predictor):
     def _most_rows(self, inputs: Inputs) -> int | None:
         def in_floats(rows: Inputs) -> Mapping[str, Array]:
             feeds = self.interface.client.prepare(rows)
-            return rehearse(rehearsal(self.trace(feeds), "plain"), as_arguments(feeds))
+            return run_range_check(range_check(self.trace(feeds), "plain"), as_arguments(feeds))
 
         if self.mixes_rows:
             return None

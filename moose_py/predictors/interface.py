@@ -11,7 +11,7 @@ import numpy as np
 
 from moose_py.frontends.onnx import Port
 from moose_py.frontends.onnx.client import ClientSide, Feed
-from moose_py.frontends.onnx.table import Context
+from moose_py.frontends.onnx.table import HandlerContext
 from moose_py.frontends.trees.forest import CODE_DTYPE
 from moose_py.ir.dtypes import DType
 from moose_runtime.errors import InputError, RangeError, out_of_range
@@ -58,7 +58,9 @@ class Interface:
 
     def dtypes(self, feeds: Sequence[Array]) -> list[DType]:
         pairs = zip(self.client.feeds, feeds, strict=True)
-        return [Context(CODE_DTYPE if feed.coded else self.dtype, 0).dtype_for(array.dtype) for feed, array in pairs]
+        return [
+            HandlerContext(CODE_DTYPE if feed.coded else self.dtype, 0).dtype_for(array.dtype) for feed, array in pairs
+        ]
 
     def feeds(self, inputs: Mapping[str, Array], first_row: int = 0) -> list[Array]:
         """What the client shares, once it is seen to be in range."""

@@ -15,35 +15,35 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx import Model, Source
 from moose_py.frontends.onnx.dataflow import TREES
-from moose_py.predictors.arrays import Builder, Tree, numbers
+from moose_py.predictors.arrays import OnnxBuilder, Tree, numbers
 from moose_py.predictors.imported import OnnxPredictor, is_tabular
 
 Names = Sequence[str] | None
 Classes = Sequence[Any] | None
 
 
-def _layers(weights: Sequence[Any], biases: Sequence[Any], activations: Sequence[Any], columns: Names) -> Builder:
+def _layers(weights: Sequence[Any], biases: Sequence[Any], activations: Sequence[Any], columns: Names) -> OnnxBuilder:
     if not len(weights) == len(biases) == len(activations) > 0:
         counts = f"{len(weights)}, {len(biases)} and {len(activations)}"
         raise ModelError(f"Every layer needs weights, biases and an activation; there are {counts}.")
     matrices = [numbers(each, "weights", 1, 2) for each in weights]
-    builder = Builder(len(matrices[0]), columns)
+    builder = OnnxBuilder(len(matrices[0]), columns)
     for matrix, bias, activation in zip(matrices, biases, activations, strict=True):
         builder.dense(matrix.reshape(len(matrix), -1), bias)
         builder.activate(activation)
     return builder
 
 
-def _linear(coeffs: Any, intercepts: Any, columns: Names) -> Builder:
+def _linear(coeffs: Any, intercepts: Any, columns: Names) -> OnnxBuilder:
     return _layers([np.atleast_2d(numbers(coeffs, "coefficients", 1, 2)).T], [intercepts], ["identity"], columns)
 
 
-def _perceptron(weights: Sequence[Any], biases: Sequence[Any], activation: Any, columns: Names) -> Builder:
+def _perceptron(weights: Sequence[Any], biases: Sequence[Any], activation: Any, columns: Names) -> OnnxBuilder:
     return _layers(weights, biases, [*[activation] * (len(weights) - 1), "identity"], columns)
 
 
-def _forest(trees: Sequence[Tree], features: int, base_score: Any, learning_rate: float, columns: Names) -> Builder:
-    builder = Builder(features, columns)
+def _forest(trees: Sequence[Tree], features: int, base_score: Any, learning_rate: float, columns: Names) -> OnnxBuilder:
+    builder = OnnxBuilder(features, columns)
     try:
         builder.forest([Tree(*each) for each in trees], learning_rate)
     except (ValueError, TypeError, IndexError):

@@ -16,8 +16,9 @@ from moose_py.dsl.movement import MOVEMENTS
 from moose_py.fixedpoint.arithmetic import bits_for, size_of
 from moose_py.fixedpoint.primitives import SUMS
 from moose_py.ir.dtypes import DType
-from moose_py.ir.graph import Node, Type
+from moose_py.ir.graph import Node
 from moose_py.ir.ops import OPS
+from moose_py.ir.types import Type
 from moose_py.protocols.circuit import Circuit, Wire
 from moose_py.protocols.replicated.digits import field
 from moose_py.protocols.replicated.retrieval import columns

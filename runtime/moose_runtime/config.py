@@ -22,25 +22,25 @@ _RETRY_SECONDS = 2
 Value = TypeVar("Value")
 
 
-class Kind(NamedTuple):
+class SettingKind(NamedTuple):
     description: str
     accepts: Callable[[Any], bool]
 
 
-TEXT = Kind("a string", lambda value: isinstance(value, str) and "\0" not in value)
-FLAG = Kind("true or false", lambda value: isinstance(value, bool))
-COUNT = Kind("a whole number, 0 or more", lambda value: type(value) is int and value >= 0)
-POSITIVE = Kind("a whole number, 1 or more", lambda value: type(value) is int and value > 0)
-SECONDS = Kind("a number of seconds", lambda value: type(value) in (int, float) and 0 <= value < 1e9)
-TABLE = Kind("a table", lambda value: isinstance(value, dict))
-TEXTS = Kind("a list of strings", lambda value: isinstance(value, list) and all(map(TEXT.accepts, value)))
+TEXT = SettingKind("a string", lambda value: isinstance(value, str) and "\0" not in value)
+FLAG = SettingKind("true or false", lambda value: isinstance(value, bool))
+COUNT = SettingKind("a whole number, 0 or more", lambda value: type(value) is int and value >= 0)
+POSITIVE = SettingKind("a whole number, 1 or more", lambda value: type(value) is int and value > 0)
+SECONDS = SettingKind("a number of seconds", lambda value: type(value) in (int, float) and 0 <= value < 1e9)
+TABLE = SettingKind("a table", lambda value: isinstance(value, dict))
+TEXTS = SettingKind("a list of strings", lambda value: isinstance(value, list) and all(map(TEXT.accepts, value)))
 
 
-def one_of(*words: str) -> Kind:
-    return Kind(" or ".join(f'"{word}"' for word in words), lambda value: value in words)
+def one_of(*words: str) -> SettingKind:
+    return SettingKind(" or ".join(f'"{word}"' for word in words), lambda value: value in words)
 
 
-def checked(table: Any, kinds: Mapping[str, Kind], prefix: str = "") -> dict[str, Any]:
+def checked(table: Any, kinds: Mapping[str, SettingKind], prefix: str = "") -> dict[str, Any]:
     """A misspelt key is an error, since ignoring it could allow what was meant to be refused."""
     if not isinstance(table, dict):
         raise ConfigurationError(f"`{prefix.rstrip('.')}` must be a table.")
@@ -62,7 +62,7 @@ def about(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ConfigurationError(f"{path}: {error.message}") from None
 
 
-def read_toml(path: Path, kinds: Mapping[str, Kind]) -> dict[str, Any]:
+def read_toml(path: Path, kinds: Mapping[str, SettingKind]) -> dict[str, Any]:
     with open(path, "rb") as file:
         if len(data := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
             raise ConfigurationError(f"It has more than {_MOST_BYTES} bytes.")

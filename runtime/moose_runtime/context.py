@@ -13,7 +13,7 @@ from moose_runtime.values import Array
 
 
 @dataclass
-class Context:
+class RunContext:
     """What one host's part in one run can reach."""
 
     storage: Storage

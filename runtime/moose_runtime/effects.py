@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moose_runtime.context import Context
+from moose_runtime.context import RunContext
 from moose_runtime.errors import InputError, SecretTypeError, StorageError
 from moose_runtime.graph import NOTHING
-from moose_runtime.kernels.rules import NATIVE, RINGS, Choice, Result, Rule, need, need_within, one_of
+from moose_runtime.kernels.rules import NATIVE, RINGS, AllowedLayouts, Result, Rule, need, need_within, one_of
 from moose_runtime.kernels.table import Function
 from moose_runtime.storage import Storage, to_layout
 from moose_runtime.storage.shares import TAG, Share
@@ -41,8 +41,8 @@ def _effect(kernel: str, result: Result) -> Callable[[Function], Function]:
     return register
 
 
-@_effect("argument", lambda **_: Choice(DTYPES))
-def _argument(context: Context, layout: Layout, *, name: str) -> Array:
+@_effect("argument", lambda **_: AllowedLayouts(DTYPES))
+def _argument(context: RunContext, layout: Layout, *, name: str) -> Array:
     value = context.arguments.get(name)
     if value is None or value.shape != layout.shape or value.dtype != DTYPES[layout.dtype]:
         raise InputError(f"The argument {name!r:.200} is missing, or is not {layout}.")
@@ -50,7 +50,7 @@ def _argument(context: Context, layout: Layout, *, name: str) -> Array:
 
 
 @_effect("output", lambda x, **_: x)
-def _output(context: Context, layout: Layout, x: Array, *, name: str) -> Array:
+def _output(context: RunContext, layout: Layout, x: Array, *, name: str) -> Array:
     context.outputs[name] = x
     return x
 
@@ -65,13 +65,13 @@ def stored_value(
         raise StorageError(error.message, private=error.private) from None
 
 
-@_effect("load", lambda **_: Choice(_STORED))
-def _load(context: Context, layout: Layout, *, key: str, query: str) -> Array:
+@_effect("load", lambda **_: AllowedLayouts(_STORED))
+def _load(context: RunContext, layout: Layout, *, key: str, query: str) -> Array:
     return normalised(stored_value(context.storage, layout, key, query))
 
 
 @_effect("save", lambda x, **_: Layout(one_of(_STORED, x.dtype), x.shape))
-def _save(context: Context, layout: Layout, x: Array, *, key: str) -> Array:
+def _save(context: RunContext, layout: Layout, x: Array, *, key: str) -> Array:
     try:
         value = array_to_text(x) if layout.dtype == "text" else x
     except UnicodeDecodeError:
@@ -88,7 +88,7 @@ def _save_share_rule(first: Layout, second: Layout, tag: Layout, *, ring: str, *
 
 @_effect("save_share", _save_share_rule)
 def _save_share(
-    context: Context,
+    context: RunContext,
     layout: Layout,
     first: Array,
     second: Array,
@@ -105,7 +105,7 @@ def _save_share(
 
 
 @_effect("load_tag", lambda **_: TAG)
-def _load_tag(context: Context, layout: Layout, *, key: str) -> Array:
+def _load_tag(context: RunContext, layout: Layout, *, key: str) -> Array:
     return np.frombuffer(bytes.fromhex(context.transaction.load(key).tag), np.uint64)
 
 
@@ -118,15 +118,15 @@ def check_share(share: Share, layout: Layout, key: str, dtype: str, players: tup
         raise SecretTypeError(message, private=f"It is {share.dtype}{list(share.shape)}.")
 
 
-def _load_share_rule(*tags: Layout, part: int, **_: Any) -> Choice:
+def _load_share_rule(*tags: Layout, part: int, **_: Any) -> AllowedLayouts:
     need(all(tag == TAG for tag in tags), f"Its operands are not all tags, which are {TAG}.")
     need_within("part", part, 0, 1)
-    return Choice(_SHARED)
+    return AllowedLayouts(_SHARED)
 
 
 @_effect("load_share", _load_share_rule)
 def _load_share(
-    context: Context,
+    context: RunContext,
     layout: Layout,
     *tags: Array,
     key: str,
@@ -143,11 +143,11 @@ def _load_share(
 
 
 @_effect("send", lambda *values, **_: NOTHING)
-def _send(context: Context, layout: Layout, *values: Array, peer: str) -> Array:
+def _send(context: RunContext, layout: Layout, *values: Array, peer: str) -> Array:
     context.outboxes[peer].send(values)
     return _NOTHING
 
 
-@_effect("receive", lambda **_: Choice(DTYPES))
-def _receive(context: Context, layout: Layout, *, peer: str) -> Array:
+@_effect("receive", lambda **_: AllowedLayouts(DTYPES))
+def _receive(context: RunContext, layout: Layout, *, peer: str) -> Array:
     return normalised(context.inboxes[peer].receive(layout))

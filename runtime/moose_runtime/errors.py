@@ -101,12 +101,12 @@ def out_of_range(magnitude: float, integ: int, frac: int) -> RangeError:
     message = f"A value lies outside fixed({integ}, {frac}), which ends at ±{2**integ}."
     if not math.isfinite(magnitude):
         return RangeError(message, private="It is NaN or infinite, which no fixed dtype holds.")
-    fits = roomier(max(math.frexp(magnitude)[1], integ + 1), frac)
+    fits = wider_dtypes(max(math.frexp(magnitude)[1], integ + 1), frac)
     advice = holds_it(*fits[0]) if fits else "No fixed dtype holds it, so scale it down first."
     return RangeError(message, private=f"The largest magnitude is {magnitude:.6g}. {advice}")
 
 
-def roomier(integ: int, frac: int) -> list[tuple[int, int]]:
+def wider_dtypes(integ: int, frac: int) -> list[tuple[int, int]]:
     """The dtypes with `integ` integer bits that come nearest to `frac` fraction bits, the cheaper first."""
     narrow, broad = min(frac, (62 - integ) // 2), min(frac, (126 - integ) // 2)
     fractions = [narrow] * (narrow >= min(frac, _FEWEST_FRACTION_BITS)) + [broad] * (broad >= 0)

@@ -12,7 +12,7 @@ import numpy as np
 
 from moose_runtime import kernels
 from moose_runtime.backends.cpu.marks import without_marks
-from moose_runtime.context import Context
+from moose_runtime.context import RunContext
 from moose_runtime.effects import EFFECT_TABLE
 from moose_runtime.errors import MooseError, ProgramError, RefusedError
 from moose_runtime.graph import CONTEXT, Instruction, PhysicalGraph, as_stated
@@ -36,7 +36,7 @@ _WORTH_CORKING_BYTES = 1 << 20  # at the run's peak
 _WORTH_FUSING_BYTES = 1 << 18  # for the average instruction
 
 
-class _Step(NamedTuple):
+class _BoundInstruction(NamedTuple):
     instruction: Instruction  # of a batch, its first
     call: Callable[..., Any] | None  # None for an effect
     inputs: tuple[int, ...]
@@ -92,16 +92,16 @@ class Executor:
 
     def _prepare(
         self, instructions: Sequence[Instruction], plan: Iterable[tuple[int, Instruction] | Fused]
-    ) -> list[_Step]:
+    ) -> list[_BoundInstruction]:
         steps = []
         for each in plan:
             if isinstance(each, tuple):
                 position, instruction = each
                 kernel = self._table.get(instruction.kernel)
                 call = kernel and partial(kernel.run, **instruction.attributes)
-                steps.append(_Step(instruction, call, instruction.inputs, position, []))
+                steps.append(_BoundInstruction(instruction, call, instruction.inputs, position, []))
             else:
-                steps.append(_Step(instructions[each.position], each, each.inputs, each.results, []))
+                steps.append(_BoundInstruction(instructions[each.position], each, each.inputs, each.results, []))
         last_use = {}
         for step in steps:
             for index in (*step.inputs, *([step.result] if isinstance(step.result, int) else step.result)):
@@ -110,7 +110,7 @@ class Executor:
             step.spent.append(index)
         return steps
 
-    def _next_steps(self) -> list[_Step]:
+    def _next_steps(self) -> list[_BoundInstruction]:
         with self._lock:
             if self._runs_until_fusion == 0:
                 from moose_runtime.backends.cpu.planner import plan  # with Numba, as the kernels are
@@ -124,13 +124,13 @@ class Executor:
         """Return the locks that the caller of `run` must hold, if the graph uses stored secrets."""
         return claim_for(self._secrets, storage.shares) if self._secrets else None
 
-    def corking(self, context: Context) -> AbstractContextManager[None]:
+    def corking(self, context: RunContext) -> AbstractContextManager[None]:
         """Have a run on small arrays gather its messages, since one of gRPC's costs more than such a run's steps."""
         if self.peak_bytes > _WORTH_CORKING_BYTES:
             return nullcontext()
         return corking(list(context.outboxes.values()), list(context.inboxes.values()))
 
-    def run(self, context: Context) -> None:
+    def run(self, context: RunContext) -> None:
         self._check_memory()
         if not self._secrets:
             self._run_graph(context)
@@ -148,7 +148,7 @@ class Executor:
             context.transaction.close()
             del context.transaction
 
-    def _run_graph(self, context: Context) -> None:
+    def _run_graph(self, context: RunContext) -> None:
         values: dict[int, Any] = {CONTEXT: context}
         try:
             with np.errstate(all="ignore"):  # floats overflow to infinity, and rings wrap
@@ -157,7 +157,7 @@ class Executor:
             values.clear()  # a traceback would keep them
             forget_keys()
 
-    def _run(self, steps: list[_Step], values: dict[int, Any], context: Context) -> None:
+    def _run(self, steps: list[_BoundInstruction], values: dict[int, Any], context: RunContext) -> None:
         for instruction, call, inputs, result, spent in steps:
             if context.error:
                 raise context.error

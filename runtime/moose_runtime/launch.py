@@ -15,7 +15,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from moose_runtime import __version__
-from moose_runtime.context import Context
+from moose_runtime.context import RunContext
 from moose_runtime.errors import (
     BusyError,
     CancelledError,
@@ -31,7 +31,7 @@ from moose_runtime.graph import Boundary
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.protos.storage_pb2 import Repair
 from moose_runtime.storage import MemoryStorage, Storage
-from moose_runtime.transport.channel import Conversation
+from moose_runtime.transport.channel import Channel
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.direct.pool import DialledLink, log
 from moose_runtime.transport.grpc import rpc
@@ -46,7 +46,7 @@ _LARGE_BYTES = 1 << 20
 _PIECE_BYTES = 1 << 20  # of a graph, in one message
 
 
-class Program(Protocol):
+class Launchable(Protocol):
     @property
     def digest(self) -> bytes: ...
     @property
@@ -102,7 +102,7 @@ def _launch_message(
     )
 
 
-def _dry_run_requests(launch: pb.Launch, needs: pb.Needs, program: Program | None) -> Iterator[pb.DryRunRequest]:
+def _dry_run_requests(launch: pb.Launch, needs: pb.Needs, program: Launchable | None) -> Iterator[pb.DryRunRequest]:
     graph = program.encoded_graphs[launch.host] if program else b""
     upload = pb.Upload(manifest=program.manifest if program else b"", graph_size=len(graph))
     yield pb.DryRunRequest(question=pb.DryRunRequest.Question(launch=launch, upload=upload, needs=needs))
@@ -134,14 +134,16 @@ class Launcher:
     has_started: bool = False
     repair: Repair | None = None
 
-    def run(self, program: Program, arguments: Arguments | None = None, timeout: float | None = None) -> Outcome:
+    def run(self, program: Launchable, arguments: Arguments | None = None, timeout: float | None = None) -> Outcome:
         began, waits, arguments = perf_counter(), False, arguments or {}
         stale: set[str | None] = set()
         if self.own and self.own.peak_bytes > _LARGE_BYTES:
             _expect_large_arrays()
         while True:
             own = arguments.get(self.own.graph.host, {}) if self.own else {}
-            attempt = _Attempt(program, self, Context(self.storage or MemoryStorage(), own), waits, began, timeout)
+            attempt = _LaunchAttempt(
+                program, self, RunContext(self.storage or MemoryStorage(), own), waits, began, timeout
+            )
             try:
                 return attempt.run(arguments)
             except BusyError:
@@ -167,7 +169,7 @@ class Launcher:
                 sleep(_RETRY_SECONDS)
 
     def dry_run(
-        self, host: str, caller_host: str, needs: pb.Needs, program: Program | None, timeout: float | None
+        self, host: str, caller_host: str, needs: pb.Needs, program: Launchable | None, timeout: float | None
     ) -> pb.DryRunReply:
         """Ask one worker what would stop the run there. Without a program, the question is about rights alone."""
         began = perf_counter()
@@ -203,16 +205,22 @@ class Launcher:
         return False
 
 
-class _Attempt:
+class _LaunchAttempt:
     def __init__(
-        self, program: Program, launcher: Launcher, context: Context, waits: bool, began: float, timeout: float | None
+        self,
+        program: Launchable,
+        launcher: Launcher,
+        context: RunContext,
+        waits: bool,
+        began: float,
+        timeout: float | None,
     ) -> None:
         self._program, self._launcher, self._context, self._waits = program, launcher, context, waits
         self._dialer, self._own = launcher.dialer, launcher.own
         self._name = launcher.own.graph.host if launcher.own else ""
         self._timeout, self._ends = timeout or 0, began + (timeout or math.inf)
         self._links: dict[str, DialledLink] = {}
-        self._workers: dict[str, Conversation] = {}
+        self._workers: dict[str, Channel] = {}
         self._done: set[str] = set()  # the workers that are free to leave
         self._began, self._own_locks = began, ExitStack()
         self._launched = perf_counter()
@@ -319,7 +327,7 @@ class _Attempt:
             if names := self._program.layouts[host].arguments:
                 worker.outbox.put([arguments[host][name] for name in names])
 
-    def _open(self, host: str, address: str) -> Conversation:
+    def _open(self, host: str, address: str) -> Channel:
         screen = partial(_screen, host, self._done)
         if link := self._links.get(host):
             link.inbox.screen = screen

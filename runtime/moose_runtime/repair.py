@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moose_runtime.context import Context
+from moose_runtime.context import RunContext
 from moose_runtime.errors import InputError, StorageError
 from moose_runtime.executor import Executor
 from moose_runtime.graph import NOTHING, Boundary, Instruction, PhysicalGraph
@@ -139,7 +139,7 @@ class SecretRepair(Executor):
         super().__init__(redealing_graph(repair, host))
         self._key = repair.item.key
 
-    def run(self, context: Context) -> None:
+    def run(self, context: RunContext) -> None:
         # The new shares get new checksums, so damage that went unnoticed here would be hidden for good.
         context.storage.shares.read(self._key, recheck=True)
         super().run(context)
@@ -160,7 +160,7 @@ class ModelRepair(Executor):
         self._receiver, *self._sources = _roles(repair, host)
         self.senders = self.receivers = set(repair.players) - {host}
 
-    def run(self, context: Context) -> None:
+    def run(self, context: RunContext) -> None:
         peers, changes = Peers(context.inboxes, context.outboxes), self._store.changes[self._name]
         own = self._store.copy_of(self._name, check_files=True)
         peers.send(self.receivers, PeerMessage(model=own))

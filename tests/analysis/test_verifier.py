@@ -10,7 +10,7 @@ import pytest
 
 import moose_py as pm
 from moose_py.analysis.privacy import conformance, proof
-from moose_py.artifacts import program_file
+from moose_py.artifacts.program import open_program
 from moose_py.fixedpoint import primitives
 from moose_py.ir.graph import Graph
 from moose_py.protocols.replicated import shares, storing
@@ -19,7 +19,7 @@ from moose_runtime.kernels.checks import DIGEST
 from moose_runtime.values import Layout
 from tests.analysis import mutations
 from tests.analysis.programs import FIXED, PROGRAMS, compiled, other
-from tests.golden.lowering import TARGETS, compile_graph, read_graphs, text
+from tests.golden.lowering import TARGETS, compile_program, read_graphs, text
 from tests.placements import EXACT, alice, bob, carole, client, dave, mir, rep
 
 VALUES = Layout("uint64", (70,))
@@ -56,7 +56,7 @@ def refused(program, match):
 @pytest.mark.exhaustive  # `tests.placements.run` verifies every op, dtype and method that the other tests run
 def test_every_pinned_graph_is_proved():
     for name, graph in read_graphs().items():
-        assert compile_graph(text.from_text(graph), TARGETS.get(name.split()[-1], pm.Target())).verify().proved
+        assert compile_program(text.from_text(graph), TARGETS.get(name.split()[-1], pm.Target())).verify().proved
 
 
 def test_the_proof_says_what_it_rests_on():
@@ -330,7 +330,7 @@ def test_a_program_file_is_verified_when_it_is_loaded(tmp_path, monkeypatch):
     monkeypatch.setattr(shares, "mask", lambda circuit, group, layout: circuit.zeros(layout))
     product().save(tmp_path / "faulty.moose")
     with pytest.raises(pm.PrivacyError, match=r"faulty.moose: .* may learn of"):
-        program_file.read(tmp_path / "faulty.moose")
+        open_program(tmp_path / "faulty.moose")
 
 
 def test_the_work_is_linear_in_the_number_of_steps_and_of_outside_hosts():

@@ -13,8 +13,8 @@ from sklearn.ensemble import RandomForestClassifier
 
 import moose_py as pm
 from moose_py.artifacts import plan_file
+from moose_py.artifacts.program import compile_program
 from moose_py.cli import approval_text, approve
-from moose_py.compiler.pipeline import compile_graph
 from moose_py.dsl.boundary import CALLER
 from moose_py.dsl.tracer import current_tracer
 from moose_py.ir.graph import Graph, Location
@@ -241,7 +241,7 @@ def test_one_program_of_a_plan_that_opens_the_weights_is_named(plan, shown):
     def opening():
         return pm.output("label 2", pm.load(**weights.attributes, placement=weights.placement), placement=CALLER)
 
-    leaky = compile_graph(Graph(graph.nodes + compiled(opening).logical.nodes), programs[0].target)
+    leaky = compile_program(Graph(graph.nodes + compiled(opening).logical.nodes), programs[0].target)
     plan_file.write(plan, "credit", [*programs, leaky])
     doubts = sections(shown(plan))[HEADINGS[0]]
     assert re.search(r'\(the result "label 2"\), .* It is the original data[^[]*\[only in program 5\]', doubts)

@@ -27,7 +27,7 @@ def score(tmp_path, monkeypatch):
     monkeypatch.setattr(predict, "_VALUES_AT_ONCE", 512)
 
     def run(path, predictor=SUM, carried=None):
-        job = predict.Job("", path, tmp_path / "out.csv", None, carried)
+        job = predict.PredictionTask("", path, tmp_path / "out.csv", None, carried)
         predict._score(job, predictor.interface.client, predictor.run, predictor.divides)
         return job.output
 

@@ -54,7 +54,7 @@ def test_ids_keep_their_characters_unless_they_could_be_formulas(tmp_path):
 
 
 def test_a_name_that_ends_as_a_file_does_is_sought_on_the_cluster(tmp_path):
-    job = predict.Job("credit.json", tmp_path / "rows.csv", None, None, None)
+    job = predict.PredictionTask("credit.json", tmp_path / "rows.csv", None, None, None)
     with pytest.raises(pm.MooseError, match=r"cluster\.toml"):
         predict.run(job, tmp_path / "cluster.toml", None, None, False, None)
     with pytest.raises(pm.ConfigurationError, match="for a deployed model"):

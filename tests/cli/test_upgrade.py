@@ -10,8 +10,9 @@ import pytest
 
 import moose_py as pm
 from moose_py.analysis.disclosures.exposure import exposures
+from moose_py.analysis.disclosures.listing import Disclosure
 from moose_py.artifacts import plan_file
-from moose_py.artifacts.program import Disclosure, Program
+from moose_py.artifacts.program import Program
 from moose_py.cli import approval_upgrade, approve, upgrade
 from moose_py.dsl.boundary import CALLER
 from moose_runtime.worker import approvals

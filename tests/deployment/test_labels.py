@@ -13,7 +13,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.svm import SVC, OneClassSVM
 
 import moose_py as pm
-from moose_py.compiler.pipeline import compile_graph
+from moose_py.artifacts.program import compile_program
 from moose_py.deployment import plans
 from moose_py.deployment.labels import client_graphs, count_answers, only_labels
 from moose_py.dsl.boundary import CALLER
@@ -43,7 +43,7 @@ def graph_of(function):
 
 def run(graph, x=X):
     with pm.LocalMooseRuntime(PARTIES, local=CALLER) as runtime:
-        return runtime.run(compile_graph(graph, pm.Target()), x=x).outputs
+        return runtime.run(compile_program(graph, pm.Target()), x=x).outputs
 
 
 def whole(x):

@@ -18,7 +18,7 @@ from moose_runtime.errors import ProgramError
 from moose_runtime.graph import Instruction, PhysicalGraph
 from moose_runtime.kernels.checks import DIGEST
 from moose_runtime.kernels.randomness import KEY
-from moose_runtime.kernels.rules import FLOATS, NATIVE, RINGS, Choice, words_for
+from moose_runtime.kernels.rules import FLOATS, NATIVE, RINGS, AllowedLayouts, words_for
 from moose_runtime.storage.shares import TAG
 from moose_runtime.values import DTYPES, MOST_AXES, Layout
 
@@ -162,7 +162,7 @@ class OddGraph:
                 operands, attributes = self.spoiled(operands, attributes)
             try:
                 result = TABLE[name].rule.derive([each.checked() for each in operands], attributes)
-                if isinstance(result, Choice):
+                if isinstance(result, AllowedLayouts):
                     result = Layout(self.pick(list(result.dtypes)), x.shape if result.shape is None else result.shape)
                 result.checked()
             except ProgramError:

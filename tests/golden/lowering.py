@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 
 import moose_py as pm
+from moose_py.analysis.disclosures.listing import DISCLOSURES_VERSION
 from moose_py.artifacts.approval_records import who_learns_what
-from moose_py.artifacts.program import DISCLOSURES_VERSION
-from moose_py.compiler.pipeline import LOWERING_VERSION, compile_graph
+from moose_py.artifacts.program import compile_program
+from moose_py.compiler.pipeline import LOWERING_VERSION
 from moose_py.dsl.define import CATALOGUE
 from moose_py.ir import text
 from moose_py.ops.coverage import runs_on
@@ -45,7 +46,7 @@ def read_graphs():
 
 def hashes_of(name, graph):
     """Hashes of the parties' graphs and of who learns what, in the order of VERSIONS."""
-    program = compile_graph(text.from_text(graph), TARGETS.get(name.split()[-1], pm.Target()))
+    program = compile_program(text.from_text(graph), TARGETS.get(name.split()[-1], pm.Target()))
     return [program.digest.hex()[:16], sha256(json.dumps(who_learns_what(program)).encode()).hexdigest()[:8]]
 
 

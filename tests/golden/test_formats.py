@@ -11,6 +11,8 @@ import pytest
 
 import moose_py as pm
 from moose_py.artifacts import plan_file, program_file
+from moose_py.artifacts import program as programs
+from moose_py.artifacts.program import open_program
 from moose_py.cli import upgrade
 from moose_py.compiler import pipeline
 from moose_py.demo import MODEL, ROWS
@@ -90,7 +92,7 @@ def test_who_learns_what_is_as_it_was_said(root):
 
 def test_the_same_bytes_have_the_same_digest_in_every_release(root):
     for name, digest in facts_of(root.name)["digests"].items():
-        stored, program = program_file.read(root / "owner" / f"{name}.moose")
+        stored, program = open_program(root / "owner" / f"{name}.moose")
         manifest = write_manifest(str(program.target), proto.to_bytes(program.logical, locations=False), stored.graphs)
         assert digest_of(manifest).hex() == digest and stored.release != pm.__version__
         assert (program.digest.hex() == digest) == (stored.graphs == program.encoded_graphs)
@@ -99,10 +101,12 @@ def test_the_same_bytes_have_the_same_digest_in_every_release(root):
 def test_a_file_of_another_lowering_is_compiled_again_and_one_of_this_is_checked(tmp_path, monkeypatch):
     program = pm.Program.load(GOLDEN / RELEASED / "owner/payroll.moose")
     program.save(path := tmp_path / "payroll.moose")
-    monkeypatch.setattr(program_file, "compile_graph", lambda graph, target: pipeline.compile_graph(graph, pm.Target()))
+    monkeypatch.setattr(
+        programs, "compile_graph", lambda graph, target, **_: pipeline.compile_graph(graph, pm.Target())
+    )
     with pytest.raises(pm.ProgramError, match="damaged or altered"):
         pm.Program.load(path)
-    monkeypatch.setattr(program_file, "LOWERING_VERSION", pipeline.LOWERING_VERSION + 1)
+    monkeypatch.setattr(programs, "LOWERING_VERSION", pipeline.LOWERING_VERSION + 1)
     assert pm.Program.load(path).digest != program.digest
 
 

@@ -60,7 +60,7 @@ def notices(client, x):
 
 
 def score(path, predictor, columns=None, carried=None):
-    job = predict.Job("", path, path.with_name("out.csv"), columns, carried)
+    job = predict.PredictionTask("", path, path.with_name("out.csv"), columns, carried)
     predict._score(job, predictor.interface.client, predictor.run, predictor.divides)
     return pd.read_csv(job.output, dtype={"id": str})
 

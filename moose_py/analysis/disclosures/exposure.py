@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from moose_py.analysis.disclosures.fates import Fates
 from moose_py.analysis.disclosures.lineage import INPUTS, Lineage
+from moose_py.analysis.disclosures.listing import EVERYONE
 from moose_py.analysis.disclosures.naming import THE_CALLER, Names, host_words, joined
 from moose_py.analysis.disclosures.rounding import randomly_rounded
-from moose_py.artifacts.program import EVERYONE, Program
+from moose_py.artifacts.program import Program
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir.graph import Graph, Location, Node
-from moose_py.ir.placements import HostPlacement, MirroredPlacement, Placement, ReplicatedPlacement
+from moose_py.ir.placements import HostPlacement, MirroredPlacement, Placement
 from moose_py.ir.text import printable
 
 # The ops that look as if they bound or checked a value, with what the reader would call each.
@@ -94,7 +95,7 @@ def _constants(graph: Graph) -> list[Exposure]:
     """A line each for arrays and for what is off shares, since their placement may suggest that they are hidden."""
     values = Counter[tuple[Location, Placement]]()
     for node in graph.nodes:
-        if node.op == "constant" and (node.type.size > 1 or not isinstance(node.placement, ReplicatedPlacement)):
+        if node.op == "constant" and (node.type.size > 1 or not node.placement.is_secret):
             values[node.location, node.placement] += node.type.size
     return [
         Exposure((EVERYONE,), f"{count} constant value{'s' * (count != 1)} on {place.name}", location)
@@ -115,7 +116,7 @@ class Review:
         self._never_shared = set[Node]()  # the values that come from an input by steps in the clear alone
         for node in self._graph.nodes:
             is_private = node.op in INPUTS or not self._never_shared.isdisjoint(node.inputs)
-            if is_private and not isinstance(node.placement, ReplicatedPlacement):
+            if is_private and not node.placement.is_secret:
                 self._never_shared.add(node)
         self.exposures = [*self._moves(), *self._outputs(), *self._safeguards(), *_constants(self._graph)]
 
@@ -138,7 +139,7 @@ class Review:
                 doubt = _Doubt("The program passes it off as a count of rows, and computes it in another way.")
                 yield self._exposure(hosts, str(first.type), node, [doubt], printable(_described(node.inputs[1])))
             elif node not in count_moves:
-                how = "revealed" if isinstance(first.source, ReplicatedPlacement) else "sent in the clear"
+                how = "revealed" if first.source.is_secret else "sent in the clear"
                 what, doubts = f"{first.type}, {how} by {first.source.name}", list(self._doubts(node, hosts))
                 yield self._exposure(hosts, what, node, doubts, operands.get(node, ""))
 
@@ -150,7 +151,7 @@ class Review:
 
     def _doubts(self, node: Node, hosts: tuple[str, ...]) -> Iterator[_Doubt]:
         value, fates = node.inputs[0] if node.op == "move" else node, self.fates
-        is_revealed = isinstance(value.placement, ReplicatedPlacement)
+        is_revealed = value.placement.is_secret
         move_to_shares = f"Should this line be on {value.placement.name if is_revealed else 'a Replicated placement'}?"
         if value in self._never_shared:
             yield _Doubt("It is sent in the clear, without the protection of secret shares.", move_to_shares)
@@ -177,7 +178,7 @@ class Review:
         def knows(node: Node) -> bool:
             if host == THE_CALLER:
                 return node.op == "argument"
-            return host in node.placement.hosts and not isinstance(node.placement, ReplicatedPlacement)
+            return host in node.placement.hosts and not node.placement.is_secret
 
         if host not in self._readers:
             self._readers[host] = self.lineage.readable(knows)
@@ -209,7 +210,7 @@ class Review:
     def _safeguards(self) -> Iterator[Exposure]:
         """Find the limits and checks that a host outside the players applies to what then meets another's input."""
         found = defaultdict[tuple[str, Location], list[Node]](list)
-        trios = [each.hosts for each in self._graph.placements if isinstance(each, ReplicatedPlacement)]
+        trios = [each.hosts for each in self._graph.placements if each.is_secret]
         for node in self._graph.nodes:
             if node.op not in _SAFEGUARDS or node not in self.fates.shared or not self.lineage.sources(node):
                 continue

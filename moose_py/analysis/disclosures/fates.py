@@ -6,9 +6,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from moose_py.dsl.movement import MOVEMENTS
-from moose_py.ir.graph import EFFECTS, Graph, Node
-from moose_py.ir.placements import ReplicatedPlacement
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.ops import Trait
 
 
 def _keeps(node: Node, operand: Node) -> bool:
@@ -27,7 +26,7 @@ def _keeps(node: Node, operand: Node) -> bool:
         return np.unique(node.attributes["indices"] % length).size == length
     if node.op == "move":
         return set(node.placement.hosts) <= set(operand.placement.hosts)
-    return node.op in MOVEMENTS and operand.type.size <= node.type.size
+    return node.has(Trait.MOVEMENT) and operand.type.size <= node.type.size
 
 
 class Fates:
@@ -37,12 +36,12 @@ class Fates:
         self.shared = set[Node]()  # the values that go on to be shared
         self.relayed = set[Node]()  # those that are sent on whole
         for node in reversed(graph.nodes):
-            if isinstance(node.placement, ReplicatedPlacement):
+            if node.placement.is_secret:
                 self.shared.update(node.inputs if node.op == "move" else ())
                 continue
             self.shared.update(node.inputs if node in self.shared else ())
             for each in node.inputs:
-                if node.op in EFFECTS:
+                if node.has(Trait.EFFECT):
                     delivered[each][node] = None
                 elif node in delivered and _keeps(node, each):
                     delivered[each].update(delivered[node])

@@ -31,7 +31,7 @@ _MATRIX_PRODUCTS = ("matmul", "ring_matmul")
 _FLAGS_THAT_GIVE_A_NUMBER = 8
 
 
-class _View(NamedTuple):
+class _LearnerView(NamedTuple):
     """A value as one learner would find it."""
 
     unknowns: int = 0  # at most how many independent values it holds that the learner lacks
@@ -85,20 +85,22 @@ class Lineage:
 
         `knows` tells whether the learner has a value anyway. Those are left out, and they hide nothing from it.
         """
-        views: dict[Node, _View] = {}
+        views: dict[Node, _LearnerView] = {}
         for node in self._graph.nodes:
             operands = [views[each] for each in node.inputs]
             if knows(node):
-                views[node] = _View(is_steered=node.op == "argument" or any(each.is_steered for each in operands))
+                views[node] = _LearnerView(
+                    is_steered=node.op == "argument" or any(each.is_steered for each in operands)
+                )
             elif node.op in INPUTS:
-                views[node] = _View(node.type.size, self._bits[node])
+                views[node] = _LearnerView(node.type.size, self._bits[node])
             elif node.op in _CHECKING:
                 views[node] = operands[0]
             else:
                 views[node] = self._view(node, operands)
         return lambda node: self._members(views[node].readable)
 
-    def _view(self, node: Node, operands: Sequence[_View]) -> _View:
+    def _view(self, node: Node, operands: Sequence[_LearnerView]) -> _LearnerView:
         is_steered = any(each.is_steered for each in operands)
         takes_factors = node.op in (*_PRODUCTS, *_MATRIX_PRODUCTS, "where", "mask")
         is_weighted = takes_factors and any(each.is_steered and not each.unknowns for each in operands)
@@ -107,14 +109,14 @@ class Lineage:
             if unknowns := view.unknowns and int(np.ceil(view.unknowns * _used_fraction(node, position))):
                 hidden[position] = view._replace(unknowns=unknowns, is_weighted=view.is_weighted or is_weighted)
         kept = [view for position, view in hidden.items() if view.readable and self._survives(node, position, hidden)]
-        return _View(
+        return _LearnerView(
             min(node.type.size, sum(each.unknowns for each in hidden.values())),
             _union(each.readable for each in kept),
             is_steered,
             any(each.is_weighted for each in kept),
         )
 
-    def _survives(self, node: Node, position: int, hidden: dict[int, _View]) -> bool:
+    def _survives(self, node: Node, position: int, hidden: dict[int, _LearnerView]) -> bool:
         """Tell whether what can be worked out from one operand can still be worked out from the result."""
         operand, view = node.inputs[position], hidden[position]
         if node.op == "decrypt":

@@ -11,7 +11,6 @@ from moose_py.compiler.legalize import Legalizer
 from moose_py.compiler.pipeline import simplify
 from moose_py.dsl.movement import MOVEMENTS
 from moose_py.ir.graph import Node
-from moose_py.ir.placements import ReplicatedPlacement
 
 _COARSE_FRACTION_BITS = 10  # or fewer, which is a step of about 0.001
 
@@ -21,9 +20,7 @@ _LINEAR = {*MOVEMENTS, "move", "shift", "ring_add", "ring_sub", "ring_mul", "mas
 
 def _is_coarse(node: Node) -> bool:
     dtype = node.type.dtype
-    return (
-        isinstance(node.placement, ReplicatedPlacement) and dtype.is_fixedpoint and dtype.frac <= _COARSE_FRACTION_BITS
-    )
+    return node.placement.is_secret and dtype.is_fixedpoint and dtype.frac <= _COARSE_FRACTION_BITS
 
 
 def _rounds_at_random(node: Node) -> bool:
@@ -43,7 +40,7 @@ def randomly_rounded(program: Program) -> dict[Node, int]:
     reveals = {}
     for node in legal.graph.nodes:
         inherited = [fraction_bits[each] for each in node.inputs if each in fraction_bits]
-        if not isinstance(node.placement, ReplicatedPlacement):
+        if not node.placement.is_secret:
             if inherited:
                 reveals[logical[legal.origins[node]]] = min(inherited)
         elif _rounds_at_random(node) and _is_coarse(node) and _is_coarse(logical[legal.origins[node]]):

@@ -45,7 +45,7 @@ class _Seen(NamedTuple):
     sender: str | None  # None for a part of the host's share file
 
 
-class _View(NamedTuple):
+class _CoalitionView(NamedTuple):
     """All that some corrupt parties and the outside hosts see, in order."""
 
     parties: frozenset[str]
@@ -68,7 +68,7 @@ def _corrupt_parties(trios: Sequence[frozenset[str]]) -> list[frozenset[str]]:
 
 def _views(
     simulator: Simulator, graphs: Mapping[str, PhysicalGraph], trios: Sequence[frozenset[str]]
-) -> Iterator[_View]:
+) -> Iterator[_CoalitionView]:
     """Yield the view of each set of corrupt parties, and then that of whoever reads one party's share files."""
     flow, opened = simulator.flow, {host: list(openings(graph.instructions)) for host, graph in graphs.items()}
 
@@ -88,7 +88,7 @@ def _views(
         return list(seen.values())
 
     for parties in _corrupt_parties(trios):
-        yield _View(parties, received(parties))
+        yield _CoalitionView(parties, received(parties))
     files: dict[str, list[_Seen]] = {}
     for save in flow.terms:
         if save.step.kernel == "save_share":
@@ -96,10 +96,10 @@ def _views(
             files.setdefault(save.host, []).extend(parts)
     by_outsiders = received(frozenset()) if files else []
     for parts in files.values():
-        yield _View(frozenset(), by_outsiders + parts)
+        yield _CoalitionView(frozenset(), by_outsiders + parts)
 
 
-def _first_leak(simulator: Simulator, view: _View) -> tuple[int, PrivacyError]:
+def _first_leak(simulator: Simulator, view: _CoalitionView) -> tuple[int, PrivacyError]:
     """Return the time at which a view first gives something away, and the error.
 
     A leak keeps the masks of earlier messages in use, so those look exposed too, and only a search tells them apart.

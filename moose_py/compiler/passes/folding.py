@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from moose_py.dsl.boundary import constant
 from moose_py.dsl.constants import literal, value_of
-from moose_py.dsl.movement import MOVEMENTS
 from moose_py.dsl.tensor import Tensor
 from moose_py.ir.graph import Node
+from moose_py.ir.ops import Trait
 from moose_runtime import kernels
 
 
@@ -25,7 +25,7 @@ def encoded_constant(node: Node) -> Tensor | None:
 
 
 def rearranged_constant(node: Node) -> Tensor | None:
-    if node.op not in MOVEMENTS or any(each.op != "constant" for each in node.inputs):
+    if not node.has(Trait.MOVEMENT) or any(each.op != "constant" for each in node.inputs):
         return None
     if node.type.size > sum(each.type.size for each in node.inputs):
         return None

@@ -3,30 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import Tracer, current_tracer
 from moose_py.ir.graph import Graph, Node, fingerprint
+from moose_py.ir.mapping import Rewritten
 from moose_py.ir.placements import OBSERVER
 from moose_runtime.errors import DomainError, RangeError
 
 # Returns a tensor to stand for the node, or None if it does not match. It runs on the node's placement.
 Pattern = Callable[[Node], Tensor | None]
-
-
-@dataclass(frozen=True)
-class Rewritten:
-    """A graph, and for each node the position of the user's node that it serves."""
-
-    graph: Graph
-    origins: Mapping[Node, int]
-
-    @classmethod
-    def of(cls, graph: Graph) -> Rewritten:
-        return cls(graph, {node: position for position, node in enumerate(graph.nodes)})
 
 
 class _Rewriter(Tracer):

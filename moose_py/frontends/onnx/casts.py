@@ -13,7 +13,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.fixedpoint.primitives import require
 from moose_py.frontends.onnx.exact import cast as cast_in_the_clear
-from moose_py.frontends.onnx.table import Context, Labels, Value, handles
+from moose_py.frontends.onnx.table import HandlerContext, Labels, Value, handles
 from moose_py.ir.dtypes import fixed, float64
 
 _OF_FLOAT8 = "saturate round_mode"  # a cast to one of those is refused
@@ -49,7 +49,7 @@ def _to_half(x: Tensor) -> Tensor:
 
 
 @handles("Cast", no_effect=_OF_FLOAT8)
-def cast(context: Context, x: Value, *, to: int) -> Value:
+def cast(context: HandlerContext, x: Value, *, to: int) -> Value:
     if isinstance(x, Labels):
         return Labels(x.index, cast_in_the_clear(x.names, to=to))
     if to == TensorProto.STRING or to > TensorProto.UINT64:
@@ -61,6 +61,6 @@ def cast(context: Context, x: Value, *, to: int) -> Value:
 
 
 @handles("CastLike", no_effect=_OF_FLOAT8)
-def cast_like(context: Context, x: Value, like: Value) -> Tensor:
+def cast_like(context: HandlerContext, x: Value, like: Value) -> Tensor:
     """A cast to a narrow float does not come here: `name_narrow_casts` has made a Cast of it."""
     return ops.cast(context.tensor(x), context.tensor(like).dtype)

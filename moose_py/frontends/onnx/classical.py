@@ -13,7 +13,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.fixedpoint.primitives import require
 from moose_py.frontends.onnx.shapes import gather
-from moose_py.frontends.onnx.table import ML, Context, Labels, Value, handles, known
+from moose_py.frontends.onnx.table import ML, HandlerContext, Labels, Value, handles, known
 from moose_py.ir.dtypes import int64
 from moose_py.ops.custom import Elementwise
 from moose_runtime.values import Array
@@ -21,15 +21,15 @@ from moose_runtime.values import Array
 Floats = Sequence[float]
 
 
-def as_rows(context: Context, x: Value) -> Tensor:
+def as_rows(context: HandlerContext, x: Value) -> Tensor:
     return ops.atleast_2d(ops.cast(context.tensor(x), context.dtype))
 
 
-def _floats(context: Context, values: Any) -> Tensor:
+def _floats(context: HandlerContext, values: Any) -> Tensor:
     return context.tensor(np.array(values, np.float64))
 
 
-def _linear(context: Context, x: Value, coefficients: Floats, intercepts: Floats, targets: int) -> Tensor:
+def _linear(context: HandlerContext, x: Value, coefficients: Floats, intercepts: Floats, targets: int) -> Tensor:
     rows = as_rows(context, x)
     if rows.shape[1] * targets != len(coefficients):
         raise ModelError(f"The model takes {len(coefficients) // targets} features, and the input has {rows.shape[1]}.")
@@ -70,7 +70,7 @@ def transformed(scores: Tensor, post_transform: str) -> Tensor:
 
 @handles("LinearRegressor", domain=ML)
 def linear_regressor(
-    context: Context,
+    context: HandlerContext,
     x: Value,
     *,
     coefficients: Floats,
@@ -85,7 +85,7 @@ def linear_regressor(
 
 @handles("LinearClassifier", domain=ML, no_effect="multi_class")  # which says how it was trained
 def linear_classifier(
-    context: Context,
+    context: HandlerContext,
     x: Value,
     *,
     coefficients: Floats,
@@ -105,14 +105,14 @@ def linear_classifier(
 
 
 @handles("Scaler", domain=ML)
-def scaler(context: Context, x: Tensor, *, offset: Floats = (0,), scale: Floats = (1,)) -> Tensor:
+def scaler(context: HandlerContext, x: Tensor, *, offset: Floats = (0,), scale: Floats = (1,)) -> Tensor:
     if len(scale) not in (1, x.shape[-1]):
         raise ModelError(f"The model takes {len(scale)} features, and the input has {x.shape[-1]}.")
     return context.product(ops.mul, ops.cast(x, context.dtype) - _floats(context, offset), np.array(scale, float))
 
 
 @handles("LpNormalization")
-def lp_normalization(context: Context, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+def lp_normalization(context: HandlerContext, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     """Scaled to unit size before any squaring, which would lose small rows and overflow on large ones."""
     size = {1: ops.sum, 2: ops.max}[p](abs(x), axis, keepdims=True)
     x = x / ops.where(size == 0, 1, size)
@@ -120,7 +120,7 @@ def lp_normalization(context: Context, x: Tensor, *, axis: int = -1, p: int = 2)
 
 
 @handles("Normalizer", domain=ML)
-def normalizer(context: Context, x: Tensor, *, norm: str = "MAX") -> Tensor:
+def normalizer(context: HandlerContext, x: Tensor, *, norm: str = "MAX") -> Tensor:
     """A row whose norm is zero stays as it is."""
     x = ops.cast(x, context.dtype)
     if norm != "MAX":
@@ -130,7 +130,9 @@ def normalizer(context: Context, x: Tensor, *, norm: str = "MAX") -> Tensor:
 
 
 @handles("Imputer", domain=ML)
-def imputer(context: Context, x: Tensor, *, imputed_value_floats: Floats, replaced_value_float: float = 0) -> Tensor:
+def imputer(
+    context: HandlerContext, x: Tensor, *, imputed_value_floats: Floats, replaced_value_float: float = 0
+) -> Tensor:
     """`predict` leaves this to the client. Inside a computation, only floats can be NaN or infinite."""
     if not math.isfinite(replaced_value_float) and not x.dtype.is_float:
         return x
@@ -139,7 +141,7 @@ def imputer(context: Context, x: Tensor, *, imputed_value_floats: Floats, replac
 
 
 @handles("OneHotEncoder", domain=ML)
-def one_hot_encoder(context: Context, x: Tensor, *, cats_int64s: Sequence[int], zeros: int = 1) -> Tensor:
+def one_hot_encoder(context: HandlerContext, x: Tensor, *, cats_int64s: Sequence[int], zeros: int = 1) -> Tensor:
     """`predict` leaves this to the client, unless a private model's weights come before it."""
     hits = ops.cast(x, int64)[..., None] == context.tensor(np.array(cats_int64s, np.int64))
     if not zeros:
@@ -149,18 +151,18 @@ def one_hot_encoder(context: Context, x: Tensor, *, cats_int64s: Sequence[int], 
 
 
 @handles("Binarizer", domain=ML)
-def binarizer(context: Context, x: Tensor, *, threshold: float = 0) -> Tensor:
+def binarizer(context: HandlerContext, x: Tensor, *, threshold: float = 0) -> Tensor:
     return ops.cast(ops.cast(x, context.dtype) > context.limit(threshold, context.dtype), x.dtype)
 
 
 @handles("ArrayFeatureExtractor", domain=ML)
-def array_feature_extractor(context: Context, x: Value, indices: Value) -> Value:
+def array_feature_extractor(context: HandlerContext, x: Value, indices: Value) -> Value:
     """A feature selection learns its indices, so those of a private model are hidden."""
     flat = ops.reshape(indices, -1) if isinstance(indices, Tensor) else known(indices, "indices").reshape(-1)
     return gather(context, x, flat[None] if len(x.shape) == 1 else flat, axis=-1)
 
 
 @handles("ZipMap", domain=ML, no_effect="classlabels_int64s classlabels_strings")
-def zip_map(context: Context, x: Value) -> Value:
+def zip_map(context: HandlerContext, x: Value) -> Value:
     """The probabilities stay a matrix, with a column for each class."""
     return x

@@ -11,7 +11,7 @@ import numpy as np
 
 from moose_py.frontends.onnx.clear import in_the_clear
 from moose_py.frontends.onnx.reading import Port, Step
-from moose_py.frontends.onnx.sizes import Budget
+from moose_py.frontends.onnx.sizes import ElementBudget
 from moose_py.frontends.trees.forest import order_codes
 from moose_runtime.errors import InputError, MooseError
 from moose_runtime.values import Array
@@ -37,7 +37,7 @@ def blaming(error_class: type[MooseError], message: str) -> Iterator[None]:
 
 
 def evaluate(steps: Sequence[Step], opsets: Mapping[str, int], given: Mapping[str, Array]) -> dict[str, Array]:
-    values, budget = dict(given), Budget(given.values())
+    values, budget = dict(given), ElementBudget(given.values())
     for step in steps:
         with blaming(InputError, f"The input does not suit the model's {step.label}"):
             results = in_the_clear(step, opsets, [values[name] if name else None for name in step.inputs])

@@ -12,8 +12,8 @@ from moose_py import ops
 from moose_py.dsl.tensor import Tensor
 from moose_py.frontends import quantization
 from moose_py.frontends.onnx import scales
-from moose_py.frontends.onnx.table import Context
-from moose_py.frontends.quantization import Term
+from moose_py.frontends.onnx.table import HandlerContext
+from moose_py.frontends.quantization import ScaledIntegers
 from moose_py.ir.dtypes import DType, as_dtype, int64, uint8
 from moose_runtime.values import Array, Shape
 
@@ -28,25 +28,25 @@ def quantized(x: Array, scale: Array, zero: Array, dtype: DType) -> Array:
 
 class Deferred(ABC):
     @abstractmethod
-    def real(self, context: Context) -> Tensor | Array: ...
+    def real(self, context: HandlerContext) -> Tensor | Array: ...
 
     @abstractmethod
-    def quantize(self, context: Context, scale: Array, zero: Array, dtype: DType) -> Tensor | Array: ...
+    def quantize(self, context: HandlerContext, scale: Array, zero: Array, dtype: DType) -> Tensor | Array: ...
 
 
 @dataclass(frozen=True, eq=False)
-class Sum(Deferred):
+class DeferredSum(Deferred):
     """The terms' sum, clipped."""
 
-    terms: list[Term]
+    terms: list[ScaledIntegers]
     low: float = -np.inf
     high: float = np.inf
 
-    def real(self, context: Context) -> Tensor:
+    def real(self, context: HandlerContext) -> Tensor:
         ends = (None if np.isinf(end) else context.limit(end, context.dtype) for end in (self.low, self.high))
         return ops.clip(scales.dequantize(context, self.terms), *ends)
 
-    def quantize(self, context: Context, scale: Array, zero: Array, dtype: DType) -> Tensor:
+    def quantize(self, context: HandlerContext, scale: Array, zero: Array, dtype: DType) -> Tensor:
         ends = [quantized(np.array(end), scale, zero, dtype) for end in (self.low, self.high)]
         if context.private:
             pairs = zip((self.low, self.high), ends, strict=True)
@@ -65,14 +65,14 @@ class Tabled(Deferred):
     q: Tensor
     values: Array
 
-    def looked_up(self, context: Context, table: Array, dtype: DType) -> Tensor:
+    def looked_up(self, context: HandlerContext, table: Array, dtype: DType) -> Tensor:
         return ops.take(context.weight(table, dtype), ops.cast(self.q, uint8))
 
-    def real(self, context: Context) -> Tensor:
+    def real(self, context: HandlerContext) -> Tensor:
         end = 2.0 ** (context.dtype.integ - 1) if context.dtype.is_fixedpoint else np.inf
         return self.looked_up(context, np.clip(np.nan_to_num(self.values), -end, end), context.dtype)
 
-    def quantize(self, context: Context, scale: Array, zero: Array, dtype: DType) -> Tensor:
+    def quantize(self, context: HandlerContext, scale: Array, zero: Array, dtype: DType) -> Tensor:
         if scale.ndim:
             return scales.quantize(context, self.real(context), scale, zero, dtype)
         table = quantized(self.values, scale, zero, dtype)
@@ -102,24 +102,26 @@ class Dequantized(Deferred):
     def _values(self) -> Array:
         return np.asarray((np.asarray(self.q, np.int64) - self.zero).astype(self.scale.dtype) * self.scale)
 
-    def term(self, context: Context) -> Term:
+    def term(self, context: HandlerContext) -> ScaledIntegers:
         scale = self.scale.astype(float)
         if isinstance(self.q, Tensor):
-            return Term(quantization.widened(self.q) - context.weight(self.zero, int64), scale, 1 << self.q.dtype.bits)
+            return ScaledIntegers(
+                quantization.widened(self.q) - context.weight(self.zero, int64), scale, 1 << self.q.dtype.bits
+            )
         stored = np.asarray(self.q.astype(np.int64) - self.zero)
-        return Term(context.weight(stored, int64), scale, 1 << as_dtype(self.q.dtype).bits, stored)
+        return ScaledIntegers(context.weight(stored, int64), scale, 1 << as_dtype(self.q.dtype).bits, stored)
 
-    def real(self, context: Context) -> Tensor | Array:
-        return Sum([self.term(context)]).real(context) if isinstance(self.q, Tensor) else self._values()
+    def real(self, context: HandlerContext) -> Tensor | Array:
+        return DeferredSum([self.term(context)]).real(context) if isinstance(self.q, Tensor) else self._values()
 
-    def quantize(self, context: Context, scale: Array, zero: Array, dtype: DType) -> Tensor | Array:
+    def quantize(self, context: HandlerContext, scale: Array, zero: Array, dtype: DType) -> Tensor | Array:
         if not isinstance(self.q, Tensor):
             return quantized(self._values(), scale, zero, dtype)
         is_kept = self.q.dtype == dtype and np.array_equal(self.scale, scale) and np.array_equal(self.zero, zero)
         if context.private and is_kept:  # a table or a product would cost far more
             context.publish("form", "it keeps the scale and the zero point of its input")
             return self.q
-        whole = self.tabled if self.tabled and not scale.ndim else Sum([self.term(context)])
+        whole = self.tabled if self.tabled and not scale.ndim else DeferredSum([self.term(context)])
         return whole.quantize(context, scale, zero, dtype)
 
 
@@ -130,14 +132,16 @@ class Product(Deferred):
     left: Dequantized
     right: Tabled
 
-    def real(self, context: Context) -> Tensor:
+    def real(self, context: HandlerContext) -> Tensor:
         return context.tensor(self.left.real(context)) * self.right.real(context)
 
-    def quantize(self, context: Context, scale: Array, zero: Array, dtype: DType) -> Tensor:
+    def quantize(self, context: HandlerContext, scale: Array, zero: Array, dtype: DType) -> Tensor:
         if scale.ndim:
             return scales.quantize(context, self.real(context), scale, zero, dtype)
         left, end = self.left.term(context), 1 << dtype.bits  # a larger factor would saturate just the same
         factors = np.clip(np.nan_to_num(self.right.values * (left.factor / scale)), -end, end)
         steps = self.right.looked_up(context, np.rint(np.ldexp(factors, _FACTOR_BITS)), int64)
-        product = Term(left.integers * steps, np.array(2.0**-_FACTOR_BITS), left.largest * end << _FACTOR_BITS)
-        return Sum([product]).quantize(context, np.array(1.0), zero, dtype)
+        product = ScaledIntegers(
+            left.integers * steps, np.array(2.0**-_FACTOR_BITS), left.largest * end << _FACTOR_BITS
+        )
+        return DeferredSum([product]).quantize(context, np.array(1.0), zero, dtype)

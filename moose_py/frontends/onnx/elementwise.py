@@ -13,7 +13,7 @@ from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx import exact
-from moose_py.frontends.onnx.table import HUGE, Context, Value, handles, within
+from moose_py.frontends.onnx.table import HUGE, HandlerContext, Value, handles, within
 from moose_py.ir.dtypes import bool_
 
 
@@ -65,7 +65,7 @@ _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min")
 def _comparing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A private bound may lie beyond the dtype, as a public one may."""
 
-    def operand(context: Context, x: Value) -> Tensor:
+    def operand(context: HandlerContext, x: Value) -> Tensor:
         if context.private and isinstance(x, np.ndarray) and x.dtype.kind == "f":
             x = np.where(np.abs(x) < HUGE, within(x, context.dtype), x)
         return context.tensor(x)
@@ -82,33 +82,33 @@ for _op_type, _function in _DIRECT.items():
 
 
 @handles("MatMul")
-def matmul(context: Context, x: Value, y: Value) -> Tensor:
+def matmul(context: HandlerContext, x: Value, y: Value) -> Tensor:
     return context.product(ops.matmul, x, y)
 
 
 @handles("Mul")
-def mul(context: Context, x: Value, y: Value) -> Tensor:
+def mul(context: HandlerContext, x: Value, y: Value) -> Tensor:
     return context.product(ops.mul, *((y, x) if isinstance(x, np.ndarray) else (x, y)))
 
 
 @handles("Identity")
-def identity(context: Context, x: Value) -> Value:
+def identity(context: HandlerContext, x: Value) -> Value:
     return x
 
 
 @handles("Dropout", no_effect="ratio seed")
-def dropout(context: Context, *inputs: Any) -> Any:
+def dropout(context: HandlerContext, *inputs: Any) -> Any:
     return exact.dropout(*inputs)
 
 
 @handles("LeakyRelu")
-def leaky_relu(context: Context, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+def leaky_relu(context: HandlerContext, x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return ops.where(x < 0, x * alpha, x)
 
 
 @handles("Clip")
 def clip(
-    context: Context, x: Tensor, low: Any = None, high: Any = None, /, *, min: Any = None, max: Any = None
+    context: HandlerContext, x: Tensor, low: Any = None, high: Any = None, /, *, min: Any = None, max: Any = None
 ) -> Tensor:
     limits = (min if low is None else low), (max if high is None else high)
     x = context.tensor(x)
@@ -116,7 +116,7 @@ def clip(
 
 
 @handles("Div")
-def divide(context: Context, a: Value, b: Value) -> Tensor:
+def divide(context: HandlerContext, a: Value, b: Value) -> Tensor:
     if context.private and isinstance(b, np.ndarray) and b.dtype.kind == "f" and not b.ndim:
         if not b:
             raise ModelError("The node divides by zero.")
@@ -126,36 +126,36 @@ def divide(context: Context, a: Value, b: Value) -> Tensor:
 
 
 @handles("Mod")
-def mod(context: Context, a: Value, b: Value, *, fmod: int = 0) -> Tensor:
+def mod(context: HandlerContext, a: Value, b: Value, *, fmod: int = 0) -> Tensor:
     x, y = context.tensor(a), context.tensor(b)
     rest = x % y
     return rest - ops.where(((x < 0) ^ (y < 0)) & (rest != 0), y, 0) if fmod else rest
 
 
 @handles("Gelu")
-def gelu(context: Context, x: Tensor, *, approximate: str = "none") -> Tensor:
+def gelu(context: HandlerContext, x: Tensor, *, approximate: str = "none") -> Tensor:
     return ops.gelu(x, approximate == "tanh")
 
 
 @handles("PRelu")
-def prelu(context: Context, x: Tensor, slope: Value) -> Tensor:
+def prelu(context: HandlerContext, x: Tensor, slope: Value) -> Tensor:
     return ops.where(x < 0, x * context.tensor(slope), x)
 
 
 @handles("Elu")
-def elu(context: Context, x: Tensor, *, alpha: float = 1) -> Tensor:
+def elu(context: HandlerContext, x: Tensor, *, alpha: float = 1) -> Tensor:
     return ops.relu(x) + ops.expm1(x - ops.relu(x)) * alpha
 
 
 @handles("Selu")
 def selu(
-    context: Context, x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+    context: HandlerContext, x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
 ) -> Tensor:
     return elu(context, x, alpha=alpha) * gamma
 
 
 @handles("HardSigmoid")
-def hard_sigmoid(context: Context, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+def hard_sigmoid(context: HandlerContext, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return ops.clip(x * alpha + beta, 0, 1)
 
 

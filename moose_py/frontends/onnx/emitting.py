@@ -19,10 +19,10 @@ from moose_py.frontends.onnx.integer_rules import REARRANGING, in_integers
 from moose_py.frontends.onnx.learned import EXTRACTOR, GATHERS, Uses, settings
 from moose_py.frontends.onnx.nonfinite import Flagged, flagged_values, with_flags
 from moose_py.frontends.onnx.reading import Step
-from moose_py.frontends.onnx.sizes import Budget, check_results
+from moose_py.frontends.onnx.sizes import ElementBudget, check_results
 from moose_py.frontends.onnx.split import Split
 from moose_py.frontends.onnx.support import unsupported
-from moose_py.frontends.onnx.table import HANDLERS, Context, Value
+from moose_py.frontends.onnx.table import HANDLERS, HandlerContext, Value
 from moose_py.frontends.public import PublicValue, publish
 from moose_py.frontends.trees.forest import Codes
 from moose_py.ir.dtypes import DType
@@ -49,7 +49,7 @@ def _publish(values: Iterable[PublicValue]) -> None:
 
 
 class _Emitter:
-    def __init__(self, split: Split, steps: Sequence[Step], given: Mapping[Feed, Any], context: Context) -> None:
+    def __init__(self, split: Split, steps: Sequence[Step], given: Mapping[Feed, Any], context: HandlerContext) -> None:
         self._split, self._given, self._context = split, given, context
         self._values: dict[str, Any] = {
             **split.weights,
@@ -59,7 +59,7 @@ class _Emitter:
         self._uses = Uses(steps, split.weights, [feed.name for feed in given])
         self._unscaled = following(split.shared_steps, (feed.name for feed in given), _keeping_size)
         self._flagged = flagged_values(steps)
-        self._budget = Budget(split.weights.values())
+        self._budget = ElementBudget(split.weights.values())
 
     def value(self, name: str) -> Any:
         if isinstance(value := self._values.get(name), Flagged):
@@ -91,14 +91,14 @@ class _Emitter:
         if not self._uses.varying.isdisjoint(step.outputs):
             _publish(settings(step))
 
-    def _index(self, context: Context, step: Step) -> Any:
+    def _index(self, context: HandlerContext, step: Step) -> Any:
         """Return the indices of a gather. A handler would hide any array, so those that are public are made so here."""
         index = self.value(step.inputs[1])
         if not isinstance(index, np.ndarray) or step.inputs[0] not in self._uses.varying:
             return index
         return context.public(index) if self._uses.rule(step, 1) else context.tensor(index)
 
-    def _apply(self, context: Context, step: Step) -> Any:
+    def _apply(self, context: HandlerContext, step: Step) -> Any:
         handler, clear = HANDLERS.get(step.key), partial(in_the_clear, step, self._split.model.opsets)
         inputs: list[Any] = [self._values.get(name) for name in step.inputs]
         if handler and step.op in _QUANTIZERS:
@@ -138,7 +138,7 @@ def emit(
     """The outputs of the shared steps, or of the `whole` model, with its floats in `dtype`."""
     names = [port.name for port in split.model.outputs]
     steps: Sequence[Step] = needed_for(split.model.steps, names) if whole else split.shared_steps
-    context = Context(
+    context = HandlerContext(
         dtype, split.model.opsets[""], private=split.private, padding=padding, producer=split.model.producer
     )
     emitter = _Emitter(split, steps, given, context)

@@ -11,10 +11,10 @@ import numpy as np
 
 from moose_py import ops
 from moose_py.dsl.tensor import Tensor
-from moose_py.frontends.onnx.deferred import Deferred, Dequantized, Product, Sum, Tabled
+from moose_py.frontends.onnx.deferred import Deferred, DeferredSum, Dequantized, Product, Tabled
 from moose_py.frontends.onnx.reading import Step
-from moose_py.frontends.onnx.table import HANDLERS, Context
-from moose_py.frontends.quantization import Term
+from moose_py.frontends.onnx.table import HANDLERS, HandlerContext
+from moose_py.frontends.quantization import ScaledIntegers
 from moose_py.ir.dtypes import as_dtype, int64
 from moose_runtime.values import Array
 
@@ -33,7 +33,7 @@ def _tabled(x: Any) -> Tabled | None:
     return x.tabled if isinstance(x, Dequantized) else x if isinstance(x, Tabled) else None
 
 
-def _pointwise(context: Context, inputs: Sequence[Any], clear: Clear) -> Tabled | None:
+def _pointwise(context: HandlerContext, inputs: Sequence[Any], clear: Clear) -> Tabled | None:
     """A function of one tensor and of scalars, however many nodes spell it, is one table."""
     tables, arrays = [table for table in map(_tabled, inputs) if table], []
     for x in inputs:
@@ -48,7 +48,7 @@ def _pointwise(context: Context, inputs: Sequence[Any], clear: Clear) -> Tabled 
     return Tabled(tables[0].q, clear(arrays)[0])
 
 
-def _rearranged(context: Context, step: Step, x: object, others: Sequence[Any], clear: Clear) -> Deferred | None:
+def _rearranged(context: HandlerContext, step: Step, x: object, others: Sequence[Any], clear: Clear) -> Deferred | None:
     if not isinstance(x, Dequantized) and not (isinstance(x, Tabled) and step.op != "MaxPool"):
         return None
     if isinstance(x, Dequantized) and x.scale.ndim:
@@ -61,7 +61,7 @@ def _rearranged(context: Context, step: Step, x: object, others: Sequence[Any], 
     return replace(x, q=HANDLERS[step.key](context, q, *others, **step.attributes))
 
 
-def _product(context: Context, step: Step, x: Any, w: Any, bias: Any = None) -> Sum | None:
+def _product(context: HandlerContext, step: Step, x: Any, w: Any, bias: Any = None) -> DeferredSum | None:
     """A layer whose weights have one scale, or one for each output channel."""
     if not (isinstance(x, Dequantized) and isinstance(w, Dequantized) and isinstance(bias, Dequantized | None)):
         return None
@@ -83,33 +83,35 @@ def _product(context: Context, step: Step, x: Any, w: Any, bias: Any = None) -> 
         return layer(context.weight(right.stored * multipliers.reshape(along), int64))
 
     factor, largest = (left.factor * right.factor).reshape(column), left.largest * right.largest * depth
-    terms = [Term(layer(right.integers), factor, largest, times=None if right.stored is None else times)]
+    terms = [ScaledIntegers(layer(right.integers), factor, largest, times=None if right.stored is None else times)]
     if bias is not None:
         own = bias.term(context)
         if column[1:]:
             stored = None if own.stored is None else own.stored.reshape(column)
-            own = Term(own.integers.reshape(column), own.factor.reshape(column), own.largest, stored)
+            own = ScaledIntegers(own.integers.reshape(column), own.factor.reshape(column), own.largest, stored)
         terms.append(own)
-    return Sum(terms)
+    return DeferredSum(terms)
 
 
-def _terms(context: Context, x: Any) -> list[Term] | None:
+def _terms(context: HandlerContext, x: Any) -> list[ScaledIntegers] | None:
     if isinstance(x, Dequantized):
         return [x.term(context)]
-    return x.terms if isinstance(x, Sum) and (x.low, x.high) == (-np.inf, np.inf) else None
+    return x.terms if isinstance(x, DeferredSum) and (x.low, x.high) == (-np.inf, np.inf) else None
 
 
-def _binary(context: Context, op: str, x: Any, y: Any) -> Deferred | None:
+def _binary(context: HandlerContext, op: str, x: Any, y: Any) -> Deferred | None:
     if op in ("Add", "Sub"):
         left, right = _terms(context, x), _terms(context, y)
         sign = 1 if op == "Add" else -1
         return (
-            Sum([*left, *(t._replace(factor=np.asarray(sign * t.factor)) for t in right)]) if left and right else None
+            DeferredSum([*left, *(t._replace(factor=np.asarray(sign * t.factor)) for t in right)])
+            if left and right
+            else None
         )
     if op == "Mul" and isinstance(x, Dequantized) and isinstance(y, Dequantized):
         a, b = x.term(context), y.term(context)
-        product = Term(a.integers * b.integers, np.asarray(a.factor * b.factor), a.largest * b.largest)
-        return Sum([product]) if product.largest <= 2**32 else None
+        product = ScaledIntegers(a.integers * b.integers, np.asarray(a.factor * b.factor), a.largest * b.largest)
+        return DeferredSum([product]) if product.largest <= 2**32 else None
     x, y = (y, x) if op == "Mul" and isinstance(x, Tabled) else (x, y)
     if not (isinstance(x, Dequantized) and x.tabled and (table := _tabled(y))):
         return None
@@ -117,15 +119,15 @@ def _binary(context: Context, op: str, x: Any, y: Any) -> Deferred | None:
         return Product(x, table if op == "Mul" else replace(table, values=1 / table.values.astype(float)))
 
 
-def _clipped(step: Step, x: Any, low: Any = None, high: Any = None) -> Sum | None:
-    if not isinstance(x, Sum) or not all(isinstance(each, np.ndarray | None) for each in (low, high)):
+def _clipped(step: Step, x: Any, low: Any = None, high: Any = None) -> DeferredSum | None:
+    if not isinstance(x, DeferredSum) or not all(isinstance(each, np.ndarray | None) for each in (low, high)):
         return None
     low = step.attributes.get("min", 0 if step.op == "Relu" else -np.inf) if low is None else low.item()
     high = step.attributes.get("max", np.inf) if high is None else high.item()
-    return Sum(x.terms, *(min(max(end, low), high) for end in (x.low, x.high)))
+    return DeferredSum(x.terms, *(min(max(end, low), high) for end in (x.low, x.high)))
 
 
-def in_integers(context: Context, step: Step, inputs: Sequence[Any], clear: Clear) -> Deferred | None:
+def in_integers(context: HandlerContext, step: Step, inputs: Sequence[Any], clear: Clear) -> Deferred | None:
     op, x = step.op, inputs[0]
     if op in _POINTWISE and (table := _pointwise(context, inputs, clear)):
         return table
@@ -140,5 +142,5 @@ def in_integers(context: Context, step: Step, inputs: Sequence[Any], clear: Clea
     if op == "GlobalAveragePool" and isinstance(x, Dequantized) and not x.scale.ndim:
         each, count = x.term(context), math.prod(x.shape[2:])
         total = ops.sum(each.integers, range(2, len(x.shape)), keepdims=True)
-        return Sum([Term(total, np.asarray(each.factor / count), each.largest * count)])
+        return DeferredSum([ScaledIntegers(total, np.asarray(each.factor / count), each.largest * count)])
     return None

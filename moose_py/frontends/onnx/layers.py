@@ -11,14 +11,14 @@ import numpy as np
 from moose_py import ops
 from moose_py.dsl.tensor import Tensor
 from moose_py.frontends.onnx.exact_layers import batch_norm_terms
-from moose_py.frontends.onnx.table import Context, Value, handles, known
+from moose_py.frontends.onnx.table import HandlerContext, Value, handles, known
 from moose_py.ir.dtypes import int64
 from moose_py.ir.rules import axis_of
 
 
 @handles("Gemm")
 def gemm(
-    context: Context,
+    context: HandlerContext,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -39,7 +39,7 @@ def gemm(
 
 
 def _normalizing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def handler(context: Context, x: Tensor, *, axis: int | None = None, opset: int | None = None) -> Tensor:
+    def handler(context: HandlerContext, x: Tensor, *, axis: int | None = None, opset: int | None = None) -> Tensor:
         """Only a step that was a QLinearSoftmax states an `opset` of its own."""
         if (context.opset if opset is None else opset) >= 13:
             return function(x, -1 if axis is None else axis)
@@ -52,7 +52,7 @@ def _normalizing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _reducing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def handler(
-        context: Context,
+        context: HandlerContext,
         x: Tensor,
         given: Any = None,
         /,
@@ -68,7 +68,9 @@ def _reducing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _searching(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def handler(context: Context, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    def handler(
+        context: HandlerContext, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Tensor:
         axis = axis_of(axis, x.ndim)
         x = x[(*[slice(None)] * axis, slice(None, None, -1))] if select_last_index else x
         found = ops.cast(function(x, axis, keepdims=bool(keepdims)), int64)
@@ -93,25 +95,25 @@ handles("ReduceLogSumExp")(_reducing(ops.logsumexp))
 handles("ReduceProd")(_reducing(ops.prod))
 
 
-def _by_channel(context: Context, x: Tensor, factor: Value, offset: Value) -> Tensor:
+def _by_channel(context: HandlerContext, x: Tensor, factor: Value, offset: Value) -> Tensor:
     column = (-1, *[1] * (x.ndim - 2))
     return x * ops.reshape(context.tensor(factor), column) + ops.reshape(context.tensor(offset), column)
 
 
 @handles("BatchNormalization", no_effect="momentum spatial training_mode")  # `unsupported` admits inference alone
-def batch_norm(context: Context, x: Tensor, *terms: Value, epsilon: float = 1e-5) -> Tensor:
+def batch_norm(context: HandlerContext, x: Tensor, *terms: Value, epsilon: float = 1e-5) -> Tensor:
     scale, bias, mean, variance = (known(each, "statistics of a batch norm") for each in terms)
     return _by_channel(context, x, *batch_norm_terms(scale, bias, mean, variance, epsilon))
 
 
 @handles("InstanceNormalization")
-def instance_norm(context: Context, x: Tensor, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Tensor:
+def instance_norm(context: HandlerContext, x: Tensor, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Tensor:
     return _by_channel(context, ops.layer_norm(x, range(2, x.ndim), epsilon), scale, bias)
 
 
 @handles("LayerNormalization", no_effect="stash_type")
 def layer_norm(
-    context: Context,
+    context: HandlerContext,
     x: Tensor,
     scale: Value,
     bias: Value | None = None,
@@ -126,19 +128,21 @@ def layer_norm(
 
 
 @handles("Einsum")
-def einsum(context: Context, *inputs: Value, equation: str) -> Tensor:
+def einsum(context: HandlerContext, *inputs: Value, equation: str) -> Tensor:
     return ops.einsum(equation, *map(context.tensor, inputs))
 
 
 @handles("CumSum")
-def cumsum(context: Context, x: Tensor, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+def cumsum(context: HandlerContext, x: Tensor, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     along = known(axis, "axis").item()
     total = ops.flip(ops.cumsum(ops.flip(x, along), along), along) if reverse else ops.cumsum(x, along)
     return total - x if exclusive else total
 
 
 @handles("TopK", no_effect="sorted")  # any order will do where it is 0
-def top_k(context: Context, x: Tensor, given: Any = None, /, *, k: int = 0, axis: int = -1, largest: int = 1) -> Any:
+def top_k(
+    context: HandlerContext, x: Tensor, given: Any = None, /, *, k: int = 0, axis: int = -1, largest: int = 1
+) -> Any:
     reverse = ops.identity if largest else ops.invert if x.dtype.is_integer else ops.negative
     values, positions = ops.top_k(reverse(x), k if given is None else known(given, "count").item(), axis)
     return reverse(values), positions

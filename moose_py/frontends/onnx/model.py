@@ -17,7 +17,7 @@ from moose_py.frontends.onnx.fields import refuse
 from moose_py.frontends.onnx.qlinear import expand_qlinear, unsupported_qlinear
 from moose_py.frontends.onnx.reading import Port, Source, Step, dense, domain_of, read
 from moose_py.frontends.onnx.rewrites import fold_batch_norms, name_narrow_casts, scale_before_squaring
-from moose_py.frontends.onnx.sizes import Budget, check_size
+from moose_py.frontends.onnx.sizes import ElementBudget, check_size
 from moose_py.frontends.onnx.support import unchecked_versions
 from moose_py.frontends.public import PublicValue
 from moose_py.frontends.trees.xgboost import COLUMNS
@@ -64,7 +64,7 @@ class Model:
 
 def _weights(graph: onnx.GraphProto) -> dict[str, Array]:
     weights = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
-    budget = Budget(weights.values())
+    budget = ElementBudget(weights.values())
     for sparse in graph.sparse_initializer:
         weights[sparse.values.name] = dense(sparse)
         budget.spend([weights[sparse.values.name]])

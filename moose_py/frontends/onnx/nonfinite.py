@@ -18,7 +18,7 @@ from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint.primitives import require
 from moose_py.frontends.onnx.reading import Step
-from moose_py.frontends.onnx.table import Context
+from moose_py.frontends.onnx.table import HandlerContext
 from moose_py.ir.dtypes import bool_
 
 
@@ -115,7 +115,7 @@ def flagged_values(steps: Sequence[Step]) -> set[str]:
     return found
 
 
-def with_flags(context: Context, step: Step, inputs: Sequence[Any]) -> Flagged | None:
+def with_flags(context: HandlerContext, step: Step, inputs: Sequence[Any]) -> Flagged | None:
     """Apply the step's rule. Return None if its result is finite in any case, and its handler will do."""
     real = context.dtype.is_fixedpoint and all(
         each.dtype == context.dtype for each in inputs if isinstance(each, Tensor)

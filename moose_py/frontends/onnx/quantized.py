@@ -13,7 +13,7 @@ from moose_py.errors import ModelError
 from moose_py.frontends import quantization
 from moose_py.frontends.onnx import scales
 from moose_py.frontends.onnx.deferred import Deferred, Dequantized, quantized
-from moose_py.frontends.onnx.table import HANDLERS, Context, handles, known
+from moose_py.frontends.onnx.table import HANDLERS, HandlerContext, handles, known
 from moose_py.frontends.onnx.windows import conv
 from moose_py.ir.dtypes import as_dtype, int32, uint8
 from moose_py.ir.rules import axis_of
@@ -38,7 +38,7 @@ def _whole(dtype: Any) -> Any:
 
 @handles("QuantizeLinear", no_effect="saturate")  # which is for float8
 def quantize(
-    context: Context,
+    context: HandlerContext,
     x: Any,
     scale: Any,
     zero: Any = None,
@@ -63,7 +63,14 @@ def quantize(
 
 @handles("DequantizeLinear")
 def dequantize(
-    context: Context, x: Any, scale: Any, zero: Any = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    context: HandlerContext,
+    x: Any,
+    scale: Any,
+    zero: Any = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Dequantized:
     _whole(x.dtype.name)
     if output_dtype not in (0, TensorProto.FLOAT) and helper.tensor_dtype_to_np_dtype(output_dtype) != scale.dtype:
@@ -73,7 +80,7 @@ def dequantize(
 
 
 @handles("DynamicQuantizeLinear")
-def quantize_dynamically(context: Context, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def quantize_dynamically(context: HandlerContext, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low = ops.minimum(ops.min(x), 0)
     span = ops.relu(ops.max(x)) - low
     scale = ops.where(span == 0, 1, span / 255)
@@ -81,7 +88,7 @@ def quantize_dynamically(context: Context, x: Tensor) -> tuple[Tensor, Tensor, T
     return quantization.quantize(x, scale, zero, uint8), scale, ops.cast(zero, uint8)
 
 
-def _centred(context: Context, q: Any, zero: Any, trailing: int = 0) -> Tensor:
+def _centred(context: HandlerContext, q: Any, zero: Any, trailing: int = 0) -> Tensor:
     """q - zero in the 32-bit ring. A zero point for each slice has `trailing` axes after its own."""
     zero = np.zeros((), np.int32) if zero is None else zero
     if zero.ndim == 1:
@@ -92,10 +99,12 @@ def _centred(context: Context, q: Any, zero: Any, trailing: int = 0) -> Tensor:
 
 
 @handles("MatMulInteger")
-def matmul_integer(context: Context, a: Any, b: Any, a_zero: Any = None, b_zero: Any = None) -> Tensor:
+def matmul_integer(context: HandlerContext, a: Any, b: Any, a_zero: Any = None, b_zero: Any = None) -> Tensor:
     return _centred(context, a, a_zero, 1) @ _centred(context, b, b_zero)
 
 
 @handles("ConvInteger", reads=HANDLERS["", "Conv"].attributes.read)
-def conv_integer(context: Context, x: Any, w: Any, x_zero: Any = None, w_zero: Any = None, **attributes: Any) -> Any:
+def conv_integer(
+    context: HandlerContext, x: Any, w: Any, x_zero: Any = None, w_zero: Any = None, **attributes: Any
+) -> Any:
     return conv(context, _centred(context, x, x_zero), _centred(context, w, w_zero, w.ndim - 1), **attributes)

@@ -16,8 +16,8 @@ from moose_py import ops
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import ModelError
 from moose_py.frontends import quantization
-from moose_py.frontends.onnx.table import Context
-from moose_py.frontends.quantization import Term
+from moose_py.frontends.onnx.table import HandlerContext
+from moose_py.frontends.quantization import ScaledIntegers
 from moose_py.ir.dtypes import DType, int32, int64
 from moose_runtime.values import Array
 
@@ -29,12 +29,12 @@ _SIGNIFICANT_BITS = 16  # of the largest multiplier, for a real result
 _TIE_BITS = 22  # a factor with more fraction bits all but never puts a sum midway between two steps
 
 
-def _bound(terms: Sequence[Term], factors: Sequence[Array]) -> float:
+def _bound(terms: Sequence[ScaledIntegers], factors: Sequence[Array]) -> float:
     sizes = (each.largest if each.stored is None else np.abs(each.stored) for each in terms)
     return float(sum(np.max(size * np.abs(factor), initial=0) for size, factor in zip(sizes, factors, strict=True)))
 
 
-def _whole_bits(context: Context, usual: int, bound: float, wanted: int, needed: int) -> int:
+def _whole_bits(context: HandlerContext, usual: int, bound: float, wanted: int, needed: int) -> int:
     """Return the width of a sum's whole part. Its fraction should have `wanted` bits, and must have `needed`."""
     if bound < 2.0**usual and _BITS - usual >= wanted:
         return usual
@@ -47,7 +47,7 @@ def _whole_bits(context: Context, usual: int, bound: float, wanted: int, needed:
     return integ
 
 
-def _sum(context: Context, terms: Sequence[Term], factors: Sequence[Array], frac: int) -> Tensor:
+def _sum(context: HandlerContext, terms: Sequence[ScaledIntegers], factors: Sequence[Array], frac: int) -> Tensor:
     """Return the terms' integers times their factors, summed in steps of 2^-frac."""
     parts = []
     for term, factor in zip(terms, factors, strict=True):
@@ -61,7 +61,9 @@ def _sum(context: Context, terms: Sequence[Term], factors: Sequence[Array], frac
     return reduce(ops.add, parts)
 
 
-def requantize(context: Context, terms: Sequence[Term], scale: Array, zero: Array, dtype: DType) -> Tensor:
+def requantize(
+    context: HandlerContext, terms: Sequence[ScaledIntegers], scale: Array, zero: Array, dtype: DType
+) -> Tensor:
     """Return the sum of the terms in steps of `scale`, as `quantization.requantize` does, with secret multipliers."""
     with np.errstate(all="ignore"):
         factors = [np.asarray(each.factor / np.asarray(scale, float)) for each in terms]
@@ -81,7 +83,7 @@ def requantize(context: Context, terms: Sequence[Term], scale: Array, zero: Arra
     return ops.cast(ops.clip(steps + context.weight(zero, ring), low, high), dtype)
 
 
-def dequantize(context: Context, terms: Sequence[Term]) -> Tensor:
+def dequantize(context: HandlerContext, terms: Sequence[ScaledIntegers]) -> Tensor:
     """Return the sum of the terms as real numbers."""
     if not context.private:
         return quantization.dequantize(terms, context.dtype)
@@ -93,7 +95,7 @@ def dequantize(context: Context, terms: Sequence[Term]) -> Tensor:
     return emit("dequantize", total, factor=np.array(2.0**-frac), integ=_BITS, dtype=context.dtype)
 
 
-def quantize(context: Context, x: Tensor, scale: Array, zero: Array, dtype: DType) -> Tensor:
+def quantize(context: HandlerContext, x: Tensor, scale: Array, zero: Array, dtype: DType) -> Tensor:
     """Return real numbers in steps of `scale`."""
     if not context.private:
         return quantization.quantize(x, scale, zero, dtype)

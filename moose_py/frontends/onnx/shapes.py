@@ -13,13 +13,13 @@ from moose_py.dsl import movement
 from moose_py.dsl.constants import value_of
 from moose_py.dsl.tensor import Tensor
 from moose_py.frontends.onnx.exact import slices
-from moose_py.frontends.onnx.table import Context, Labels, Value, handles, known
+from moose_py.frontends.onnx.table import HandlerContext, Labels, Value, handles, known
 from moose_py.ir.dtypes import int64
 from moose_py.ir.rules import axis_of
 from moose_runtime.values import Array
 
 
-def _rearranged(context: Context, x: Value, function: Callable[..., Tensor], *arguments: Any) -> Value:
+def _rearranged(context: HandlerContext, x: Value, function: Callable[..., Tensor], *arguments: Any) -> Value:
     if isinstance(x, Labels):
         return Labels(function(x.index, *arguments), x.names)
     return function(context.tensor(x), *arguments)
@@ -31,60 +31,60 @@ def _numbers(given: Any, attribute: Sequence[int] | None, what: str) -> Any:
 
 
 @handles("Shape")
-def shape(context: Context, x: Value, *, start: int = 0, end: int | None = None) -> Array:
+def shape(context: HandlerContext, x: Value, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
 
 
 @handles("Size")
-def size(context: Context, x: Value) -> Array:
+def size(context: HandlerContext, x: Value) -> Array:
     return np.array(math.prod(x.shape), np.int64)
 
 
 @handles("Reshape")
-def reshape(context: Context, x: Value, sizes: Any, *, allowzero: int = 0) -> Value:
+def reshape(context: HandlerContext, x: Value, sizes: Any, *, allowzero: int = 0) -> Value:
     sizes = [size if size or allowzero else x.shape[axis] for axis, size in enumerate(_numbers(sizes, (), "shape"))]
     return _rearranged(context, x, ops.reshape, sizes)
 
 
 @handles("Flatten")
-def flatten(context: Context, x: Value, *, axis: int = 1) -> Value:
+def flatten(context: HandlerContext, x: Value, *, axis: int = 1) -> Value:
     return _rearranged(context, x, ops.reshape, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @handles("Squeeze")
-def squeeze(context: Context, x: Value, given: Any = None, /, *, axes: Sequence[int] | None = None) -> Value:
+def squeeze(context: HandlerContext, x: Value, given: Any = None, /, *, axes: Sequence[int] | None = None) -> Value:
     return _rearranged(context, x, ops.squeeze, _numbers(given, axes, "axes") or None)
 
 
 @handles("Unsqueeze")
-def unsqueeze(context: Context, x: Value, given: Any = None, /, *, axes: Sequence[int] | None = None) -> Value:
+def unsqueeze(context: HandlerContext, x: Value, given: Any = None, /, *, axes: Sequence[int] | None = None) -> Value:
     return _rearranged(context, x, ops.expand_dims, _numbers(given, axes, "axes"))
 
 
 @handles("Transpose")
-def transpose(context: Context, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+def transpose(context: HandlerContext, x: Value, *, perm: Sequence[int] | None = None) -> Value:
     return _rearranged(context, x, ops.transpose, perm)
 
 
 @handles("Expand")
-def expand(context: Context, x: Value, sizes: Any) -> Value:
+def expand(context: HandlerContext, x: Value, sizes: Any) -> Value:
     return _rearranged(context, x, ops.broadcast_to, np.broadcast_shapes(x.shape, _numbers(sizes, (), "shape")))
 
 
 @handles("Concat")
-def concat(context: Context, *inputs: Value, axis: int) -> Tensor:
+def concat(context: HandlerContext, *inputs: Value, axis: int) -> Tensor:
     return ops.concatenate([context.tensor(each) for each in inputs], axis)
 
 
 @handles("Gather")
-def gather(context: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(context: HandlerContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
     if isinstance(indices, Tensor) and isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype == object:
         return Labels(indices, x)
     return _rearranged(context, x, ops.take, context.tensor(indices), axis)
 
 
 @handles("GatherElements")
-def gather_elements(context: Context, x: Value, indices: Value, *, axis: int = 0) -> Tensor:
+def gather_elements(context: HandlerContext, x: Value, indices: Value, *, axis: int = 0) -> Tensor:
     axis, index = axis_of(axis, len(x.shape)), ops.cast(context.tensor(indices), int64)
     key = tuple(slice(None if each == axis else size) for each, size in enumerate(index.shape))
     choices, length = ops.expand_dims(context.tensor(x)[key], axis + 1), x.shape[axis]
@@ -93,7 +93,7 @@ def gather_elements(context: Context, x: Value, indices: Value, *, axis: int = 0
 
 
 @handles("GatherND")
-def gather_nd(context: Context, x: Value, indices: Value, *, batch_dims: int = 0) -> Tensor:
+def gather_nd(context: HandlerContext, x: Value, indices: Value, *, batch_dims: int = 0) -> Tensor:
     """One lookup in the flattened axes. An index outside its own axis is sent outside them all, to be refused."""
     batch, sizes = x.shape[:batch_dims], x.shape[batch_dims : batch_dims + indices.shape[-1]]
     if len(sizes) != indices.shape[-1] or indices.shape[:batch_dims] != batch:
@@ -114,7 +114,7 @@ def gather_nd(context: Context, x: Value, indices: Value, *, batch_dims: int = 0
 
 @handles("Slice")
 def slice_axes(
-    context: Context, x: Value, *given: Any, starts: Any = None, ends: Any = None, axes: Any = None
+    context: HandlerContext, x: Value, *given: Any, starts: Any = None, ends: Any = None, axes: Any = None
 ) -> Value:
     inputs = zip([*given, None, None, None, None], (starts, ends, axes, None), strict=False)
     bounds = (_numbers(each, attribute, "bounds of a slice") for each, attribute in inputs)
@@ -125,7 +125,7 @@ def slice_axes(
 
 @handles("Split")
 def split(
-    context: Context,
+    context: HandlerContext,
     x: Tensor,
     given: Any = None,
     /,
@@ -145,5 +145,5 @@ def split(
 
 
 @handles("Tile")
-def tile(context: Context, x: Value, repeats: Value) -> Value:
+def tile(context: HandlerContext, x: Value, repeats: Value) -> Value:
     return _rearranged(context, x, ops.tile, _numbers(repeats, (), "repeats"))

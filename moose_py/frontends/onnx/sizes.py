@@ -67,7 +67,7 @@ def _uninferred(op: str, inputs: Sequence[Array | None]) -> Iterable[Sequence[in
         yield [size * count for size, count in zip(x.shape, repeats.tolist(), strict=True)]
 
 
-class Budget:
+class ElementBudget:
     """Counts the elements that a model's steps compute in the clear, all of which are held until the last step."""
 
     def __init__(self, given: Iterable[Array]) -> None:

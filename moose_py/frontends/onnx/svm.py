@@ -13,12 +13,14 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.classical import Floats, as_rows, class_names, transformed
 from moose_py.frontends.onnx.exact_ml import pairwise_weights
-from moose_py.frontends.onnx.table import ML, Context, Labels, Value, handles
+from moose_py.frontends.onnx.table import ML, HandlerContext, Labels, Value, handles
 from moose_py.ir.dtypes import int64
 from moose_runtime.values import Array
 
 
-def _decision(context: Context, x: Value, vectors: Floats, weights: Array, kind: str, parameters: Floats) -> Tensor:
+def _decision(
+    context: HandlerContext, x: Value, vectors: Floats, weights: Array, kind: str, parameters: Floats
+) -> Tensor:
     """The kernel of each row and each support vector, times `weights`."""
     rows, support = as_rows(context, x), np.reshape(vectors, (len(weights), -1))
     if rows.shape[1] != support.shape[1]:
@@ -40,7 +42,7 @@ def _decision(context: Context, x: Value, vectors: Floats, weights: Array, kind:
 
 @handles("SVMRegressor", domain=ML, no_effect="post_transform")  # as in onnxruntime
 def regressor(
-    context: Context,
+    context: HandlerContext,
     x: Value,
     *,
     coefficients: Floats,
@@ -60,7 +62,7 @@ def regressor(
 
 @handles("SVMClassifier", domain=ML)
 def classifier(
-    context: Context,
+    context: HandlerContext,
     x: Value,
     *,
     coefficients: Floats,

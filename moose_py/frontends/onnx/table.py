@@ -43,7 +43,7 @@ Value = Tensor | Labels | Array
 
 
 @dataclass(frozen=True)
-class Context:
+class HandlerContext:
     dtype: DType  # of every float in the model
     opset: int
     outputs: int = 1  # of the node at hand
@@ -168,7 +168,7 @@ class Handler:
     function: Callable[..., Any]
     attributes: Known
 
-    def __call__(self, context: Context, /, *inputs: Any, **attributes: Any) -> Any:
+    def __call__(self, context: HandlerContext, /, *inputs: Any, **attributes: Any) -> Any:
         return self.function(context, *inputs, **self.attributes.effective(attributes))
 
 

@@ -17,7 +17,7 @@ from onnx import TensorProto
 from moose_py.frontends.onnx.clear import in_the_clear
 from moose_py.frontends.onnx.client import evaluate
 from moose_py.frontends.onnx.reading import Step
-from moose_py.frontends.trees.forest import Moved, check_features, code_of, float_of
+from moose_py.frontends.trees.forest import MovedTests, check_features, code_of, float_of
 from moose_runtime.values import Array
 
 _CHOOSING = ("ArrayFeatureExtractor", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split")
@@ -124,7 +124,7 @@ class Rising:
         }
         return evaluate(self.steps, self.opsets, {**self.constants, **given})[self.steps[-1].outputs[0]]
 
-    def __call__(self, *tests: Array) -> Moved:
+    def __call__(self, *tests: Array) -> MovedTests:
         """For tests as `Forest` has them."""
         check_features(tests[0], len(self.origins))
         columns, counts = self.origins[tests[0]], self._counts
@@ -142,7 +142,7 @@ class Rising:
                 self._features(rows)[:, features], *rest
             ).T
             bounds[own] = 1
-        return Moved(chosen, bounds, missing, exact)
+        return MovedTests(chosen, bounds, missing, exact)
 
     def _bisected(self, features: Array, *tests: Array) -> tuple[Array, Array]:
         """For each test, the least code of its column that fails, and whether NaN passes."""

@@ -13,7 +13,7 @@ from moose_py import ops
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.classical import as_rows, class_names, transformed
-from moose_py.frontends.onnx.table import ML, Context, Labels, handles
+from moose_py.frontends.onnx.table import ML, HandlerContext, Labels, handles
 from moose_py.frontends.trees.forest import Branch, Codes, Forest, Leaf
 from moose_py.frontends.trees.padding import PaddedForest
 
@@ -72,7 +72,7 @@ def _may_leave_unscored(forest: Forest) -> bool:
     return bool(lacks.all(0).any())
 
 
-def _scores(context: Context, x: Any, forest: Forest, aggregate: str, base: Sequence[float] = ()) -> Tensor:
+def _scores(context: HandlerContext, x: Any, forest: Forest, aggregate: str, base: Sequence[float] = ()) -> Tensor:
     if len(base) not in (0, forest.leaves.shape[1]):
         raise ModelError(f"There are {len(base)} base_values for {forest.leaves.shape[1]} scores.")
     if aggregate in ("MIN", "MAX") and forest.leaves.shape[1] > 1 and not forest.leaves.all():
@@ -89,7 +89,7 @@ def _scores(context: Context, x: Any, forest: Forest, aggregate: str, base: Sequ
 
 
 @handles("TreeEnsembleRegressor", ML, f"{_NODES} {_of_leaves('target')} aggregate_function n_targets", _HIT_RATES)
-def regressor(context: Context, x: Any, **attributes: Any) -> Tensor:
+def regressor(context: HandlerContext, x: Any, **attributes: Any) -> Tensor:
     targets, transform = attributes["n_targets"], attributes.get("post_transform", "NONE")
     forest, aggregate = _old_forest(attributes, "target", targets), attributes.get("aggregate_function", "SUM")
     if any(base := _numbers(attributes, "base_values")) and _may_leave_unscored(forest):
@@ -98,7 +98,7 @@ def regressor(context: Context, x: Any, **attributes: Any) -> Tensor:
     return transformed(scores, transform if targets > 1 or transform == "PROBIT" else "NONE")
 
 
-def _of_many_classes(context: Context, x: Any, forest: Forest, base: Sequence[float]) -> tuple[Tensor, Tensor]:
+def _of_many_classes(context: HandlerContext, x: Any, forest: Forest, base: Sequence[float]) -> tuple[Tensor, Tensor]:
     """Return the best class and the scores. Without base values, a class that no reached leaf scores cannot win."""
     is_positive = not context.private and (forest.leaves[forest.scored] > 0).all()  # so that a zero loses anyway
     if base or is_positive or not _may_leave_unscored(forest):
@@ -111,7 +111,7 @@ def _of_many_classes(context: Context, x: Any, forest: Forest, base: Sequence[fl
     return ops.argmax(ops.where(scored, scores, ops.min(scores, 1, keepdims=True) - 1), 1), scores
 
 
-def _half(context: Context, forest: Forest) -> float:
+def _half(context: HandlerContext, forest: Forest) -> float:
     """Return what a probability must exceed. A tie, which the rounding of the leaves must not break, does not."""
     trees = context.padding[0] if context.padding else max(forest.trees) + 1
     rounding = trees * 2.0 ** -(context.dtype.frac + 1) if context.dtype.is_fixedpoint else 0
@@ -119,7 +119,7 @@ def _half(context: Context, forest: Forest) -> float:
 
 
 def _of_one_score(
-    context: Context, x: Any, forest: Forest, base: Sequence[float], transform: str
+    context: HandlerContext, x: Any, forest: Forest, base: Sequence[float], transform: str
 ) -> tuple[Tensor, Tensor]:
     """Return whether the second class wins, and the scores of both, from a forest that scores the second."""
     if transform not in ("NONE", "LOGISTIC"):
@@ -135,7 +135,7 @@ def _of_one_score(
     return wins, ops.concatenate([1 - second, second], 1)
 
 
-def _of_two_scores(context: Context, x: Any, forest: Forest, base: Sequence[float]) -> tuple[Tensor, Tensor]:
+def _of_two_scores(context: HandlerContext, x: Any, forest: Forest, base: Sequence[float]) -> tuple[Tensor, Tensor]:
     """Return whether the second class wins, and the scores of both, as onnxruntime has them.
 
     A class that no leaf scores gets no base value, and the last class that is scored decides the label alone.
@@ -157,7 +157,7 @@ def _of_two_scores(context: Context, x: Any, forest: Forest, base: Sequence[floa
 @handles(
     "TreeEnsembleClassifier", ML, f"{_NODES} {_of_leaves('class')} classlabels_int64s classlabels_strings", _HIT_RATES
 )
-def classifier(context: Context, x: Any, **attributes: Any) -> tuple[Labels, Tensor]:
+def classifier(context: HandlerContext, x: Any, **attributes: Any) -> tuple[Labels, Tensor]:
     names = class_names(attributes.get("classlabels_int64s", ()), attributes.get("classlabels_strings", ()))
     transform, base = attributes.get("post_transform", "NONE"), _numbers(attributes, "base_values")
     scored, is_converted = set(attributes["class_ids"]), context.producer in _CONVERTERS
@@ -181,7 +181,7 @@ def classifier(context: Context, x: Any, **attributes: Any) -> tuple[Labels, Ten
     "post_transform tree_roots",
     "nodes_hitrates",
 )
-def ensemble(context: Context, x: Any, **attributes: Any) -> Tensor:
+def ensemble(context: HandlerContext, x: Any, **attributes: Any) -> Tensor:
     a, members = attributes, iter(_numbers(attributes, "membership_values"))
     leaves = zip(a["leaf_targetids"], _numbers(a, "leaf_weights"), strict=True)
     nodes: dict[Any, Branch | Leaf] = {(1, number): {target: weight} for number, (target, weight) in enumerate(leaves)}

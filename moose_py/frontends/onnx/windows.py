@@ -10,12 +10,12 @@ from moose_py import ops
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.pooling import Sizes, geometry
-from moose_py.frontends.onnx.table import Context, Value, handles, known
+from moose_py.frontends.onnx.table import HandlerContext, Value, handles, known
 
 
 @handles("Conv")
 def conv(
-    context: Context,
+    context: HandlerContext,
     x: Value,
     w: Value,
     bias: Value | None = None,
@@ -38,7 +38,7 @@ def conv(
 
 @handles("MaxPool", no_effect="storage_order")  # which is of the indices, an output that is refused
 def max_pool(
-    context: Context,
+    context: HandlerContext,
     x: Tensor,
     *,
     kernel_shape: Sizes,
@@ -55,7 +55,7 @@ def max_pool(
 
 @handles("AveragePool")
 def average_pool(
-    context: Context,
+    context: HandlerContext,
     x: Tensor,
     *,
     kernel_shape: Sizes,
@@ -81,7 +81,7 @@ handles("GlobalMaxPool")(lambda context, x: ops.max(x, range(2, x.ndim), keepdim
 
 @handles("Pad")
 def pad(
-    context: Context,
+    context: HandlerContext,
     x: Tensor,
     given: Any = None,
     fill: Any = None,

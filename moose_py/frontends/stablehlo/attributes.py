@@ -13,7 +13,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import chlo, mhlo, stablehlo
 
-from moose_py.frontends.stablehlo.syntax import MOST_ELEMENTS, Quantization, TensorType, ValueType, passed_limit
+from moose_py.frontends.stablehlo.syntax import MOST_ELEMENTS, MlirType, Quantization, ValueType, passed_limit
 from moose_py.ir.limits import MOST_AXES, MOST_PUBLIC_ELEMENTS
 from moose_runtime.values import Array, Shape
 
@@ -45,7 +45,7 @@ class UnreadableError(Exception):
     """A type or a constant has no meaning here. The message says why."""
 
 
-def _quantized(text: str, shape: Shape) -> TensorType:
+def _quantized(text: str, shape: Shape) -> MlirType:
     if (match := _QUANTIZED.fullmatch(text)) is None or int(match[2]) > 32:
         raise UnreadableError(f"{text[:60]} is not quantized uniformly, per tensor or per axis")
     unsigned, bits = bool(match[1]), int(match[2])
@@ -56,7 +56,7 @@ def _quantized(text: str, shape: Shape) -> TensorType:
     scales = [np.uint64(int(each, 16)).view(np.float64) if "x" in each else float(each) for each, _, _ in pairs]
     scale, zero_point = np.reshape(scales, along), np.reshape([int(each or 0) for _, _, each in pairs], along)
     storage = np.dtype(f"{'u' * unsigned}int{max(8, 1 << (bits - 1).bit_length())}")
-    return TensorType(shape, storage, Quantization(scale, zero_point, *limits))
+    return MlirType(shape, storage, Quantization(scale, zero_point, *limits))
 
 
 def _dtype(element: Any) -> np.dtype[Any]:
@@ -93,7 +93,7 @@ def value_type(source: Any) -> ValueType:
     shape = _shape(source)
     if (text := str(source.element_type)).startswith("!quant."):
         return _quantized(text, shape)
-    return TensorType(shape, _dtype(source.element_type))
+    return MlirType(shape, _dtype(source.element_type))
 
 
 def _dense(attribute: Any) -> Array:

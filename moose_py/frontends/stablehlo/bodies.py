@@ -10,11 +10,12 @@ import numpy as np
 
 from moose_py import ops
 from moose_py.dsl.tensor import Tensor
-from moose_py.frontends.stablehlo.interpreter import Site
+from moose_py.frontends.stablehlo.interpreter import OpCall
 from moose_py.frontends.stablehlo.simplification import extreme
 from moose_py.frontends.stablehlo.sketch import in_order, known, placeholder, public
 from moose_py.ir.dtypes import REAL, DType, fixed, int64
-from moose_py.ir.graph import Node, Type
+from moose_py.ir.graph import Node
+from moose_py.ir.types import Type
 from moose_runtime.errors import MooseError
 
 _NUMBERS = fixed(24, 40)  # which have no NaN, so that a body's guards against it drop out
@@ -37,7 +38,7 @@ MONOIDS = {
 }
 
 
-def _tried(site: Site, position: int, arguments: Sequence[Tensor]) -> list[Node] | None:
+def _tried(site: OpCall, position: int, arguments: Sequence[Tensor]) -> list[Node] | None:
     trial = replace(site, interpreter=replace(site.interpreter, real=_NUMBERS))
     try:
         return [x.node for x in trial.body(position)(*arguments)]
@@ -45,14 +46,14 @@ def _tried(site: Site, position: int, arguments: Sequence[Tensor]) -> list[Node]
         return None
 
 
-def _probed(site: Site, position: int) -> tuple[list[Node], list[Node] | None]:
+def _probed(site: OpCall, position: int) -> tuple[list[Node], list[Node] | None]:
     """The arguments of a body, and what it makes of them."""
     dtypes = [site.interpreter.dtype_for(each) for each in site.operation.regions[position].types]
     arguments = [placeholder(Type(_NUMBERS if each.kind in REAL else each, ())) for each in dtypes]
     return [x.node for x in arguments], _tried(site, position, arguments)
 
 
-def operator_of(site: Site, position: int = 0) -> str | None:
+def operator_of(site: OpCall, position: int = 0) -> str | None:
     """A key of MONOIDS, "sub", or "set" for a body that returns its second argument."""
     arguments, results = _probed(site, position)
     if results is None or len(arguments) != 2:
@@ -67,7 +68,7 @@ def operator_of(site: Site, position: int = 0) -> str | None:
     return "set" if result is b else None
 
 
-def key_of(site: Site, position: int = 0) -> tuple[int, bool] | None:
+def key_of(site: OpCall, position: int = 0) -> tuple[int, bool] | None:
     """For a comparator of one pair of its arguments: which pair, and whether the larger comes first."""
     arguments, results = _probed(site, position)
     if results is not None and results[0].op in ("less", "less_equal"):
@@ -77,7 +78,7 @@ def key_of(site: Site, position: int = 0) -> tuple[int, bool] | None:
     return None
 
 
-def search_of(site: Site) -> str | None:
+def search_of(site: OpCall) -> str | None:
     """Whether a body on values and positions keeps the first "maximum" or the first "minimum".
 
     One that only compares and chooses is known in full once it has been tried on every order of its arguments.

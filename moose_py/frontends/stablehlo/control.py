@@ -11,7 +11,7 @@ from moose_py import ops
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.fixedpoint import primitives
-from moose_py.frontends.stablehlo.interpreter import Site, Value, handles
+from moose_py.frontends.stablehlo.interpreter import OpCall, Value, handles
 from moose_py.frontends.stablehlo.sketch import number, public
 from moose_py.ir.dtypes import bool_
 
@@ -26,12 +26,12 @@ def _each(function: Callable[..., Tensor], *values: Value) -> Any:
 
 @handles("call", reads="callee")
 @handles("composite", reads="decomposition")
-def call(site: Site, *arguments: Value) -> tuple[Value, ...]:
+def call(site: OpCall, *arguments: Value) -> tuple[Value, ...]:
     interpreter = replace(site.interpreter, caller=site.interpreter.location_of(site.operation))
     return tuple(interpreter.run(interpreter.program.functions[str(site.operation.callee)], arguments, {}))
 
 
-def _branch(site: Site, conditions: list[Tensor]) -> tuple[Value, ...]:
+def _branch(site: OpCall, conditions: list[Tensor]) -> tuple[Value, ...]:
     """The first region whose condition holds, or else the last."""
     decided = [number(each) for each in conditions]
     last = decided.index(True) if True in decided else len(conditions)
@@ -43,19 +43,19 @@ def _branch(site: Site, conditions: list[Tensor]) -> tuple[Value, ...]:
 
 
 @handles("if")
-def if_(site: Site, condition: Tensor) -> tuple[Value, ...]:
+def if_(site: OpCall, condition: Tensor) -> tuple[Value, ...]:
     return _branch(site, [condition])
 
 
 @handles("case")
-def case(site: Site, index: Tensor) -> tuple[Value, ...]:
+def case(site: OpCall, index: Tensor) -> tuple[Value, ...]:
     count, node = len(site.operation.regions), index.node
     if count == 2 and node.op == "cast" and node.inputs[0].type.dtype.is_boolean:  # how JAX writes `cond`
         return _branch(site, [ops.logical_not(Tensor(node.inputs[0]))])
     return _branch(site, [index == position for position in range(count - 1)])
 
 
-def _counted_iterations(site: Site, state: list[Value]) -> int:
+def _counted_iterations(site: OpCall, state: list[Value]) -> int:
     """How often `for (i = a; i < b; i += c)` runs, so that a long one is refused at once. 0 for other loops."""
     test, body = site.operation.regions
     makers = {each.results[0]: each for each in (*test.operations, *body.operations) if each.results}
@@ -77,7 +77,7 @@ def _counted_iterations(site: Site, state: list[Value]) -> int:
 
 
 @handles("while")
-def while_(site: Site, *operands: Value) -> tuple[Value, ...]:
+def while_(site: OpCall, *operands: Value) -> tuple[Value, ...]:
     """Past a secret condition the state runs on as if it held, so a counter stays public. Then one state is chosen."""
     state, bound = list(operands), site.interpreter.max_iterations
     too_long = ModelError(f"The loop runs more than {MOST_ITERATIONS} times, which is the limit for unrolling.")

@@ -12,7 +12,7 @@ from moose_py.dsl.movement import broadcast_to, reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.trees import scan
-from moose_py.frontends.stablehlo.interpreter import Site, handles
+from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.frontends.stablehlo.rounding import rounded_by_constant
 from moose_py.frontends.stablehlo.shapes import spread
 from moose_py.frontends.stablehlo.simplification import extreme
@@ -24,7 +24,7 @@ Function = Callable[..., Tensor]
 
 def pointwise(name: str, function: Function, on_booleans: Function | None = None) -> None:
     @handles(name, reads="broadcast_dimensions" + (" comparison_direction compare_type" if name == "compare" else ""))
-    def handler(site: Site, *operands: Tensor) -> Tensor:
+    def handler(site: OpCall, *operands: Tensor) -> Tensor:
         if (axes := site.integers("broadcast_dimensions", None)) is not None:  # of CHLO's broadcasting ops
             operands = tuple(x if x.ndim == len(site.shape) else spread(x, site.shape, axes) for x in operands)
         if name == "compare":
@@ -166,12 +166,12 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
 
 
 @handles("convert")
-def convert(site: Site, x: Tensor) -> Tensor:
+def convert(site: OpCall, x: Tensor) -> Tensor:
     return converted(x, site.dtype())
 
 
 @handles("bitcast_convert")
-def bitcast_convert(site: Site, x: Tensor) -> Tensor:
+def bitcast_convert(site: OpCall, x: Tensor) -> Tensor:
     """Between integers. The parts of a wider one lie along the last axis, the least significant first."""
     dtype = site.dtype()
     narrow, wide = sorted([x.dtype.bits, dtype.bits])
@@ -184,15 +184,15 @@ def bitcast_convert(site: Site, x: Tensor) -> Tensor:
 
 
 @handles("constant_like", reads="value")
-def constant_like(site: Site, x: Tensor) -> Tensor:
+def constant_like(site: OpCall, x: Tensor) -> Tensor:
     return broadcast_to(public(site["value"], x.dtype), x.shape)
 
 
 @handles("map")
-def map_(site: Site, *operands: Tensor) -> Tensor:
+def map_(site: OpCall, *operands: Tensor) -> Tensor:
     return reshape(site.body()(*operands)[0], operands[0].shape)
 
 
 @handles("get_dimension_size", reads="dimension")
-def get_dimension_size(site: Site, x: Tensor) -> Tensor:
+def get_dimension_size(site: OpCall, x: Tensor) -> Tensor:
     return public(site.operand_type(0).shape[site["dimension"]], as_dtype("int32"))

@@ -65,7 +65,7 @@ class Extended(NamedTuple):
         return ops.where(self.beyond, 0, self.value)
 
 
-class Step(NamedTuple):
+class ExtendedOp(NamedTuple):
     node: Node
     ordinary: Callable[..., Tensor]  # the node's op, on values within the range
     matters: Tensor
@@ -93,14 +93,16 @@ def of_constant(node: Node) -> Extended:
     return of_values(node.attributes["value"], node.type.dtype)
 
 
-def lost(step: Step, x: Extended) -> Extended:
+def lost(step: ExtendedOp, x: Extended) -> Extended:
     """Shares cannot refuse, so they get a value that still serves as a mask."""
     half = largest(x.value.dtype) / 2
     value = ops.where(x.high, half, ops.where(x.low, -half, x.value))
     return lifted(step.refusing(value, x.beyond))._replace(nan=x.nan)
 
 
-def made(step: Step, finite: Tensor, high: Tensor, low: Tensor, nan: Tensor, least: float, most: float) -> Extended:
+def made(
+    step: ExtendedOp, finite: Tensor, high: Tensor, low: Tensor, nan: Tensor, least: float, most: float
+) -> Extended:
     """What has come back into the range is an ordinary value if its size is known, and is lost if it may be small."""
     end = largest(finite.dtype)
     if least == most <= end:

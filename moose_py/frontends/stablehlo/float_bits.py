@@ -12,14 +12,14 @@ import numpy as np
 
 from moose_py import ops
 from moose_py.dsl.tensor import Tensor
-from moose_py.frontends.stablehlo.interpreter import Site, handles
+from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.frontends.stablehlo.rounding import last_place
 from moose_py.frontends.stablehlo.sketch import known, public
-from moose_py.frontends.stablehlo.syntax import Operation, Region, TensorType
+from moose_py.frontends.stablehlo.syntax import MlirType, Operation, Region
 
 
 @handles("sign_bit")
-def sign_bit(site: Site, x: Tensor) -> Tensor:
+def sign_bit(site: OpCall, x: Tensor) -> Tensor:
     """Return -1 where the sign bit is set, and 0 elsewhere. Fixed point has no negative zero."""
     if (values := known(x)) is not None:
         return public(-np.signbit(values).astype(int), site.dtype())
@@ -28,7 +28,7 @@ def sign_bit(site: Site, x: Tensor) -> Tensor:
 
 
 @handles("leading_digits", reads="mantissa_bits")
-def leading_digits(site: Site, x: Tensor) -> Tensor:
+def leading_digits(site: OpCall, x: Tensor) -> Tensor:
     """Round toward zero, to a float with fewer bits of mantissa."""
     size = abs(x)
     if (unit := last_place(size, np.finfo(site.type().dtype).nexp, site["mantissa_bits"])) is None:
@@ -37,7 +37,7 @@ def leading_digits(site: Site, x: Tensor) -> Tensor:
     return ops.where(x < 0, -size, size)
 
 
-def _in_place_of(operation: Operation, name: str, x: int, of: TensorType, **attributes: int) -> Operation:
+def _in_place_of(operation: Operation, name: str, x: int, of: MlirType, **attributes: int) -> Operation:
     return replace(operation, name=name, operands=(x,), operand_types=(of,), attributes=attributes)
 
 
@@ -58,12 +58,12 @@ class _Matcher:
             return None
         return int(array.flat[0].view(f"i{array.itemsize}")) if array.size == 1 or not any(array.strides) else None
 
-    def float_and_constant(self, operation: Operation) -> tuple[int, TensorType, int] | None:
+    def float_and_constant(self, operation: Operation) -> tuple[int, MlirType, int] | None:
         """Match an op on the bits of a float and a constant. Return the float, its type and the constant."""
         if len(operation.operands) != 2 or not (cast := self.made_by(operation.operands[0], "bitcast_convert")):
             return None
         [source], [bits], constant = cast.operand_types, cast.types, self.signed_constant(operation.operands[1])
-        if constant is None or not isinstance(source, TensorType) or not isinstance(bits, TensorType):
+        if constant is None or not isinstance(source, MlirType) or not isinstance(bits, MlirType):
             return None
         is_whole_float = source.dtype.kind == "f" and source.dtype.itemsize == bits.dtype.itemsize
         return (cast.operands[0], source, constant) if is_whole_float and source.shape == bits.shape else None

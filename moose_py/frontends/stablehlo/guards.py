@@ -16,7 +16,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_tracer
 from moose_py.fixedpoint import primitives
 from moose_py.frontends.stablehlo import infinities
-from moose_py.frontends.stablehlo.extended import Extended, Step, of_constant, returned
+from moose_py.frontends.stablehlo.extended import Extended, ExtendedOp, of_constant, returned
 from moose_py.frontends.stablehlo.simplification import again, is_elementwise
 from moose_py.frontends.stablehlo.sketch import in_order, is_factor, is_ordinary, known, public
 from moose_py.ir.dtypes import bool_
@@ -139,7 +139,7 @@ class _Pass:
         guard = self.guards.of[node]
         if all(isinstance(x, Tensor) for x in operands):
             return ordinary(*operands)  # type: ignore[arg-type]
-        return infinities.applied(Step(node, ordinary, self.matters(guard)), operands)
+        return infinities.applied(ExtendedOp(node, ordinary, self.matters(guard)), operands)
 
 
 def _checks(nodes: Iterable[Node]) -> list[Node]:

@@ -19,7 +19,7 @@ from moose_py.dsl.movement import broadcast_to, concatenate, reshape, transpose
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint.trees import scan
 from moose_py.frontends.stablehlo.bodies import MONOIDS, operator_of
-from moose_py.frontends.stablehlo.interpreter import Site, handles, needed
+from moose_py.frontends.stablehlo.interpreter import OpCall, handles, needed
 from moose_py.frontends.stablehlo.shapes import counting, ordered_as
 from moose_py.frontends.stablehlo.simplification import extreme
 from moose_py.frontends.stablehlo.sketch import is_ordinary, known, public
@@ -40,7 +40,7 @@ def _clamped(start: Tensor, last: int) -> Tensor:
     return ops.minimum(start, min(last, extreme(start.dtype, 1))) if last else ops.zeros(start.shape, start.dtype)
 
 
-class _Layout:
+class _WindowGeometry:
     """For windows of `sizes`, whose `starts` along some axes are tensors of the shape `batch`."""
 
     def __init__(self, shape: Shape, sizes: Sequence[int], starts: Mapping[int, Tensor], batch: Shape) -> None:
@@ -99,7 +99,7 @@ def _marked_sums(marks: Tensor, x: Tensor) -> Tensor:
 
 def _read(x: Tensor, sizes: Sequence[int], starts: Mapping[int, Tensor], batch: Shape) -> Tensor:
     """Of shape (*batch, *sizes)."""
-    layout = _Layout(x.shape, sizes, starts, batch)
+    layout = _WindowGeometry(x.shape, sizes, starts, batch)
     for axis in layout.whole:
         x = movement.sliced(x, axis, slice(sizes[axis]))
     table, (rows, columns, _) = layout.table(x), layout.places(clamp=True)
@@ -122,7 +122,7 @@ def _replaced(table: Tensor, rows: Array, new: Tensor) -> Tensor:
 
 
 def scattered(
-    site: Site, body: int | None, tables: Sequence[Tensor], places: Places, updates: Sequence[Tensor]
+    site: OpCall, body: int | None, tables: Sequence[Tensor], places: Places, updates: Sequence[Tensor]
 ) -> list[Tensor]:
     """The tables, once a region of the op has combined each update with its place. Without one, the last stays."""
     (rows, columns, valid), name = places, "set" if body is None else operator_of(site, body)
@@ -161,13 +161,15 @@ def scattered(
 
 
 def _written(
-    site: Site, body: int | None, inputs: Sequence[Tensor], starts: Mapping[int, Tensor], updates: Sequence[Tensor]
+    site: OpCall, body: int | None, inputs: Sequence[Tensor], starts: Mapping[int, Tensor], updates: Sequence[Tensor]
 ) -> list[Tensor]:
     """The updates have the shape (*batch, *sizes). Without a body, windows are moved inside the operand."""
     shape, rank = inputs[0].shape, updates[0].ndim - inputs[0].ndim
     batch, sizes = updates[0].shape[:rank], updates[0].shape[rank:]
     zero = ops.zeros(batch, int64)
-    layout = _Layout(shape, sizes, {axis: zero for axis, n in enumerate(sizes) if n < shape[axis]} | {**starts}, batch)
+    layout = _WindowGeometry(
+        shape, sizes, {axis: zero for axis, n in enumerate(sizes) if n < shape[axis]} | {**starts}, batch
+    )
     tables, places = [layout.table(x) for x in inputs], layout.places(clamp=body is None)
     order = [*range(rank), *(rank + axis for axis in layout.order)]
     slices = [reshape(transpose(x, order), (len(places.rows), tables[0].shape[2])) for x in updates]
@@ -186,7 +188,7 @@ def _starts(indices: Tensor, vector_axis: int, axes: Sequence[int], batching: An
 
 @handles("gather", reads="dimension_numbers slice_sizes")
 @handles("dynamic_gather", reads="dimension_numbers")
-def gather(site: Site, x: Tensor, indices: Tensor, *given: Tensor) -> Tensor:
+def gather(site: OpCall, x: Tensor, indices: Tensor, *given: Tensor) -> Tensor:
     n = site["dimension_numbers"]
     sizes = needed(given[0], "slice sizes").tolist() if given else site.integers("slice_sizes")
     batching = zip(n.operand_batching_dims, n.start_indices_batching_dims, strict=True)
@@ -197,7 +199,7 @@ def gather(site: Site, x: Tensor, indices: Tensor, *given: Tensor) -> Tensor:
 
 
 @handles("torch_index_select", reads="dim batch_dims")
-def torch_index_select(site: Site, x: Tensor, indices: Tensor) -> Tensor:
+def torch_index_select(site: OpCall, x: Tensor, indices: Tensor) -> Tensor:
     axis, shared = site["dim"] % x.ndim, site["batch_dims"] + indices.ndim * (site["batch_dims"] < 0)
     numbers = SimpleNamespace(
         offset_dims=[*range(shared, axis), *range(axis + indices.ndim - shared, len(site.shape))],
@@ -212,7 +214,7 @@ def torch_index_select(site: Site, x: Tensor, indices: Tensor) -> Tensor:
 
 
 @handles("scatter", reads="scatter_dimension_numbers")
-def scatter(site: Site, *operands: Tensor) -> tuple[Tensor, ...]:
+def scatter(site: OpCall, *operands: Tensor) -> tuple[Tensor, ...]:
     """As in XLA, a window that does not lie wholly inside the operand is dropped."""
     n, count = site["scatter_dimension_numbers"], len(operands) // 2
     inputs, updates = (
@@ -240,7 +242,7 @@ def _offsets(x: Tensor, sizes: Sequence[int], starts: Sequence[Tensor]) -> dict[
 
 
 @handles("dynamic_slice")
-def dynamic_slice(site: Site, x: Tensor, *starts: Tensor) -> Tensor:
+def dynamic_slice(site: OpCall, x: Tensor, *starts: Tensor) -> Tensor:
     secret = {}
     for axis, start in _offsets(x, site.shape, starts).items():
         if isinstance(start, Tensor):
@@ -251,7 +253,7 @@ def dynamic_slice(site: Site, x: Tensor, *starts: Tensor) -> Tensor:
 
 
 @handles("dynamic_update_slice")
-def dynamic_update_slice(site: Site, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
+def dynamic_update_slice(site: OpCall, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
     def updated(x: Tensor, offsets: dict[int, Any]) -> Tensor:
         if (axis := next((each for each, start in offsets.items() if isinstance(start, int)), None)) is None:
             return _written(site, None, [x], offsets, [update])[0] if offsets else update

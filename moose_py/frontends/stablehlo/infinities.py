@@ -9,13 +9,13 @@ from functools import partial, reduce
 import numpy as np
 
 from moose_py import ops
-from moose_py.dsl.movement import MOVEMENTS, broadcast_to
+from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.frontends.stablehlo.extended import (
     NEGLIGIBLE,
     NO_NAN,
     Extended,
-    Step,
+    ExtendedOp,
     both,
     either,
     joint_sizes,
@@ -29,6 +29,7 @@ from moose_py.frontends.stablehlo.simplification import again, evaluated, is_ele
 from moose_py.frontends.stablehlo.sketch import known, number, public
 from moose_py.ir.dtypes import REAL, bool_
 from moose_py.ir.graph import Node
+from moose_py.ir.ops import Trait
 
 _not = ops.logical_not
 
@@ -52,11 +53,11 @@ def _is_only_shifted(x: Extended) -> bool:
     return number(x.beyond) is True and not _absorbs_everywhere(x)
 
 
-def _negative(step: Step, x: Extended) -> Extended:
+def _negative(step: ExtendedOp, x: Extended) -> Extended:
     return x._replace(value=-x.value, high=x.low, low=x.high)
 
 
-def _add(step: Step, a: Extended, b: Extended) -> Extended:
+def _add(step: ExtendedOp, a: Extended, b: Extended) -> Extended:
     finite, end = step.ordinary(a.finite, b.finite), largest(a.value.dtype)
     b = b._replace(high=b.low, low=b.high) if step.node.op == "sub" else b
     opposed, nan = either(both(a.high, b.low), both(a.low, b.high)), either(a.nan, b.nan)
@@ -80,11 +81,11 @@ def _is_whole(node: Node, depth: int = 4) -> bool:
         return bool((values == np.round(values)).all())
     if node.op == "cast":
         return node.inputs[0].type.dtype.kind not in REAL
-    passes_on = node.op in ("add", "sub", "negative") or node.op in MOVEMENTS
+    passes_on = node.op in ("add", "sub", "negative") or node.has(Trait.MOVEMENT)
     return passes_on and depth > 0 and all(_is_whole(each, depth - 1) for each in node.inputs)
 
 
-def _mul(step: Step, a: Extended, b: Extended) -> Extended:
+def _mul(step: ExtendedOp, a: Extended, b: Extended) -> Extended:
     """Zero times anything is zero, so that `(1 - keep) * -1e9` is a mask."""
     a, b = (a, b) if a.most else (b, a)
     dtype, factors, least = a.value.dtype, None if b.most else known(b.value), min(a.least, b.least)
@@ -108,7 +109,7 @@ def _mul(step: Step, a: Extended, b: Extended) -> Extended:
     return made(step, finite, high, low, either(a.nan, b.nan), least * small, a.most * large if large else 0)
 
 
-def _div(step: Step, a: Extended, b: Extended) -> Extended | None:
+def _div(step: ExtendedOp, a: Extended, b: Extended) -> Extended | None:
     dtype, nan = a.value.dtype, either(a.nan, b.nan)
     if not b.most and (divisors := known(b.value)) is not None and divisors.all():
         return _mul(step, a, lifted(public(1 / divisors, dtype))._replace(nan=b.nan)) if a.most else None
@@ -126,7 +127,7 @@ def _div(step: Step, a: Extended, b: Extended) -> Extended | None:
     return made(step, finite, high, low, either(nan, both(a.beyond, b.beyond)), a.least, a.most)
 
 
-def _compare(step: Step, a: Extended, b: Extended) -> Tensor:
+def _compare(step: ExtendedOp, a: Extended, b: Extended) -> Tensor:
     name, within = step.node.op, both(_not(a.beyond), _not(b.beyond))
     both_high, both_low = both(a.high, b.high), both(a.low, b.low)
     results = [both(within, step.ordinary(a.value, b.value))]
@@ -143,7 +144,7 @@ def _compare(step: Step, a: Extended, b: Extended) -> Tensor:
     return both(either(*results), _not(either(a.nan, b.nan)))
 
 
-def _extreme(step: Step, *operands: Extended) -> Extended:
+def _extreme(step: ExtendedOp, *operands: Extended) -> Extended:
     """`maximum` and `minimum`, and their reductions."""
     some: Callable[..., Tensor] = either if len(operands) == 2 else partial(ops.any, **step.node.attributes)
     every: Callable[..., Tensor] = both if len(operands) == 2 else partial(ops.all, **step.node.attributes)
@@ -155,7 +156,7 @@ def _extreme(step: Step, *operands: Extended) -> Extended:
     return Extended(step.ordinary(*values), up(*highs), down(*lows), some(*nans), least, most)
 
 
-def _sum(step: Step, x: Extended) -> Extended:
+def _sum(step: ExtendedOp, x: Extended) -> Extended:
     node = step.node
     if node.op in ("sum", "mean"):
         high, low, nan = (ops.any(flag, **node.attributes) for flag in (x.high, x.low, x.nan))
@@ -175,7 +176,7 @@ def _where(condition: Tensor, a: Extended, b: Extended) -> Extended:
     return Extended.of((ops.where(condition, *pair) for pair in zip(a[:4], b[:4], strict=True)), *joint_sizes(a, b))
 
 
-def _function(step: Step, x: Extended) -> Extended | None:
+def _function(step: ExtendedOp, x: Extended) -> Extended | None:
     """Of one variable, if it has a limit that it has all but reached, or stays beyond the range."""
     dtype, end = x.value.dtype, largest(x.value.dtype)
     result = lifted(step.ordinary(ops.where(x.beyond, 1, x.value)))
@@ -194,7 +195,7 @@ def _function(step: Step, x: Extended) -> Extended | None:
     return result._replace(nan=either(result.nan, x.nan))
 
 
-def _softmax(step: Step, x: Extended) -> Tensor | Extended:
+def _softmax(step: ExtendedOp, x: Extended) -> Tensor | Extended:
     """The end of the range serves as a mask. A row that is all masked comes out uniform."""
     node, axes = step.node, step.node.attributes["axis"]
     if x.least <= largest(x.value.dtype):
@@ -211,7 +212,7 @@ def _softmax(step: Step, x: Extended) -> Tensor | Extended:
     return made(step, finite, x.high, masked, nan, x.least - end, x.most + end)
 
 
-def _sorted(step: Step, x: Extended) -> Tensor | Extended:
+def _sorted(step: ExtendedOp, x: Extended) -> Tensor | Extended:
     """NaN counts as the largest value, as in NumPy."""
     node, end = step.node, largest(x.value.dtype)
     keys, side = x.value, -1 if node.op == "argmin" else 1
@@ -230,7 +231,7 @@ def _sorted(step: Step, x: Extended) -> Tensor | Extended:
     return x._replace(value=value, high=high, low=rank < lows, nan=nan)
 
 
-def _otherwise(step: Step, operands: Sequence[Tensor | Extended]) -> Tensor | Extended:
+def _otherwise(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tensor | Extended:
     """Nothing beyond the range may matter. A NaN is passed on where it is plain what it reaches."""
     node, special = step.node, [x for x in operands if isinstance(x, Extended)]
     inputs = [step.refusing(x.finite, x.beyond) if isinstance(x, Extended) else x for x in operands]
@@ -260,7 +261,7 @@ def _taken(node: Node, flags: Tensor, index: Tensor) -> Tensor:
     return again(node, flags, index) if (value := number(flags)) is None else public(value, bool_)
 
 
-def _by_rule(step: Step, operands: Sequence[Tensor | Extended]) -> Tensor | Extended | None:
+def _by_rule(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tensor | Extended | None:
     node, first = step.node, operands[0]
     if node.op == "where" and isinstance(first, Tensor):
         return _where(first, *map(lifted, operands[1:]))
@@ -268,7 +269,7 @@ def _by_rule(step: Step, operands: Sequence[Tensor | Extended]) -> Tensor | Exte
         flags = [flag if node.op == "require" else _taken(node, flag, other) for flag in first[1:4]]
         return Extended.of([step.ordinary(first.value, other), *flags], first.least, first.most)
     extended = list(map(lifted, operands))
-    if node.op in MOVEMENTS:
+    if node.has(Trait.MOVEMENT):
         return Extended.of(
             (again(node, *parts) for parts in zip(*(x[:4] for x in extended), strict=True)), *joint_sizes(*extended)
         )
@@ -284,7 +285,7 @@ def _by_rule(step: Step, operands: Sequence[Tensor | Extended]) -> Tensor | Exte
     return _function(step, *extended) if is_function else None
 
 
-def applied(step: Step, operands: Sequence[Tensor | Extended]) -> Tensor | Extended:
+def applied(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tensor | Extended:
     """The node's op, on operands of which some may not be numbers within the range."""
     result = _by_rule(step, operands)
     result = _otherwise(step, operands) if result is None else result

@@ -13,7 +13,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError
 from moose_py.frontends.stablehlo.sketch import known, public, unbroadcast
-from moose_py.frontends.stablehlo.syntax import Operation, Program, Region, TensorType
+from moose_py.frontends.stablehlo.syntax import MlirType, Operation, ParsedModule, Region
 from moose_py.ir.dtypes import REAL, DType, as_dtype
 from moose_py.ir.graph import Location
 from moose_py.ir.rules import common_shape
@@ -46,7 +46,7 @@ def handles(*names: str, reads: str = "") -> Callable[[Handler], Handler]:
 
 
 @dataclass
-class Budget:
+class UnrollingBudget:
     spent: int = 0
 
     def spend(self, count: int = 1) -> None:
@@ -60,12 +60,12 @@ class Budget:
 
 @dataclass(frozen=True)
 class Interpreter:
-    program: Program
+    program: ParsedModule
     real: DType  # of every float in the module
     max_iterations: int | None
     in_body: bool = False  # where whole tensors stand for scalars
     caller: Location | None = None  # for the ops of JAX's own helpers, which have no line
-    budget: Budget = field(default_factory=Budget)
+    budget: UnrollingBudget = field(default_factory=UnrollingBudget)
 
     def dtype_for(self, of: Any) -> DType:
         return self.real if of.dtype.kind == "f" else as_dtype(of.dtype)
@@ -79,7 +79,7 @@ class Interpreter:
             with current_tracer().at(self.location_of(operation)):
                 self.budget.spend()
                 try:
-                    results = self._apply(Site(self, operation, scope), [scope[each] for each in operation.operands])
+                    results = self._apply(OpCall(self, operation, scope), [scope[each] for each in operation.operands])
                     scope.update(zip(operation.results, results, strict=True))
                 except MemoryError:
                     raise ModelError(f"The indices of this {operation.name} do not fit in memory.") from None
@@ -87,27 +87,27 @@ class Interpreter:
                     raise ModelError(f"The operands and attributes of {operation.name} do not fit: {error}") from error
         return [scope[each] for each in region.results]
 
-    def _apply(self, site: Site, operands: list[Value]) -> Sequence[Value]:
+    def _apply(self, site: OpCall, operands: list[Value]) -> Sequence[Value]:
         operation = site.operation
-        tensors = [each for each in operation.types if isinstance(each, TensorType)]
+        tensors = [each for each in operation.types if isinstance(each, MlirType)]
         if tensors and len(tensors) == len(operation.types) and all(0 in each.shape for each in tensors):
             return [public(np.zeros(each.shape), self.dtype_for(each)) for each in tensors]
         if operation.name in _REARRANGEMENTS and not site.shape and not site.operand_type(0).shape:
             return operands
         types = (*operation.operand_types, *operation.types)
         # The handler of that op takes every op that has a quantized type.
-        is_quantized = any(isinstance(each, TensorType) and each.quantization for each in types)
+        is_quantized = any(isinstance(each, MlirType) and each.quantization for each in types)
         results = HANDLERS["uniform_quantize" if is_quantized else operation.name](site, *operands)
         results = results if isinstance(results, tuple) else (results,)
         for result, declared in zip(results, operation.types, strict=True):
-            if isinstance(declared, TensorType) and not self.in_body and result.shape != declared.shape:
+            if isinstance(declared, MlirType) and not self.in_body and result.shape != declared.shape:
                 raise ModelError(f"{operation.name} gives the shape {result.shape}, and declares {declared.shape}.")
         return list(map(_rounded, results, operation.types))
 
 
 def _rounded(x: Value, declared: Any) -> Value:
     """Public values are worked out in the module's own floats: float32(0.7) * 10 is 7, and in float64 is less."""
-    if not isinstance(declared, TensorType) or declared.dtype != np.float32 or x.dtype.kind not in REAL:
+    if not isinstance(declared, MlirType) or declared.dtype != np.float32 or x.dtype.kind not in REAL:
         return x
     if (value := known(unbroadcast(x.node))) is None:
         return x
@@ -117,7 +117,7 @@ def _rounded(x: Value, declared: Any) -> Value:
 
 
 @dataclass(frozen=True)
-class Site:
+class OpCall:
     """An op that is being run. Indexing it gives an attribute."""
 
     interpreter: Interpreter
@@ -133,10 +133,10 @@ class Site:
     def integers(self, name: str, default: Any = ()) -> Any:
         return np.asarray(self.get(name, default)).tolist()
 
-    def type(self, position: int = 0) -> TensorType:
+    def type(self, position: int = 0) -> MlirType:
         return _tensor(self.operation.types[position])
 
-    def operand_type(self, position: int) -> TensorType:
+    def operand_type(self, position: int) -> MlirType:
         return _tensor(self.operation.operand_types[position])
 
     @property
@@ -146,7 +146,7 @@ class Site:
     def dtype(self, position: int = 0) -> DType:
         return self.interpreter.dtype_for(self.type(position))
 
-    def having(self, **attributes: Any) -> Site:
+    def having(self, **attributes: Any) -> OpCall:
         return replace(self, operation=replace(self.operation, attributes={**self.operation.attributes, **attributes}))
 
     def region(self, position: int) -> Body:
@@ -163,8 +163,8 @@ class Site:
         return apply
 
 
-def _tensor(of: Any) -> TensorType:
-    if not isinstance(of, TensorType):
+def _tensor(of: Any) -> MlirType:
+    if not isinstance(of, MlirType):
         raise ModelError("A tensor is needed here, not a tuple.")
     return of
 

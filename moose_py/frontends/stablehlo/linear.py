@@ -12,7 +12,7 @@ from moose_py import ops
 from moose_py.dsl.movement import broadcast_to, concatenate, reshape, transpose
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
-from moose_py.frontends.stablehlo.interpreter import Site, handles
+from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.frontends.stablehlo.sketch import public
 from moose_py.ir.dtypes import bool_, uint32
 
@@ -22,7 +22,7 @@ def _arranged(x: Tensor, batch: Sequence[int], *groups: Sequence[int]) -> Tensor
     return reshape(transpose(x, [*batch, *(axis for group in groups for axis in group)]), sizes)
 
 
-def contracted(site: Site, x: Tensor, y: Tensor) -> Tensor:
+def contracted(site: OpCall, x: Tensor, y: Tensor) -> Tensor:
     n = site.get("dot_dimension_numbers") or SimpleNamespace(  # `dot` has none
         lhs_batching_dimensions=[],
         rhs_batching_dimensions=[],
@@ -43,12 +43,12 @@ def contracted(site: Site, x: Tensor, y: Tensor) -> Tensor:
 
 @handles("dot")
 @handles("dot_general", reads="dot_dimension_numbers")
-def dot_general(site: Site, x: Tensor, y: Tensor) -> Tensor:
+def dot_general(site: OpCall, x: Tensor, y: Tensor) -> Tensor:
     return contracted(site, ops.cast(x, site.dtype()), ops.cast(y, site.dtype()))
 
 
 @handles("ragged_dot", reads="ragged_dot_dimension_numbers")
-def ragged_dot(site: Site, x: Tensor, y: Tensor, sizes: Tensor) -> Tensor:
+def ragged_dot(site: OpCall, x: Tensor, y: Tensor, sizes: Tensor) -> Tensor:
     """Every group is multiplied in full, with zeros for what is not in it."""
     n = site["ragged_dot_dimension_numbers"]
     [ragged] = n.lhs_ragged_dimensions
@@ -72,7 +72,7 @@ def ragged_dot(site: Site, x: Tensor, y: Tensor, sizes: Tensor) -> Tensor:
 
 
 @handles("einsum", "unary_einsum", reads="einsum_config")
-def einsum(site: Site, *operands: Tensor) -> Tensor:
+def einsum(site: OpCall, *operands: Tensor) -> Tensor:
     return ops.einsum(site["einsum_config"], *(ops.cast(x, site.dtype()) for x in operands))
 
 
@@ -81,7 +81,7 @@ def _swapped(x: Tensor) -> Tensor:
 
 
 @handles("cholesky", reads="lower")
-def cholesky(site: Site, a: Tensor) -> Tensor:
+def cholesky(site: OpCall, a: Tensor) -> Tensor:
     """A column at a time. The other triangle is not read, and comes out as zeros."""
     lower, columns = site.get("lower", False), []
     a = a if lower else _swapped(a)
@@ -95,7 +95,7 @@ def cholesky(site: Site, a: Tensor) -> Tensor:
 
 
 @handles("triangular_solve", reads="left_side lower transpose_a unit_diagonal")
-def triangular_solve(site: Site, a: Tensor, b: Tensor) -> Tensor:
+def triangular_solve(site: OpCall, a: Tensor, b: Tensor) -> Tensor:
     """By substitution, after one division of all rows by the diagonal."""
     left, size = site["left_side"], a.shape[-1]
     transposed = (site["transpose_a"] != "NO_TRANSPOSE") == left  # x a = b is a' x' = b'
@@ -113,7 +113,7 @@ def triangular_solve(site: Site, a: Tensor, b: Tensor) -> Tensor:
     return solved if left else _swapped(solved)
 
 
-def _features(site: Site, x: Tensor, *vectors: Tensor) -> tuple[tuple[int, ...], list[Tensor]]:
+def _features(site: OpCall, x: Tensor, *vectors: Tensor) -> tuple[tuple[int, ...], list[Tensor]]:
     """The axes that statistics are taken over, and the vectors lined up with the one that is left."""
     axis = site["feature_index"]
     shape = [size if each == axis else 1 for each, size in enumerate(x.shape)]
@@ -121,19 +121,19 @@ def _features(site: Site, x: Tensor, *vectors: Tensor) -> tuple[tuple[int, ...],
 
 
 @handles("batch_norm_inference", reads="epsilon feature_index")
-def batch_norm_inference(site: Site, x: Tensor, *vectors: Tensor) -> Tensor:
+def batch_norm_inference(site: OpCall, x: Tensor, *vectors: Tensor) -> Tensor:
     _, (scale, offset, mean, variance) = _features(site, x, *vectors)
     return (x - mean) * (scale * ops.rsqrt(variance + site["epsilon"])) + offset
 
 
 @handles("batch_norm_training", reads="epsilon feature_index")
-def batch_norm_training(site: Site, x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+def batch_norm_training(site: OpCall, x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
     axes, (scale, offset) = _features(site, x, *vectors)
     return ops.layer_norm(x, axes, site["epsilon"]) * scale + offset, ops.mean(x, axes), ops.var(x, axes)
 
 
 @handles("batch_norm_grad", reads="epsilon feature_index")
-def batch_norm_grad(site: Site, x: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
+def batch_norm_grad(site: OpCall, x: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
     *vectors, gradient = operands
     axes, (scale, mean, variance) = _features(site, x, *vectors)
     root = ops.rsqrt(variance + site["epsilon"])

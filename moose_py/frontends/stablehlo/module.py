@@ -18,9 +18,9 @@ from moose_py.frontends.stablehlo.idioms import IDIOMS
 from moose_py.frontends.stablehlo.interpreter import Interpreter
 from moose_py.frontends.stablehlo.simplification import SIMPLIFICATION
 from moose_py.frontends.stablehlo.sketch import Sketch, copied, placeholder, public
-from moose_py.frontends.stablehlo.syntax import Program, TensorType, leaves
+from moose_py.frontends.stablehlo.syntax import MlirType, ParsedModule, leaves
 from moose_py.ir.dtypes import REAL, DType, as_dtype, fixed, float64
-from moose_py.ir.placements import ReplicatedPlacement, get_current_placement
+from moose_py.ir.placements import get_current_placement
 
 NOT_A_TENSOR = "An array is not a tensor. Pass it to the computation, or make it public with `pm.constant`."
 
@@ -47,9 +47,9 @@ def _nested(of: Any, values: Iterator[Tensor]) -> Any:
 class Module:
     """Call it inside a computation, with a tensor for each of `inputs`. It runs on the current placement."""
 
-    def __init__(self, program: Program, options: Options) -> None:
+    def __init__(self, program: ParsedModule, options: Options) -> None:
         self.name, self._program, self._options = program.name, program, options
-        self.inputs: list[TensorType] = list(leaves(list(program.main.types)))  # with tuples flattened
+        self.inputs: list[MlirType] = list(leaves(list(program.main.types)))  # with tuples flattened
 
     def __repr__(self) -> str:
         return f"<Module {self.name}({', '.join(f'{each.dtype}{list(each.shape)}' for each in self.inputs)})>"
@@ -62,7 +62,7 @@ class Module:
         found = dict.fromkeys(x.dtype for x in arguments if isinstance(x, Tensor) and x.dtype.kind in REAL)
         if self._options.dtype is None and len(found) > 1:
             raise TraceError(f"The arguments are {' and '.join(map(str, found))}. Cast them to one dtype.")
-        default = fixed(14, 23) if isinstance(get_current_placement(), ReplicatedPlacement) else float64
+        default = fixed(14, 23) if get_current_placement().is_secret else float64
         return self._options.dtype or next(iter(found), default)
 
     def _argument(self, position: int, x: Any, dtype: DType) -> Tensor:

@@ -12,11 +12,11 @@ from moose_py import ops
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends import quantization
-from moose_py.frontends.quantization import Term
-from moose_py.frontends.stablehlo.interpreter import HANDLERS, Site, handles
+from moose_py.frontends.quantization import ScaledIntegers
+from moose_py.frontends.stablehlo.interpreter import HANDLERS, OpCall, handles
 from moose_py.frontends.stablehlo.linear import contracted
 from moose_py.frontends.stablehlo.sketch import known, public
-from moose_py.frontends.stablehlo.syntax import Quantization, Region, TensorType
+from moose_py.frontends.stablehlo.syntax import MlirType, Quantization, Region
 from moose_py.frontends.stablehlo.windows import convolved
 from moose_py.ir.dtypes import DType, fixed, int64
 
@@ -29,14 +29,14 @@ _ORDERLY = "clamp compare concatenate dynamic_pad dynamic_update_slice maximum m
 
 
 def _quantization(of: Any) -> Quantization | None:
-    return of.quantization if isinstance(of, TensorType) else None
+    return of.quantization if isinstance(of, MlirType) else None
 
 
-def _term(x: Tensor, of: Quantization) -> Term:
-    return Term(ops.cast(x, int64) - public(of.zero_point, int64), of.scale, of.highest - of.lowest + 1)
+def _term(x: Tensor, of: Quantization) -> ScaledIntegers:
+    return ScaledIntegers(ops.cast(x, int64) - public(of.zero_point, int64), of.scale, of.highest - of.lowest + 1)
 
 
-def _real(terms: list[Term], dtype: DType) -> Tensor:
+def _real(terms: list[ScaledIntegers], dtype: DType) -> Tensor:
     if len(terms) == 1 and (integers := known(terms[0].integers)) is not None:
         return public(integers * terms[0].factor, dtype)
     return quantization.dequantize(terms, dtype)
@@ -53,19 +53,19 @@ def _stored(x: Tensor, of: Quantization, storage: DType) -> Tensor:
     return ops.cast(ops.clip(steps, of.lowest, of.highest), storage)
 
 
-def _result(site: Site, terms: list[Term]) -> Tensor:
+def _result(site: OpCall, terms: list[ScaledIntegers]) -> Tensor:
     if (to := site.type().quantization) is None:
         return _real(terms, site.dtype())
     odd = to.zero_point % 2  # StableHLO adds the zero point before it rounds, which moves a tie if that is odd
-    terms = [*terms, Term(public(odd, int64), to.scale, 1)] if odd.any() else terms
+    terms = [*terms, ScaledIntegers(public(odd, int64), to.scale, 1)] if odd.any() else terms
     return quantization.requantize(terms, to.scale, to.zero_point - odd, site.dtype(), (to.lowest, to.highest))
 
 
-def _product(site: Site, x: Term, y: Term) -> Term | None:
+def _product(site: OpCall, x: ScaledIntegers, y: ScaledIntegers) -> ScaledIntegers | None:
     """Summed exactly in integers. None if the scales vary along an axis that is summed over."""
     name = site.operation.name
     if name == "multiply":
-        return Term(x.integers * y.integers, x.factor * y.factor, x.largest * y.largest)
+        return ScaledIntegers(x.integers * y.integers, x.factor * y.factor, x.largest * y.largest)
     if x.factor.size > 1 or name not in ("convolution", "dot", "dot_general"):
         return None
     if name == "convolution":
@@ -83,10 +83,10 @@ def _product(site: Site, x: Term, y: Term) -> Term | None:
         if (axis := axes.get(int(np.argmax(y.factor.shape)))) is None:
             return None
         factor = x.factor.item() * np.moveaxis(y.factor.reshape(-1, *[1] * (integers.ndim - 1)), 0, axis)
-    return Term(integers, factor, max(depth, 1) * x.largest * y.largest)
+    return ScaledIntegers(integers, factor, max(depth, 1) * x.largest * y.largest)
 
 
-def _in_integers(site: Site, terms: list[Term]) -> list[Term] | None:
+def _in_integers(site: OpCall, terms: list[ScaledIntegers]) -> list[ScaledIntegers] | None:
     name = site.operation.name
     if name in ("uniform_quantize", "uniform_dequantize", "convert", "add"):
         return terms
@@ -97,7 +97,7 @@ def _in_integers(site: Site, terms: list[Term]) -> list[Term] | None:
 
 
 def _plain(of: Any) -> Any:
-    return TensorType(of.shape, np.dtype("float32")) if _quantization(of) else of
+    return MlirType(of.shape, np.dtype("float32")) if _quantization(of) else of
 
 
 def _on_reals(region: Region) -> Region:
@@ -114,7 +114,7 @@ def _alike(found: list[Quantization]) -> bool:
 
 
 @handles("uniform_quantize", "uniform_dequantize")
-def quantized(site: Site, *operands: Tensor) -> Any:
+def quantized(site: OpCall, *operands: Tensor) -> Any:
     """Any op with a quantized type: it means to dequantize, to do the op, and to quantize."""
     operation = site.operation
     sources, targets = list(map(_quantization, operation.operand_types)), list(map(_quantization, operation.types))

@@ -20,10 +20,10 @@ from moose_py.frontends.stablehlo.attributes import BUFFERIZED, UnreadableError,
 from moose_py.frontends.stablehlo.float_bits import without_float_bits
 from moose_py.frontends.stablehlo.hints import has_no_effect, unknown_cause, unknown_on_symbol
 from moose_py.frontends.stablehlo.nesting import MOST_BRACKETS, nesting_problem
-from moose_py.frontends.stablehlo.syntax import Operation, Problem, Program, Region, TensorType, ValueType, refusal
+from moose_py.frontends.stablehlo.syntax import MlirType, Operation, ParsedModule, Problem, Region, ValueType, refusal
 from moose_py.ir.graph import Location
 
-_UNKNOWN = TensorType((), np.dtype("int32"))  # stands for a type that has been reported
+_UNKNOWN = MlirType((), np.dtype("int32"))  # stands for a type that has been reported
 _LONGEST_MESSAGE = 400
 _BETALN = re.compile(r"_betaln(_\d+)?")  # from 0.12 on, JAX's function of this name relies on the bits of floats
 _UNREADABLE_BYTECODE = (
@@ -67,7 +67,7 @@ def _label(location: Any) -> str:
     return next((_quoted(each) for each in parts if isinstance(each, ir.NameLoc)), "")
 
 
-class _Reader:
+class _ModuleReader:
     def __init__(self, name: str, quotes_source: bool) -> None:
         self.name, self.quotes_source = name, quotes_source
         self.problems: list[Problem] = []
@@ -168,7 +168,7 @@ class _Reader:
 
         Its derivatives and its `vmap` over other axes have the same name, but take more operands or move their axes.
         """
-        reals = [each for each in (*operands, *results) if isinstance(each, TensorType) and each.dtype.kind == "f"]
+        reals = [each for each in (*operands, *results) if isinstance(each, MlirType) and each.dtype.kind == "f"]
         if not _BETALN.fullmatch(callee) or (len(operands), len(results), len(reals)) != (2, 1, 3):
             return False
         return all(len(each.shape) in (0, len(reals[-1].shape)) for each in reals) and not self._transposes(callee)
@@ -196,7 +196,7 @@ class _Reader:
             self.problems.append(Problem(location, cause))
         return operation
 
-    def program(self) -> Program:
+    def program(self) -> ParsedModule:
         """Only the functions that the main one reaches are read."""
         sources = self._functions
         public = [name for name, each in sources.items() if "private" not in str(each.attributes.get("sym_visibility"))]
@@ -217,7 +217,7 @@ class _Reader:
                 self.problems[earlier:] = [  # the ops of JAX's own helpers have no line
                     Problem(at if at.line else caller or at, cause) for at, cause in self.problems[earlier:]
                 ]
-        program = Program(self.name, functions[main], functions)
+        program = ParsedModule(self.name, functions[main], functions)
         if problems := [*self.problems, *support.structural_problems(program)]:
             raise refusal(self.name, problems)
         return program
@@ -231,10 +231,10 @@ def _reason_not_to_parse(data: bytes) -> str | None:
     return nesting_problem(text) or (None if is_whole else _UNREADABLE_BYTECODE)
 
 
-def read(source: Any, function_name: str | None = None) -> Program:
+def read(source: Any, function_name: str | None = None) -> ParsedModule:
     """A module that JAX has just made of a function has that one's name, and its locations quote their lines."""
     name, data = _named_bytes(source)
-    reader = _Reader(function_name or name, quotes_source=function_name is not None)
+    reader = _ModuleReader(function_name or name, quotes_source=function_name is not None)
     if (cause := None if function_name else _reason_not_to_parse(data)) is None:
         with parsing.new_context(), ir.Location.unknown():
             reader.parse(data)

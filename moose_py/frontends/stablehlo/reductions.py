@@ -12,19 +12,19 @@ from moose_py.dsl.movement import broadcast_to, concatenate, reshape, to_front
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint.trees import Columns, tournament
 from moose_py.frontends.stablehlo.bodies import MONOIDS, operator_of, search_of
-from moose_py.frontends.stablehlo.interpreter import Site, handles
+from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.frontends.stablehlo.shapes import counting
 from moose_py.frontends.stablehlo.sketch import known, number
 
 
-def promoted(site: Site, operands: Sequence[Tensor]) -> tuple[Columns, Columns]:
+def promoted(site: OpCall, operands: Sequence[Tensor]) -> tuple[Columns, Columns]:
     """The inputs and their initial values, in the dtypes of the results, which may be wider."""
     count = len(operands) // 2
     cast = tuple(ops.cast(x, site.dtype(position % count)) for position, x in enumerate(operands))
     return cast[:count], cast[count:]
 
 
-def by_body(site: Site, rows: Columns, starts: Columns) -> Columns:
+def by_body(site: OpCall, rows: Columns, starts: Columns) -> Columns:
     """Along the first axis, in a tree."""
     body = site.body()
     rows = tuple(
@@ -33,7 +33,7 @@ def by_body(site: Site, rows: Columns, starts: Columns) -> Columns:
     return tournament(rows, lambda earlier, later: tuple(body(*earlier, *later)))
 
 
-def _searched(site: Site, inputs: Columns, starts: Columns, axes: Sequence[int]) -> Columns | None:
+def _searched(site: OpCall, inputs: Columns, starts: Columns, axes: Sequence[int]) -> Columns | None:
     """argmax or argmin, as JAX and others spell them."""
     if len(inputs) != 2 or len(axes) != 1 or not inputs[1].dtype.is_integer or (positions := known(inputs[1])) is None:
         return None
@@ -47,7 +47,7 @@ def _searched(site: Site, inputs: Columns, starts: Columns, axes: Sequence[int])
 
 
 @handles("reduce", reads="dimensions")
-def reduce(site: Site, *operands: Tensor) -> Columns:
+def reduce(site: OpCall, *operands: Tensor) -> Columns:
     (inputs, starts), axes = promoted(site, operands), tuple(sorted(site.integers("dimensions")))
     if not math.prod(inputs[0].shape[axis] for axis in axes):
         return tuple(broadcast_to(start, site.shape) for start in starts)

@@ -9,7 +9,7 @@ import numpy as np
 from moose_py import ops
 from moose_py.dsl.movement import broadcast_to, reshape
 from moose_py.dsl.tensor import Tensor
-from moose_py.frontends.stablehlo.interpreter import Site, handles
+from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.frontends.stablehlo.simplification import both_orders
 from moose_py.frontends.stablehlo.sketch import is_ordinary, number, public
 from moose_py.ir.graph import Node
@@ -39,7 +39,7 @@ def last_place(size: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor |
 
 
 @handles("reduce_precision", reads="exponent_bits mantissa_bits")
-def reduce_precision(site: Site, x: Tensor) -> Tensor:
+def reduce_precision(site: OpCall, x: Tensor) -> Tensor:
     """To the nearest float of that format, or the even one. As in XLA, it has no subnormal numbers."""
     own = np.finfo(site.type().dtype)
     exponent_bits, mantissa_bits = min(site["exponent_bits"], own.nexp), min(site["mantissa_bits"], own.nmant)
@@ -63,7 +63,7 @@ def _term_and_constant(node: Node) -> tuple[Tensor, float] | None:
     return None
 
 
-def rounded_by_constant(site: Site, x: Tensor, y: Tensor) -> Tensor | None:
+def rounded_by_constant(site: OpCall, x: Tensor, y: Tensor) -> Tensor | None:
     """Return the result of an `add` or a `subtract` that takes off a large constant that was added. Otherwise None.
 
     In floats, `(x + 49152) - 49152` rounds x to the last place of 49152. The sum itself may lie beyond a fixed dtype.

@@ -10,7 +10,7 @@ from moose_py import ops
 from moose_py.dsl import movement
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
-from moose_py.frontends.stablehlo.interpreter import Site, Value, handles, needed
+from moose_py.frontends.stablehlo.interpreter import OpCall, Value, handles, needed
 from moose_py.frontends.stablehlo.simplification import MOST_FOLDED
 from moose_py.frontends.stablehlo.sketch import public
 from moose_py.frontends.stablehlo.syntax import check_size
@@ -55,65 +55,65 @@ def padded(x: Tensor, fill: Tensor, axis: int, low: int, high: int, interior: in
     return movement.concatenate([each for each in parts if each.shape[axis]] or [kept], axis)
 
 
-def _check_shape(site: Site, shape: Sequence[Tensor]) -> None:
+def _check_shape(site: OpCall, shape: Sequence[Tensor]) -> None:
     """A dynamic op is taken if its shape is a constant."""
     if shape and (sizes := tuple(needed(shape[0], "shape").tolist())) != site.shape:
         raise ModelError(f"{site.operation.name} is given the shape {sizes}, and declares {site.shape}.")
 
 
 @handles("constant", reads="value")
-def constant(site: Site) -> Tensor:
+def constant(site: OpCall) -> Tensor:
     if not isinstance(site["value"], np.ndarray):
         raise ModelError("A constant must be dense.")
     return public(site["value"], site.dtype())
 
 
 @handles("iota", "dynamic_iota", reads="iota_dimension")
-def iota(site: Site, *shape: Tensor) -> Tensor:
+def iota(site: OpCall, *shape: Tensor) -> Tensor:
     _check_shape(site, shape)
     return public(counting(site.shape, site["iota_dimension"]), site.dtype())
 
 
 @handles("broadcast_in_dim", "dynamic_broadcast_in_dim", reads="broadcast_dimensions")
-def broadcast_in_dim(site: Site, x: Tensor, *shape: Tensor) -> Tensor:
+def broadcast_in_dim(site: OpCall, x: Tensor, *shape: Tensor) -> Tensor:
     _check_shape(site, shape)
     return spread(x, site.shape, site.integers("broadcast_dimensions"))
 
 
 @handles("broadcast")
-def broadcast(site: Site, x: Tensor) -> Tensor:
+def broadcast(site: OpCall, x: Tensor) -> Tensor:
     return movement.broadcast_to(x, site.shape)
 
 
 @handles("reshape", "dynamic_reshape")
-def reshape(site: Site, x: Tensor, *shape: Tensor) -> Tensor:
+def reshape(site: OpCall, x: Tensor, *shape: Tensor) -> Tensor:
     _check_shape(site, shape)
     return movement.reshape(x, site.shape)
 
 
 @handles("transpose", reads="permutation")
-def transpose(site: Site, x: Tensor) -> Tensor:
+def transpose(site: OpCall, x: Tensor) -> Tensor:
     return movement.transpose(x, site.integers("permutation"))
 
 
 @handles("reverse", reads="dimensions")
-def reverse(site: Site, x: Tensor) -> Tensor:
+def reverse(site: OpCall, x: Tensor) -> Tensor:
     return ops.flip(x, site.integers("dimensions"))
 
 
 @handles("concatenate", reads="dimension")
-def concatenate(site: Site, *parts: Tensor) -> Tensor:
+def concatenate(site: OpCall, *parts: Tensor) -> Tensor:
     return movement.concatenate([x for x in parts if x.size], site["dimension"])
 
 
-def _given(site: Site, operands: Sequence[Tensor], *names: str) -> list[list[int]]:
+def _given(site: OpCall, operands: Sequence[Tensor], *names: str) -> list[list[int]]:
     """Attributes, which the dynamic form of the op takes as operands."""
     return [needed(x, "sizes").tolist() for x in operands] or [site.integers(name) for name in names]
 
 
 @handles("slice", reads="start_indices limit_indices strides")
 @handles("real_dynamic_slice")
-def slice_(site: Site, x: Tensor, *limits: Tensor) -> Tensor:
+def slice_(site: OpCall, x: Tensor, *limits: Tensor) -> Tensor:
     for axis, part in enumerate(map(slice, *_given(site, limits, "start_indices", "limit_indices", "strides"))):
         x = movement.sliced(x, axis, part)
     return x
@@ -121,7 +121,7 @@ def slice_(site: Site, x: Tensor, *limits: Tensor) -> Tensor:
 
 @handles("pad", reads="edge_padding_low edge_padding_high interior_padding")
 @handles("dynamic_pad")
-def pad(site: Site, x: Tensor, fill: Tensor, *widths: Tensor) -> Tensor:
+def pad(site: OpCall, x: Tensor, fill: Tensor, *widths: Tensor) -> Tensor:
     given = _given(site, widths, "edge_padding_low", "edge_padding_high", "interior_padding")
     for axis, each in enumerate(zip(*given, strict=True)):
         x = padded(x, fill, axis, *each)
@@ -129,15 +129,15 @@ def pad(site: Site, x: Tensor, fill: Tensor, *widths: Tensor) -> Tensor:
 
 
 @handles("tuple")
-def tuple_(site: Site, *values: Value) -> Value:
+def tuple_(site: OpCall, *values: Value) -> Value:
     return list(values)
 
 
 @handles("get_tuple_element", reads="index")
-def get_tuple_element(site: Site, values: Value) -> Value:
+def get_tuple_element(site: OpCall, values: Value) -> Value:
     return values[site["index"]]
 
 
 @handles("optimization_barrier")
-def optimization_barrier(site: Site, *values: Value) -> tuple[Value, ...]:
+def optimization_barrier(site: OpCall, *values: Value) -> tuple[Value, ...]:
     return values

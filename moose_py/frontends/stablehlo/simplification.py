@@ -16,7 +16,7 @@ from moose_py.frontends.stablehlo.sketch import is_ordinary, known, number, publ
 from moose_py.ir import rules
 from moose_py.ir.dtypes import DType, bool_
 from moose_py.ir.graph import Node
-from moose_py.ir.ops import OPS
+from moose_py.ir.ops import OPS, Trait
 from moose_runtime import kernels
 from moose_runtime.values import Array
 
@@ -67,7 +67,7 @@ def evaluated(node: Node, *values: Array) -> Array | None:
     """What the node's op makes of public values."""
     kernel = OPS[node.op].kernel
     with np.errstate(all="ignore"):
-        if node.op in movement.MOVEMENTS:
+        if node.has(Trait.MOVEMENT):
             return np.asarray(kernels.load()[node.op].run(*values, **node.attributes))
         if node.op in _EVALUATORS:
             return np.asarray(_EVALUATORS[node.op](*values, **node.options))

@@ -17,8 +17,9 @@ from moose_py.dsl.tensor import Tensor, emit, here
 from moose_py.dsl.tracer import Tracer, current_tracer
 from moose_py.frontends.stablehlo.syntax import MOST_ELEMENTS, check_size
 from moose_py.ir.dtypes import DType
-from moose_py.ir.graph import Location, Node, Type, fingerprint
+from moose_py.ir.graph import Location, Node, fingerprint
 from moose_py.ir.placements import get_current_placement
+from moose_py.ir.types import Type
 from moose_runtime.values import Array
 
 # Returns a tensor that broadcasts to stand for the node, or None if it does not match.

@@ -12,7 +12,7 @@ from moose_py.dsl.movement import concatenate, gather, sliced
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint.trees import Columns
 from moose_py.frontends.stablehlo.bodies import key_of
-from moose_py.frontends.stablehlo.interpreter import Site, handles
+from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.frontends.stablehlo.shapes import counting
 from moose_py.frontends.stablehlo.sketch import known, public
 from moose_py.ir.dtypes import int16, int32
@@ -29,7 +29,7 @@ def _network(count: int) -> Iterator[tuple[Array, Array]]:
                 yield lower, lower + distance
 
 
-def _by_comparator(site: Site, columns: Columns) -> Columns:
+def _by_comparator(site: OpCall, columns: Columns) -> Columns:
     """Along the first axis. A stable sort carries the positions, to break ties."""
     body, count, width, stable = site.body(), len(columns[0]), len(columns), site.get("is_stable")
 
@@ -50,7 +50,7 @@ def _by_comparator(site: Site, columns: Columns) -> Columns:
     return columns[:width]
 
 
-def _natively(site: Site, columns: Columns) -> Columns | None:
+def _natively(site: OpCall, columns: Columns) -> Columns | None:
     """By one key, where all else that is sorted is positions, counted up or down."""
     if (found := key_of(site)) is None:
         return None
@@ -69,22 +69,22 @@ def _natively(site: Site, columns: Columns) -> Columns | None:
 
 
 @handles("sort", reads="dimension is_stable")
-def sort(site: Site, *operands: Tensor) -> Columns:
+def sort(site: OpCall, *operands: Tensor) -> Columns:
     axis = site.get("dimension", -1)
     columns = tuple(ops.moveaxis(x, axis, 0) for x in operands)
     return tuple(ops.moveaxis(x, 0, axis) for x in _natively(site, columns) or _by_comparator(site, columns))
 
 
 @handles("approx_top_k", reads="comparator reduction_dim")
-def approx_top_k(site: Site, *operands: Tensor) -> Columns:
+def approx_top_k(site: OpCall, *operands: Tensor) -> Columns:
     """The custom call that JAX's `approx_max_k` becomes. Here it is exact."""
     comparator, axis = site.interpreter.program.functions[site["comparator"]], site["reduction_dim"]
-    site = Site(site.interpreter, replace(site.operation, regions=(comparator,)), {}).having(dimension=axis)
+    site = OpCall(site.interpreter, replace(site.operation, regions=(comparator,)), {}).having(dimension=axis)
     return tuple(sliced(x, axis, slice(site.shape[axis])) for x in sort(site, *operands[: len(operands) // 2]))
 
 
 @handles("top_k", reads="k largest")
-def top_k(site: Site, x: Tensor) -> Columns:
+def top_k(site: OpCall, x: Tensor) -> Columns:
     rows, options = ops.moveaxis(x, -1, 0), {"count": site["k"], "descending": bool(site.get("largest", True))}
     found = emit("ordered", rows, **options, keyed=True), ops.cast(emit("order", rows, **options), site.dtype(1))
     return tuple(ops.moveaxis(each, 0, -1) for each in found)

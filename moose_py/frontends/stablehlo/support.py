@@ -22,7 +22,7 @@ from moose_py.frontends.stablehlo import (  # noqa: F401
 )
 from moose_py.frontends.stablehlo.hints import has_no_effect, unknown_cause
 from moose_py.frontends.stablehlo.interpreter import HANDLERS, MOST_OPS, READ_ATTRIBUTES
-from moose_py.frontends.stablehlo.syntax import Operation, Problem, Program, Region, leaves
+from moose_py.frontends.stablehlo.syntax import Operation, ParsedModule, Problem, Region, leaves
 from moose_py.ir.graph import Location
 
 MOST_LEVELS = 100
@@ -125,7 +125,7 @@ class _Extent(NamedTuple):
     is_scalar: bool
 
 
-def structural_problems(program: Program) -> list[Problem]:
+def structural_problems(program: ParsedModule) -> list[Problem]:
     problems: list[Problem] = []
     entered: set[str] = set()
 

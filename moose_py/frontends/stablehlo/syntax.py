@@ -27,7 +27,7 @@ class Quantization(NamedTuple):
     highest: int
 
 
-class TensorType(NamedTuple):
+class MlirType(NamedTuple):
     """A quantized type has the dtype that stores it. Floats that NumPy lacks are float32."""
 
     shape: Shape
@@ -35,7 +35,7 @@ class TensorType(NamedTuple):
     quantization: Quantization | None = None
 
 
-ValueType = TensorType | list["ValueType"]  # a list is a tuple type
+ValueType = MlirType | list["ValueType"]  # a list is a tuple type
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Operation:
         return None if key is None else str(self.attributes[key])
 
 
-class Program(NamedTuple):
+class ParsedModule(NamedTuple):
     name: str
     main: Region
     functions: Mapping[str, Region]

@@ -14,7 +14,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint.trees import Columns, scan
 from moose_py.frontends.stablehlo.bodies import MONOIDS, Monoid, key_of, operator_of
 from moose_py.frontends.stablehlo.indexing import Places, scattered
-from moose_py.frontends.stablehlo.interpreter import Site, handles, needed
+from moose_py.frontends.stablehlo.interpreter import OpCall, handles, needed
 from moose_py.frontends.stablehlo.reductions import by_body, promoted
 from moose_py.frontends.stablehlo.shapes import ordered_as, padded
 from moose_py.frontends.stablehlo.sketch import number, public
@@ -23,7 +23,7 @@ from moose_py.ir.dtypes import bool_
 from moose_runtime.values import Array
 
 
-class _Axis(NamedTuple):
+class _WindowAxis(NamedTuple):
     size: int
     stride: int
     padding: Sequence[int]
@@ -45,20 +45,22 @@ class _Axis(NamedTuple):
 
 
 def _axes(
-    site: Site, sizes: Sequence[int], spacing: str = "base_dilations", gaps: str = "window_dilations"
-) -> list[_Axis]:
+    site: OpCall, sizes: Sequence[int], spacing: str = "base_dilations", gaps: str = "window_dilations"
+) -> list[_WindowAxis]:
     ones = [1] * len(sizes)
     strides, spacings, dilations = (site.integers(name, ones) or ones for name in ("window_strides", spacing, gaps))
-    return list(map(_Axis, sizes, strides, site.integers("padding") or [[0, 0]] * len(sizes), spacings, dilations))
+    return list(
+        map(_WindowAxis, sizes, strides, site.integers("padding") or [[0, 0]] * len(sizes), spacings, dilations)
+    )
 
 
-def _along(x: Tensor, fill: Tensor, position: int, axis: _Axis) -> Tensor:
+def _along(x: Tensor, fill: Tensor, position: int, axis: _WindowAxis) -> Tensor:
     """With that axis replaced by two: the window and the outputs."""
     taps = axis.taps(x.shape[position])
     return gather(padded(x, fill, position, 0, int((taps == x.shape[position]).any())), position, taps)
 
 
-def _windows(x: Tensor, fill: Tensor, axes: Sequence[_Axis]) -> Tensor:
+def _windows(x: Tensor, fill: Tensor, axes: Sequence[_WindowAxis]) -> Tensor:
     """Of shape (elements of a window, *outputs)."""
     for position, axis in reversed(list(enumerate(axes))):
         x = ops.expand_dims(x, position) if axis.is_trivial else _along(x, fill, position, axis)
@@ -66,7 +68,7 @@ def _windows(x: Tensor, fill: Tensor, axes: Sequence[_Axis]) -> Tensor:
     return reshape(x, (math.prod(x.shape[: len(axes)]), *x.shape[len(axes) :]))
 
 
-def _running(x: Tensor, position: int, axis: _Axis, monoid: Monoid) -> Tensor | None:
+def _running(x: Tensor, position: int, axis: _WindowAxis, monoid: Monoid) -> Tensor | None:
     """JAX writes a cumulative op as a window as long as the axis, whose elements would number its square."""
     length = x.shape[position]
     if (axis.size, axis.stride, axis.spacing, axis.dilation, *sorted(axis.padding)) != (length, 1, 1, 1, 0, length - 1):
@@ -78,7 +80,7 @@ def _running(x: Tensor, position: int, axis: _Axis, monoid: Monoid) -> Tensor | 
 
 
 @handles("reduce_window", reads="window_dimensions window_strides base_dilations window_dilations padding")
-def reduce_window(site: Site, *operands: Tensor) -> Columns:
+def reduce_window(site: OpCall, *operands: Tensor) -> Columns:
     (inputs, starts), axes = promoted(site, operands), _axes(site, site.integers("window_dimensions"))
     monoid, x = MONOIDS.get(str(operator_of(site))), inputs[0]
     if monoid is None or number(starts[0]) != monoid.identity(x.dtype):
@@ -90,7 +92,7 @@ def reduce_window(site: Site, *operands: Tensor) -> Columns:
     return (x,)
 
 
-def _winners(site: Site, rows: Tensor, inside: Tensor) -> Tensor:
+def _winners(site: OpCall, rows: Tensor, inside: Tensor) -> Tensor:
     """For each row, whether it is the one selected. The matches are played upward, and the title is traced back."""
     select, matches = site.body(0), []
     is_order = key_of(site) is not None  # only that is sure to give the same winner in a tree as in a line
@@ -109,7 +111,7 @@ def _winners(site: Site, rows: Tensor, inside: Tensor) -> Tensor:
 
 
 @handles("select_and_scatter", reads="window_dimensions window_strides padding")
-def select_and_scatter(site: Site, x: Tensor, source: Tensor, start: Tensor) -> Tensor:
+def select_and_scatter(site: OpCall, x: Tensor, source: Tensor, start: Tensor) -> Tensor:
     """The choice in each window is kept as a flag for each of its elements, so that no index is secret."""
     result = broadcast_to(ops.cast(start, site.dtype()), x.shape)
     if not source.size:
@@ -133,7 +135,7 @@ def select_and_scatter(site: Site, x: Tensor, source: Tensor, start: Tensor) -> 
     return reshape(table, x.shape)
 
 
-def convolved(site: Site, x: Tensor, w: Tensor) -> Tensor:
+def convolved(site: OpCall, x: Tensor, w: Tensor) -> Tensor:
     n = site["dimension_numbers"]
     x = transpose(x, [n.input_batch_dimension, n.input_feature_dimension, *n.input_spatial_dimensions])
     w = transpose(
@@ -161,6 +163,6 @@ def convolved(site: Site, x: Tensor, w: Tensor) -> Tensor:
     reads="""dimension_numbers window_strides padding lhs_dilation rhs_dilation window_reversal feature_group_count
         batch_group_count""",
 )
-def convolution(site: Site, x: Tensor, w: Tensor, *padding: Tensor) -> Tensor:
+def convolution(site: OpCall, x: Tensor, w: Tensor, *padding: Tensor) -> Tensor:
     site = site.having(padding=needed(padding[0], "padding")) if padding else site
     return convolved(site, ops.cast(x, site.dtype()), ops.cast(w, site.dtype()))

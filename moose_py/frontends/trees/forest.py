@@ -47,7 +47,7 @@ class Branch(NamedTuple):
 Leaf = dict[int, float]  # by target
 
 
-class Moved(NamedTuple):
+class MovedTests(NamedTuple):
     """Tests on a forest's features, as tests on other columns: whether the sum of the chosen codes is below a bound."""
 
     chosen: Array  # for each test and each column
@@ -60,7 +60,7 @@ class Codes(NamedTuple):
     """Rows from `order_codes`: of the forest's features, or of columns to which `moved` takes its tests."""
 
     tensor: Tensor
-    moved: Callable[[Array, Array, Array, Array], Moved] | None = None
+    moved: Callable[[Array, Array, Array, Array], MovedTests] | None = None
     features: Tensor | None = None  # in fixed point, for the tests that cannot be moved
 
 

@@ -14,7 +14,7 @@ _HARMLESS_WORDS = 256
 
 
 @dataclass(frozen=True)
-class Flags:
+class PackedBits:
     """The last axes, `tail`, are packed into one axis of words. Moving along the others needs no unpacking.
 
     The bits that pad a word are computed from zeros, so they say nothing of any secret.
@@ -24,12 +24,12 @@ class Flags:
     tail: Shape
 
     @classmethod
-    def of(cls, booleans: Shared) -> Flags:
+    def of(cls, booleans: Shared) -> PackedBits:
         tail = fewest_axes(booleans.layout.shape)
         return cls(booleans.map(lambda part: pack(part, tail)), tail)
 
     @classmethod
-    def of_row(cls, row: Shared, shape: Shape) -> Flags:
+    def of_row(cls, row: Shared, shape: Shape) -> PackedBits:
         return cls(row.map(lambda part: part.reshaped(part.shape[1:])), shape)
 
     @property
@@ -37,7 +37,7 @@ class Flags:
         return self.words.layout.shape[:-1]
 
     @property
-    def replicated(self) -> Flags:
+    def replicated(self) -> PackedBits:
         return replace(self, words=self.words.replicated)
 
     @property
@@ -55,10 +55,10 @@ def _ends_with(shape: Shape, tail: Shape) -> bool:
     return len(tail) <= len(shape) and shape[len(shape) - len(tail) :] == tail
 
 
-def common_tail(shape: Shape, operands: Sequence[Flags | Wire]) -> Shape:
+def common_tail(shape: Shape, operands: Sequence[PackedBits | Wire]) -> Shape:
     """The axes to pack for a result of `shape`: those of an operand, unless padding would fill the words."""
     for operand in operands:
-        if isinstance(operand, Flags) and _ends_with(shape, operand.tail):
+        if isinstance(operand, PackedBits) and _ends_with(shape, operand.tail):
             words = math.prod(shape[: len(shape) - len(operand.tail)]) * words_for(operand.tail)
             if words <= max(2 * words_for(shape), _HARMLESS_WORDS):
                 return operand.tail
@@ -70,11 +70,11 @@ def pack(booleans: Wire, tail: Shape) -> Wire:
     return booleans.broadcast_to(head + tail).packed(len(head))
 
 
-def repack(x: Flags, tail: Shape) -> Shared:
+def repack(x: PackedBits, tail: Shape) -> Shared:
     return x.words if x.tail == tail else x.unpacked.map(lambda part: pack(part, tail))
 
 
-def rearrange(kernel: str, inputs: Sequence[Flags], shape: Shape, attributes: Attributes) -> Flags:
+def rearrange(kernel: str, inputs: Sequence[PackedBits], shape: Shape, attributes: Attributes) -> PackedBits:
     """Move or XOR elements, in whole words if the kernel leaves the packed axes alone."""
     first = inputs[0]
     tail, axis = first.tail, attributes.get("axis", ())
@@ -83,7 +83,7 @@ def rearrange(kernel: str, inputs: Sequence[Flags], shape: Shape, attributes: At
     else:
         whole_words = all(each < len(first.head) for each in (axis if isinstance(axis, tuple) else [axis]))
     if not whole_words:
-        return Flags.of(rearranged(kernel, [each.unpacked for each in inputs], shape, **attributes))
+        return PackedBits.of(rearranged(kernel, [each.unpacked for each in inputs], shape, **attributes))
     packed = (*shape[: len(shape) - len(tail)], words_for(tail))
     attributes = {"shape": packed} if "shape" in attributes else attributes
-    return Flags(rearranged(kernel, [each.words for each in inputs], packed, **attributes), tail)
+    return PackedBits(rearranged(kernel, [each.words for each in inputs], packed, **attributes), tail)

@@ -32,7 +32,7 @@ def _point(positions: Wire, count: int) -> Wire:
     return positions.apply("lookup.point", Layout("bits", (*positions.shape, words_for((count,)))), count=count)
 
 
-class _Query:
+class _PirQuery:
     """For an index modulo `span`. One query serves any number of tables, and the helper can make it ahead of time."""
 
     def __init__(self, index: Shared, span: int) -> None:
@@ -67,12 +67,12 @@ class _Query:
         return Shared(self.trio, (first.circuit.zeros(first.layout), first, -second))
 
 
-_queries: WeakKeyDictionary[Shared, dict[int, _Query]] = WeakKeyDictionary()
+_queries: WeakKeyDictionary[Shared, dict[int, _PirQuery]] = WeakKeyDictionary()
 
 
-def _query(index: Shared, span: int) -> _Query:
+def _query(index: Shared, span: int) -> _PirQuery:
     if span not in (made := _queries.setdefault(index, {})):
-        made[span] = _Query(index, span)
+        made[span] = _PirQuery(index, span)
     return made[span]
 
 
@@ -113,7 +113,7 @@ def _retrieve(table: Wire, index: Shared, signed: bool) -> Shared:
     """From a matrix that the pair knows, for a vector of indices. Two rounds; the result's parts are loose."""
     trio, ring, (count,) = index.trio, table.dtype, index.layout.shape
     size, width = modulus(table.shape[0], signed), table.shape[1]
-    query = _Query(index, span := query_bits(size, width, table.bits)[1])
+    query = _PirQuery(index, span := query_bits(size, width, table.bits)[1])
     block = _point(query.r >> (span.bit_length() - 1), size // span).unpacked((size // span,)).resized(ring)
     weights = (block * query.sign(ring).reshaped((count, 1))).reshaped((count, size // span, 1))
     chosen = multiply(share(trio, trio.helper, weights), query.difference(*query.answers(table, size, signed)))

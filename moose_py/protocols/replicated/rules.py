@@ -20,10 +20,10 @@ from moose_py.protocols.replicated import (
     storing,
     truncation,
 )
-from moose_py.protocols.replicated.packed_bits import Flags
+from moose_py.protocols.replicated.packed_bits import PackedBits
 from moose_py.protocols.replicated.shares import Shared, Trio, rearranged
 
-Value = Wire | Shared | Flags
+Value = Wire | Shared | PackedBits
 Lowering = Callable[..., Any]
 
 
@@ -46,10 +46,12 @@ def _rearrange(site: Site, *inputs: Any) -> Value:
         op, attributes = summation(site)
     if not site.dtype.is_boolean:
         return rearranged(op, [_shared(site, x) for x in inputs], shape, **attributes)
-    tail = next(x.tail for x in inputs if isinstance(x, Flags))
+    tail = next(x.tail for x in inputs if isinstance(x, PackedBits))
     own = tail if attributes.get("axis") in range(len(shape) - len(tail)) else None
     operands = [
-        x if isinstance(x, Flags) else Flags(_shared(site, packed_bits.pack(x, own or x.shape)), own or x.shape)
+        x
+        if isinstance(x, PackedBits)
+        else PackedBits(_shared(site, packed_bits.pack(x, own or x.shape)), own or x.shape)
         for x in inputs
     ]
     return packed_bits.rearrange(op, operands, shape, attributes)
@@ -62,8 +64,10 @@ def _on_words(ring_rule: Callable[[Site, Any, Any], Shared]) -> Lowering:
         if not site.dtype.is_boolean:
             return ring_rule(site, *inputs)
         tail = packed_bits.common_tail(site.node.type.shape, inputs)
-        words = [packed_bits.repack(x, tail) if isinstance(x, Flags) else packed_bits.pack(x, tail) for x in inputs]
-        return Flags(ring_rule(site, *words), tail)
+        words = [
+            packed_bits.repack(x, tail) if isinstance(x, PackedBits) else packed_bits.pack(x, tail) for x in inputs
+        ]
+        return PackedBits(ring_rule(site, *words), tail)
 
     return rule
 
@@ -89,7 +93,7 @@ def _shift(site: Site, x: Shared) -> Shared:
     return truncation.shift(x, source, left, site.dtype.bits, site.rounding)
 
 
-def _mask(site: Site, x: Wire | Shared, keep: Wire | Flags) -> Shared:
+def _mask(site: Site, x: Wire | Shared, keep: Wire | PackedBits) -> Shared:
     if isinstance(keep, Wire):
         return _shared(site, x).map(lambda part: masked(part, keep))
     if isinstance(x, Shared):
@@ -104,14 +108,14 @@ def _assume(site: Site, x: Wire | Shared, matters: Value) -> Shared:
 
 
 def _test(protocol: Callable[[Shared, int], Shared]) -> Lowering:
-    return lambda site, x: Flags.of_row(protocol(x, site.node.attributes["width"]), x.layout.shape)
+    return lambda site, x: PackedBits.of_row(protocol(x, site.node.attributes["width"]), x.layout.shape)
 
 
-def _bits(site: Site, x: Shared) -> Flags:
-    return Flags(binary.bits(x, site.node.attributes["width"]), x.layout.shape)
+def _bits(site: Site, x: Shared) -> PackedBits:
+    return PackedBits(binary.bits(x, site.node.attributes["width"]), x.layout.shape)
 
 
-def _inject(site: Site, x: Flags) -> Shared:
+def _inject(site: Site, x: PackedBits) -> Shared:
     return products.inject(x.words, x.tail, site.layout.dtype)
 
 
@@ -140,9 +144,9 @@ def _require(site: Site, x: Value, condition: Value) -> Value:
 
 def _save(site: Site, x: Any) -> Any:
     if site.dtype.is_boolean:  # masks are whole words
-        tail = x.tail if isinstance(x, Flags) else site.layout.shape
-        words = x.words if isinstance(x, Flags) else _shared(site, packed_bits.pack(x, tail))
-        fresh = Flags(storing.rerandomised(words), tail).unpacked
+        tail = x.tail if isinstance(x, PackedBits) else site.layout.shape
+        words = x.words if isinstance(x, PackedBits) else _shared(site, packed_bits.pack(x, tail))
+        fresh = PackedBits(storing.rerandomised(words), tail).unpacked
     else:
         fresh = storing.rerandomised(_shared(site, x))
     storing.save(fresh, site.node.attributes["key"], site.dtype.name)
@@ -152,7 +156,7 @@ def _save(site: Site, x: Any) -> Any:
 def _load(site: Site) -> Value:
     trio = Trio(*site.node.placement.hosts)
     x = storing.load(site.circuit, trio, site.node.attributes["key"], site.dtype.name, site.layout)
-    return Flags.of(x) if site.dtype.is_boolean else x
+    return PackedBits.of(x) if site.dtype.is_boolean else x
 
 
 _RULES: dict[str, Lowering] = {

@@ -6,30 +6,30 @@ from functools import partial
 from operator import xor
 
 from moose_runtime.kernels.jit import has_feature
-from moose_runtime.kernels.vectors import HALVES, LANES, WORDS, Value, Variable
+from moose_runtime.kernels.vectors import HALVES, LANES, WORDS, Variable, VectorValue
 
 
-class Sum:
+class RunningSum:
     """A running sum of vectors. If `pairs` is 1, their lanes are the low and high words of 128-bit elements."""
 
-    def __init__(self, initial: Value, pairs: Value) -> None:
+    def __init__(self, initial: VectorValue, pairs: VectorValue) -> None:
         self._code, self._pairs = initial.code, pairs
         self._words, self._carries = Variable(initial), Variable(initial.code.spread(0))
 
-    def add(self, vector: Value) -> None:
+    def add(self, vector: VectorValue) -> None:
         self._words.add(vector)
         carries = self._carries.get()
         self._carries.set(self._code.where(self._words.get().below(vector), carries + 1, carries))
 
-    def get(self) -> Value:
+    def get(self) -> VectorValue:
         is_high = self._code.spread(0) - (self._code.lanes() & self._pairs)
         return self._words.get() + (self._carries.get().shuffled(partial(xor, 1)) & is_high)
 
-    def folded(self) -> Value:
+    def folded(self) -> VectorValue:
         """A vector whose first element is the sum of all."""
         total = self.get()
         for bit in range(1, LANES.bit_length() - 1):
-            halves = Sum(total, self._pairs)
+            halves = RunningSum(total, self._pairs)
             halves.add(total.shuffled(partial(xor, 1 << bit)))
             total = halves.get()
         return total + (total.shuffled(partial(xor, 1)) & self._pairs - 1)
@@ -42,11 +42,11 @@ class SumOfProducts:
     first term is one widening multiply, and the bracket is one 32-bit multiply of a by b with its halves swapped.
     """
 
-    def __init__(self, initial: Value) -> None:
+    def __init__(self, initial: VectorValue) -> None:
         self._code, self._straight = initial.code, Variable(initial)
-        self._crossed = None if has_feature("avx512dq") else Variable(Value(initial.code, HALVES(None)))
+        self._crossed = None if has_feature("avx512dq") else Variable(VectorValue(initial.code, HALVES(None)))
 
-    def add(self, a: Value, b: Value) -> None:
+    def add(self, a: VectorValue, b: VectorValue) -> None:
         if self._crossed is None:
             self._straight.add(a * b)
             return
@@ -54,10 +54,10 @@ class SumOfProducts:
         left, right = (builder.bitcast(each, HALVES) for each in self._code.alike(a, b))
         swapped = builder.shuffle_vector(right, right, HALVES([half ^ 1 for half in range(2 * LANES)]))
         self._straight.add((a & 0xFFFFFFFF) * (b & 0xFFFFFFFF))
-        self._crossed.add(Value(self._code, builder.mul(left, swapped)))
+        self._crossed.add(VectorValue(self._code, builder.mul(left, swapped)))
 
-    def get(self) -> Value:
+    def get(self) -> VectorValue:
         if self._crossed is None:
             return self._straight.get()
-        pairs = Value(self._code, self._code.builder.bitcast(self._crossed.get().raw, WORDS))
+        pairs = VectorValue(self._code, self._code.builder.bitcast(self._crossed.get().raw, WORDS))
         return self._straight.get() + (pairs + (pairs >> 32) << 32)

@@ -7,11 +7,11 @@ from numba import int64
 
 from moose_runtime.errors import DomainError
 from moose_runtime.kernels import ring, subsets, wide
-from moose_runtime.kernels.accumulators import Sum
+from moose_runtime.kernels.accumulators import RunningSum
 from moose_runtime.kernels.jit import array, compiled
 from moose_runtime.kernels.rules import RINGS, axis_length, need, one_of, words_for
 from moose_runtime.kernels.table import kernel
-from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Value, Variable, emitted
+from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Variable, VectorValue, emitted
 from moose_runtime.values import UINT128, Array, Layout
 
 _FEWEST_IN_LANES = 48  # queries; for fewer, the sums of subsets cost more than they save
@@ -71,7 +71,7 @@ def point(positions: Array, *, count: int) -> Array:
     return rows
 
 
-def _lowest(bits: Value) -> Value:
+def _lowest(bits: VectorValue) -> VectorValue:
     """A mask of 1 to 64 bits."""
     return bits.code.value(-1) >> bits.code.value(64) - bits
 
@@ -82,10 +82,10 @@ def _emit_sum_selected(
     table: Memory,
     offsets: Memory,
     selectors: Memory,
-    span: Value,
-    modulus: Value,
-    again: Value,
-    pairs: Value,
+    span: VectorValue,
+    modulus: VectorValue,
+    again: VectorValue,
+    pairs: VectorValue,
     out: Memory,
 ) -> None:
     """The table stands at position 0, and once more at `again`."""
@@ -98,7 +98,7 @@ def _emit_sum_selected(
     ):
         flags = Variable(selectors[i * words + word] & _lowest(code.least(span, 64)))
         place = out + (i * blocks + block) * width + j
-        total = Sum(code.resumed(place, width - j, word), pairs)
+        total = RunningSum(code.resumed(place, width - j, word), pairs)
         with code.range(0, flags.get().bit_count()):
             position = offsets[i] - block * span - word * 64 - flags.get().trailing_zeros() & modulus - 1
             row = code.where(position < again, position, position - again)
@@ -115,12 +115,12 @@ def _sum_selected(
 
 
 @emitted
-def _emit_rotate(code: Code, selectors: Memory, offsets: Memory, span: Value, out: Memory) -> None:
+def _emit_rotate(code: Code, selectors: Memory, offsets: Memory, span: VectorValue, out: Memory) -> None:
     (count, words), used = selectors.shape, code.least(span, 64)
     with code.range(0, count, LANES) as i:
         offset = (offsets + i).load(count - i) + 1
 
-        def flags(word: Value | int) -> Value:
+        def flags(word: VectorValue | int) -> VectorValue:
             at = code.lanes() * words + ((offset >> 6) + word & words - 1)
             return (selectors + i * words).gather(at, count - i) & _lowest(used)
 

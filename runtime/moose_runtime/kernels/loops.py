@@ -15,7 +15,7 @@ _SIZES = (1, 2, 4, 8, 16)
 _WORD, _POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
 
 
-class Operation(NamedTuple):
+class MachineOperation(NamedTuple):
     name: str  # LLVM's, for arithmetic
     size: int  # in bytes, of an element of the result
     source: int  # and of an operand
@@ -23,16 +23,16 @@ class Operation(NamedTuple):
 
 _MOVES, _BINARY, _SHIFTS = ("copy", "fill", "stride"), ("add", "sub", "mul", "xor", "and_"), ("shl", "lshr", "ashr")
 _OPERATIONS = [
-    *(Operation(name, size, size) for name in (*_MOVES, "neg", *_BINARY[:3], *_SHIFTS) for size in _SIZES),
-    *(Operation(name, size, size) for name in _BINARY[3:] for size in (1, 8)),
-    *(Operation(name, large, small) for small, large in combinations(_SIZES, 2) for name in ("zext", "sext")),
-    *(Operation("trunc", small, large) for small, large in combinations(_SIZES, 2)),
-    Operation("nonzero", 1, 1),
+    *(MachineOperation(name, size, size) for name in (*_MOVES, "neg", *_BINARY[:3], *_SHIFTS) for size in _SIZES),
+    *(MachineOperation(name, size, size) for name in _BINARY[3:] for size in (1, 8)),
+    *(MachineOperation(name, large, small) for small, large in combinations(_SIZES, 2) for name in ("zext", "sext")),
+    *(MachineOperation("trunc", small, large) for small, large in combinations(_SIZES, 2)),
+    MachineOperation("nonzero", 1, 1),
 ]
 OPCODES = {operation: code for code, operation in enumerate(_OPERATIONS)}
 
 
-def _write(builder: Any, operation: Operation, count: Any, out: Any, a: Any, b: Any, number: Any) -> None:
+def _write(builder: Any, operation: MachineOperation, count: Any, out: Any, a: Any, b: Any, number: Any) -> None:
     """`stride` takes the steps of its result and of its operand, in bytes, in place of the last two."""
     name, size, source = operation
     operand, result = ir.IntType(8 * source), ir.IntType(8 * size)

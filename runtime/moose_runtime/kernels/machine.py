@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import int64, types
 
 from moose_runtime.kernels.jit import array, compiled, inlined, intrinsic
-from moose_runtime.kernels.loops import OPCODES, Operation, loop
+from moose_runtime.kernels.loops import OPCODES, MachineOperation, loop
 from moose_runtime.values import Array
 
 REGISTER_BYTES = 4096
@@ -20,7 +20,7 @@ _MOST_AXES = 64  # NumPy's limit
 
 GATHER, SCATTER = -1, -2
 
-_COPY, _FILL, _STRIDE = (OPCODES[Operation(name, 1, 1)] for name in ("copy", "fill", "stride"))  # + log2(size)
+_COPY, _FILL, _STRIDE = (OPCODES[MachineOperation(name, 1, 1)] for name in ("copy", "fill", "stride"))  # + log2(size)
 _DATA = object.__basicsize__  # NumPy's ABI keeps an array's address right after the object's header
 
 

@@ -13,7 +13,7 @@ from numba import uint64
 from moose_runtime.kernels import threads
 from moose_runtime.kernels.accumulators import SumOfProducts
 from moose_runtime.kernels.jit import array, compiled, has_feature
-from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Value, Variable, emitted
+from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Variable, VectorValue, emitted
 from moose_runtime.kernels.wide import add_words, multiply_words
 from moose_runtime.values import Array
 
@@ -45,7 +45,7 @@ def _directly(x: Array, y: Array, out: Array) -> None:
                     out[batch, i, j], out[batch, i, j + one] = low, high
 
 
-def _take_apart(source: Memory, count: Value, own: SumOfProducts, parts: Memory, stride: int) -> None:
+def _take_apart(source: Memory, count: VectorValue, own: SumOfProducts, parts: Memory, stride: int) -> None:
     """Store the parts of one vector of elements, and add the products of their two words to `own`."""
     low, high = source.load_halves(count)
     d0, d1, d2 = low & _MASK, low >> _DIGIT & _MASK, low >> 2 * _DIGIT
@@ -55,7 +55,9 @@ def _take_apart(source: Memory, count: Value, own: SumOfProducts, parts: Memory,
     own.add(low, high)
 
 
-def _interpolate(at_0: Value, at_1: Value, at_minus_1: Value, at_minus_2: Value, c4: Value) -> tuple[Value, Value]:
+def _interpolate(
+    at_0: VectorValue, at_1: VectorValue, at_minus_1: VectorValue, at_minus_2: VectorValue, c4: VectorValue
+) -> tuple[VectorValue, VectorValue]:
     """The two words of the number whose digits are the coefficients of the polynomial with these values."""
     odd = (at_1 - at_minus_1).signed_shift(1)
     c2 = at_minus_1 + odd - at_0 - c4
@@ -66,7 +68,7 @@ def _interpolate(at_0: Value, at_1: Value, at_minus_1: Value, at_minus_2: Value,
     return low, (upper >> 64 - 2 * _DIGIT) + (c3 << 3 * _DIGIT - 64) + (c4 << 4 * _DIGIT - 64)
 
 
-def _tile(code: Code, rows: Memory, panel: Memory, depth: Value) -> list[tuple[Value, Value]]:
+def _tile(code: Code, rows: Memory, panel: Memory, depth: VectorValue) -> list[tuple[VectorValue, VectorValue]]:
     """For each row, a vector of low words and one of high words, from which the terms ab and cd are yet to be taken."""
     totals = [([Variable(code.spread(0)) for _ in range(_POINTS)], SumOfProducts(code.spread(0))) for _ in range(_ROWS)]
     with code.range(0, depth) as k:

@@ -13,7 +13,7 @@ import numpy as np
 from moose_runtime.kernels import threads
 from moose_runtime.kernels.accumulators import SumOfProducts
 from moose_runtime.kernels.jit import array, compiled, has_feature
-from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Value, Variable, emitted
+from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Variable, VectorValue, emitted
 from moose_runtime.values import Array
 
 _ROWS, _VECTORS = 4, 2 if has_feature("avx512dq") else 1  # of a tile, whose sums stay in registers
@@ -22,7 +22,7 @@ _STREAMS = 8  # rows of an operand that are read side by side, few enough for th
 _IN = array("uint64", 3)
 
 
-def _cut_into_panels(code: Code, y: Memory, depth: Value, columns: Value, panels: Memory) -> None:
+def _cut_into_panels(code: Code, y: Memory, depth: VectorValue, columns: VectorValue, panels: Memory) -> None:
     """Each panel has `depth` rows of one vector, and then the sum of its b0 b1."""
     with (
         code.range(0, depth, _STREAMS) as top,
@@ -37,7 +37,7 @@ def _cut_into_panels(code: Code, y: Memory, depth: Value, columns: Value, panels
         (panel + depth * LANES).store(total.get())
 
 
-def _own_term(code: Code, row: Memory, depth: Value) -> Value:
+def _own_term(code: Code, row: Memory, depth: VectorValue) -> VectorValue:
     """The sum of a row's a0 a1."""
     total = Variable(code.value(0))
     with code.range(1, depth, 2) as k:
@@ -45,7 +45,9 @@ def _own_term(code: Code, row: Memory, depth: Value) -> Value:
     return total.get()
 
 
-def _tile(code: Code, rows: list[Memory], own_terms: list[Value], panels: list[Memory], depth: Value) -> list[Value]:
+def _tile(
+    code: Code, rows: list[Memory], own_terms: list[VectorValue], panels: list[Memory], depth: VectorValue
+) -> list[VectorValue]:
     """A vector for each row and each panel."""
     ends = [code.spread(0) - (panel + depth * LANES).load() for panel in panels]
     totals = [SumOfProducts(end - own) for own, end in product(own_terms, ends)]

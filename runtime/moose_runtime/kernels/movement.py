@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from moose_runtime.kernels.rules import Choice, axis_length, broadcast, common_dtype, need, need_indices, one_of
+from moose_runtime.kernels.rules import AllowedLayouts, axis_length, broadcast, common_dtype, need, need_indices, one_of
 from moose_runtime.kernels.table import kernel
 from moose_runtime.values import DTYPES, Array, Layout, Shape, normalised
 
@@ -21,9 +21,9 @@ def zeros(*, dtype: str, shape: Shape) -> Array:
     return np.broadcast_to(np.zeros((), DTYPES[dtype]), shape)
 
 
-def _constant_rule(*, value: Array) -> Choice:
+def _constant_rule(*, value: Array) -> AllowedLayouts:
     """An array does not say whether its words are `bits`, or its bytes `text`."""
-    return Choice([name for name, dtype in DTYPES.items() if dtype == value.dtype], value.shape)
+    return AllowedLayouts([name for name, dtype in DTYPES.items() if dtype == value.dtype], value.shape)
 
 
 @kernel("constant", _constant_rule)

@@ -30,7 +30,7 @@ _MOST_ITERATED_AXES = 32
 Axes: TypeAlias = int | tuple[int, ...] | None  # None is all of them
 
 
-class Choice(NamedTuple):
+class AllowedLayouts(NamedTuple):
     """The layouts that a graph may state for a result that does not follow from operands."""
 
     dtypes: Collection[str]
@@ -63,7 +63,7 @@ _TYPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     ),
 }
 
-Result: TypeAlias = Callable[..., Layout | Choice]
+Result: TypeAlias = Callable[..., Layout | AllowedLayouts]
 
 
 class Rule:
@@ -84,7 +84,7 @@ class Rule:
         self._defaults = {each.name: each.default for each in attributes if each.default is not each.empty}
         self.takes_arrays = any(each.annotation == "Array" for each in attributes)
 
-    def derive(self, operands: Sequence[Layout], attributes: Attributes) -> Layout | Choice:
+    def derive(self, operands: Sequence[Layout], attributes: Attributes) -> Layout | AllowedLayouts:
         """Return the layout of such a call's result, or raise `ProgramError` with a sentence about "it"."""
         if not self._fewest <= len(operands) <= self._most:
             raise ProgramError(f"It does not take {len(operands)} operand{'' if len(operands) == 1 else 's'}.")
@@ -99,7 +99,7 @@ class Rule:
 
     def check(self, operands: Sequence[Layout], attributes: Attributes, stated: Layout) -> None:
         """Raise `ProgramError` unless such a call gives a result of the stated layout."""
-        if isinstance(result := self.derive(operands, attributes), Choice):
+        if isinstance(result := self.derive(operands, attributes), AllowedLayouts):
             if stated.dtype not in result.dtypes or result.shape not in (None, stated.shape):
                 raise ProgramError(f"It cannot give {stated}.")
         elif result != stated:

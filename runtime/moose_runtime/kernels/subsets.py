@@ -10,7 +10,7 @@ import numpy as np
 
 from moose_runtime.kernels import threads, wide
 from moose_runtime.kernels.jit import array, compiled
-from moose_runtime.kernels.vectors import LANES, PICKING_BITS, Code, Memory, Value, Variable, emitted
+from moose_runtime.kernels.vectors import LANES, PICKING_BITS, Code, Memory, Variable, VectorValue, emitted
 from moose_runtime.values import UINT128, Array
 
 _ROWS, _VECTORS = 4, 2  # of a tile
@@ -19,7 +19,7 @@ _GROUP = _ROWS * _SUBSETS
 _IN, _OUT = array("uint64", 3), array("uint64", 3, written=True)
 
 
-def _tabulate(code: Code, row: Memory, depth: Value, sums: Memory) -> None:
+def _tabulate(code: Code, row: Memory, depth: VectorValue, sums: Memory) -> None:
     with code.range(0, depth, PICKING_BITS) as k:
         terms = [row[code.least(k + bit, depth - 1)] for bit in range(PICKING_BITS)]  # bits past the end are zero
         for first in range(0, _SUBSETS, LANES):
@@ -30,7 +30,14 @@ def _tabulate(code: Code, row: Memory, depth: Value, sums: Memory) -> None:
 
 
 def _strip(
-    code: Code, rows: int, sums: Memory, bits: Memory, start: Value, depth: Value, out: Memory, columns: Value
+    code: Code,
+    rows: int,
+    sums: Memory,
+    bits: Memory,
+    start: VectorValue,
+    depth: VectorValue,
+    out: Memory,
+    columns: VectorValue,
 ) -> None:
     with code.range(0, columns, _VECTORS * LANES) as first:
         lanes = [first + vector * LANES for vector in range(_VECTORS)]

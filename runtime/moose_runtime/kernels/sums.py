@@ -9,16 +9,16 @@ from numba import int64
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from moose_runtime.kernels import wide
-from moose_runtime.kernels.accumulators import Sum
+from moose_runtime.kernels.accumulators import RunningSum
 from moose_runtime.kernels.jit import array, compiled
-from moose_runtime.kernels.vectors import LANES, Code, Memory, Value, Variable, emitted
+from moose_runtime.kernels.vectors import LANES, Code, Memory, Variable, VectorValue, emitted
 from moose_runtime.values import UINT128, Array, Shape
 
 _STREAMS = 16  # rows that are read side by side, few enough for the CPU to fetch them ahead
 
 
 @emitted
-def _emit_sum(code: Code, x: Memory, pairs: Value, out: Memory) -> None:
+def _emit_sum(code: Code, x: Memory, pairs: VectorValue, out: Memory) -> None:
     outer, count, width = x.shape
     is_single, is_short = width < pairs + 2, width.equals(1) & (count < 2 * LANES)
     with code.only_if(is_short), code.range(0, outer) as i:
@@ -27,7 +27,7 @@ def _emit_sum(code: Code, x: Memory, pairs: Value, out: Memory) -> None:
             word.add(x[i * count + k])
         out[i] = word.get()
     with code.only_if(is_single ^ is_short), code.range(0, outer) as i:  # a vector spans several terms
-        total, words = Sum(code.spread(0), pairs), count * width
+        total, words = RunningSum(code.spread(0), pairs), count * width
         with code.range(0, words, LANES) as k:
             total.add((x + i * words + k).load(words - k))
         (out + i * width).store(total.folded(), width)
@@ -37,7 +37,7 @@ def _emit_sum(code: Code, x: Memory, pairs: Value, out: Memory) -> None:
         code.range(0, count, _STREAMS) as top,
         code.range(0, width, LANES) as j,
     ):
-        total = Sum(code.resumed(out + i * width + j, width - j, top), pairs)
+        total = RunningSum(code.resumed(out + i * width + j, width - j, top), pairs)
         with code.range(top, code.least(count, top + _STREAMS)) as k:
             total.add((x + (i * count + k) * width + j).load(width - j))
         (out + i * width + j).store(total.get(), width - j)

@@ -27,16 +27,16 @@ WORDS, HALVES = ir.VectorType(_WORD, LANES), ir.VectorType(_HALF, 2 * LANES)
 _FLOATS = ir.VectorType(ir.DoubleType(), LANES)
 
 
-def _operator(instruction: str, *options: str) -> Callable[[Value, Value | int], Value]:
-    def apply(self: Value, other: Value | int) -> Value:
+def _operator(instruction: str, *options: str) -> Callable[[VectorValue, VectorValue | int], VectorValue]:
+    def apply(self: VectorValue, other: VectorValue | int) -> VectorValue:
         emit = getattr(self.code.builder, instruction)
-        return Value(self.code, emit(*options, *self.code.alike(self, other)))
+        return VectorValue(self.code, emit(*options, *self.code.alike(self, other)))
 
     return apply
 
 
 @dataclass(frozen=True)
-class Value:
+class VectorValue:
     """A word or a vector of words, modulo 2^64. Beside a vector, a word stands for itself in every lane."""
 
     code: Code
@@ -51,29 +51,29 @@ class Value:
         _operator("icmp_signed", "=="),
     )
 
-    def shuffled(self, source: Callable[[int], int], more: Value | None = None) -> Value:
+    def shuffled(self, source: Callable[[int], int], more: VectorValue | None = None) -> VectorValue:
         """The vector whose lane i is lane `source(i)` of this one, followed by `more`."""
         order = ir.VectorType(_HALF, LANES)([source(lane) for lane in range(LANES)])
-        return Value(self.code, self.code.builder.shuffle_vector(self.raw, (more or self).raw, order))
+        return VectorValue(self.code, self.code.builder.shuffle_vector(self.raw, (more or self).raw, order))
 
-    def to_floats(self) -> Value:
+    def to_floats(self) -> VectorValue:
         """The bits of the float64 for each lane, which is a signed number of at most 32 bits."""
         builder = self.code.builder
         floats = builder.sitofp(builder.trunc(self.raw, ir.VectorType(_HALF, LANES)), _FLOATS)
-        return Value(self.code, builder.bitcast(floats, WORDS))
+        return VectorValue(self.code, builder.bitcast(floats, WORDS))
 
-    def from_floats(self) -> Value:
-        return Value(self.code, self.code.builder.fptosi(self.code.builder.bitcast(self.raw, _FLOATS), WORDS))
+    def from_floats(self) -> VectorValue:
+        return VectorValue(self.code, self.code.builder.fptosi(self.code.builder.bitcast(self.raw, _FLOATS), WORDS))
 
-    def bit_count(self) -> Value:
-        return Value(self.code, self.code.builder.ctpop(self.raw))
+    def bit_count(self) -> VectorValue:
+        return VectorValue(self.code, self.code.builder.ctpop(self.raw))
 
-    def trailing_zeros(self) -> Value:
-        return Value(self.code, self.code.builder.cttz(self.raw, cgutils.false_bit))
+    def trailing_zeros(self) -> VectorValue:
+        return VectorValue(self.code, self.code.builder.cttz(self.raw, cgutils.false_bit))
 
-    def total(self) -> Value:
+    def total(self) -> VectorValue:
         """The sum of the lanes."""
-        return Value(self.code, self.code.call(f"llvm.vector.reduce.add.v{LANES}i64", _WORD, self.raw))
+        return VectorValue(self.code, self.code.call(f"llvm.vector.reduce.add.v{LANES}i64", _WORD, self.raw))
 
 
 @dataclass(frozen=True)
@@ -82,61 +82,61 @@ class Memory:
 
     code: Code
     pointer: Any
-    shape: tuple[Value, ...] = ()
+    shape: tuple[VectorValue, ...] = ()
 
-    def __add__(self, words: Value | int) -> Memory:
+    def __add__(self, words: VectorValue | int) -> Memory:
         return Memory(self.code, self.code.builder.gep(self.pointer, [self.code.value(words).raw]))
 
-    def __getitem__(self, index: Value | int) -> Value:
-        return Value(self.code, self.code.builder.load((self + index).pointer))
+    def __getitem__(self, index: VectorValue | int) -> VectorValue:
+        return VectorValue(self.code, self.code.builder.load((self + index).pointer))
 
-    def __setitem__(self, index: Value | int, word: Value) -> None:
+    def __setitem__(self, index: VectorValue | int, word: VectorValue) -> None:
         self.code.builder.store(word.raw, (self + index).pointer)
 
-    def load(self, count: Value | None = None) -> Value:
+    def load(self, count: VectorValue | None = None) -> VectorValue:
         """A vector. Lanes from `count` on are zero, and their memory is not touched."""
         if count is None:
-            return Value(self.code, self.code.builder.load(self._vector(), align=8))
+            return VectorValue(self.code, self.code.builder.load(self._vector(), align=8))
         arguments = self._vector(), _HALF(8), (self.code.lanes() < count).raw, WORDS(None)
-        return Value(self.code, self.code.call(f"llvm.masked.load.v{LANES}i64.p0", WORDS, *arguments))
+        return VectorValue(self.code, self.code.call(f"llvm.masked.load.v{LANES}i64.p0", WORDS, *arguments))
 
-    def store(self, vector: Value, count: Value | None = None) -> None:
+    def store(self, vector: VectorValue, count: VectorValue | None = None) -> None:
         if count is None:
             self.code.builder.store(vector.raw, self._vector(), align=8)
         else:
             arguments = vector.raw, self._vector(), _HALF(8), (self.code.lanes() < count).raw
             self.code.call(f"llvm.masked.store.v{LANES}i64.p0", ir.VoidType(), *arguments)
 
-    def load_halves(self, count: Value) -> tuple[Value, Value]:
+    def load_halves(self, count: VectorValue) -> tuple[VectorValue, VectorValue]:
         """The low words and the high words of 128-bit elements."""
         first, second = self.load(count * 2), (self + LANES).load(count * 2 - LANES)
         return first.shuffled(lambda i: 2 * i, second), first.shuffled(lambda i: 2 * i + 1, second)
 
-    def store_halves(self, low: Value, high: Value, count: Value) -> None:
+    def store_halves(self, low: VectorValue, high: VectorValue, count: VectorValue) -> None:
         self.store(low.shuffled(lambda i: i // 2 + i % 2 * LANES, high), count * 2)
         (self + LANES).store(low.shuffled(lambda i: (i + LANES) // 2 + i % 2 * LANES, high), count * 2 - LANES)
 
-    def pick(self, indices: Value) -> Value:
+    def pick(self, indices: VectorValue) -> VectorValue:
         """For each lane the word at its lowest `PICKING_BITS`, with no address that depends on them."""
         code, cast = self.code, self.code.builder.bitcast
         if has_feature("avx512f"):
             arguments = self.load().raw, indices.raw, (self + LANES).load().raw
-            return Value(code, code.call("llvm.x86.avx512.vpermi2var.q.512", WORDS, *arguments))
+            return VectorValue(code, code.call("llvm.x86.avx512.vpermi2var.q.512", WORDS, *arguments))
         if has_feature("avx2"):  # it permutes only halves of words
             halves = indices << 1 & 6 | indices << 33 | 1 << 32
             picked = code.call("llvm.x86.avx2.permd", HALVES, cast(self.load().raw, HALVES), cast(halves.raw, HALVES))
-            return Value(code, cast(picked, WORDS))
+            return VectorValue(code, cast(picked, WORDS))
         odd, upper = (code.spread(0) - (indices >> bit & 1) for bit in (0, 1))
         low, high = (self[at] ^ (self[at] ^ self[at + 1]) & odd for at in (0, 2))
         return low ^ (low ^ high) & upper
 
-    def gather(self, indices: Value, count: Value) -> Value:
+    def gather(self, indices: VectorValue, count: VectorValue) -> VectorValue:
         """The words at `indices`, in the lanes below `count`."""
         builder, present = self.code.builder, self.code.lanes() < count
         addresses = self._address() + (indices << 3)
         pointers = builder.inttoptr(addresses.raw, ir.VectorType(self.pointer.type, LANES))
         name = f"llvm.masked.gather.v{LANES}i64.v{LANES}p0"
-        return Value(self.code, self.code.call(name, WORDS, pointers, _HALF(8), present.raw, WORDS(None)))
+        return VectorValue(self.code, self.code.call(name, WORDS, pointers, _HALF(8), present.raw, WORDS(None)))
 
     def prefetch(self) -> None:
         """Ask for this cache line, to write to it soon. It need not lie in the array."""
@@ -153,8 +153,8 @@ class Memory:
         """From the next cache line on, which skips fewer than `LINE` words."""
         return self + ((self.code.value(0) - self._address() >> 3) & LINE - 1)
 
-    def _address(self) -> Value:
-        return Value(self.code, self.code.builder.ptrtoint(self.pointer, _WORD))
+    def _address(self) -> VectorValue:
+        return VectorValue(self.code, self.code.builder.ptrtoint(self.pointer, _WORD))
 
     def _vector(self) -> Any:
         return self.code.builder.bitcast(self.pointer, WORDS.as_pointer())
@@ -163,23 +163,25 @@ class Memory:
 class Variable:
     """A value that changes from one turn of a loop to the next."""
 
-    def __init__(self, initial: Value) -> None:
+    def __init__(self, initial: VectorValue) -> None:
         self._code, self._slot = initial.code, cgutils.alloca_once_value(initial.code.builder, initial.raw)
 
-    def get(self) -> Value:
-        return Value(self._code, self._code.builder.load(self._slot))
+    def get(self) -> VectorValue:
+        return VectorValue(self._code, self._code.builder.load(self._slot))
 
-    def set(self, value: Value) -> None:
+    def set(self, value: VectorValue) -> None:
         self._code.builder.store(value.raw, self._slot)
 
-    def add(self, value: Value) -> None:
+    def add(self, value: VectorValue) -> None:
         self.set(self.get() + value)
 
-    def add_float_product(self, a: Value, b: Value) -> None:
+    def add_float_product(self, a: VectorValue, b: VectorValue) -> None:
         """All three hold the bits of floats."""
         code = self._code
         operands = [code.builder.bitcast(each, _FLOATS) for each in code.alike(a, b, self.get())]
-        self.set(Value(code, code.builder.bitcast(code.call(f"llvm.fmuladd.v{LANES}f64", _FLOATS, *operands), WORDS)))
+        self.set(
+            VectorValue(code, code.builder.bitcast(code.call(f"llvm.fmuladd.v{LANES}f64", _FLOATS, *operands), WORDS))
+        )
 
 
 @dataclass(frozen=True)
@@ -188,28 +190,28 @@ class Code:
 
     builder: Any
 
-    def value(self, value: Value | int) -> Value:
-        return value if isinstance(value, Value) else Value(self, _WORD(value))
+    def value(self, value: VectorValue | int) -> VectorValue:
+        return value if isinstance(value, VectorValue) else VectorValue(self, _WORD(value))
 
-    def spread(self, value: Value | int) -> Value:
+    def spread(self, value: VectorValue | int) -> VectorValue:
         """A word in every lane."""
         if isinstance((value := self.value(value)).raw.type, ir.VectorType):
             return value
-        return Value(self, self.builder.insert_element(WORDS(None), value.raw, _HALF(0))).shuffled(lambda _: 0)
+        return VectorValue(self, self.builder.insert_element(WORDS(None), value.raw, _HALF(0))).shuffled(lambda _: 0)
 
-    def lanes(self) -> Value:
+    def lanes(self) -> VectorValue:
         """Each lane's own number."""
-        return Value(self, WORDS(list(range(LANES))))
+        return VectorValue(self, WORDS(list(range(LANES))))
 
-    def alike(self, *operands: Value | int) -> list[Any]:
+    def alike(self, *operands: VectorValue | int) -> list[Any]:
         values = [self.value(each) for each in operands]
         any_vector = any(isinstance(each.raw.type, ir.VectorType) for each in values)
         return [(self.spread(each) if any_vector else each).raw for each in values]
 
-    def where(self, condition: Value, x: Value | int, y: Value | int) -> Value:
-        return Value(self, self.builder.select(*self.alike(condition, x, y)))
+    def where(self, condition: VectorValue, x: VectorValue | int, y: VectorValue | int) -> VectorValue:
+        return VectorValue(self, self.builder.select(*self.alike(condition, x, y)))
 
-    def least(self, x: Value, y: Value | int) -> Value:
+    def least(self, x: VectorValue, y: VectorValue | int) -> VectorValue:
         return self.where(x < y, x, y)
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
@@ -220,34 +222,41 @@ class Code:
         """Room on the stack, from the start of a cache line."""
         return Memory(self, cgutils.alloca_once(self.builder, _WORD, words + LINE)).aligned()
 
-    def resumed(self, place: Memory, count: Value, start: Value) -> Value:
+    def resumed(self, place: Memory, count: VectorValue, start: VectorValue) -> VectorValue:
         """A sum that is made in blocks: zero in the block at `start` 0, and later what is stored at `place`."""
         total = Variable(self.spread(0))
         with self.only_if(self.value(0) < start):
             total.set(place.load(count))
         return total.get()
 
-    def only_if(self, condition: Value) -> Any:
+    def only_if(self, condition: VectorValue) -> Any:
         """A context for code that runs if `condition` holds."""
         return self.builder.if_then(condition.raw)
 
     @contextmanager
-    def range(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+    def range(
+        self, start: VectorValue | int, stop: VectorValue | int, step: VectorValue | int = 1
+    ) -> Iterator[VectorValue]:
         with cgutils.for_range_slice(self.builder, *self.alike(start, stop, step)) as (index, _):
-            yield Value(self, index)
+            yield VectorValue(self, index)
 
 
 def emitted(write: Callable[..., None]) -> Loop:
-    """A helper of compiled loops. `write` gets a `Code`, then `Memory` for each array and a `Value` for each int."""
+    """Make a helper of compiled loops.
+
+    `write` gets a `Code`, then `Memory` for each array and a `VectorValue` for each int.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         code = Code(builder)
 
-        def wrap(kind: Any, raw: Any) -> Memory | Value:
+        def wrap(kind: Any, raw: Any) -> Memory | VectorValue:
             if not isinstance(kind, types.Array):
-                return Value(code, context.cast(builder, raw, kind, types.int64))
+                return VectorValue(code, context.cast(builder, raw, kind, types.int64))
             view = context.make_array(kind)(context, builder, raw)
-            return Memory(code, view.data, tuple(Value(code, n) for n in cgutils.unpack_tuple(builder, view.shape)))
+            return Memory(
+                code, view.data, tuple(VectorValue(code, n) for n in cgutils.unpack_tuple(builder, view.shape))
+            )
 
         write(code, *map(wrap, signature.args, arguments))
         return context.get_dummy_value()

@@ -17,7 +17,7 @@ Holdings = Mapping[str, Holding]  # by party
 REMEDY = "If the other two parties have it, `moose repair` rebuilds it from them."
 
 
-class Fault(NamedTuple):
+class StorageFault(NamedTuple):
     """Something that is wrong with one party's storage."""
 
     party: str
@@ -37,8 +37,8 @@ def secret_name(key: str, model: str) -> str:
     return f"{key!r} of the model {model!r}" if model else repr(key)
 
 
-def repairable(party: str, cause: str) -> Fault:
-    return Fault(party, f"{cause} `moose repair {party}` rebuilds it from the other two parties.", True)
+def repairable(party: str, cause: str) -> StorageFault:
+    return StorageFault(party, f"{cause} `moose repair {party}` rebuilds it from the other two parties.", True)
 
 
 def holders(holdings: Holdings, stamp: Stamp) -> list[str]:
@@ -65,7 +65,7 @@ def _cause(what: str, holding: Holding, last: Stamp | None) -> str:
     return f"{differing}."
 
 
-def secret_faults(what: str, holdings: Holdings) -> list[Fault]:
+def secret_faults(what: str, holdings: Holdings) -> list[StorageFault]:
     """Name each party that lacks its share of the last save. There is none if nobody has the secret at all."""
     last = last_committed(holdings)
     if last is None and not any(holding.damage for holding in holdings.values()):
@@ -82,4 +82,4 @@ def secret_faults(what: str, holdings: Holdings) -> list[Fault]:
             f" If instead their value is the right one, and the share of {sound[0]} is from before the key was "
             f"deleted, delete that share and run `moose repair {sound[0]}`."
         )
-    return [Fault(party, f"{cause} {remedy}", False) for party, cause in causes.items()]
+    return [StorageFault(party, f"{cause} {remedy}", False) for party, cause in causes.items()]

@@ -31,14 +31,14 @@ class Storage(Protocol):
         """Raise the error that `save` would for any value of this layout, and write nothing."""
 
 
-class Query(NamedTuple):
+class TableQuery(NamedTuple):
     """How a table is to be loaded."""
 
     columns: list[str] | None  # None for all of them
     last_row_is_data: bool  # even if it looks like totals
 
 
-def read_query(query: str) -> Query:
+def read_query(query: str) -> TableQuery:
     try:
         fields = json.loads(query or "{}")
     except ValueError:
@@ -47,7 +47,7 @@ def read_query(query: str) -> Query:
         names, is_data = fields.pop("select_columns", []), fields.pop("last_row_is_data", False)
         are_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
         if are_names and isinstance(is_data, bool) and not fields:
-            return Query(names or None, is_data)
+            return TableQuery(names or None, is_data)
     raise StorageError(
         'A query must be JSON of the form {"select_columns": ["name", ...], "last_row_is_data": true}. '
         "Either field may be left out."

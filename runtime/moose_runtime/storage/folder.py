@@ -13,7 +13,7 @@ import numpy as np
 from moose_runtime.durable import check_permission, check_place, replacing, sync_folders
 from moose_runtime.errors import ConfigurationError, InputError, StorageError
 from moose_runtime.storage import formats, shares
-from moose_runtime.storage.base import AS_DATA, Query, read_query
+from moose_runtime.storage.base import AS_DATA, TableQuery, read_query
 from moose_runtime.storage.files import read_npy
 from moose_runtime.storage.formats.base import TableError
 from moose_runtime.storage.keys import paths_of
@@ -67,7 +67,7 @@ def _check_columns(table: Table, columns: list[str]) -> None:
         raise InputError(" ".join(faults))
 
 
-def _numbers(key: str, path: Path, query: Query) -> Array:
+def _numbers(key: str, path: Path, query: TableQuery) -> Array:
     tables, pieces = read_tables(path, CELLS_AT_ONCE, last_row_is_data=query.last_row_is_data, as_data=AS_DATA), []
     while True:
         with _privately(key):

@@ -17,7 +17,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from moose_runtime.protos.worker_pb2 import ModelReply
-from moose_runtime.storage.agreement import Fault, listed, repairable
+from moose_runtime.storage.agreement import StorageFault, listed, repairable
 
 FORMAT_VERSION = 2
 
@@ -27,14 +27,14 @@ VERSION = re.compile(r"[0-9a-f]{64}")
 RECORDED, CONFIRMED, WITHDRAWN, INHERITED = "recorded", "confirmed", "withdrawn", "inherited"
 
 
-class Entry(NamedTuple):
+class HistoryEntry(NamedTuple):
     """A deploy or a rollback. Two at once may take the same number, and then the versions order them."""
 
     number: int
     version: str
 
 
-History = Mapping[Entry, str]  # each entry's standing
+History = Mapping[HistoryEntry, str]  # each entry's standing
 Copies = Mapping[str, ModelReply.Model]  # by party
 
 
@@ -63,14 +63,14 @@ def decode(data: bytes) -> History:
         rows = [[*row, INHERITED] for row in rows]
     elif fields["version"] != FORMAT_VERSION or fields["crc32"] != _checksum(rows):
         raise ValueError
-    history = {Entry(number, version): str(standing) for number, version, standing in rows}
+    history = {HistoryEntry(number, version): str(standing) for number, version, standing in rows}
     if not all(type(number) is int and 0 <= number < 2**63 and VERSION.fullmatch(v) for number, v in history):
         raise ValueError
     return history
 
 
 def history_of(copy: ModelReply.Model) -> History:
-    return {Entry(each.number, each.version): each.standing for each in copy.history}
+    return {HistoryEntry(each.number, each.version): each.standing for each in copy.history}
 
 
 def sound_versions(copy: ModelReply.Model) -> set[str]:
@@ -78,7 +78,7 @@ def sound_versions(copy: ModelReply.Model) -> set[str]:
     return {entry.version for entry in copy.history} - set(copy.damaged_versions)
 
 
-def effective_entries(copies: Sequence[ModelReply.Model]) -> set[Entry]:
+def effective_entries(copies: Sequence[ModelReply.Model]) -> set[HistoryEntry]:
     """Return the entries that have taken effect: all copies have them, and all but at most one have confirmed them."""
     histories = list(map(history_of, copies))
     in_all = set.intersection(*map(set, histories))
@@ -90,7 +90,7 @@ def repaired_history(receiver: str, copies: Copies) -> History:
 
     The receiver keeps its own standings, since one more confirmation could make an interrupted change take effect.
     """
-    standings = defaultdict[Entry, list[str]](list)
+    standings = defaultdict[HistoryEntry, list[str]](list)
     for party in sorted(copies):
         for entry, standing in history_of(copies[party]).items():
             standings[entry].append(standing)
@@ -102,7 +102,7 @@ def repaired_history(receiver: str, copies: Copies) -> History:
     }
 
 
-def doubtful_activation(receiver: str, copies: Copies) -> Entry | None:
+def doubtful_activation(receiver: str, copies: Copies) -> HistoryEntry | None:
     """Return the entry that a repair makes live, if the other two parties cannot show that it had taken effect."""
     repaired = ModelReply.Model()
     for entry, standing in repaired_history(receiver, copies).items():
@@ -114,7 +114,7 @@ def doubtful_activation(receiver: str, copies: Copies) -> Entry | None:
     return None if all(history_of(copy)[live] == CONFIRMED for copy in others) else live
 
 
-def _was_everywhere(entry: Entry, copies: Copies) -> bool:
+def _was_everywhere(entry: HistoryEntry, copies: Copies) -> bool:
     """Tell whether all three parties have had this entry, as far as these copies show."""
     standings = [history[entry] for history in map(history_of, copies.values()) if entry in history]
     if CONFIRMED in standings or INHERITED not in standings:
@@ -124,14 +124,14 @@ def _was_everywhere(entry: Entry, copies: Copies) -> bool:
     return len(standings) > 1 or any(entry.version not in copy.versions for copy in copies.values())
 
 
-def _may_be_unfinished(entry: Entry, copies: Copies) -> bool:
+def _may_be_unfinished(entry: HistoryEntry, copies: Copies) -> bool:
     """Tell whether release 0.1.0 may have been interrupted before its last party, which looks the same as a loss."""
     standings = [history[entry] for history in map(history_of, copies.values()) if entry in history]
     has_files = all(entry.version in copy.versions for copy in copies.values())
     return has_files and len(standings) == 2 and CONFIRMED not in standings
 
 
-def _unfinished_fault(name: str, entry: Entry, party: str, copies: Copies) -> Fault:
+def _unfinished_fault(name: str, entry: HistoryEntry, party: str, copies: Copies) -> StorageFault:
     effective, version = effective_entries(list(copies.values())), entry.version[:8]
     cause = (
         f"Its copy of the model {name!r} lacks a deploy or rollback of version {version} that the others have from "
@@ -144,10 +144,10 @@ def _unfinished_fault(name: str, entry: Entry, party: str, copies: Copies) -> Fa
     else:
         undoing = f"remove {name} {version}"
     remedy = f"If it was lost, `moose repair {party}` makes it live. If not, `moose models {undoing}` undoes it."
-    return Fault(party, f"{cause} {remedy}", True)
+    return StorageFault(party, f"{cause} {remedy}", True)
 
 
-def _damage_faults(name: str, copies: Copies) -> list[Fault]:
+def _damage_faults(name: str, copies: Copies) -> list[StorageFault]:
     """Name the parties whose histories are damaged, and any other that is behind, since a repair needs two."""
     causes = {party: copy.damage for party, copy in copies.items() if copy.damage}
     readable = {party: copy for party, copy in copies.items() if party not in causes}
@@ -158,10 +158,10 @@ def _damage_faults(name: str, copies: Copies) -> list[Fault]:
     if len(causes) == 1:
         return [repairable(party, cause) for party, cause in causes.items()]
     remedy = f"A repair needs two sound copies. Restore a backup of {listed(causes)}, or remove and deploy the model."
-    return [Fault(party, f"{cause} {remedy}", False) for party, cause in causes.items()]
+    return [StorageFault(party, f"{cause} {remedy}", False) for party, cause in causes.items()]
 
 
-def _entry_fault(name: str, entry: Entry, copies: Copies) -> Fault:
+def _entry_fault(name: str, entry: HistoryEntry, copies: Copies) -> StorageFault:
     histories = {party: history_of(copy) for party, copy in copies.items()}
     having = [party for party in copies if entry in histories[party]]
     lacking = [party for party in copies if party not in having]
@@ -179,10 +179,12 @@ def _entry_fault(name: str, entry: Entry, copies: Copies) -> Fault:
         "it: then restore newer backups there, or deploy again. Or the model was removed, and this party has gone back "
         f"to a backup from before that: then delete .models/{name} from its storage, and run `moose repair {party}`."
     )
-    return Fault(party, message, False)
+    return StorageFault(party, message, False)
 
 
-def history_faults(name: str, copies: Copies, only_live: bool = False, only_certain: bool = False) -> list[Fault]:
+def history_faults(
+    name: str, copies: Copies, only_live: bool = False, only_certain: bool = False
+) -> list[StorageFault]:
     """Name each party whose history is damaged or has lost an entry.
 
     With `only_live`, the entry must be one that may be live. With `only_certain`, it must not be one that release 0.1.0
@@ -194,7 +196,7 @@ def history_faults(name: str, copies: Copies, only_live: bool = False, only_cert
     disputed = set.union(*histories) - set.intersection(*histories)
     if only_live and (effective := effective_entries(list(copies.values()))):
         disputed = {entry for entry in disputed if entry > max(effective)}
-    faults: dict[str, Fault] = {}
+    faults: dict[str, StorageFault] = {}
     for entry in sorted(disputed, reverse=True):
         if _was_everywhere(entry, copies) and not (only_certain and _may_be_unfinished(entry, copies)):
             fault = _entry_fault(name, entry, copies)

@@ -25,7 +25,7 @@ from moose_runtime.protos.worker_pb2 import ModelReply
 from moose_runtime.storage import history, shares
 from moose_runtime.storage.agreement import REMEDY
 from moose_runtime.storage.folder import FolderStorage
-from moose_runtime.storage.history import CONFIRMED, RECORDED, VERSION, WITHDRAWN, Entry, History
+from moose_runtime.storage.history import CONFIRMED, RECORDED, VERSION, WITHDRAWN, History, HistoryEntry
 from moose_runtime.storage.keys import MODELS, paths_of
 from moose_runtime.storage.locks import Locks
 from moose_runtime.storage.share_files import FolderShares
@@ -269,7 +269,7 @@ class ModelStore:
                     raise InputError("The pieces of a model's file came out of order.")
                 target.write(data)
 
-    def activate(self, name: str, entry: Entry) -> None:
+    def activate(self, name: str, entry: HistoryEntry) -> None:
         with self._changing(name):
             folder = Path(self.folder(name, entry.version))
             if _digest(folder / MANIFEST) != entry.version or entry.number >= 2**63:
@@ -277,7 +277,7 @@ class ModelStore:
             sync(*(path for path in folder.iterdir() if not path.suffix), folder)
             self._record(name, {entry: RECORDED, **self.history(name)})
 
-    def confirm(self, name: str, entry: Entry) -> None:
+    def confirm(self, name: str, entry: HistoryEntry) -> None:
         """Note that all three parties have the entry, so that any which loses it is noticed."""
         with self._changing(name):
             if (entries := self.history(name)).get(entry, WITHDRAWN) == WITHDRAWN:

@@ -287,7 +287,7 @@ def corking(outboxes: Sequence[Outbox], inboxes: Sequence[Inbox]) -> Iterator[No
             outbox.push()
 
 
-class Conversation(ABC):
+class Channel(ABC):
     """One end of a run's traffic between two hosts, whether a gRPC call or a direct link carries it."""
 
     inbox: Inbox

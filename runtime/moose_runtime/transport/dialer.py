@@ -24,7 +24,7 @@ from moose_runtime.errors import (
     UnreachableError,
 )
 from moose_runtime.protos.worker_pb2 import IdentifyReply, IdentifyRequest
-from moose_runtime.transport.direct.pool import DialledLink, Line
+from moose_runtime.transport.direct.pool import DialledLink, LinkPool
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.grpc.calls import CallPool, Explain, PlacedCall, PullingCall, Screen, is_connected
 from moose_runtime.transport.tls.certificates import Credentials
@@ -56,7 +56,7 @@ _HANG_UPS = ("socket closed", "connection reset", "broken pipe", "end of tcp str
 
 
 @dataclass
-class _Connection:
+class _GrpcConnection:
     """A gRPC channel to one worker, and the calls on it that wait for another run."""
 
     channel: grpc.Channel
@@ -69,8 +69,8 @@ class _Connection:
         self.pulls.close()
 
 
-_Connections = dict[tuple[str, str], _Connection]  # by host and address
-_Lines = dict[tuple[str, str, str], Line]  # by host, address and receiver
+_Connections = dict[tuple[str, str], _GrpcConnection]  # by host and address
+_Lines = dict[tuple[str, str, str], LinkPool]  # by host, address and receiver
 
 
 def _hang_up(connections: _Connections, lines: _Lines, pid: int) -> None:
@@ -118,12 +118,14 @@ class Dialer:
     def channel(self, host: str, address: str) -> grpc.Channel:
         return self._connection(host, address).channel
 
-    def _connection(self, host: str, address: str) -> _Connection:
+    def _connection(self, host: str, address: str) -> _GrpcConnection:
         self.check(address)
         with self._lock:
             self._refresh()
             kept = self._connections.pop((host, address), None)
-            connection = self._connections[host, address] = kept or _Connection(self._open(host, f"dns:///{address}"))
+            connection = self._connections[host, address] = kept or _GrpcConnection(
+                self._open(host, f"dns:///{address}")
+            )
             if len(self._connections) > _MOST_CHANNELS:
                 self.disconnect(*next(iter(self._connections)))
             return connection
@@ -189,18 +191,18 @@ class Dialer:
             if not line.has_links:
                 line.dial()
 
-    def _lines_to(self, addresses: Mapping[str, str], receiver: str) -> list[Line]:
+    def _lines_to(self, addresses: Mapping[str, str], receiver: str) -> list[LinkPool]:
         if not self._direct or os.getpid() != self._pid:  # after a fork, the sockets are the parent's too
             return []
         with self._lock:
             self._refresh()
             return [self._line(host, address, receiver) for host, address in addresses.items()]
 
-    def _line(self, host: str, address: str, receiver: str) -> Line:
+    def _line(self, host: str, address: str, receiver: str) -> LinkPool:
         line = self._lines.get(key := (host, address, receiver))
         if line is None or line.is_over:
             channel, explain = self.channel(host, address), self._explainer(host, address)
-            line = self._lines[key] = Line(host, address, receiver, channel, self._in_use, explain)
+            line = self._lines[key] = LinkPool(host, address, receiver, channel, self._in_use, explain)
             if len(self._lines) > _MOST_CHANNELS:
                 self._lines.pop(next(iter(self._lines))).retire()
         return line
@@ -292,7 +294,7 @@ class Dialer:
 
 
 _dialers = weakref.WeakSet[Dialer]()
-_inherited: list[_Connection] = []  # never used or closed, since a channel's lock may be held for ever
+_inherited: list[_GrpcConnection] = []  # never used or closed, since a channel's lock may be held for ever
 
 
 def _before_fork() -> None:

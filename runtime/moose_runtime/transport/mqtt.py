@@ -38,7 +38,7 @@ _UNUSED_FILTER = "moose/heartbeat"
 _PASSING = ("Server unavailable", "Server busy", "Connection rate exceeded", "Quota exceeded")
 
 
-class Message(NamedTuple):
+class MqttMessage(NamedTuple):
     topic: str
     payload: bytes
 
@@ -53,17 +53,17 @@ def _tls_context(authority: str) -> ssl.SSLContext:
     return context
 
 
-class Connection:
+class MqttConnection:
     """One thread uses it, in a `with` block. It lasts until its first `UnreachableError`.
 
     The broker publishes `will`, retained, unless the block ends normally. It also ends any earlier connection that has
     the same `client_id`.
     """
 
-    def __init__(self, broker: Broker, will: Message | None = None, client_id: str = "") -> None:
+    def __init__(self, broker: Broker, will: MqttMessage | None = None, client_id: str = "") -> None:
         self._broker, self._will, self._client_id = broker, will, client_id
         self._name = f"The broker at {broker.address}"
-        self._messages: deque[Message] = deque()
+        self._messages: deque[MqttMessage] = deque()
         self._answers: dict[int, ReasonCode] = {}  # by the packet's number
         self._greeting: ReasonCode | None = None
         self._limits: Properties | None = None
@@ -116,7 +116,7 @@ class Connection:
         )
         self._client, client.connect_timeout = client, _GREETING_SECONDS
         client.on_connect, client.on_disconnect = self._on_connect, self._on_disconnect
-        client.on_message = lambda _, __, each: self._messages.append(Message(each.topic, bytes(each.payload)))
+        client.on_message = lambda _, __, each: self._messages.append(MqttMessage(each.topic, bytes(each.payload)))
         client.on_publish = lambda _, __, number, reason, ___: self._answers.update({number: reason})
         client.on_subscribe = lambda _, __, number, reasons, ___: self._answers.update({number: reasons[0]})
         if broker.username is not None:
@@ -233,7 +233,7 @@ class Connection:
         if (answer := self._answer(self._paho.subscribe(topics, qos=1)[1])).is_failure:
             raise RefusedError(f"{self._name} refused a subscription to {topics}: {answer}. Check its access list.")
 
-    def receive(self, seconds: float) -> Message | None:
+    def receive(self, seconds: float) -> MqttMessage | None:
         """Return the next message, or None if there is none within `seconds` or before a call of `wake`."""
         self._run_until(lambda: self._messages, seconds)
         self._beat()

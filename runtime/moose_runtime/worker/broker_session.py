@@ -13,7 +13,7 @@ from time import monotonic
 
 from moose_runtime.errors import MooseError, RefusedError
 from moose_runtime.transport.broker import ANY, Broker
-from moose_runtime.transport.mqtt import KEEPALIVE_SECONDS, UNREPORTED_REFUSALS, Connection, Message
+from moose_runtime.transport.mqtt import KEEPALIVE_SECONDS, UNREPORTED_REFUSALS, MqttConnection, MqttMessage
 
 log = logging.getLogger("moose")
 
@@ -39,7 +39,7 @@ class BrokerSession:
         self._unsent: dict[str, bytes] = {}  # by topic; all are retained, so only the latest of each matters
         self._reported: deque[tuple[str, bytes]] = deque(maxlen=_MOST_REPEATED)  # for a broker that has forgotten
         self._cleared = 0  # jobs, since the last subscription
-        self._connection: Connection | None = None
+        self._connection: MqttConnection | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._stay_connected, daemon=True)
 
@@ -79,7 +79,7 @@ class BrokerSession:
         complaint = ""
         while not self._stopping.is_set():
             try:
-                with Connection(self._broker, Message(self._presence, _OFFLINE), self._client_id) as connection:
+                with MqttConnection(self._broker, MqttMessage(self._presence, _OFFLINE), self._client_id) as connection:
                     self._connection = connection
                     self._join(connection)
                     complaint = ""
@@ -89,7 +89,7 @@ class BrokerSession:
                 complaint = error.message
                 self._stopping.wait(_RETRY_SECONDS)
 
-    def _join(self, connection: Connection) -> None:
+    def _join(self, connection: MqttConnection) -> None:
         """Subscribe to the worker's jobs, and say that it is online only if they can reach it."""
         connection.subscribe(self._inbox)
         if connection.reports_refusals:
@@ -105,7 +105,7 @@ class BrokerSession:
             self._unsent = dict(self._reported) | self._unsent
         log.info("connected to the broker at %s", self._broker.address)
 
-    def _check_delivery(self, connection: Connection) -> None:
+    def _check_delivery(self, connection: MqttConnection) -> None:
         """Send the worker an empty job, since Mosquitto accepts even a subscription that its access list denies."""
         probe = self._broker.path("jobs", self._lane, self._name, "probe")
         if self._publish(connection, probe, b"", retain=False) and not connection.has_message_within(_ECHO_SECONDS):
@@ -114,7 +114,7 @@ class BrokerSession:
                 "worker. Check its access list."
             )
 
-    def _publish(self, connection: Connection, topic: str, payload: bytes, retain: bool = True) -> bool:
+    def _publish(self, connection: MqttConnection, topic: str, payload: bytes, retain: bool = True) -> bool:
         """Say whether the broker took the message. One that it refuses must not hold up the others."""
         try:
             connection.publish(topic, payload, retain)
@@ -123,7 +123,7 @@ class BrokerSession:
             return False
         return True
 
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, connection: MqttConnection) -> None:
         # The will of an earlier process may still come. A worker that may not read its own presence cannot see
         # that, and so announces itself again once every earlier connection has timed out.
         announce_at = monotonic() + 3 * KEEPALIVE_SECONDS
@@ -142,7 +142,7 @@ class BrokerSession:
         self._flush(connection)
         self._publish(connection, self._presence, _OFFLINE)
 
-    def _flush(self, connection: Connection) -> None:
+    def _flush(self, connection: MqttConnection) -> None:
         with self._lock:
             unsent = list(self._unsent.items())
         for topic, payload in unsent:
@@ -152,7 +152,7 @@ class BrokerSession:
                 if self._unsent.get(topic) is payload:
                     del self._unsent[topic]
 
-    def _fetch_backlog(self, connection: Connection) -> None:
+    def _fetch_backlog(self, connection: MqttConnection) -> None:
         """Subscribe again after a run of jobs, so that the broker delivers those for which it had no room."""
         if self._cleared >= _BACKLOG and self._is_idle() and not self._unsent:
             self._cleared = 0

@@ -37,7 +37,7 @@ def _failures(checks: Iterator[Check]) -> Iterator[MooseError]:
             yield error
 
 
-class _DryRun:
+class _DryRunChecks:
     def __init__(self, party: Party, requests: Iterator[DryRunRequest], call: grpc.ServicerContext) -> None:
         """Raises an error if the caller or its question is refused outright."""
         self._party, self._requests, self._call, self._permit = party, requests, call, Permit(party)
@@ -126,7 +126,7 @@ def answer(
 ) -> DryRunReply:
     problems = list[MooseError]()
     try:
-        dry_run = _DryRun(party, requests, call)
+        dry_run = _DryRunChecks(party, requests, call)
     except MooseError as error:
         party.audit.record("dry run refused", error=type(error).__name__, reason=error.message)
         return DryRunReply(problems=[rpc.to_failure(error)])

@@ -31,19 +31,19 @@ _RETRY_SECONDS = (0.25, 5)
 _FAREWELL_SECONDS = 3
 
 
-class _Program(NamedTuple):
+class _SubmittedProgram(NamedTuple):
     digest: bytes
     manifest: bytes
     encoded_graphs: dict[str, bytes]
     layouts: dict[str, Boundary]
 
 
-def _program(order: Order, submission: Submission) -> _Program:
+def _program(order: Order, submission: Submission) -> _SubmittedProgram:
     """Checked here too, or whoever altered a graph on the broker could have the job refused for good."""
     graphs = dict(zip(order.job.hosts, submission.graphs, strict=True))
     for host, graph in graphs.items():
         open_graph(order.job.digest, submission.manifest, host, graph)
-    return _Program(order.job.digest, submission.manifest, graphs, dict.fromkeys(graphs, Boundary({}, {})))
+    return _SubmittedProgram(order.job.digest, submission.manifest, graphs, dict.fromkeys(graphs, Boundary({}, {})))
 
 
 class JobTaker:
@@ -102,7 +102,7 @@ class JobTaker:
         )
         self._pending[job_id].start()
 
-    def _lead(self, topic: str, order: Order, signed: bytes, program: _Program) -> None:
+    def _lead(self, topic: str, order: Order, signed: bytes, program: _SubmittedProgram) -> None:
         about: dict[str, Any] = {"job": order.id, "identity": order.job.signer, "program": program.digest.hex()}
         try:
             self._party.audit.record("job taken", **about)
@@ -118,7 +118,7 @@ class JobTaker:
             self._launchers.pop(order.id, None)
             del self._pending[order.id]
 
-    def _attempts(self, order: Order, signed: bytes, program: _Program) -> tuple[str, str] | None:
+    def _attempts(self, order: Order, signed: bytes, program: _SubmittedProgram) -> tuple[str, str] | None:
         """How the job ended; None if the worker stops first, and so leaves it on the broker."""
         party, job, pause, reason = self._party, order.job, _RETRY_SECONDS[0], ""
         while (left := job.expires - time.time()) > 0:

@@ -18,7 +18,7 @@ from moose_runtime.errors import CancelledError, ConfigurationError, MooseError,
 from moose_runtime.protos.worker_pb2 import LifelineReply
 from moose_runtime.transport.addresses import listen_on_all
 from moose_runtime.transport.direct.links import SECRET_BYTES, Link
-from moose_runtime.transport.direct.sockets import TlsWire, Wire, tls_context
+from moose_runtime.transport.direct.sockets import Socket, TlsSocket, tls_context
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.tls.certificates import Credentials
 from moose_runtime.worker.party import Party
@@ -47,7 +47,7 @@ def _listen(address: str, port: int) -> tuple[socket.socket, int]:
     return server, server.getsockname()[1]
 
 
-class Listener:
+class LinkListener:
     """A caller's link has a thread, which serves its runs. A peer's has none, and waits for a run to claim it."""
 
     def __init__(self, party: Party, converse: Callable[[Link], bool]) -> None:
@@ -128,13 +128,13 @@ class Listener:
             else:
                 connection.close()
 
-    def _wire(self, connection: socket.socket) -> Wire:
+    def _wire(self, connection: socket.socket) -> Socket:
         if not self._party.credentials:
-            return Wire(connection)
+            return Socket(connection)
         own, tls = self._party.credentials(), self._tls
         if tls is None or tls[0] is not own:
             tls = self._tls = own, tls_context(own, None)
-        return TlsWire(connection, tls[1])
+        return TlsSocket(connection, tls[1])
 
     def _serve(self, connection: socket.socket) -> None:
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from moose_runtime.errors import ProgramError
 from moose_runtime.protos.worker_pb2 import ModelReply, ModelRequest
-from moose_runtime.storage.history import Entry
+from moose_runtime.storage.history import HistoryEntry
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.policy import Rights
 
@@ -29,9 +29,9 @@ def answer(party: Party, rights: Rights, request: ModelRequest) -> ModelReply:
         case "append":
             store.append(name, version, request.append.file, request.append.offset, request.append.data)
         case "activate":
-            store.activate(name, Entry(request.activate, version))
+            store.activate(name, HistoryEntry(request.activate, version))
         case "confirm":
-            store.confirm(name, Entry(request.confirm, version))
+            store.confirm(name, HistoryEntry(request.confirm, version))
         case "withdraw":
             store.withdraw(name, version, request.withdraw)
         case "remove":

@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from time import perf_counter
 
-from moose_runtime.context import Context
+from moose_runtime.context import RunContext
 from moose_runtime.errors import BusyError, CancelledError, MooseError, RefusedError
 from moose_runtime.executor import Executor
 from moose_runtime.protos.worker_pb2 import Done, Launch, Links, PullRequest, WorkerMessage
-from moose_runtime.transport.channel import Conversation, Inbox, Outbox
+from moose_runtime.transport.channel import Channel, Inbox, Outbox
 from moose_runtime.transport.direct.links import Link
 from moose_runtime.transport.direct.pool import DialledLink
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.grpc.calls import PullingCall
 from moose_runtime.worker.admission import Ticket
 from moose_runtime.worker.kept_calls import Delivery, Pulls
-from moose_runtime.worker.listener import Listener
+from moose_runtime.worker.listener import LinkListener
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.permit import Permit
 
@@ -44,9 +44,9 @@ class Run:
     def __init__(
         self,
         party: Party,
-        listener: Listener,
+        listener: LinkListener,
         pulls: Pulls,
-        caller: Conversation,
+        caller: Channel,
         launch: Launch,
         executor: Executor,
         permit: Permit,
@@ -57,10 +57,10 @@ class Run:
         self._senders = executor.senders - {launch.caller_host}
         self._receivers = executor.receivers - {launch.caller_host}
         self._addresses = peer_addresses(party, launch, self._senders | self._receivers)
-        self._context = Context(permit.storage)
+        self._context = RunContext(permit.storage)
         self._lock = threading.Lock()  # so that `close` cannot reach a link that has gone on to another run
         self._offered: dict[str, DialledLink | PullingCall] = {}
-        self._incoming: list[Conversation] = []
+        self._incoming: list[Channel] = []
         self._outgoing: list[Link] = []
         self._unclaimed = set(self._receivers)
         self._deliveries: dict[str, Delivery] = {}

@@ -14,13 +14,13 @@ from moose_runtime.errors import BusyError, CancelledError, MooseError, ProgramE
 from moose_runtime.executor import Executor
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.storage import describe
-from moose_runtime.transport.channel import Conversation
+from moose_runtime.transport.channel import Channel
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.grpc.calls import AnsweredCall, certificate_of
 from moose_runtime.values import Layout
 from moose_runtime.worker import dry_runs, inventory, models
 from moose_runtime.worker.kept_calls import IdleCalls, Pulls
-from moose_runtime.worker.listener import Listener
+from moose_runtime.worker.listener import LinkListener
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.permit import Permit
 from moose_runtime.worker.programs import ProgramCache
@@ -31,7 +31,7 @@ class _CallerLeft(Exception):
     """Before the run started, as it does when another worker refuses."""
 
 
-def _expect(caller: Conversation, *kinds: str) -> pb.CallerMessage:
+def _expect(caller: Channel, *kinds: str) -> pb.CallerMessage:
     try:
         message = pb.CallerMessage.FromString(caller.inbox.hear())
     except (UnreachableError, CancelledError):
@@ -49,7 +49,7 @@ class Service:
         self._programs = ProgramCache()
         self._runs: dict[bytes, Run] = {}
         self._idle_callers, self._pulls = IdleCalls(), Pulls(party)
-        self.listener = Listener(party, self._converse)
+        self.listener = LinkListener(party, self._converse)
 
     def identify(self, request: pb.IdentifyRequest, call: grpc.ServicerContext) -> pb.IdentifyReply:
         party = self._party
@@ -153,7 +153,7 @@ class Service:
         """Whether every run has had its last word."""
         return not self._runs
 
-    def _converse(self, caller: Conversation) -> bool:
+    def _converse(self, caller: Channel) -> bool:
         """Serve one run, over gRPC or a direct link. Returns whether that could serve another."""
         party, permit, run, is_clean = self._party, Permit(self._party), None, False
         try:
@@ -195,7 +195,7 @@ class Service:
             addresses = peer_addresses(self._party, launch, peers)
             self._party.dialer.dial_ahead({peer: addresses[peer] for peer in peers}, launch.host)
 
-    def _fetch(self, launch: pb.Launch, caller: Conversation) -> Executor:
+    def _fetch(self, launch: pb.Launch, caller: Channel) -> Executor:
         caller.outbox.say(pb.WorkerMessage(need_program=pb.Signal()).SerializeToString())
         self._dial_ahead(launch)
 

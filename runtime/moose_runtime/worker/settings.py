@@ -22,7 +22,7 @@ _LIMITS = {"runs": POSITIVE, "queue": COUNT, "memory_mb": POSITIVE, "program_mb"
 _TOP = {
     **dict.fromkeys(("name", "listen", "health", "metrics", *_PATHS), TEXT),
     "insecure": FLAG,
-    "direct": config.Kind(
+    "direct": config.SettingKind(
         "a port from 0 to 65535, or true or false",
         lambda value: FLAG.accepts(value) or (COUNT.accepts(value) and value <= 65535),
     ),
@@ -76,7 +76,7 @@ def _from_file(path: Path) -> dict[str, Any]:
     return fields | {name: path.parent / fields[name] for name in _PATHS if name in fields}
 
 
-def _typed(variable: str, text: str, kind: config.Kind) -> Any:
+def _typed(variable: str, text: str, kind: config.SettingKind) -> Any:
     number = float(text) if re.fullmatch(r"\d{1,18}\.\d+", text) else None
     number = int(text) if re.fullmatch(r"\d{1,18}", text) else number
     for value in (text, number, {"true": True, "1": True, "false": False, "0": False}.get(text.lower())):

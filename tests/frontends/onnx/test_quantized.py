@@ -139,7 +139,7 @@ def test_ops_between_quantizers(body, costly, rng):
 )
 def test_requantizing_rounds_ties_to_even_and_saturates(factor, dtype, placement):
     def function(x):
-        return quantization.requantize([quantization.Term(x, np.array(factor), 2**31)], 1, 3, dtype)
+        return quantization.requantize([quantization.ScaledIntegers(x, np.array(factor), 2**31)], 1, 3, dtype)
 
     x = np.array([*range(-1100, 1100), 2**31, -(2**31)])
     expected = np.clip([round(each * Fraction(factor)) + 3 for each in x.tolist()], *quantization.limits_of(dtype))

@@ -5,7 +5,7 @@ import pytest
 
 import moose_py as pm
 from moose_runtime.backends.cpu import compact
-from moose_runtime.context import Context
+from moose_runtime.context import RunContext
 from moose_runtime.executor import Executor
 from moose_runtime.graph import NOTHING, Instruction, PhysicalGraph
 from moose_runtime.storage import MemoryStorage
@@ -35,7 +35,7 @@ def talking(sketch):
 
 def conversation(executor, arguments, heard, storage=None):
     inboxes = {peer: Inbox(peer, [memoryview(data)] if data else []) for peer, data in heard.items()}
-    executor.run(context := Context(storage, arguments, inboxes, {peer: Outbox() for peer in PEERS}))
+    executor.run(context := RunContext(storage, arguments, inboxes, {peer: Outbox() for peer in PEERS}))
     for peer in heard:
         inboxes[peer].finish()
         context.outboxes[peer].close()

@@ -16,7 +16,7 @@ from moose_runtime import kernels
 from moose_runtime.backends.cpu import compact
 from moose_runtime.backends.cpu.batch import CHUNK, Batch
 from moose_runtime.backends.cpu.planner import plan
-from moose_runtime.context import Context
+from moose_runtime.context import RunContext
 from moose_runtime.executor import Executor
 from moose_runtime.graph import Instruction, PhysicalGraph
 from moose_runtime.storage import MemoryStorage
@@ -117,7 +117,7 @@ class Sketch:
 def runs(steps, arguments, count=2):
     executor = Executor(PhysicalGraph("alice", tuple(steps)))
     for _ in range(count):
-        executor.run(context := Context(MemoryStorage(), arguments))
+        executor.run(context := RunContext(MemoryStorage(), arguments))
     return context.outputs
 
 
@@ -175,7 +175,7 @@ def test_marks_of_disclosures_change_nothing_in_a_fused_run(shape):
     def fused(steps):
         executor = Executor(PhysicalGraph("alice", tuple(steps)))
         for _ in range(2):
-            executor.run(context := Context(MemoryStorage(), sketch.arguments))
+            executor.run(context := RunContext(MemoryStorage(), sketch.arguments))
             assert all(value.tobytes() == sketch.outputs[name].tobytes() for name, value in context.outputs.items())
         return [(type(step.call), step.inputs, step.result) for step in executor._steps]
 

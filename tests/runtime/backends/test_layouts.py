@@ -11,7 +11,7 @@ import moose_py as pm
 from moose_py.artifacts import program_file
 from moose_runtime import kernels
 from moose_runtime.backends.cpu import compact
-from moose_runtime.context import Context
+from moose_runtime.context import RunContext
 from moose_runtime.effects import EFFECT_TABLE
 from moose_runtime.executor import Executor
 from moose_runtime.graph import EFFECTS, NOTHING, Instruction, PhysicalGraph
@@ -186,7 +186,7 @@ def test_an_argument_has_its_stated_layout(given):
     executor = Executor(PhysicalGraph("alice", (*steps, Instruction("ring.negate", (0,), {}, steps[0].layout, 0))))
     for _ in range(2):
         with pytest.raises(pm.InputError, match=r"'x' is missing, or is not uint64\[3\]"):
-            executor.run(Context(MemoryStorage(), given))
+            executor.run(RunContext(MemoryStorage(), given))
 
 
 def test_a_stored_share_has_its_stated_layout():

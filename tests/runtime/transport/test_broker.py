@@ -17,7 +17,7 @@ from moose_runtime.jobs import Order
 from moose_runtime.protos.jobs_pb2 import Job
 from moose_runtime.transport import mqtt
 from moose_runtime.transport.broker import Broker
-from moose_runtime.transport.mqtt import Connection, Message
+from moose_runtime.transport.mqtt import MqttConnection, MqttMessage
 from moose_runtime.transport.tls.certificates import issue
 from moose_runtime.worker import broker_session
 from moose_runtime.worker.server import Worker
@@ -83,7 +83,7 @@ def put(address, messages, **options):
 
 
 def retained(broker, topics):
-    with Connection(broker) as connection:
+    with MqttConnection(broker) as connection:
         connection.subscribe(topics)
         return dict(iter(lambda: connection.receive(0.2), None))
 
@@ -177,7 +177,7 @@ def test_a_job_past_the_brokers_limits_fails_at_once_with_the_cause(settings, ca
 
 
 def test_a_message_of_the_greatest_size_that_is_let_through_arrives(site):
-    with Connection(Broker(site.mosquitto("max_packet_size 1000"))) as connection:
+    with MqttConnection(Broker(site.mosquitto("max_packet_size 1000"))) as connection:
         connection.subscribe("a")
         with pytest.raises(pm.RefusedError, match="needs 1001"):
             connection.publish("a", bytes(990))
@@ -202,7 +202,7 @@ def test_a_slow_message_is_not_taken_for_silence_and_a_cut_link_is(site, monkeyp
     monkeypatch.setattr(mqtt, "_SILENCE_SECONDS", 1)
     link, payload = site.enter_context(closing(Link(address := site.mosquitto()))), bytes(20 << 16)
     put(address, [("slow", payload)])
-    with Connection(Broker(link.address)) as connection:
+    with MqttConnection(Broker(link.address)) as connection:
         connection.subscribe("other")
         link.delay = 0.07
         connection.subscribe("slow")
@@ -215,7 +215,7 @@ def test_a_slow_message_is_not_taken_for_silence_and_a_cut_link_is(site, monkeyp
 def test_a_worker_that_reconnects_stays_online(site, monkeypatch):
     """The broker does not notice that the first connection is lost until the second one stands."""
     monkeypatch.setattr(broker_session, "_RETRY_SECONDS", 0)
-    address, ends, close = site.mosquitto(), [], Connection._close
+    address, ends, close = site.mosquitto(), [], MqttConnection._close
 
     def keep_open(connection):
         if connection._will and not ends:
@@ -226,9 +226,9 @@ def test_a_worker_that_reconnects_stays_online(site, monkeypatch):
         if not ends:
             raise pm.UnreachableError("The link is cut.")
 
-    with Connection(Broker(address)) as watcher:
+    with MqttConnection(Broker(address)) as watcher:
         watcher.subscribe(PRESENCE)
-        monkeypatch.setattr(Connection, "_close", keep_open)
+        monkeypatch.setattr(MqttConnection, "_close", keep_open)
         monkeypatch.setattr(broker_session.BrokerSession, "_flush", fail_once)
         site.worker(Broker(address))
         for _ in range(2):
@@ -242,9 +242,9 @@ def test_the_will_of_an_earlier_process_is_corrected(may_read, site, monkeypatch
     monkeypatch.setattr(broker_session, "KEEPALIVE_SECONDS", 100 if may_read else 0.3)
     acl = "topic readwrite moose/jobs/#\ntopic write moose/#\nuser reader\ntopic readwrite moose/#"
     reader = Broker(address := site.mosquitto(acl=acl), username="reader")
-    with Connection(reader) as watcher:
+    with MqttConnection(reader) as watcher:
         watcher.subscribe(PRESENCE)
-        with Connection(reader, Message(PRESENCE, b"offline")) as earlier:
+        with MqttConnection(reader, MqttMessage(PRESENCE, b"offline")) as earlier:
             site.worker(reader if may_read else Broker(address))
             assert watcher.receive(30).payload == b"online"
             earlier._paho.socket().shutdown(socket.SHUT_RDWR)

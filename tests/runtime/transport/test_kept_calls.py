@@ -215,7 +215,7 @@ def test_a_dropped_runtime_and_a_stopped_worker_leave_no_thread(stack, monkeypat
     dropped = pm.GrpcMooseRuntime(trio.addresses)
     assert_squares(dropped)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(launch._Attempt, "_run_own", lambda _: 1 / 0)
+        patch.setattr(launch._LaunchAttempt, "_run_own", lambda _: 1 / 0)
         dropped.run(square, 3)
     assert_squares(dropped)
     del dropped
@@ -240,7 +240,7 @@ def test_a_run_outlasts_the_renewal_of_its_workers_certificates(without, certs, 
     trio = Trio(stack, certs := shutil.copytree(certs, tmp_path / "certs"), without=without)
     assert_squares(runtime := trio.connect())
 
-    def start(attempt, *arguments, real=launch._Attempt._start):
+    def start(attempt, *arguments, real=launch._LaunchAttempt._start):
         issue(certs, PARTIES, renew=True)
         for worker in trio.workers.values():
             worker.party.dialer._refresh()
@@ -248,7 +248,7 @@ def test_a_run_outlasts_the_renewal_of_its_workers_certificates(without, certs, 
         real(attempt, *arguments)
 
     eventually(lambda: all(line.has_links for line in trio.workers["bob"].party.dialer._lines.values()))
-    monkeypatch.setattr(launch._Attempt, "_start", start)
+    monkeypatch.setattr(launch._LaunchAttempt, "_start", start)
     assert_squares(runtime)
 
 

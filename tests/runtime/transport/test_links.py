@@ -20,7 +20,7 @@ from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.direct import pool as lines
 from moose_runtime.transport.direct.links import Link as DirectLink
-from moose_runtime.transport.direct.sockets import TlsWire, Wire, tls_context
+from moose_runtime.transport.direct.sockets import Socket, TlsSocket, tls_context
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.tls.certificates import Credentials
 from moose_runtime.values import UINT128, Layout
@@ -51,7 +51,7 @@ def used(monkeypatch):
 
         monkeypatch.setattr(cls, name, method)
 
-    for cls, name in ((Dialer, "run"), (Dialer, "pull"), (lines.Line, "_connect")):
+    for cls, name in ((Dialer, "run"), (Dialer, "pull"), (lines.LinkPool, "_connect")):
         spy(cls, name)
     return record
 
@@ -82,11 +82,11 @@ def pair(stack, certs=None):
     with socket.create_server(("127.0.0.1", 0)) as server:
         near, far = socket.create_connection(server.getsockname()), server.accept()[0]
     near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 50_000)
-    wires = [Wire(near), Wire(far)]
+    wires = [Socket(near), Socket(far)]
     if certs:
         wires = [
-            TlsWire(near, tls_context(Credentials.load(certs, "bob"), "alice")),
-            TlsWire(far, tls_context(Credentials.load(certs, "alice"), None)),
+            TlsSocket(near, tls_context(Credentials.load(certs, "bob"), "alice")),
+            TlsSocket(far, tls_context(Credentials.load(certs, "alice"), None)),
         ]
     links = [DirectLink("peer", each) for each in wires]
     for link in links:
@@ -240,11 +240,11 @@ def test_predicted_bytes_are_the_payload_on_the_links(stack, used, monkeypatch):
     """By the frames that each end reads from its socket."""
     heard = defaultdict(bytearray)
 
-    def read(wire, wait, real=Wire.read):
+    def read(wire, wait, real=Socket.read):
         heard[wire] += (data := real(wire, wait))
         return data
 
-    def read_into(wire, view, real=Wire.read_into):
+    def read_into(wire, view, real=Socket.read_into):
         size = real(wire, view)
         heard[wire] += view[:size]
         return size
@@ -257,8 +257,8 @@ def test_predicted_bytes_are_the_payload_on_the_links(stack, used, monkeypatch):
                 total, data = total + size * (not is_control), data[8 + size :]
         return total
 
-    monkeypatch.setattr(Wire, "read", read)
-    monkeypatch.setattr(Wire, "read_into", read_into)
+    monkeypatch.setattr(Socket, "read", read)
+    monkeypatch.setattr(Socket, "read_into", read_into)
     runtime, job = Trio(stack).connect(), on(rep, lambda x: pm.relu(x * x), [pm.fixed(14, 23)])
     settle(runtime, used, action=lambda _: runtime.run(job, np.ones(2000)))
     before = payload()
@@ -308,7 +308,7 @@ def test_links_are_for_their_own_identity_alone(certs, stack):
         next(call := bobs.channel("alice", address).unary_stream(rpc.LIFELINE)(request))
     )
     context = tls_context(mallorys.credentials(), "alice")
-    stolen = DirectLink("alice", TlsWire(socket.create_connection(("127.0.0.1", offer.port)), context))
+    stolen = DirectLink("alice", TlsSocket(socket.create_connection(("127.0.0.1", offer.port)), context))
     stack.callback(stolen.close, CLOSED)
     stolen.open()
     stolen.outbox.say(offer.token)
@@ -376,7 +376,7 @@ def test_failed_runs_and_dropped_or_idle_runtimes_leave_nothing(stack, used, mon
     monkeypatch.setattr(listener, "_BEAT_SECONDS", 0.05)
     dropped = settle(pm.GrpcMooseRuntime(trio.addresses), used)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(launch._Attempt, "_run_own", lambda _: 1 / 0)
+        patch.setattr(launch._LaunchAttempt, "_run_own", lambda _: 1 / 0)
         dropped.run(square, 3)
     settle(dropped, used)
     del dropped

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_runtime.context import Context
+from moose_runtime.context import RunContext
 from moose_runtime.executor import Executor
 from moose_runtime.graph import PhysicalGraph
 from moose_runtime.storage import MemoryStorage
@@ -89,7 +89,7 @@ def test_the_cache_stays_within_its_limit(monkeypatch, request):
     def add(digest):
         cache.add(digest, executor := Executor(PhysicalGraph.from_bytes(data)), len(data))
         for _ in range(2):
-            executor.run(Context(MemoryStorage(), {"x0": x}))
+            executor.run(RunContext(MemoryStorage(), {"x0": x}))
 
     add(b"first")
     request.getfixturevalue("tracing")

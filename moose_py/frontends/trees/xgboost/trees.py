@@ -18,7 +18,7 @@ _STATISTICS = ("loss_changes", "sum_hessian", "leaf_child_counts", "base_weights
 _CATEGORY_SETS = ("categories", "categories_nodes", "categories_segments", "categories_sizes")
 
 
-class _Node(NamedTuple):
+class _TreeNode(NamedTuple):
     """The fields are ONNX's attributes, without the prefix `nodes_`."""
 
     treeids: int
@@ -42,17 +42,17 @@ class Score(NamedTuple):
 
 @dataclass
 class Trees:
-    nodes: list[_Node] = field(default_factory=list)
+    nodes: list[_TreeNode] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
 
     def attributes(self, prefix: str) -> dict[str, Any]:
         """Return them for a classifier, whose prefix is "class", or a regressor, whose prefix is "target"."""
-        names = [*(f"nodes_{name}" for name in _Node._fields), *(f"{prefix}_{name}" for name in Score._fields)]
+        names = [*(f"nodes_{name}" for name in _TreeNode._fields), *(f"{prefix}_{name}" for name in Score._fields)]
         columns = [*zip(*self.nodes, strict=True), *zip(*self.scores, strict=True)]
         return dict(zip(names, map(list, columns), strict=True))
 
 
-class _Tree:
+class _TreeReader:
     def __init__(self, source: Section) -> None:
         self.source, parameters = source, source.section("tree_param")
         parameters.ignore("num_deleted", "num_feature")
@@ -95,7 +95,7 @@ class _Tree:
             raise refusal(f"leaf {node} of tree {self.number} is infinite or NaN, as when training diverges")
         return scores
 
-    def branch(self, node: int, features: int, names: Sequence[str], types: Sequence[str]) -> _Node:
+    def branch(self, node: int, features: int, names: Sequence[str], types: Sequence[str]) -> _TreeNode:
         if not 0 <= (feature := self.features[node]) < features:
             raise self.source.fault("split_indices", f"names feature {feature}, and the model has {features}")
         if self.split_types[node] or (types and types[feature] == "c"):
@@ -106,7 +106,7 @@ class _Tree:
         if np.isnan(threshold := float(self.thresholds[node])):
             raise self.source.fault("split_conditions", f"gives node {node} no threshold")
         left, right, missing_goes_left = self.left[node], self.right[node], int(self.missing_goes_left[node] != 0)
-        return _Node(self.number, node, feature, "BRANCH_LT", left, right, threshold, missing_goes_left)
+        return _TreeNode(self.number, node, feature, "BRANCH_LT", left, right, threshold, missing_goes_left)
 
 
 def _model_and_weights(booster: Section) -> tuple[Section, Section | None]:
@@ -142,7 +142,7 @@ def read_trees(
     """Read the trees of the first `iterations`, or of all, with each tree's weight multiplied into its leaves."""
     model, dropout = _model_and_weights(booster)
     model.ignore("cats")  # the names of categories, whose splits are refused
-    sources = [_Tree(source) for source in model.sections("trees")]
+    sources = [_TreeReader(source) for source in model.sections("trees")]
     first_outputs = model.integers("tree_info", len(sources))
     weights = dropout.numbers("weight_drop", len(sources)).tolist() if dropout else [1.0] * len(sources)
     used, trees = _trees_used(model, len(sources), outputs, iterations), Trees()
@@ -157,8 +157,8 @@ def read_trees(
             if tree.left[node] != -1:
                 trees.nodes.append(tree.branch(node, features, names, types))
                 continue
-            trees.nodes.append(_Node(number, node))
+            trees.nodes.append(_TreeNode(number, node))
             trees.scores += [Score(number, node, *pair) for pair in enumerate(tree.scores(node, weight), first)]
     if not used:  # ONNX has no ensemble without a tree
-        return Trees([_Node(0, 0)], [Score(0, 0, output, 0.0) for output in range(outputs)])
+        return Trees([_TreeNode(0, 0)], [Score(0, 0, output, 0.0) for output in range(outputs)])
     return trees

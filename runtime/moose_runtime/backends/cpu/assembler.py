@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from moose_runtime.backends.cpu.operations import COPY, DRAW, Work
-from moose_runtime.backends.cpu.views import View
-from moose_runtime.kernels.loops import OPCODES, Operation
+from moose_runtime.backends.cpu.views import StridedView
+from moose_runtime.kernels.loops import OPCODES, MachineOperation
 from moose_runtime.kernels.machine import GATHER, REGISTER_BYTES, SCATTER
 from moose_runtime.values import Array
 
@@ -30,11 +30,11 @@ class Assembler:
         body = [word for group in groups for word in self._group(group)]
         return np.array([len(groups), self._most_registers, *body, *reversed(self._views)], np.int64)
 
-    def _in_memory(self, x: View) -> _Operand:
+    def _in_memory(self, x: StridedView) -> _Operand:
         size = self._itemsizes[x.base]
         return self._arrays[x.base], x.offset * size, size * (x.strides is None), size * (x.base in self._windows)
 
-    def _describe(self, x: View) -> int:
+    def _describe(self, x: StridedView) -> int:
         size, axes = self._itemsizes[x.base], x.axes
         words = [size.bit_length() - 1, len(axes)]
         for length, stride in axes:
@@ -47,10 +47,10 @@ class Assembler:
         registers: dict[tuple[int, int, object] | int, _Operand] = {}
         free: list[_Operand] = []
 
-        def name(x: View) -> tuple[int, int, object] | int:
+        def name(x: StridedView) -> tuple[int, int, object] | int:
             return x.base if x.strides is None else (x.base, x.offset, (x.shape, x.strides))
 
-        def place(x: View) -> _Operand:
+        def place(x: StridedView) -> _Operand:
             """For elements in a row."""
             if x.strides is None and x.base in self._arrays:
                 return self._in_memory(x)
@@ -73,7 +73,7 @@ class Assembler:
                 line = (GATHER, self._describe(x), *place(out), *self._in_memory(x), *_UNUSED)
             else:
                 if opcode == COPY:
-                    opcode = OPCODES[Operation("copy", self._itemsizes[x.base], self._itemsizes[x.base])]
+                    opcode = OPCODES[MachineOperation("copy", self._itemsizes[x.base], self._itemsizes[x.base])]
                 sources = (*place(x), *place(operands[-1]))
                 line = (opcode, number, *place(out), *sources)
             code += line

@@ -15,7 +15,7 @@ from moose_runtime import kernels
 from moose_runtime.backends.cpu.assembler import Assembler
 from moose_runtime.backends.cpu.operations import COPY, DRAW, NONZERO, Work, as_view, as_work
 from moose_runtime.backends.cpu.stretch import ITEMSIZES, KernelCall, Opening, Read, Streams, Stretch, Write, place
-from moose_runtime.backends.cpu.views import View
+from moose_runtime.backends.cpu.views import StridedView
 from moose_runtime.graph import NOTHING, Instruction
 from moose_runtime.kernels.randomness import BLOCK_BYTES
 from moose_runtime.values import DTYPES, Layout, normalised
@@ -42,11 +42,11 @@ def _constant(step: Instruction) -> bytes:
     return bytes(step.layout.nbytes) if step.kernel == "zeros" else normalised(step.attributes["value"]).tobytes()
 
 
-def _octets(start: int, size: int) -> View:
-    return View(1, start, (size,), None)
+def _octets(start: int, size: int) -> StridedView:
+    return StridedView(1, start, (size,), None)
 
 
-class _Planner:
+class _CompactPlanner:
     """Reading and the machine's work are put off until a send, a save or a kernel needs them.
 
     A view's base is its item size here, since the machine sees the buffer as an array of each size.
@@ -58,7 +58,7 @@ class _Planner:
         self._opening = Opening(next(self._names), next(self._names), room)
         self.steps: list[tuple[int, Instruction] | Opening | Stretch] = [self._opening]
         self._stretch = Stretch(self._opening)  # which is not yet among them
-        self._views: dict[int, View] = {}  # of the values that have a place
+        self._views: dict[int, StridedView] = {}  # of the values that have a place
         self._arrays: set[int] = set()  # the values that the executor gets as arrays
         self._pending: set[int] = set()  # and those that the stretch's actions do not yet write
         self._work: list[Work] = []
@@ -77,12 +77,12 @@ class _Planner:
         self._catch_up()
         self._end_stretch()
 
-    def _reserve(self, layout: Layout) -> View:
+    def _reserve(self, layout: Layout) -> StridedView:
         start, itemsize = self._opening.size, DTYPES[layout.dtype].itemsize
         self._opening.size += _blocks(layout.nbytes) * BLOCK_BYTES
-        return View(itemsize, start // itemsize, layout.shape, None)
+        return StridedView(itemsize, start // itemsize, layout.shape, None)
 
-    def _view(self, index: int) -> View:
+    def _view(self, index: int) -> StridedView:
         """A kernel's result is copied into the buffer once the machine needs it."""
         if index not in self._views:
             layout = self._instructions[index].layout
@@ -106,39 +106,39 @@ class _Planner:
             if len(self._work) > before or not self._pending.isdisjoint(step.inputs):
                 self._pending.add(position)
 
-    def _in_buffer(self, step: Instruction) -> View | None:
+    def _in_buffer(self, step: Instruction) -> StridedView | None:
         """Where the result will be, unless it needs a step of its own."""
         if step.kernel in _CONSTANTS:
             start, itemsize = self._opening.add_constant(_constant(step)), DTYPES[step.layout.dtype].itemsize
-            return View(itemsize, start // itemsize, step.layout.shape, None)
+            return StridedView(itemsize, start // itemsize, step.layout.shape, None)
         if step.kernel == "receive":
             return self._receive(step)
         layouts = [self._instructions[index].layout for index in step.inputs]
-        trial = [self._views.get(i) or View(0, 0, self._instructions[i].layout.shape, None) for i in step.inputs]
+        trial = [self._views.get(i) or StridedView(0, 0, self._instructions[i].layout.shape, None) for i in step.inputs]
         if as_view(step, trial):
             return as_view(step, [*map(self._view, step.inputs)])
-        if not (work := as_work(step, View(0, 0, step.layout.shape, None), trial, layouts)):
+        if not (work := as_work(step, StridedView(0, 0, step.layout.shape, None), trial, layouts)):
             return self._inner_call(step) if step.kernel.startswith(_INFALLIBLE) else None
         if work[0].opcode == DRAW:
             return self._draw(step, work[0].number)
         self._work += as_work(step, own := self._reserve(step.layout), [*map(self._view, step.inputs)], layouts)
         return own
 
-    def _inner_call(self, step: Instruction) -> View:
+    def _inner_call(self, step: Instruction) -> StridedView:
         inputs = [place(self._view(index), self._instructions[index].layout.dtype) for index in step.inputs]
         self._settle(step.inputs)
         result = place(own := self._reserve(step.layout), step.layout.dtype)
         self._stretch.actions.append(KernelCall(step, kernels.load()[step.kernel].run, inputs, result))
         return own
 
-    def _receive(self, step: Instruction) -> View:
+    def _receive(self, step: Instruction) -> StridedView:
         peer, own = step.attributes["peer"], self._reserve(step.layout)
         self._unread.setdefault(peer, start := self._heard[peer])
         self._copy(own.offset * own.base, start, step.layout.nbytes, NONZERO if step.layout.dtype == "bool" else COPY)
         self._heard[peer] += step.layout.nbytes
         return own
 
-    def _draw(self, step: Instruction, nonce: int) -> View:
+    def _draw(self, step: Instruction, nonce: int) -> StridedView:
         """The first draw under a key makes all of them."""
         (key,), itemsize = step.inputs, DTYPES[step.layout.dtype].itemsize
         if key not in self._streams:
@@ -147,7 +147,7 @@ class _Planner:
             self._streams[key] = Streams(source, room.offset, bytearray())
             self._stretch.actions.append(self._streams[key])
         start = self._streams[key].add(nonce, step.layout.nbytes)
-        return View(itemsize, start // itemsize, step.layout.shape, None)
+        return StridedView(itemsize, start // itemsize, step.layout.shape, None)
 
     def _send(self, step: Instruction) -> None:
         layouts = [self._instructions[index].layout for index in step.inputs]
@@ -194,4 +194,4 @@ class _Planner:
 
 def plan(instructions: Sequence[Instruction]) -> list[tuple[int, Instruction] | Opening | Stretch]:
     """The instructions that are left are numbered by their positions, and new ones from the graph's length on."""
-    return _Planner(instructions).steps
+    return _CompactPlanner(instructions).steps

@@ -9,14 +9,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from moose_runtime.backends.cpu.views import View
+from moose_runtime.backends.cpu.views import StridedView
 from moose_runtime.graph import Instruction
-from moose_runtime.kernels.loops import OPCODES, Operation
+from moose_runtime.kernels.loops import OPCODES, MachineOperation
 from moose_runtime.values import DTYPES, Layout
 
 VIEWS = ("slice", "transpose", "broadcast_to", "reshape", "view")
 DRAW, COPY = -10, -11  # beside the machine's own opcodes
-NONZERO = OPCODES[Operation("nonzero", 1, 1)]  # from bytes to booleans
+NONZERO = OPCODES[MachineOperation("nonzero", 1, 1)]  # from bytes to booleans
 
 _ARITHMETIC = {  # and the machine's names for it
     "ring.add": "add",
@@ -35,12 +35,12 @@ class Work(NamedTuple):
 
     opcode: int
     number: int  # the bits of a shift, or a draw's nonce
-    out: View
-    operands: tuple[View, ...]  # of a draw, its key
+    out: StridedView
+    operands: tuple[StridedView, ...]  # of a draw, its key
     size: int
 
 
-def as_view(step: Instruction, operands: Sequence[View]) -> View | None:
+def as_view(step: Instruction, operands: Sequence[StridedView]) -> StridedView | None:
     """Return where the result lies, if the instruction only changes addresses. The result must not be empty."""
     match step.kernel:
         case "slice":
@@ -62,13 +62,13 @@ def _arithmetic(step: Instruction, layouts: Sequence[Layout]) -> tuple[int, int]
     if step.kernel == "view" and step.layout.dtype == "bool":
         return NONZERO, 0
     if step.kernel == "ring.resize" and (source := DTYPES[layouts[0].dtype].itemsize) != size:
-        return OPCODES[Operation("trunc" if size < source else "sext" if signed else "zext", size, source)], 0
+        return OPCODES[MachineOperation("trunc" if size < source else "sext" if signed else "zext", size, source)], 0
     if step.kernel in _ARITHMETIC and (bits := step.attributes.get("bits", 0)) < 8 * size:
-        return OPCODES[Operation("ashr" if signed else _ARITHMETIC[step.kernel], size, size)], bits
+        return OPCODES[MachineOperation("ashr" if signed else _ARITHMETIC[step.kernel], size, size)], bits
     return None
 
 
-def _concatenation(out: View, operands: Sequence[View], axis: int) -> list[Work]:
+def _concatenation(out: StridedView, operands: Sequence[StridedView], axis: int) -> list[Work]:
     start, pieces = 0, []
     for x in operands:
         if count := x.shape[axis]:
@@ -77,7 +77,9 @@ def _concatenation(out: View, operands: Sequence[View], axis: int) -> list[Work]
     return pieces
 
 
-def as_work(step: Instruction, out: View, operands: Sequence[View], layouts: Sequence[Layout]) -> list[Work]:
+def as_work(
+    step: Instruction, out: StridedView, operands: Sequence[StridedView], layouts: Sequence[Layout]
+) -> list[Work]:
     """Return the passes that compute a result that is not empty, or none if the machine cannot do it."""
     shape = step.layout.shape
     size = math.prod(shape)

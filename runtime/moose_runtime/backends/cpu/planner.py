@@ -18,7 +18,7 @@ from moose_runtime.backends.cpu.operations import DRAW, VIEWS, Work, as_view, as
 from moose_runtime.backends.cpu.pool import MOST_POOLED_BYTES, Pool
 from moose_runtime.backends.cpu.sends import joined
 from moose_runtime.backends.cpu.stretch import Opening, Stretch
-from moose_runtime.backends.cpu.views import View
+from moose_runtime.backends.cpu.views import StridedView
 from moose_runtime.graph import Instruction
 from moose_runtime.values import Layout
 
@@ -58,7 +58,7 @@ class _Planner:
             reach = self._last_use[position] if step.kernel in VIEWS else position
             for index in step.inputs:
                 self._last_use[index] = max(self._last_use[index], reach)
-        self._views: list[View] = []
+        self._views: list[StridedView] = []
         self._unmade: set[int] = set()  # views that no kernel has needed as arrays
         self._pools: dict[tuple[int, str], Pool] = {}
         self._pending: list[Work] = []
@@ -74,7 +74,7 @@ class _Planner:
         self._flush(len(instructions))
 
     def _add(self, position: int, step: Instruction) -> None:
-        own, work = View(position, 0, step.layout.shape, None), []
+        own, work = StridedView(position, 0, step.layout.shape, None), []
         operands, layouts = [self._views[i] for i in step.inputs], [self._layouts[i] for i in step.inputs]
         if 0 not in step.layout.shape:
             if view := as_view(step, operands):
@@ -106,13 +106,13 @@ class _Planner:
             self._held.add(base)
             self._freed[self._last_use[base]] += self._layouts[base].nbytes
 
-    def _pooled(self, position: int, step: Instruction) -> View:
+    def _pooled(self, position: int, step: Instruction) -> StridedView:
         (key,), (dtype, shape) = step.inputs, step.layout
         if (pool := self._pools.get((key, dtype))) is None or pool.is_full:
             pool = self._pools[key, dtype] = Pool(position, key, len(self._layouts), dtype)
             self._layouts.append(step.layout)  # for its dtype
             self.steps.append(pool)
-        return View(pool.results[0], pool.add(step.attributes["nonce"], step.layout), shape, None)
+        return StridedView(pool.results[0], pool.add(step.attributes["nonce"], step.layout), shape, None)
 
     def _call(self, position: int) -> None:
         inputs = self._instructions[position].inputs

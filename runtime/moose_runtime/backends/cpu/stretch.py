@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from moose_runtime.backends.cpu.views import View
+from moose_runtime.backends.cpu.views import StridedView
 from moose_runtime.graph import CONTEXT, Instruction, as_stated
 from moose_runtime.kernels import machine
 from moose_runtime.kernels.randomness import BLOCK_BYTES, blocks_at, counters_for
 from moose_runtime.values import DTYPES, Array, Layout, Shape
 
 if TYPE_CHECKING:
-    from moose_runtime.context import Context
+    from moose_runtime.context import RunContext
 
 ITEMSIZES = (1, 2, 4, 8, 16)
 
 Place = tuple[Shape, np.dtype[Any], int, Shape | None]  # with the offset and the strides in bytes
 
 
-def place(x: View, dtype: str) -> Place:
+def place(x: StridedView, dtype: str) -> Place:
     return x.shape, DTYPES[dtype], x.offset * x.base, x.strides and tuple(stride * x.base for stride in x.strides)
 
 
@@ -64,7 +64,7 @@ class Streams(NamedTuple):
         self.counters.extend(counters_for(nonce, size))
         return start
 
-    def __call__(self, buffer: Array, context: Context) -> None:
+    def __call__(self, buffer: Array, context: RunContext) -> None:
         buffer.data[self.start : self.start + len(self.counters)] = blocks_at(self.counters, _at(self.key, buffer))
 
 
@@ -74,7 +74,7 @@ class KernelCall(NamedTuple):
     inputs: list[Place]
     result: Place
 
-    def __call__(self, buffer: Array, context: Context) -> None:
+    def __call__(self, buffer: Array, context: RunContext) -> None:
         value = self.kernel(*[_at(each, buffer) for each in self.inputs], **self.step.attributes)
         _at(self.result, buffer)[...] = as_stated(value, self.step)
 
@@ -84,7 +84,7 @@ class Read(NamedTuple):
     layout: Layout
     where: slice
 
-    def __call__(self, buffer: Array, context: Context) -> None:
+    def __call__(self, buffer: Array, context: RunContext) -> None:
         buffer[self.where] = context.inboxes[self.peer].receive(self.layout)
 
 
@@ -92,7 +92,7 @@ class Write(NamedTuple):
     peer: str
     where: slice
 
-    def __call__(self, buffer: Array, context: Context) -> None:
+    def __call__(self, buffer: Array, context: RunContext) -> None:
         if context.error:
             raise context.error
         context.outboxes[self.peer].send([buffer[self.where]])
@@ -117,7 +117,7 @@ class Stretch:
     def results(self) -> tuple[int, ...]:
         return tuple(self.given)
 
-    def __call__(self, context: Context, buffer: Array, identities: Array, *inputs: Array) -> list[Array]:
+    def __call__(self, context: RunContext, buffer: Array, identities: Array, *inputs: Array) -> list[Array]:
         for value, where in zip(inputs, self.taken.values(), strict=True):
             _at(where, buffer)[...] = value
         for action in self.actions:

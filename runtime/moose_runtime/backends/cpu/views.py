@@ -17,7 +17,7 @@ def _dense_strides(shape: Shape) -> Shape:
     return tuple(reversed(strides))
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     """Elements of the contiguous array that the instruction `base` computes. Offset and strides count elements.
 
     A method takes what the layout rule of the kernel of its name allows, so a view never reaches outside its base.
@@ -43,29 +43,29 @@ class View(NamedTuple):
                 merged.append((length, stride))
         return tuple(merged)
 
-    def _with(self, offset: int, shape: Shape, strides: Shape) -> View:
-        view = View(self.base, offset, shape, strides)
+    def _with(self, offset: int, shape: Shape, strides: Shape) -> StridedView:
+        view = StridedView(self.base, offset, shape, strides)
         axes = view.axes
         return view._replace(strides=None) if not axes or (len(axes) == 1 and axes[0][1] == 1) else view
 
-    def slice(self, axis: int, start: int, count: int, step: int) -> View:
+    def slice(self, axis: int, start: int, count: int, step: int) -> StridedView:
         shape, strides = list(self.shape), list(self._strides)
         offset = self.offset + start * strides[axis]
         shape[axis], strides[axis] = count, strides[axis] * step if count > 1 else 0
         return self._with(offset, tuple(shape), tuple(strides))
 
-    def transpose(self, axes: Shape) -> View:
+    def transpose(self, axes: Shape) -> StridedView:
         strides = self._strides
         return self._with(self.offset, tuple(self.shape[i] for i in axes), tuple(strides[i] for i in axes))
 
-    def broadcast_to(self, shape: Shape) -> View:
+    def broadcast_to(self, shape: Shape) -> StridedView:
         if shape == self.shape:
             return self
         added = len(shape) - len(self.shape)
         strides = (stride * (length > 1) for length, stride in zip(self.shape, self._strides, strict=True))
         return self._with(self.offset, shape, (0,) * added + tuple(strides))
 
-    def reshape(self, shape: Shape) -> View | None:
+    def reshape(self, shape: Shape) -> StridedView | None:
         """Return None if it takes a copy."""
         if self.strides is None:
             return self._replace(shape=shape)

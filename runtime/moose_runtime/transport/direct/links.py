@@ -14,8 +14,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from moose_runtime.errors import MooseError, ProgramError, UnreachableError
-from moose_runtime.transport.channel import Conversation, Inbox, Outbox, Pieces, frames_of
-from moose_runtime.transport.direct.sockets import Wire, views_of
+from moose_runtime.transport.channel import Channel, Inbox, Outbox, Pieces, frames_of
+from moose_runtime.transport.direct.sockets import Socket, views_of
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.grpc.calls import Screen
 from moose_runtime.values import Array
@@ -31,7 +31,7 @@ _LOOKED_BYTES = 4 << 20  # at most, in one look
 class LinkOutbox(Outbox):
     """A failure to write is not reported here, but by the end that waits to read."""
 
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: Socket) -> None:
         super().__init__()
         self._wire = wire
         self._heading = b""
@@ -90,7 +90,7 @@ class LinkOutbox(Outbox):
 
 
 class LinkInbox(Inbox):
-    def __init__(self, sender: str, wire: Wire) -> None:
+    def __init__(self, sender: str, wire: Socket) -> None:
         super().__init__(sender, ())
         self.screen: Screen | None = None
         self.heading: bytes | None = None  # the message that must come before any other, and before any data
@@ -205,11 +205,11 @@ class LinkInbox(Inbox):
         return self.error or self.departure()
 
 
-class Link(Conversation):
+class Link(Channel):
     inbox: LinkInbox
     outbox: LinkOutbox
 
-    def __init__(self, peer: str, wire: Wire) -> None:
+    def __init__(self, peer: str, wire: Socket) -> None:
         self.wire = wire
         self.inbox, self.outbox = LinkInbox(peer, wire), LinkOutbox(wire)
 

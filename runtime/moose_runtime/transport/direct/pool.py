@@ -21,7 +21,7 @@ from google.protobuf.message import DecodeError
 from moose_runtime.errors import CancelledError, MooseError, RefusedError, UnreachableError
 from moose_runtime.protos.worker_pb2 import LifelineReply, LifelineRequest
 from moose_runtime.transport.direct.links import SECRET_BYTES, Link
-from moose_runtime.transport.direct.sockets import TlsWire, Wire, tls_context
+from moose_runtime.transport.direct.sockets import Socket, TlsSocket, tls_context
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.grpc.calls import Explain, release
 from moose_runtime.transport.tls.certificates import Credentials
@@ -36,7 +36,7 @@ _SPARE_LINKS = 8
 
 
 class DialledLink(Link):
-    def __init__(self, line: Line, wire: Wire) -> None:
+    def __init__(self, line: LinkPool, wire: Socket) -> None:
         super().__init__(line.host, wire)
         self._line = line
         self.ticket = b""  # by which the worker knows a link that waits for a pull
@@ -67,7 +67,7 @@ class DialledLink(Link):
             self.close(CancelledError("The run is over."))
 
 
-class Line:
+class LinkPool:
     """A pool of direct links to one worker. They carry runs, or with a `receiver` what the worker sends to it."""
 
     def __init__(
@@ -168,7 +168,7 @@ class Line:
         connection = socket.create_connection(
             (rpc.split_address(self._address)[0].strip("[]"), offer.port), _DIAL_SECONDS
         )
-        link = DialledLink(self, TlsWire(connection, context) if context else Wire(connection))
+        link = DialledLink(self, TlsSocket(connection, context) if context else Socket(connection))
         with self._lock:
             self._links.add(link)
             self._opening.add(link)

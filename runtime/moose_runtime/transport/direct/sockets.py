@@ -51,7 +51,7 @@ def _after(pieces: Pieces, size: int) -> Pieces:
     return []
 
 
-class Wire:
+class Socket:
     """One thread may read while another writes, and any may close it. Failures are OSErrors."""
 
     certificate: bytes | None = None  # of the other end
@@ -129,7 +129,7 @@ def tls_context(own: Credentials, server: str | None) -> ssl.SSLContext:
     return context
 
 
-class TlsWire(Wire):
+class TlsSocket(Socket):
     """Encrypts in memory, since an SSLSocket cannot be read and written at once."""
 
     def __init__(self, connection: socket.socket, context: ssl.SSLContext) -> None:

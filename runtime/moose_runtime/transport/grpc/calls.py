@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 
 from moose_runtime.errors import CancelledError, MooseError, ProgramError
 from moose_runtime.protos.worker_pb2 import PullRequest, WorkerMessage
-from moose_runtime.transport.channel import Conversation, Inbox, Outbox, Pipe, items_of
+from moose_runtime.transport.channel import Channel, Inbox, Outbox, Pipe, items_of
 from moose_runtime.transport.grpc import rpc
 
 Explain = Callable[[grpc.RpcError], MooseError]
@@ -75,7 +75,7 @@ class CallPool(Generic[Call]):
         self.clear()
 
 
-class PlacedCall(Conversation):
+class PlacedCall(Channel):
     """A caller's end of Run."""
 
     def __init__(self, host: str, method: Any, explain: Explain, pool: CallPool[PlacedCall]) -> None:
@@ -129,7 +129,7 @@ class PlacedCall(Conversation):
             self._listener.join(_END_SECONDS)
 
 
-class AnsweredCall(Conversation):
+class AnsweredCall(Channel):
     """A worker's end of Run."""
 
     def __init__(self, requests: Iterator[bytes], call: grpc.ServicerContext) -> None:
@@ -157,7 +157,7 @@ class AnsweredCall(Conversation):
         self.outbox.close(error)
 
 
-class PullingCall(Conversation):
+class PullingCall(Channel):
     """A receiver's end of Pull, which it reads on demand."""
 
     def __init__(self, host: str, channel: grpc.Channel, explain: Explain, pool: CallPool[PullingCall]) -> None:

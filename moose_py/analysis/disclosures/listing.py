@@ -1,0 +1,46 @@
+"""Lists the values that a logical graph shows to hosts that did not have them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from moose_py.dsl.constants import value_of
+from moose_py.dsl.tensor import Tensor
+from moose_py.ir.graph import Graph, Location, Node
+from moose_py.ir.placements import Placement
+from moose_py.ir.types import Type
+
+EVERYONE = "everyone"
+
+# Raise this whenever `Program.disclosures` changes for some logical graph. Approvals of release 0.1.0 do not record
+# what the party was told, so `moose upgrade` can take that from this code only while the version is 1.
+DISCLOSURES_VERSION = 1
+
+
+class Disclosure(NamedTuple):
+    """A value that a host comes to see in the clear, and that was not its own."""
+
+    host: str
+    type: Type
+    source: Placement
+    location: Location
+
+    def __str__(self) -> str:
+        how = "revealed by" if self.source.is_secret else "sent by"
+        return f"{self.host} learns {self.type}, {how} {self.source.name}"
+
+
+def disclosures_of(graph: Graph) -> dict[Node, list[Disclosure]]:
+    """Return what each node discloses, for the nodes that disclose anything."""
+    found = {}
+    for node in graph.nodes:
+        if node.op == "counted":
+            found[node] = [Disclosure(EVERYONE, node.inputs[1].type, node.placement, node.location)]
+        if node.op != "move" or node.placement.is_secret:
+            continue
+        source = node.inputs[0].placement
+        knew = () if source.is_secret else source.hosts
+        learners = [host for host in node.placement.hosts if host not in knew]
+        if learners and value_of(Tensor(node)) is None:
+            found[node] = [Disclosure(host, node.type, source, node.location) for host in learners]
+    return found

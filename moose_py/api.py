@@ -8,6 +8,7 @@ from moose_py import predictors
 from moose_py.analysis.privacy.proof import Proof
 from moose_py.artifacts.program import Program, compile_program
 from moose_py.client.dry_runs import DryRun
+from moose_py.client.evaluate import evaluate
 from moose_py.client.local import LocalMooseRuntime
 from moose_py.client.processes import LocalWorkers
 from moose_py.client.remote import GrpcMooseRuntime
@@ -120,6 +121,7 @@ __all__ = [
     "connect",
     "constant",
     "encrypt",
+    "evaluate",
     "fixed",
     "float32",
     "float64",

@@ -1,21 +1,22 @@
 """The instructions that reach outside the graph, each with its layout rule.
 
-An effect takes the run's context and its own stated layout, and then operands and attributes as a kernel does. What
+An effect takes its own stated layout and the run's context, and then operands and attributes as a kernel does. What
 enters a run here has the stated layout, or the run fails.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from moose_runtime import kernels
 from moose_runtime.context import RunContext
 from moose_runtime.errors import InputError, SecretTypeError, StorageError
 from moose_runtime.graph import NOTHING
 from moose_runtime.kernels.rules import NATIVE, RINGS, AllowedLayouts, Result, Rule, need, need_within, one_of
-from moose_runtime.kernels.table import Function
+from moose_runtime.kernels.table import Function, Kernel
 from moose_runtime.storage import Storage, to_layout
 from moose_runtime.storage.shares import TAG, Share
 from moose_runtime.values import DTYPES, Array, Layout, array_to_text, normalised
@@ -25,24 +26,24 @@ _STORED = (*NATIVE, "text")  # the dtypes of plain values in a storage
 _SHARED = (*RINGS, "bool")  # and of the parts of a secret
 
 
-class Effect(NamedTuple):
-    run: Callable[..., Array]
-    rule: Rule
+EFFECT_TABLE: dict[str, Kernel] = {}
 
 
-EFFECT_TABLE: dict[str, Effect] = {}
+def all_definitions() -> dict[str, Kernel]:
+    """Return every kernel and every effect, by name."""
+    return kernels.load() | EFFECT_TABLE
 
 
 def _effect(kernel: str, result: Result) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        EFFECT_TABLE[kernel] = Effect(function, Rule(function, result, skipped=2))
+        EFFECT_TABLE[kernel] = Kernel(function, False, Rule(function, result, skipped=2))
         return function
 
     return register
 
 
 @_effect("argument", lambda **_: AllowedLayouts(DTYPES))
-def _argument(context: RunContext, layout: Layout, *, name: str) -> Array:
+def _argument(layout: Layout, context: RunContext, *, name: str) -> Array:
     value = context.arguments.get(name)
     if value is None or value.shape != layout.shape or value.dtype != DTYPES[layout.dtype]:
         raise InputError(f"The argument {name!r:.200} is missing, or is not {layout}.")
@@ -50,7 +51,7 @@ def _argument(context: RunContext, layout: Layout, *, name: str) -> Array:
 
 
 @_effect("output", lambda x, **_: x)
-def _output(context: RunContext, layout: Layout, x: Array, *, name: str) -> Array:
+def _output(layout: Layout, context: RunContext, x: Array, *, name: str) -> Array:
     context.outputs[name] = x
     return x
 
@@ -66,12 +67,12 @@ def stored_value(
 
 
 @_effect("load", lambda **_: AllowedLayouts(_STORED))
-def _load(context: RunContext, layout: Layout, *, key: str, query: str) -> Array:
+def _load(layout: Layout, context: RunContext, *, key: str, query: str) -> Array:
     return normalised(stored_value(context.storage, layout, key, query))
 
 
 @_effect("save", lambda x, **_: Layout(one_of(_STORED, x.dtype), x.shape))
-def _save(context: RunContext, layout: Layout, x: Array, *, key: str) -> Array:
+def _save(layout: Layout, context: RunContext, x: Array, *, key: str) -> Array:
     try:
         value = array_to_text(x) if layout.dtype == "text" else x
     except UnicodeDecodeError:
@@ -88,8 +89,8 @@ def _save_share_rule(first: Layout, second: Layout, tag: Layout, *, ring: str, *
 
 @_effect("save_share", _save_share_rule)
 def _save_share(
-    context: RunContext,
     layout: Layout,
+    context: RunContext,
     first: Array,
     second: Array,
     tag: Array,
@@ -105,7 +106,7 @@ def _save_share(
 
 
 @_effect("load_tag", lambda **_: TAG)
-def _load_tag(context: RunContext, layout: Layout, *, key: str) -> Array:
+def _load_tag(layout: Layout, context: RunContext, *, key: str) -> Array:
     return np.frombuffer(bytes.fromhex(context.transaction.load(key).tag), np.uint64)
 
 
@@ -126,8 +127,8 @@ def _load_share_rule(*tags: Layout, part: int, **_: Any) -> AllowedLayouts:
 
 @_effect("load_share", _load_share_rule)
 def _load_share(
-    context: RunContext,
     layout: Layout,
+    context: RunContext,
     *tags: Array,
     key: str,
     dtype: str,
@@ -143,11 +144,11 @@ def _load_share(
 
 
 @_effect("send", lambda *values, **_: NOTHING)
-def _send(context: RunContext, layout: Layout, *values: Array, peer: str) -> Array:
+def _send(layout: Layout, context: RunContext, *values: Array, peer: str) -> Array:
     context.outboxes[peer].send(values)
     return _NOTHING
 
 
 @_effect("receive", lambda **_: AllowedLayouts(DTYPES))
-def _receive(context: RunContext, layout: Layout, *, peer: str) -> Array:
+def _receive(layout: Layout, context: RunContext, *, peer: str) -> Array:
     return normalised(context.inboxes[peer].receive(layout))

@@ -1,21 +1,25 @@
-"""Runs a physical graph, the same way in a thread, in a worker and in the caller."""
+"""The executor, which runs a physical graph in the same way in a thread, in a worker and in the caller.
+
+A back end makes the plan. The executor does all that must not depend on the back end: it checks the graph, refuses a
+run that cannot fit in memory, commits stored secrets, frees each array after its last use, and blames errors.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import accumulate
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from moose_runtime import kernels
-from moose_runtime.backends.cpu.marks import without_marks
+from moose_runtime import backends
+from moose_runtime.backends.interface import CONTEXT, Backend, Step
 from moose_runtime.context import RunContext
-from moose_runtime.effects import EFFECT_TABLE
+from moose_runtime.effects import all_definitions
 from moose_runtime.errors import MooseError, ProgramError, RefusedError
-from moose_runtime.graph import CONTEXT, Instruction, PhysicalGraph, as_stated
+from moose_runtime.graph import Instruction, PhysicalGraph, as_stated
 from moose_runtime.kernels.randomness import forget_keys
 from moose_runtime.layouts import check_layouts
 from moose_runtime.memory import memory_bytes
@@ -25,32 +29,50 @@ from moose_runtime.transaction import Secret, Transaction, claim_for, secrets_of
 from moose_runtime.transport.channel import corking
 from moose_runtime.transport.peers import Peers
 
-if TYPE_CHECKING:
-    from moose_runtime.backends.cpu.planner import Fused
-
-
 _STORAGE = ("load", "load_tag", "load_share", "save", "save_share")
 _VIEWS = ("broadcast_to", "disclose", "reshape", "slice", "transpose", "view", "zeros")  # which may take no memory
 _ALWAYS_FITS_BYTES = 1 << 26
 _WORTH_CORKING_BYTES = 1 << 20  # at the run's peak
-_WORTH_FUSING_BYTES = 1 << 18  # for the average instruction
+
+# The fields of a `Step`, and then the values that no later step reads.
+_FreeingStep: TypeAlias = tuple[Instruction, Callable[..., Any], tuple[int, ...], int | tuple[int, ...], list[int]]
 
 
-class _BoundInstruction(NamedTuple):
-    instruction: Instruction  # of a batch, its first
-    call: Callable[..., Any] | None  # None for an effect
-    inputs: tuple[int, ...]
-    result: int | tuple[int, ...]  # where it goes; a batch has several
-    spent: list[int]  # the values that no later step needs
+def _with_last_uses(plan: Sequence[Step]) -> list[_FreeingStep]:
+    """Add to each step the values that can be freed after it."""
+    steps: list[_FreeingStep] = [(*step, []) for step in plan]
+    freed_by = {}
+    for _, _, inputs, result, spent in steps:
+        for index in (*inputs, result) if isinstance(result, int) else (*inputs, *result):
+            freed_by[index] = spent
+    for index, spent in freed_by.items():
+        spent.append(index)
+    return steps
+
+
+def _peak_bytes(instructions: Sequence[Instruction], sizes: Sequence[int]) -> int:
+    """Return the most bytes that are alive at once, if the instructions' results have these sizes."""
+    last_use = list(range(len(instructions)))
+    for position, instruction in enumerate(instructions):
+        for index in instruction.inputs:
+            last_use[index] = position
+    changes = [*sizes, 0]
+    for instruction, size, position in zip(instructions, sizes, last_use, strict=True):
+        if instruction.kernel != "argument":  # the caller keeps those
+            changes[position + 1] -= size
+    return max(accumulate(changes))
 
 
 class Executor:
-    """A graph made ready to run any number of times, from any number of threads."""
+    """A checked graph that can run any number of times, from any number of threads.
 
-    def __init__(self, graph: PhysicalGraph, secrets: Sequence[Secret] = ()) -> None:
-        """`secrets` are to be settled among their players, apart from those that the graph uses."""
+    `secrets` are settled among their players in each run, as well as those that the graph itself uses. Without a
+    `backend`, the default of the process makes the plans.
+    """
+
+    def __init__(self, graph: PhysicalGraph, secrets: Sequence[Secret] = (), backend: Backend | None = None) -> None:
         check_layouts(graph)
-        self.graph = graph
+        self.graph, self._backend, self._definitions = graph, backend, all_definitions()
         self.arguments, self.outputs = graph.layouts("argument"), graph.layouts("output")
         self._secrets = [*secrets_of(graph), *secrets]
         players = {player for secret in self._secrets for player in secret.players} - {graph.host}
@@ -60,65 +82,16 @@ class Executor:
                 (step.kernel[:4], step.attributes["key"]) for step in graph.instructions if step.kernel in _STORAGE
             )
         )
-        self._table = kernels.load()
-        self._steps = self._prepare(graph.instructions, enumerate(graph.instructions))
         sizes = [instruction.layout.nbytes for instruction in graph.instructions]
-        self.peak_bytes = self._peak(sizes)  # as if no array were a view of another
+        self.peak_bytes = _peak_bytes(graph.instructions, sizes)  # as if no array were a view of another
         self._least_bytes = 0  # that a run needs, if that is worth a look at this machine's memory
         if self.peak_bytes > _ALWAYS_FITS_BYTES:
-            made = [0 if step.kernel in _VIEWS else step.layout.nbytes for step in graph.instructions]
-            self._least_bytes = max(self._peak(made), *sizes)
-        # Fusing a graph of small arrays takes longer than one run of it.
-        self._runs_until_fusion = 0 if sum(sizes) > _WORTH_FUSING_BYTES * len(sizes) else 1
+            views = _VIEWS
+            allocated = [0 if each.kernel in views else each.layout.nbytes for each in graph.instructions]
+            self._least_bytes = max(_peak_bytes(graph.instructions, allocated), *sizes)
         self._lock = threading.Lock()
-
-    def _peak(self, sizes: Sequence[int]) -> int:
-        """Return the most bytes that are alive at once, if the instructions' results have these sizes."""
-        held = peak = 0
-        for step, size in zip(self._steps, sizes, strict=True):
-            held += size
-            peak = max(peak, held)
-            held -= sum(sizes[index] for index in step.spent if self.graph.instructions[index].kernel != "argument")
-        return peak
-
-    def _check_memory(self) -> None:
-        """Refuse at once a run that would take minutes to fill the memory, and then be killed by the system."""
-        if self._least_bytes and self._least_bytes > (most := memory_bytes()):
-            error = RefusedError(
-                f"The run needs at least {self._least_bytes >> 20:,} MB, and the limit is the {most >> 20:,} MB that "
-                "this process can have. Use smaller tensors, or fewer rows in each run."
-            )
-            raise self._blame(error, max(self.graph.instructions, key=lambda step: step.layout.nbytes))
-
-    def _prepare(
-        self, instructions: Sequence[Instruction], plan: Iterable[tuple[int, Instruction] | Fused]
-    ) -> list[_BoundInstruction]:
-        steps = []
-        for each in plan:
-            if isinstance(each, tuple):
-                position, instruction = each
-                kernel = self._table.get(instruction.kernel)
-                call = kernel and partial(kernel.run, **instruction.attributes)
-                steps.append(_BoundInstruction(instruction, call, instruction.inputs, position, []))
-            else:
-                steps.append(_BoundInstruction(instructions[each.position], each, each.inputs, each.results, []))
-        last_use = {}
-        for step in steps:
-            for index in (*step.inputs, *([step.result] if isinstance(step.result, int) else step.result)):
-                last_use[index] = step
-        for index, step in last_use.items():
-            step.spent.append(index)
-        return steps
-
-    def _next_steps(self) -> list[_BoundInstruction]:
-        with self._lock:
-            if self._runs_until_fusion == 0:
-                from moose_runtime.backends.cpu.planner import plan  # with Numba, as the kernels are
-
-                instructions = without_marks(self.graph.instructions)
-                self._steps = self._prepare(instructions, plan(instructions))
-            self._runs_until_fusion -= 1
-            return self._steps
+        self._has_run = False
+        self._steps: list[_FreeingStep] | None = None
 
     def claim(self, storage: Storage) -> Claim | None:
         """Return the locks that the caller of `run` must hold, if the graph uses stored secrets."""
@@ -131,6 +104,7 @@ class Executor:
         return corking(list(context.outboxes.values()), list(context.inboxes.values()))
 
     def run(self, context: RunContext) -> None:
+        """Run the graph once, and leave its outputs in `context`. Secrets are saved by all their players or by none."""
         self._check_memory()
         if not self._secrets:
             self._run_graph(context)
@@ -148,39 +122,57 @@ class Executor:
             context.transaction.close()
             del context.transaction
 
+    def _check_memory(self) -> None:
+        """Refuse at once a run that would take minutes to fill the memory, and then be killed by the system."""
+        if self._least_bytes and self._least_bytes > (most := memory_bytes()):
+            error = RefusedError(
+                f"The run needs at least {self._least_bytes >> 20:,} MB, and the limit is the {most >> 20:,} MB that "
+                "this process can have. Use smaller tensors, or fewer rows in each run."
+            )
+            raise self._blame(error, max(self.graph.instructions, key=lambda each: each.layout.nbytes))
+
+    def _steps_for_run(self) -> list[_FreeingStep]:
+        """Return the back end's plan, which is made once. The first run may get a plan of its own."""
+        with self._lock:
+            if self._steps is None:
+                backend, is_first = self._backend or backends.default(), not self._has_run
+                self._has_run = True
+                if is_first and (plan := backend.first_plan(self.graph.instructions, self._definitions)):
+                    return _with_last_uses(plan)
+                self._steps = _with_last_uses(backend.plan(self.graph.instructions, self._definitions))
+            return self._steps
+
     def _run_graph(self, context: RunContext) -> None:
         values: dict[int, Any] = {CONTEXT: context}
         try:
             with np.errstate(all="ignore"):  # floats overflow to infinity, and rings wrap
-                self._run(self._next_steps(), values, context)
+                self._take_steps(self._steps_for_run(), values, context)
         finally:
             values.clear()  # a traceback would keep them
             forget_keys()
 
-    def _run(self, steps: list[_BoundInstruction], values: dict[int, Any], context: RunContext) -> None:
+    def _take_steps(self, steps: list[_FreeingStep], values: dict[int, Any], context: RunContext) -> None:
         for instruction, call, inputs, result, spent in steps:
             if context.error:
                 raise context.error
             try:
-                function = call or partial(
-                    EFFECT_TABLE[instruction.kernel].run, context, instruction.layout, **instruction.attributes
-                )
                 if isinstance(result, int):
-                    values[result] = as_stated(function(*[values[index] for index in inputs]), instruction)
+                    values[result] = as_stated(call(*[values[index] for index in inputs]), instruction)
                 else:
-                    values.update(zip(result, function(*[values[index] for index in inputs]), strict=True))
+                    values.update(zip(result, call(*[values[index] for index in inputs]), strict=True))
             except Exception as cause:
                 raise context.error or self._blame(cause, instruction) from None
             for index in spent:
                 del values[index]
 
-    def _blame(self, cause: Exception, step: Instruction) -> MooseError:
+    def _blame(self, cause: Exception, instruction: Instruction) -> MooseError:
+        """Return `cause` as an error that other parties may see, which names this host and the instruction's origin."""
         if isinstance(cause, MooseError):
             error = cause
         elif isinstance(cause, MemoryError):
             error = MooseError("There is not enough memory for this run.")
         else:  # its text may quote data
-            error = ProgramError(f"`{step.kernel}` failed with {type(cause).__name__}.", private=str(cause))
+            error = ProgramError(f"`{instruction.kernel}` failed with {type(cause).__name__}.", private=str(cause))
         if error.party is None:
-            error.party, error.origin = self.graph.host, step.origin
+            error.party, error.origin = self.graph.host, instruction.origin
         return error

@@ -16,7 +16,6 @@ from moose_runtime.values import DTYPES, Array, Attributes, Layout, read_attribu
 MOST_INSTRUCTIONS = 1 << 22
 
 NOTHING = Layout("uint8", (0,))  # the result of an instruction that only has an effect
-CONTEXT = -1  # in place of a position, by which a fused step takes what the run can reach
 
 # The instructions that reach outside the graph, with the attribute that says where.
 EFFECTS = {

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from moose_runtime.backends.cpu.backend import CpuBackend
 from moose_runtime.errors import ConfigurationError
-from moose_runtime.kernels import ring
+from moose_runtime.kernels import matmul, ring
 from moose_runtime.values import Array
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or one worker takes most of a GPU's memory
@@ -53,3 +54,10 @@ def multiply(x: Array, y: Array) -> Array:
     """(batch, rows, inner) by (batch, inner, columns), none of them 0."""
     slabs = [(x[:, :, start : start + _DEPTH], y[:, start : start + _DEPTH]) for start in range(0, x.shape[2], _DEPTH)]
     return reduce(ring.add, (np.asarray(_compiled(_digits(a), _digits(b))).view(x.dtype)[..., 0] for a, b in slabs))
+
+
+class XlaBackend(CpuBackend):
+    """The CPU back end, with large matrix products on JAX's device."""
+
+    def __init__(self) -> None:
+        matmul._accelerated = multiply

@@ -14,9 +14,11 @@ import pytest
 import moose_py as pm
 from moose_runtime import kernels
 from moose_runtime.backends.cpu import compact
+from moose_runtime.backends.cpu.backend import CpuBackend
 from moose_runtime.backends.cpu.batch import CHUNK, Batch
 from moose_runtime.backends.cpu.planner import plan
 from moose_runtime.context import RunContext
+from moose_runtime.effects import all_definitions
 from moose_runtime.executor import Executor
 from moose_runtime.graph import Instruction, PhysicalGraph
 from moose_runtime.storage import MemoryStorage
@@ -177,7 +179,7 @@ def test_marks_of_disclosures_change_nothing_in_a_fused_run(shape):
         for _ in range(2):
             executor.run(context := RunContext(MemoryStorage(), sketch.arguments))
             assert all(value.tobytes() == sketch.outputs[name].tobytes() for name, value in context.outputs.items())
-        return [(type(step.call), step.inputs, step.result) for step in executor._steps]
+        return [(type(step.call), step.inputs, step.result) for step in CpuBackend().plan(steps, all_definitions())]
 
     assert fused(marked) == fused(sketch.steps)
     assert kernels.load()["disclose"].run(value := sketch.values[0]) is value

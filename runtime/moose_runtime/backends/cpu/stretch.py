@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from moose_runtime.backends.cpu.views import StridedView
-from moose_runtime.graph import CONTEXT, Instruction, as_stated
+from moose_runtime.backends.interface import CONTEXT
+from moose_runtime.graph import Instruction, as_stated
 from moose_runtime.kernels import machine
 from moose_runtime.kernels.randomness import BLOCK_BYTES, blocks_at, counters_for
 from moose_runtime.values import DTYPES, Array, Layout, Shape

@@ -14,7 +14,8 @@ import pytest
 import moose_py as pm
 from moose_py.cli import status
 from moose_py.predictors import Cluster
-from moose_runtime import kernels
+from moose_runtime import backends, kernels
+from moose_runtime.backends.reference import ReferenceBackend
 from moose_runtime.launch import Launcher
 from moose_runtime.protos.storage_pb2 import Repair
 from moose_runtime.repair import RepairProgram
@@ -517,7 +518,7 @@ def test_a_repaired_party_receives_its_own_new_share_and_nothing_else(dtype, x, 
         old = {name: site.share(name, "kept").parts for name in PARTIES}
         secret = ring_sum(*(parts[0] for parts in old.values()))
         site.restore("bob")
-        with mock.patch.object(Inbox, "receive", spy), mock.patch("moose_runtime.backends.cpu.planner.plan", enumerate):
+        with mock.patch.object(Inbox, "receive", spy), backends.using(ReferenceBackend()):
             cluster.repair("bob")
         share = site.share("bob", "kept")
         np.testing.assert_array_equal(cluster.run(load).outputs["output_0"], x)

@@ -88,7 +88,7 @@ def commands_of(text):
 
 def options_of(name):
     if name == "worker":
-        return set(re.findall(r"--[\w-]+", process._parser("moose worker").format_help()))
+        return set(re.findall(r"--[\w-]+", process.argument_parser("moose worker").format_help()))
     return {option for each in CLI.commands.get(name, CLI).params for option in each.opts} | {"--help"}
 
 
@@ -103,7 +103,7 @@ def parse(command):
     if not command.is_whole and arguments and arguments[-1].startswith("--"):
         arguments.pop()  # whose value may be left out
     if name == "worker":
-        process._parser("moose worker").parse_args(arguments)
+        process.argument_parser("moose worker").parse_args(arguments)
         return
     try:
         CLI.commands[name].make_context(name, arguments)

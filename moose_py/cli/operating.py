@@ -28,7 +28,8 @@ def certs(
     renew: Annotated[bool, typer.Option("--renew", help="Replace certificates that exist.")] = False,
 ) -> None:
     """Issue keys and certificates for mutual TLS."""
-    from moose_runtime.transport.tls.certificates import AUTHORITY_KEY, issue
+    from moose_runtime.transport.tls.issuing import issue
+    from moose_runtime.transport.tls.pem import AUTHORITY_KEY
 
     issued = issue(folder, names, days, renew)
     for name in names:

@@ -1,31 +1,38 @@
-"""The cluster file, which says where the workers and the broker are, and how to reach them."""
+"""The cluster file says where the workers and the broker are, and how to reach them."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
+
+from msgspec import Meta, field
 
 from moose_py.client.remote import GrpcMooseRuntime
 from moose_py.compiler.target import Target
 from moose_runtime import config
-from moose_runtime.config import COUNT, FLAG, SECONDS, TABLE, TEXT
+from moose_runtime.config import BrokerTable, Count, Seconds, Table, Text
 from moose_runtime.errors import ConfigurationError
-from moose_runtime.transport.broker import BROKER, Broker
+from moose_runtime.transport.broker import Broker
 
 Connected = TypeVar("Connected", bound=GrpcMooseRuntime)
 
-_FIELDS = {
-    "client": TEXT,
-    "certs": TEXT,
-    "insecure": FLAG,
-    "direct": FLAG,
-    "timeout": SECONDS,
-    "wait": SECONDS,
-    "lane": COUNT,
-    "workers": TABLE,
-    "broker": TABLE,
-}
+_Address = Annotated[str, Meta(description="an address of the form HOST:PORT")]
+_Lanes = Annotated[list[str], Meta(description="a list with one for each lane")]
+
+
+class ClusterFile(Table, frozen=True):
+    """The keys of a cluster file. Those that it leaves out get the defaults of `GrpcMooseRuntime`."""
+
+    client: Text | None = None
+    certs: Text | None = None
+    insecure: bool | None = None
+    direct: bool | None = None
+    timeout: Seconds | None = None
+    wait: Seconds | None = None
+    lane: Count | None = None
+    workers: dict[str, _Address | _Lanes] = field(default_factory=dict)
+    broker: BrokerTable = BrokerTable()
 
 
 def _beside(file: Path, relative: str) -> Path:
@@ -35,20 +42,25 @@ def _beside(file: Path, relative: str) -> Path:
 
 
 def connect_as(cls: type[Connected], path: str | os.PathLike[str], target: Target | None) -> Connected:
+    """Return a runtime of the class `cls` for the workers in a cluster file."""
+    file = Path(path)
     with config.about(path):
-        fields = config.read_toml(file := Path(path), _FIELDS)
-        if not (workers := fields.pop("workers", None)):
-            raise ConfigurationError('It needs a [workers] table, with lines such as alice = "10.0.0.1:50000".')
+        fields = config.read_toml(file)
+        if not config.convert(fields, ClusterFile).workers:
+            raise ConfigurationError(
+                'It needs a [workers] table, with lines such as alice = "10.0.0.1:50000". '
+                "`moose join` writes them from the parties' cards."
+            )
         if "certs" in fields:
             fields["certs"] = _beside(file, fields["certs"])
         if "broker" in fields:
-            table = config.checked(fields["broker"], BROKER, "broker.")
+            table = fields["broker"]
             if "ca" in table:
                 table["ca"] = _beside(file, table["ca"]).absolute()
             fields["broker"] = Broker.of(table)
-        return cls(workers, local=fields.pop("client", None), target=target, **fields)
+        return cls(fields.pop("workers"), local=fields.pop("client", None), target=target, **fields)
 
 
 def connect(path: str | os.PathLike[str], *, target: Target | None = None) -> GrpcMooseRuntime:
-    """A runtime for the workers in a cluster file, without the cost of importing what deployed models need."""
+    """Return a runtime for the workers in a cluster file, without importing what deployed models need."""
     return connect_as(GrpcMooseRuntime, path, target)

@@ -1,4 +1,8 @@
-"""Reading the TOML files that people write, and noticing when files change."""
+"""Reads the TOML files that people write, and notices when files change.
+
+The keys of each table are declared as a subclass of `Table`, and msgspec checks a file against it. This module words
+the errors, since msgspec leaves out keys that the writer chooses, such as the name of an identity.
+"""
 
 from __future__ import annotations
 
@@ -7,53 +11,103 @@ import os
 import threading
 import time
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar, get_args, get_origin
+
+import msgspec
+from msgspec import Meta, inspect
 
 from moose_runtime.errors import ConfigurationError, MooseError
 
 FORMAT_VERSION = 1
+RETRY_SECONDS = 2.0
 
 _MOST_BYTES = 16 << 20
-_RETRY_SECONDS = 2
+_MOST_SECONDS = 1e9
 
 Value = TypeVar("Value")
 
+# The types of settings. Each description ends the sentence "`key` must be ...".
+Text = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z", description="a string")]
+Texts = Annotated[tuple[Text, ...], Meta(description="a list of strings")]
+Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
+Positive = Annotated[int, Meta(gt=0, description="a whole number, 1 or more")]
+Seconds = Annotated[float, Meta(ge=0, lt=_MOST_SECONDS, description="a number of seconds")]
 
-class SettingKind(NamedTuple):
-    description: str
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A table of a file. A misspelt key is an error, since ignoring it could allow what was meant to be refused."""
+
+
+class BrokerTable(Table, frozen=True):
+    """The `[broker]` table, which a worker's settings and the cluster file have in common."""
+
+    address: Text | None = None
+    topic: Text | None = None
+    username: Text | None = None
+    password: Text | None = None
+    ca: Text | None = None
+
+
+def is_seconds(value: Any) -> bool:
+    """Say whether a value is a duration that a setting of type `Seconds` may have."""
+    return type(value) in (int, float) and 0 <= value < _MOST_SECONDS
+
+
+class _Old(NamedTuple):
     accepts: Callable[[Any], bool]
 
 
-TEXT = SettingKind("a string", lambda value: isinstance(value, str) and "\0" not in value)
-FLAG = SettingKind("true or false", lambda value: isinstance(value, bool))
-COUNT = SettingKind("a whole number, 0 or more", lambda value: type(value) is int and value >= 0)
-POSITIVE = SettingKind("a whole number, 1 or more", lambda value: type(value) is int and value > 0)
-SECONDS = SettingKind("a number of seconds", lambda value: type(value) in (int, float) and 0 <= value < 1e9)
-TABLE = SettingKind("a table", lambda value: isinstance(value, dict))
-TEXTS = SettingKind("a list of strings", lambda value: isinstance(value, list) and all(map(TEXT.accepts, value)))
+SECONDS, TEXT = _Old(is_seconds), Text
 
 
-def one_of(*words: str) -> SettingKind:
-    return SettingKind(" or ".join(f'"{word}"' for word in words), lambda value: value in words)
+def keys_of(table: type[Table]) -> dict[str, Any]:
+    """Return the keys that a table may have, each with its type."""
+    return {field.name: field.type for field in msgspec.structs.fields(table)}
 
 
-def checked(table: Any, kinds: Mapping[str, SettingKind], prefix: str = "") -> dict[str, Any]:
-    """A misspelt key is an error, since ignoring it could allow what was meant to be refused."""
-    if not isinstance(table, dict):
-        raise ConfigurationError(f"`{prefix.rstrip('.')}` must be a table.")
+def _description(kind: inspect.Type) -> str:
+    match kind:
+        case inspect.Metadata(extra_json_schema={"description": str(description)}):
+            return description
+        case inspect.UnionType(types):
+            return ", or ".join(_description(each) for each in types if not isinstance(each, inspect.NoneType))
+        case inspect.LiteralType(words):
+            return " or ".join(f'"{word}"' for word in words)
+        case inspect.BoolType():
+            return "true or false"
+    return "a table"
+
+
+def _check_entries(table: dict[str, Any], kind: Any, prefix: str) -> None:
+    """Raise the error for the first faulty entry of a table, if `kind` is a type of table."""
+    if get_origin(kind) is dict:
+        kinds = dict.fromkeys(table, get_args(kind)[1])
+    elif isinstance(kind, type) and issubclass(kind, Table):
+        kinds = keys_of(kind)
+    else:
+        return
     for name, value in table.items():
+        key = prefix + repr(name[:128])[1:-1]  # with escapes, since the file may be a stranger's
         if name not in kinds:
-            raise ConfigurationError(f"`{prefix}{name}` is not one of {', '.join(kinds)}.")
-        if not kinds[name].accepts(value):
-            raise ConfigurationError(f"`{prefix}{name}` must be {kinds[name].description}.")
-    return table
+            raise ConfigurationError(f"`{key}` is not one of {', '.join(kinds)}.")
+        convert(value, kinds[name], key)
+
+
+def convert(value: Any, kind: Any, key: str = "") -> Any:
+    """Return a file's value as the type `kind`, or raise an error that names the faulty key at or below `key`."""
+    with suppress(msgspec.ValidationError):
+        return msgspec.convert(value, kind)
+    if isinstance(value, dict):
+        _check_entries(value, kind, f"{key}." if key else "")
+    raise ConfigurationError(f"`{key}` must be {_description(inspect.type_info(kind))}.")
 
 
 @contextmanager
 def about(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn any failure inside the block into a `ConfigurationError` that starts with this path."""
     try:
         yield
     except OSError as error:
@@ -62,19 +116,21 @@ def about(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ConfigurationError(f"{path}: {error.message}") from None
 
 
-def read_toml(path: Path, kinds: Mapping[str, SettingKind]) -> dict[str, Any]:
+def read_toml(path: Path, version: int = FORMAT_VERSION) -> dict[str, Any]:
+    """Return the keys of a TOML file in this format version, apart from `version` itself."""
     with open(path, "rb") as file:
-        if len(data := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
-            raise ConfigurationError(f"It has more than {_MOST_BYTES} bytes.")
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise ConfigurationError(f"It has more than {_MOST_BYTES} bytes.")
     try:
         fields = tomllib.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
-        raise ConfigurationError("It is not UTF-8 text.") from None
+        raise ConfigurationError("It is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise ConfigurationError(f"It is not TOML: {error}.") from None
-    if fields.pop("version", None) != FORMAT_VERSION:
-        raise ConfigurationError(f"This release reads files that start with `version = {FORMAT_VERSION}`.")
-    return checked(fields, kinds)
+    if fields.pop("version", None) != version:
+        raise ConfigurationError(f"This release reads files that start with `version = {version}`.")
+    return fields
 
 
 def file_state(path: Path) -> tuple[Any, ...]:
@@ -97,9 +153,10 @@ class Reloading(Generic[Value]):
         paths: Callable[[], Iterable[Path]],
         read: Callable[[], Value],
         instead: Callable[[Value, MooseError], Value],
+        retry_seconds: float = RETRY_SECONDS,
     ) -> None:
-        """`instead` takes the previous value and the error, and gives what to use while the files are faulty."""
-        self._paths, self._read, self._instead = paths, read, instead
+        """Read the value. Given the previous value and an error, `instead` returns what to use while files are bad."""
+        self._paths, self._read, self._instead, self._retry_seconds = paths, read, instead, retry_seconds
         self._lock = threading.Lock()
         self._states = list(map(file_state, paths()))
         self._value = read()
@@ -107,15 +164,16 @@ class Reloading(Generic[Value]):
 
     def __call__(self) -> Value:
         with self._lock:
-            if (states := list(map(file_state, self._paths()))) != self._states:
+            states = list(map(file_state, self._paths()))
+            if states != self._states:
                 self._states = states
                 try:
                     self._value, self._retry_at = self._read(), math.inf
                 except MooseError as error:
-                    self._retry_at = time.monotonic() + _RETRY_SECONDS
+                    self._retry_at = time.monotonic() + self._retry_seconds
                     self._value = self._instead(self._value, error)
             elif time.monotonic() > self._retry_at:
-                self._retry_at = time.monotonic() + _RETRY_SECONDS
+                self._retry_at = time.monotonic() + self._retry_seconds
                 with suppress(MooseError):  # which `instead` has reported already
                     self._value, self._retry_at = self._read(), math.inf
             return self._value

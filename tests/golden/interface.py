@@ -16,6 +16,7 @@ from moose_py import compat
 from moose_py.cli.main import app
 from moose_py.client import cluster, jobs
 from moose_py.deployment.cluster import Deployment, Listing
+from moose_runtime import config
 from moose_runtime.protos import jobs_pb2, physical_pb2, values_pb2, worker_pb2
 from moose_runtime.worker import policy, process, settings
 
@@ -24,7 +25,7 @@ RETURNED_CLASSES = [Deployment, Listing, jobs.Job, jobs.Board]  # which users ge
 
 
 def parameters(function):
-    """Each parameter as its name, its kind and its default, or None for what has no signature in Python."""
+    """Return each parameter as its name, its kind and its default, or None for what has no signature in Python."""
     if not (inspect.isfunction(function) or inspect.ismethod(function) or inspect.isclass(function)):
         return None
     try:
@@ -42,7 +43,10 @@ def parameters(function):
 
 
 def members(cls):
-    """Of the class and of its bases in this project. Operators count, and other private names do not."""
+    """Return the members of a class and of its bases in this project.
+
+    Operators count, and other private names do not.
+    """
     names = {name for base in cls.__mro__ if base.__module__.startswith("moose") for name in vars(base)}
     names |= {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
     found = {name: getattr(cls, name, None) for name in names}
@@ -75,12 +79,12 @@ def commands():
             "required": [each.opts[0] for each in options if each.required],
             "required arguments": sum(each.required for each in arguments),
         }
-    found["worker"]["options"] = sorted(set(re.findall(r"--[\w-]+", process._parser("").format_usage())))
+    found["worker"]["options"] = sorted(set(re.findall(r"--[\w-]+", process.argument_parser("").format_usage())))
     return found
 
 
 def wire_names():
-    """The routes, and each field of a message with its number and type."""
+    """Return the routes, and each field of a message with its number and type."""
 
     def fields(message):
         for each in message.fields:
@@ -95,8 +99,15 @@ def wire_names():
 
 
 def setting_names():
-    tables = {"worker": settings._TOP, "cluster": cluster._FIELDS, "policy": policy._RIGHTS, "grant": policy._GRANT}
-    return [f"{table}.{key}" for table, keys in (tables | settings._TABLES).items() for key in keys]
+    tables = {
+        "worker": settings.SettingsFile,
+        "cluster": cluster.ClusterFile,
+        "policy": policy.RightsTable,
+        "grant": policy.Grant,
+        "limits": settings.Limits,
+        "broker": config.BrokerTable,
+    }
+    return [f"{name}.{key}" for name, table in tables.items() for key in config.keys_of(table)]
 
 
 def describe():

@@ -1,4 +1,4 @@
-"""The programs that a party has approved, in a JSON file beside its policy.
+"""A party keeps the programs that it has approved in a JSON file beside its policy.
 
 The approvals in format version 1 are of programs that nobody has verified. They are read as inherited, and allow
 nothing until `moose upgrade` has replaced them.
@@ -14,9 +14,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 from moose_runtime import config
+from moose_runtime.config import Count, Text, Texts
 from moose_runtime.durable import replacing
 from moose_runtime.errors import ConfigurationError
 
@@ -24,36 +25,23 @@ FORMAT_VERSION = 2
 
 DEFAULT_CLASSES = 1024  # the most answers that a labels-only row can get, unless a policy says otherwise
 
-_FIELDS = {
-    "digest": config.TEXT,
-    "note": config.TEXT,
-    "model": config.TEXT,
-    "rows": config.COUNT,
-    "labels_only": config.FLAG,
-    "answers": config.COUNT,
-    "graphs": config.TEXTS,
-    "inherited": config.FLAG,
-    "predates_classes": config.FLAG,
-    "other_notes": config.TEXTS,
-}
-
 
 class Approval(NamedTuple):
-    """A worker cannot tell from a physical graph what it scores or reveals, so its owner records that here."""
+    """One approved program. A worker cannot tell from its graph what it scores or reveals, so that is recorded here."""
 
-    digest: str
-    note: str = ""
-    model: str = ""  # whose shares it may load
-    rows: int = 0
+    digest: Text
+    note: Text = ""  # the name of the file with which it was approved
+    model: Text = ""  # whose shares it may load
+    rows: Count = 0
     labels_only: bool = False
-    answers: int = 0  # if it is labels only, how many different ones a row can get
+    answers: Count = 0  # if it is labels only, how many different ones a row can get
     # The SHA-256 of each published graph of which this program is the whole, or the labels. It runs only on a version
     # whose manifest has one of them.
-    graphs: tuple[str, ...] = ()
+    graphs: Texts = ()
     inherited: bool = False
     # Whether the model had this many labels under release 0.1.0, and so is spared the default for `classes`.
     predates_classes: bool = False
-    other_notes: tuple[str, ...] = ()  # the files besides `note` with which it was approved
+    other_notes: Texts = ()  # the files besides `note` with which it was approved
 
     @property
     def key(self) -> tuple[str, str]:
@@ -62,22 +50,22 @@ class Approval(NamedTuple):
 
 Approvals = dict[tuple[str, str], Approval]  # by digest and model
 
+_KINDS = get_type_hints(Approval, include_extras=True)
+
 
 @cache  # a worker asks before each run
 def beside(policy: Path) -> Path:
+    """Return the path of the approvals that belong to a policy file."""
     return policy.with_suffix(".approved.json")
 
 
 def _approval(entry: Any, version: int) -> Approval:
-    approval = Approval(**config.checked(entry, _FIELDS, "programs."))
-    return approval._replace(
-        graphs=tuple(approval.graphs),
-        other_notes=tuple(approval.other_notes),
-        inherited=approval.inherited or version == 1,
-    )
+    approval = Approval(**{key: config.convert(entry[key], _KINDS[key], f"programs.{key}") for key in entry})
+    return approval._replace(inherited=True) if version == 1 else approval
 
 
 def read(path: Path) -> Approvals:
+    """Return the approvals in a file, or none if there is no such file."""
     if not path.exists():
         return {}
     with config.about(path):
@@ -106,6 +94,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def record(path: Path, added: Iterable[Approval] = (), revoked: Iterable[Approval] = ()) -> None:
+    """Add approvals to a file and take others out, in one step. The caller holds `locked`."""
     approvals = read(path) | {each.key: each for each in added}
     for each in revoked:
         approvals.pop(each.key, None)

@@ -1,4 +1,4 @@
-"""Whether one run may go ahead, asked before its program is fetched, once that is known, and as it starts."""
+"""A permit decides whether one run may go ahead, and records the run in the audit log."""
 
 from __future__ import annotations
 
@@ -25,16 +25,23 @@ REPLAYED = "The job has been taken before, and runs only once."
 
 
 class Permit:
+    """The checks on one run. Each raises an error to refuse it.
+
+    A worker calls `check_caller`, then `check_launch` before it fetches the program, `check_graph` once it has that,
+    `start` as the run leaves the queue, and in any case `end`.
+    """
+
     def __init__(self, party: Party) -> None:
         self._party, self._launch = party, Launch()
         self._identity: str | None = None
         self._rights = _NO_RIGHTS  # as the policy stood at the launch, and then at the start
         self._job: Order | None = None
-        self._started = self._deploys = self._leads = False
+        self._started = self._is_deploy = self._leads_job = False
         self.storage: Storage = party.storage
         self.repair: Executor | None = None  # what runs in place of a program
 
     def _record(self, event: str, **details: Any) -> None:
+        """Write an event to the audit log. What the caller supplied is cut short, so it cannot flood the log."""
         launch, model = self._launch, self._launch.model
         about: dict[str, Any] = {
             "run": launch.run_id[:RUN_ID_BYTES].hex(),
@@ -48,12 +55,13 @@ class Permit:
         self._party.audit.record(event, **about, **details)
 
     def check_caller(self, caller: str | None) -> None:
-        """Before anything is read from it, so that a stranger cannot hold the worker's threads."""
+        """Refuse a stranger before anything is read from it, so that it cannot hold the worker's threads."""
         party, self._identity = self._party, caller
         if caller not in (party.name, *party.peers()):
             party.rights(caller).check_known()
 
     def check_launch(self, launch: Launch) -> None:
+        """Check the message that asks for the run, choose the storage that it uses, and claim its id."""
         party, caller, self._launch = self._party, self._identity, launch
         party.check_release(launch.release)
         if launch.protocol_version != rpc.PROTOCOL_VERSION:
@@ -71,25 +79,26 @@ class Permit:
         if model.name:
             self._rights.check_sees(model.name)
             storage = party.models.storage(model.name, model.version, model.latest)
-            self.storage, self._deploys = storage, not storage.sealed
-        self._check_rights(trial=True)
+            self.storage, self._is_deploy = storage, not storage.sealed
+        self._check_rights(count_rows=False)
         if launch.HasField("repair"):
             self._take_repair()
         party.ledger.claim_run(launch.run_id)
 
     def _take_job(self, caller: str | None) -> None:
-        """The job's first host launches it, on behalf of whoever signed it."""
+        """Check the job in a launch, and go on with the rights of its signer. The job's first host is the caller."""
         party, launch = self._party, self._launch
         if not party.credentials or not party.settings.broker:
             raise RefusedError("The worker has no broker, and so takes no jobs.")
         order = open_job(launch.job, party.credentials(), party.settings.broker.topic, party.settings.lane)
-        self._identity, self._job, self._leads = order.job.signer, order, caller == party.name
+        self._identity, self._job, self._leads_job = order.job.signer, order, caller == party.name
         if (order.job.digest, order.job.hosts[0]) != (launch.digest, caller) or launch.caller_host or launch.model.name:
             raise RefusedError("The launch is not that of the job.")
         if party.ledger.job(order.id):
             raise RefusedError(REPLAYED)
 
     def _take_repair(self) -> None:
+        """Check the repair in a launch, and build what runs in place of a program."""
         party, launch, repair = self._party, self._launch, self._launch.repair
         if launch.digest != digest_of_repair(repair) or launch.caller_host or launch.model.name or launch.job:
             raise RefusedError("The launch is not that of the repair.")
@@ -100,7 +109,8 @@ class Permit:
             self.storage = party.models.storage(repair.item.model, repair.item.version, for_repair=True)
         self.repair = SecretRepair(repair, party.name) if repair.HasField("type") else settling(repair, party.name)
 
-    def _check_rights(self, trial: bool) -> None:
+    def _check_rights(self, count_rows: bool) -> None:
+        """Check the right that this kind of run needs. With `count_rows`, a prediction uses up its rows."""
         rights, model, digest = self._rights, self._launch.model.name, self._launch.digest
         if self._job and self._job.job.expires < time.time():
             raise CancelledError("The job has expired.")
@@ -109,28 +119,31 @@ class Permit:
                 rights.check_repair()
         elif not model:
             rights.check_program(digest)
-        elif self._deploys:
+        elif self._is_deploy:
             rights.check_deploy(model)
-        elif (rows := rights.check_scoring(model, digest, self._published_graphs)) and (grant := rights.grant(model)):
-            self._party.ledger.use_rows(rights.identity, model, rows, grant.rows or 0, trial)
+        else:
+            rows, grant = rights.check_scoring(model, digest, self._published_graphs), rights.grant(model)
+            if rows and grant:
+                self._party.ledger.use_rows(rights.identity, model, rows, grant.rows or 0, not count_rows)
 
     def _published_graphs(self) -> frozenset[str]:
         return self._party.models.graph_digests(self._launch.model.name, self._launch.model.version)
 
     def check_graph(self, executor: Executor) -> None:
+        """Check what this host's graph takes, gives, loads and saves."""
         if self.repair:
             return
         if self._job and (executor.arguments or executor.outputs):
             raise RefusedError("A job has no arguments and no outputs.")
-        if self._deploys:
+        if self._is_deploy:
             check_only_stores_shares(executor.graph, self._launch.caller_host)
         self._rights.check_graph(executor, self._party.folder, bool(self._launch.model.name))
 
     def start(self, executor: Executor) -> None:
-        """The policy may have changed while the run was queued."""
+        """Check again, since the policy may have changed while the run was queued, and record the start."""
         self._rights = self._party.rights(self._identity)
         self.check_graph(executor)
-        self._check_rights(trial=False)
+        self._check_rights(count_rows=True)
         keys = [] if self._launch.model.name else [f"{verb} {key}" for verb, key in executor.keys]
         self._record("run started", vital=True, keys=keys or None)
         if self._job and not self._party.ledger.start_job(self._job.id):
@@ -140,14 +153,16 @@ class Permit:
             self._party.report_job(self._job, "running", "")
 
     def end(self, error: MooseError | None, seconds: float = 0, payload_bytes: int = 0) -> None:
-        outcome = "done" if error is None else "failed" if self._started else "refused"
+        """Report how the run has ended to the audit log, the metrics and the job's broker."""
         if error is None:
+            outcome = "done"
             self._record("run done", seconds=round(seconds, 6), bytes=payload_bytes)
         else:
+            outcome = "failed" if self._started else "refused"
             self._record(f"run {outcome}", error=type(error).__name__, party=error.party, reason=error.message)
         if self._party.metrics:
             self._party.metrics.count(outcome, seconds, payload_bytes)
-        if self._job and self._started and not self._leads:  # whoever leads it waits for the others
+        if self._job and self._started and not self._leads_job:  # whoever leads it waits for the others
             detail = "" if error is None else f"{error.party or self._party.name}: {error.message}"
             self._party.report_job(self._job, outcome, detail)
             self._party.ledger.end_job(self._job.id, outcome, detail)

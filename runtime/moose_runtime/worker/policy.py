@@ -1,65 +1,84 @@
-"""What a party lets each identity do. Whatever the policy file does not allow is refused."""
+"""A party's policy says what each identity may do at its worker. Whatever the file does not allow is refused."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Literal
+
+from msgspec import Struct, field, structs
 
 from moose_runtime import config
-from moose_runtime.config import COUNT, FLAG, POSITIVE, TABLE, TEXTS
+from moose_runtime.config import Count, Positive, Table, Texts
 from moose_runtime.errors import ConfigurationError, RefusedError
-from moose_runtime.executor import Executor
 from moose_runtime.worker import approvals
 from moose_runtime.worker.approvals import DEFAULT_CLASSES, Approval, Approvals
 
-_RIGHTS = {
-    "programs": config.one_of("any", "approved"),
-    **dict.fromkeys(("load", "save", "deploy"), TEXTS),
-    "acts_for_host": FLAG,
-    "repair": FLAG,
-    "models": TABLE,
-}
-_GRANT = {"rows": COUNT, "labels_only": FLAG, "classes": POSITIVE}
+if TYPE_CHECKING:
+    from moose_runtime.executor import Executor
 
 
-class Grant(NamedTuple):
-    """The use of one model."""
+class Grant(Table, frozen=True):
+    """The terms on which an identity may use one model."""
 
-    rows: int | None = None  # in all, or None for no limit
+    rows: Count | None = None  # in all, or None for no limit
     labels_only: bool = False
-    classes: int | None = None  # None if the policy does not state it
+    classes: Positive | None = None  # None if the policy does not state it
 
     def most_answers(self, approval: Approval) -> int:
         """Return how many different answers a row may get from this program, if the grant is for labels only."""
-        return self.classes or (approval.answers if approval.predates_classes else DEFAULT_CLASSES)
+        if self.classes:
+            return self.classes
+        return approval.answers if approval.predates_classes else DEFAULT_CLASSES
+
+
+class RightsTable(Table, frozen=True, kw_only=True):
+    """The keys of an `[identities.NAME]` table in a policy file."""
+
+    programs: Literal["any", "approved"] | None = None
+    load: Texts = ()
+    save: Texts = ()
+    deploy: Texts = ()
+    acts_for_host: bool = False
+    repair: bool = False
+    models: dict[str, Grant] = field(default_factory=dict)
+
+
+class PolicyFile(Table, frozen=True):
+    """The keys of a policy file."""
+
+    identities: dict[str, RightsTable] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for identity, table in self.identities.items():
+            if identity != identity.lower():
+                raise ConfigurationError(f"An identity is in lower case, unlike {identity}.")
+            for model, grant in table.models.items():
+                if grant.classes and not grant.labels_only:
+                    key = f"identities.{identity}.models.{model}.classes"
+                    raise ConfigurationError(f"`{key}` bounds nothing without `labels_only = true`.")
 
 
 def _matches(text: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(text, pattern) for pattern in patterns)
 
 
-@dataclass(frozen=True)
-class Rights:
+class Rights(RightsTable, frozen=True):
+    """The rights of one identity, with the party's approvals. Each `check_` method raises `RefusedError` or passes."""
+
     identity: str
     approved: Approvals = field(default_factory=dict)
-    programs: str | None = None
-    load: Sequence[str] = ()
-    save: Sequence[str] = ()
-    deploy: Sequence[str] = ()
-    acts_for_host: bool = False
-    models: Mapping[str, Grant] = field(default_factory=dict)
-    repair: bool = False
     awaits_upgrade: bool = False  # whether the party has inherited approvals, which `approved` leaves out
 
     def _refuse(self, what: str) -> RefusedError:
         return RefusedError(f"This party's policy does not let {self.identity} {what}.")
 
     def _approval(self, digest: bytes, model: str, published: Callable[[], frozenset[str]] = frozenset) -> Approval:
-        if (approval := self.approved.get((digest.hex(), model))) is None:
+        """Return the approval of a program for a model, or for no model if that is "", or refuse with the cause."""
+        approval = self.approved.get((digest.hex(), model))
+        if approval is None:
             purpose = f" for the model {model!r}" if model else ""
             refusal = f"This party has not approved the program {digest.hex()[:12]}{purpose}."
             graphs = {graph for each in self.approved.values() if each.model == model for graph in each.graphs}
@@ -71,19 +90,22 @@ class Rights:
         return approval
 
     def needs_approval(self, grant: Grant) -> bool:
+        """Say whether a model's programs must be approved. Only an approval shows that one keeps a grant's limits."""
         return self.programs != "any" or grant != Grant()
 
     def grant(self, model: str) -> Grant | None:
-        """That for the name itself, or else for the first pattern that matches it."""
-        return self.models.get(model) or next(
-            (each for key, each in self.models.items() if fnmatchcase(model, key)), None
-        )
+        """Return the grant under the model's own name, or else under the first pattern that matches it."""
+        if model in self.models:
+            return self.models[model]
+        return next((grant for pattern, grant in self.models.items() if fnmatchcase(model, pattern)), None)
 
     def check_known(self) -> None:
+        """Refuse an identity that the policy lets start nothing at all."""
         if not (self.programs or self.deploy or self.models or self.repair):
             raise self._refuse("run programs")
 
     def sees(self, model: str) -> bool:
+        """Say whether the identity may know of a model, which it may if it can use or deploy it."""
         return self.grant(model) is not None or _matches(model, self.deploy)
 
     def check_sees(self, model: str) -> None:
@@ -99,13 +121,18 @@ class Rights:
             raise self._refuse("run programs")
 
     def check_program(self, digest: bytes) -> None:
+        """Refuse a program that belongs to no model, unless it is approved or the identity may run any."""
         self.check_runs_programs()
         if self.programs != "any":
             self._approval(digest, "")
 
     def check_scoring(self, model: str, digest: bytes, published: Callable[[], frozenset[str]]) -> int:
-        """Return the rows that count against a limit. `published` gives the digests of the version's graphs."""
-        if (grant := self.grant(model)) is None:
+        """Check a prediction, and return how many rows count against the grant's limit.
+
+        `published` returns the digests of the graphs that this version of the model has.
+        """
+        grant = self.grant(model)
+        if grant is None:
             raise self._refuse(f"score with the model {model!r:.80}")
         if not self.needs_approval(grant):
             return 0
@@ -117,15 +144,19 @@ class Rights:
             )
         if not approval.labels_only:
             self.check_more_than_labels(model)
-        if grant.labels_only and approval.answers > (most := grant.most_answers(approval)):
+        most = grant.most_answers(approval)
+        if grant.labels_only and approval.answers > most:
             raise self._refuse(f"learn one of {approval.answers} labels from {model!r}, since its `classes` is {most}")
         return 0 if grant.rows is None else approval.rows
 
     def check_more_than_labels(self, model: str) -> None:
-        if (grant := self.grant(model)) and grant.labels_only:
+        """Refuse an identity that may learn only labels from this model."""
+        grant = self.grant(model)
+        if grant and grant.labels_only:
             raise self._refuse(f"learn more than labels from {model!r}. Ask for labels only")
 
     def check_acting(self, doing: str) -> None:
+        """Refuse an identity that may not act for this host. `doing` says what it wanted that right for."""
         if not self.acts_for_host:
             raise self._refuse(f"act for this host, and so {doing}")
 
@@ -134,7 +165,7 @@ class Rights:
             raise self._refuse("repair or refresh shares, which takes `repair = true`")
 
     def allows(self, verb: str, key: str, folder: Path | None) -> bool:
-        """`verb` is load or save. Patterns see the key as a path from the storage folder, without any `..`."""
+        """Say whether the identity may "load" or "save" a key. Patterns see it as a path in `folder`, with no `..`."""
         path = os.path.relpath(os.path.join(folder, key), folder) if folder and key else key
         return _matches(path, getattr(self, verb))
 
@@ -143,6 +174,7 @@ class Rights:
             raise self._refuse(f"{verb} {key!r:.200}")
 
     def check_arguments_and_outputs(self, host: str) -> None:
+        """Refuse an identity that may not supply this host's arguments or receive its outputs."""
         remedy = "place those on the caller's own host"
         if self.identity == host:
             remedy = (
@@ -152,43 +184,45 @@ class Rights:
         self.check_acting(f"supply its arguments or receive its outputs; {remedy}")
 
     def check_graph(self, executor: Executor, folder: Path | None, for_model: bool) -> None:
+        """Check what a host's graph takes, gives, loads and saves. A model's keys lie in a storage of its own."""
         if executor.arguments or executor.outputs:
             self.check_arguments_and_outputs(executor.graph.host)
-        for verb, key in () if for_model else executor.keys:
-            self.check_key(verb, key, folder)
+        if not for_model:
+            for verb, key in executor.keys:
+                self.check_key(verb, key, folder)
 
 
-EVERYTHING = Rights("the caller", {}, "any", ["*"], ["*"], ["*"], True, {"*": Grant()}, repair=True)
+# In plain text nobody can be told apart, so every caller has these rights.
+EVERYTHING = Rights(
+    "the caller",
+    programs="any",
+    load=("*",),
+    save=("*",),
+    deploy=("*",),
+    acts_for_host=True,
+    repair=True,
+    models={"*": Grant()},
+)
 
 
-def _rights(identity: str, table: Any, approved: Approvals, awaits_upgrade: bool) -> Rights:
-    if identity != identity.lower():
-        raise ConfigurationError(f"An identity is in lower case, unlike {identity}.")
-    fields = config.checked(table, _RIGHTS, prefix := f"identities.{identity}.")
-    grants = {
-        name: config.checked(each, _GRANT, f"{prefix}models.{name}.") for name, each in fields.pop("models", {}).items()
-    }
-    for name, grant in grants.items():
-        if "classes" in grant and not grant.get("labels_only"):
-            raise ConfigurationError(f"`{prefix}models.{name}.classes` bounds nothing without `labels_only = true`.")
-    models = {name: Grant(**each) for name, each in grants.items()}
-    return Rights(identity, approved, models=models, awaits_upgrade=awaits_upgrade, **fields)
+class Policy(Struct, frozen=True):
+    """The rights of every identity at one worker."""
 
-
-@dataclass(frozen=True)
-class Policy:
     rights: Mapping[str, Rights] = field(default_factory=dict)
     fault: str = ""  # why it refuses everyone
 
     @classmethod
     def read(cls, path: Path) -> Policy:
+        """Read a policy file, and the approvals beside it."""
         listed = approvals.read(approvals.beside(path))
         approved = {key: each for key, each in listed.items() if not each.inherited}
         with config.about(path):
-            tables = config.read_toml(path, {"identities": TABLE}).get("identities", {})
-            return cls({name: _rights(name, table, approved, approved != listed) for name, table in tables.items()})
+            tables = config.convert(config.read_toml(path), PolicyFile).identities
+        awaits_upgrade = approved != listed
+        return cls({name: Rights(name, approved, awaits_upgrade, **structs.asdict(tables[name])) for name in tables})
 
     def of(self, identity: str) -> Rights:
+        """Return an identity's rights, which are none if the file does not name it."""
         if self.fault:
             raise RefusedError(self.fault)
         return self.rights.get(identity) or Rights(identity)

@@ -1,4 +1,4 @@
-"""A worker as a process: `python -m moose_runtime` and `moose worker`."""
+"""Runs a worker as a process, for `python -m moose_runtime` and `moose worker`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ def keep_freed_memory() -> None:
         mallopt(_M_ARENA_MAX, 1)
 
 
-def _parser(program: str) -> argparse.ArgumentParser:
+def argument_parser(program: str) -> argparse.ArgumentParser:
+    """Return the parser of a worker's flags. `program` is the command that its help shows."""
     description = "Serve one party. SIGTERM or Ctrl-C lets the runs under way finish, and a second one does not."
     parser = argparse.ArgumentParser(program, description=description)
     parser.add_argument("--config", metavar="FILE", help="settings in TOML: these, and peers, limits and a broker")
@@ -55,6 +56,7 @@ def _on_stop_signals(action: Callable[[], object]) -> None:
 
 
 def _serve(flags: dict[str, Any], on_ready: Callable[[], object]) -> None:
+    """Start a worker, compile its kernels, and serve until a signal or the end of its input says to stop."""
     from moose_runtime import kernels
     from moose_runtime.worker.audit import JsonFormatter
     from moose_runtime.worker.server import Worker
@@ -66,9 +68,10 @@ def _serve(flags: dict[str, Any], on_ready: Callable[[], object]) -> None:
         logging.root.handlers[0].setFormatter(JsonFormatter())
     keep_freed_memory()
     worker = Worker(settings)
-    others = {"health": worker.health_address, "metrics": worker.party.metrics and worker.party.metrics.address}
-    for service in filter(others.get, others):
-        log.info("serving %s on %s", service, others[service])
+    if worker.health_address:
+        log.info("serving health on %s", worker.health_address)
+    if worker.party.metrics:
+        log.info("serving metrics on %s", worker.party.metrics.address)
     if worker.direct_port:
         log.info("serving direct links on port %d", worker.direct_port)
     kernels.load(lambda: log.info("compiling the kernels for this machine, which happens once"))
@@ -78,7 +81,7 @@ def _serve(flags: dict[str, Any], on_ready: Callable[[], object]) -> None:
         log.info("large products run through XLA on %s", use_xla())
     gc.freeze()  # collections need not walk Numba's many objects
 
-    stopping, hurried = threading.Event(), threading.Event()
+    stopping, hurried = threading.Event(), threading.Event()  # set by the first signal, and by the second
     _on_stop_signals(lambda: (hurried if stopping.is_set() else stopping).set())
     if follows_input:
         threading.Thread(target=_set_at_end_of_input, args=(hurried, stopping), daemon=True).start()
@@ -103,10 +106,11 @@ def main(
     program: str = "python -m moose_runtime",
     on_ready: Callable[[], object] = lambda: None,
 ) -> int:
+    """Run a worker with these flags until it is stopped, and return the exit status."""
     # A container's first process ignores a signal that it has no handler for. While it starts, a worker has no run to
     # finish, and an exception could be lost in a callback from Numba's compiler.
     _on_stop_signals(lambda: os._exit(0))
-    options = _parser(program).parse_args(arguments)
+    options = argument_parser(program).parse_args(arguments)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)

@@ -10,7 +10,6 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 
 import moose_py as pm
-from moose_runtime import config
 from moose_runtime.transport.tls.certificates import Credentials, issue
 from tests.runtime.sites import eventually
 from tests.runtime.transport.pki import CLIENT, SERVER, authority, grpc_connects, key_usage, leaf, write_folder
@@ -133,9 +132,8 @@ def test_what_works_only_in_part_gets_a_warning(tmp_path, caplog):
     assert "bob.pem vouches for nobody: its certificate expired on" in expired
 
 
-def test_a_renewal_that_comes_early_is_taken_once_it_is_valid(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(config, "_RETRY_SECONDS", 0.1)
-    credentials = Credentials.reloading(write_folder(tmp_path, *own()), "alice")
+def test_a_renewal_that_comes_early_is_taken_once_it_is_valid(tmp_path, caplog):
+    credentials = Credentials.reloading(write_folder(tmp_path, *own()), "alice", retry_seconds=0.1)
     earlier, renewed = credentials(), leaf(ROOT, days=(2 / 86400, 1))
     write_folder(tmp_path, ROOT, renewed)
     assert credentials().certificate == earlier.certificate

@@ -1,1 +1,1 @@
-"""Certificates, keys and signatures."""
+"""Parties prove who they are with the certificates, keys and signatures of this package."""

@@ -1,4 +1,4 @@
-"""Finding out why a certificate cannot work, before a handshake fails and tells the other end nothing.
+"""Finds out why a certificate cannot work, before a handshake fails and tells the other end nothing.
 
 The rules are those of BoringSSL, as gRPC sets it up, since every connection starts over gRPC. Direct links use Python's
 OpenSSL, which is stricter about weak keys. Each check returns the end of a sentence, or None if all is well.
@@ -54,6 +54,7 @@ def is_issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> boo
 
 
 def _key_type(certificate: x509.Certificate) -> str:
+    """Return the name of a key's curve or algorithm. A short RSA key is named with its size, as in "RSA-512"."""
     algorithm = certificate.public_key_algorithm_oid
     with suppress(ValueError, UnsupportedAlgorithm):
         key = certificate.public_key()
@@ -65,12 +66,15 @@ def _key_type(certificate: x509.Certificate) -> str:
 
 
 def key_problem(certificate: x509.Certificate, usable: Sequence[str] = _PARTY_KEYS) -> str | None:
-    if (found := _key_type(certificate)) in usable:
+    """Check that the certificate's key is of one of the `usable` types."""
+    found = _key_type(certificate)
+    if found in usable:
         return None
     return f"has a key of type {found}, which gRPC's TLS cannot use. Issue it with a P-256, P-384 or RSA-2048 key"
 
 
 def date_problem(certificate: x509.Certificate) -> str | None:
+    """Check that the certificate is valid now."""
     now = datetime.now(UTC)
     if certificate.not_valid_after_utc < now:
         return f"expired on {certificate.not_valid_after_utc:%Y-%m-%d}. Have it renewed"
@@ -99,6 +103,7 @@ def usage_problem(certificate: x509.Certificate, serves: bool) -> str | None:
 
 
 def authority_problem(authority: x509.Certificate) -> str | None:
+    """Check that a certificate can serve as an authority now."""
     if (usage := extension(authority, x509.KeyUsage)) and not usage.key_cert_sign:
         return "is not an authority's, since it lacks the key usage keyCertSign"
     return key_problem(authority, _AUTHORITY_KEYS) or date_problem(authority)
@@ -148,6 +153,7 @@ def is_fatal(error: ssl.SSLError) -> bool:
 
 
 def describe(error: ssl.SSLError) -> str:
+    """Return the cause of a failed handshake in plain words."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return error.verify_message
     return (error.reason or str(error)).lower().replace("_", " ").removeprefix("ee ")

@@ -1,35 +1,29 @@
-"""Issuing and loading certificates. A party's identity is the one DNS name in its certificate."""
+"""Loads a party's credentials, and tells who has presented a certificate. An identity is its one DNS name."""
 
 from __future__ import annotations
 
 import logging
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from moose_runtime.config import Reloading
+from moose_runtime.config import RETRY_SECONDS, Reloading
 from moose_runtime.errors import ConfigurationError, MooseError, RefusedError
 from moose_runtime.transport.tls import certificate_checks as checks
 from moose_runtime.transport.tls import pem
+from moose_runtime.transport.tls.issuing import issue as issue
+from moose_runtime.transport.tls.pem import AUTHORITY, TRUSTED
+from moose_runtime.transport.tls.pem import CERTIFICATE as CERTIFICATE
+from moose_runtime.transport.tls.pem import KEY as KEY
 
 log = logging.getLogger("moose")
 
-AUTHORITY, AUTHORITY_KEY, CERTIFICATE, KEY = "ca.pem", "ca.key", "cert.pem", "key.pem"
-TRUSTED = "trusted"  # a subfolder, in which NAME.pem is the authority of NAME
-
-_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")  # TLS ignores case, so "Bob" could pass for "bob"
-_PEM = serialization.Encoding.PEM
-_AUTHORITY_DAYS = 3650
 _NOBODY = b"no authority"  # not empty, since gRPC would then trust the system's authorities
 
 
@@ -40,6 +34,8 @@ def _keep_and_warn(old: Credentials, error: MooseError) -> Credentials:
 
 @dataclass(frozen=True)
 class Credentials:
+    """A party's own key and certificate, and the authorities that it trusts, all in PEM."""
+
     name: str
     authority: bytes
     certificate: bytes
@@ -74,7 +70,8 @@ class Credentials:
                 raise ConfigurationError(f"The certificate in {folder} fails TLS's checks: {cause}.")
             log.warning("The certificate in %s works over gRPC, but not on direct links: %s.", folder, cause)
         for path, certificates in trusted.items():
-            if all(problems := list(map(checks.authority_problem, certificates))):
+            problems = list(map(checks.authority_problem, certificates))
+            if all(problems):
                 log.warning("%s vouches for nobody: its certificate %s.", path, problems[0])
         others = {path.stem: pem.of_certificates(certificates) for path, certificates in trusted.items()}
         return cls(
@@ -93,10 +90,12 @@ class Credentials:
         name: str | None,
         instead: Callable[[Credentials, MooseError], Credentials] = _keep_and_warn,
         serves: bool = False,
+        retry_seconds: float = RETRY_SECONDS,
     ) -> Callable[[], Credentials]:
-        """Files that do not fit together, as in the middle of a renewal, leave the earlier key in use.
+        """Return a function that gives the credentials as the folder now holds them.
 
-        Trust is always as the files now say, and a faulty or missing file vouches for nobody.
+        Files that do not fit together, as in the middle of a renewal, leave the earlier key in use. Trust is always as
+        the files now say, and a faulty or missing file vouches for nobody.
         """
         own = _own_folder(Path(folder), name).absolute()
 
@@ -110,17 +109,19 @@ class Credentials:
             return replace(instead(old, error), authority=_trust_in(own / AUTHORITY), trusted=_trusted(own))
 
         files = [own / file for file in (AUTHORITY, CERTIFICATE, KEY)]
-        return Reloading(lambda: [*files, *_pem_files(own / TRUSTED)], read, with_earlier_key)
+        return Reloading(lambda: [*files, *_pem_files(own / TRUSTED)], read, with_earlier_key, retry_seconds)
 
     def authority_of(self, name: str) -> bytes:
+        """Return the only authority that may vouch for a name."""
         return self.trusted.get(name, self.authority)
 
     @property
     def authorities(self) -> bytes:
+        """All the authorities that a handshake accepts. `identify` then holds each to its own name."""
         return b"\n".join([self.authority, *filter(_authorities, self.trusted.values())])
 
     def identify(self, certificate: bytes) -> str:
-        """The name in a certificate that is valid now. One party's authority cannot vouch for another's name."""
+        """Return the name in a certificate that is valid now. One party's authority cannot vouch for another."""
         name, begins, ends = _claims(certificate)
         if not _vouches(self.authority_of(name), certificate):
             raise RefusedError(f"The certificate of {name} comes from an authority that is not trusted for that name.")
@@ -130,6 +131,7 @@ class Credentials:
 
 
 def _own_folder(folder: Path, name: str | None) -> Path:
+    """Return the folder with a party's key, given either that or the authority's folder above it."""
     below = folder / (name or "client")
     return below if not (folder / CERTIFICATE).exists() and below.is_dir() else folder
 
@@ -154,6 +156,7 @@ def _name_problem(names: Sequence[str], wanted: str | None) -> str | None:
 
 
 def _trust_in(path: Path) -> bytes:
+    """Return the authorities in a file. A faulty or missing one gives a stand-in that vouches for nobody."""
     with suppress(ConfigurationError):
         return pem.of_certificates(pem.read_certificates(path))
     return _NOBODY
@@ -172,6 +175,7 @@ def _authorities(data: bytes) -> list[x509.Certificate]:
 
 @lru_cache(1024)
 def _claims(certificate: bytes) -> tuple[str, datetime, datetime]:
+    """Return the name that a certificate claims, and when its validity begins and ends. Nothing is verified."""
     try:
         parsed = x509.load_pem_x509_certificate(certificate)
         [name] = _names(parsed)
@@ -182,92 +186,6 @@ def _claims(certificate: bytes) -> tuple[str, datetime, datetime]:
 
 @lru_cache(1024)
 def _vouches(authority: bytes, certificate: bytes) -> bool:
+    """Say whether one of the certificates in `authority` has issued this one directly."""
     parsed = x509.load_pem_x509_certificate(certificate)
     return any(checks.is_issued_by(parsed, issuer) for issuer in _authorities(authority))
-
-
-def _subject(name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
-
-
-def _draft(name: str, key: ec.EllipticCurvePrivateKey, days: int, is_authority: bool) -> x509.CertificateBuilder:
-    """Start a certificate with the extensions that RFC 5280 asks for, as does Python's TLS from 3.13 on."""
-    end = datetime.now(UTC) + timedelta(days)
-    usage = x509.KeyUsage(
-        digital_signature=True,
-        key_cert_sign=is_authority,
-        crl_sign=is_authority,
-        content_commitment=False,
-        key_encipherment=False,
-        data_encipherment=False,
-        key_agreement=False,
-        encipher_only=False,
-        decipher_only=False,
-    )
-    return (
-        x509.CertificateBuilder()
-        .subject_name(_subject(name))
-        .public_key(key.public_key())
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(min(end, datetime.now(UTC)) - timedelta(hours=1))  # clocks differ
-        .not_valid_after(end)
-        .add_extension(x509.BasicConstraints(ca=is_authority, path_length=None), critical=True)
-        .add_extension(usage, critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-    )
-
-
-def _write_key(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
-    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(pem.of_key(key))
-
-
-def _authority(folder: Path) -> tuple[x509.Certificate, ec.EllipticCurvePrivateKey]:
-    if not (folder / AUTHORITY).exists() and not (folder / AUTHORITY_KEY).exists():
-        new_key, name = ec.generate_private_key(ec.SECP256R1()), f"moose authority {os.urandom(4).hex()}"
-        draft = _draft(name, new_key, _AUTHORITY_DAYS, is_authority=True).issuer_name(_subject(name))
-        _write_key(folder / AUTHORITY_KEY, new_key)
-        (folder / AUTHORITY).write_bytes(draft.sign(new_key, hashes.SHA256()).public_bytes(_PEM))
-    try:
-        key = serialization.load_pem_private_key((folder / AUTHORITY_KEY).read_bytes(), None)
-        authority = x509.load_pem_x509_certificate((folder / AUTHORITY).read_bytes())
-        if isinstance(key, ec.EllipticCurvePrivateKey) and key.public_key() == authority.public_key():
-            return authority, key
-    except (ValueError, TypeError):
-        pass
-    raise ConfigurationError(f"{folder} holds an authority that `moose certs` did not make.")
-
-
-def issue(folder: Path, names: Sequence[str], days: int = 365, renew: bool = False) -> list[str]:
-    """Give each party a folder under `folder`'s authority, made if need be. Returns the names issued."""
-    for name in names:
-        if not _NAME.fullmatch(name):
-            raise ConfigurationError(f"{name!r} cannot go in a certificate: use a-z, 0-9, '-' and '_'.")
-    wanted = [name for name in dict.fromkeys(names) if renew or not (folder / name / CERTIFICATE).exists()]
-    usages = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        authority, authority_key = _authority(folder)
-        if wanted and (problem := checks.authority_problem(authority)):
-            raise ConfigurationError(f"The authority's certificate in {folder} {problem}.")
-        authority_id = checks.extension(authority, x509.SubjectKeyIdentifier)
-        authority_id = authority_id or x509.SubjectKeyIdentifier.from_public_key(authority_key.public_key())
-        for name in wanted:
-            key = ec.generate_private_key(ec.SECP256R1())
-            certificate = (
-                _draft(name, key, days, is_authority=False)
-                .issuer_name(authority.subject)
-                .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
-                .add_extension(x509.AuthorityKeyIdentifier(authority_id.digest, None, None), critical=False)
-                .add_extension(usages, critical=False)
-                .sign(authority_key, hashes.SHA256())
-            )
-            (folder / name).mkdir(exist_ok=True)
-            _write_key(folder / name / KEY, key)
-            # A running worker would trust nobody for as long as this file is being rewritten.
-            if _trust_in(folder / name / AUTHORITY) != pem.of_certificates([authority]):
-                (folder / name / AUTHORITY).write_bytes(pem.of_certificates([authority]))
-            (folder / name / CERTIFICATE).write_bytes(certificate.public_bytes(_PEM))
-    except OSError as error:
-        raise ConfigurationError(f"{error.filename}: {error.strerror}.") from None
-    return wanted

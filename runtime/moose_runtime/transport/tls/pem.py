@@ -1,4 +1,4 @@
-"""Reading and writing keys and certificates in PEM."""
+"""Reads and writes keys and certificates in PEM, and names the files in which a party keeps them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,9 @@ from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
 from moose_runtime.errors import ConfigurationError
 
+AUTHORITY, AUTHORITY_KEY, CERTIFICATE, KEY = "ca.pem", "ca.key", "cert.pem", "key.pem"
+TRUSTED = "trusted"  # a subfolder, in which NAME.pem is the authority of NAME
+
 _PEM = serialization.Encoding.PEM
 
 
@@ -19,17 +22,21 @@ def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise ConfigurationError(f"{path}: {error.strerror}. `moose certs` makes these.") from None
+        raise ConfigurationError(f"{path}: {error.strerror}. `moose init` or `moose certs` makes these.") from None
 
 
 def read_certificates(path: Path) -> list[x509.Certificate]:
-    data = _read(path)
+    return parse_certificates(_read(path), str(path))
+
+
+def parse_certificates(data: bytes, source: str) -> list[x509.Certificate]:
+    """Return the certificates in PEM text, of which there is at least one. An error names `source`."""
     try:
         certificates = x509.load_pem_x509_certificates(data)
         for each in certificates:
-            _ = each.extensions, each.issuer  # which are parsed only when they are first used
+            _ = each.extensions, each.issuer, each.subject  # which are parsed only when they are first used
     except Exception:  # the parser has a class of its own for each of many oddities
-        raise ConfigurationError(f"{path} does not hold a PEM certificate.") from None
+        raise ConfigurationError(f"{source} does not hold a PEM certificate.") from None
     return certificates
 
 
@@ -52,4 +59,5 @@ def of_certificates(certificates: Sequence[x509.Certificate]) -> bytes:
 
 
 def of_key(key: PrivateKeyTypes) -> bytes:
+    """Return a private key as PEM, without a password."""
     return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())

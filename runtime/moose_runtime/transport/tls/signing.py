@@ -1,4 +1,4 @@
-"""Messages that are believed wherever they come from, since they are signed with the key of a certificate."""
+"""Signs messages with the key of a certificate, so that they can be believed by whatever route they come."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ Content = TypeVar("Content", bound=Message)
 
 
 def _scheme(key: Any) -> tuple[Any, ...]:
+    """Return the further arguments that `sign` and `verify` take for this type of key."""
     if isinstance(key, ec.EllipticCurvePrivateKey | ec.EllipticCurvePublicKey):
         return (ec.ECDSA(hashes.SHA256()),)
     if isinstance(key, rsa.RSAPrivateKey | rsa.RSAPublicKey):
@@ -26,11 +27,12 @@ def _scheme(key: Any) -> tuple[Any, ...]:
 
 
 def _labelled(kind: type[Message], content: bytes) -> bytes:
-    """So that no signature on one kind of message, nor one from a TLS handshake, passes for that on another."""
+    """Prefix a message with its type, so that no signature on another type or from a TLS handshake passes for it."""
     return f"{kind.DESCRIPTOR.full_name}\0".encode() + content
 
 
 def sign(message: Message, credentials: Credentials) -> bytes:
+    """Return a message together with its signature and the signer's certificate."""
     key: Any = serialization.load_pem_private_key(credentials.key, None)
     content = message.SerializeToString()
     signature = key.sign(_labelled(type(message), content), *_scheme(key))
@@ -38,7 +40,7 @@ def sign(message: Message, credentials: Credentials) -> bytes:
 
 
 def verify(data: bytes, kind: type[Content], credentials: Credentials) -> tuple[str, Content]:
-    """Who signed, and what."""
+    """Check what `sign` has returned, and return the signer's identity and the message."""
     try:
         signed = Signed.FromString(data)
         identity = credentials.identify(signed.certificate)

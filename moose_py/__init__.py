@@ -1,30 +1,37 @@
-"""Secure multi-party dataflow. The public names are in `moose_py.api`, which loads on first use."""
+"""moose-py runs dataflow graphs securely among several parties. Import it as `pm`.
 
-from __future__ import annotations
+The public names are those of `moose_py.api`, which loads on first use so that importing this package is quick.
+"""
 
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from moose_py import compat
 from moose_runtime import __version__ as __version__
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Type checkers do not see `__getattr__`, so they report a misspelt name.
+    from moose_py import debug as debug
     from moose_py.api import *  # noqa: F403
+else:
 
+    def _public_names() -> dict[str, object]:
+        found = vars(import_module("moose_py.api")).items()
+        names = {name: value for name, value in found if not name.startswith("_") and not isinstance(value, ModuleType)}
+        return names | {"predictors": import_module("moose_py.predictors")}
 
-def __getattr__(name: str) -> Any:
-    if name in compat.MODULES:
-        if name != "computation":  # which is also the decorator
-            return compat.module(name)
-    elif name.isidentifier() and find_spec(f"moose_py.{name}"):
-        return import_module(f"moose_py.{name}")
-    if name == "__all__" or not name.startswith("_"):
-        api = import_module("moose_py.api")
-        if name == "__all__" or name in api.__all__:
-            return globals().setdefault(name, getattr(api, name))
-    raise AttributeError(f"module 'moose_py' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name == "__all__":
+            return sorted(_public_names())
+        if name in compat.MODULES:
+            if name != "computation":  # which is also the decorator
+                return compat.module(name)
+        elif name.isidentifier() and find_spec(f"moose_py.{name}"):
+            return import_module(f"moose_py.{name}")
+        if not name.startswith("_") and name in (public := _public_names()):
+            return globals().setdefault(name, public[name])
+        raise AttributeError(f"module 'moose_py' has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return sorted([*__getattr__("__all__"), "__version__"])
+    def __dir__() -> list[str]:
+        return sorted([*_public_names(), "__version__"])

@@ -1,152 +1,71 @@
-"""The public names: `import moose_py as pm`."""
+"""The public names of `moose_py`, which is imported as `pm`. Whatever this module imports is public."""
 
-from __future__ import annotations
-
-from typing import Any
-
-from moose_py import predictors
-from moose_py.analysis.privacy.proof import Proof
-from moose_py.artifacts.program import Program, compile_program
-from moose_py.client.dry_runs import DryRun
-from moose_py.client.evaluate import evaluate
-from moose_py.client.local import LocalMooseRuntime
-from moose_py.client.processes import LocalWorkers
-from moose_py.client.remote import GrpcMooseRuntime
-from moose_py.client.runtime import Result, Stats, as_computation
-from moose_py.compiler.target import Target
-from moose_py.deployment.cluster import connect
-from moose_py.dsl.boundary import constant, load, output, save
-from moose_py.dsl.ciphers import encrypt, split_key
-from moose_py.dsl.computation import Argument, Computation, computation
-from moose_py.dsl.current import get_current_runtime, set_current_runtime
-from moose_py.dsl.tensor import FUNCTIONS, Tensor
-from moose_py.dsl.vtypes import (
-    AesKeyType,
-    AesTensorType,
-    BytesType,
-    FloatType,
-    IntType,
-    ShapeType,
-    StringType,
-    TensorType,
-    UnitType,
-    ValueType,
-)
-from moose_py.errors import ModelError, PrivacyError, TraceError
-from moose_py.frontends.stablehlo import from_jax, from_stablehlo
-from moose_py.ir.dtypes import (
-    DType,
-    bool_,
-    fixed,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
-from moose_py.ir.placements import (
-    get_current_placement,
-    host_placement,
-    mirrored_placement,
-    replicated_placement,
-)
-from moose_runtime.errors import (
-    BusyError,
-    CancelledError,
-    ConfigurationError,
-    DomainError,
-    InputError,
-    MooseError,
-    ProgramError,
-    RangeError,
-    RefusedError,
-    StorageError,
-    UnreachableError,
-)
-
-
-def compile(computation: Computation, arguments: dict[str, Any] | None = None, target: Target | None = None) -> Program:
-    """The program for these arguments' shapes, with its rounds, its bytes and who learns what. Nothing runs."""
-    abstract = as_computation(computation).abstract(computation.bind(**(arguments or {})))
-    return compile_program(computation.trace(abstract), target or Target())
-
-
-# fmt: off
-__all__ = [
-    "AesKeyType",
-    "AesTensorType",
-    "Argument",
-    "BusyError",
-    "BytesType",
-    "CancelledError",
-    "Computation",
-    "ConfigurationError",
-    "DType",
-    "DomainError",
-    "DryRun",
-    "FloatType",
-    "GrpcMooseRuntime",
-    "InputError",
-    "IntType",
-    "LocalMooseRuntime",
-    "LocalWorkers",
-    "ModelError",
-    "MooseError",
-    "PrivacyError",
-    "Program",
-    "ProgramError",
-    "Proof",
-    "RangeError",
-    "RefusedError",
-    "Result",
-    "ShapeType",
-    "Stats",
-    "StorageError",
-    "StringType",
-    "Target",
-    "Tensor",
-    "TensorType",
-    "TraceError",
-    "UnitType",
-    "UnreachableError",
-    "ValueType",
-    "bool_",
-    "compile",
-    "computation",
-    "connect",
-    "constant",
-    "encrypt",
-    "evaluate",
-    "fixed",
-    "float32",
-    "float64",
-    "from_jax",
-    "from_stablehlo",
-    "get_current_placement",
-    "get_current_runtime",
-    "host_placement",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "load",
-    "mirrored_placement",
-    "output",
-    "predictors",
-    "replicated_placement",
-    "save",
-    "set_current_runtime",
-    "split_key",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-]
-# fmt: on
-__all__.extend(FUNCTIONS)  # the ops, which importing the compiler has registered
-globals().update(FUNCTIONS)
+from moose_py import predictors as predictors
+from moose_py.analysis.privacy.proof import Proof as Proof
+from moose_py.artifacts.program import Program as Program
+from moose_py.client.dry_runs import DryRun as DryRun
+from moose_py.client.evaluate import compile as compile
+from moose_py.client.evaluate import evaluate as evaluate
+from moose_py.client.local import LocalMooseRuntime as LocalMooseRuntime
+from moose_py.client.processes import LocalWorkers as LocalWorkers
+from moose_py.client.remote import GrpcMooseRuntime as GrpcMooseRuntime
+from moose_py.client.runtime import Result as Result
+from moose_py.client.runtime import Stats as Stats
+from moose_py.compiler.target import Target as Target
+from moose_py.deployment.cluster import connect as connect
+from moose_py.dsl.boundary import constant as constant
+from moose_py.dsl.boundary import load as load
+from moose_py.dsl.boundary import output as output
+from moose_py.dsl.boundary import save as save
+from moose_py.dsl.ciphers import encrypt as encrypt
+from moose_py.dsl.ciphers import split_key as split_key
+from moose_py.dsl.computation import Argument as Argument
+from moose_py.dsl.computation import Computation as Computation
+from moose_py.dsl.computation import computation as computation
+from moose_py.dsl.current import get_current_runtime as get_current_runtime
+from moose_py.dsl.current import set_current_runtime as set_current_runtime
+from moose_py.dsl.tensor import Tensor as Tensor
+from moose_py.dsl.vtypes import AesKeyType as AesKeyType
+from moose_py.dsl.vtypes import AesTensorType as AesTensorType
+from moose_py.dsl.vtypes import BytesType as BytesType
+from moose_py.dsl.vtypes import FloatType as FloatType
+from moose_py.dsl.vtypes import IntType as IntType
+from moose_py.dsl.vtypes import ShapeType as ShapeType
+from moose_py.dsl.vtypes import StringType as StringType
+from moose_py.dsl.vtypes import TensorType as TensorType
+from moose_py.dsl.vtypes import UnitType as UnitType
+from moose_py.dsl.vtypes import ValueType as ValueType
+from moose_py.errors import ModelError as ModelError
+from moose_py.errors import PrivacyError as PrivacyError
+from moose_py.errors import TraceError as TraceError
+from moose_py.frontends.stablehlo import from_jax as from_jax
+from moose_py.frontends.stablehlo import from_stablehlo as from_stablehlo
+from moose_py.ir.dtypes import DType as DType
+from moose_py.ir.dtypes import bool_ as bool_
+from moose_py.ir.dtypes import fixed as fixed
+from moose_py.ir.dtypes import float32 as float32
+from moose_py.ir.dtypes import float64 as float64
+from moose_py.ir.dtypes import int8 as int8
+from moose_py.ir.dtypes import int16 as int16
+from moose_py.ir.dtypes import int32 as int32
+from moose_py.ir.dtypes import int64 as int64
+from moose_py.ir.dtypes import uint8 as uint8
+from moose_py.ir.dtypes import uint16 as uint16
+from moose_py.ir.dtypes import uint32 as uint32
+from moose_py.ir.dtypes import uint64 as uint64
+from moose_py.ir.placements import get_current_placement as get_current_placement
+from moose_py.ir.placements import host_placement as host_placement
+from moose_py.ir.placements import mirrored_placement as mirrored_placement
+from moose_py.ir.placements import replicated_placement as replicated_placement
+from moose_py.ops import *  # noqa: F403
+from moose_runtime.errors import BusyError as BusyError
+from moose_runtime.errors import CancelledError as CancelledError
+from moose_runtime.errors import ConfigurationError as ConfigurationError
+from moose_runtime.errors import DomainError as DomainError
+from moose_runtime.errors import InputError as InputError
+from moose_runtime.errors import MooseError as MooseError
+from moose_runtime.errors import ProgramError as ProgramError
+from moose_runtime.errors import RangeError as RangeError
+from moose_runtime.errors import RefusedError as RefusedError
+from moose_runtime.errors import StorageError as StorageError
+from moose_runtime.errors import UnreachableError as UnreachableError

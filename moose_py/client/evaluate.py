@@ -1,4 +1,4 @@
-"""`evaluate` tries a function of tensors on secret shares, with no placements or runtime to set up."""
+"""Two shortcuts need no runtime: `evaluate` tries a function on secret shares, and `compile` runs nothing."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Any
 
+from moose_py.artifacts.program import Program, compile_program
 from moose_py.client.local import LocalMooseRuntime
-from moose_py.client.runtime import CLIENT
+from moose_py.client.runtime import CLIENT, as_computation
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Argument, Computation
 from moose_py.dsl.tensor import Tensor
@@ -21,6 +22,34 @@ from moose_runtime.storage import describe
 _DEFAULT_DTYPE = fixed(14, 23)
 _OWNER = host_placement(CLIENT)
 _SHARED = replicated_placement("rep", [host_placement(name) for name in ("alice", "bob", "carole")])
+
+
+def compile(computation: Computation, arguments: dict[str, Any] | None = None, target: Target | None = None) -> Program:
+    """Compile a computation for the shapes of some arguments, without running anything.
+
+    Args:
+        computation: A function decorated with `computation`.
+        arguments: Its arguments by name. Of an array, only the shape counts.
+        target: The compiler's settings.
+
+    Returns:
+        The program, which knows its rounds, its bytes and who learns what.
+
+    Raises:
+        TraceError: The computation cannot run. Or it needs a runtime, to ask for the type of a stored value or to
+            count the mask of a `select`; use `runtime.compile` then.
+
+    Example:
+        >>> alice, bob = pm.host_placement("alice"), pm.host_placement("bob")
+        >>> @pm.computation
+        ... def send(x: pm.Argument(alice, pm.float64)):
+        ...     return pm.identity(x, placement=bob)
+        >>> program = pm.compile(send, {"x": np.zeros(10)})
+        >>> program.rounds, program.bytes_by_link
+        (1, {('alice', 'bob'): 80})
+    """
+    abstract = as_computation(computation).abstract(computation.bind(**(arguments or {})))
+    return compile_program(computation.trace(abstract), target or Target())
 
 
 def evaluate(

@@ -11,36 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.dsl.ciphers import enter_key
+from moose_py.dsl import vtypes
+from moose_py.dsl.ciphers import input_key
 from moose_py.dsl.constants import literal
-from moose_py.dsl.define import as_tensors, on
+from moose_py.dsl.define import as_tensors, placed_on
 from moose_py.dsl.tensor import FUNCTIONS, Tensor, emit, here
 from moose_py.dsl.tracer import current_tracer
-from moose_py.dsl.vtypes import (
-    AesKeyType,
-    BytesType,
-    FloatType,
-    IntType,
-    ShapeType,
-    StringType,
-    TensorShape,
-    TensorType,
-    Text,
-    Unit,
-    ValueType,
-)
+from moose_py.dsl.vtypes import AesKeyType, ShapeType, StringType, TensorShape, Text, Unit, ValueType
 from moose_py.errors import TraceError
 from moose_py.ir import dtypes
 from moose_py.ir.dtypes import DType, as_dtype
 from moose_py.ir.limits import MOST_AXES, MOST_ELEMENTS
 from moose_py.ir.ops import Op, Rule, Trait, register
-from moose_py.ir.placements import (
-    HostPlacement,
-    MirroredPlacement,
-    Placement,
-    get_current_placement,
-    innermost,
-)
+from moose_py.ir.placements import HostPlacement, Placement, get_current_placement, innermost_placement
 from moose_py.ir.types import Type
 from moose_runtime.errors import InputError, out_of_range
 from moose_runtime.storage import describe, shares
@@ -48,38 +31,26 @@ from moose_runtime.storage.base import read_query
 from moose_runtime.values import Shape, text_to_array
 
 
-def _outside(dtype: DType, shape: Shape) -> Type:
+def _external_type(dtype: DType, shape: Shape) -> Type:
     if dtype.is_fixedpoint:
         raise TraceError("Values enter and leave a graph as floats, not in fixed point.")
     return Type(dtype, shape)
 
 
-def _boundary(name: str, rule: Rule, *traits: Trait) -> None:
+def _register(name: str, rule: Rule, *traits: Trait) -> None:
     register(Op(name, rule, traits=traits))
 
 
-_boundary("argument", lambda *, name, dtype, shape: _outside(dtype, shape), Trait.INPUT, Trait.ON_ONE_HOST)
-_boundary(
-    "load", lambda *, key, query, dtype, shape: _outside(dtype, shape), Trait.INPUT, Trait.STORAGE, Trait.ON_ONE_HOST
-)
-_boundary("output", lambda x, *, name: _outside(*x), Trait.EFFECT, Trait.ON_ONE_HOST)
-_boundary("save", lambda x, *, key: _outside(*x), Trait.EFFECT, Trait.STORAGE, Trait.ON_ONE_HOST)
-_boundary("load_shares", lambda *, key, dtype, shape: Type(dtype, shape), Trait.INPUT, Trait.STORAGE, Trait.ON_SHARES)
-_boundary("save_shares", lambda x, *, key: x, Trait.EFFECT, Trait.STORAGE, Trait.ON_SHARES)
+_HOST_STORAGE, _SHARE_STORAGE = (Trait.STORAGE, Trait.ON_ONE_HOST), (Trait.STORAGE, Trait.ON_SHARES)
+_WITH_CALLER = Trait.NAMED, Trait.ON_ONE_HOST
+_register("argument", lambda *, name, dtype, shape: _external_type(dtype, shape), Trait.INPUT, *_WITH_CALLER)
+_register("output", lambda x, *, name: _external_type(*x), Trait.EFFECT, *_WITH_CALLER)
+_register("load", lambda *, key, query, dtype, shape: _external_type(dtype, shape), Trait.INPUT, *_HOST_STORAGE)
+_register("save", lambda x, *, key: _external_type(*x), Trait.EFFECT, *_HOST_STORAGE)
+_register("load_shares", lambda *, key, dtype, shape: Type(dtype, shape), Trait.INPUT, *_SHARE_STORAGE)
+_register("save_shares", lambda x, *, key: x, Trait.EFFECT, *_SHARE_STORAGE)
 
 CALLER = HostPlacement("moose.caller")  # a role, which the runtime's own host plays
-
-_IMPLIED = {FloatType(): dtypes.float64, IntType(): dtypes.int64, BytesType(): dtypes.uint8}
-
-
-def declared_dtype(dtype: Any, vtype: ValueType | None) -> DType | None:
-    """The dtype that a `dtype=` and a `vtype=` argument agree on."""
-    if vtype is not None and not isinstance(vtype, ValueType):
-        raise TraceError(f"vtype= takes a value type such as TensorType(float64), not {vtype!r}.")
-    implied = vtype.dtype if isinstance(vtype, TensorType) else _IMPLIED.get(vtype)  # type: ignore[arg-type]
-    if dtype is not None and vtype is not None and as_dtype(dtype) != implied:
-        raise TraceError(f"dtype={dtype} contradicts vtype={vtype}.")
-    return implied if dtype is None else as_dtype(dtype)
 
 
 def as_shape(shape: int | Sequence[int]) -> TensorShape:
@@ -93,10 +64,10 @@ def as_shape(shape: int | Sequence[int]) -> TensorShape:
     raise TraceError(f"{shape!r} is not a shape.")
 
 
-def enter(op: str, dtype: DType, shape: Shape, **attributes: str) -> Tensor:
+def emit_input(op: str, dtype: DType, shape: Shape, **attributes: str) -> Tensor:
     """An argument or a stored value. One in fixed point is read as floats, and encoded by its owner."""
     placement = get_current_placement()
-    if not isinstance(placement, HostPlacement | MirroredPlacement):
+    if placement.is_secret:
         raise TraceError(f"`{op}` needs a host to own the value, not {placement}. Using it there will share it.")
     with HostPlacement(placement.hosts[0]):
         x = emit(op, dtype=dtypes.float64 if dtype.is_fixedpoint else dtype, shape=tuple(shape), **attributes)
@@ -110,22 +81,24 @@ def parameter(value: Any, dtype: DType) -> Tensor:
     name = f"parameter {len(parameters)}"
     parameters[name] = np.array(value)
     with CALLER:
-        x = enter("argument", dtype, layout.shape, name=name)
+        x = emit_input("argument", dtype, layout.shape, name=name)
     return here(x)
 
 
-def leave(op: str, value: Any, **attributes: str) -> Tensor:
+def emit_effect(op: str, value: Any, **attributes: str) -> Tensor:
     """An output or a save, on the current placement. A Mirrored one goes by its first host."""
     placement = get_current_placement()
-    if not isinstance(placement, HostPlacement | MirroredPlacement):
+    if placement.is_secret:
         raise TraceError(
             f"A secret on `{placement.name}` cannot be returned. "
             "Reveal it to a host first: `with alice: y = pm.cast(y, pm.float64)`."
         )
     if isinstance(value, str):
         x = literal(text_to_array(value), dtypes.text)
+    elif isinstance(value, TensorShape):
+        x = literal(value, dtypes.int64)
     else:
-        x = literal(value, dtypes.int64) if isinstance(value, TensorShape) else as_tensors([value])[0]
+        [x] = as_tensors([value])
     with HostPlacement(placement.hosts[0]):
         return emit(op, FUNCTIONS["cast"](x, dtypes.float64) if x.dtype.is_fixedpoint else x, **attributes)
 
@@ -133,24 +106,29 @@ def leave(op: str, value: Any, **attributes: str) -> Tensor:
 def constant(value: Any, dtype: Any = None, vtype: ValueType | None = None, placement: Placement | None = None) -> Any:
     """An array, a number or a string that is part of the graph, and so is public, whatever its placement."""
     if isinstance(value, str) or vtype == ShapeType():
-        current_tracer().latest_placement = placement or innermost()
+        current_tracer().latest_placement = placement or innermost_placement()
         return Text(value) if isinstance(value, str) else as_shape(value)
     value = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
     try:
-        dtype = declared_dtype(dtype, vtype) or as_dtype(describe(value, "A constant").dtype)
+        dtype = vtypes.declared_dtype(dtype, vtype) or as_dtype(describe(value, "A constant").dtype)
     except InputError as error:
         raise TraceError(error.message) from None
-    with on(placement):
+    with placed_on(placement):
         x = literal(value, dtype)
     if dtype.is_fixedpoint and not (largest := np.max(np.abs(x.node.attributes["value"]), initial=0)) < 2**dtype.integ:
         raise out_of_range(float(largest), dtype.integ, dtype.frac)
     return x
 
 
-def _name(value: Any, what: str) -> str:
+def _as_string(value: Any, what: str) -> str:
     if not isinstance(value, str):
         raise TraceError(f"{what} is a string, or an argument of StringType(); not {type(value).__name__}.")
     return str(value)
+
+
+def _check_has_storage(op: str, placement: Placement) -> None:
+    if not (placement.is_secret or isinstance(placement, HostPlacement)):
+        raise TraceError(f"`{op}` needs a host or a replicated placement, not {placement}.")
 
 
 def load(
@@ -163,19 +141,18 @@ def load(
     shape: Sequence[int] | None = None,
 ) -> Any:
     """A value from the host's storage, or a secret from the players'. Without `dtype` and `shape`, they are asked."""
-    key, query, dtype = _name(key, "A key"), _name(query, "A query"), declared_dtype(dtype, vtype)
+    key, query, dtype = _as_string(key, "A key"), _as_string(query, "A query"), vtypes.declared_dtype(dtype, vtype)
     columns, tracer = read_query(query).columns, current_tracer()
-    with on(placement):
+    with placed_on(placement):
         host = get_current_placement()
         if vtype == AesKeyType():
-            return enter_key(key, lambda label, size: enter("load", dtypes.bool_, size, key=label, query=query))
-        if isinstance(host, MirroredPlacement):
-            raise TraceError(f"`load` needs a host or a replicated placement, not {host}.")
+            return input_key(key, lambda label, size: emit_input("load", dtypes.bool_, size, key=label, query=query))
+        _check_has_storage("load", host)
         if saved := tracer.saves.get((host, key)):
             if columns:
                 raise TraceError(f"{key!r} is saved by this computation, and has no named columns.")
             return Tensor(saved.inputs[0]) if dtype is None else FUNCTIONS["cast"](Tensor(saved.inputs[0]), dtype)
-        if vtype in (FloatType(), IntType()):
+        if vtype in vtypes.SCALAR_TYPES:
             shape = ()
         if host.is_secret:
             if columns:
@@ -183,9 +160,9 @@ def load(
             return _load_shares(key, dtype, shape)
         if shape is None or dtype is None:
             stored = tracer.describe(host.name, key, query)
-            dtype = dtypes.text if vtype == StringType() else dtype or as_dtype(stored.dtype)
+            dtype = dtypes.text if vtype == StringType() else (dtype or as_dtype(stored.dtype))
             shape = stored.shape if shape is None else shape
-        return enter("load", dtype, as_shape(shape), key=key, query=query)
+        return emit_input("load", dtype, as_shape(shape), key=key, query=query)
 
 
 def _load_shares(key: str, dtype: DType | None, shape: Sequence[int] | None) -> Tensor:
@@ -198,14 +175,14 @@ def _load_shares(key: str, dtype: DType | None, shape: Sequence[int] | None) -> 
 
 def save(key: str, value: Any, placement: Placement | None = None) -> Unit:
     """Store `value` on the host, or as a share with each player, once the rest of that host's work has succeeded."""
-    tracer, key = current_tracer(), _name(key, "A key")
-    with on(placement):
-        if isinstance(host := get_current_placement(), MirroredPlacement):
-            raise TraceError(f"`save` needs a host or a replicated placement, not {host}.")
+    tracer, key = current_tracer(), _as_string(key, "A key")
+    with placed_on(placement):
+        host = get_current_placement()
+        _check_has_storage("save", host)
         if host.is_secret:
             node = emit("save_shares", *as_tensors([value]), key=key).node
         else:
-            node = leave("save", value, key=key).node
+            node = emit_effect("save", value, key=key).node
     if earlier := tracer.saves.get((node.placement, key)):
         del tracer.nodes[earlier]
     tracer.saves[node.placement, key] = node
@@ -223,6 +200,6 @@ def output(tag: str, value: Any, placement: Placement | None = None) -> Output |
     """Make `value` the output called `tag`, on the current placement."""
     if isinstance(value, Unit):
         return value
-    with on(placement):
-        leave("output", value, name=_name(tag, "A tag"))
+    with placed_on(placement):
+        emit_effect("output", value, name=_as_string(tag, "A tag"))
     return Output(tag)

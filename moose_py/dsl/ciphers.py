@@ -19,7 +19,7 @@ from moose_py.dsl.tracer import current_tracer
 from moose_py.dsl.vtypes import AesKeyType, AesTensorType
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType
-from moose_py.ir.placements import Placement, ReplicatedPlacement, get_current_placement
+from moose_py.ir.placements import HostPlacement, Placement, get_current_placement
 from moose_runtime import kernels
 from moose_runtime.errors import InputError
 from moose_runtime.storage import describe, to_layout
@@ -54,15 +54,15 @@ def _share_name(name: str, hosts: tuple[str, ...], party: int, share: int) -> st
     return f"{name}/{hosts[party]}/share{share % 3}"
 
 
-def enter_key(name: str, enter: Callable[[str, Shape], Tensor]) -> AesKey:
+def input_key(name: str, emit_input: Callable[[str, Shape], Tensor]) -> AesKey:
     """On a Replicated placement each party brings in its first share, and their XOR is never opened."""
     placement = get_current_placement()
-    if not isinstance(placement, ReplicatedPlacement):
-        return AesKey(enter(name, (KEY_BITS,)))
+    if not placement.is_secret:
+        return AesKey(emit_input(name, (KEY_BITS,)))
     hosts, shares = placement.renamed(current_tracer().roles).hosts, []
-    for party, player in enumerate(placement.players):
-        with player:
-            shares.append(enter(_share_name(name, hosts, party, party), (KEY_BITS,)))
+    for party, host in enumerate(placement.hosts):
+        with HostPlacement(host):
+            shares.append(emit_input(_share_name(name, hosts, party, party), (KEY_BITS,)))
     return AesKey(shares[0] ^ shares[1] ^ shares[2])
 
 
@@ -76,7 +76,7 @@ def _key_bits(key: Any, what: str = "The key") -> Array:
 
 def key_arguments(name: str, value: Any, placement: Placement) -> dict[str, Array]:
     """The graph's arguments for a key. Second copies of the shares may be left out, and must otherwise agree."""
-    if not isinstance(placement, ReplicatedPlacement):
+    if not placement.is_secret:
         return {name: _key_bits(value, f"Argument `{name}`")}
     arguments = {}
     for party in range(3):
@@ -93,7 +93,7 @@ def key_arguments(name: str, value: Any, placement: Placement) -> dict[str, Arra
 
 def split_key(key: Any, placement: Placement, name: str = "key") -> dict[str, Array]:
     """Fresh shares of a key, under their names as arguments and as storage keys. Give each party only its own two."""
-    if not isinstance(placement, ReplicatedPlacement):
+    if not isinstance(placement, Placement) or not placement.is_secret:
         raise InputError(f"A key is split for a replicated placement, not for {placement!r}.")
     shares = [_key_bits(os.urandom(16)) for _ in range(2)]
     shares.append(_key_bits(key) ^ shares[0] ^ shares[1])

@@ -6,11 +6,11 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
-from moose_py.dsl import boundary, ciphers
+from moose_py.dsl import boundary, ciphers, vtypes
 from moose_py.dsl.current import get_current_runtime
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import (
@@ -24,18 +24,7 @@ from moose_py.dsl.tracer import (
     nothing_stored,
     user_location,
 )
-from moose_py.dsl.vtypes import (
-    AesKeyType,
-    AesTensorType,
-    FloatType,
-    IntType,
-    ShapeType,
-    StringType,
-    TensorShape,
-    Text,
-    Unit,
-    ValueType,
-)
+from moose_py.dsl.vtypes import AesKeyType, AesTensorType, ShapeType, StringType, TensorShape, Text, Unit, ValueType
 from moose_py.dsl.watches import Watched, with_watches
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType, bool_
@@ -46,6 +35,7 @@ from moose_py.ir.placements import HostPlacement, Placement, host_name
 from moose_py.ir.verifier import verify
 from moose_runtime.errors import InputError, MooseError
 from moose_runtime.storage import describe
+from moose_runtime.values import Shape
 
 RoleMap = Mapping[Any, Any]  # from hosts to hosts, as placements or names
 
@@ -68,11 +58,11 @@ class Argument:
     ) -> None:
         if not isinstance(placement, Placement):
             raise TraceError(f"An Argument's first parameter is a placement, not {placement!r}.")
-        dtype = bool_ if isinstance(vtype, AesTensorType) else boundary.declared_dtype(dtype, vtype)
+        dtype = bool_ if isinstance(vtype, AesTensorType) else vtypes.declared_dtype(dtype, vtype)
         if dtype is None and not isinstance(vtype, StringType | ShapeType | AesKeyType):
             raise TraceError(f"An Argument needs dtype= or a vtype= that it can be read as, not {vtype}.")
-        shape = () if vtype in (FloatType(), IntType()) else shape
-        shape = shape and tuple(shape)
+        shape = () if vtype in vtypes.SCALAR_TYPES else shape
+        shape = None if shape is None else tuple(shape)
         check_shape("Argument", boundary.as_shape([size for size in shape or () if size is not None]))
         vars(self).update(placement=placement, dtype=dtype, vtype=vtype, shape=shape)
 
@@ -87,12 +77,13 @@ class Argument:
         if isinstance(value, str):
             return Text(value)
         shape = describe(value, f"Argument `{name}`").shape
-        if self.shape is not None and (
-            len(shape) != len(self.shape)
-            or any(want not in (None, got) for want, got in zip(self.shape, shape, strict=True))
-        ):
+        if self.shape is not None and not _fits(shape, self.shape):
             raise InputError(f"Argument `{name}` has shape {shape}, and must have shape {self.shape}.")
         return shape
+
+
+def _fits(shape: Shape, declared: Sequence[int | None]) -> bool:
+    return len(shape) == len(declared) and all(want in (None, got) for want, got in zip(declared, shape, strict=True))
 
 
 class Computation:
@@ -113,11 +104,13 @@ class Computation:
         self.arguments: dict[str, Argument] = {}
         for name, parameter in self.signature.parameters.items():
             if not isinstance(parameter.annotation, Argument):
-                raise self._located(TraceError(f"Annotate `{name}` with pm.Argument(placement, dtype)."))
+                raise self._with_location(TraceError(f"Annotate `{name}` with pm.Argument(placement, dtype)."))
             self.arguments[name] = parameter.annotation
-        self._keys = {name: each.placement for name, each in self.arguments.items() if each.vtype == AesKeyType()}
+        self._key_placements = {
+            name: each.placement for name, each in self.arguments.items() if each.vtype == AesKeyType()
+        }
 
-    def _located(self, error: MooseError) -> MooseError:
+    def _with_location(self, error: MooseError) -> MooseError:
         error.where = error.where or str(failed_line(error) or self.location)
         return error
 
@@ -136,19 +129,19 @@ class Computation:
         return runtime.evaluate_computation(self, self.bind(*arguments, **named))
 
     def bind(self, /, *arguments: Any, **named: Any) -> dict[str, Any]:
-        for name in self._keys:
+        for name in self._key_placements:
             if shares := {label: named.pop(label) for label in list(named) if label.startswith(f"{name}/")}:
                 named[name] = shares
         try:
             bound = self.signature.bind(*arguments, **named)
         except TypeError as error:
-            raise self._located(InputError(f"The arguments do not fit the computation: {error}.")) from None
+            raise self._with_location(InputError(f"The arguments do not fit the computation: {error}.")) from None
         bound.apply_defaults()
         values = {
             name: np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
             for name, value in bound.arguments.items()
         }
-        for name, placement in self._keys.items():
+        for name, placement in self._key_placements.items():
             values.update(ciphers.key_arguments(name, values.pop(name), placement.renamed(self.role_map)))
         return values
 
@@ -170,7 +163,7 @@ class Computation:
         roles = {**self.role_map, boundary.CALLER.name: caller}
         tracer: Tracer = Tracer(
             lambda host, key, query: describe(roles.get(host, host), key, query),
-            lambda stage: count(_finished(stage, tracer, relocated)),
+            lambda stage: count(_with_roles(stage, tracer, relocated)),
         )
         # What is wrapped around a model has no line of the user's, and would get that of whatever runs it.
         relocated = {user_location(): self.location} if self.location.file and not self.location.line else {}
@@ -180,28 +173,28 @@ class Computation:
                 values = {}
                 for name, each in zip(self.arguments, abstract, strict=True):
                     with tracer.at(self.location._replace(text=f"argument `{name}`")):
-                        values[name] = self._enter(name, each)
-                self._return(tracer, self.func(**values))
-            graph = verify(_finished(Graph.live(tracer.nodes), tracer, relocated))
+                        values[name] = self._input(name, each)
+                self._emit_outputs(tracer, self.func(**values))
+            graph = verify(_with_roles(Graph.live(tracer.nodes), tracer, relocated))
             watching = with_watches(tracer.nodes)
-            return graph if watching is None else Watched.of(graph, _finished(watching, tracer, relocated))
+            return graph if watching is None else Watched.of(graph, _with_roles(watching, tracer, relocated))
         except MooseError as error:
-            self._located(error)
+            self._with_location(error)
             raise
 
-    def _enter(self, name: str, abstract: Any) -> Any:
+    def _input(self, name: str, abstract: Any) -> Any:
         argument = self.arguments[name]
         with argument.placement:
             if argument.vtype == AesKeyType():
-                return ciphers.enter_key(
-                    name, lambda label, shape: boundary.enter("argument", bool_, shape, name=label)
+                return ciphers.input_key(
+                    name, lambda label, shape: boundary.emit_input("argument", bool_, shape, name=label)
                 )
             if argument.dtype is None:
                 return abstract
-            x = boundary.enter("argument", argument.dtype, abstract, name=name)
+            x = boundary.emit_input("argument", argument.dtype, abstract, name=name)
         return ciphers.AesTensor(x, argument.vtype) if isinstance(argument.vtype, AesTensorType) else x
 
-    def _return(self, tracer: Tracer, result: Any) -> None:
+    def _emit_outputs(self, tracer: Tracer, result: Any) -> None:
         several = isinstance(result, list | tuple) and not isinstance(result, TensorShape)
         for number, value in enumerate(result if several else [result]):
             if isinstance(value, Tensor):
@@ -213,12 +206,12 @@ class Computation:
             else:
                 raise TraceError(f"A computation returns tensors, or a tuple of them, not {type(value).__name__}.")
             with placement, tracer.at(location):
-                boundary.leave("output", value, name=f"output_{number}")
+                boundary.emit_effect("output", value, name=f"output_{number}")
         if not Graph.live(tracer.nodes).nodes:
             raise TraceError("The computation neither returns nor saves anything.")
 
 
-def _finished(graph: Graph, tracer: Tracer, relocated: Mapping[Location, Location]) -> Graph:
+def _with_roles(graph: Graph, tracer: Tracer, relocated: Mapping[Location, Location]) -> Graph:
     """With the hosts that play its roles, and with its parameters."""
     placements = {each: each.renamed(tracer.roles) for each in graph.placements}
 
@@ -229,6 +222,10 @@ def _finished(graph: Graph, tracer: Tracer, relocated: Mapping[Location, Locatio
     return map_graph(Graph(graph.nodes, tracer.parameters), rule).graph
 
 
+@overload
+def computation(func: Callable[..., Any], role_map: RoleMap | None = None) -> Computation: ...
+@overload
+def computation(func: None = None, role_map: RoleMap | None = None) -> Callable[[Callable[..., Any]], Computation]: ...
 def computation(func: Callable[..., Any] | None = None, role_map: RoleMap | None = None) -> Any:
     """Decorate a function whose parameters are annotated with `Argument`."""
     return functools.partial(Computation, role_map=role_map) if func is None else Computation(func, role_map)

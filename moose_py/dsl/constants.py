@@ -11,7 +11,7 @@ from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType
 from moose_py.ir.limits import check_public
-from moose_py.ir.ops import Op, register
+from moose_py.ir.ops import Op, register_pure
 from moose_py.ir.types import Type
 from moose_runtime.errors import InputError
 from moose_runtime.storage import describe, to_layout
@@ -24,7 +24,7 @@ def _rule(*, value: Array, dtype: DType) -> Type:
     return Type(dtype, value.shape)
 
 
-register(Op("constant", _rule))
+register_pure(Op("constant", _rule))
 
 
 def literal(value: Any, dtype: DType) -> Tensor:

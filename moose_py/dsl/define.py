@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -16,11 +17,33 @@ from moose_py.dsl.tensor import FUNCTIONS, Tensor, emit, here
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import Kind, bool_, int64
 from moose_py.ir.limits import MOST_AXES, MOST_NODES
-from moose_py.ir.ops import Op, Rule, register
+from moose_py.ir.ops import Op, Rule, register_pure
 from moose_py.ir.placements import Placement
 
-Function = Callable[..., Tensor]
-Named = TypeVar("Named", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+# `@op` reads these names in a definition's annotations. The definition always gets a tensor, and `Any` lets a type
+# checker pass what `@op` converts to one.
+Operand: TypeAlias = Tensor | Any  # a tensor, or a number that takes the dtype of the other operands
+Index: TypeAlias = Tensor | Any  # a tensor of integers, or public integers
+Condition: TypeAlias = Tensor  # a tensor of booleans
+
+_OPTION_HELP = {
+    "placement": "Where the op runs; by default, the placement of the innermost `with` block.",
+    "method": 'One of "polynomial", "table" and "float"; by default, the compiler takes the quickest.',
+}
+
+
+class PublicOp(Protocol[P, R]):
+    """An op as type checkers see it: a function with its definition's parameters, and the options that `@op` adds."""
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    def __call__(self, *args: Any, placement: Placement | None, **kwargs: Any) -> R: ...
+    @overload
+    def __call__(self, *args: Any, method: str | None, **kwargs: Any) -> R: ...
 
 
 @dataclass(frozen=True)
@@ -37,7 +60,7 @@ CATALOGUE: dict[str, CatalogueEntry] = {}
 
 
 @contextmanager
-def on(placement: Placement | None) -> Iterator[None]:
+def placed_on(placement: Placement | None) -> Iterator[None]:
     """What a `placement=` argument means."""
     if placement is not None and not isinstance(placement, Placement):
         raise TraceError(f"placement= takes a placement, not {placement!r}.")
@@ -58,7 +81,7 @@ def as_tensors(values: Sequence[Any]) -> list[Tensor]:
     return [here(value) if isinstance(value, Tensor) else literal(value, dtype) for value in values]
 
 
-def _plain(value: Any, what: str, depth: int = 0) -> Any:
+def _as_attribute(value: Any, what: str, depth: int = 0) -> Any:
     """An attribute as Python's own immutable types."""
     if not isinstance(value, np.generic | np.ndarray | list | tuple | range):
         return value
@@ -66,8 +89,8 @@ def _plain(value: Any, what: str, depth: int = 0) -> Any:
     if count > MOST_NODES or depth >= MOST_AXES:
         raise TraceError(f"{what} may have at most {MOST_NODES:,} entries, nested at most {MOST_AXES} deep.")
     if isinstance(value, np.generic | np.ndarray):
-        return _plain(value.tolist(), what, depth + 1)
-    return tuple(_plain(item, what, depth + 1) for item in value)
+        return _as_attribute(value.tolist(), what, depth + 1)
+    return tuple(_as_attribute(item, what, depth + 1) for item in value)
 
 
 def op(
@@ -77,44 +100,55 @@ def op(
     reference: Callable[..., Any],
     departure: str = "",
     **options: Any,
-) -> Callable[[Callable[..., Any]], Function]:
+) -> Callable[[Callable[P, R]], PublicOp[P, R]]:
     """Make a public op from its definition in terms of simpler ones.
 
-    Parameters annotated `Tensor` or `Sequence[Tensor]` are operands: they move to the op's placement, and
-    their dtype must be of a kind that the op `accepts`. One annotated `Condition` is boolean, an
-    `Index` is integers, and an `AnyTensor` is left for the definition to check.
+    The definition's annotations say what each parameter is. They are read as text, so the module needs
+    `from __future__ import annotations`. A `Tensor`, an `Operand` or a `Sequence[Tensor]` moves to the op's placement,
+    and must have a dtype that the op accepts. So does a `Condition`, which is boolean, and an `Index`, which holds
+    integers. `Any` is left for the definition to check. Every other parameter is an attribute, known while tracing.
 
-    With a type `rule` the op is a node of the logical graph, and the definition runs when the compiler
-    legalizes it; the `options` are the other fields of `Op`. Without one, the definition runs while tracing.
+    The op also takes `placement=`, and if it is nonlinear, `method=`. List its name in its module's `__all__`, and
+    give its docstring `Args:` and an `Example:`.
+
+    Args:
+        rule: The type rule. With one, the op is a node of the logical graph, and the definition runs when the compiler
+            legalizes it. Without one, the definition runs while tracing.
+        accepts: The kinds of dtype that the operands may have.
+        reference: The same function on NumPy arrays, which the parity test compares the op with.
+        departure: How the op differs from its namesake in NumPy, for the coverage table.
+        **options: The other fields of `Op`, for an op with a rule.
     """
 
-    def decorate(definition: Callable[..., Any]) -> Function:
-        name, signature = definition.__name__.rstrip("_"), inspect.signature(definition)
-        roles = {key: str(parameter.annotation) for key, parameter in signature.parameters.items()}
+    def decorate(definition: Callable[..., Any]) -> Any:
+        name, signature = definition.__name__, inspect.signature(definition)
+        annotations = {key: str(parameter.annotation) for key, parameter in signature.parameters.items()}
         if rule is not None:
-            register(Op(name, rule, definition, **options))
-        extras = ["placement", *(["method"] if options.get("nonlinear") else [])]
+            register_pure(Op(name, rule, definition, **options))
+        extras = ["placement", "method"] if options.get("nonlinear") else ["placement"]
 
         @functools.wraps(definition)
         def function(*arguments: Any, placement: Placement | None = None, **named: Any) -> Any:
             method = named.pop("method", None) if "method" in extras else None
-            if len(arguments) == len(roles) + 1 and isinstance(arguments[-1], Placement):
+            if len(arguments) == len(annotations) + 1 and isinstance(arguments[-1], Placement):  # as PyMoose allows
                 arguments, placement = arguments[:-1], arguments[-1]
             try:
                 bound = signature.bind(*arguments, **named)
             except TypeError as error:
                 raise TraceError(f"`{name}`: {error}.") from None
             bound.apply_defaults()
-            with on(placement):
-                values = _prepare(name, accepts, roles, bound.arguments)
+            with placed_on(placement):
+                values = _convert_arguments(name, accepts, annotations, bound.arguments)
                 if rule is None:
                     return definition(**values)
-                values.update({} if method is None else {"method": method})
+                if method is not None:
+                    values["method"] = method
                 operands = [value for value in values.values() if isinstance(value, Tensor)]
                 return emit(name, *operands, **{k: v for k, v in values.items() if not isinstance(v, Tensor)})
 
         more = [inspect.Parameter(extra, inspect.Parameter.KEYWORD_ONLY, default=None) for extra in extras]
         vars(function)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), *more])
+        function.__doc__ = _document_options(inspect.getdoc(definition) or "", extras)
         FUNCTIONS[name] = function
         CATALOGUE[name] = CatalogueEntry(function, accepts, reference, departure)
         return function
@@ -122,15 +156,10 @@ def op(
     return decorate
 
 
-def exported(name: str, function: Named) -> Named:
-    """A public function that is not an op of its own: another name for one, or one that works on shapes."""
-    FUNCTIONS[name] = function
-    return function
-
-
-Condition = Tensor
-AnyTensor = Tensor
-Index = Tensor
+def _document_options(docstring: str, options: Sequence[str]) -> str:
+    """Return an op's docstring with a line at the end of its `Args:` for each option that `@op` adds."""
+    lines = "".join(f"    {option}: {_OPTION_HELP[option]}\n" for option in options)
+    return re.sub(r"^Args:\n(    .*\n)+", lambda section: section[0] + lines, docstring, flags=re.MULTILINE)
 
 
 def as_index(value: Any) -> Tensor:
@@ -145,27 +174,29 @@ def as_index(value: Any) -> Tensor:
     raise TraceError(f"Indices are integers, not {getattr(value, 'dtype', type(value).__name__)}.")
 
 
-def _prepare(name: str, accepts: frozenset[Kind], roles: dict[str, str], given: dict[str, Any]) -> dict[str, Any]:
+def _convert_arguments(
+    name: str, accepts: frozenset[Kind], annotations: dict[str, str], given: dict[str, Any]
+) -> dict[str, Any]:
     values = dict(given)
-    peers = [key for key, role in roles.items() if role == "Tensor"]
+    peers = [key for key, annotation in annotations.items() if annotation in ("Tensor", "Operand")]
     operands = as_tensors([given[key] for key in peers]) if peers else []
     values.update(zip(peers, operands, strict=True))
-    for key, role in roles.items():
-        if role == "Sequence[Tensor]":
+    for key, annotation in annotations.items():
+        if annotation == "Sequence[Tensor]":
             if not isinstance(given[key], list | tuple):
                 raise TraceError(f"`{name}` takes a list of tensors.")
             values[key] = as_tensors(given[key])
             operands += values[key]
-        elif role in ("Condition", "AnyTensor"):
+        elif annotation == "Condition":
             [values[key]] = as_tensors([given[key]])
-            if role == "Condition" and values[key].dtype != bool_:
+            if values[key].dtype != bool_:
                 raise TraceError(f"`{name}` needs a bool `{key}`, not {values[key].dtype}.")
-        elif role == "Index":
+        elif annotation == "Index":
             values[key] = as_index(given[key])
-        elif role not in ("Tensor", "Any"):
+        elif annotation not in ("Tensor", "Operand", "Any"):
             if isinstance(given[key], Tensor):
                 raise TraceError(f"The `{key}` of `{name}` must be known while tracing, so it cannot be a tensor.")
-            values[key] = _plain(given[key], f"The `{key}` of `{name}`")
+            values[key] = _as_attribute(given[key], f"The `{key}` of `{name}`")
     for operand in operands:
         if operand.dtype.kind not in accepts:
             raise TraceError(f"`{name}` takes {' or '.join(sorted(accepts))} tensors, not {operand.dtype}; cast first.")

@@ -18,7 +18,7 @@ def _is_basic(item: Any) -> bool:
     return item is None or item is ... or (isinstance(item, slice | int | np.integer) and not isinstance(item, bool))
 
 
-def _known(item: Any) -> Any:
+def _constant_index(item: Any) -> Any:
     if isinstance(item, Tensor) and (item := value_of(item)) is None:
         raise TraceError("A tensor must be the only index, and integers. See `pm.take` and `pm.select`.")
     return item
@@ -27,15 +27,15 @@ def _known(item: Any) -> Any:
 def index(x: Tensor, key: Any) -> Tensor:
     if isinstance(key, Tensor) and key.dtype.is_integer:
         return FUNCTIONS["take"](x, key, 0)
-    items = tuple(map(_known, key if isinstance(key, tuple) else (key,)))
+    items = tuple(map(_constant_index, key if isinstance(key, tuple) else (key,)))
     try:
         if not all(map(_is_basic, items)):
-            check_public("The positions that this index picks", _most_positions(x.shape, items))
+            check_public("The positions that this index picks", _largest_position_count(x.shape, items))
         shape = np.broadcast_to(False, x.shape)[items].shape
     except (IndexError, TypeError, ValueError) as error:
         raise TraceError(f"This index does not fit shape {x.shape}: {error}.") from None
     if not all(map(_is_basic, items)):
-        return movement.gather(movement.reshape(x, (x.size,)), 0, _positions(x.shape, items, shape))
+        return movement.gather(movement.reshape(x, (x.size,)), 0, _flat_positions(x.shape, items, shape))
     used = [item for item in items if item is not None]
     if any(item is ... for item in used):
         at = next(position for position, item in enumerate(used) if item is ...)
@@ -45,8 +45,8 @@ def index(x: Tensor, key: Any) -> Tensor:
     return movement.reshape(x, shape)
 
 
-def _most_positions(source: tuple[int, ...], items: tuple[Any, ...]) -> int:
-    """Return the size of the largest array that `_positions` makes, without making it."""
+def _largest_position_count(source: tuple[int, ...], items: tuple[Any, ...]) -> int:
+    """Return the size of the largest array that `_flat_positions` makes, without making it."""
     if 0 in source:
         return max(source)
     basic, shapes = [], []
@@ -63,7 +63,7 @@ def _most_positions(source: tuple[int, ...], items: tuple[Any, ...]) -> int:
     return max([picked, *source])
 
 
-def _positions(source: tuple[int, ...], items: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+def _flat_positions(source: tuple[int, ...], items: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
     """The flat positions that `items` pick, in memory that follows the result's size and not the source's."""
     positions = np.zeros(shape, np.int64)
     for axis, offsets in enumerate(np.indices(source, sparse=True)):

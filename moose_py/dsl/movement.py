@@ -11,21 +11,20 @@ import numpy as np
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.ir.limits import MOST_ELEMENTS
-from moose_py.ir.ops import Op, Rule, Trait, register
+from moose_py.ir.ops import Op, Rule, Trait, register_pure
 from moose_py.ir.rules import axis_of, common_dtype, common_shape
 from moose_py.ir.types import Type
 from moose_runtime.values import Array, Shape
 
-# Each has a kernel of the same name and attributes.
 MOVEMENTS: set[str] = set()
 
 
 def _movement(rule: Rule) -> Rule:
-    MOVEMENTS.add(register(Op(rule.__name__.lstrip("_"), rule, traits=[Trait.MOVEMENT])).name)
+    MOVEMENTS.add(register_pure(Op(rule.__name__.lstrip("_"), rule, traits=[Trait.MOVEMENT])).name)
     return rule
 
 
-def _along(x: Type, axis: int, sizes: Shape) -> Type:
+def _with_axis_replaced(x: Type, axis: int, sizes: Shape) -> Type:
     if axis != axis_of(axis, len(x.shape)):
         raise TraceError("A primitive's axis is not negative.")
     return Type(x.dtype, x.shape[:axis] + sizes + x.shape[axis + 1 :])
@@ -56,21 +55,23 @@ def _broadcast_to(x: Type, *, shape: Shape) -> Type:
 def _slice(x: Type, *, axis: int, start: int, count: int, step: int) -> Type:
     if count < 0 or not step or (count and not all(0 <= start + i * step < x.shape[axis] for i in (0, count - 1))):
         raise TraceError(f"The slice leaves axis {axis} of shape {x.shape}.")
-    return _along(x, axis, (count,))
+    return _with_axis_replaced(x, axis, (count,))
 
 
 @_movement
 def _gather(x: Type, *, axis: int, indices: Array) -> Type:
     if (outside := (indices < -x.shape[axis]) | (indices >= x.shape[axis])).any():
         raise TraceError(f"Index {indices[outside][0]} is outside axis {axis}, of length {x.shape[axis]}.")
-    return _along(x, axis, indices.shape)
+    return _with_axis_replaced(x, axis, indices.shape)
 
 
 @_movement
 def _concatenate(*types: Type, axis: int) -> Type:
-    if len({_along(each, axis, ()).shape for each in types}) != 1:
+    if len({_with_axis_replaced(each, axis, ()).shape for each in types}) != 1:
         raise TraceError(f"The shapes {[each.shape for each in types]} differ in more than axis {axis}.")
-    return _along(Type(common_dtype(*types), types[0].shape), axis, (sum(each.shape[axis] for each in types),))
+    return _with_axis_replaced(
+        Type(common_dtype(*types), types[0].shape), axis, (sum(each.shape[axis] for each in types),)
+    )
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from moose_py.dsl.tracer import current_tracer
 from moose_py.dsl.vtypes import TensorType
@@ -12,18 +12,31 @@ from moose_py.ir.dtypes import DType
 from moose_py.ir.graph import Node
 from moose_py.ir.limits import check_nodes
 from moose_py.ir.placements import Placement, get_current_placement
+from moose_py.ir.rules import Axes
 from moose_runtime.values import Shape
 
-# The public ops by name. `moose_py.ops` fills this, and operators look their ops up in it.
+# The public ops by name. `@op` fills this, and the DSL, which the ops are built on, looks them up in it.
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {}
 
 
-def _operator(name: str) -> Callable[..., Tensor]:
-    return lambda *operands, **options: FUNCTIONS[name](*operands, **options)
+def _method(op: str) -> Callable[..., Tensor]:
+    """Return a method of `Tensor` that calls a public op. The op is looked up at each call, as it is defined later."""
+
+    def method(*operands: Any, **options: Any) -> Tensor:
+        return FUNCTIONS[op](*operands, **options)
+
+    method.__doc__ = f"""Call `pm.{op}` on this tensor.
+
+    Args:
+        *operands: This tensor, and then the op's further arguments.
+        **options: The op's arguments by name.
+    """
+    return method
 
 
-def _both_ways(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any], Tensor]]:
-    return _operator(name), lambda rhs, lhs: FUNCTIONS[name](lhs, rhs)
+def _operator_pair(op: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any], Tensor]]:
+    """Return the method for a binary operator, and its reflected form."""
+    return _method(op), lambda rhs, lhs: FUNCTIONS[op](lhs, rhs)
 
 
 class Tensor:
@@ -92,29 +105,53 @@ class Tensor:
     def reshape(self, *shape: Any) -> Tensor:
         return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
-    astype, sum, mean, var, std, max, min = map(_operator, ("cast", "sum", "mean", "var", "std", "max", "min"))
-    __round__ = _operator("round")
-    __getitem__ = _operator("getitem")
-    __add__, __radd__ = _both_ways("add")
-    __sub__, __rsub__ = _both_ways("sub")
-    __mul__, __rmul__ = _both_ways("mul")
-    __truediv__, __rtruediv__ = _both_ways("div")
-    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
-    __mod__, __rmod__ = _both_ways("remainder")
-    __pow__, __rpow__ = _both_ways("power")
-    __lshift__, __rlshift__ = _both_ways("left_shift")
-    __rshift__, __rrshift__ = _both_ways("right_shift")
-    __matmul__, __rmatmul__ = _both_ways("matmul")
-    __and__, __rand__ = _both_ways("bitwise_and")
-    __or__, __ror__ = _both_ways("bitwise_or")
-    __xor__, __rxor__ = _both_ways("bitwise_xor")
-    __invert__ = _operator("invert")
-    __neg__ = _operator("negative")
-    __pos__ = _operator("identity")
-    __abs__ = _operator("abs")
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    if TYPE_CHECKING:  # for editors, which cannot follow `_method` to the op
+
+        def astype(self, dtype: Any, *, placement: Placement | None = None) -> Tensor:
+            """Return this tensor in another dtype, as `pm.cast` does."""
+
+        def sum(self, axis: Axes = None, keepdims: bool = False, *, placement: Placement | None = None) -> Tensor:
+            """Return the sum along the given axes, as `pm.sum` does."""
+
+        def mean(self, axis: Axes = None, keepdims: bool = False, *, placement: Placement | None = None) -> Tensor:
+            """Return the mean along the given axes, as `pm.mean` does."""
+
+        def max(self, axis: Axes = None, keepdims: bool = False, *, placement: Placement | None = None) -> Tensor:
+            """Return the largest element along the given axes, as `pm.max` does."""
+
+        def min(self, axis: Axes = None, keepdims: bool = False, *, placement: Placement | None = None) -> Tensor:
+            """Return the smallest element along the given axes, as `pm.min` does."""
+
+        def var(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False, **options: Any) -> Tensor:
+            """Return the variance along the given axes, as `pm.var` does."""
+
+        def std(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False, **options: Any) -> Tensor:
+            """Return the standard deviation along the given axes, as `pm.std` does."""
+    else:
+        astype, sum, mean, max, min, var, std = map(_method, ("cast", "sum", "mean", "max", "min", "var", "std"))
+
+    __round__ = _method("round")
+    __getitem__ = _method("getitem")
+    __add__, __radd__ = _operator_pair("add")
+    __sub__, __rsub__ = _operator_pair("sub")
+    __mul__, __rmul__ = _operator_pair("mul")
+    __truediv__, __rtruediv__ = _operator_pair("div")
+    __floordiv__, __rfloordiv__ = _operator_pair("floor_divide")
+    __mod__, __rmod__ = _operator_pair("remainder")
+    __pow__, __rpow__ = _operator_pair("power")
+    __lshift__, __rlshift__ = _operator_pair("left_shift")
+    __rshift__, __rrshift__ = _operator_pair("right_shift")
+    __matmul__, __rmatmul__ = _operator_pair("matmul")
+    __and__, __rand__ = _operator_pair("bitwise_and")
+    __or__, __ror__ = _operator_pair("bitwise_or")
+    __xor__, __rxor__ = _operator_pair("bitwise_xor")
+    __invert__ = _method("invert")
+    __neg__ = _method("negative")
+    __pos__ = _method("identity")
+    __abs__ = _method("abs")
+    __lt__, __le__ = _method("less"), _method("less_equal")
+    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    __eq__, __ne__ = _method("equal"), _method("not_equal")  # type: ignore[assignment]
 
 
 def emit(op: str, *operands: Tensor, **attributes: Any) -> Tensor:

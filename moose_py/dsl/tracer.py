@@ -12,6 +12,7 @@ from types import FrameType
 
 import moose_runtime
 from moose_py.errors import TraceError
+from moose_py.ir.costs import Strategy
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.limits import check_nodes
 from moose_py.ir.ops import OPS, Op, register
@@ -49,7 +50,14 @@ def current_tracer() -> Tracer:
     return tracer
 
 
-def _is_ours(file: str) -> bool:
+def current_strategy() -> Strategy:
+    """Return the cost model and the method under which the compiler is expanding an op."""
+    if (strategy := current_tracer().strategy) is None:
+        raise AssertionError("Only the definition of an op with a type rule may choose an algorithm.")
+    return strategy
+
+
+def _is_library_file(file: str) -> bool:
     return file.startswith(_PACKAGES) or file.endswith("contextlib.py")
 
 
@@ -60,7 +68,7 @@ def line_at(file: str, line: int) -> Location:
 def user_location() -> Location:
     """The innermost frame outside this package."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and _is_ours(frame.f_code.co_filename):
+    while frame and _is_library_file(frame.f_code.co_filename):
         frame = frame.f_back
     return line_at(frame.f_code.co_filename, frame.f_lineno) if frame else Location()
 
@@ -69,7 +77,7 @@ def failed_line(error: BaseException) -> Location | None:
     """The innermost line outside this package that `error` has passed through."""
     found, entry = None, error.__traceback__
     while entry:
-        if not _is_ours(file := entry.tb_frame.f_code.co_filename):
+        if not _is_library_file(file := entry.tb_frame.f_code.co_filename):
             found = line_at(file, entry.tb_lineno)
         entry = entry.tb_next
     return found
@@ -83,6 +91,7 @@ class Tracer:
         self.roles: Mapping[str, str] = {}  # the hosts that will take the traced ones' places
         self.parameters: dict[str, Array] = {}
         self.latest_placement: Placement | None = None
+        self.strategy: Strategy | None = None  # set by the compiler while it expands an op
         self._moves: dict[tuple[Node, Placement], Node] = {}
         self._location: Location | None = None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moose_py.errors import TraceError
-from moose_py.ir.dtypes import DType, as_dtype
+from moose_py.ir.dtypes import DType, as_dtype, float64, int64, uint8
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,20 @@ class BytesType(ValueType):
 
 class AesKeyType(ValueType):
     """An AES-128 key, as 128 booleans."""
+
+
+SCALAR_TYPES = FloatType(), IntType()
+_IMPLIED_DTYPES: dict[ValueType | None, DType] = {FloatType(): float64, IntType(): int64, BytesType(): uint8}
+
+
+def declared_dtype(dtype: Any, vtype: ValueType | None) -> DType | None:
+    """Return the dtype that a `dtype=` and a `vtype=` argument agree on, or None if neither gives one."""
+    if vtype is not None and not isinstance(vtype, ValueType):
+        raise TraceError(f"vtype= takes a value type such as TensorType(float64), not {vtype!r}.")
+    implied = vtype.dtype if isinstance(vtype, TensorType) else _IMPLIED_DTYPES.get(vtype)
+    if dtype is not None and vtype is not None and as_dtype(dtype) != implied:
+        raise TraceError(f"dtype={dtype} contradicts vtype={vtype}.")
+    return implied if dtype is None else as_dtype(dtype)
 
 
 class Text(str):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Reversible
+from dataclasses import dataclass, field, fields
 
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.dsl.tracer import current_tracer, is_tracing
 from moose_py.errors import TraceError
-from moose_py.ir.graph import Graph, Node
+from moose_py.ir.graph import Graph, Node, needed_by
 from moose_py.ir.ops import Op, Trait, register
 
 register(Op("watch", lambda x, *, name: x))  # nothing uses its result, so it is dead in the graph proper
@@ -36,15 +36,7 @@ class Watched(Graph):
         return cls(**{each.name: getattr(graph, each.name) for each in fields(Graph)}, watching=watching)
 
 
-def needed_by(roots: Iterable[Node], nodes: Collection[Node]) -> tuple[Node, ...]:
-    """The roots and what they depend on, in the order of `nodes`."""
-    if not nodes:
-        return ()
-    sink = replace(next(iter(nodes)), inputs=tuple(roots))
-    return Graph.live([*nodes, sink], sink).nodes[:-1]
-
-
-def with_watches(nodes: Collection[Node]) -> Graph | None:
+def with_watches(nodes: Reversible[Node]) -> Graph | None:
     """None if nothing is watched."""
     if not any(node.op == "watch" for node in nodes):
         return None

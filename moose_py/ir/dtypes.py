@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -30,7 +31,7 @@ ANY = NUMERIC | BOOLEAN
 @dataclass(frozen=True, slots=True, repr=False)
 class DType:
     kind: Kind
-    bits: int  # for integers and fixed point, those of the ring
+    bits: int
     is_signed: bool = True
     integ: int = 0
     frac: int = 0
@@ -88,10 +89,8 @@ uint8, uint16, uint32, uint64 = (DType(Kind.INTEGER, bits, is_signed=False) for 
 bool_ = DType(Kind.BOOL, 1, is_signed=False)
 text = DType(Kind.TEXT, 8, is_signed=False)  # the UTF-8 bytes of a string that is saved or returned
 
-_NAMED = {
-    dtype.name: dtype
-    for dtype in (float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64, bool_, text)
-}
+_PLAIN = float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64, bool_, text
+_NAMED = {dtype.name: dtype for dtype in _PLAIN}
 _FIXED = re.compile(r"fixed(64|128)?\((-?\d{1,3}), *(-?\d{1,3})\)")
 
 
@@ -132,9 +131,9 @@ def as_dtype(value: Any) -> DType:
     if isinstance(value, str) and (match := _FIXED.fullmatch(value)):
         integ, frac = int(match[2]), int(match[3])
         return inner(integ, frac, int(match[1])) if match[1] else fixed(integ, frac)
-    try:
-        if value is not None:
-            return _NAMED[value] if isinstance(value, str) and value in _NAMED else _NAMED[np.dtype(value).name]
-    except (TypeError, ValueError, KeyError, SyntaxError):
-        pass
+    if isinstance(value, str) and value in _NAMED:
+        return _NAMED[value]
+    if value is not None:  # which NumPy would take for float64
+        with suppress(TypeError, ValueError, KeyError, SyntaxError):
+            return _NAMED[np.dtype(value).name]
     raise TraceError(f"{value!r} is not a dtype. Use a float, an integer, bool_ or fixed(integ, frac).")

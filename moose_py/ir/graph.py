@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Reversible
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import PurePath
@@ -24,7 +24,8 @@ class Location(NamedTuple):
     text: str = ""
 
     def __str__(self) -> str:
-        return f"{PurePath(self.file).name}{f':{self.line}' if self.line else ''}   {self.text}".strip()
+        line = f":{self.line}" if self.line else ""
+        return f"{PurePath(self.file).name}{line}   {self.text}".strip()
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -63,11 +64,7 @@ class Graph:
     def live(cls, nodes: Iterable[Node], root: Node | None = None) -> Graph:
         """The nodes that `root` depends on, or else any output or save."""
         ordered = list(nodes)
-        needed = {root} if root else {node for node in ordered if node.has(Trait.EFFECT)}
-        for node in reversed(ordered):
-            if node in needed:
-                needed.update(node.inputs)
-        return cls(tuple(node for node in ordered if node in needed))
+        return cls(needed_by([root] if root else [node for node in ordered if node.has(Trait.EFFECT)], ordered))
 
     @property
     def placements(self) -> list[Placement]:
@@ -76,6 +73,15 @@ class Graph:
     def named(self, op: str) -> dict[str, Node]:
         """The arguments or the outputs."""
         return {node.attributes["name"]: node for node in self.nodes if node.op == op}
+
+
+def needed_by(roots: Iterable[Node], nodes: Reversible[Node]) -> tuple[Node, ...]:
+    """Return the roots and all that they depend on, in the order of `nodes`."""
+    needed = set(roots)
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.inputs)
+    return tuple(node for node in nodes if node in needed)
 
 
 def fingerprint(attributes: Attributes) -> Hashable:

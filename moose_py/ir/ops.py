@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import Any
 
@@ -26,9 +26,18 @@ class Trait(StrEnum):
     INPUT = auto()  # Its value comes from outside the graph: from a caller or from storage.
     EFFECT = auto()  # Its operand leaves the graph, so it runs even though nothing uses its result.
     STORAGE = auto()  # It loads or saves the value under its attribute `key`.
+    NAMED = auto()  # It is an argument or an output, which the caller knows by its attribute `name`.
     ON_ONE_HOST = auto()  # It needs a Host placement.
     ON_SHARES = auto()  # It needs a secret placement.
     MOVEMENT = auto()  # It only rearranges elements, by the kernel of the same name and attributes.
+    # It computes its result from its operands and attributes alone, and discloses nothing. A deployed model's graph may
+    # hold any such op, so none has this trait by default.
+    PURE = auto()
+    COMPARES = auto()  # It only compares its operands' sizes, so a bound beyond the dtype's range may be clamped.
+    TAKES_COUNT = auto()  # Its second operand is a modulus or a number of bits.
+    # With all operands but one fixed, it maps each element by itself, so a label stays a label. Policies that allow
+    # only labels rely on this, so giving it to a further op changes what parties have approved.
+    KEEPS_LABELS = auto()
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Op:
 
     def infer(self, inputs: Sequence[Type], attributes: Attributes, placement: Placement) -> Type:
         attributes = dict(attributes)
-        if self.nonlinear and (method := attributes.pop("method", METHODS[0])) not in METHODS:
+        if self.nonlinear and "method" in attributes and (method := attributes.pop("method")) not in METHODS:
             raise TraceError(f"method= is one of {', '.join(map(repr, METHODS))}, not {method!r}.")
         try:
             result = self.rule(*inputs, **attributes)
@@ -62,7 +71,7 @@ class Op:
         check_shape(self.name, result.shape)
         if placement.is_secret and result.dtype.is_float:
             raise TraceError(
-                f"A {result.dtype} value cannot be on the replicated placement `{placement.name}`. "
+                f"A {result.dtype} value cannot be on the {placement.kind} placement `{placement.name}`. "
                 "Cast to a dtype such as fixed(14, 23) on a host before sharing, and back after revealing."
             )
         return result
@@ -75,3 +84,8 @@ def register(op: Op) -> Op:
     if OPS.setdefault(op.name, op) is not op:
         raise ValueError(f"op {op.name} is defined twice")
     return op
+
+
+def register_pure(op: Op) -> Op:
+    """Add an op to the table with the trait `PURE`, which every op that only computes has."""
+    return register(replace(op, traits=(*op.traits, Trait.PURE)))

@@ -12,8 +12,9 @@ from moose_py.errors import TraceError
 
 NAME = re.compile(r"\w[\w.-]{0,127}")
 
-_STAND_IN = ".on-host"
+_STAND_IN_SUFFIX = ".on-host"
 
+_GROUP_KINDS: dict[str, type[GroupPlacement]] = {}
 _entered: ContextVar[tuple[Placement, ...]] = ContextVar("placements", default=())
 
 
@@ -54,8 +55,13 @@ class HostPlacement(Placement):
 
 
 @dataclass(frozen=True, repr=False)
-class _ThreeHosts(Placement):
+class GroupPlacement(Placement):
+    """A placement on three hosts. A subclass names its `kind`, and a graph's stored forms can then hold it."""
+
     players: tuple[HostPlacement, ...]
+
+    def __init_subclass__(cls) -> None:
+        _GROUP_KINDS[cls.kind] = cls
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,13 +80,13 @@ class _ThreeHosts(Placement):
         return f"{self.kind} {self.name}({', '.join(self.hosts)})"
 
 
-class MirroredPlacement(_ThreeHosts):
+class MirroredPlacement(GroupPlacement):
     """Three hosts, in the clear, bit for bit the same."""
 
     kind = "mirrored"
 
 
-class ReplicatedPlacement(_ThreeHosts):
+class ReplicatedPlacement(GroupPlacement):
     """Three hosts, with 2-out-of-3 secret shares."""
 
     kind = "replicated"
@@ -103,9 +109,8 @@ def make_placement(kind: str, name: str, players: Sequence[str]) -> Placement:
     """From the parts that the text and protobuf forms hold."""
     if kind == HostPlacement.kind and not players:
         return HostPlacement(name)
-    for cls in (MirroredPlacement, ReplicatedPlacement):
-        if kind == cls.kind:
-            return cls(name, tuple(map(HostPlacement, players)))
+    if kind in _GROUP_KINDS:
+        return _GROUP_KINDS[kind](name, tuple(map(HostPlacement, players)))
     raise TraceError(f"`{kind} {name}` is not a placement.")
 
 
@@ -117,22 +122,22 @@ def host_name(host: str | Placement) -> str:
 
 def stand_in(name: str) -> HostPlacement:
     """A host for debugging, which only the local runtime plays."""
-    return HostPlacement(name[: 128 - len(_STAND_IN)] + _STAND_IN)
+    return HostPlacement(name[: 128 - len(_STAND_IN_SUFFIX)] + _STAND_IN_SUFFIX)
 
 
 def is_stand_in(host: str) -> bool:
-    return host.endswith(_STAND_IN)
+    return host.endswith(_STAND_IN_SUFFIX)
 
 
 OBSERVER = stand_in("moose.observer")  # receives the values that a person asks to see
 
 
-def innermost() -> Placement | None:
+def innermost_placement() -> Placement | None:
     return next(reversed(_entered.get()), None)
 
 
 def get_current_placement() -> Placement:
     """The placement of the innermost `with` block."""
-    if (placement := innermost()) is None:
+    if (placement := innermost_placement()) is None:
         raise TraceError("This op has no placement. Put it in a `with placement:` block, or pass placement=.")
     return placement

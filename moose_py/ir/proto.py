@@ -43,7 +43,7 @@ def to_bytes(graph: Graph, locations: bool = True) -> bytes:
     return message.SerializeToString(deterministic=True)
 
 
-def _parsed(data: bytes) -> logical_pb2.LogicalGraph:
+def _parse(data: bytes) -> logical_pb2.LogicalGraph:
     if has_more_fields(data, 2 * MOST_NODES + 1):  # each node may have a placement of its own
         raise TraceError(f"The graph has more than {MOST_NODES:,} ops, which is the most in one graph.")
     try:
@@ -54,7 +54,7 @@ def _parsed(data: bytes) -> logical_pb2.LogicalGraph:
 
 def digest_of_bytes(data: bytes) -> bytes:
     """Return the digest that a manifest has for this graph, whichever release wrote it and whatever its ops are."""
-    message = _parsed(data)
+    message = _parse(data)
     for node in message.nodes:
         node.ClearField("location")
     return sha256(message.SerializeToString(deterministic=True)).digest()
@@ -62,7 +62,7 @@ def digest_of_bytes(data: bytes) -> bytes:
 
 @within_memory()
 def from_bytes(data: bytes) -> Graph:
-    message = _parsed(data)
+    message = _parse(data)
     if message.format_version != FORMAT_VERSION:
         raise TraceError(f"The graph has format version {message.format_version}, not {FORMAT_VERSION}.")
     check_nodes("The graph", len(message.nodes))

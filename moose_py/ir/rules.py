@@ -59,8 +59,9 @@ def predicate(*types: Type) -> Type:
 
 def reduction(x: Type, *, axis: Axes, keepdims: bool, **options: Any) -> Type:
     axes = axes_of(axis, len(x.shape))
-    kept = [1 if index in axes else size for index, size in enumerate(x.shape) if keepdims or index not in axes]
-    return Type(x.dtype, tuple(kept))
+    if keepdims:
+        return Type(x.dtype, tuple(1 if index in axes else size for index, size in enumerate(x.shape)))
+    return Type(x.dtype, tuple(size for index, size in enumerate(x.shape) if index not in axes))
 
 
 def nonempty_reduction(x: Type, *, axis: Axes, keepdims: bool, **options: Any) -> Type:
@@ -69,7 +70,7 @@ def nonempty_reduction(x: Type, *, axis: Axes, keepdims: bool, **options: Any) -
     return reduction(x, axis=axis, keepdims=keepdims)
 
 
-def position(x: Type, *, axis: int | None, keepdims: bool) -> Type:
+def index_reduction(x: Type, *, axis: int | None, keepdims: bool) -> Type:
     axis = None if axis is None else axis_of(axis, len(x.shape))
     return Type(uint64, nonempty_reduction(x, axis=axis, keepdims=keepdims).shape)
 

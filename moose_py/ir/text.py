@@ -42,13 +42,13 @@ def to_text(graph: Graph, locations: bool = False, most_values: int | None = Non
     names = {node: f"%{position}" for position, node in enumerate(graph.nodes)}
     for node, name in names.items():
         words = [names[operand] for operand in node.inputs]
-        words += [f"{key}={_show(value, most_values)}" for key, value in sorted(node.attributes.items())]
+        words += [f"{key}={_attribute_text(value, most_values)}" for key, value in sorted(node.attributes.items())]
         comment = f"  # {tuple(node.location)!r}" if locations else ""
         lines.append(f"{name} = {node.op}({', '.join(words)}) : {node.type} @{node.placement.name}{comment}")
     return "\n".join(lines) + "\n"
 
 
-def _show(value: Any, most_values: int | None) -> str:
+def _attribute_text(value: Any, most_values: int | None) -> str:
     if isinstance(value, np.ndarray):
         values = "..." if most_values is not None and value.size > most_values else value.ravel().tolist()
         return f"array({value.dtype.name}, {value.shape}, {values})"
@@ -69,7 +69,7 @@ def from_text(text: str) -> Graph:
             if match := _PLACEMENT.fullmatch(line):
                 placements[match[2]] = make_placement(match[1], match[2], NAME.findall(match[3] or ""))
             elif (match := _NODE.fullmatch(line)) and match["name"] not in nodes:
-                nodes[match["name"]] = _node(match, nodes, placements)
+                nodes[match["name"]] = _parse_node(match, nodes, placements)
             else:
                 raise ValueError("it is neither a placement nor a new node")
         except KeyError as name:
@@ -80,7 +80,7 @@ def from_text(text: str) -> Graph:
     return verify(Graph(tuple(nodes.values())))
 
 
-def _expression(source: str) -> ast.expr:
+def _parse_expression(source: str) -> ast.expr:
     if len(source) > _MOST_PARSED_CHARACTERS:
         raise ValueError(f"apart from the values of arrays, it has more than {_MOST_PARSED_CHARACTERS:,} characters")
     try:
@@ -89,7 +89,7 @@ def _expression(source: str) -> ast.expr:
         raise ValueError("it is nested too deeply") from None
 
 
-def _node(match: re.Match[str], nodes: dict[str, Node], placements: dict[str, Placement]) -> Node:
+def _parse_node(match: re.Match[str], nodes: dict[str, Node], placements: dict[str, Placement]) -> Node:
     arrays: list[str] = []
 
     def set_aside(found: re.Match[str]) -> str:
@@ -99,38 +99,38 @@ def _node(match: re.Match[str], nodes: dict[str, Node], placements: dict[str, Pl
         arrays.append(found["values"])
         return f"{found['head']}{len(arrays) - 1}"
 
-    call = _expression(f"_({_ARRAY_VALUES.sub(set_aside, match['attributes'])}")
+    call = _parse_expression(f"_({_ARRAY_VALUES.sub(set_aside, match['attributes'])}")
     if not isinstance(call, ast.Call) or call.args or not isinstance(call.func, ast.Name):
         raise ValueError("attributes are written name=value")
     return Node(
         match["op"],
         tuple(nodes[name] for name in re.findall(r"%(\w+)", match["inputs"])),
-        {str(keyword.arg): _read(keyword.value, arrays) for keyword in call.keywords},
+        {str(keyword.arg): _parse_attribute(keyword.value, arrays) for keyword in call.keywords},
         Type(as_dtype(match["dtype"]), tuple(map(int, re.findall(r"\d+", match["shape"])))),
         placements[match["placement"]],
-        Location(*ast.literal_eval(_expression(match["location"] or "()"))),
+        Location(*ast.literal_eval(_parse_expression(match["location"] or "()"))),
     )
 
 
-def _array(values: str, dtype: DType) -> Array:
+def _parse_array(values: str, dtype: DType) -> Array:
     words = (found[0] for found in re.finditer(r"[^,\s]+", values))
     element = np.dtype(dtype.numpy_dtype)
     read: Any = {"f": float, "b": ("False", "True").index}.get(element.kind, int)
     return np.fromiter(map(read, words), element)
 
 
-def _read(expression: ast.expr, arrays: list[str]) -> Any:
+def _parse_attribute(expression: ast.expr, arrays: list[str]) -> Any:
     match expression:
         case ast.Constant(value=None | bool() | int() | float() | str() as value):
             return value
         case ast.Name(id="nan" | "inf" as name):
             return float(name)
         case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return -_read(operand, arrays)
+            return -_parse_attribute(operand, arrays)
         case ast.Tuple(elts=items) | ast.List(elts=items):
-            return tuple(_read(item, arrays) for item in items)
+            return tuple(_parse_attribute(item, arrays) for item in items)
         case ast.Call(func=ast.Name(id="array"), args=[dtype, shape, ast.Constant(value=int(number))]):
-            return _array(arrays[number], as_dtype(ast.unparse(dtype))).reshape(_read(shape, arrays))
+            return _parse_array(arrays[number], as_dtype(ast.unparse(dtype))).reshape(_parse_attribute(shape, arrays))
     return as_dtype(ast.unparse(expression))
 
 

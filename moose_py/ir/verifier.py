@@ -14,7 +14,7 @@ def verify(graph: Graph) -> Graph:
     for position, node in enumerate(graph.nodes):
         try:
             _verify_node(node, seen)
-            if node.op in ("argument", "output"):
+            if node.has(Trait.NAMED):
                 if (name := (node.op, node.attributes["name"])) in names:
                     raise TraceError(f"There are two {node.op}s named {name[1]!r}.")
                 names.add(name)
@@ -39,7 +39,7 @@ def _verify_node(node: Node, seen: set[Node]) -> None:
     if node.has(Trait.ON_ONE_HOST) and not isinstance(node.placement, HostPlacement):
         raise TraceError(f"`{node.op}` needs a host placement, not {node.placement}.")
     if node.has(Trait.ON_SHARES) and not node.placement.is_secret:
-        raise TraceError(f"`{node.op}` needs a replicated placement, not {node.placement}.")
+        raise TraceError(f"`{node.op}` needs a secret placement, not {node.placement}.")
     inferred = OPS[node.op].infer([operand.type for operand in node.inputs], node.attributes, node.placement)
     if inferred != node.type:
         raise TraceError(f"`{node.op}` gives {inferred}, not {node.type}.")

@@ -1,28 +1,23 @@
-"""The public ops. Importing this package fills the op table, and each op is an attribute of it."""
+"""The public ops. Importing this package fills the op table.
 
-from moose_py.dsl.define import Function
-from moose_py.dsl.tensor import FUNCTIONS
-from moose_py.ops import (  # noqa: F401
-    arithmetic,
-    bitwise,
-    contraction,
-    custom,
-    decryption,
-    functions,
-    linear,
-    logic,
-    normalization,
-    ordering,
-    quantized,
-    reductions,
-    rounding,
-    selection,
-    shapes,
-    windows,
-)
+An op is one function under `@op` (see `moose_py.dsl.define`), whose name is in its module's `__all__`. That makes it
+`ops.NAME` and `pm.NAME`, for type checkers too, and puts it in the coverage table and the parity test.
+"""
 
-
-def __getattr__(name: str) -> Function:
-    if name not in FUNCTIONS:
-        raise AttributeError(f"There is no op {name!r}.")
-    return FUNCTIONS[name]
+# ruff: noqa: F403
+from moose_py.ops.arithmetic import *
+from moose_py.ops.bitwise import *
+from moose_py.ops.contraction import *
+from moose_py.ops.custom import *
+from moose_py.ops.decryption import *
+from moose_py.ops.functions import *
+from moose_py.ops.linear import *
+from moose_py.ops.logic import *
+from moose_py.ops.normalization import *
+from moose_py.ops.ordering import *
+from moose_py.ops.quantized import *
+from moose_py.ops.reductions import *
+from moose_py.ops.rounding import *
+from moose_py.ops.selection import *
+from moose_py.ops.shapes import *
+from moose_py.ops.windows import *

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moose_py.dsl.define import CATALOGUE, CatalogueEntry, as_tensors, exported, on
+from moose_py.dsl.define import CATALOGUE, CatalogueEntry, as_tensors, placed_on
 from moose_py.dsl.movement import broadcast_to, reshape, sliced, to_front, transpose
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import TraceError
@@ -17,12 +17,14 @@ from moose_py.ir.dtypes import NUMERIC
 from moose_py.ir.placements import Placement
 from moose_py.ops import reductions
 
+__all__ = ["einsum"]
+
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 Label = str | int  # a letter, or an axis under the ellipsis, counted from its end
 
 
-class _Operand(NamedTuple):
+class _Labelled(NamedTuple):
     tensor: Tensor
     labels: list[Label]
 
@@ -32,7 +34,7 @@ class _Operand(NamedTuple):
         ordered = transpose(self.tensor, [axis for group in axes for axis in group])
         return reshape(ordered, [math.prod(self.tensor.shape[axis] for axis in group) for group in axes])
 
-    def reduced(self, wanted: Collection[Label]) -> _Operand:
+    def reduced(self, wanted: Collection[Label]) -> _Labelled:
         """With each label once, by diagonals, and only those `wanted`, by sums."""
         x, labels = self
         for label in dict.fromkeys(labels):
@@ -40,21 +42,21 @@ class _Operand(NamedTuple):
                 x = sliced(to_front(x, axes), 0, slice(None, None, x.shape[axes[0]] + 1))
                 labels = [label, *(each for axis, each in enumerate(labels) if axis not in axes)]
         summed = [axis for axis, label in enumerate(labels) if label not in wanted]
-        return _Operand(reductions.sum(x, summed) if summed else x, [label for label in labels if label in wanted])
+        return _Labelled(reductions.sum(x, summed) if summed else x, [label for label in labels if label in wanted])
 
 
-def _labels(term: str, hidden: int) -> list[Label]:
+def _labels(term: str, ellipsis_axes: int) -> list[Label]:
     if (match := _TERM.fullmatch(term)) is None:
         raise TraceError(f"{term!r} is not letters with at most one ellipsis.")
-    return [*match[1], *(range(-hidden, 0) if match[2] else ()), *match[3]]
+    return [*match[1], *(range(-ellipsis_axes, 0) if match[2] else ()), *match[3]]
 
 
-def _parse(subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[_Operand], list[Label], dict[Label, int]]:
+def _parse(subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[_Labelled], list[Label], dict[Label, int]]:
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     if len(terms := left.split(",")) != len(tensors):
         raise TraceError(f"{subscripts!r} names {len(terms)} operands, and there are {len(tensors)}.")
     operands = [
-        _Operand(x, _labels(term, x.ndim - len(_labels(term, 0)))) for term, x in zip(terms, tensors, strict=True)
+        _Labelled(x, _labels(term, x.ndim - len(_labels(term, 0)))) for term, x in zip(terms, tensors, strict=True)
     ]
     sizes: dict[Label, int] = {}
     for term, (x, labels) in zip(terms, operands, strict=True):
@@ -64,21 +66,18 @@ def _parse(subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[_Operand], 
             if size != 1 and sizes.get(label, 1) not in (1, size):
                 raise TraceError(f"In {subscripts!r}, one label has the lengths {sizes[label]} and {size}.")
             sizes[label] = size if size != 1 else sizes.get(label, 1)
-    hidden = sum(isinstance(label, int) for label in sizes)
+    ellipsis_axes = len([label for label in sizes if isinstance(label, int)])
     once = "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
-    result = _labels(right if arrow else f"...{once}", hidden)
-    if len(set(result)) != len(result) or not set(range(-hidden, 0)) <= set(result) <= set(sizes):
+    result = _labels(right if arrow else f"...{once}", ellipsis_axes)
+    if len(set(result)) != len(result) or not set(range(-ellipsis_axes, 0)) <= set(result) <= set(sizes):
         raise TraceError(f"The output of {subscripts!r} does not fit its operands.")
-    return (
-        [_Operand(broadcast_to(x, [sizes[each] for each in labels]), labels) for x, labels in operands],
-        result,
-        sizes,
-    )
+    operands = [_Labelled(broadcast_to(x, [sizes[each] for each in labels]), labels) for x, labels in operands]
+    return operands, result, sizes
 
 
 def einsum(subscripts: str, *operands: Tensor, placement: Placement | None = None) -> Tensor:
     """Sums of products over labelled axes, taken from left to right. Each partial result must fit the dtype."""
-    with on(placement):
+    with placed_on(placement):
         tensors = as_tensors(operands)
         if not isinstance(subscripts, str) or any(x.dtype.kind not in NUMERIC for x in tensors):
             raise TraceError("`einsum` takes a string, and then tensors of numbers.")
@@ -87,16 +86,15 @@ def einsum(subscripts: str, *operands: Tensor, placement: Placement | None = Non
             b = others.pop(0)
             later = {*result, *(label for each in others for label in each.labels)}
             a, b = a.reduced({*later, *b.labels}), b.reduced({*later, *a.labels})
-            batch, depth = ([n for n in a.labels if n in b.labels and (n in later) == kept] for kept in (True, False))
-            rows, columns = ([n for n in one.labels if n not in other.labels] for one, other in ((a, b), (b, a)))
+            batch = [label for label in a.labels if label in b.labels and label in later]
+            depth = [label for label in a.labels if label in b.labels and label not in later]
+            rows = [label for label in a.labels if label not in b.labels]
+            columns = [label for label in b.labels if label not in a.labels]
             product, labels = a.arranged(batch, rows, depth) @ b.arranged(batch, depth, columns), batch + rows + columns
-            a = _Operand(reshape(product, [sizes[label] for label in labels]), labels)
+            a = _Labelled(reshape(product, [sizes[label] for label in labels]), labels)
         return a.reduced(result).arranged(*([label] for label in result))
 
 
-CATALOGUE["einsum"] = CatalogueEntry(
-    exported("einsum", einsum),
-    NUMERIC,
-    np.einsum,
-    "Takes subscripts as a string. Works from the left, and each partial result must fit.",
-)
+# `@op` cannot define it, since its number of operands varies.
+_DEPARTURE = "Takes subscripts as a string. Works from the left, and each partial result must fit."
+CATALOGUE["einsum"] = CatalogueEntry(einsum, NUMERIC, np.einsum, _DEPARTURE)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from moose_py import ops
 from moose_py.dsl.define import CATALOGUE, CatalogueEntry
-from moose_py.dsl.tensor import FUNCTIONS
 from moose_py.ir.dtypes import Kind
 
 PLACEMENTS = ("Host", "Mirrored", "Replicated")
@@ -20,6 +20,6 @@ def table() -> list[list[str]]:
     rows = [["Op", *(kind.capitalize() for kind in KINDS), "Also called", "Departure from NumPy or JAX"]]
     for name, entry in sorted(CATALOGUE.items()):
         cells = [" ".join(each[0] for each in PLACEMENTS if runs_on(entry, kind, each)) or "-" for kind in KINDS]
-        aliases = [alias for alias, function in FUNCTIONS.items() if function is entry.function and alias != name]
+        aliases = [alias for alias, function in vars(ops).items() if function is entry.function and alias != name]
         rows.append([name, *cells, ", ".join(aliases), entry.departure])
     return rows

@@ -7,20 +7,22 @@ from collections.abc import Callable
 from typing import Any
 
 from moose_py.dsl.constants import literal
-from moose_py.dsl.define import as_tensors, exported, on
+from moose_py.dsl.define import as_tensors, placed_on
 from moose_py.dsl.movement import reshape
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import piecewise
 from moose_py.fixedpoint.custom_fit import Grid, fit_pieces
 from moose_py.ir.dtypes import DType, int64
-from moose_py.ir.ops import Op, register
+from moose_py.ir.ops import Op, register_pure
 from moose_py.ir.placements import Placement
 from moose_py.ops import reductions
 from moose_py.ops.arithmetic import cast
 from moose_py.ops.logic import clip, where
 from moose_py.ops.selection import take
 from moose_runtime.values import Array
+
+__all__ = ["elementwise"]
 
 MOST_TABLE_ROWS = 1 << 16
 
@@ -37,7 +39,7 @@ def _on_floats(x: Tensor, pieces: Array, table: Array | None, low: float, high: 
     return where(x == x, result, x)  # NaN stays NaN
 
 
-register(Op("piecewise", lambda x, **fit: x, piecewise.evaluate, floats=_on_floats, nonlinear=True))
+register_pure(Op("piecewise", lambda x, **fit: x, piecewise.evaluate, floats=_on_floats, nonlinear=True))
 
 
 class Elementwise:
@@ -60,12 +62,15 @@ class Elementwise:
         """The most by which a result is off, times max(1, |true value|), at the points that the fit has tried."""
         if dtype.is_integer:
             return 0.5
-        least = 4 * 2.0**-dtype.frac if dtype.is_fixedpoint else 1e-5 if dtype.bits == 32 else 1e-12
-        return max(self._tolerance or (8 * least if dtype.is_fixedpoint else 1e-9), least, 1e-12)
+        if dtype.is_fixedpoint:
+            least, default = 4 * 2.0**-dtype.frac, 32 * 2.0**-dtype.frac
+        else:
+            least, default = 1e-5 if dtype.bits == 32 else 1e-12, 1e-9
+        return max(self._tolerance or default, least, 1e-12)
 
     def _fit(self, dtype: DType, as_table: bool) -> dict[str, Any]:
         grid = Grid(self.function, self.domain, dtype)
-        as_table |= dtype.is_integer
+        as_table = as_table or dtype.is_integer
         if as_table and grid.size > MOST_TABLE_ROWS:
             raise TraceError(
                 f"The domain holds {grid.size} values of {dtype}, and a table has at most {MOST_TABLE_ROWS}."
@@ -75,18 +80,17 @@ class Elementwise:
         return {"pieces": pieces, "table": table, "low": grid.first * grid.step, "high": grid.last * grid.step}
 
     def __call__(self, x: Tensor, *, placement: Placement | None = None, method: str | None = None) -> Tensor:
-        with on(placement):
+        with placed_on(placement):
             [x] = as_tensors([x])
             if x.dtype.is_boolean:
                 raise TraceError("`elementwise` takes numbers, not bool; cast first.")
-            if (key := (x.dtype, method == "table" and not x.dtype.is_float)) not in self._fits:
-                self._fits[key] = self._fit(*key)
-            return emit("piecewise", x, **self._fits[key], **({} if method is None else {"method": method}))
+            as_table = method == "table" and not x.dtype.is_float
+            if (x.dtype, as_table) not in self._fits:
+                self._fits[x.dtype, as_table] = self._fit(x.dtype, as_table)
+            options = {} if method is None else {"method": method}
+            return emit("piecewise", x, **self._fits[x.dtype, as_table], **options)
 
 
 def elementwise(fn: Callable[[float], Any], domain: tuple[float, float], tolerance: float | None = None) -> Elementwise:
     """An op that computes `fn` within `domain`, and outside it gives the value at the nearer end."""
     return Elementwise(fn, domain, tolerance)
-
-
-exported("elementwise", elementwise)

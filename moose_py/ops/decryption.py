@@ -16,10 +16,12 @@ from moose_py.errors import TraceError
 from moose_py.fixedpoint import aes, primitives
 from moose_py.fixedpoint.arithmetic import from_bits, loose, rescale, size_of
 from moose_py.ir.dtypes import BOOLEAN, DType, bool_
-from moose_py.ir.ops import Op, register
+from moose_py.ir.ops import Op, register_pure
 from moose_py.ir.placements import get_current_placement
 from moose_py.ir.types import Type
 from moose_py.ops import reductions
+
+__all__ = ["decrypt"]
 
 
 def _decrypt(key: Tensor, ciphertext: Tensor, dtype: DType) -> Tensor:
@@ -32,7 +34,7 @@ def _decrypt(key: Tensor, ciphertext: Tensor, dtype: DType) -> Tensor:
     return rescale(primitives.require(from_bits(planes[: size + 1], loose(dtype), True), fits, message, True), dtype)
 
 
-register(Op("decrypt", lambda key, ciphertext, *, dtype: Type(dtype, ciphertext.shape[1:]), _decrypt))
+register_pure(Op("decrypt", lambda key, ciphertext, *, dtype: Type(dtype, ciphertext.shape[1:]), _decrypt))
 
 
 @op(accepts=BOOLEAN, reference=ciphers.decrypt, departure="PyMoose's. It gives the ciphertext's fixed dtype.")

@@ -16,12 +16,14 @@ from moose_py.ir.dtypes import NUMERIC, REAL
 from moose_py.ir.rules import common_dtype, matmul_shape
 from moose_py.ir.types import Type
 
+__all__ = ["dot", "inverse", "matmul"]
 
-def _product(lhs: Type, rhs: Type) -> Type:
+
+def _matmul_type(lhs: Type, rhs: Type) -> Type:
     return Type(common_dtype(lhs, rhs), matmul_shape(lhs.shape, rhs.shape))
 
 
-@op(_product, accepts=NUMERIC, reference=np.matmul, kernel="numpy.matmul")
+@op(_matmul_type, accepts=NUMERIC, reference=np.matmul, kernel="numpy.matmul")
 def matmul(lhs: Tensor, rhs: Tensor) -> Tensor:
     """lhs @ rhs, with one rounding for each element of the result."""
     dtype, lhs, rhs = lhs.dtype, without_fraction(lhs), without_fraction(rhs)
@@ -40,13 +42,13 @@ def dot(lhs: Tensor, rhs: Tensor) -> Tensor:
     return reshape(lhs @ reshape(rhs, (len(rhs), math.prod(rhs.shape[1:]))), lhs.shape[:-1] + rhs.shape[1:])
 
 
-def _square(x: Type) -> Type:
+def _inverse_type(x: Type) -> Type:
     if len(x.shape) < 2 or x.shape[-1] != x.shape[-2]:
         raise TraceError(f"Only square matrices have an inverse, and the shape is {x.shape}.")
     return x
 
 
-@op(_square, accepts=REAL, reference=np.linalg.inv, kernel="numpy.inverse", departure="`linalg.inv`.")
+@op(_inverse_type, accepts=REAL, reference=np.linalg.inv, kernel="numpy.inverse", departure="`linalg.inv`.")
 def inverse(x: Tensor) -> Tensor:
     """The inverse of each matrix in the last two axes."""
     return matrices.inverse(x)

@@ -2,71 +2,77 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from moose_py.dsl.constants import literal, value_of
-from moose_py.dsl.define import Condition, as_tensors, op
+from moose_py.dsl.define import Condition, Operand, as_tensors, op
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import comparison, primitives
-from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, bool_
-from moose_py.ir.ops import Op, register
+from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, DType, bool_
+from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.rules import common_shape, elementwise, predicate
 from moose_py.ir.types import Type
 
+__all__ = [
+    "abs", "clip", "equal", "greater", "greater_equal", "less", "less_equal", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "maximum", "minimum", "mux", "not_equal", "relu", "sign", "where",
+]  # fmt: skip
 
-@op(predicate, accepts=ANY, reference=np.less, kernel="numpy.less")
-def less(lhs: Tensor, rhs: Tensor) -> Tensor:
+
+@op(predicate, accepts=ANY, reference=np.less, kernel="numpy.less", traits=[Trait.COMPARES])
+def less(lhs: Operand, rhs: Operand) -> Tensor:
     """lhs < rhs."""
     return comparison.less(lhs, rhs)
 
 
 @op(accepts=ANY, reference=np.greater)
-def greater(lhs: Tensor, rhs: Tensor) -> Tensor:
+def greater(lhs: Operand, rhs: Operand) -> Tensor:
     """lhs > rhs."""
     return rhs < lhs
 
 
-@op(predicate, accepts=ANY, reference=np.less_equal, kernel="numpy.less_equal")
-def less_equal(lhs: Tensor, rhs: Tensor) -> Tensor:
+@op(predicate, accepts=ANY, reference=np.less_equal, kernel="numpy.less_equal", traits=[Trait.COMPARES])
+def less_equal(lhs: Operand, rhs: Operand) -> Tensor:
     """lhs <= rhs."""
     return ~(rhs < lhs)
 
 
 @op(accepts=ANY, reference=np.greater_equal)
-def greater_equal(lhs: Tensor, rhs: Tensor) -> Tensor:
+def greater_equal(lhs: Operand, rhs: Operand) -> Tensor:
     """lhs >= rhs."""
     return rhs <= lhs
 
 
 @op(predicate, accepts=ANY, reference=np.equal, kernel="numpy.equal")
-def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
+def equal(lhs: Operand, rhs: Operand) -> Tensor:
     """lhs == rhs."""
     return comparison.equal(lhs, rhs)
 
 
 @op(accepts=ANY, reference=np.not_equal)
-def not_equal(lhs: Tensor, rhs: Tensor) -> Tensor:
+def not_equal(lhs: Operand, rhs: Operand) -> Tensor:
     """lhs != rhs."""
     return ~equal(lhs, rhs)
 
 
 @op(elementwise, accepts=BOOLEAN, reference=np.logical_and)
-def logical_and(lhs: Tensor, rhs: Tensor) -> Tensor:
+def logical_and(lhs: Operand, rhs: Operand) -> Tensor:
     """lhs & rhs."""
     return primitives.mul(lhs, rhs, bool_)
 
 
 @op(elementwise, accepts=BOOLEAN, reference=np.logical_xor)
-def logical_xor(lhs: Tensor, rhs: Tensor) -> Tensor:
+def logical_xor(lhs: Operand, rhs: Operand) -> Tensor:
     """lhs ^ rhs."""
     return primitives.add(lhs, rhs, bool_)
 
 
 @op(elementwise, accepts=BOOLEAN, reference=np.logical_or, kernel="numpy.logical_or")
-def logical_or(lhs: Tensor, rhs: Tensor) -> Tensor:
+def logical_or(lhs: Operand, rhs: Operand) -> Tensor:
     """lhs | rhs."""
     return lhs ^ rhs ^ (lhs & rhs)
 
@@ -77,29 +83,30 @@ def logical_not(x: Tensor) -> Tensor:
     return x ^ literal(True, bool_)
 
 
-def _choice(condition: Type, x: Type, y: Type) -> Type:
+def _where_type(condition: Type, x: Type, y: Type) -> Type:
     if condition.dtype != bool_:
         raise TraceError(f"A condition is bool, not {condition.dtype}.")
     return Type(elementwise(x, y).dtype, common_shape(condition.shape, x.shape, y.shape))
 
 
-@op(_choice, accepts=ANY, reference=np.where, kernel="numpy.where")
-def where(condition: Condition, x: Tensor, y: Tensor) -> Tensor:
+@op(_where_type, accepts=ANY, reference=np.where, kernel="numpy.where")
+def where(condition: Condition, x: Operand, y: Operand) -> Tensor:
     """`x` where the condition holds, and `y` elsewhere."""
     return comparison.choose(condition, x, y)
 
 
 @op(accepts=ANY, reference=np.where)
-def mux(selector: Condition, x: Tensor, y: Tensor) -> Tensor:
+def mux(selector: Condition, x: Operand, y: Operand) -> Tensor:
     """PyMoose's name for `where`."""
     return where(selector, x, y)
 
 
-register(Op("maximum", elementwise, lambda x, y: where(x < y, y, x), "numpy.maximum"))
-register(Op("minimum", elementwise, lambda x, y: where(y < x, y, x), "numpy.minimum"))
+_PICKS_ONE = Trait.COMPARES, Trait.KEEPS_LABELS
+register_pure(Op("maximum", elementwise, lambda x, y: where(x < y, y, x), "numpy.maximum", traits=_PICKS_ONE))
+register_pure(Op("minimum", elementwise, lambda x, y: where(y < x, y, x), "numpy.minimum", traits=_PICKS_ONE))
 
 
-def _extreme(name: str, first: Any, second: Any) -> Tensor:
+def _pairwise(name: str, first: Any, second: Any) -> Tensor:
     if (second is None) != isinstance(first, list | tuple):
         raise TraceError(f"`{name}` takes a list of tensors, or two tensors.")
     tensors = as_tensors(first if second is None else [first, second])
@@ -111,16 +118,16 @@ def _extreme(name: str, first: Any, second: Any) -> Tensor:
 @op(accepts=ANY, reference=np.maximum, departure="Also takes one list of tensors.")
 def maximum(arrays: Any, other: Any = None) -> Tensor:
     """The elementwise largest of two tensors, or of a list."""
-    return _extreme("maximum", arrays, other)
+    return _pairwise("maximum", arrays, other)
 
 
 @op(accepts=ANY, reference=np.minimum, departure="Also takes one list of tensors.")
 def minimum(arrays: Any, other: Any = None) -> Tensor:
     """The elementwise smallest of two tensors, or of a list."""
-    return _extreme("minimum", arrays, other)
+    return _pairwise("minimum", arrays, other)
 
 
-@op(elementwise, accepts=NUMERIC, reference=np.abs, kernel="numpy.absolute")
+@op(elementwise, accepts=NUMERIC, reference=np.abs, kernel="numpy.absolute", traits=[Trait.KEEPS_LABELS])
 def abs(x: Tensor) -> Tensor:
     """|x|."""
     return where(x < 0, -x, x)
@@ -139,20 +146,26 @@ def sign(x: Tensor) -> Tensor:
     return primitives.mask(one, x > 0) - primitives.mask(one, x < 0)
 
 
-def _is_no_limit(limit: Any, x: Tensor, side: int) -> bool:
-    """Whether a limit is left out, or lies beyond all values of the dtype."""
-    if limit is None or x.dtype.is_float or (value := value_of(limit) if isinstance(limit, Tensor) else limit) is None:
-        return limit is None
-    end = (
-        2**x.dtype.integ
-        if x.dtype.is_fixedpoint
-        else side * getattr(np.iinfo(x.dtype.name), "max" if side > 0 else "min")
-    )
-    return np.ndim(value) == 0 and side * np.asarray(value).item() >= end
+def _as_number(limit: Any) -> float:
+    """Return a limit that is one public number, and otherwise NaN, which compares false with everything."""
+    value = value_of(limit) if isinstance(limit, Tensor) else limit
+    number: float = math.nan if value is None or np.ndim(value) else np.asarray(value).item()
+    return number
+
+
+def _ends(dtype: DType) -> tuple[float, float]:
+    """Return a lower and an upper bound on the values of a fixed or an integer dtype."""
+    if dtype.is_fixedpoint:
+        return -(2**dtype.integ), 2**dtype.integ
+    return np.iinfo(dtype.name).min, np.iinfo(dtype.name).max
 
 
 @op(accepts=NUMERIC, reference=lambda x, min=None, max=None: np.clip(x, min, max))
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     """`x`, but at least `min` and at most `max`."""
-    x = x if _is_no_limit(min, x, -1) else maximum(x, min)
-    return x if _is_no_limit(max, x, 1) else minimum(x, max)
+    if not x.dtype.is_float:  # a limit past the end of the dtype changes nothing, and the dtype cannot hold it
+        lowest, highest = _ends(x.dtype)
+        min = None if _as_number(min) <= lowest else min
+        max = None if _as_number(max) >= highest else max
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)

@@ -20,8 +20,10 @@ from moose_py.ops import functions, reductions
 from moose_py.ops.logic import where
 from moose_runtime.values import Array
 
+__all__ = ["layer_norm", "log_softmax", "logsumexp", "softmax"]
 
-def _along_axes(x: Type, *, axis: Axes, upmost_index: int | None = None, epsilon: float = 0) -> Type:
+
+def _normalized_type(x: Type, *, axis: Axes, upmost_index: int | None = None, epsilon: float = 0) -> Type:
     nonempty_reduction(x, axis=axis, keepdims=True)
     reductions.check_length(x.shape, axis, upmost_index)
     if not 0 <= epsilon < math.inf:
@@ -42,7 +44,7 @@ def _exponentials(x: Tensor, axis: Axes) -> tuple[Tensor, Tensor, Tensor]:
     return largest, weights, reshape(wide_sum(weights, axes_of(axis, x.ndim)), largest.shape)
 
 
-def _logarithm(total: Tensor, like: Tensor) -> Tensor:
+def _log_of_total(total: Tensor, like: Tensor) -> Tensor:
     return functions.log(total) if total.dtype.is_float else exponential.log(total, like.dtype)
 
 
@@ -52,7 +54,7 @@ def _logsumexp(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
     return np.expand_dims(result, axes) if keepdims else result
 
 
-@op(_along_axes, accepts=REAL, reference=lambda x, axis=-1: np.exp(x - _logsumexp(x, axis, True)), nonlinear=True)
+@op(_normalized_type, accepts=REAL, reference=lambda x, axis=-1: np.exp(x - _logsumexp(x, axis, True)), nonlinear=True)
 def softmax(x: Tensor, axis: Axes = -1, upmost_index: int | None = None) -> Tensor:
     """Exponentials along `axis`, scaled to sum to one."""
     _, weights, total = _exponentials(x, axis)
@@ -63,18 +65,18 @@ def softmax(x: Tensor, axis: Axes = -1, upmost_index: int | None = None) -> Tens
     return rescale(result, x.dtype, approximate=True)
 
 
-@op(_along_axes, accepts=REAL, reference=lambda x, axis=-1: x - _logsumexp(x, axis, True), nonlinear=True)
+@op(_normalized_type, accepts=REAL, reference=lambda x, axis=-1: x - _logsumexp(x, axis, True), nonlinear=True)
 def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
     """log(softmax(x)), which stays accurate where softmax is tiny."""
     largest, _, total = _exponentials(x, axis)
-    return rescale(rescale(x, largest.dtype) - largest - _logarithm(total, largest), x.dtype, approximate=True)
+    return rescale(rescale(x, largest.dtype) - largest - _log_of_total(total, largest), x.dtype, approximate=True)
 
 
 @op(nonempty_reduction, accepts=REAL, reference=_logsumexp, nonlinear=True)
 def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     largest, _, total = _exponentials(x, axis)
-    result = rescale(largest + _logarithm(total, largest), x.dtype, approximate=True)
+    result = rescale(largest + _log_of_total(total, largest), x.dtype, approximate=True)
     return reshape(result, reduction(x.node.type, axis=axis, keepdims=keepdims).shape)
 
 
@@ -83,13 +85,10 @@ def _layer_norm(x: Array, axis: Axes = -1, epsilon: float = 1e-5) -> Array:
     return np.asarray((x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + epsilon))
 
 
-@op(
-    _along_axes,
-    accepts=REAL,
-    reference=_layer_norm,
-    nonlinear=True,
-    departure="`jax.nn.standardize`; it has no weights.",
-)
+_NO_WEIGHTS = "`jax.nn.standardize`; it has no weights."
+
+
+@op(_normalized_type, accepts=REAL, reference=_layer_norm, nonlinear=True, departure=_NO_WEIGHTS)
 def layer_norm(x: Tensor, axis: Axes = -1, epsilon: float = 1e-5) -> Tensor:
     """(x - mean) / sqrt(variance + epsilon), along `axis`."""
     if x.dtype.is_fixedpoint:

@@ -7,11 +7,13 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import relabel, scale
 from moose_py.ir.dtypes import DType, inner, int16, int32, int64
-from moose_py.ir.ops import Op, register
+from moose_py.ir.ops import Op, register_pure
 from moose_py.ir.rules import common_shape
 from moose_py.ir.types import Type
 from moose_py.ops.arithmetic import cast
 from moose_runtime.values import Array
+
+__all__: list[str] = []  # none of these ops is public
 
 
 def _requantize(x: Tensor, zero: Array, integ: int, frac: int, even: bool, low: int, high: int, dtype: DType) -> Tensor:
@@ -34,12 +36,15 @@ def _dequantize(x: Tensor, factor: Array, integ: int, dtype: DType) -> Tensor:
     return scale(relabel(x, inner(integ, 0)), factor, dtype)
 
 
-register(Op("requantize", lambda x, *, zero, dtype, **_: Type(dtype, common_shape(x.shape, zero.shape)), _requantize))
-register(
-    Op(
-        "dequantize",
-        lambda x, *, factor, integ, dtype: Type(dtype, common_shape(x.shape, factor.shape)),
-        _dequantize,
-        floats=lambda x, factor, integ, dtype: cast(x, dtype) * literal(factor, dtype),
-    )
+def _dequantize_to_floats(x: Tensor, factor: Array, integ: int, dtype: DType) -> Tensor:
+    return cast(x, dtype) * literal(factor, dtype)
+
+
+def _dequantized_type(x: Type, *, factor: Array, integ: int, dtype: DType) -> Type:
+    return Type(dtype, common_shape(x.shape, factor.shape))
+
+
+register_pure(
+    Op("requantize", lambda x, *, zero, dtype, **_: Type(dtype, common_shape(x.shape, zero.shape)), _requantize)
 )
+register_pure(Op("dequantize", _dequantized_type, _dequantize, floats=_dequantize_to_floats))

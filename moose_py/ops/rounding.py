@@ -11,8 +11,10 @@ from moose_py.fixedpoint.integers import rounded_down
 from moose_py.ir.dtypes import NUMERIC
 from moose_py.ir.rules import elementwise
 
+__all__ = ["ceil", "floor", "round", "trunc"]
 
-def _almost(x: Tensor, fraction_bits: int) -> Tensor:
+
+def _just_below(x: Tensor, fraction_bits: int) -> Tensor:
     """One step less than 2^fraction_bits steps."""
     return primitives.steps((1 << fraction_bits) - 1, x.dtype)
 
@@ -26,13 +28,13 @@ def floor(x: Tensor) -> Tensor:
 @op(elementwise, accepts=NUMERIC, reference=np.ceil, kernel="numpy.ceil")
 def ceil(x: Tensor) -> Tensor:
     """Up."""
-    return rounded_down(x, _almost(x, x.dtype.frac)) if x.dtype.frac else x
+    return rounded_down(x, _just_below(x, x.dtype.frac)) if x.dtype.frac else x
 
 
 @op(elementwise, accepts=NUMERIC, reference=np.trunc, kernel="numpy.trunc")
 def trunc(x: Tensor) -> Tensor:
     """Toward zero."""
-    return rounded_down(x, primitives.mask(_almost(x, x.dtype.frac), x < 0)) if x.dtype.frac else x
+    return rounded_down(x, primitives.mask(_just_below(x, x.dtype.frac), x < 0)) if x.dtype.frac else x
 
 
 @op(elementwise, accepts=NUMERIC, reference=np.round, kernel="numpy.rint", departure="Takes no `decimals`.")
@@ -41,4 +43,4 @@ def round(x: Tensor) -> Tensor:
     if not x.dtype.frac:
         return x
     odd = primitives.inject(primitives.sign_bit(x, x.dtype.frac + 1), x.dtype)
-    return rounded_down(x, _almost(x, x.dtype.frac - 1) + odd)
+    return rounded_down(x, _just_below(x, x.dtype.frac - 1) + odd)

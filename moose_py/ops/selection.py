@@ -10,7 +10,7 @@ import numpy as np
 from moose_py.dsl import movement
 from moose_py.dsl.boundary import constant
 from moose_py.dsl.constants import literal, value_of
-from moose_py.dsl.define import Index, op
+from moose_py.dsl.define import Index, Operand, op
 from moose_py.dsl.tensor import Tensor, emit, here
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import TraceError
@@ -20,8 +20,8 @@ from moose_py.fixedpoint.trees import scan
 from moose_py.ir.dtypes import ANY, INTEGER, DType, as_dtype, bool_, inner, int64, uint8
 from moose_py.ir.graph import Graph
 from moose_py.ir.limits import check_public
-from moose_py.ir.ops import Op, register
-from moose_py.ir.placements import MirroredPlacement, ReplicatedPlacement
+from moose_py.ir.ops import Op, register_pure
+from moose_py.ir.placements import HostPlacement, MirroredPlacement
 from moose_py.ir.rules import axis_of
 from moose_py.ir.types import Type
 from moose_py.ops import reductions
@@ -30,8 +30,10 @@ from moose_py.ops.logic import where
 from moose_py.ops.shapes import moveaxis
 from moose_runtime.values import Array
 
+__all__ = ["lookup", "one_hot", "scatter", "select", "take"]
 
-def _rows_at(table: Type, index: Type) -> Type:
+
+def _take_type(table: Type, index: Type) -> Type:
     if not table.shape[0] and index.size:
         raise TraceError("Nothing can be taken from an empty axis.")
     return Type(table.dtype, index.shape + table.shape[1:])
@@ -45,7 +47,7 @@ def _take(table: Tensor, index: Tensor) -> Tensor:
     return primitives.lookup(table, index, index.dtype.is_signed)
 
 
-register(Op("take", _rows_at, _take))
+register_pure(Op("take", _take_type, _take))
 
 
 @op(accepts=ANY, reference=np.take, departure="On shares, an index out of range gives some other row, or zeros.")
@@ -53,9 +55,9 @@ def take(x: Tensor, indices: Index, axis: int | None = None) -> Tensor:
     """The slices at `indices` along an axis, or the elements of the flattened tensor."""
     x, axis = (movement.reshape(x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.ndim))
     if (known := value_of(indices)) is not None:
-        return movement.gather(
-            x, axis, np.minimum(known, np.iinfo(np.int64).max) if known.dtype == np.uint64 else known
-        )
+        if known.dtype == np.uint64:  # so that no index wraps to a negative one
+            known = np.minimum(known, np.iinfo(np.int64).max)
+        return movement.gather(x, axis, known)
     rows, count = emit("take", moveaxis(x, axis, 0), indices), indices.ndim
     return movement.transpose(rows, [*range(count, count + axis), *range(count), *range(count + axis, rows.ndim)])
 
@@ -67,13 +69,13 @@ def lookup(table: Any, index: Index, dtype: Any = None) -> Tensor:
     return take(table if dtype is None else cast(table, dtype), index, 0)
 
 
-def _classes(x: Type, *, count: int) -> Type:
+def _one_hot_type(x: Type, *, count: int) -> Type:
     if not isinstance(count, int) or count < 0:
         raise TraceError(f"{count!r} is not a number of classes.")
     return Type(bool_, (count, *x.shape))
 
 
-def _decoded(x: Tensor, count: int) -> Tensor:
+def _one_hot_flags(x: Tensor, count: int) -> Tensor:
     """Each bit of the index, from the top, splits every flag in two: about one AND for each class."""
     x = x if count < 2 ** (x.dtype.bits - 1) else cast(x, int64)
     flags, planes = (cast(x, f"uint{x.dtype.bits}") < count)[None], primitives.bits(x, max(bits_for(count), 1))
@@ -83,7 +85,7 @@ def _decoded(x: Tensor, count: int) -> Tensor:
     return flags
 
 
-register(Op("one_hot", _classes, _decoded))
+register_pure(Op("one_hot", _one_hot_type, _one_hot_flags))
 
 
 def _one_hot(x: Array, num_classes: int, dtype: Any = bool_, axis: int = -1) -> Array:
@@ -96,7 +98,7 @@ def one_hot(x: Index, num_classes: int, dtype: Any = bool_, axis: int = -1) -> T
     return moveaxis(cast(emit("one_hot", x, count=num_classes), dtype), 0, axis)
 
 
-def _routed(hits: Tensor, rows: Tensor) -> Tensor:
+def _route(hits: Tensor, rows: Tensor) -> Tensor:
     """For each column of the boolean matrix `hits`, the sum of the rows that it marks."""
     if rows.dtype.is_boolean:
         return reductions.any(hits[:, :, None] & rows[:, None], 0)
@@ -106,15 +108,19 @@ def _routed(hits: Tensor, rows: Tensor) -> Tensor:
     return primitives.matmul(primitives.inject(hits.T, units), rows, rows.dtype)
 
 
-register(Op("route", lambda hits, rows: Type(rows.dtype, (hits.shape[1], rows.shape[1])), _routed))
-register(
-    Op(
-        "segment_sum",
-        lambda x, *, indices, count: Type(x.dtype, (count, *x.shape[1:])),
-        lambda x, **options: emit("ring_segment_sum", x, dtype=x.dtype, **options),
-        "numpy.segment_sum",
-    )
-)
+register_pure(Op("route", lambda hits, rows: Type(rows.dtype, (hits.shape[1], rows.shape[1])), _route))
+
+
+def _segment_sum(x: Tensor, indices: Array, count: int) -> Tensor:
+    """Return `count` rows, each the sum of the rows of `x` whose public index is its position."""
+    return emit("ring_segment_sum", x, dtype=x.dtype, indices=indices, count=count)
+
+
+def _segment_sum_type(x: Type, *, indices: Array, count: int) -> Type:
+    return Type(x.dtype, (count, *x.shape[1:]))
+
+
+register_pure(Op("segment_sum", _segment_sum_type, _segment_sum, "numpy.segment_sum"))
 
 
 def _scatter_public(x: Tensor, indices: Array, updates: Tensor, mode: str) -> Tensor:
@@ -151,7 +157,7 @@ def _scatter(x: Array, indices: Array, updates: Array, axis: int = 0, mode: str 
 
 
 @op(accepts=ANY, reference=_scatter, departure="`x.at[indices].set(updates)` or `.add`, along `axis`.")
-def scatter(x: Tensor, indices: Index, updates: Tensor, axis: int = 0, mode: str = "set") -> Tensor:
+def scatter(x: Tensor, indices: Index, updates: Operand, axis: int = 0, mode: str = "set") -> Tensor:
     """`x` with `updates` written or added at `indices`. The last write wins; a tensor's stray index is dropped."""
     if mode not in ("set", "add") or (mode == "add" and x.dtype.is_boolean):
         raise TraceError(f'The mode is "set", or for numbers "add"; not {mode!r}.')
@@ -171,36 +177,36 @@ def scatter(x: Tensor, indices: Index, updates: Tensor, axis: int = 0, mode: str
 _CHANGED = "The mask of `select` has changed since it was counted. Run the computation again."
 
 
-def _counted(x: Type, total: Type, *, count: int) -> Type:
+def _counted_type(x: Type, total: Type, *, count: int) -> Type:
     """Passes its first operand on. The second is a count that an earlier stage made public."""
     if total != Type(int64, ()):
         raise TraceError(f"A count is one int64, not {total}.")
     return x
 
 
-register(Op("counted", _counted, lambda x, total, count: primitives.require(x, total == count, _CHANGED)))
+register_pure(Op("counted", _counted_type, lambda x, total, count: primitives.require(x, total == count, _CHANGED)))
 
 
-def _chosen(mask: Tensor) -> Tensor:
+def _true_positions(mask: Tensor) -> Tensor:
     """The positions where `mask` holds, worked out on its own placement."""
     tracer, placement = current_tracer(), mask.placement
     with placement:
         total = reductions.sum(cast(mask, int64))
-        if isinstance(placement, ReplicatedPlacement):
-            with MirroredPlacement(f"{placement.name[:120]}.public", placement.players):
+        if placement.is_secret:  # the count is opened to the hosts
+            with MirroredPlacement(f"{placement.name[:120]}.public", tuple(map(HostPlacement, placement.hosts))):
                 total = here(total)
         count = tracer.count(Graph.live(tracer.nodes, total.node))
         return emit("counted", emit("order", mask, count=count, descending=True), total, count=count)
 
 
-@op(
-    accepts=ANY,
-    reference=lambda x, axis, index: np.compress(index, x, axis),
-    departure="`compress`. The count is public.",
-)
+def _select(x: Array, axis: int, index: Array) -> Array:
+    return np.compress(index, x, axis)
+
+
+@op(accepts=ANY, reference=_select, departure="`compress`. The count is public.")
 def select(x: Tensor, axis: int, index: Any) -> Tensor:
     """The slices along `axis` where the boolean vector `index` is true."""
     mask = index if isinstance(index, Tensor) else literal(index, bool_)
     if mask.node.type != (wanted := Type(bool_, (x.shape[axis_of(axis, x.ndim)],))):
         raise TraceError(f"The index of `select` must be {wanted}, not {mask.node.type}.")
-    return take(x, _chosen(mask) if (known := value_of(mask)) is None else np.flatnonzero(known), axis)
+    return take(x, _true_positions(mask) if (known := value_of(mask)) is None else np.flatnonzero(known), axis)

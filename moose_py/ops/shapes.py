@@ -12,7 +12,7 @@ import numpy as np
 from moose_py.dsl import indexing, movement
 from moose_py.dsl.boundary import as_shape
 from moose_py.dsl.constants import literal
-from moose_py.dsl.define import as_tensors, exported, op
+from moose_py.dsl.define import as_tensors, op
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.vtypes import TensorShape
 from moose_py.errors import TraceError
@@ -20,6 +20,12 @@ from moose_py.ir.dtypes import ANY, as_dtype
 from moose_py.ir.limits import check_nodes, check_public
 from moose_py.ir.placements import Placement
 from moose_py.ir.rules import Axes, axes_of, axis_of
+
+__all__ = [
+    "atleast_2d", "broadcast_to", "concatenate", "expand_dims", "flip", "getitem", "identity", "index_axis", "moveaxis",
+    "ones", "pad", "reshape", "shape", "sliced", "split", "squeeze", "stack", "strided_slice", "tile", "transpose",
+    "zeros",
+]  # fmt: skip
 
 
 def shape(x: Tensor, placement: Placement | None = None) -> TensorShape:
@@ -112,7 +118,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 
 
 @op(accepts=ANY, reference=lambda x, axis, index: np.take(x, index, axis))
-def index_axis(x: Tensor, axis: int, index: int) -> Tensor:
+def index_axis(x: Tensor, axis: int, index: int | slice) -> Tensor:
     """The slice at `index` along `axis`, without that axis."""
     return x[(*[slice(None)] * axis_of(axis, x.ndim), index)]
 
@@ -126,10 +132,6 @@ def sliced(x: Any, begin: int, end: int, placement: Placement | None = None) -> 
 def strided_slice(x: Tensor, slices: Sequence[slice]) -> Tensor:
     """x[slices[0], slices[1], ...]."""
     return x[slices]
-
-
-exported("shape", shape)
-exported("sliced", sliced)
 
 
 @op(accepts=ANY, reference=np.moveaxis)
@@ -170,11 +172,10 @@ def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) ->
     return [index_axis(x, axis, slice(start, end)) for start, end in pairwise([0, *cuts, None])]
 
 
-@op(
-    accepts=ANY,
-    reference=np.pad,
-    departure="Has the modes constant (with one value), edge, reflect, symmetric and wrap.",
-)
+_PAD_DEPARTURE = "Has the modes constant (with one value), edge, reflect, symmetric and wrap."
+
+
+@op(accepts=ANY, reference=np.pad, departure=_PAD_DEPARTURE)
 def pad(x: Tensor, pad_width: int | Sequence[Any], mode: str = "constant", constant_values: Any = 0) -> Tensor:
     """More elements before and after, along each axis."""
     try:

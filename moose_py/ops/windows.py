@@ -19,6 +19,8 @@ from moose_py.ops import reductions
 from moose_py.ops.shapes import pad
 from moose_runtime.values import Array, Shape
 
+__all__ = ["avg_pool", "conv", "max_pool"]
+
 Sizes = int | Sequence[int]
 Padding = int | str | Sequence[Any]  # "valid", "same", one width, or for each axis a width or a pair
 
@@ -33,19 +35,19 @@ class _SlidingAxis(NamedTuple):
         return (self.taps >= self.padding[0]) & (self.taps < self.padding[0] + self.length)
 
 
-def _each(value: Any, count: int, what: str) -> list[Any]:
+def _per_axis(value: Any, count: int, what: str) -> list[Any]:
     values = list(value) if isinstance(value, list | tuple) else [value] * count
     if len(values) != count:
         raise TraceError(f"{what}={value} does not have an entry for each of {count} axes.")
     return values
 
 
-def _axes(shape: Shape, window: Sizes, stride: Sizes, padding: Padding, dilation: Sizes) -> list[_SlidingAxis]:
+def _sliding_axes(shape: Shape, window: Sizes, stride: Sizes, padding: Padding, dilation: Sizes) -> list[_SlidingAxis]:
     if (count := len(shape) - 2) < 1:
         raise TraceError(f"The shape is {shape}, and (batch, channels, *space) is needed.")
     options = {"window": window, "stride": stride, "dilation": dilation, "padding": padding}
     axes = []
-    for length, *sizes, widths in zip(shape[2:], *(_each(v, count, k) for k, v in options.items()), strict=True):
+    for length, *sizes, widths in zip(shape[2:], *(_per_axis(v, count, k) for k, v in options.items()), strict=True):
         if not all(isinstance(each, int) and each > 0 for each in sizes):
             raise TraceError(f"A window, a stride and a dilation are positive integers, not {sizes}.")
         size, step, gap = sizes
@@ -53,7 +55,7 @@ def _axes(shape: Shape, window: Sizes, stride: Sizes, padding: Padding, dilation
         if isinstance(widths, str) and widths.lower() in ("same", "valid"):
             total = max((-(-length // step) - 1) * step + reach - length, 0) if widths.lower() == "same" else 0
             widths = total // 2, total - total // 2
-        before, after = _each(widths, 2, "padding")
+        before, after = _per_axis(widths, 2, "padding")
         if not all(isinstance(each, int) and each >= 0 for each in (before, after)):
             raise TraceError(f'Padding is "valid", "same" or widths, not {widths!r}.')
         if (room := before + length + after - reach) < 0:
@@ -75,7 +77,7 @@ def _windows(x: Tensor, axes: Sequence[_SlidingAxis]) -> Tensor:
     return transpose(x, [0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2)])
 
 
-def _taps(x: Array, axes: Sequence[_SlidingAxis], fill: float) -> dict[Shape, Array]:
+def _window_views(x: Array, axes: Sequence[_SlidingAxis], fill: float) -> dict[Shape, Array]:
     """For the references: what each position of the window sees."""
     x = np.pad(x, [(0, 0), (0, 0), *(axis.padding for axis in axes)], constant_values=fill)
     offsets = np.ndindex(*(len(axis.taps) for axis in axes))
@@ -83,7 +85,7 @@ def _taps(x: Array, axes: Sequence[_SlidingAxis], fill: float) -> dict[Shape, Ar
 
 
 def _conv(x: Array, w: Array, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1, groups: int = 1) -> Array:
-    taps = _taps(x, _axes(x.shape, w.shape[2:], stride, padding, dilation), 0)
+    taps = _window_views(x, _sliding_axes(x.shape, w.shape[2:], stride, padding, dilation), 0)
     pairs = [
         zip(np.split(seen, groups, 1), np.split(w.transpose(*range(2, w.ndim), 0, 1)[at], groups), strict=True)
         for at, seen in taps.items()
@@ -96,7 +98,7 @@ def conv(x: Tensor, w: Tensor, stride: Sizes = 1, padding: Padding = 0, dilation
     """Cross-correlation with filters of shape (out channels, channels / groups, *window), rounded once."""
     if x.ndim != w.ndim or x.ndim < 3 or groups < 1 or x.shape[1] != w.shape[1] * groups or len(w) % groups:
         raise TraceError(f"Filters of shape {w.shape} in {groups} groups do not fit an input of shape {x.shape}.")
-    axes = _axes(x.shape, w.shape[2:], stride, padding, dilation)
+    axes = _sliding_axes(x.shape, w.shape[2:], stride, padding, dilation)
     outputs, depth = [axis.taps.shape[1] for axis in axes], math.prod(w.shape[1:])
     columns = reshape(_windows(x, axes), (len(x), groups, depth, math.prod(outputs)))
     return reshape(reshape(w, (groups, len(w) // groups, depth)) @ columns, (len(x), len(w), *outputs))
@@ -105,16 +107,15 @@ def conv(x: Tensor, w: Tensor, stride: Sizes = 1, padding: Padding = 0, dilation
 def _pooling_axes(
     shape: Shape, window: Sizes, stride: Sizes | None, padding: Padding, dilation: Sizes
 ) -> list[_SlidingAxis]:
-    axes = _axes(shape, window, window if stride is None else stride, padding, dilation)
+    axes = _sliding_axes(shape, window, window if stride is None else stride, padding, dilation)
     if not all(axis.inside.any(0).all() for axis in axes):
         raise TraceError("A window lies wholly in the padding.")
     return axes
 
 
 def _max_pool(x: Array, window: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1) -> Array:
-    return np.asarray(
-        np.max([*_taps(x, _pooling_axes(x.shape, window, stride, padding, dilation), x.min()).values()], 0)
-    )
+    axes = _pooling_axes(x.shape, window, stride, padding, dilation)
+    return np.asarray(np.max([*_window_views(x, axes, x.min()).values()], 0))
 
 
 @op(accepts=NUMERIC, reference=_max_pool, departure="As PyTorch's `max_pool1d` to `max_pool3d`.")
@@ -123,8 +124,8 @@ def max_pool(
 ) -> Tensor:
     """The largest element of each window. The stride is the window unless given."""
     for number, axis in enumerate(_pooling_axes(x.shape, window, stride, padding, dilation), 2):
-        stand_in = np.where(axis.inside, axis.taps, 0).max(0)  # padding repeats an element of its own window
-        x = reductions.max(gather(x, number, np.where(axis.inside, axis.taps, stand_in) - axis.padding[0]), number)
+        substitute = np.where(axis.inside, axis.taps, 0).max(0)  # padding repeats an element of its own window
+        x = reductions.max(gather(x, number, np.where(axis.inside, axis.taps, substitute) - axis.padding[0]), number)
     return x
 
 
@@ -137,7 +138,7 @@ def _avg_pool(
     count_include_pad: bool = True,
 ) -> Array:
     axes = _pooling_axes(x.shape, window, stride, padding, dilation)
-    return np.asarray(np.nanmean([*_taps(x, axes, 0 if count_include_pad else np.nan).values()], 0))
+    return np.asarray(np.nanmean([*_window_views(x, axes, 0 if count_include_pad else np.nan).values()], 0))
 
 
 @op(accepts=REAL, reference=_avg_pool, departure="As PyTorch's `avg_pool1d` to `avg_pool3d`.")

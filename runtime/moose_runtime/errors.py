@@ -108,9 +108,13 @@ def out_of_range(magnitude: float, integ: int, frac: int) -> RangeError:
 
 def wider_dtypes(integ: int, frac: int) -> list[tuple[int, int]]:
     """The dtypes with `integ` integer bits that come nearest to `frac` fraction bits, the cheaper first."""
-    narrow, broad = min(frac, (62 - integ) // 2), min(frac, (126 - integ) // 2)
-    fractions = [narrow] * (narrow >= min(frac, _FEWEST_FRACTION_BITS)) + [broad] * (broad >= 0)
-    return [(integ, each) for each in dict.fromkeys(fractions)]
+    frac_in_64, frac_in_128 = min(frac, (62 - integ) // 2), min(frac, (126 - integ) // 2)
+    dtypes = []
+    if frac_in_64 >= min(frac, _FEWEST_FRACTION_BITS):
+        dtypes.append((integ, frac_in_64))
+    if frac_in_128 >= 0 and (integ, frac_in_128) not in dtypes:
+        dtypes.append((integ, frac_in_128))
+    return dtypes
 
 
 def holds_it(integ: int, frac: int) -> str:

@@ -106,5 +106,6 @@ NUMBER_CASES = {"scatter": [(*case[:3], case[3] if case[3:] else 0, "add") for c
 def cases_for(name, function, dtype):
     if name in CASES:
         return [*CASES[name], *([] if dtype.is_boolean else NUMBER_CASES.get(name, []))]
-    count = sum(each.annotation == "Tensor" for each in inspect.signature(function).parameters.values())
-    return [(X(), X((4,)))[:count]]
+    parameters = inspect.signature(function).parameters.values()
+    operands = [each for each in parameters if each.annotation in ("Tensor", "Operand")]
+    return [(X(), X((4,)))[: len(operands)]]

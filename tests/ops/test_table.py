@@ -1,11 +1,13 @@
 """Every cell of the completeness table against NumPy, and the rules of parity between the cells."""
 
+import inspect
+
 import numpy as np
 import pytest
 
 import moose_py as pm
+from moose_py import ops
 from moose_py.dsl.define import CATALOGUE
-from moose_py.dsl.tensor import FUNCTIONS
 from moose_py.ir.dtypes import Kind
 from moose_py.ops.coverage import PLACEMENTS, runs_on
 from tests.ops.cases import DTYPE, X, cases_for
@@ -88,11 +90,8 @@ def test_there_is_no_hole():
         assert callable(entry.reference), name
         assert (Kind.FIXED in entry.accepts) == (Kind.FLOAT in entry.accepts), name
     listed = {entry.function for entry in CATALOGUE.values()}
-    assert {name for name, function in FUNCTIONS.items() if function not in listed} == {
-        "shape",
-        "sliced",
-        "elementwise",
-    }
+    unlisted = {name for name, function in inspect.getmembers(ops, inspect.isfunction) if function not in listed}
+    assert unlisted == {"shape", "sliced", "elementwise"}
 
 
 ALL_DTYPES = [pm.bool_, pm.int8, pm.int16, pm.int32, pm.int64, pm.uint8, pm.uint16, pm.uint32, pm.uint64]

@@ -38,6 +38,10 @@ class Trait(StrEnum):
     # With all operands but one fixed, it maps each element by itself, so a label stays a label. Policies that allow
     # only labels rely on this, so giving it to a further op changes what parties have approved.
     KEEPS_LABELS = auto()
+    ON_BITS = auto()  # It works on the bits of its operands' dtype, so it means something else in another dtype.
+    SELECTS = auto()  # Each element of its result is an element of some operand, which values choose.
+    RANKS = auto()  # Its result is a position or a sign, which tells little of its operand's values.
+    JUMPS = auto()  # It has steps, so the least error in an operand can change its result by much.
 
 
 @dataclass(frozen=True)

@@ -64,18 +64,21 @@ def negative(x: Tensor) -> Tensor:
     return comparison.negated(x)
 
 
+_DIVIDES_EXACTLY = Trait.TAKES_COUNT, Trait.JUMPS
+
+
 def _with_nonzero_divisor(function: Callable[[Tensor, Tensor], Tensor], lhs: Tensor, rhs: Tensor) -> Tensor:
     result = function(lhs, rhs)
     return primitives.require(result, rhs != 0, "Division by zero.") if lhs.dtype.is_fixedpoint else result
 
 
-@op(elementwise, accepts=NUMERIC, reference=np.floor_divide, kernel="numpy.floor_divide", traits=[Trait.TAKES_COUNT])
+@op(elementwise, accepts=NUMERIC, reference=np.floor_divide, kernel="numpy.floor_divide", traits=_DIVIDES_EXACTLY)
 def floor_divide(lhs: Operand, rhs: Operand) -> Tensor:
     """lhs // rhs, exactly."""
     return arithmetic.rescale(_with_nonzero_divisor(integers.floor_quotient, lhs, rhs), lhs.dtype)
 
 
-@op(elementwise, accepts=NUMERIC, reference=np.remainder, kernel="numpy.remainder", traits=[Trait.TAKES_COUNT])
+@op(elementwise, accepts=NUMERIC, reference=np.remainder, kernel="numpy.remainder", traits=_DIVIDES_EXACTLY)
 def remainder(lhs: Operand, rhs: Operand) -> Tensor:
     """lhs % rhs, exactly, with the sign of rhs."""
     return _with_nonzero_divisor(integers.remainder, lhs, rhs)

@@ -16,7 +16,7 @@ from moose_py.errors import TraceError
 from moose_py.fixedpoint import aes, primitives
 from moose_py.fixedpoint.arithmetic import from_bits, loose, rescale, size_of
 from moose_py.ir.dtypes import BOOLEAN, DType, bool_
-from moose_py.ir.ops import Op, register_pure
+from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.placements import get_current_placement
 from moose_py.ir.types import Type
 from moose_py.ops import reductions
@@ -34,7 +34,11 @@ def _decrypt(key: Tensor, ciphertext: Tensor, dtype: DType) -> Tensor:
     return rescale(primitives.require(from_bits(planes[: size + 1], loose(dtype), True), fits, message, True), dtype)
 
 
-register_pure(Op("decrypt", lambda key, ciphertext, *, dtype: Type(dtype, ciphertext.shape[1:]), _decrypt))
+def _plaintext_type(key: Type, ciphertext: Type, *, dtype: DType) -> Type:
+    return Type(dtype, ciphertext.shape[1:])
+
+
+register_pure(Op("decrypt", _plaintext_type, _decrypt, traits=[Trait.ON_BITS]))
 
 
 @op(accepts=BOOLEAN, reference=ciphers.decrypt, departure="PyMoose's. It gives the ciphertext's fixed dtype.")

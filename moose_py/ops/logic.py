@@ -89,7 +89,7 @@ def _where_type(condition: Type, x: Type, y: Type) -> Type:
     return Type(elementwise(x, y).dtype, common_shape(condition.shape, x.shape, y.shape))
 
 
-@op(_where_type, accepts=ANY, reference=np.where, kernel="numpy.where")
+@op(_where_type, accepts=ANY, reference=np.where, kernel="numpy.where", traits=[Trait.SELECTS])
 def where(condition: Condition, x: Operand, y: Operand) -> Tensor:
     """`x` where the condition holds, and `y` elsewhere."""
     return comparison.choose(condition, x, y)
@@ -101,7 +101,7 @@ def mux(selector: Condition, x: Operand, y: Operand) -> Tensor:
     return where(selector, x, y)
 
 
-_PICKS_ONE = Trait.COMPARES, Trait.KEEPS_LABELS
+_PICKS_ONE = Trait.COMPARES, Trait.SELECTS, Trait.KEEPS_LABELS
 register_pure(Op("maximum", elementwise, lambda x, y: where(x < y, y, x), "numpy.maximum", traits=_PICKS_ONE))
 register_pure(Op("minimum", elementwise, lambda x, y: where(y < x, y, x), "numpy.minimum", traits=_PICKS_ONE))
 
@@ -139,7 +139,7 @@ def relu(x: Tensor) -> Tensor:
     return maximum(x, 0) if x.dtype.is_float else primitives.mask(x, ~(x < 0))
 
 
-@op(elementwise, accepts=NUMERIC, reference=np.sign, kernel="numpy.sign")
+@op(elementwise, accepts=NUMERIC, reference=np.sign, kernel="numpy.sign", traits=[Trait.RANKS, Trait.JUMPS])
 def sign(x: Tensor) -> Tensor:
     """-1, 0 or 1."""
     one = literal(1, x.dtype)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from moose_py.dsl.define import op
@@ -10,7 +12,7 @@ from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import sorting
 from moose_py.ir.dtypes import ANY, REAL, int64
-from moose_py.ir.ops import Op, register_pure
+from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.rules import Axes, axes_of, nonempty_reduction, reduction
 from moose_py.ir.types import Type
 from moose_py.ops.reductions import mean
@@ -26,10 +28,12 @@ def _sorted_type(x: Type, *, count: int, descending: bool, keyed: bool = False) 
     return Type(x.dtype, (count, *x.shape[1:]))
 
 
-register_pure(Op("ordered", _sorted_type, sorting.ordered, "numpy.ordered"))
-register_pure(
-    Op("order", lambda x, **options: Type(int64, _sorted_type(x, **options).shape), sorting.order, "numpy.order")
-)
+def _order_type(x: Type, **options: Any) -> Type:
+    return Type(int64, _sorted_type(x, **options).shape)
+
+
+register_pure(Op("ordered", _sorted_type, sorting.ordered, "numpy.ordered", traits=[Trait.SELECTS]))
+register_pure(Op("order", _order_type, sorting.order, "numpy.order", traits=[Trait.RANKS]))
 
 
 def _sort_along(name: str, x: Tensor, axis: int | None, count: int | None = None, **options: bool) -> Tensor:

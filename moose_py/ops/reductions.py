@@ -18,7 +18,7 @@ from moose_py.fixedpoint.arithmetic import rescale, scale, wide_sum, widest
 from moose_py.fixedpoint.tournament import Beats, best, position_of_best
 from moose_py.fixedpoint.trees import fold
 from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, REAL
-from moose_py.ir.ops import Op, register_pure
+from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.rules import Axes, axes_of, axis_of, index_reduction, nonempty_reduction, reduction
 from moose_py.ir.types import Type
 from moose_runtime.values import Shape
@@ -127,7 +127,7 @@ def _register_search(name: str, beats: Beats) -> None:
     def definition(x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
         return _in_reduced_shape(position_of_best(to_front(x, axes_of(axis, x.ndim)), beats), x, axis, keepdims)
 
-    register_pure(Op(name, index_reduction, definition, f"numpy.{name}"))
+    register_pure(Op(name, index_reduction, definition, f"numpy.{name}", traits=[Trait.RANKS]))
 
 
 _register_search("argmax", operator.gt)

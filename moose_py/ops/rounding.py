@@ -9,6 +9,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.integers import rounded_down
 from moose_py.ir.dtypes import NUMERIC
+from moose_py.ir.ops import Trait
 from moose_py.ir.rules import elementwise
 
 __all__ = ["ceil", "floor", "round", "trunc"]
@@ -19,25 +20,28 @@ def _just_below(x: Tensor, fraction_bits: int) -> Tensor:
     return primitives.steps((1 << fraction_bits) - 1, x.dtype)
 
 
-@op(elementwise, accepts=NUMERIC, reference=np.floor, kernel="numpy.floor")
+@op(elementwise, accepts=NUMERIC, reference=np.floor, kernel="numpy.floor", traits=[Trait.JUMPS])
 def floor(x: Tensor) -> Tensor:
     """Down."""
     return rounded_down(x) if x.dtype.frac else x
 
 
-@op(elementwise, accepts=NUMERIC, reference=np.ceil, kernel="numpy.ceil")
+@op(elementwise, accepts=NUMERIC, reference=np.ceil, kernel="numpy.ceil", traits=[Trait.JUMPS])
 def ceil(x: Tensor) -> Tensor:
     """Up."""
     return rounded_down(x, _just_below(x, x.dtype.frac)) if x.dtype.frac else x
 
 
-@op(elementwise, accepts=NUMERIC, reference=np.trunc, kernel="numpy.trunc")
+@op(elementwise, accepts=NUMERIC, reference=np.trunc, kernel="numpy.trunc", traits=[Trait.JUMPS])
 def trunc(x: Tensor) -> Tensor:
     """Toward zero."""
     return rounded_down(x, primitives.mask(_just_below(x, x.dtype.frac), x < 0)) if x.dtype.frac else x
 
 
-@op(elementwise, accepts=NUMERIC, reference=np.round, kernel="numpy.rint", departure="Takes no `decimals`.")
+_NO_DECIMALS = "Takes no `decimals`."
+
+
+@op(elementwise, accepts=NUMERIC, reference=np.round, kernel="numpy.rint", departure=_NO_DECIMALS, traits=[Trait.JUMPS])
 def round(x: Tensor) -> Tensor:
     """To the nearest, and from a half to the even one."""
     if not x.dtype.frac:

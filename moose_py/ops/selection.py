@@ -20,7 +20,7 @@ from moose_py.fixedpoint.trees import scan
 from moose_py.ir.dtypes import ANY, INTEGER, DType, as_dtype, bool_, inner, int64, uint8
 from moose_py.ir.graph import Graph
 from moose_py.ir.limits import check_public
-from moose_py.ir.ops import Op, register_pure
+from moose_py.ir.ops import Op, Trait, register, register_pure
 from moose_py.ir.placements import HostPlacement, MirroredPlacement
 from moose_py.ir.rules import axis_of
 from moose_py.ir.types import Type
@@ -47,7 +47,7 @@ def _take(table: Tensor, index: Tensor) -> Tensor:
     return primitives.lookup(table, index, index.dtype.is_signed)
 
 
-register_pure(Op("take", _take_type, _take))
+register_pure(Op("take", _take_type, _take, traits=[Trait.SELECTS]))
 
 
 @op(accepts=ANY, reference=np.take, departure="On shares, an index out of range gives some other row, or zeros.")
@@ -184,7 +184,7 @@ def _counted_type(x: Type, total: Type, *, count: int) -> Type:
     return x
 
 
-register_pure(Op("counted", _counted_type, lambda x, total, count: primitives.require(x, total == count, _CHANGED)))
+register(Op("counted", _counted_type, lambda x, total, count: primitives.require(x, total == count, _CHANGED)))
 
 
 def _true_positions(mask: Tensor) -> Tensor:

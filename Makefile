@@ -7,7 +7,7 @@ XGBOOST_VERSIONS ?= 2.1 3.0 3.1 3.2 3.3 3.4
 ONNX_TESTS := tests/frontends/onnx tests/frontends/trees tests/predictors/test_pipelines.py
 
 .PHONY: demo test test-exhaustive test-install test-containers test-manifests test-newest test-xgboost
-.PHONY: lint protos docs pin-lowering bench
+.PHONY: lint protos docs site pin-lowering bench
 
 demo: $(VENV)/installed
 	$(BIN)/moose demo
@@ -56,8 +56,11 @@ lint: $(VENV)/installed-dev
 protos: $(VENV)/installed-dev
 	$(BIN)/python scripts/generate_protos.py
 
-docs: $(VENV)/installed
+docs: $(VENV)/installed-dev
 	$(BIN)/python scripts/generate_docs.py
+
+site: $(VENV)/installed-dev
+	$(BIN)/sphinx-build -q --fail-on-warning --fresh-env docs build/site
 
 pin-lowering: $(VENV)/installed-dev
 	$(BIN)/python -m tests.golden.lowering

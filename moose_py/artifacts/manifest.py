@@ -15,12 +15,12 @@ import numpy as np
 from google.protobuf import json_format
 from onnx import NodeProto
 
+from moose_py.artifacts.interface import Interface
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx import Port
 from moose_py.frontends.onnx.client import ClientSide, Feed
 from moose_py.frontends.onnx.reading import Step
 from moose_py.ir.dtypes import as_dtype
-from moose_py.predictors.interface import Interface
 from moose_runtime.values import Array
 
 FORMAT_VERSION = 2  # which has the fields of version 1, and tells that its deploy kept to the rules of what is public

@@ -18,8 +18,7 @@ from moose_py.deployment.dry_runs import rows_in
 from moose_py.frontends.onnx import Model, Port
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.predictors.categories import check_codes
-from moose_py.predictors.inputs import NamedRows, check_column_count, match_names, warn_of_unchecked_names
-from moose_py.predictors.interface import as_columns
+from moose_py.predictors.columns import NamedRows, as_columns, check_column_count, match_names, warn_of_unchecked_names
 from moose_runtime.durable import replacing
 from moose_runtime.errors import InputError, MooseError
 from moose_runtime.storage.files import map_npy, read_npy, read_npz

@@ -18,8 +18,8 @@ from moose_py.client.remote import GrpcMooseRuntime
 from moose_py.compiler.target import Target
 from moose_py.deployment import dry_runs, old_versions, plans
 from moose_py.deployment.deployed import DeployedModel, Version
-from moose_py.deployment.disclosure import DeployNotice, describe
 from moose_py.deployment.labels import client_graphs
+from moose_py.deployment.notice import DeployNotice, describe
 from moose_py.deployment.old_versions import OldVersion
 from moose_py.deployment.plans import Plan
 from moose_py.deployment.registry import Registry, State

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from moose_py.analysis.ranges import admits_only, range_check, run_range_check
+from moose_py.artifacts.interface import as_arguments
 from moose_py.artifacts.manifest import Manifest
 from moose_py.artifacts.program import Program, compile_program
 from moose_py.client.runtime import Result
@@ -23,7 +24,6 @@ from moose_py.ir import proto
 from moose_py.ir.graph import Graph
 from moose_py.predictors import batches
 from moose_py.predictors.inputs import checked_inputs
-from moose_py.predictors.interface import as_arguments
 from moose_runtime.errors import InputError, MooseError, SupersededError
 from moose_runtime.values import Array
 

@@ -15,7 +15,7 @@ import numpy as np
 from moose_py.artifacts.manifest import Manifest
 from moose_py.deployment.registry import Registry
 from moose_py.ir import proto
-from moose_py.predictors.headers import may_be_a_row
+from moose_py.predictors.columns import may_be_a_row
 from moose_runtime.errors import MooseError
 from moose_runtime.storage.models import MANIFEST, ModelStore
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from moose_py.deployment.cluster import Cluster, connect
 from moose_py.deployment.deployed import Version
-from moose_py.predictors.interface import as_columns
+from moose_py.predictors.columns import as_columns
 from moose_runtime.config import file_state
 from moose_runtime.errors import ConfigurationError, MooseError
 

@@ -13,10 +13,11 @@ import numpy as np
 from moose_py.analysis import calibration
 from moose_py.analysis.precision import SPLITS, PrecisionCheck
 from moose_py.analysis.ranges import range_check, run_range_check
+from moose_py.artifacts.interface import Ranges, as_arguments
 from moose_py.artifacts.manifest import Manifest
 from moose_py.artifacts.program import Program
 from moose_py.compiler.target import Target
-from moose_py.deployment.bounds import WIDEST, Prober
+from moose_py.deployment.input_ranges import WIDEST, Prober
 from moose_py.dsl.boundary import CALLER
 from moose_py.errors import ModelError
 from moose_py.frontends.public import PublicValue, recording, summary
@@ -26,9 +27,8 @@ from moose_py.ir.graph import Graph, Node
 from moose_py.ir.placements import Placement
 from moose_py.predictors import batches
 from moose_py.predictors.base import Predictor
-from moose_py.predictors.headers import header_may_be_a_row
-from moose_py.predictors.inputs import column_names, model_inputs
-from moose_py.predictors.interface import Ranges, as_arguments
+from moose_py.predictors.columns import column_names, header_may_be_a_row
+from moose_py.predictors.inputs import model_inputs
 from moose_runtime.errors import ConfigurationError, DomainError, InputError, MooseError, RangeError
 from moose_runtime.values import Array
 
@@ -200,7 +200,7 @@ class _DeployPlanner:
             if not self.predictor.private and dtype.bits == 64:  # its clients look for overflow themselves
                 return True
             try:
-                other = self.predictor.variant(dtype=dtype, _dtype_is_stated=False)
+                other = self.predictor.variant(dtype=dtype)
                 prober = _DeployPlanner(other, self._parties, self._sample)._prober(rows)
             except MooseError:
                 return False

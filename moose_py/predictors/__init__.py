@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from moose_py import compat
 from moose_py.frontends.public import PublicValue
-from moose_py.predictors.arrays import Tree
 from moose_py.predictors.base import DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE, Predictor
 from moose_py.predictors.encrypted import AesWrapper
 from moose_py.predictors.imported import OnnxPredictor
@@ -20,13 +19,14 @@ from moose_py.predictors.kinds import (
     from_onnx,
 )
 from moose_py.predictors.notices import InputWarning, UnknownCategoryWarning
+from moose_py.predictors.onnx_builder import Tree
 
 if TYPE_CHECKING:
     from moose_py.deployment.cluster import Cluster, connect
     from moose_py.deployment.deployed import DeployedModel
     from moose_py.deployment.partitions import predict_dask
 
-# These names were released here, and live in a layer above this one, so they are imported on first use.
+# These public names are defined in the layer above this one, so they are imported on first use.
 _OF_DEPLOYMENT = {"Cluster": "cluster", "connect": "cluster", "DeployedModel": "deployed", "predict_dask": "partitions"}
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Many rows as batches of one size, which share a program and bound the memory."""
+"""Cutting many rows into batches of one size, which share a program and bound the memory."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from moose_py.client.runtime import Result, Stats
 from moose_py.ir.graph import Graph, Node
+from moose_py.ir.mapping import map_nodes
 from moose_runtime.errors import InputError
 from moose_runtime.values import Array
 
@@ -19,38 +20,37 @@ _MOST_ROWS = 1 << 13
 
 
 def row_count(inputs: Inputs) -> int | None:
+    """Return the number of rows that all the arrays have, or None if they differ or one is a scalar."""
     lengths = {len(each) if each.ndim else None for each in inputs.values()}
     return lengths.pop() if len(lengths) == 1 else None
 
 
 def take_rows(inputs: Inputs, rows: Sequence[int] | Array | slice) -> dict[str, Array]:
+    """Return the same rows of every array."""
     return {name: each[rows] for name, each in inputs.items()}
 
 
 def largest_value(graph: Graph) -> int:
     """Return the size of the largest value that depends on the rows."""
-    varying: set[Node] = set()
-    for node in graph.nodes:
-        if not varying.isdisjoint(node.inputs) or (
-            node.op == "argument" and node.attributes["name"] not in graph.parameters
-        ):
-            varying.add(node)
-    return max([1, *(node.type.size for node in varying)])
+    rows = {node for name, node in graph.named("argument").items() if name not in graph.parameters}
+    varies: dict[Node, bool] = map_nodes(graph.nodes, lambda node, operands: node in rows or any(operands))
+    return max([1, *(node.type.size for node in graph.nodes if varies[node])])
 
 
 def most_rows(one_row: Graph) -> int:
-    """A power of two, from the largest value that one row gives rise to."""
+    """Return a batch size, a power of two, that keeps every value of this graph for one row within bounds."""
     return min(1 << max((_ELEMENTS_AT_ONCE // largest_value(one_row)).bit_length() - 1, 0), _MOST_ROWS)
 
 
 def is_rowwise(inputs: Inputs, in_floats: Callable[[Inputs], Mapping[str, Array]]) -> bool:
-    """Whether the first and the last row give the same results alone as among the others."""
+    """Return whether the first and the last row give the same results alone as among the others."""
     together = in_floats(inputs)
     if row_count(together) != row_count(inputs):
         return False
     for row in (0, -1):
         for name, alone in in_floats(take_rows(inputs, [row])).items():
-            if alone.shape != (among := together[name][[row]]).shape or not np.allclose(alone, among, 1e-6, 1e-9):
+            among = together[name][[row]]
+            if alone.shape != among.shape or not np.allclose(alone, among, rtol=1e-6, atol=1e-9):
                 return False
     return True
 
@@ -66,7 +66,7 @@ def padded_batches(inputs: Inputs, size: int | None) -> Iterator[tuple[Inputs, i
 
 
 def in_batches(inputs: Inputs, size: int | None, run: Callable[[Inputs, int], Result]) -> Result:
-    """`run` takes a batch and the position of its first row."""
+    """Call `run` with each batch and the position of its first row, and return the results as one."""
     count = row_count(inputs)
     if not count or not size or size == count:
         return run(inputs, 0)

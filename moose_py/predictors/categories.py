@@ -1,4 +1,4 @@
-"""Categories that a model would take without a word, and not as the caller means them."""
+"""Checks for categories that a model would silently take otherwise than the caller means them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from moose_runtime.errors import InputError
 from moose_runtime.values import Array
 
 
-def _known(step: Step) -> list[Any]:
+def _known_categories(step: Step) -> list[Any]:
     """Return an encoder's categories. A lookup that gives 1 or else 0 is an imputer's test for a missing value."""
     if np.array_equal(step.attributes.get("values_int64s", ()), [1]) and step.attributes.get("default_int64") == 0:
         return []
@@ -28,7 +28,8 @@ def _known(step: Step) -> list[Any]:
 
 
 def _are_unknown(step: Step, values: Array) -> Array:
-    known = {each if each == each else None for each in _known(step)}  # None stands for NaN
+    """Return a mask of the values that are none of an encoder's categories."""
+    known = {each if each == each else None for each in _known_categories(step)}  # None stands for NaN
     if step.op == "OneHotEncoder" and values.dtype.kind == "f":  # which cuts off fractions
         with np.errstate(invalid="ignore"):
             values = values.astype(np.int64)
@@ -36,13 +37,14 @@ def _are_unknown(step: Step, values: Array) -> Array:
     return np.array(flags, bool).reshape(values.shape)
 
 
-def _loosely(text: object) -> str:
+def _normalized(text: object) -> str:
     return unicodedata.normalize("NFKC", str(text)).casefold().strip()
 
 
-def _describe(step: Step, value: object, row: int) -> str:
+def _first_unknown(step: Step, value: object, row: int) -> str:
+    """Return a sentence that names an unknown value, and a known category that nearly matches it."""
     first = f"The first is {value!r:.60}, in row {row}"
-    twin = next((each for each in _known(step) if _loosely(each) == _loosely(value)), None)
+    twin = next((each for each in _known_categories(step) if _normalized(each) == _normalized(value)), None)
     if twin is None:
         return f"{first}."
     return f"{first}, which differs from the model's {twin!r:.60} only in case, spaces or Unicode form."
@@ -51,13 +53,16 @@ def _describe(step: Step, value: object, row: int) -> str:
 def unknown_categories(
     client: ClientSide, inputs: Mapping[str, Array], first_row: int, source: str
 ) -> Iterator[UnknownCategoryWarning]:
-    """Give a warning for each column that has any. Where the encoder refuses them, raise that with the column."""
-    steps = [step for step in client.steps if step.op in ENCODERS and _known(step)]
+    """Yield a warning for each column with unknown categories, or raise `InputError` if its encoder refuses them."""
+    steps = [step for step in client.steps if step.op in ENCODERS and _known_categories(step)]
     before = needed_for(client.steps, [step.inputs[0] for step in steps])
-    values, done = evaluate(before, client.opsets, {**client.weights, **inputs}), set[str]()
-    traced = cache(lambda: (origins(client), column_titles(client)))
+    values = evaluate(before, client.opsets, {**client.weights, **inputs})
+    reported: set[str] = set()
+    traced = cache(lambda: (origins(client), column_titles(client)))  # which is needed only for a message
     for step in steps:
-        if not (unknown := _are_unknown(step, given := values[step.inputs[0]])).any():
+        given = values[step.inputs[0]]
+        unknown = _are_unknown(step, given)
+        if not unknown.any():
             continue
         found, titles = traced()
         sources = found.get(step.inputs[0])
@@ -73,16 +78,16 @@ def unknown_categories(
             else:
                 column = f"column {sources[index].column + 1}"
             rows = np.flatnonzero(unknown[:, index]).tolist()
-            first = _describe(step, given[:, index].item(rows[0]), first_row + rows[0] + 1)
+            first = _first_unknown(step, given[:, index].item(rows[0]), first_row + rows[0] + 1)
             if step.op == "OneHotEncoder" and not step.attributes.get("zeros", 1):
                 raise InputError(f"The model's {step.op} refuses an unknown category in {column}.", private=first)
-            if column not in done:
-                done.add(column)
+            if column not in reported:
+                reported.add(column)
                 yield UnknownCategoryWarning(source, column, len(rows), first)
 
 
 def _categoricals(value: Any) -> Iterator[tuple[int, Any, Any]]:
-    """Give the position, name and categories of each pandas `Categorical` in a data frame or a series."""
+    """Yield the position, name and categories of each pandas `Categorical` in a data frame or a series."""
     if not type(value).__module__.startswith("pandas"):
         return
     is_frame = hasattr(value, "columns")

@@ -1,16 +1,16 @@
-"""Predictors from ONNX models. One importer serves every kind."""
+"""The predictor of an ONNX model, on which every kind of predictor is built."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from moose_py.analysis.ranges import range_check, run_range_check
+from moose_py.artifacts.interface import Interface, as_arguments
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError, TraceError
 from moose_py.frontends.onnx import Labels, Model, Source
@@ -23,11 +23,11 @@ from moose_py.ir.dtypes import DType, as_dtype, fixed
 from moose_py.predictors.base import Predictor
 from moose_py.predictors.batches import Inputs, is_rowwise, most_rows, row_count, take_rows
 from moose_py.predictors.inputs import check_shape, model_inputs
-from moose_py.predictors.interface import Interface, as_arguments
+from moose_py.predictors.options import Options
 from moose_runtime.errors import InputError, RangeError
 from moose_runtime.values import Array
 
-_FEW_ROWS = 256  # of a table, which go at once without a look at what they cost
+_FEW_ROWS = 256  # So many rows of a table go at once, without a look at what they cost.
 
 
 def _is_lone_forest(split: Split) -> bool:
@@ -37,56 +37,93 @@ def _is_lone_forest(split: Split) -> bool:
 
 
 def _forest_dtype(split: Split) -> DType | None:
-    """A forest's leaves bound its scores whatever the rows are, so it can often use the 64-bit ring."""
+    """Return a 64-bit dtype that holds the scores of a lone forest for any rows, or None if there is none."""
     if not _is_lone_forest(split):
         return None
-    step = split.shared_steps[0]
-    prefix, largest = "class" if step.op == "TreeEnsembleClassifier" else "target", Counter[int]()
-    if "base_values_as_tensor" in step.attributes or f"{prefix}_weights" not in step.attributes:
+    attributes = split.shared_steps[0].attributes
+    prefix = "class" if split.shared_steps[0].op == "TreeEnsembleClassifier" else "target"
+    if "base_values_as_tensor" in attributes or f"{prefix}_weights" not in attributes:
         return None
-    for tree, weight in zip(
-        step.attributes.get(f"{prefix}_treeids", ()), step.attributes[f"{prefix}_weights"], strict=False
-    ):
+    largest = Counter[int]()
+    for tree, weight in zip(attributes.get(f"{prefix}_treeids", ()), attributes[f"{prefix}_weights"], strict=False):
         largest[tree] = max(largest[tree], abs(weight))
-    bound = sum(largest.values()) + max(map(abs, step.attributes.get("base_values", [0])), default=0)
+    bound = sum(largest.values()) + max(map(abs, attributes.get("base_values", [0])), default=0)
     return next((fixed(integ, (62 - integ) // 2) for integ in (6, 12, 18) if bound + 32 < 2**integ), None)
 
 
 def _mixes_rows(model: Model) -> bool:
-    """Dynamic quantization takes its scale from the whole batch."""
+    """Return whether the model quantizes dynamically, and so takes a scale from the whole batch."""
     return any(step.op == "DynamicQuantizeLinear" for step in model.steps)
 
 
 def is_tabular(model: Model) -> bool:
-    """Whether the model treats each row by itself, as all that these exporters and ops describe do."""
+    """Return whether the model treats each row by itself, as those of scikit-learn and of ai.onnx.ml ops do."""
     if _mixes_rows(model):
         return False
     return model.producer in ("skl2onnx", "OnnxMLTools", "moose-py") or any(step.key[0] == ML for step in model.steps)
 
 
+class _Division(NamedTuple):
+    """How a model is divided between the client and the parties, which depends on whether its weights are private."""
+
+    split: Split
+    labels: dict[str, Array]  # the classes of each output that is revealed as an index, which tracing finds
+
+
 class OnnxPredictor(Predictor):
-    _padding: tuple[int, int] | None = None
+    """A predictor that runs an ONNX model. `from_onnx` returns the subclass that names the model's kind.
+
+    Args:
+        model: A path, bytes or a `ModelProto` of ONNX, or XGBoost's JSON.
+        dtype: The fixed dtype to compute in. By default one is chosen.
+        private: Whether the weights are kept from the workers.
+        sample: Typical rows to calibrate on.
+
+    Example:
+        >>> from moose_py.demo import MODEL
+        >>> predictor = pm.predictors.OnnxPredictor(MODEL, private=True)
+        >>> [port.name for port in predictor.interface.client.inputs]
+        ['rows']
+    """
 
     def __init__(self, model: Source | Model, dtype: Any = None, private: bool = False, sample: Any = None) -> None:
-        self.model, self.private = model if isinstance(model, Model) else Model(model), private
-        self._splits: dict[bool, Split] = {}
-        self._labels: dict[str, Array] = {}
+        self.model = model if isinstance(model, Model) else Model(model)
+        self.private = private
+        # Variants share both caches, so their keys hold every option that an entry depends on.
+        self._divisions: dict[bool, _Division] = {}
+        self._row_limits: dict[Hashable, int | None] = {}
+        self._predictor_options = Options(dtype_is_stated=dtype is not None)
         self.dtype = (_forest_dtype(self._split) or self.dtype) if dtype is None else as_dtype(dtype)
         if not self.dtype.is_fixedpoint:
             raise ModelError(f"Shares hold a dtype such as fixed(24, 40), not {self.dtype}.")
-        self._dtype_is_stated, self.is_tabular = dtype is not None, is_tabular(self.model)
-        self.columns, self.mixes_rows = self._split.client.columns, _mixes_rows(self.model)
+        self.is_tabular, self.mixes_rows = is_tabular(self.model), _mixes_rows(self.model)
+        self.columns = self._split.client.columns
         if sample is not None:
             self.calibrate(sample)
 
     @classmethod
     def from_onnx(cls, model: Source | Model, dtype: Any = None, *, sample: Any = None, private: bool = False) -> Self:
+        """Return a predictor of this class for an ONNX model.
+
+        Args:
+            model: A path, bytes or a `ModelProto` of ONNX, or XGBoost's JSON.
+            dtype: The fixed dtype to compute in. By default one is chosen.
+            sample: Typical rows to calibrate on.
+            private: Whether the weights are kept from the workers.
+        """
         predictor = cls.__new__(cls)  # a subclass's constructor takes arrays
         OnnxPredictor.__init__(predictor, model, dtype, private, sample)
         return predictor
 
     def padded(self, size: Sequence[int]) -> Self:
-        """A copy whose forest seems to have `size[0]` trees of `size[1]` nodes each, whatever its shape."""
+        """Return a private copy whose forest seems to have the given size, whatever its shape.
+
+        Args:
+            size: The number of trees, and the number of nodes in each.
+
+        Raises:
+            ModelError: The model does not have exactly one tree ensemble.
+        """
         if not (count := sum(step.op in TREES for step in self.model.steps)):
             raise ModelError("Only a forest can be padded, and the model has none.")
         if count > 1:
@@ -95,18 +132,19 @@ class OnnxPredictor(Predictor):
             )
         if not isinstance(size, Sequence) or len(size) != 2 or not all(isinstance(each, int) for each in size):
             raise ModelError(f"Padding is two whole numbers, the trees and the nodes of each; not {size!r}.")
-        return self.variant(_padding=tuple(size), private=True)
+        return self._with_options(padding=tuple(size)).variant(private=True)
 
     def variant(self, **attributes: Any) -> Self:
         other = super().variant(**attributes)
-        is_default = not self._dtype_is_stated and other.dtype == self.dtype
+        is_default = not self._predictor_options.dtype_is_stated and other.dtype == self.dtype
         if other.private != self.private and is_default and self.dtype in (Predictor.dtype, _forest_dtype(self._split)):
             other.dtype = _forest_dtype(other._split) or Predictor.dtype  # other steps may now be on shares
         return other
 
     @property
     def dtype_is_chosen(self) -> bool:
-        return super().dtype_is_chosen or (_is_lone_forest(self._split) and not self._dtype_is_stated)
+        follows_leaves = _is_lone_forest(self._split) and not self._predictor_options.dtype_is_stated
+        return follows_leaves or super().dtype_is_chosen
 
     @property
     def caveats(self) -> list[str]:
@@ -114,35 +152,42 @@ class OnnxPredictor(Predictor):
         return [rounds] if self._split.rounds_features else []
 
     @property
+    def _division(self) -> _Division:
+        if self.private not in self._divisions:
+            self._divisions[self.private] = _Division(Split(self.model, self.private), {})
+        return self._divisions[self.private]
+
+    @property
     def _split(self) -> Split:
-        if self.private not in self._splits:
-            self._splits[self.private] = Split(self.model, self.private)
-        return self._splits[self.private]
+        return self._division.split
 
     @property
     def interface(self) -> Interface:
-        client = replace(self._split.client, columns=self._columns)
-        return Interface(client, self.dtype, self._ranges, self.model.outputs, self._labels)
+        client = replace(self._split.client, columns=self._column_list)
+        return Interface(client, self.dtype, self._predictor_options.ranges, self.model.outputs, self._division.labels)
 
     def predictor_fn(self, x: Tensor, fixedpoint_dtype: DType) -> Tensor:
         if len(self.model.inputs) != 1:
             raise ModelError(f"The model has {len(self.model.inputs)} inputs; give `predict` a dict of them.")
         [port] = self.model.inputs
         check_shape(port, x.shape)
-        outputs = emit(self._split, {Feed(port.name, False): x}, fixedpoint_dtype, self._padding, whole=True).values()
+        feeds = {Feed(port.name, False): x}
+        outputs = emit(self._split, feeds, fixedpoint_dtype, self._predictor_options.padding, whole=True).values()
         scores = [each for each in outputs if isinstance(each, Tensor) and each.dtype == fixedpoint_dtype]
         if not scores:
             raise ModelError("The model has no output of scores; use `predict`.")
         return scores[0]
 
     def _outputs(self, *inputs: Tensor) -> Mapping[str, Tensor]:
-        values = emit(self._split, dict(zip(self._split.client.feeds, inputs, strict=True)), self.dtype, self._padding)
-        self._labels.update({name: value.names for name, value in values.items() if isinstance(value, Labels)})
+        split, labels = self._division
+        feeds = dict(zip(split.client.feeds, inputs, strict=True))
+        values = emit(split, feeds, self.dtype, self._predictor_options.padding)
+        labels.update({name: value.names for name, value in values.items() if isinstance(value, Labels)})
         context = HandlerContext(self.dtype, 0, private=self.private)
         return {name: each.index if isinstance(each, Labels) else context.tensor(each) for name, each in values.items()}
 
     def batch_rows(self, inputs: Inputs) -> int | None:
-        """A model exported for a fixed number of rows takes that many; others go in parts of bounded memory."""
+        # A model that is exported for a fixed number of rows takes that many. Others go in parts of bounded memory.
         count = row_count(inputs) or 0
         if count and (size := self.model.inputs[0].fixed_rows):
             if count % size and not self.is_tabular:
@@ -158,15 +203,14 @@ class OnnxPredictor(Predictor):
         return bool(self.is_tabular or fixed_rows or self._row_limit(model_inputs(self.interface.client, x)))
 
     def _row_limit(self, inputs: Inputs) -> int | None:
-        if (key := (self.private, self._padding, *(each.shape[1:] for each in inputs.values()))) not in self._batches:
-            self._batches[key] = self._most_rows(inputs)
-        return self._batches[key]
-
-    @cached_property
-    def _batches(self) -> dict[Hashable, int | None]:
-        return {}
+        key = (self.private, self._predictor_options.padding, *(each.shape[1:] for each in inputs.values()))
+        if key not in self._row_limits:
+            self._row_limits[key] = self._most_rows(inputs)
+        return self._row_limits[key]
 
     def _most_rows(self, inputs: Inputs) -> int | None:
+        """Return how many rows like these fit in a batch, or None if they must all go through at once."""
+
         def in_floats(rows: Inputs) -> Mapping[str, Array]:
             feeds = self.interface.client.prepare(rows)
             return run_range_check(range_check(self.trace(feeds), "plain"), as_arguments(feeds))

@@ -1,9 +1,7 @@
-"""What a user passes to `predict`, as the arrays that a model takes."""
+"""Checking what a user passes to `predict`, and converting it to the arrays that a model takes."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,22 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.frontends.onnx import Model, Port
+from moose_py.frontends.onnx import Port
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.predictors import categories
+from moose_py.predictors.columns import (
+    NamedRows,
+    check_column_count,
+    column_names,
+    first_few,
+    match_names,
+    simplified,
+    warn_of_unchecked_names,
+)
 from moose_py.predictors.notices import InputWarning, warn
 from moose_runtime.errors import InputError
 from moose_runtime.storage import describe, to_layout
 from moose_runtime.storage.totals import totals_in_frame
 from moose_runtime.values import Array, Layout, Shape
 
-_ID = re.compile(r"(.*[\W_])?(id|key|index|no|nr)|unnamed.*", re.IGNORECASE)
-_SHOWN_NAMES = 3
 _NAMING = "predictor.variant(columns=[...])"
 
 
 def check_shape(port: Port, shape: Shape) -> None:
-    """Any number of rows will do."""
+    """Refuse a shape that an input does not take. Any number of rows will do."""
     if port.shape is None:
         return
     fits = (want in (None, got) for want, got in zip(port.shape[1:], shape[1:], strict=True))
@@ -38,69 +43,15 @@ def check_shape(port: Port, shape: Shape) -> None:
     raise InputError(f"The model's input {port.name!r} has shape ({wanted}), and what was given has {shape}.")
 
 
-def _simplified(name: Any) -> str:
-    return "".join(letter if letter.isalnum() else "_" for letter in str(name).casefold()).strip("_")
-
-
-class NamedRows(np.ndarray[Any, Any]):
-    """A table from a file, with the names of its columns."""
-
-    names: Sequence[str] | None = None
-
-
-def column_names(x: Any) -> list[str] | None:
-    """Of a data frame or a file, if they are distinct words."""
-    names = list((x.names or ()) if isinstance(x, NamedRows) else getattr(x, "columns", ()))
-    words = all(isinstance(name, str) and name for name in names)
-    return names if names and words and len(set(names)) == len(names) else None
-
-
-def match_names(wanted: Sequence[str], given: Sequence[Any]) -> list[Any]:
-    """Exactly, or else apart from case and punctuation, which exporters change."""
-    loosely: dict[str, list[Any]] = {}
-    for name in given:
-        loosely.setdefault(_simplified(name), []).append(name)
-    candidates = [loosely.get(_simplified(name), []) for name in wanted]
-    found = [[each for each in some if each == name] or some for name, some in zip(wanted, candidates, strict=True)]
-    if missing := [name for name, some in zip(wanted, found, strict=True) if len(some) != 1]:
-        raise InputError(f"The model takes columns by name, and these are missing or not unique: {', '.join(missing)}.")
-    names = [some[0] for some in found]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"The column {repeated[0]!r} is named for several of the model's columns. Name each once.")
-    return names
-
-
-def _first_few(names: Sequence[Any]) -> str:
-    return ", ".join(map(repr, names[:_SHOWN_NAMES])) + (", ..." if len(names) > _SHOWN_NAMES else "")
-
-
-def check_column_count(port: Port, names: Sequence[Any], leaving_out: str, naming: str) -> None:
-    """Refuse a table of more columns than the model takes. The last arguments are the caller's ways to mend that."""
-    width = port.shape[1] if port.shape and len(port.shape) == 2 else None
-    if width is None or len(names) <= width:
-        return
-    suspect = next((name for name in names if _ID.fullmatch(str(name))), names[0])
-    raise InputError(
-        f"The model takes {width} features, and the input has {len(names)}: {_first_few(names)}. If {suspect!r} only "
-        f"identifies the rows, use {leaving_out.format(name=suspect)}. Or name the model's columns with {naming}."
-    )
-
-
-def warn_of_unchecked_names(source: str, names: Sequence[str], naming: str) -> None:
-    warn(
-        InputWarning(
-            f"The model has no names for its columns, so the header of {source} is not checked, and they are taken in "
-            f"its order: {_first_few(names)}. Name them in the model's order with {naming}."
-        )
-    )
-
-
 def _check_numbers(value: Any, names: Sequence[Any] | None) -> None:
     """Name the first cell of a table that is no number. NumPy would blame the whole, or read text as a number."""
     with suppress(ValueError, TypeError):
         cells = np.asarray(value, object)
-        cells = cells[:, None] if cells.ndim == 1 and names else cells
-        for index, cell in np.ndenumerate(cells) if cells.ndim == 2 else ():
+        if cells.ndim == 1 and names:
+            cells = cells[:, None]
+        if cells.ndim != 2:
+            return
+        for index, cell in np.ndenumerate(cells):
             if not isinstance(cell, int | float | np.number | np.bool_):
                 column = repr(names[index[1]]) if names and len(names) == cells.shape[1] else index[1] + 1
                 kind = "text" if isinstance(cell, str) else f"a value of type {type(cell).__name__}"
@@ -112,13 +63,14 @@ def _check_numbers(value: Any, names: Sequence[Any] | None) -> None:
 
 
 def _check_whole(port: Port, given: Array, what: str) -> None:
+    """Refuse fractions and missing values in an input of integers."""
     if np.dtype(port.dtype).kind in "iu" and given.dtype.kind == "f" and (faults := given != np.floor(given)).any():
         where = f"The first is in row {np.argwhere(faults)[0, 0] + 1}."
         raise InputError(f"{what} takes whole numbers, and a value is missing or has a fraction.", private=where)
 
 
 def _as_input(port: Port, value: Any, names: Sequence[Any] | None) -> Array:
-    """Rounded to the model's own dtype, as onnxruntime would need it. `names` are those of its columns."""
+    """Return a value in its input's dtype and shape, as onnxruntime would need it. `names` are its columns'."""
     what = f"The input {port.name!r}"
     if port.dtype == object:
         array = np.asarray(value, object)
@@ -142,41 +94,41 @@ def _as_input(port: Port, value: Any, names: Sequence[Any] | None) -> Array:
     return array
 
 
-def _check_form(model: Model | ClientSide, x: Any) -> None:
+def _check_form(client: ClientSide, x: Any) -> None:
     """Refuse the forms of a table that are not taken, each with the call that converts it."""
-    [first, *others] = [port.name for port in model.inputs]
+    [first, *others] = [port.name for port in client.inputs]
     if isinstance(x, list | tuple) and x and isinstance(x[0], Mapping):
-        form, cure = f"a list of records with the keys {_first_few(list(x[0]))}", "pandas.DataFrame(rows)"
+        form, remedy = f"a list of records with the keys {first_few(list(x[0]))}", "pandas.DataFrame(rows)"
     elif isinstance(x, np.ndarray) and x.dtype.names:
-        form, cure = f"an array of records with the fields {_first_few(x.dtype.names)}", "pandas.DataFrame(rows)"
+        form, remedy = f"an array of records with the fields {first_few(x.dtype.names)}", "pandas.DataFrame(rows)"
     elif hasattr(x, "column_names") and hasattr(x, "to_pandas"):
-        form, cure = "an Arrow table", "rows.to_pandas()"
-    elif isinstance(x, Mapping) and not others and _simplified(first) not in map(_simplified, x):
-        form = f"a dict with the keys {_first_few(list(x))}, and the model's one input is {first!r}"
-        cure = "pandas.DataFrame(rows)"
+        form, remedy = "an Arrow table", "rows.to_pandas()"
+    elif isinstance(x, Mapping) and not others and simplified(first) not in map(simplified, x):
+        form = f"a dict with the keys {first_few(list(x))}, and the model's one input is {first!r}"
+        remedy = "pandas.DataFrame(rows)"
     else:
         return
-    raise InputError(f"The rows are {form}. Give an array, or a data frame such as {cure}.")
+    raise InputError(f"The rows are {form}. Give an array, or a data frame such as {remedy}.")
 
 
-def model_inputs(model: Model | ClientSide, x: Any) -> dict[str, Array]:
-    _check_form(model, x)
-    ports, is_frame = model.inputs, hasattr(x, "columns")
-    names: list[Any]  # of each input's columns
+def model_inputs(client: ClientSide, x: Any) -> dict[str, Array]:
+    """Return an array for each of the model's inputs, from an array, a data frame or a dict."""
+    _check_form(client, x)
+    ports, is_frame = client.inputs, hasattr(x, "columns")
+    names: list[Any]  # for each input, the names of its columns
     if is_frame and len(ports) == 1:
-        if not model.columns:
+        if not client.columns:
             check_column_count(ports[0], list(x.columns), "rows.drop(columns={name!r})", _NAMING)
-        values = [x[match_names(model.columns, list(x.columns))] if model.columns else x]
+        values = [x[match_names(client.columns, list(x.columns))] if client.columns else x]
         names = [list(values[0].columns)]
     elif is_frame or isinstance(x, Mapping) or len(ports) > 1:
-        given = list(x.columns if is_frame else x if isinstance(x, Mapping) else ())
-        wanted = model.columns if is_frame and model.columns and len(model.columns) == len(ports) else None
+        given = list(x) if isinstance(x, Mapping) else list(getattr(x, "columns", ()))
+        wanted = client.columns if is_frame and client.columns and len(client.columns) == len(ports) else None
         names = [[name] for name in match_names(wanted or [port.name for port in ports], given)]
         values = [x[name] for [name] in names]
     else:
-        values, names = [x], [model.columns]
-    if isinstance(model, ClientSide):
-        categories.check_categoricals(model, values)
+        values, names = [x], [client.columns]
+    categories.check_categoricals(client, values)
     return {port.name: _as_input(port, *each) for port, *each in zip(ports, values, names, strict=True)}
 
 

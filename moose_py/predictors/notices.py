@@ -8,17 +8,35 @@ from dataclasses import dataclass, replace
 
 
 class InputWarning(UserWarning):
-    """The rows are taken, and may not be what the model expects. It stays in the client's process."""
+    """The rows are taken, but may not be what the model expects. The warning stays in the client's process.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=pm.predictors.InputWarning):
+        ...     outputs = pm.predictors.LinearRegressor([2, -1]).predict([[3, 1]])  # a doubt is now an error
+    """
 
 
 @dataclass(eq=False)
 class UnknownCategoryWarning(InputWarning):
-    """Rows hold a category that the model's encoder has not seen, and that it ignores or gives a default."""
+    """Rows hold a category that the model's encoder has not seen, and that it ignores or gives a default.
 
-    source: str  # the input, or the sample
-    column: str  # in words
+    Args:
+        source: Where the rows are: "the input" or "the sample".
+        column: The column, in words.
+        rows: How many rows hold such a category.
+        first: A sentence that gives the first such row and its value.
+
+    Example:
+        >>> first = "The first is 'Bonn', in row 4."
+        >>> print(pm.predictors.UnknownCategoryWarning("the input", "column 'city'", 2, first))
+        2 rows of the input have an unknown category in column 'city'. The first is 'Bonn', in row 4.
+    """
+
+    source: str
+    column: str
     rows: int
-    first: str  # which row and value, in words
+    first: str
 
     def __str__(self) -> str:
         count = "1 row" if self.rows == 1 else f"{self.rows} rows"
@@ -26,7 +44,11 @@ class UnknownCategoryWarning(InputWarning):
         return f"{count} of {self.source} {verb} an unknown category in {self.column}. {self.first}"
 
     def with_later(self, other: UnknownCategoryWarning) -> UnknownCategoryWarning:
-        """Return one warning for these rows, and for later ones of the same column."""
+        """Return one warning for these rows and for later ones.
+
+        Args:
+            other: The warning about later rows of the same column.
+        """
         return replace(self, rows=self.rows + other.rows)
 
 

@@ -1,4 +1,4 @@
-"""Which of the user's columns each value on the client's side comes from, so that messages can name it.
+"""Tracing each value on the client's side back to the user's column that it comes from, so that messages can name it.
 
 The columns' numbers go through the client's steps in place of a row.
 """
@@ -20,11 +20,14 @@ from moose_runtime.values import Array
 
 ENCODERS = ("CategoryMapper", "LabelEncoder", "OneHotEncoder")
 
+# The ops of ONNX through which a column can be followed.
 _ELEMENTWISE = ("Cast", "Equal", "Identity", "Imputer", "IsInf", "IsNaN", "Less", "Not", "Scaler", "Where", *ENCODERS)
 _MOVING = ("ArrayFeatureExtractor", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
 
 
 class Origin(NamedTuple):
+    """The user's column that one element of a value comes from."""
+
     column: int  # among those of all inputs together
     is_encoded: bool  # whether an encoder of categories lies between
 
@@ -33,7 +36,8 @@ def widths(client: ClientSide) -> list[int]:
     """Return how many columns each input has: none if it is no table."""
     open_width = len(client.columns or ()) if len(client.inputs) == 1 else 0
     shapes = [(None, None) if port.shape is None else port.shape for port in client.inputs]
-    return [((*shape, 1)[1] or open_width) if len(shape) in (1, 2) else 0 for shape in shapes]
+    shapes = [(*shape, 1) if len(shape) == 1 else shape for shape in shapes]  # a vector is one column
+    return [(shape[1] or open_width) if len(shape) == 2 else 0 for shape in shapes]
 
 
 def column_titles(client: ClientSide) -> list[str | None]:
@@ -41,14 +45,17 @@ def column_titles(client: ClientSide) -> list[str | None]:
     counts = widths(client)
     if client.columns and len(client.columns) == sum(counts):
         return list(client.columns)
+    if len(counts) == 1 and counts[0] != 1:
+        return [None] * counts[0]
     return [
-        port.name if count == 1 else f"{port.name}[{index}]" if len(counts) > 1 else None
+        port.name if count == 1 else f"{port.name}[{index}]"
         for port, count in zip(client.inputs, counts, strict=True)
         for index in range(count)
     ]
 
 
 def _results(client: ClientSide, step: Step, given: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the outputs of one step by name, or none if the step fails on these values."""
     with suppress(MooseError):  # it does not take a row alone
         values = evaluate([step], client.opsets, {name: given[name] for name in step.inputs if name})
         return {name: values[name] for name in step.outputs if name in values}
@@ -66,16 +73,15 @@ def origins(client: ClientSide) -> dict[str, list[Origin]]:
             found[port.name] = numbers[:, 0] if port.shape and len(port.shape) == 1 else numbers
     for step in client.steps:
         varying = [name for name in step.inputs if name and name not in constants]
+        joins = step.op == "Concat" and varying == list(step.inputs)
         if not varying:
             constants |= _results(client, step, constants)
         elif not all(name in found for name in varying):
             continue
-        elif (step.op == "Concat" and varying == list(step.inputs)) or (
-            step.op in _MOVING and varying == [step.inputs[0]]
-        ):
+        elif joins or (step.op in _MOVING and varying == [step.inputs[0]]):
             found |= _results(client, step, ChainMap(found, constants))
         elif step.op in _ELEMENTWISE and all(np.array_equal(found[x] // 2, found[varying[0]] // 2) for x in varying):
-            result = found[varying[-1]] | (step.op in ENCODERS)
+            result = found[varying[-1]] | 1 if step.op in ENCODERS else found[varying[-1]]
             if step.op == "OneHotEncoder":
                 count = len(step.attributes.get("cats_strings") or step.attributes["cats_int64s"])
                 result = np.repeat(result[..., None], count, -1)

@@ -44,7 +44,8 @@ def deploy(cluster, name, factor, private=True):
 
 
 def factor_of(model):
-    return model.predict(np.ones((1, 2)))["variable"].item() / 3
+    [y] = model.predict(np.ones((1, 2))).values()
+    return y.item() / 3
 
 
 def public_files(folder, name):
@@ -244,12 +245,9 @@ def test_a_rollback_takes_effect_when_two_workers_have_confirmed_it(cluster, nam
 
 def test_a_model_that_needs_no_worker_is_replaced_too(cluster, name):
     class Echo(Mine):
-        def _function(self, dtypes):
-            def predict(input_0: pm.Argument(CALLER, dtypes[0])):
-                with CALLER:
-                    return pm.output("variable", input_0[:, :1] * 3, CALLER)
-
-            return predict
+        def __call__(self, x):
+            with CALLER:
+                return x[:, :1] * 3
 
     cluster.deploy(Echo(None), name, private=False, batch_sizes=[1])
     model = cluster.model(name)

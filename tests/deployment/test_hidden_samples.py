@@ -10,11 +10,11 @@ import pytest
 import moose_py as pm
 from moose_py.analysis import coarse
 from moose_py.client.processes import PARTIES
-from moose_py.deployment.disclosure import describe
+from moose_py.deployment.notice import describe
 from moose_py.deployment.plans import plan
 from moose_py.ir import proto
 from moose_py.predictors import LinearRegressor
-from moose_py.predictors.headers import header_may_be_a_row
+from moose_py.predictors.columns import header_may_be_a_row
 from tests.deployment.families import Written
 
 privacy = pytest.mark.parametrize("private", [False, True], ids=["public", "private"])

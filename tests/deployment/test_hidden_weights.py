@@ -14,7 +14,7 @@ from sklearn import ensemble
 
 import moose_py as pm
 from moose_py.client.processes import PARTIES
-from moose_py.deployment.disclosure import describe
+from moose_py.deployment.notice import describe
 from moose_py.deployment.plans import plan
 from moose_py.frontends.onnx import SUPPORTED
 from moose_py.frontends.public import RULES, recording

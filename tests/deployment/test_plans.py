@@ -13,11 +13,11 @@ import moose_py as pm
 from moose_py.artifacts import plan_file
 from moose_py.cli.files import read_inputs
 from moose_py.client.processes import PARTIES
-from moose_py.deployment.disclosure import describe
+from moose_py.deployment.notice import describe
 from moose_py.deployment.plans import plan
 from moose_py.dsl.boundary import CALLER
 from moose_py.predictors import LinearRegressor, Predictor, from_onnx
-from moose_py.predictors.interface import as_columns
+from moose_py.predictors.columns import as_columns
 from tests.placements import on, rep
 from tests.predictors.oracle import assert_agrees, parsed, plaintext
 from tests.predictors.test_precision import AGES, COINS, HOUSES, TINY

@@ -23,7 +23,7 @@ from moose_py.cli.files import read_inputs
 from moose_py.cli.main import app
 from moose_py.cli.request import Request, column_list
 from moose_py.client.processes import PARTIES
-from moose_py.deployment.disclosure import describe
+from moose_py.deployment.notice import describe
 from moose_py.deployment.plans import plan
 from moose_py.predictors import InputWarning, LinearRegressor, UnknownCategoryWarning, from_onnx
 from moose_py.predictors.inputs import checked_inputs

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 import moose_py as pm
 from moose_py.cli.files import read_inputs
 from moose_py.demo import MODEL, ROWS
-from moose_py.deployment.disclosure import describe
+from moose_py.deployment.notice import describe
 from moose_py.deployment.plans import plan
 from moose_py.ir import proto
 from tests.cli.commands import assert_demo_predictions, moose

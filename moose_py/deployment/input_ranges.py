@@ -12,9 +12,9 @@ import numpy as np
 
 from moose_py.analysis import coarse
 from moose_py.analysis.ranges import range_check, run_range_check
+from moose_py.artifacts.interface import Ranges, as_arguments
 from moose_py.frontends.onnx.client import Feed
 from moose_py.ir.graph import Graph, Node
-from moose_py.predictors.interface import Ranges, as_arguments
 from moose_runtime.errors import DomainError, RangeError
 from moose_runtime.values import Array
 

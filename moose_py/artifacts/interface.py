@@ -1,9 +1,8 @@
-"""The client's part in a prediction: from its inputs to a program's arguments, and from the results to outputs."""
+"""The client's part in a prediction, which a deployed model's manifest publishes."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -24,46 +23,43 @@ T = TypeVar("T")
 
 
 def as_arguments(feeds: Sequence[T]) -> dict[str, T]:
+    """Return the feeds under the names of a prediction's arguments."""
     return {f"input_{number}": each for number, each in enumerate(feeds)}
 
 
-def as_columns(arrays: Iterable[tuple[str, Array]]) -> dict[str, Array]:
-    """Of a table. Those of a wide array are numbered, and a heading that is taken gets an underscore."""
-    columns: dict[str, Array] = {}
-    for name, value in arrays:
-        flat = value.reshape(len(value), math.prod(value.shape[1:]))
-        for index, column in enumerate(flat.T):
-            heading = name if flat.shape[1] == 1 else f"{name}_{index}"
-            while heading in columns:
-                heading += "_"
-            columns[heading] = column
-    return columns
-
-
-def _first(faults: Array, first_row: int, columns: Sequence[str] | None) -> str:
+def _first_fault(faults: Array, first_row: int, columns: Sequence[str] | None) -> str:
+    """Return a sentence that locates the first true element of `faults`."""
     index = np.argwhere(faults)[0].tolist()
     if len(index) == 2:
         name = f" ({columns[index[1]]!r})" if columns and len(columns) == faults.shape[1] else ""
         return f"The first is at row {first_row + index[0] + 1}, column {index[1] + 1}{name}."
-    return f"The first is at index {[first_row + each if not axis else each for axis, each in enumerate(index)]}."
+    if index:
+        index[0] += first_row
+    return f"The first is at index {index}."
 
 
 @dataclass(frozen=True)
 class Interface:
+    """How a client turns its inputs into a program's arguments, and the program's results into outputs.
+
+    A feed is an array that the client shares: an input, or what the client's own steps make of the inputs.
+    """
+
     client: ClientSide
-    dtype: DType  # of the floats on shares
+    dtype: DType  # in which floats are shared
     ranges: Ranges = ()
     outputs: Sequence[Port] = ()  # those whose dtype the model states
-    labels: Mapping[str, Array] = field(default_factory=dict)  # for each output that is revealed as an index into them
+    labels: Mapping[str, Array] = field(default_factory=dict)  # the classes of each output that is revealed as an index
 
     def dtypes(self, feeds: Sequence[Array]) -> list[DType]:
+        """Return the dtype in which each feed is shared."""
         pairs = zip(self.client.feeds, feeds, strict=True)
         return [
             HandlerContext(CODE_DTYPE if feed.coded else self.dtype, 0).dtype_for(array.dtype) for feed, array in pairs
         ]
 
     def feeds(self, inputs: Mapping[str, Array], first_row: int = 0) -> list[Array]:
-        """What the client shares, once it is seen to be in range."""
+        """Return the feeds for these inputs, or raise `RangeError` if one exceeds its range or its dtype."""
         feeds = self.client.prepare(inputs)
         for feed, array, ends in zip(self.client.feeds, feeds, self.ranges, strict=False):
             if ends is None:
@@ -79,15 +75,16 @@ class Interface:
         for feed, array, dtype in zip(self.client.feeds, feeds, self.dtypes(feeds), strict=True):
             if dtype.is_fixedpoint and (unfit := ~(np.abs(array) < 2.0**dtype.integ)).any():
                 advice = out_of_range(float(np.max(np.abs(array))), dtype.integ, dtype.frac).private
-                raise self._refusal(feed, f"that {dtype} cannot", unfit, first_row, f"{advice}")
+                raise self._refusal(feed, f"that {dtype} cannot", unfit, first_row, str(advice))
         return feeds
 
     def _refusal(self, feed: Feed, fault: str, faults: Array, first_row: int, advice: str) -> RangeError:
-        name, where = feed.name.partition("\0")[0], _first(faults, first_row, self.client.column_names(feed.name))
+        """Return the error for the `faults` in a feed. Only the rows' owner is told where they are."""
+        name, where = feed.name.partition("\0")[0], _first_fault(faults, first_row, self.client.column_names(feed.name))
         return RangeError(f"{name!r} holds a value {fault}.", private=f"{where} {advice}")
 
     def finished(self, results: Mapping[str, Array]) -> dict[str, Array]:
-        """Of all outputs, or of some."""
+        """Return some or all of a program's results as the model's outputs: with named classes, in its dtypes."""
         outputs = dict(results)
         for name in filter(results.__contains__, self.labels):
             index, labels = outputs[name].astype(np.int64), self.labels[name]

@@ -1,0 +1,41 @@
+"""Calibrating a model: choosing its dtype, and the ranges of the rows that it accepts, from a sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from moose_py.analysis import calibration, coarse
+from moose_py.analysis.precision import SPLITS, PrecisionCheck, first_suitable
+from moose_py.artifacts.interface import Ranges, as_arguments
+from moose_py.frontends.onnx.client import ClientSide
+from moose_py.ir.dtypes import DType
+from moose_py.predictors.batches import Inputs
+from moose_py.predictors.options import ModelSnapshot
+from moose_py.predictors.running import Runner
+
+
+def ranges_around(client: ClientSide, sample: Inputs) -> Ranges:
+    """Return, for each feed of floats, a range with room beyond the sample's values."""
+    return [
+        None if feed.coded or x.dtype.kind != "f" else coarse.with_headroom(calibration.extremes(x))
+        for feed, x in zip(client.feeds, client.prepare(sample), strict=True)
+    ]
+
+
+def choose_dtype(
+    model: ModelSnapshot, runner: Runner, sample: Inputs, wide: DType | None, holds: Callable[[DType], bool]
+) -> DType:
+    """Return a 64-bit dtype that `holds` and gives the sample the results of the dtype `wide`, or else that one.
+
+    If `wide` is None, it is the first split of the 128-bit ring that suits the sample.
+    """
+    rows = calibration.some_rows(sample)
+
+    def attempt(dtype: DType) -> tuple[DType, bool]:
+        candidate = model.in_dtype(dtype)
+        feeds = candidate.interface.feeds(rows)
+        check = PrecisionCheck(runner.trace(candidate, feeds), dtype, True)
+        return dtype, check.keeps_labels(as_arguments(feeds)) and holds(dtype)
+
+    wide = wide or first_suitable(SPLITS, attempt)
+    return calibration.narrower(lambda dtype: runner.run(model.in_dtype(dtype), rows).outputs, wide, holds)

@@ -1,4 +1,4 @@
-"""Whether a dtype suits some rows, and which to try if it does not.
+"""Checks whether a dtype suits some rows, and finds another if it does not.
 
 The 128-bit ring holds unscaled values from 1e-6 to 1e9, but not their squares too. Its bits can be split otherwise.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from moose_py.analysis.calibration import agree
-from moose_py.analysis.ranges import range_check, run_range_check
+from moose_py.analysis.ranges import RangeCheck
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType, fixed
 from moose_py.ir.graph import Graph
@@ -18,42 +18,43 @@ from moose_runtime.values import Array
 
 T = TypeVar("T")
 
+# The ways to split the 128-bit ring between integer and fraction bits, in the order in which to try them.
 SPLITS = tuple(fixed(integ, (126 - integ) // 2) for integ in (40, 52, 64, 72, 24, 10))
 
 
 class PrecisionCheck:
-    """Follows rows through a graph in floats and then, if it is to be `rounded`, in the steps of its dtype."""
+    """A range check of a graph and, if `rounded`, a second replay in which floats are rounded as `dtype` would be."""
 
     def __init__(self, graph: Graph, dtype: DType, rounded: bool) -> None:
-        self._dtype, self._checked = dtype, range_check(graph)
-        self._rounded = range_check(graph, "rounded") if rounded else None
+        self._dtype, self._checked = dtype, RangeCheck(graph)
+        self._rounded = RangeCheck(graph, "rounded") if rounded else None
 
     def keeps_labels(self, arguments: Mapping[str, Array]) -> bool:
-        """A RangeError if a value overflows, or if rounding moves a score."""
-        expected = run_range_check(self._checked, arguments)
-        moved = [
-            expected[name]
-            for name, x in run_range_check(self._rounded, arguments).items()
-            if not agree(x, expected[name])
-        ]
+        """Return whether rounding changes no label. Raise `RangeError` if it moves a score, or a value overflows."""
+        expected = self._checked.run(arguments)
+        rounded = self._rounded.run(arguments) if self._rounded else {}
+        moved = [expected[name] for name, value in rounded.items() if not agree(value, expected[name])]
         if any(each.dtype.kind == "f" for each in moved):
             raise RangeError(f"Rounding to {self._dtype} moves the results for such rows too far. Scale the columns.")
         return not moved
 
 
 def first_suitable(dtypes: Iterable[DType], attempt: Callable[[DType], tuple[T, bool]]) -> T:
-    """The first result of `attempt` that it calls the best, or else its first; or else the first error.
+    """Try the dtypes in order, and return the result of the first that suits fully.
+
+    `attempt` returns a result and whether the dtype suits fully. If none does, this returns the first result, and if
+    every attempt fails it raises the first error.
 
     A label may be a true tie, which every dtype moves. So a moved label is a reason to look further, not to refuse.
     """
     results, errors = list[T](), list[Exception]()
     for dtype in dtypes:
         try:
-            result, best = attempt(dtype)
+            result, suits = attempt(dtype)
         except (RangeError, DomainError, TraceError) as error:
             errors.append(error)
             continue
-        if best:
+        if suits:
             return result
         results.append(result)
     if not results:

@@ -1,135 +1,169 @@
-"""Shares cannot notice an overflow. A client that knows the model can, by following its rows through it in floats."""
+"""Checks in the clear that a graph's values fit their dtypes.
+
+Shares cannot notice an overflow. A client that knows the model can, by replaying its rows through the graph in floats.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from moose_py import ops
-from moose_py.artifacts.program import Program, compile_program
-from moose_py.client.local import LocalMooseRuntime
+from moose_py.analysis.faults import diagnosed
+from moose_py.analysis.replay import Replay, ReplayFailure, RunData, Values, replay
+from moose_py.analysis.retarget import Apply, Compute, retarget
 from moose_py.compiler.pipeline import simplify
 from moose_py.compiler.target import Target
 from moose_py.dsl.constants import value_of
-from moose_py.dsl.movement import MOVEMENTS
 from moose_py.dsl.tensor import Tensor, emit
-from moose_py.dsl.tracer import Tracer
 from moose_py.fixedpoint import primitives
 from moose_py.ir.dtypes import float64
 from moose_py.ir.graph import Graph, Node
-from moose_py.ir.ops import Op, register
+from moose_py.ir.mapping import Rewritten
+from moose_py.ir.ops import Op, Trait, register
 from moose_py.ir.placements import HostPlacement
+from moose_py.ir.types import Type
 from moose_runtime.values import Array
 
-HOST = HostPlacement("client")
+# Floats that are checked against the dtype's range; floats alone; or floats that are rounded to the dtype's steps.
+Arithmetic = Literal["checked", "plain", "rounded"]
 
-# Floats that are checked against the dtype's range; floats alone; or floats that are rounded to its steps.
-Mode = Literal["checked", "plain", "rounded"]
+_CLIENT = HostPlacement("client")
 
-_REHEARSER = LocalMooseRuntime([HOST])
-
+# It passes floats on if fixed(integ, frac) holds them, and fails otherwise.
 register(Op("admit", lambda x, *, integ, frac: x, kernel="fixed.admit"))
 
 
-def _rounds(weight: Node, op: str) -> bool:
-    """Whether an op rounds this operand to the dtype, and it is a weight. `*` keeps a constant's own precision."""
-    while weight.op in ("move", "cast", *MOVEMENTS):
-        weight = weight.inputs[0]
-    private = weight.op == "argument" and weight.attributes["name"].startswith("parameter ")
-    return private or (weight.op == "constant" and op == "matmul")
+def _on_client(graph: Graph, compute: Compute | None = None) -> Rewritten:
+    """Return the graph in floats on one host, where it runs without threads or messages."""
+    return retarget(graph, lambda _: _CLIENT, lambda *_: float64, compute)
 
 
-def _rounded(x: Tensor, frac: int) -> Tensor:
+def _stands_for_fixed(node: Node, result: Tensor) -> bool:
+    """Return whether floats stand for new values that the node computes in fixed point."""
+    computes = node.op != "constant" and not node.has(Trait.MOVEMENT)
+    return computes and node.type.dtype.is_fixedpoint and result.dtype.is_float
+
+
+def _round(x: Tensor, frac: int) -> Tensor:
     return ops.round(x * 2.0**frac) * 2.0**-frac
 
 
-def _check_weights(node: Node, result: Tensor, operands: list[Tensor]) -> Tensor:
-    """Large inputs magnify the rounding of a weight."""
-    frac = node.type.dtype.frac
-    for side in (1,) if node.op == "div" else (0, 1):
-        if _rounds(node.inputs[side], node.op):
-            rounded = _rounded(operands[side], frac)
-            error = emit(node.op, *operands[:side], rounded, *operands[side + 1 :]) - result
-            precise = abs(error) <= max(1e-4, 2.0 ** (10 - frac)) * ops.maximum(abs(result), 1)
-            message = f"Weights lose too many digits in {node.type.dtype} for such inputs; use more fraction bits."
-            result = primitives.require(result, precise, message, overflow=True)
+def _is_rounded_weight(operand: Node, op: str) -> bool:
+    """Return whether an operand is a weight that the op rounds to the dtype. `*` keeps a constant's own precision."""
+    while operand.op in ("move", "cast") or operand.has(Trait.MOVEMENT):
+        operand = operand.inputs[0]
+    is_private = operand.op == "argument" and operand.attributes["name"].startswith("parameter ")
+    return is_private or (operand.op == "constant" and op == "matmul")
+
+
+def _compute_checked(node: Node, operands: Sequence[Tensor], apply: Apply) -> Tensor:
+    """Compute a node, and check that the result fits and that large inputs do not magnify a weight's rounding."""
+    result, dtype = apply(*operands), node.type.dtype
+    if not _stands_for_fixed(node, result):
+        return result
+    result = emit("admit", result, integ=dtype.integ, frac=dtype.frac)
+    for side in {"matmul": (0, 1), "mul": (0, 1), "div": (1,)}.get(node.op, ()):
+        if _is_rounded_weight(node.inputs[side], node.op):
+            error = apply(*operands[:side], _round(operands[side], dtype.frac), *operands[side + 1 :]) - result
+            is_precise = abs(error) <= max(1e-4, 2.0 ** (10 - dtype.frac)) * ops.maximum(abs(result), 1)
+            message = f"Weights lose too many digits in {dtype} for such inputs; use more fraction bits."
+            result = primitives.require(result, is_precise, message, overflow=True)
     return result
 
 
-def _in_floats(node: Node, operands: list[Tensor], mode: Mode) -> Tensor:
-    dtype, attributes = node.type.dtype, dict(node.attributes)
-    if node.op == "move":
-        return operands[0]
-    if dtype.is_fixedpoint and "dtype" in attributes:
-        attributes["dtype"] = float64
-    if mode == "rounded" and dtype.is_fixedpoint and node.op == "matmul":
-        operands = [_rounded(each, dtype.frac) for each in operands]
-    result = emit(node.op, *operands, **attributes)
-    if not dtype.is_fixedpoint or node.op in ("constant", *MOVEMENTS) or mode == "plain":
-        return result
-    if mode == "rounded":
-        return _rounded(result, dtype.frac)
-    result = emit("admit", result, integ=dtype.integ, frac=dtype.frac)
-    return _check_weights(node, result, operands) if node.op in ("matmul", "mul", "div") else result
+def _compute_rounded(node: Node, operands: Sequence[Tensor], apply: Apply) -> Tensor:
+    """Compute a node, and round where fixed point would."""
+    dtype = node.type.dtype
+    if dtype.is_fixedpoint and node.op == "matmul":
+        operands = [_round(each, dtype.frac) for each in operands]
+    result = apply(*operands)
+    return _round(result, dtype.frac) if _stands_for_fixed(node, result) else result
 
 
-def _check_index(table: Node, index: Tensor) -> Tensor:
-    return emit("take", ops.zeros(table.type.shape[:1], float64), index)
+_COMPUTE: dict[Arithmetic, Compute | None] = {"checked": _compute_checked, "plain": None, "rounded": _compute_rounded}
 
 
-def range_check(graph: Graph, mode: Mode = "checked") -> Program | None:
-    """A program for `HOST` alone that fails where `graph` would overflow. None if it needs others' stored values.
+def _before_stored_secrets(graph: Graph) -> Graph:
+    """Return the part of a graph that needs no stored secret, such as the weights of a deployed private model.
 
-    Of a deployed private model it has only what comes before the weights, and a check of the indices into those.
+    It outputs each value that comes from an argument and then meets a secret. An index into a secret table is first
+    applied to a table of zeros, which checks its range.
     """
-    if any(node.op in ("load", "save", "save_shares") for node in graph.nodes):
-        return None
-    tracer, values, inputs = Tracer(), dict[Node, Tensor](), set[Node]()
-    with tracer.active(), HOST:
-        for node in simplify(graph).graph.nodes:
-            inputs.update([node] if node.op == "argument" or not inputs.isdisjoint(node.inputs) else ())
-            with tracer.at(node.location):
-                if node.op != "load_shares" and all(each in values for each in node.inputs):
-                    values[node] = _in_floats(node, [values[each] for each in node.inputs], mode)
-                    continue
-                for each in filter(lambda each: each in values and each in inputs, node.inputs):
-                    is_index = node.op == "take" and each is node.inputs[1]
-                    checked = _check_index(node.inputs[0], values[each]) if is_index else values[each]
-                    emit("output", checked, name=f"checked {len(tracer.nodes)}")
-    live = Graph.live(tracer.nodes).nodes
-    return compile_program(Graph(live, graph.parameters), Target()) if live else None
+    nodes, unknown, from_arguments = list[Node](), set[Node](), set[Node]()
+    for node in graph.nodes:
+        if node.op != "load_shares" and unknown.isdisjoint(node.inputs):
+            nodes.append(node)
+            if node.op == "argument" or not from_arguments.isdisjoint(node.inputs):
+                from_arguments.add(node)
+            continue
+        unknown.add(node)
+        for value in (each for each in node.inputs if each in from_arguments):
+            if node.op == "take" and value is node.inputs[1]:
+                table = Type(float64, node.inputs[0].type.shape[:1])
+                attributes = {"value": np.zeros(table.shape), "dtype": float64}
+                zeros = replace(node, op="constant", inputs=(), attributes=attributes, type=table)
+                value = replace(node, inputs=(zeros, value), attributes={}, type=Type(float64, value.type.shape))
+                nodes += [zeros, value]
+            name = f"checked {len(nodes)}"
+            nodes.append(replace(node, op="output", inputs=(value,), attributes={"name": name}, type=value.type))
+    return Graph.live(nodes)
 
 
-def evaluated(nodes: Sequence[Node], wanted: Collection[Node]) -> dict[Node, Array]:
+class RangeCheck:
+    """A replay of a graph in floats, which fails where the graph would overflow in fixed point.
+
+    It checks nothing in a graph that loads plain values or saves any, since those are other hosts'. Of a deployed
+    private model it checks only what comes before the weights.
+    """
+
+    def __init__(self, graph: Graph, arithmetic: Arithmetic = "checked") -> None:
+        uses_storage = any(node.has(Trait.STORAGE) and node.op != "load_shares" for node in graph.nodes)
+        known = Graph(()) if uses_storage else _before_stored_secrets(simplify(graph).graph)
+        self._parameters = graph.parameters
+        self._floats = Graph.live(_on_client(known, _COMPUTE[arithmetic]).graph.nodes)
+        try:
+            self._replay = Replay(self._floats, self._floats.named("output").values(), Target())
+        except ReplayFailure as failure:  # of a constant
+            raise failure.error from None
+
+    def run(self, arguments: Mapping[str, Array]) -> dict[str, Array]:
+        """Return the outputs in floats, or raise the `RangeError` or `DomainError` of the first op that fails."""
+        data = RunData({**arguments, **self._parameters})
+        try:
+            return {node.attributes["name"]: value for node, value in self._replay.run(data).items()}
+        except ReplayFailure as failure:
+            raise diagnosed(failure.error, self._floats, data) from None
+
+    def only_bounds(self, arguments: Collection[str], integ: int) -> bool:
+        """Return whether the check does no more than see that some of these arguments are below 2^integ."""
+        bounded = {node for name, node in self._floats.named("argument").items() if name in arguments}
+        for node in self._floats.nodes:
+            widens = (node.op, node.type.dtype) == ("cast", float64) and node.inputs[0].type.dtype.is_float
+            if (widens or (node.op == "admit" and node.attributes["integ"] >= integ)) and node.inputs[0] in bounded:
+                bounded.add(node)
+            elif node.op not in ("argument", "output"):
+                return False
+        return True
+
+
+def constant_values(nodes: Sequence[Node], wanted: Collection[Node]) -> Values:
     """Return the values of the `wanted` nodes, in floats. `nodes` has all that they depend on, from constants on."""
     found = {node: value for node in wanted if (value := value_of(Tensor(node))) is not None}
-    if not (names := {node: str(number) for number, node in enumerate(wanted) if node not in found}):
-        return found
-    tracer, values = Tracer(), dict[Node, Tensor]()
-    with tracer.active(), HOST:
-        for node in nodes:
-            with tracer.at(node.location):
-                values[node] = _in_floats(node, [values[each] for each in node.inputs], "plain")
-                if node in names:
-                    emit("output", values[node], name=names[node])
-    outputs = run_range_check(compile_program(Graph.live(tracer.nodes), Target()), {})
-    return found | {node: np.asarray(outputs[name]) for node, name in names.items()}
+    if computed := [node for node in wanted if node not in found]:
+        try:
+            found |= replay(Graph(tuple(nodes)), computed, RunData({}), _on_client)
+        except ReplayFailure as failure:
+            raise failure.error from None
+    return found
 
 
-def admits_only(program: Program, arguments: Collection[str], integ: int) -> bool:
-    """Whether a rehearsal does no more than see that some of these arguments are below 2^integ."""
-    given = {node for name, node in program.logical.named("argument").items() if name in arguments}
-    for node in program.logical.nodes:
-        passes_on = (node.op, node.type.dtype) == ("cast", float64) and node.inputs[0].type.dtype.is_float
-        if (passes_on or (node.op == "admit" and node.attributes["integ"] >= integ)) and node.inputs[0] in given:
-            given.add(node)
-        elif node.op not in ("argument", "output"):
-            return False
-    return True
+range_check, admits_only = RangeCheck, RangeCheck.only_bounds
+evaluated = constant_values
 
 
-def run_range_check(program: Program | None, arguments: Mapping[str, Array]) -> dict[str, Array]:
-    """The outputs in floats."""
-    return _REHEARSER.run(program, **arguments).outputs if program else {}
+def run_range_check(check: RangeCheck | None, arguments: Mapping[str, Array]) -> dict[str, Array]:
+    return check.run(arguments) if check else {}

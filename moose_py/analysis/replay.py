@@ -1,88 +1,123 @@
-"""Running parts of a graph again on the same data, to see inside it. A trial saves nothing."""
+"""Replays a logical graph in this process, and gives the value of any of its nodes.
+
+A replay adds a probe for each node that is wanted, changes the graph (see `retarget`), and compiles and runs the
+result. So it computes with the kernels of a real run, in floats, in fixed point in the clear, or on shares. It keeps
+none of the graph's own outputs and saves, and so stores nothing. To see every node's value in floats:
+
+    replay(graph, graph.nodes, RunData({"x": x}), in_floats)
+
+Range checks, the choice of a dtype, the explanation of faults and the debugger are all built on this.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from moose_py.analysis.probes import observing
-from moose_py.artifacts.program import Program, compile_program
-from moose_py.client.runtime import Result
+from moose_py.analysis.in_process import StorageOf, empty_storage, run_in_process
+from moose_py.analysis.probes import with_probes
+from moose_py.client.ports import Ports
+from moose_py.compiler.pipeline import compile_graph
 from moose_py.compiler.target import Target
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.mapping import Rewritten
+from moose_py.ir.placements import OBSERVER
 from moose_runtime.errors import DomainError, MooseError, RangeError
+from moose_runtime.executor import Executor
 from moose_runtime.values import Array
 
-Values = dict[Node, Array]  # floats, for a node in fixed point
+Values = dict[Node, Array]  # a node in fixed point has its value as floats
 Change = Callable[[Graph], Rewritten]
 
 
+@dataclass(frozen=True)
+class RunData:
+    """All that a run takes besides its graph. The arguments include the graph's private parameters."""
+
+    arguments: Mapping[str, Any]
+    storage_of: StorageOf = empty_storage
+    target: Target = field(default_factory=Target)
+    timeout: float | None = None
+
+    def with_arguments(self, more: Mapping[str, Any]) -> RunData:
+        """Return the same data with further arguments, which replace any of the same names."""
+        return replace(self, arguments={**self.arguments, **more})
+
+
 class ReplayFailure(Exception):
-    """A value left its range or a function's domain, at this node of the graph that was tried."""
+    """A value left its range or a function's domain at `node`, which is a node of the graph that was replayed."""
 
     def __init__(self, error: MooseError, node: Node) -> None:
         self.error, self.node = error, node
 
 
+class Replay:
+    """A graph that is compiled once to give the values of `nodes` after `change`, and runs on any data.
+
+    Compiling and running both raise `ReplayFailure` for a value that fails a check.
+    """
+
+    def __init__(self, graph: Graph, nodes: Iterable[Node], target: Target, change: Change = Rewritten.of) -> None:
+        self._graph = graph
+        self._wanted = {f"{OBSERVER.name}/{number}": node for number, node in enumerate(dict.fromkeys(nodes))}
+        self._probed = with_probes(graph, self._wanted)
+        self._changed = change(self._probed)
+        with self._locating_errors():
+            compilation = compile_graph(self._changed.graph, target)
+        self._ports = Ports(compilation)
+        self._executors = {host: Executor(each) for host, each in compilation.graphs.items()}
+
+    def run(self, data: RunData) -> Values:
+        """Return the values of the wanted nodes."""
+        arguments = self._ports.arguments(data.arguments)
+        with self._locating_errors():
+            outcome = run_in_process(self._executors, arguments, data.storage_of, data.timeout)
+        return {self._wanted[name]: value for name, value in self._ports.outputs(outcome.outputs).items()}
+
+    @contextmanager
+    def _locating_errors(self) -> Iterator[None]:
+        """Trace an error back from the changed graph to the node of the original graph that caused it."""
+        try:
+            yield
+        except MooseError as error:
+            if error.origin is None:
+                raise
+            node = self._probed.nodes[self._changed.origins[self._changed.graph.nodes[error.origin]]]
+            while node not in self._graph.nodes:  # it is part of a probe
+                node = node.inputs[0]
+            error.origin, error.where = self._graph.nodes.index(node), str(node.location)
+            if isinstance(error, RangeError | DomainError):
+                raise ReplayFailure(error, node) from None
+            raise
+
+
+def replay(graph: Graph, nodes: Iterable[Node], data: RunData, change: Change = Rewritten.of) -> Values:
+    """Return the values of `nodes` in one run of the changed graph."""
+    return Replay(graph, nodes, data.target, change).run(data)
+
+
 class PartialReplay(NamedTuple):
+    """What a graph gives before its first fault."""
+
     values: Values
     failure: ReplayFailure | None
-    again: Callable[..., Values]
+    replay: Replay  # which gave `values`, and can run again
 
 
-@dataclass(frozen=True)
-class Replay:
-    run: Callable[..., Result]  # takes a program, and its arguments by name
-    arguments: Mapping[str, Any]
-    target: Target
+def replay_until_fault(
+    graph: Graph, nodes: Iterable[Node], data: RunData, change: Change = Rewritten.of
+) -> PartialReplay:
+    """Return the values of those `nodes` that come before the first node that fails.
 
-    def prepare(self, graph: Graph, nodes: Iterable[Node], change: Change = Rewritten.of) -> Callable[..., Values]:
-        """A function that gives the values of `nodes` once `graph` is changed. It takes further arguments by name."""
-        wanted = {str(number): node for number, node in enumerate(dict.fromkeys(nodes))}
-        observed = observing(graph, wanted)
-        changed, programs = change(observed), list[Program]()
-
-        def values(**more: Any) -> Values:
-            if not wanted:
-                return {}
-            try:
-                if not programs:
-                    programs.append(compile_program(changed.graph, self.target))
-                outputs = self.run(programs[0], **{**self.arguments, **more}).outputs
-            except (RangeError, DomainError) as error:
-                if error.origin is None:
-                    raise
-                node = observed.nodes[changed.origins[changed.graph.nodes[error.origin]]]
-                while node not in graph.nodes:  # a probe
-                    node = node.inputs[0]
-                raise ReplayFailure(error, node) from None
-            return {node: outputs[name] for name, node in wanted.items()}
-
-        return values
-
-    def as_far_as_possible(self, graph: Graph, nodes: Iterable[Node], change: Change = Rewritten.of) -> PartialReplay:
-        """The values before the first node that fails. A run need not meet faults in the order of the graph."""
-        nodes, failure = list(nodes), None
-        while True:
-            again = self.prepare(graph, nodes, change)
-            try:
-                return PartialReplay(again(), failure, again)
-            except ReplayFailure as earlier:
-                failure, before = earlier, set(graph.nodes[: graph.nodes.index(earlier.node)])
-                nodes = [node for node in nodes if node in before]
-
-    def watched_before(self, graph: Graph, labels: Mapping[str, str]) -> dict[str, Array]:
-        """What the watches would have shown, had the run stopped just before its fault."""
-        outputs, nodes = graph.named("output"), {}
-        for name, label in labels.items():
-            node = outputs[name]
-            while node.placement == outputs[name].placement:
-                node = node.inputs[0]
-            nodes[label] = node
-        with suppress(MooseError):
-            values = self.as_far_as_possible(graph, nodes.values()).values
-            return {label: values[node] for label, node in nodes.items() if node in values}
-        return {}
+    A run need not meet faults in the order of the graph, so this leaves out more nodes until a run succeeds.
+    """
+    nodes, failure = list(nodes), None
+    while True:
+        try:
+            compiled = Replay(graph, nodes, data.target, change)
+            return PartialReplay(compiled.run(data), failure, compiled)
+        except ReplayFailure as earlier:
+            failure, before = earlier, set(graph.nodes[: earlier.error.origin])
+            nodes = [node for node in nodes if node in before]

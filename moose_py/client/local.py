@@ -1,50 +1,91 @@
-"""Every host in a thread of this process, with real shares and real messages."""
+"""The runtime that plays every host in this process, for development and tests."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from moose_py.analysis.probes import showing_watches
-from moose_py.analysis.replay import Replay
+from moose_py.analysis.faults import diagnosed
+from moose_py.analysis.in_process import run_in_process
+from moose_py.analysis.probes import watches, with_probes
+from moose_py.analysis.replay import RunData, replay_until_fault
 from moose_py.artifacts.program import Program, compile_program
-from moose_py.client.faults import explain, first_error
-from moose_py.client.runtime import CLIENT, Result, Runtime, as_computation, timeout_among
+from moose_py.client.runtime import CLIENT, Result, Runtime
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.dsl.watches import Watched
-from moose_py.ir.placements import OBSERVER, Placement, host_name, is_stand_in
-from moose_runtime.context import RunContext
-from moose_runtime.errors import CancelledError, ConfigurationError, DomainError, MooseError, RangeError
-from moose_runtime.launch import Outcome, holding_locks, timed_out
+from moose_py.ir.graph import Node
+from moose_py.ir.ops import Trait
+from moose_py.ir.placements import OBSERVER, HostPlacement, Placement, host_name, is_stand_in
+from moose_runtime.errors import ConfigurationError, DomainError, MooseError, RangeError
+from moose_runtime.launch import Outcome
 from moose_runtime.protos.storage_pb2 import Holding
 from moose_runtime.storage import FolderStorage, MemoryStorage, Storage, describe
-from moose_runtime.transport.channel import Inbox, Outbox
 from moose_runtime.values import Array, Layout
 
 
 @dataclass(frozen=True)
 class LocalResult(Result):
+    """The result of a local run, which also has the watched values by label."""
+
     watched: dict[str, Array] = field(default_factory=dict)
 
 
-def _show(watched: dict[str, Array]) -> dict[str, Array]:
-    for label, value in watched.items():
+class _ProbedProgram(NamedTuple):
+    """A program that also outputs the values that are watched on a host."""
+
+    program: Program
+    watched: dict[str, Node]  # by label
+
+
+def _probe_name(label: str) -> str:
+    return f"{OBSERVER.name}/{label}"
+
+
+def _probed(program: Program) -> _ProbedProgram | None:
+    """Compile the program again with a probe for each watch, or return None if no watch is on a host."""
+    if not isinstance(program.logical, Watched):
+        return None
+    graph = program.logical.watching
+    watched = {label: node for label, node in watches(graph).items() if isinstance(node.placement, HostPlacement)}
+    if not watched:
+        return None
+    effects = [node for node in graph.nodes if node.has(Trait.EFFECT)]
+    probed = with_probes(graph, {_probe_name(label): node for label, node in watched.items()}, effects)
+    return _ProbedProgram(compile_program(probed, program.target), watched)
+
+
+def _print_watched(values: Mapping[str, Array]) -> None:
+    for label, value in values.items():
         print(f"{label} = {np.array2string(value, prefix=f'{label} = ', threshold=100)}")
-    return watched
 
 
 class LocalMooseRuntime(Runtime):
-    """For development: this process sees every host's data.
+    """A runtime that plays every host in a thread of this process, with real shares and real messages.
 
-    `storage_mapping` gives each host a dict of values, or the path of a folder.
+    It is for development, since this process sees every host's data.
+
+    Args:
+        identities: The hosts that it plays, as names or as placements.
+        storage_mapping: The storage of each host that has one: a dict of values by key, or the path of a folder.
+        local: A further host, which stands for the caller. With None there is no such host.
+        target: The choices with which it compiles.
+
+    Example:
+        >>> alice, bob = pm.host_placement("alice"), pm.host_placement("bob")
+        >>> @pm.computation
+        ... def total():
+        ...     with alice:
+        ...         x = pm.sum(pm.load("x", dtype=pm.int64))
+        ...     return pm.identity(x, placement=bob)
+        >>> runtime = pm.LocalMooseRuntime([alice, bob], {"alice": {"x": np.array([1, 2, 3])}})
+        >>> runtime.run(total).outputs
+        {'output_0': array(6)}
     """
 
     def __init__(
@@ -59,12 +100,11 @@ class LocalMooseRuntime(Runtime):
         self._storages: dict[str, Storage] = {
             host: MemoryStorage() for host in (*self.identities, self.local) if host is not None
         }
-        self._watched: WeakKeyDictionary[Program, tuple[Program, dict[str, str]] | None] = WeakKeyDictionary()
+        self._probed: WeakKeyDictionary[Program, _ProbedProgram | None] = WeakKeyDictionary()
         for host, values in (storage_mapping or {}).items():
-            self._storage(host)
-            self._storages[host_name(host)] = (
-                MemoryStorage(values) if isinstance(values, Mapping) else FolderStorage(values)
-            )
+            self._storage(host)  # which refuses an unknown host
+            storage = MemoryStorage(values) if isinstance(values, Mapping) else FolderStorage(values)
+            self._storages[host_name(host)] = storage
 
     def _storage(self, host: str | Placement) -> Storage:
         if host_name(host) not in self._storages:
@@ -72,46 +112,74 @@ class LocalMooseRuntime(Runtime):
         return self._storages[host_name(host)]
 
     def read_value_from_storage(self, identity: str | Placement, key: str) -> Any:
+        """Return a value that a host has stored.
+
+        Args:
+            identity: The host.
+            key: The key under which the value is stored.
+        """
         return self._storage(identity).load(key)
 
     def write_value_to_storage(self, identity: str | Placement, key: str, value: Any) -> None:
+        """Store a value at a host, where a computation can load it.
+
+        Args:
+            identity: The host.
+            key: The key under which to store the value.
+            value: An array, a number or a string.
+
+        Example:
+            >>> runtime = pm.LocalMooseRuntime(["alice"])
+            >>> runtime.write_value_to_storage("alice", "x", np.array([1.5, 2.5]))
+            >>> runtime.read_value_from_storage("alice", "x")
+            array([1.5, 2.5])
+        """
         self._storage(identity).save(key, value)
 
     def evaluate_computation(
         self, computation: Computation, arguments: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        result: Result = self.run(computation, **(arguments or {}))
-        return result.outputs
+        """Run a computation, and return its outputs by name.
+
+        Args:
+            computation: A function decorated with `pm.computation`.
+            arguments: Its arguments by name.
+        """
+        return self.run(computation, **(arguments or {})).outputs
 
     def run(self, computation: Computation | Program, /, *arguments: Any, **named: Any) -> LocalResult:
-        """This process holds all the data, so it also shows what is watched on a host, and looks into a fault."""
-        if not isinstance(computation, Program):
-            options = timeout_among(computation, named)
-            named = as_computation(computation).bind(*arguments, **named)
-            return self._run_traced(computation, named, lambda program: self.run(program, **named, **options))
-        program = computation
-        watching, labels = self._watching(program)
+        """Run a computation or a compiled program.
+
+        This process holds all the data, so it also prints the values that are watched on a host, and explains an
+        overflow or a domain error by the op's operands.
+
+        Args:
+            computation: A function decorated with `pm.computation`, or a `Program`.
+            *arguments: A computation's arguments by position.
+            **named: Its arguments by name, and `timeout` in seconds unless an argument has that name.
+
+        Returns:
+            A `Result`, whose `watched` also has the watched values by label.
+        """
+        return cast(LocalResult, super().run(computation, *arguments, **named))
+
+    def _run_program(self, program: Program, named: Mapping[str, Any], timeout: float | None) -> LocalResult:
+        if program not in self._probed:
+            self._probed[program] = _probed(program)
+        probed, watched = self._probed[program] or (program, {})
         try:
-            result = super().run(watching, *arguments, **named)
+            result = super()._run_program(probed, named, timeout)
         except (RangeError, DomainError) as error:
-            trial = Replay(super().run, {**named, **program.logical.parameters}, program.target)
-            _show(trial.watched_before(watching.logical, labels))
-            first = first_error(error, watching.logical, trial)
-            explain(first, watching.logical, trial)
-            raise first from None
-        watched = _show({label: result.outputs.pop(name) for name, label in labels.items()})
+            data = RunData({**named, **program.logical.parameters}, self._own_storage, program.target, timeout)
+            with suppress(MooseError):
+                before = replay_until_fault(probed.logical, watched.values(), data).values
+                _print_watched({label: before[node] for label, node in watched.items() if node in before})
+            raise diagnosed(error, probed.logical, data) from None
+        values = {label: result.outputs.pop(_probe_name(label)) for label in watched}
+        _print_watched(values)
         traffic = {link: size for link, size in result.stats.bytes_by_link.items() if OBSERVER.name not in link}
         stats = replace(result.stats, rounds=program.rounds, bytes_by_link=traffic)
-        return LocalResult(result.outputs, stats, program, result.caller, watched)
-
-    def _watching(self, program: Program) -> tuple[Program, dict[str, str]]:
-        """A program that also gives the values that are watched on a host, and the watches' labels by output."""
-        if not isinstance(program.logical, Watched):
-            return program, {}
-        if program not in self._watched:
-            graph, labels = showing_watches(program.logical.watching)
-            self._watched[program] = (compile_program(graph, program.target), labels) if labels else None
-        return self._watched[program] or (program, {})
+        return LocalResult(result.outputs, stats, program, result.caller, values)
 
     def _check_hosts(self, hosts: Iterable[str]) -> None:
         super()._check_hosts([host for host in hosts if not is_stand_in(host)])
@@ -129,60 +197,10 @@ class LocalMooseRuntime(Runtime):
         return None
 
     def _own_storage(self, host: str) -> Storage:
-        return self._storages.get(host) or MemoryStorage()  # a stand-in has none
+        return MemoryStorage() if is_stand_in(host) or host not in self._storages else self._storages[host]
 
     def _execute(
         self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None = None
     ) -> Outcome:
-        contexts = {
-            host: RunContext(MemoryStorage() if is_stand_in(host) else self._storages[host], arguments[host])
-            for host in program.graphs
-        }
-        executors = {host: self._executor(program, host) for host in contexts}
-        links = {(host, peer): Outbox() for host, executor in executors.items() for peer in executor.receivers}
-        locks = {host: ExitStack() for host in contexts}  # which a host keeps until it ends, even past the timeout
-        for (sender, receiver), outbox in links.items():
-            contexts[sender].outboxes[receiver] = outbox
-            contexts[receiver].inboxes[sender] = Inbox(sender, outbox.pieces())
-        errors: list[MooseError] = []
-        microseconds: dict[str, int] = {}
-
-        def stop(error: MooseError) -> None:
-            errors.append(error)
-            for context in contexts.values():
-                context.abort(CancelledError("Another host failed."))
-
-        def play(host: str) -> None:
-            began = perf_counter()
-            try:
-                executors[host].run(contexts[host])
-            except MooseError as error:
-                stop(error)
-            finally:
-                locks[host].close()
-            microseconds[host] = round((perf_counter() - began) * 1e6)
-
-        is_alone = len(contexts) == 1 and not timeout  # and so not worth a thread
-        threads: dict[str, threading.Thread] = {}
-        began = perf_counter()
-        try:
-            for host in sorted(contexts):
-                locks[host].enter_context(holding_locks(executors[host], contexts[host].storage, began, timeout))
-            if is_alone:
-                play(*contexts)
-            for host in () if is_alone else contexts:
-                (thread := threading.Thread(target=play, args=(host,), name=f"moose-{host}", daemon=True)).start()
-                threads[host] = thread
-            deadline = began + (timeout or 0)
-            for thread in threads.values():
-                thread.join(timeout and max(deadline - perf_counter(), 0))
-                if thread.is_alive():
-                    raise timed_out(timeout or 0)
-        finally:
-            stop(CancelledError("The run is over."))
-            for host in contexts.keys() - threads.keys():
-                locks[host].close()
-        if len(errors) > 1:
-            raise errors[0]
-        outputs = {name: value for context in contexts.values() for name, value in context.outputs.items()}
-        return Outcome(outputs, {link: outbox.payload_bytes for link, outbox in links.items()}, microseconds)
+        executors = {host: self._executor(program, host) for host in program.graphs}
+        return run_in_process(executors, arguments, self._own_storage, timeout)

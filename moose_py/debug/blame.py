@@ -11,8 +11,9 @@ from typing import Literal
 
 import numpy as np
 
-from moose_py.analysis.replay import ReplayFailure, Values
-from moose_py.client.faults import explain, in_floats, largest
+from moose_py.analysis.faults import explain, largest
+from moose_py.analysis.replay import ReplayFailure, Values, replay
+from moose_py.analysis.retarget import in_floats
 from moose_py.debug.measuring import Measures
 from moose_py.debug.shadow import distance
 from moose_py.debug.subject import Subject
@@ -50,7 +51,7 @@ def _place(node: Node) -> str:
 def _failed(failure: ReplayFailure, subject: Subject, measures: Measures) -> Divergence:
     error, origin = failure.error, measures.origins[failure.node]
     error.origin, node = origin, subject.graph.nodes[origin]
-    explain(error, subject.graph, subject.trial)
+    explain(error, subject.graph, subject.data)
     kind: Literal["domain", "overflow"] = "domain" if isinstance(error, DomainError) else "overflow"
     return Divergence(kind, node.op, node.location, origin, f"{error.message} {error.private}".strip())
 
@@ -79,7 +80,7 @@ def _cancellation(
     A few elements of any large sum cancel by chance, so it counts only if mending those mends the results.
     """
     sums = [node for node in nodes if node.op in ("add", "sub", "sum") and not node.type.dtype.is_integer]
-    terms = subject.trial.prepare(measures.graph, [node.inputs[0] for node in sums], in_floats)()
+    terms = replay(measures.graph, [node.inputs[0] for node in sums], subject.data, in_floats)
     suspects = {}
     for node in sums:
         size, term = np.abs(measures.floats[node]), np.abs(terms[node.inputs[0]])

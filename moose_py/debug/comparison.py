@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from moose_py.analysis.faults import largest
 from moose_py.analysis.probes import watches
-from moose_py.analysis.retarget import on_hosts
-from moose_py.client.faults import in_floats, largest
+from moose_py.analysis.replay import replay_until_fault
+from moose_py.analysis.retarget import in_floats, on_hosts
 from moose_py.compiler.target import Target
 from moose_py.debug.blame import first_fault, on_a_step
 from moose_py.debug.graphviz import to_dot
@@ -44,7 +45,7 @@ def _watched(subject: Subject) -> dict[str, Sight]:
         return {}
     graph = subject.graph.watching
     nodes = watches(graph)
-    runs = [subject.trial.as_far_as_possible(graph, nodes.values(), change).values for change in (in_floats, on_hosts)]
+    runs = [replay_until_fault(graph, nodes.values(), subject.data, change).values for change in (in_floats, on_hosts)]
     return {label: Sight(*(values.get(node) for values in runs)) for label, node in nodes.items()}
 
 
@@ -158,7 +159,7 @@ class Report(Presentable):
         part = f"ops {start + 1} to {start + len(rows)} of " * (len(rows) < len(self.rows))
         doubts = self.inspection.doubts if self.inspection else []
         parts = [
-            f"{clipped(self.name, 100)}: {part}{len(self.rows)}{'' if part else ' ops'} ({self._subject.trial.target})",
+            f"{clipped(self.name, 100)}: {part}{len(self.rows)}{'' if part else ' ops'} ({self._subject.data.target})",
             str(self._table(rows)),
             *[str(self._sights())] * bool(self.watched),
             *(f"{each.headline}. {each.warning}\n  {clipped(each.location, 110)}" for each in doubts),
@@ -183,7 +184,7 @@ class Report(Presentable):
             )
         return "".join(
             [
-                f'<p class="aside">In floats, on Host and on shares; {escaped(self._subject.trial.target)}</p>',
+                f'<p class="aside">In floats, on Host and on shares; {escaped(self._subject.data.target)}</p>',
                 verdict,
                 f'<div class="verdict bad"><p>{escaped(self._caution)}</p></div>' if self.small_results else "",
                 f'<div class="verdict advice"><p>{prose(self._advice)}</p></div>',

@@ -9,23 +9,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from moose_py.analysis.replay import ReplayFailure, Values
+from moose_py.analysis.faults import bits_to_hold, computes
+from moose_py.analysis.replay import ReplayFailure, Values, replay_until_fault
 from moose_py.analysis.retarget import on_hosts
-from moose_py.client.faults import bits_to_hold
 from moose_py.compiler.pipeline import simplify
 from moose_py.debug.shadow import Shadow, distance
 from moose_py.debug.subject import Subject, results
-from moose_py.dsl.movement import MOVEMENTS
 from moose_py.ir.dtypes import text
 from moose_py.ir.graph import Graph, Location, Node
-from moose_py.ir.mapping import Rewritten
-from moose_py.ir.ops import Trait
+from moose_py.ir.mapping import Rewritten, map_graph
 from moose_py.ir.placements import Placement
 from moose_py.ir.types import Type
 from moose_runtime.errors import RefusedError
 from moose_runtime.memory import memory_bytes
 
-_COMPUTE_NOTHING = ("argument", "assume", "constant", "load", "move")
 _LEAST_COPIES = 3  # of each result: in floats, on Host and on shares
 
 
@@ -47,13 +44,14 @@ class OpMeasurement:
     secret_error: float | None  # of Fixed@Replicated
 
 
-def _masking(graph: Graph) -> Rewritten:
-    """Shares carry on with the elements that an importer says do not matter. Here they are zeroed, as on a host."""
-    new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        inputs = tuple(new[each] for each in node.inputs)
-        new[node] = replace(node, op="mask" if node.op == "assume" else node.op, inputs=inputs)
-    return Rewritten.of(replace(graph, nodes=tuple(new.values())))
+def _with_masks(graph: Graph) -> Rewritten:
+    """Return the graph with the elements that an importer says do not matter set to zero, as a host sets them.
+
+    Shares carry on with those elements, so they could not be compared otherwise.
+    """
+    return map_graph(
+        graph, lambda node, inputs: replace(node, op="mask" if node.op == "assume" else node.op, inputs=inputs)
+    )
 
 
 def _check_memory(nodes: Sequence[Node]) -> None:
@@ -71,31 +69,26 @@ class Measures:
     """Of the graph after the compiler's rewrites, since those decide which values exist."""
 
     def __init__(self, subject: Subject) -> None:
-        simplified, trial = simplify(subject.graph), subject.trial
+        simplified, data = simplify(subject.graph), subject.data
         self.graph, self.origins = simplified.graph, simplified.origins
         self.results = results(self.graph)
-        skipped = {*_COMPUTE_NOTHING, *MOVEMENTS}
-        ops = {
-            node
-            for node in self.graph.nodes
-            if node.op not in skipped and not node.has(Trait.EFFECT) and node.type.dtype != text
-        }
+        ops = {node for node in self.graph.nodes if computes(node) and node.type.dtype != text}
         wanted = {*ops, *self.results.values()}
         self.nodes = [node for node in self.graph.nodes if node in wanted]
         _check_memory(self.nodes)
 
-        self.shadow = Shadow(self.graph, self.nodes, trial)
+        self.shadow = Shadow(self.graph, self.nodes, data)
         self.floats = self.shadow.values
-        self.on_host, on_host_failure, _ = trial.as_far_as_possible(self.graph, self.nodes, on_hosts)
-        self.on_shares, on_shares_failure, _ = trial.as_far_as_possible(self.graph, self.on_host)
+        self.on_host, on_host_failure, _ = replay_until_fault(self.graph, self.nodes, data, on_hosts)
+        self.on_shares, on_shares_failure, _ = replay_until_fault(self.graph, self.on_host, data)
         self.failure = on_host_failure or on_shares_failure
         self._comparable = self.on_shares
         if any(node.op == "assume" for node in self.graph.nodes):  # the results are still those of the true program
             inner = [node for node in self.on_shares if node not in self.results.values()]
-            self._comparable = self.on_shares | trial.as_far_as_possible(self.graph, inner, _masking).values
+            self._comparable = self.on_shares | replay_until_fault(self.graph, inner, data, _with_masks).values
         exactly: Values = {}
         with suppress(ReplayFailure):  # floats may refuse what rounding let through, such as a singular matrix
-            shadow = Shadow(self.graph, list(self.on_host), trial) if self.failure else self.shadow
+            shadow = Shadow(self.graph, list(self.on_host), data) if self.failure else self.shadow
             exactly = shadow.after(self.on_host)
         self.rows = {node: self._row(node, exactly) for node in self.nodes if node in ops}
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
-from moose_py.analysis.replay import Change, ReplayFailure
+from moose_py.analysis.faults import bits_to_hold, largest
+from moose_py.analysis.replay import Change, Replay, ReplayFailure
 from moose_py.analysis.retarget import infinities, on_hosts
 from moose_py.artifacts.program import Program
-from moose_py.client.faults import bits_to_hold, largest
 from moose_py.debug.costs import Costs
 from moose_py.debug.shadow import distance
 from moose_py.debug.subject import Subject, results
@@ -44,7 +44,7 @@ class _Search:
         self.overflowed = False  # at the latest candidate
         # Stochastic rounding gives another error in each run, so a candidate gets several, and must leave a margin.
         work = sum(node.type.size + 4096 for node in subject.graph.nodes)
-        stochastic = subject.trial.target.rounding == "stochastic"
+        stochastic = subject.data.target.rounding == "stochastic"
         self._runs = min(max(_WORK // work, _FEWEST_RUNS), _MOST_RUNS) if stochastic else 1
         self.bound = tolerance / 2 if stochastic else tolerance
 
@@ -53,9 +53,9 @@ class _Search:
         try:
             subject = self._subject.in_dtype(dtype)
             nodes = results(subject.graph)
-            run = subject.trial.prepare(subject.graph, nodes.values(), change)
+            replay = Replay(subject.graph, nodes.values(), subject.data.target, change)
             for _ in range(runs):
-                values = run()
+                values = replay.run(subject.data)
                 worst = max(worst, *(distance(values[node], self._true[label]) for label, node in nodes.items()))
                 if worst > self.bound:
                     break

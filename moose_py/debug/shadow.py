@@ -11,11 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from moose_py.analysis.replay import Replay, Values
-from moose_py.client.faults import in_floats
-from moose_py.ir.dtypes import bool_, float64
+from moose_py.analysis.probes import decoded
+from moose_py.analysis.replay import RunData, Values, replay_until_fault
+from moose_py.analysis.retarget import in_floats
+from moose_py.ir.dtypes import bool_
 from moose_py.ir.graph import Graph, Node
-from moose_py.ir.mapping import Rewritten
+from moose_py.ir.mapping import Rewritten, map_graph
 from moose_py.ir.placements import OBSERVER
 from moose_py.ir.types import Type
 from moose_runtime.values import Array
@@ -31,37 +32,44 @@ def distance(value: Array, other: Array, true: Array | None = None) -> float:
 
 
 class Shadow:
-    def __init__(self, graph: Graph, nodes: Sequence[Node], trial: Replay) -> None:
-        self._names = {node: f"{OBSERVER.name}/{number}" for number, node in enumerate(nodes)}
-        unused = self._arguments({node: np.broadcast_to(False, node.type.shape) for node in nodes}, False)
-        attempt = replace(trial, arguments={**trial.arguments, **unused}).as_far_as_possible(graph, nodes, self._change)
-        self.values, self.failure, self._run = attempt
+    """A replay of `nodes` in floats. `values` has what they give with nothing replaced, up to any `failure`."""
 
-    def _arguments(self, given: Values, used: bool) -> dict[str, Array]:
-        values = {self._names[node]: value for node, value in given.items()}
-        return values | {f"{name} is used": np.array(used) for name in values}
+    def __init__(self, graph: Graph, nodes: Sequence[Node], data: RunData) -> None:
+        self._names = {node: f"{OBSERVER.name}/{number}" for number, node in enumerate(nodes)}
+        placeholders = {node: np.broadcast_to(False, node.type.shape) for node in nodes}
+        self._data = data.with_arguments(self._arguments(placeholders, is_used=False))
+        self.values, self.failure, self._replay = replay_until_fault(graph, nodes, self._data, self._with_switches)
 
     def after(self, given: Values) -> Values:
-        """What each op gives, where its operands are those `given`, or follow from them."""
-        return self._run(**self._arguments(given, True))
+        """Return what each op gives, where its operands are those `given`, or follow from them."""
+        return self._replay.run(self._data.with_arguments(self._arguments(given, is_used=True)))
 
-    def _switch(self, name: str, node: Node) -> list[Node]:
-        def made(op: str, result: Type, *inputs: Node, **attributes: object) -> Node:
-            return replace(node, op=op, inputs=inputs, attributes=attributes, type=result)
+    def _arguments(self, given: Values, is_used: bool) -> dict[str, Array]:
+        values = {self._names[node]: value for node, value in given.items()}
+        return values | {f"{name} is used": np.array(is_used) for name in values}
 
-        outer = node.type._replace(dtype=float64) if node.type.dtype.is_fixedpoint else node.type
-        used = made("argument", Type(bool_, ()), name=f"{name} is used", dtype=bool_, shape=())
-        given = made("argument", outer, name=name, **outer._asdict())
-        cast = made("cast", node.type, given, dtype=node.type.dtype)
-        return [used, given, cast, made("where", node.type, used, cast, node)]
+    def _with_switches(self, graph: Graph) -> Rewritten:
+        """Return the graph in floats, with a switch after each node. A probe sees the value before the switch."""
+        unswitched: dict[Node, Node] = {}
 
-    def _change(self, graph: Graph) -> Rewritten:
-        own, passed_on, positions = dict[Node, Node](), dict[Node, Node](), dict[Node, int]()
-        for position, node in enumerate(graph.nodes):
-            operands = own if node.placement == OBSERVER else passed_on
-            own[node] = replace(node, inputs=tuple(operands[each] for each in node.inputs))
-            added = [own[node], *(self._switch(self._names[node], own[node]) if node in self._names else ())]
-            passed_on[node] = added[-1]
-            positions.update(dict.fromkeys(added, position))
-        floats, sources = in_floats(replace(graph, nodes=tuple(positions))), list(positions.values())
-        return Rewritten(floats.graph, {node: sources[origin] for node, origin in floats.origins.items()})
+        def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+            if node.placement == OBSERVER:
+                inputs = tuple(unswitched[each] for each in node.inputs)
+            new = unswitched[node] = replace(node, inputs=inputs)
+            return _switch(self._names[node], new) if node in self._names else new
+
+        switched = map_graph(graph, rule)
+        floats = in_floats(switched.graph)
+        origins = {node: switched.origins[switched.graph.nodes[origin]] for node, origin in floats.origins.items()}
+        return Rewritten(floats.graph, origins)
+
+
+def _switch(name: str, node: Node) -> Node:
+    """Return a node that gives the argument `name` if the argument "`name` is used" is true, and otherwise `node`."""
+
+    def new_node(op: str, result: Type, *inputs: Node, **attributes: object) -> Node:
+        return replace(node, op=op, inputs=inputs, attributes=attributes, type=result)
+
+    is_used = new_node("argument", Type(bool_, ()), name=f"{name} is used", dtype=bool_, shape=())
+    given = new_node("argument", decoded(node.type), name=name, **decoded(node.type)._asdict())
+    return new_node("where", node.type, is_used, new_node("cast", node.type, given, dtype=node.type.dtype), node)

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.analysis.replay import Replay
+from moose_py.analysis.replay import RunData
 from moose_py.analysis.retarget import on_hosts, retyped
 from moose_py.artifacts.program import Program, compile_program, compile_stage
 from moose_py.client.local import LocalMooseRuntime
-from moose_py.client.runtime import CLIENT, Runtime, as_computation
+from moose_py.client.runtime import CLIENT, as_computation
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.ir.dtypes import DType, text
@@ -43,7 +43,7 @@ class Bench(LocalMooseRuntime):
         for host in hosts:
             self._storages.setdefault(host, MemoryStorage())
 
-    def traced(self, computation: Computation, arguments: Mapping[str, Any]) -> tuple[Graph, Replay]:
+    def traced(self, computation: Computation, arguments: Mapping[str, Any]) -> tuple[Graph, RunData]:
         """Nothing is compiled, so this works even where a constant does not fit."""
         values, exact = as_computation(computation).bind(**arguments), replace(self.target, rounding="exact")
 
@@ -56,10 +56,11 @@ class Bench(LocalMooseRuntime):
 
         graph = computation.trace(computation.abstract(values), describe, count, CLIENT)
         counts = any(node.op == "counted" for node in graph.nodes)  # which every later run must find again
-        return graph, self.trial(graph, values, exact if counts else self.target)
+        return graph, self.run_data(graph, values, exact if counts else self.target)
 
-    def trial(self, graph: Graph, values: Mapping[str, Any], target: Target) -> Replay:
-        return Replay(partial(Runtime.run, self), {**values, **graph.parameters}, target)
+    def run_data(self, graph: Graph, values: Mapping[str, Any], target: Target) -> RunData:
+        """Return what a replay of `graph` needs to run on these arguments and on this runtime's storage."""
+        return RunData({**values, **graph.parameters}, self._own_storage, target)
 
 
 def results(graph: Graph) -> dict[str, Node]:
@@ -105,7 +106,7 @@ def from_predictor(
 class Subject:
     name: str
     graph: Graph
-    trial: Replay
+    data: RunData
     bench: Bench
     rebuild: Rebuild | None = None  # traces it anew in another dtype
 
@@ -119,7 +120,7 @@ class Subject:
         if not isinstance(arguments, Mapping | None) or not all(isinstance(key, str) for key in arguments or ()):
             raise InputError(f"The arguments are a dict by name, not {type(arguments).__name__}.")
         if isinstance(source, Program):
-            return cls(name, source.logical, bench.trial(source.logical, arguments or {}, source.target), bench)
+            return cls(name, source.logical, bench.run_data(source.logical, arguments or {}, source.target), bench)
         return cls(name, *bench.traced(source, arguments or {}), bench, rebuild)
 
     @cached_property
@@ -131,8 +132,8 @@ class Subject:
     def in_dtype(self, dtype: DType) -> Subject:
         if self.rebuild is None:
             return replace(self, graph=retyped(self.graph, self.dtypes, dtype).graph)
-        graph, trial = self.bench.traced(*self.rebuild(dtype))
-        return replace(self, graph=graph, trial=trial)
+        graph, data = self.bench.traced(*self.rebuild(dtype))
+        return replace(self, graph=graph, data=data)
 
     def compiled(self) -> Program:
-        return compile_program(self.graph, self.trial.target)
+        return compile_program(self.graph, self.data.target)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from moose_py.analysis.disclosures.fates import Fates
 from moose_py.analysis.disclosures.lineage import INPUTS, Lineage
-from moose_py.analysis.disclosures.listing import EVERYONE
+from moose_py.analysis.disclosures.listing import EVERYONE, disclosures_of
 from moose_py.analysis.disclosures.naming import THE_CALLER, Names, host_words, joined
 from moose_py.analysis.disclosures.rounding import randomly_rounded
-from moose_py.artifacts.program import Program
+from moose_py.compiler.compilation import Compilation
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.placements import HostPlacement, MirroredPlacement, Placement
@@ -68,13 +68,12 @@ def _described(node: Node) -> str:
     return f"the result of `{node.op}`" + (f" at {where}" if where else "")
 
 
-def operand_names(program: Program) -> dict[Node, str]:
+def _operand_names(disclosing: Iterable[Node], positions: Mapping[Node, int]) -> dict[Node, str]:
     """Return a name for the value of each move that discloses one. No two values on one line have the same name."""
-    names = {node: _described(node.inputs[0]) for node in program.disclosures_by_node if node.op == "move"}
+    names = {node: _described(node.inputs[0]) for node in disclosing if node.op == "move"}
     namesakes = defaultdict[tuple[Location, str], set[Node]](set)
     for node, name in names.items():
         namesakes[node.location, name].add(node.inputs[0])
-    positions = {node: position for position, node in enumerate(program.logical.nodes)}
     for node, name in names.items():
         if len(namesakes[node.location, name]) > 1:
             names[node] += f" (%{positions[node.inputs[0]]} in the graph)"
@@ -106,8 +105,8 @@ def _constants(graph: Graph) -> list[Exposure]:
 class Review:
     """The exposures of one program. Their doubts name things by `names`."""
 
-    def __init__(self, program: Program, names: Names | None = None) -> None:
-        self._program, self._graph, self._names = program, program.logical, names or Names()
+    def __init__(self, program: Compilation, names: Names | None = None) -> None:
+        self._graph, self._names = program.logical, names or Names()
         self.lineage, self.fates = Lineage(self._graph), Fates(self._graph)
         self._positions = {node: position for position, node in enumerate(self._graph.nodes)}
         self._randomly_rounded = randomly_rounded(program)
@@ -126,7 +125,8 @@ class Review:
         return Exposure(hosts, what, node.location, self._positions[node], reasons, operand, advice)
 
     def _moves(self) -> Iterator[Exposure]:
-        disclosed, operands = self._program.disclosures_by_node, operand_names(self._program)
+        disclosed = disclosures_of(self._graph)
+        operands = _operand_names(disclosed, self._positions)
         counts = {
             node: moves for node in disclosed if node.op == "counted" and (moves := _count_moves(node)) is not None
         }
@@ -240,5 +240,5 @@ class Review:
         return with_others
 
 
-def exposures(program: Program) -> list[Exposure]:
+def exposures(program: Compilation) -> list[Exposure]:
     return Review(program).exposures

@@ -6,7 +6,7 @@ product is rounded so in its last bit. That matters where the step is coarse eno
 
 from __future__ import annotations
 
-from moose_py.artifacts.program import Program
+from moose_py.compiler.compilation import Compilation
 from moose_py.compiler.legalize import Legalizer
 from moose_py.compiler.pipeline import simplify
 from moose_py.dsl.movement import MOVEMENTS
@@ -27,7 +27,7 @@ def _rounds_at_random(node: Node) -> bool:
     return node.op == "shift" and node.attributes["left"] < 0 and node.attributes["rounding"] == "target"
 
 
-def randomly_rounded(program: Program) -> dict[Node, int]:
+def randomly_rounded(program: Compilation) -> dict[Node, int]:
     """Return the reveals of such results, each with the fraction bits to which it was rounded.
 
     The compiler decides how an op rounds, so this looks at the primitives that it makes.

@@ -1,0 +1,214 @@
+"""Explains an overflow or a domain error: which op failed, on what value, and in which dtype it succeeds.
+
+A failed check knows only the inner step that it guards. The op's own operands say more, and a process that holds all
+the data can replay the graph to find them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from moose_py.analysis.probes import decoded
+from moose_py.analysis.replay import Change, ReplayFailure, RunData, replay
+from moose_py.analysis.retarget import in_floats, needs_its_dtype, on_hosts, retyped
+from moose_py.compiler.pipeline import simplify
+from moose_py.ir import dtypes
+from moose_py.ir.dtypes import DType, fixed
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.mapping import Rewritten
+from moose_py.ir.ops import Trait
+from moose_py.ir.placements import OBSERVER, stand_in
+from moose_runtime.errors import DomainError, MooseError, holds_it, wider_dtypes
+from moose_runtime.values import Array
+
+_SCRATCH_HOST = stand_in("moose.bench")
+_CHECKS = ("admit", "move", "require")  # which can fail, but compute nothing and so cannot be the cause
+_MORE_BITS = (0, 1, 2, 4, 8, 16, 32)  # than the result needs, which are tried for the inner steps
+_INTEGERS = (dtypes.int16, dtypes.int32, dtypes.int64, dtypes.uint64)
+
+
+def largest(x: Array) -> float:
+    """Return the largest magnitude in `x`, leaving out NaN."""
+    return float(np.nanmax(np.abs(x.astype(np.float64)), initial=0))
+
+
+def bits_to_hold(magnitude: float) -> int:
+    """Return the least n for which `magnitude` is below 2^n."""
+    return math.frexp(magnitude)[1]
+
+
+def computes(node: Node) -> bool:
+    """Return whether a node makes new values, and does not merely bring in, move, rearrange or hand out others."""
+    passes_values_on = node.has(Trait.MOVEMENT) or node.has(Trait.EFFECT) or node.op in ("assume", "move")
+    return not passes_values_on and node.op not in ("argument", "constant", "load")
+
+
+def _first_index(flags: Array) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(np.argmax(flags), flags.shape)))
+
+
+def _at(index: tuple[int, ...]) -> str:
+    return f" at index {index}" if index else ""
+
+
+def _operand_values(node: Node, graph: Graph, data: RunData, change: Change) -> list[Array]:
+    values = replay(graph, [each for each in node.inputs if each.op != "constant"], data, change)
+    return [each.attributes["value"] if each.op == "constant" else values[each] for each in node.inputs]
+
+
+@dataclass(frozen=True)
+class _FailedOp:
+    """One op by itself, with the operands that it failed on."""
+
+    node: Node
+    operands: Sequence[Array]
+    data: RunData
+
+    @property
+    def dtype(self) -> DType:
+        return next(each.type.dtype for each in (self.node, *self.node.inputs) if each.type.dtype.is_fixedpoint)
+
+    def result(self, change: Change) -> Array:
+        """Run the op alone after `change`. Its constants stay constants, and its other operands become arguments."""
+        arguments: dict[str, Array] = {}
+
+        def operand(node: Node, value: Array) -> Node:
+            node = replace(node, placement=_SCRATCH_HOST)
+            if node.op == "constant":
+                return node
+            name, given = str(len(arguments)), decoded(node.type)
+            arguments[name] = value
+            argument = replace(node, op="argument", inputs=(), attributes={"name": name, **given._asdict()}, type=given)
+            return replace(node, op="cast", inputs=(argument,), attributes={"dtype": node.type.dtype})
+
+        inputs = tuple(map(operand, self.node.inputs, self.operands))
+        alone = replace(self.node, inputs=inputs, placement=_SCRATCH_HOST)
+        graph = Graph((*(argument for each in inputs for argument in each.inputs), *inputs, alone))
+        return replay(graph, [alone], self.data.with_arguments(arguments), change)[alone]
+
+    def advice(self, candidates: Iterable[tuple[int, int]]) -> str | None:
+        """Return a sentence that names the first candidate (integ, frac) in which the op is seen to succeed."""
+        for integ, frac in candidates:
+            with suppress(ReplayFailure, MooseError):
+                self.result(partial(retyped, old=[self.dtype], new=fixed(integ, frac)))
+                return holds_it(integ, frac)
+        return None
+
+
+def _describe_overflow(op: _FailedOp, name: str) -> str:
+    """Say how large the op's values are, and which dtype holds them. `name` is the op that the user wrote."""
+    if op.node.type.dtype.is_integer and op.node.op == "cast":
+        low, high = int(op.operands[0].min()), int(op.operands[0].max())
+        holding = (each for each in _INTEGERS if np.iinfo(each.name).min <= low and high <= np.iinfo(each.name).max)
+        return f"In `{name}`, the values run from {low} to {high}. {next(holding, 'No integer dtype')} holds them."
+    result = op.result(in_floats)
+    if not np.isfinite(result).all():
+        where = _at(_first_index(~np.isfinite(result)))
+        return f"In `{name}`, a value{where} is NaN or infinite, which no fixed dtype holds."
+    magnitude, integ = largest(result), op.dtype.integ
+    least = max(bits_to_hold(magnitude), integ + 1)
+    advice = op.advice(each for more in _MORE_BITS for each in wider_dtypes(least + more, op.dtype.frac))
+    advice = advice or "No fixed dtype holds it, so scale it down first."
+    if magnitude >= 2**integ:
+        return f"In `{name}`, the largest magnitude is {magnitude:.6g}. {advice}"
+    operands = max(map(largest, op.operands), default=0)
+    return (
+        f"In `{name}`, an inner step overflows: the operands reach {operands:.6g}, and the result only "
+        f"{magnitude:.6g}. {advice}"
+    )
+
+
+def _describe_domain_error(op: _FailedOp, name: str, graph: Graph) -> str | None:
+    """Say at which operands an elementwise op is undefined, and whether rounding brought them there."""
+    undefined = ~np.isfinite(op.result(in_floats))
+    if not undefined.any() or np.broadcast_shapes(*(each.shape for each in op.operands)) != undefined.shape:
+        return None
+    index = _first_index(undefined)
+
+    def at_index(operands: Sequence[Array]) -> str:
+        return " and ".join(f"{np.broadcast_to(each, undefined.shape)[index]:.6g}" for each in operands)
+
+    found = f"`{name}` is given {at_index(op.operands)}{_at(index)}."
+    unrounded = replace(op, operands=_operand_values(op.node, graph, op.data, in_floats))
+    result = unrounded.result(in_floats)
+    if not np.isfinite(result).all():
+        return f"{found} The op is undefined in floats too, so no dtype helps."
+    smallest = min(np.min(np.abs(each), initial=1, where=each != 0) for each in unrounded.operands)
+    integ = max(bits_to_hold(largest(result)), op.dtype.integ)
+    frac = max(8 - bits_to_hold(smallest), op.dtype.frac + 4)
+    advice = unrounded.advice(wider_dtypes(integ, frac)[-1:]) or "No fixed dtype holds it, so scale it up first."
+    return f"{found} In floats that is {at_index(unrounded.operands)}, so rounding is the cause. {advice}"
+
+
+def _remark_on_use(node: Node, graph: Graph, error: MooseError) -> str:
+    """Return a remark if the node's value may never reach a result, and otherwise ""."""
+    dependents, is_branch = {node}, False
+    for each in graph.nodes:
+        if not dependents.isdisjoint(each.inputs):
+            dependents.add(each)
+            is_branch |= each.op == "where" and not dependents.isdisjoint(each.inputs[1:])
+    if not any(each.has(Trait.EFFECT) and each.placement != OBSERVER for each in dependents):
+        return "Only a watch needs this value, so without the watch it is not computed."
+    if is_branch and isinstance(error, DomainError):
+        return (
+            "If a later `where` discards that element, shares are unharmed. To check the ops after it, guard the "
+            "operand and not the result, as in `pm.log(pm.where(x > 0, x, 1))`."
+        )
+    return ""
+
+
+def explain(error: MooseError, graph: Graph, data: RunData) -> None:
+    """Add to the error of a run of `graph` on `data`. What the data shows stays in the error's private part."""
+    if error.origin is None or (node := graph.nodes[error.origin]).op in _CHECKS:
+        return
+    name, found, remark = node.op, None, _remark_on_use(node, graph, error)
+    if not needs_its_dtype(node) and any(each.type.dtype.is_fixedpoint for each in (node, *node.inputs)):
+        with suppress(ReplayFailure, MooseError):
+            simplified = simplify(graph)
+            parts = [each for each in simplified.graph.nodes if simplified.origins[each] == error.origin]
+            if len(parts) == 1:  # a rewrite may have done away with the operands that the user wrote
+                node, graph = parts[0], simplified.graph
+            op = _FailedOp(node, _operand_values(node, graph, data, on_hosts), data)
+            if isinstance(error, DomainError):
+                found = _describe_domain_error(op, name, graph)
+            else:
+                found = _describe_overflow(op, name)
+    found = found or f"The op is `{name}`. {error.private}".strip()
+    error.private = f"{found} {remark}".strip()
+
+
+def _last_values_before(simplified: Rewritten, origin: int) -> list[Node]:
+    """Return as few values in the clear as it takes to run every check that comes before the user's node `origin`."""
+    last, needed = list[Node](), set[Node]()
+    for node in reversed(simplified.graph.nodes):
+        is_checked = computes(node) and not node.placement.is_secret
+        if is_checked and node not in needed and simplified.origins[node] < origin:
+            last.append(node)
+            needed.add(node)
+        if node in needed:
+            needed.update(node.inputs)
+    return last
+
+
+def diagnosed(error: MooseError, graph: Graph, data: RunData) -> MooseError:
+    """Return the explained error of the first op in `graph` that fails, given that a run on `data` raised `error`.
+
+    That may be another error, since a run meets faults in the order of its schedule.
+    """
+    with suppress(MooseError):
+        simplified = simplify(graph)
+        while error.origin is not None:
+            try:
+                replay(simplified.graph, _last_values_before(simplified, error.origin), data)
+                break
+            except ReplayFailure as earlier:
+                error = earlier.error
+                error.origin = simplified.origins[earlier.node]
+    explain(error, graph, data)
+    return error

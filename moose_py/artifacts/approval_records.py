@@ -1,4 +1,4 @@
-"""What a party has approved, kept so that a later release can tell whether it still means the same.
+"""Keep what a party has approved, so that a later release can tell whether it still means the same.
 
 Beside `policy.approved.json`, the folder `policy.approved` has a record for each digest, DIGEST.json. It holds the
 program's manifest and logical graph in Base64, and who learns what as the party was told. The digest vouches for the
@@ -30,7 +30,7 @@ from moose_runtime.worker.approvals import Approval, Approvals
 
 FORMAT_VERSION = 1
 
-Source = tuple[bytes, str]
+Source = tuple[bytes, str]  # the digest of a logical graph, and a target
 
 
 def who_learns_what(program: Program) -> list[Any]:
@@ -41,6 +41,8 @@ def who_learns_what(program: Program) -> list[Any]:
 
 
 class Record(NamedTuple):
+    """An approved program: enough to compile it again, and the disclosures that the party was shown."""
+
     manifest: bytes
     logical: bytes
     learned: list[Any] | None  # from `who_learns_what`; None if it is not known
@@ -64,7 +66,7 @@ class Record(NamedTuple):
 
 
 class Records:
-    """The records beside one file of approvals."""
+    """The folder of records that lies beside one file of approvals."""
 
     def __init__(self, approvals_file: Path) -> None:
         self._approvals_file, self.folder = approvals_file, approvals_file.with_suffix("")
@@ -101,19 +103,20 @@ class Records:
                 with config.about(self.folder):
                     (self.folder / f"{digest}.json").unlink()
 
-    def _mark(self, source: Source, model: str) -> Path:
+    def _revocation_file(self, source: Source, model: str) -> Path:
+        """Return the path of the empty file that marks a program as revoked."""
         return self.folder / f"{digest_of(json.dumps([source[0].hex(), source[1], model]).encode()).hex()}.revoked"
 
     def is_revoked(self, source: Source, model: str) -> bool:
-        return self._mark(source, model).exists()
+        return self._revocation_file(source, model).exists()
 
     def set_revoked(self, source: Source, model: str, is_revoked: bool) -> None:
         with config.about(self.folder):
             self.folder.mkdir(exist_ok=True)
             if is_revoked:
-                self._mark(source, model).touch()
+                self._revocation_file(source, model).touch()
             else:
-                self._mark(source, model).unlink(missing_ok=True)
+                self._revocation_file(source, model).unlink(missing_ok=True)
             sync(self.folder, self.folder.parent)
 
     def pending(self) -> Approvals:

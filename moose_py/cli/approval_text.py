@@ -1,4 +1,4 @@
-"""What the person who approves a program is told about it.
+"""Write the text that tells the person who approves a program what it does.
 
 That person need not be a programmer. The doubtful reveals come first, then who supplies and who learns what, and then
 what is proved. Every statement comes from the logical graph, which the digest covers, and none is left out as
@@ -56,6 +56,8 @@ _AUTHOR = "Names stand in double quotes, and those in the program are its author
 
 
 class _Statement(NamedTuple):
+    """One sentence of the text, and the place where it is shown."""
+
     section: str
     text: str
     heading: str = ""  # which it shares with others in its section
@@ -66,12 +68,13 @@ def _sentence(words: str) -> str:
     return f"{words[0].upper()}{words[1:]}"
 
 
-def _learn(hosts: Sequence[str]) -> str:
-    return f"{joined(map(host_words, hosts))} learn{'s' * (len(hosts) == 1)}"
+def _hosts_learn(hosts: Sequence[str]) -> str:
+    verb = "learns" if len(hosts) == 1 else "learn"
+    return f"{joined(map(host_words, hosts))} {verb}"
 
 
 class _StatementWriter:
-    """Makes the statements about one program."""
+    """A writer of the statements about one program, with a method for each section of the text."""
 
     def __init__(self, program: Program, approval: Approval, columns: Sequence[str]) -> None:
         self._program, self._graph, self._model, self._columns = program, program.logical, approval.model, columns
@@ -79,8 +82,7 @@ class _StatementWriter:
         self._review = Review(program, self._names)
 
     def statements(self) -> Iterator[_Statement]:
-        yield from self._doubts()
-        yield from self._deceptive_names()
+        yield from self.doubts()
         yield from self._supplied()
         yield from self._learned()
         yield from self._shares()
@@ -88,41 +90,53 @@ class _StatementWriter:
         yield from (_Statement(_PROVED, sentence) for sentence in proof.proved)
         yield from (_Statement(_ASSUMED, sentence) for sentence in proof.assumed)
 
-    def _from(self, *values: Node) -> str:
+    def doubts(self) -> Iterator[_Statement]:
+        yield from self._doubtful_disclosures()
+        yield from self._deceptive_names()
+
+    def _inputs_behind(self, *values: Node) -> str:
+        """Name the inputs on which these values depend."""
         sources = self._review.lineage.sources(*values)
         return self._names.inputs(sources) if sources else "the program's constants"
 
     def _learner(self, exposure: Exposure, node: Node) -> str:
-        return "everyone learns" if node.op == "counted" else _learn(exposure.hosts)
+        return "everyone learns" if node.op == "counted" else _hosts_learn(exposure.hosts)
+
+    def _use(self, effect: Node) -> str:
+        """Name the output or the file that a value becomes."""
+        name = self._names.item(effect)
+        return f"saved as {name}" if effect.op == "save" else name
 
     def _value(self, exposure: Exposure, node: Node) -> str:
         """Say what is learned, by the results that it becomes."""
         if node.op == "counted":
             return "1 whole number" if exposure.doubt else "how many rows a filter keeps"
         effects = [node] if node.op == "output" else self._review.fates.delivered.get(node, [])
-        uses = [f"{'saved as ' * (each.op == 'save')}{self._names.item(each)}" for each in effects]
+        uses = [self._use(each) for each in effects]
         return f"{self._names.amount(node.type)} ({joined(uses) if uses else 'not a result'})"
 
-    def _doubts(self) -> Iterator[_Statement]:
+    def _doubtful_disclosures(self) -> Iterator[_Statement]:
         for exposure in self._review.exposures:
             if not exposure.doubt or exposure.origin is None:
                 continue
             node = self._graph.nodes[exposure.origin]
             if exposure.verb == "apply":
-                fact = f"A step on {self._from(node)} only looks like a safeguard."
+                fact = f"A step on {self._inputs_behind(node)} only looks like a safeguard."
             else:
                 fact = f"{self._learner(exposure, node)} {self._value(exposure, node)}, based on {self._origin(node)}."
             source = quoted(" ".join(str(exposure.location).split())) if exposure.location.file else ""
             yield _Statement(_DOUBTFUL, f"{_sentence(fact)} {exposure.doubt}", source=source)
 
     def _origin(self, node: Node) -> str:
-        return self._from(node.inputs[1] if node.op == "counted" else node)
+        """Name the inputs on which a disclosure depends. The count of a `select` depends only on its mask."""
+        return self._inputs_behind(node.inputs[1] if node.op == "counted" else node)
 
     def _deceptive_names(self) -> Iterator[_Statement]:
         names = [self._model, *self._columns]
         for node in self._graph.nodes:
             names += [node.attributes[key] for key in ("name", "key") if key in node.attributes]
-            names += columns_of(node) if node.op == "load" else ()
+            if node.op == "load":
+                names += columns_of(node)
         shown = [quoted(name) for name in names if is_deceptive(name)]
         shown += [host_words(host) for host in self._program.graphs if not host.isascii()]
         for name in dict.fromkeys(shown):
@@ -130,21 +144,22 @@ class _StatementWriter:
 
     def _supplied(self) -> Iterator[_Statement]:
         inputs = self._review.lineage.inputs
-        for node in () if self._model else inputs:
+        if self._model:
+            yield from self._supplied_to_model(inputs)
+            return
+        for node in inputs:
             if node.op == "load_shares":
                 heading = f"{joined(map(host_words, node.placement.hosts))} supply their shares of:"
             else:
                 heading = f"{host_words(node.placement.name)} supplies:"
             item = f"{self._names.item(node)}: {self._names.amount(node.type)}"
             yield _Statement(_SUPPLIES, item, _sentence(heading))
-        if self._model:
-            yield from self._supplied_to_model(inputs)
-        elif hosts := [node.placement.name for node in inputs if node.op == "argument" and node.placement != CALLER]:
+        if hosts := [node.placement.name for node in inputs if node.op == "argument" and node.placement != CALLER]:
             owners = joined(map(host_words, hosts))
             yield _Statement(_SUPPLIES, f"The inputs of {owners}, apart from files, are handed in by the caller.")
 
     def _columns_of_rows(self) -> str:
-        """The graph takes rows that are encoded already, so only the plan can say what the caller starts from."""
+        """Describe the caller's columns. Only the plan knows them, since the graph takes rows that are encoded."""
         if any(self._columns):
             return f"By the author's word, their columns are {joined(map(quoted, self._columns))}."
         if self._columns:
@@ -179,19 +194,19 @@ class _StatementWriter:
             learners.update(exposure.hosts)
             told.update(self._review.fates.delivered.get(node, ()))
             heading = _sentence(f"{self._learner(exposure, node)}, based on {self._origin(node)}:")
-            yield _Statement(
-                _LEARNS, self._value(exposure, node) + ", which is doubtful" * bool(exposure.doubt), heading
-            )
+            value = self._value(exposure, node)
+            yield _Statement(_LEARNS, f"{value}, which is doubtful" if exposure.doubt else value, heading)
         for node in nodes:
             if node.op in ("output", "save") and node not in told:
-                heading = f"{host_words(node.placement.name)} works out by itself, based on {self._from(node)}:"
-                use = f"{'saved as ' * (node.op == 'save')}{self._names.item(node)}"
-                yield _Statement(_LEARNS, f"{self._names.amount(node.type)} ({use})", _sentence(heading))
+                heading = (
+                    f"{host_words(node.placement.name)} works out by itself, based on {self._inputs_behind(node)}:"
+                )
+                yield _Statement(_LEARNS, f"{self._names.amount(node.type)} ({self._use(node)})", _sentence(heading))
         if self._answers:
             yield _Statement(_LEARNS, f"Each row gets one of {counted(self._answers, 'possible answer')}.")
         if others := [host for host in self._program.graphs if host not in learners]:
             nothing = "nothing more" if EVERYONE in learners else "nothing"
-            yield _Statement(_LEARNS, _sentence(f"{_learn(others)} {nothing} of anyone else's data."))
+            yield _Statement(_LEARNS, _sentence(f"{_hosts_learn(others)} {nothing} of anyone else's data."))
         if hosts := [node.placement.name for node in nodes if node.op == "output" and node.placement != CALLER]:
             owners = joined(map(host_words, hosts))
             yield _Statement(_LEARNS, f"The results of {owners}, apart from files, are handed to the caller.")
@@ -216,12 +231,13 @@ class _StatementWriter:
             players = joined(map(host_words, hosts))
             yield _Statement(
                 _SHARES,
-                f"{players} compute on shares of {self._from(*nodes)}. One share tells nothing, but any "
+                f"{players} compute on shares of {self._inputs_behind(*nodes)}. One share tells nothing, but any "
                 "two of these three together could read all that is shared.",
             )
             for node in nodes:
                 if node.op == "save_shares":
-                    item = f"{self._names.item(node)}: {self._names.amount(node.type)}, based on {self._from(node)}"
+                    name, amount = self._names.item(node), self._names.amount(node.type)
+                    item = f"{name}: {amount}, based on {self._inputs_behind(node)}"
                     yield _Statement(_SHARES, item, f"{players} keep for later programs, in place of any of that name:")
 
 
@@ -230,8 +246,8 @@ def _may_run(rights: Rights, approval: Approval) -> str:
     if not approval.model:
         if rights.programs is None:
             return ""
-        terms = ["any program, approved or not" if rights.programs == "any" else "approved programs"]
-        return ", ".join(terms + ["and may hand in your inputs and receive your results"] * rights.acts_for_host)
+        terms = "any program, approved or not" if rights.programs == "any" else "approved programs"
+        return f"{terms}, and may hand in your inputs and receive your results" if rights.acts_for_host else terms
     if (grant := rights.grant(approval.model)) is None:
         return ""
     rows = "any number of rows" if grant.rows is None else f"{counted(grant.rows, 'row')} in all"
@@ -242,6 +258,7 @@ def _may_run(rights: Rights, approval: Approval) -> str:
 
 
 def _callers(policy: Policy, approval: Approval) -> Iterator[_Statement]:
+    """Say which identities the policy lets run the program, and on what terms."""
     terms = {identity: each for identity, rights in policy.rights.items() if (each := _may_run(rights, approval))}
     for identity, each in terms.items():
         yield _Statement(_CALLERS, f"{host_words(identity)} may be {THE_CALLER}: {each}.")
@@ -249,9 +266,11 @@ def _callers(policy: Policy, approval: Approval) -> Iterator[_Statement]:
         yield _Statement(_CALLERS, "Nobody yet. An approval alone lets nobody run it.")
 
 
-def _record(number: int, program: Program, approval: Approval) -> _Statement:
-    labels = f", labels only, each one of {counted(approval.answers, 'possible answer')}" * approval.labels_only
-    scope = f", for {counted(approval.rows, 'row')}{labels}" if approval.model else ""
+def _for_the_record(number: int, program: Program, approval: Approval) -> _Statement:
+    """State a program's digest and cost."""
+    scope = f", for {counted(approval.rows, 'row')}" if approval.model else ""
+    if approval.model and approval.labels_only:
+        scope += f", labels only, each one of {counted(approval.answers, 'possible answer')}"
     cost = f"{counted(program.rounds, 'round')}, {in_bytes(program.bytes_sent)}, compiled for {program.target}"
     return _Statement(_PROGRAMS, f"Program {number} is {approval.digest[:12]}{scope}: {cost}.")
 
@@ -264,7 +283,8 @@ def _scope(numbers: Sequence[int], approvals: Sequence[Approval]) -> str:
         return " [not where labels only are asked for]"
     if list(numbers) == [number for number, each in enumerate(approvals, 1) if each.labels_only]:
         return " [where labels only are asked for]"
-    return f" [only in program{'s' * (len(numbers) > 1)} {joined(map(str, numbers))}]"
+    noun = "programs" if len(numbers) > 1 else "program"
+    return f" [only in {noun} {joined(map(str, numbers))}]"
 
 
 def _wrapped(text: str, first: str) -> list[str]:
@@ -282,10 +302,11 @@ def _section(statements: dict[_Statement, str]) -> Iterator[str]:
     for statement in statements:
         groups[statement.heading or statement].append(statement)
     for number, group in enumerate(groups.values(), 1):
-        if heading := group[0].heading:
-            yield from _wrapped(heading, "  - ")
+        bullet = f"  {number}. " if group[0].section == _DOUBTFUL else "  - "
+        if group[0].heading:
+            yield from _wrapped(group[0].heading, bullet)
+            bullet = "      * "
         for each in group:
-            bullet = f"  {number}. " if each.section == _DOUBTFUL else "      * " if heading else "  - "
             yield from _wrapped(each.text + statements[each], bullet)
             if each.source:
                 yield from _wrapped(f"The author's code: {each.source}", " " * len(bullet))
@@ -296,7 +317,7 @@ def text_of(
 ) -> str:
     """Return the text for programs that are approved together.
 
-    `columns` are the names of those of a model's rows, which are empty if they have none.
+    `columns` has a name for each column of a model's rows. The names are empty if the model has none.
     """
     approvals = [approval for _, approval in proposals]
     # One program can make the same statement twice, of two values that have the same description.
@@ -311,7 +332,7 @@ def text_of(
         repeated = statement._replace(text=f"{statement.text} [{count} of these]") if count > 1 else statement
         sections[statement.section][repeated] = _scope(numbers, approvals)
     for number, (program, approval) in enumerate(proposals, 1):
-        sections[_PROGRAMS][_record(number, program, approval)] = ""
+        sections[_PROGRAMS][_for_the_record(number, program, approval)] = ""
 
     models = [quoted(each.model) for each in approvals if each.model]
     subject = counted(len(proposals), "program") + (f" for the model {joined(models)}" if models else "")
@@ -326,8 +347,7 @@ def text_of(
 
 def doubts_of(program: Program, approval: Approval) -> str:
     """Return the doubtful points of one program alone, or "" if it has none."""
-    statements = _StatementWriter(program, approval, ()).statements()
-    return "\n".join(_section({each: "" for each in statements if each.section == _DOUBTFUL}))
+    return "\n".join(_section(dict.fromkeys(_StatementWriter(program, approval, ()).doubts(), "")))
 
 
 def show(

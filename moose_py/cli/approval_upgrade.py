@@ -1,4 +1,4 @@
-"""Carrying one party's approvals over to a new release.
+"""Carry one party's approvals over to a new release.
 
 Each approved program is compiled and verified again, and its new digest replaces the old. An approval that cannot be
 carried over is revoked all the same, and kept as pending in case its file turns up or the party agrees later.
@@ -24,7 +24,7 @@ from moose_py.artifacts.program import Program, compile_program
 from moose_py.artifacts.program_file import Contents
 from moose_py.cli import approve
 from moose_py.cli.approval_text import doubts_of, show
-from moose_py.cli.approve import NEW_PLAN, Published, also_from, approval_of, holding_for, keeping_classes
+from moose_py.cli.approve import NEW_PLAN, Published, approval_of, with_earlier_classes, with_earlier_notes, with_graphs
 from moose_py.compiler.target import NETWORKS, ROUNDINGS, Target
 from moose_py.deployment.labels import client_graphs
 from moose_py.ir import proto
@@ -41,6 +41,7 @@ TARGETS = [Target.from_text(f"rounding={each} network={network}") for each, netw
 
 
 def tell(text: str) -> None:
+    """Print a line at once, with any control character in it escaped."""
     print(printable(text), flush=True)
 
 
@@ -55,6 +56,7 @@ def _as_first_approved(manifest: bytes, logical: bytes, program: Program) -> Rec
 
 
 def _allows_no_more(new: Approval, old: Approval) -> bool:
+    """Tell whether the new approval is for as many rows, and admits no labels-only caller that the old one did not."""
     return new.rows == old.rows and (old.labels_only or not new.labels_only)
 
 
@@ -69,12 +71,18 @@ def _published_graphs(store: ModelStore, name: str) -> Iterator[Graph]:
 
 
 class _Proposal(NamedTuple):
+    """A program, with the approval that it would get."""
+
     program: Program
     approval: Approval
 
 
 class ApprovalsUpgrade:
-    """Take files and storage, in which to look for the programs that were approved, and then call `finish`."""
+    """The upgrade of one file of approvals.
+
+    `take_file` and `take_deployed` look for the programs of approvals that hold only a digest. `finish` then carries
+    over all that it can.
+    """
 
     def __init__(self, file: Path, yes: bool) -> None:
         self._file, self._records, self._yes = file, Records(file), yes
@@ -86,12 +94,13 @@ class ApprovalsUpgrade:
         self.doubtful = 0  # how many of the programs that were carried over without a question have doubts
         clear_partial_files(file.parent, self._records.folder)
         if not file.exists() and self._records.digests():
-            self._leave(
+            self._leave_undone(
                 f"{file} is missing, though {self._records.folder} has records of approvals. Restore it from a "
                 "backup, or approve the programs again. To approve none of them, delete that folder."
             )
 
-    def _leave(self, reason: str) -> None:
+    def _leave_undone(self, reason: str) -> None:
+        """Report something that is left for the operator to do, which makes the command exit with status 1."""
         self._is_complete = False
         tell(reason)
 
@@ -111,10 +120,11 @@ class ApprovalsUpgrade:
         try:
             model, opened = approve.read_programs(path)
         except MooseError as error:
-            self._leave(error.message)
+            self._leave_undone(error.message)
             return
-        for _, program in opened if model else ():
-            self._published.add(program.logical)
+        if model:
+            for _, program in opened:
+                self._published.add(program.logical)
         if unapproved := [self._keep(program, model, stored) for stored, program in opened].count(False):
             tell(f"{path.name} has {counted(unapproved, 'program')} that this party has not approved. That stays so.")
 
@@ -128,7 +138,7 @@ class ApprovalsUpgrade:
                     for graph in client_graphs(published):
                         self._take_graph(graph, name)
             except MooseError as error:
-                self._leave(f"The graphs of the model {name} cannot be used: {error.message}")
+                self._leave_undone(f"The graphs of the model {name} cannot be used: {error.message}")
 
     def _unrecorded_like(self, model: str, graph: Graph) -> set[Approval]:
         """Return the model's approvals that have no record, and are for as many rows as this graph takes."""
@@ -140,8 +150,8 @@ class ApprovalsUpgrade:
         programs, is_approved = list[Program](), False
         for target in TARGETS:
             if self._unrecorded_like(name, graph):
-                programs.append(program := compile_program(graph, target))
-                is_approved |= self._keep(program, name)
+                programs.append(compile_program(graph, target))
+                is_approved |= self._keep(programs[-1], name)
         is_revoked = any(self._records.is_revoked(Record.of(each).source, name) for each in programs)
         if programs and not (is_approved or is_revoked):
             proposal = _Proposal(programs[0], approval_of(programs[0], name, "from storage"))
@@ -154,6 +164,7 @@ class ApprovalsUpgrade:
         self._unrecorded.difference_update(old)
 
     def _set_aside(self, old: Sequence[Approval]) -> None:
+        """Revoke those of these approvals that are in force, and keep them as pending."""
         approved = approvals.read(self._file)
         if in_force := [each for each in old if each.key in approved]:
             self._records.set_aside(in_force)
@@ -181,7 +192,7 @@ class ApprovalsUpgrade:
         self._records.remove_unapproved({source for source, _ in groups})
 
     def _carry_group(self, records: dict[Approval, Record]) -> None:
-        """The approvals in a group are of one logical graph and target, under one release or several."""
+        """Replace the approvals of one logical graph and target, under one release or several, by a current one."""
         group = list(records)
         old = group[-1]
         try:
@@ -189,11 +200,13 @@ class ApprovalsUpgrade:
             new, learned = approval_of(program, old.model, old.note), who_learns_what(program)
         except MooseError as error:
             self._set_aside(group)
-            self._leave(f"Revoked {_named(old)}, which this release cannot carry over: {error.message}")
+            self._leave_undone(f"Revoked {_named(old)}, which this release cannot carry over: {error.message}")
             return
         for each in group:
-            new = holding_for(new, self._published.giving(program) if each.inherited and each.model else each.graphs)
-        new = also_from(keeping_classes(new, group), group)
+            new = with_graphs(
+                new, self._published.sources_of(program) if each.inherited and each.model else each.graphs
+            )
+        new = with_earlier_notes(with_earlier_classes(new, group), group)
         proposals = [_Proposal(program, new)]
         if any(records[each].learned == learned and _allows_no_more(new, each) for each in group):
             if group != [new] or new.key not in approvals.read(self._file):
@@ -226,23 +239,25 @@ class ApprovalsUpgrade:
         stays = standing is not None and not standing.inherited
         self._set_aside([each for each in group if not (stays and each.key == new.key)])
         if stays:
-            self._leave(
+            self._leave_undone(
                 "It stays approved, since its digest is the same. Add --yes to accept the above, or take it back with "
                 f"`moose approve --revoke {new.digest[:12]}`."
             )
         else:
-            self._leave("Not approved, and its old digest is revoked. Run this at a terminal, or add --yes.")
+            self._leave_undone("Not approved, and its old digest is revoked. Run this at a terminal, or add --yes.")
 
     def _ask_about_deployed(self, name: str, found: Sequence[_Proposal]) -> None:
-        """Only a person can approve these, since nothing shows that they are the graphs that were approved."""
+        """Ask about graphs from storage. `--yes` does not cover them, since nothing shows that they were approved."""
         proposals = dict[str, _Proposal]()
         for program, approval in found:
             if earlier := self._unrecorded_like(name, program.logical):
-                approval = keeping_classes(holding_for(approval, self._published.giving(program)), earlier)
+                approval = with_earlier_classes(with_graphs(approval, self._published.sources_of(program)), earlier)
                 proposals[approval.digest] = _Proposal(program, approval)
         if not proposals:
             return
-        replaced = sorted({old for each in proposals.values() for old in self._unrecorded_like(name, each[0].logical)})
+        replaced = sorted(
+            {old for each in proposals.values() for old in self._unrecorded_like(name, each.program.logical)}
+        )
         why = (
             f"The approvals of the model {name} hold only digests. The programs below are from this party's storage, "
             "as the model's deployer sent them, and may never have been approved. So judge them as new ones. They are "
@@ -252,7 +267,7 @@ class ApprovalsUpgrade:
         if self._ask(why, list(proposals.values()), yes=False):
             self._replace(replaced, list(proposals.values()))
         else:
-            self._leave(
+            self._leave_undone(
                 "Not approved, and --yes does not cover them. Give the plan that was approved, or run this at a "
                 f"terminal. {NEW_PLAN}"
             )
@@ -264,7 +279,7 @@ class ApprovalsUpgrade:
         for name, found in self._deployed.items():
             self._ask_about_deployed(name, found)
         for approval in sorted(self._unrecorded):
-            self._leave(
+            self._leave_undone(
                 f"Revoked {_named(approval)}, of which only the digest is known. Give its file to this command to "
                 f"carry it over, or give it up with `moose approve --revoke {approval.digest[:12]}`."
             )

@@ -1,4 +1,4 @@
-"""`moose approve`."""
+"""The command `moose approve`, which checks a program or a plan, shows what it discloses, and records the consent."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ def graph_digest(graph: Graph) -> str:
 
 
 class Published:
-    """Graphs that a model's versions may publish, by the graphs that clients run of each."""
+    """An index from each graph that a client may run to the published graphs of a model from which it is derived.
+
+    A client runs either a published graph as it is, or the part of it that gives only the labels.
+    """
 
     def __init__(self, graphs: Iterable[Graph] = ()) -> None:
         self._digests = defaultdict[str, set[str]](set)
@@ -61,17 +64,17 @@ class Published:
         for graph in client_graphs(published):
             self._digests[graph_digest(graph)].add(digest)
 
-    def giving(self, program: Program) -> set[str]:
+    def sources_of(self, program: Program) -> set[str]:
         """Return the digests of the published graphs of which this program is the whole, or the labels."""
         return self._digests[graph_digest(program.logical)]
 
 
-def holding_for(approval: Approval, graphs: Iterable[str]) -> Approval:
+def with_graphs(approval: Approval, graphs: Iterable[str]) -> Approval:
     """Return an approval that also holds for the versions which publish one of these graphs."""
     return approval._replace(graphs=tuple(sorted({*approval.graphs, *graphs})))
 
 
-def keeping_classes(approval: Approval, earlier: Iterable[Approval]) -> Approval:
+def with_earlier_classes(approval: Approval, earlier: Iterable[Approval]) -> Approval:
     """Return an approval that the default `classes` does not bound, if an earlier one allowed as many labels."""
     allowed = (
         each.labels_only and (each.inherited or (each.predates_classes and approval.answers <= each.answers))
@@ -80,7 +83,7 @@ def keeping_classes(approval: Approval, earlier: Iterable[Approval]) -> Approval
     return approval._replace(predates_classes=approval.answers > DEFAULT_CLASSES and any(allowed))
 
 
-def also_from(approval: Approval, earlier: Iterable[Approval]) -> Approval:
+def with_earlier_notes(approval: Approval, earlier: Iterable[Approval]) -> Approval:
     """Return an approval that remembers the files with which the same program was approved before."""
     notes = {note for each in earlier for note in (each.note, *each.other_notes)}
     return approval._replace(other_notes=tuple(sorted(notes - {approval.note})))
@@ -89,7 +92,7 @@ def also_from(approval: Approval, earlier: Iterable[Approval]) -> Approval:
 def approval_of(program: Program, model: str, note: str) -> Approval:
     """Check and verify a program, and return what a worker is to know of it.
 
-    A model's program then holds for the versions that publish its own graph. `holding_for` adds those of which it is
+    A model's program then holds for the versions that publish its own graph. `with_graphs` adds those of which it is
     the labels.
     """
     graph = program.logical
@@ -102,21 +105,25 @@ def approval_of(program: Program, model: str, note: str) -> Approval:
     arguments = {node.type.shape[:1] for node in graph.named("argument").values()}
     if len(arguments) != 1 or arguments <= {(), (0,)}:
         raise RefusedError("A model's program takes rows, the same number in each input.")
-    [(rows,)], answers = arguments, count_answers(graph) or 0
+    [(rows,)] = arguments
+    answers = count_answers(graph) or 0
     return Approval(program.digest.hex(), note, model, rows, bool(answers), answers, (graph_digest(graph),))
 
 
 def confirmed(question: str) -> bool:
+    """Ask a yes-or-no question at the terminal."""
     if not sys.stdin.isatty():
         raise RefusedError("There is no terminal to ask at. Read the above, and then add --yes.")
     return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
 
 
-def _tell_revoked(found: Sequence[Approval], file_name: str) -> None:
+def _print_revoked(found: Sequence[Approval], file_name: str) -> None:
     """Name each program, and the other files that have lost it. Plans of one model often have programs in common."""
     for each in found:
         kind = f" of the model {each.model}, for {counted(each.rows, 'row')}" if each.model else ""
-        print(printable(f"  {each.digest[:12]}{kind}{', labels only' * each.labels_only}"))
+        if each.labels_only:
+            kind += ", labels only"
+        print(printable(f"  {each.digest[:12]}{kind}"))
     in_force = [each for each in found if not each.inherited]
     losses = Counter(note for each in in_force for note in {each.note, *each.other_notes} - {file_name, ""})
     for note, count in sorted(losses.items()):
@@ -143,7 +150,7 @@ def _revoke(what: Path, file: Path) -> None:
     records.replace(found)
     records.remove_unapproved({source for source, _ in wanted})
     print(f"Revoked {counted(len(found), 'program')} in {file}.")
-    _tell_revoked(found, what.name)
+    _print_revoked(found, what.name)
     if models := [each.model for each in found if each.model and each not in sources]:
         print(f"A version of {joined(models)} that needs one of these is now refused. {NEW_PLAN}")
 
@@ -160,33 +167,39 @@ def _record(file: Path, opened: list[Opened], found: list[Approval]) -> None:
     published = Published(each.program.logical for each in opened if model)
     known, new, old = records.approved_or_pending(), list[Approval](), list[Approval]()
     for (stored, program), approval in zip(opened, found, strict=True):
-        records.add(record := Record.of(program))
+        record = Record.of(program)
+        records.add(record)
         records.set_revoked(record.source, model, False)
         # Two plans can have the same labels with other scores, so the labels keep the graphs that they have.
-        graphs = [*published.giving(program), *known.get(approval.key, approval).graphs]
-        new.append(also_from(holding_for(approval, graphs), earlier := _earlier(known, stored, approval)))
+        graphs = [*published.sources_of(program), *known.get(approval.key, approval).graphs]
+        earlier = _earlier(known, stored, approval)
+        new.append(with_earlier_notes(with_graphs(approval, graphs), earlier))
         old += earlier
     records.replace(old, new)
 
 
 def run(path: Path, policy: Path, yes: bool, revoke: bool) -> None:
-    Policy.read(policy)
+    """Approve or revoke the programs of a file, in the list of approvals that lies beside the policy."""
+    Policy.read(policy)  # a wrong path is refused before anything is written beside it
     compile_kernels()
     file = approvals.beside(policy)
     if revoke:
         with approvals.locked(file):
-            return _revoke(path, file)
+            _revoke(path, file)
+        return
     model, opened = read_programs(path)
     programs = [each.program for each in opened]
     known, found = Records(file).approved_or_pending(), list[Approval]()
     carried = [each for each in known.values() if each.model == model and each.predates_classes]
     for stored, program in opened:
         approval = approval_of(program, model, path.name)
-        found.append(keeping_classes(approval, [*carried, *_earlier(known, stored, approval)]))
+        found.append(with_earlier_classes(approval, [*carried, *_earlier(known, stored, approval)]))
     show(list(zip(programs, found, strict=True)), Policy.read(policy), plan_file.columns(path) if model else ())
-    what = counted(len(found), "program") + f" for the model {model}" * bool(model)
+    what = counted(len(found), "program")
+    if model:
+        what += f" for the model {model}"
     if not (yes or confirmed(f"Approve {what}?")):
         raise RefusedError("Nothing is approved.")
     with approvals.locked(file):
         _record(file, opened, found)
-    return print(f"Approved {what} in {file}.")
+    print(f"Approved {what} in {file}.")

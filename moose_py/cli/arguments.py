@@ -1,4 +1,4 @@
-"""The arguments of a computation, from the words of a command line."""
+"""Read the arguments of a computation from the words of a command line."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class Slot(NamedTuple):
 
 
 def read_shape(text: str) -> Shape:
+    """Read a shape that is written as `4,3`, `(4, 3)` or `4x3`."""
     words = text.strip("()[] ").replace("x", ",").replace(",", " ").split()
     if not all(word.isascii() and word.isdigit() and len(word) < 14 for word in words) or len(words) > 32:
         raise InputError(f"{text!r} is not a shape such as 4,3.")
@@ -38,14 +39,15 @@ def read_shape(text: str) -> Shape:
     return tuple(map(int, words))
 
 
-def _arrays(path: Path, last_row_is_data: bool = False) -> dict[str, Array] | Array:
+def _read_file(path: Path, last_row_is_data: bool = False) -> dict[str, Array] | Array:
     try:
         return read_npz(path) if path.suffix.lower() == ".npz" else read_array(path, last_row_is_data)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
 
 
-def _value(name: str, slot: Slot, word: str, last_row_is_data: bool) -> Any:
+def _read_value(name: str, slot: Slot, word: str, last_row_is_data: bool) -> Any:
+    """Return the value that a word gives an argument: a text, a shape, a number, or the contents of a file."""
     if slot.kind != "tensor":
         return word if slot.kind == "text" else read_shape(word)
     if not word:
@@ -56,7 +58,8 @@ def _value(name: str, slot: Slot, word: str, last_row_is_data: bool) -> Any:
         for number in (int, float):
             with suppress(ValueError):
                 return number(word)
-    array = _arrays(path := Path(word), last_row_is_data)
+    path = Path(word)
+    array = _read_file(path, last_row_is_data)
     if isinstance(array, dict):
         if name not in array and len(array) != 1:
             raise InputError(f"{path.name} holds {len(array)} arrays, and none is called {name}.")
@@ -77,12 +80,15 @@ def read_arguments(
     last_row_is_data: bool = False,
     may_lack: bool = False,
 ) -> tuple[dict[str, Any], bool]:
-    """Named inputs go to their arguments, and the others in order to the rest. Also says whether all are real values.
+    """Return the arguments by name, and whether all are real values and not stand-ins for a shape.
 
+    Named inputs go to their arguments, and the others in order to the rest.
     Where `shapes` is not None, zeros stand for an argument that has a shape there, or a shape of its own. With
     `may_lack`, an argument that is not given is left out.
     """
-    values, unnamed, listed = dict[str, Any](), list[str | Array](), printable(", ".join(slots)) or "none"
+    values: dict[str, Any] = {}
+    unnamed: list[str | Array] = []
+    listed = printable(", ".join(slots)) or "none"
 
     def give(name: str, value: Any) -> None:
         if name not in slots and name.partition("/")[0] not in slots:  # which is a share of a key
@@ -94,8 +100,8 @@ def read_arguments(
     for word in words:
         name, equals, rest = word.partition("=")
         if equals and not os.path.exists(word):
-            give(name, _value(name, slots[name], rest, last_row_is_data) if name in slots else None)
-        elif word.lower().endswith(".npz") and isinstance(arrays := _arrays(Path(word)), dict):
+            give(name, _read_value(name, slots[name], rest, last_row_is_data) if name in slots else None)
+        elif word.lower().endswith(".npz") and isinstance(arrays := _read_file(Path(word)), dict):
             in_order = list(arrays) == [f"arr_{number}" for number in range(len(arrays))]  # as np.savez names them
             if (in_order or len(arrays) == 1) and not arrays.keys() <= slots.keys():
                 unnamed += arrays.values()
@@ -107,17 +113,16 @@ def read_arguments(
     for name, shape in assignments(shapes or (), "--shape NAME=4,3").items():
         give(name, np.broadcast_to(False, read_shape(shape)))
     given = {name.partition("/")[0] for name in values} | set(values)
-    rest_of = [name for name in slots if name not in given]
-    if len(unnamed) > len(rest_of):
+    remaining = [name for name in slots if name not in given]
+    if len(unnamed) > len(remaining):
         raise InputError(f"There are more inputs than arguments. The arguments are: {listed}.")
-    for name, each in zip(rest_of, unnamed, strict=False):
-        values[name] = _value(name, slots[name], each, last_row_is_data) if isinstance(each, str) else each
-    real = not shapes
-    for name in () if may_lack else rest_of[len(unnamed) :]:
+    for name, each in zip(remaining, unnamed, strict=False):
+        values[name] = _read_value(name, slots[name], each, last_row_is_data) if isinstance(each, str) else each
+    missing = [name for name in remaining[len(unnamed) :] if slots[name].needed and not may_lack]
+    for name in missing:
         known = slots[name].shape
-        if slots[name].needed and (shapes is None or known is None or None in known):
+        if shapes is None or known is None or None in known:
             other = "" if shapes is None else f", or as --shape {name}=..."
             raise InputError(printable(f"Argument `{name}` is missing. Give it as {name}=FILE{other}."))
-        if slots[name].needed:
-            values[name], real = np.broadcast_to(False, [size or 0 for size in known or ()]), False
-    return values, real
+        values[name] = np.broadcast_to(False, [size or 0 for size in known])
+    return values, not shapes and not missing

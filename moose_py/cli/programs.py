@@ -1,4 +1,4 @@
-"""The commands that take a computation, a model or a compiled program, and their options."""
+"""Declare the commands that take a computation, a model or a compiled program, and their options."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -32,8 +32,8 @@ Dtype = Annotated[str | None, typer.Option(metavar="'fixed(I, F)'", help="What a
 Private = Annotated[bool, typer.Option("--private", help="Keep a model's weights from the workers.")]
 Columns = Annotated[str | None, typer.Option(metavar="A,B,...", help="The columns that a model takes.")]
 Iterations = Annotated[int | None, typer.Option(metavar="N", min=1, help="Bounds a module's loops on secrets.")]
-ToRound = Annotated[Rounding | None, typer.Option(help="How products are rounded; stochastic by default.")]
-ForNetwork = Annotated[Network | None, typer.Option(help="What to choose methods for; lan by default.")]
+RoundingOption = Annotated[Rounding | None, typer.Option(help="How products are rounded; stochastic by default.")]
+NetworkOption = Annotated[Network | None, typer.Option(help="What to choose methods for; lan by default.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a report that needs no other file.")]
 Dot = Annotated[Path | None, typer.Option(metavar="FILE.dot", help="Write the graph for Graphviz.")]
 
@@ -56,8 +56,8 @@ def run(
     columns: Columns = None,
     last_row_is_data: LastRowIsData = False,
     max_iterations: Iterations = None,
-    rounding: ToRound = None,
-    network: ForNetwork = None,
+    rounding: RoundingOption = None,
+    network: NetworkOption = None,
 ) -> None:
     """Run a computation, a model or a program on files."""
     from moose_py.cli.running import Hosting, run
@@ -84,8 +84,8 @@ def compile_(
     columns: Columns = None,
     last_row_is_data: LastRowIsData = False,
     max_iterations: Iterations = None,
-    rounding: ToRound = None,
-    network: ForNetwork = None,
+    rounding: RoundingOption = None,
+    network: NetworkOption = None,
 ) -> None:
     """Write a program file, or print the graph after a pass."""
     from moose_py.cli.inspect import compile_
@@ -112,8 +112,8 @@ def inspect(
     columns: Columns = None,
     last_row_is_data: LastRowIsData = False,
     max_iterations: Iterations = None,
-    rounding: ToRound = None,
-    network: ForNetwork = None,
+    rounding: RoundingOption = None,
+    network: NetworkOption = None,
 ) -> None:
     """Show who learns what, and what each line costs."""
     from moose_py.cli.inspect import inspect
@@ -138,8 +138,8 @@ def debug(
     columns: Columns = None,
     last_row_is_data: LastRowIsData = False,
     max_iterations: Iterations = None,
-    rounding: ToRound = None,
-    network: ForNetwork = None,
+    rounding: RoundingOption = None,
+    network: NetworkOption = None,
 ) -> None:
     """Name the line that goes wrong on your sample data."""
     from moose_py.cli.inspect import debug

@@ -1,4 +1,4 @@
-"""`moose repair` and `moose refresh`."""
+"""The commands `moose repair` and `moose refresh`, which have the workers deal new shares."""
 
 from __future__ import annotations
 

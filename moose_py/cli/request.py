@@ -1,4 +1,4 @@
-"""What `run`, `compile`, `inspect` and `debug` are all told."""
+"""The options that `moose run`, `compile`, `inspect` and `debug` have in common: a source, and how to read it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from moose_runtime.errors import InputError
 
 
 def assignments(words: Sequence[str], form: str) -> dict[str, str]:
+    """Read words of the form NAME=VALUE. An error shows `form` as the right way to write them."""
     pairs = [word.partition("=")[::2] for word in words]
     for word, (name, _) in zip(words, pairs, strict=True):
         if not name or "=" not in word:
@@ -35,6 +36,8 @@ def column_list(text: str | None) -> list[str] | None:
 
 
 class Request(NamedTuple):
+    """A source with its inputs and options, as the command line gives them."""
+
     source: str
     inputs: Sequence[str]
     storage: Sequence[str]
@@ -50,23 +53,26 @@ class Request(NamedTuple):
 
     @property
     def file_and_name(self) -> tuple[Path, str]:
+        """The source's file, and the name after the colon of FILE.py:NAME, or "" if there is none."""
         file, _, name = self.source.rpartition(":")
         return (Path(file), name) if file.lower().endswith(".py") else (Path(self.source), "")
 
     @property
     def folders(self) -> dict[str, str]:
+        """The storage folder of each host that `--storage` names."""
         folders = assignments(self.storage, "--storage HOST=DIR")
         if not all(folders.values()):
             raise InputError("--storage needs a folder after the `=`.")
         return folders
 
     def check_hosts(self, hosts: Collection[str]) -> None:
+        """Refuse a storage folder for any host but these."""
         if unknown := [host for host in self.folders if host not in hosts]:
             known = ", ".join(sorted(hosts))
             raise InputError(f"--storage names {unknown[0]!r}, which takes no part. The hosts are {known}.")
 
     def check_destination(self, path: Path | None, *suffixes: str) -> None:
-        """Before any work is done, so that none is lost."""
+        """Refuse an output path that cannot be written or is an input. Call it first, so that no work is lost."""
         if path is None:
             return
         if path.suffix.lower() not in suffixes:

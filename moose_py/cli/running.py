@@ -1,4 +1,4 @@
-"""`moose run`."""
+"""The command `moose run`, which runs a source on a cluster, on local workers, or in the clear in this process."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ _MOST_WORKERS = 16
 
 
 class Hosting(NamedTuple):
+    """The options that go with `--on-host`: fixed or floating point, and the placements to move, or None for all."""
+
     numbers: Any
     placements: Sequence[str] | None
 
@@ -47,37 +49,38 @@ class Hosting(NamedTuple):
         return cls(str(numbers or "fixed"), placements or None) if wanted else None
 
 
-def _check_storage(program: Program, folders: Mapping[str, str]) -> None:
+def _warn_of_lost_saves(program: Program, folders: Mapping[str, str]) -> None:
+    """Warn if a host saves a value and has no folder in which to keep it."""
     for node in program.logical.nodes:
         if node.op in ("save", "save_shares") and (lost := [x for x in node.placement.hosts if x not in folders]):
             say(f"{lost[0]} saves {node.attributes['key']!r}, which is not kept without --storage {lost[0]}=DIR.")
             return
 
 
-def _on_host(job: LoadedSource, folders: Mapping[str, str], hosting: Hosting) -> Result:
-    if isinstance(job.what, Predictor):
-        runtime = HostRuntime(numbers=hosting.numbers, placements=hosting.placements, target=job.target)
-        return job.what.run(job.arguments, runtime)
-    result = Bench(folders, job.target).run(on_host(job.what, *hosting), **job.arguments)
-    _check_storage(result.program, folders)
+def _on_host(source: LoadedSource, folders: Mapping[str, str], hosting: Hosting) -> Result:
+    if isinstance(source.what, Predictor):
+        runtime = HostRuntime(numbers=hosting.numbers, placements=hosting.placements, target=source.target)
+        return source.what.run(source.arguments, runtime)
+    result = Bench(folders, source.target).run(on_host(source.what, *hosting), **source.arguments)
+    _warn_of_lost_saves(result.program, folders)
     return result
 
 
-def _is_all_ours(job: LoadedSource) -> bool:
-    """Whether it is a module, or a program whose inputs are all the caller's arguments."""
-    if not isinstance(job.what, Program):
-        return job.rebuild is not None
-    entries = [node for node in job.what.logical.nodes if node.op in ("argument", "load", "load_shares")]
+def _caller_holds_all_inputs(source: LoadedSource) -> bool:
+    """Tell whether the source is a StableHLO module, or a program whose inputs are all the caller's arguments."""
+    if not isinstance(source.what, Program):
+        return source.rebuild is not None
+    entries = [node for node in source.what.logical.nodes if node.op in ("argument", "load", "load_shares")]
     return all(node.op == "argument" and node.placement.name == CLIENT for node in entries)
 
 
-def _rehearse(job: LoadedSource) -> None:
-    """Shares cannot notice an overflow, but a caller who holds all the inputs can."""
-    assert not isinstance(job.what, Predictor)
+def _check_ranges(source: LoadedSource) -> None:
+    """Run the source in the clear to look for an overflow, which shares could not notice."""
+    assert not isinstance(source.what, Predictor)
     try:
-        Bench({}, job.target).run(on_host(job.what), **job.arguments)
+        Bench({}, source.target).run(on_host(source.what), **source.arguments)
     except RangeError as error:
-        cure = "Give --dtype" if job.rebuild else "Compile it in that dtype"
+        cure = "Give --dtype" if source.rebuild else "Compile it in that dtype"
         error.party, error.private = None, f"{error.private} {cure}, or if the value is unused, --unchecked."
         raise
     except DomainError as error:  # the value may never reach a result
@@ -88,7 +91,8 @@ def _rehearse(job: LoadedSource) -> None:
 
 
 @contextmanager
-def _processes(hosts: Iterable[str], folders: Mapping[str, str], job: LoadedSource) -> Iterator[Runtime]:
+def _local_workers(hosts: Iterable[str], folders: Mapping[str, str], source: LoadedSource) -> Iterator[Runtime]:
+    """Start a worker process for each host but the client, and give a runtime that is connected to them."""
     names = [host for host in hosts if host != CLIENT]
     if any(map(is_stand_in, names)):
         raise RefusedError("This computation is moved to Host, so it runs only with --on-host.")
@@ -97,56 +101,58 @@ def _processes(hosts: Iterable[str], folders: Mapping[str, str], job: LoadedSour
     with ExitStack() as stack:
         storage = {host: folder for host, folder in folders.items() if host != CLIENT}
         addresses = stack.enter_context(LocalWorkers(names, storage=storage)).addresses if names else {}
-        yield stack.enter_context(GrpcMooseRuntime(addresses, target=job.target, storage=folders.get(CLIENT)))
+        yield stack.enter_context(GrpcMooseRuntime(addresses, target=source.target, storage=folders.get(CLIENT)))
 
 
-def _locally(job: LoadedSource, folders: Mapping[str, str]) -> Result:
-    if isinstance(job.what, Predictor):
-        with _processes(PARTIES, {}, job) as runtime:
-            return job.what.run(job.arguments, runtime)
-    program, bench = job.what, Bench(folders, job.target)
-    arguments = job.arguments if isinstance(program, Program) else program.bind(**job.arguments)
+def _on_local_workers(source: LoadedSource, folders: Mapping[str, str]) -> Result:
+    if isinstance(source.what, Predictor):
+        with _local_workers(PARTIES, {}, source) as runtime:
+            return source.what.run(source.arguments, runtime)
+    program, bench = source.what, Bench(folders, source.target)
+    arguments = source.arguments if isinstance(program, Program) else program.bind(**source.arguments)
     program = program if isinstance(program, Program) else bench.compile(program, **arguments)
-    _check_storage(program, folders)
-    with _processes(program.graphs, folders, job) as runtime:
+    _warn_of_lost_saves(program, folders)
+    with _local_workers(program.graphs, folders, source) as runtime:
         return runtime.run(program, **arguments)
 
 
-def _on_cluster(job: LoadedSource, cluster: Path) -> Result:
-    with connect(cluster, target=job.target) as runtime:
-        if isinstance(job.what, Predictor):
-            return job.what.run(job.arguments, runtime)
-        what = for_hosts(job, job.what, runtime.identities) if isinstance(job.what, Computation) else job.what
-        return runtime.run(what, **job.arguments)
+def _on_cluster(source: LoadedSource, cluster: Path) -> Result:
+    with connect(cluster, target=source.target) as runtime:
+        if isinstance(source.what, Predictor):
+            return source.what.run(source.arguments, runtime)
+        what = (
+            for_hosts(source, source.what, runtime.identities) if isinstance(source.what, Computation) else source.what
+        )
+        return runtime.run(what, **source.arguments)
 
 
-def _with_rehearsal(found: DryRun, job: LoadedSource) -> DryRun:
-    """Add what would stop the rehearsal with which a run begins."""
+def _with_range_check(found: DryRun, source: LoadedSource) -> DryRun:
+    """Add what would stop the range check with which a run begins."""
     has_bad_values = any(isinstance(each, InputError | RangeError | DomainError) for each in found.problems)
     if has_bad_values or not found.knows_programs:
         note = "Whether an op would overflow, which is rehearsed only once the arguments are right."
         return replace(found, unchecked=[*found.unchecked, note])
     try:
-        _rehearse(job)
+        _check_ranges(source)
     except (RangeError, DomainError) as error:
         return replace(found, problems=[*found.problems, error])
     return found
 
 
 def _dry_run(request: Request, cluster: Path | None, unchecked: bool) -> DryRun:
-    """Without a cluster there is no policy, so this checks the arguments and the storage folders."""
-    job = load(request)
-    storage: Mapping[str, Any] = {party: {} for party in PARTIES} if job.is_imported else request.folders
-    with connect(cluster, target=job.target) if cluster else Bench(storage, job.target) as runtime:
-        if isinstance(job.what, Predictor):
-            return dry_runs.of_predictor(job.what, [job.arguments], runtime)
-        what = job.what
+    """List all that would stop the run. Without a cluster, only the arguments and the storage folders are checked."""
+    source = load(request)
+    storage: Mapping[str, Any] = {party: {} for party in PARTIES} if source.is_imported else request.folders
+    with connect(cluster, target=source.target) if cluster else Bench(storage, source.target) as runtime:
+        if isinstance(source.what, Predictor):
+            return dry_runs.of_predictor(source.what, [source.arguments], runtime)
+        what = source.what
         if cluster and isinstance(what, Computation):
-            what = for_hosts(job, what, runtime.identities)
-        found = runtime.dry_run(what, **job.arguments)
+            what = for_hosts(source, what, runtime.identities)
+        found = runtime.dry_run(what, **source.arguments)
     if found.knows_programs:  # or it may have only the stage before a `select`
         request.check_hosts(found.programs[-1].graphs)
-    return _with_rehearsal(found, job) if _is_all_ours(job) and not unchecked else found
+    return _with_range_check(found, source) if _caller_holds_all_inputs(source) and not unchecked else found
 
 
 def _print(outputs: Mapping[str, Any]) -> None:
@@ -156,6 +162,7 @@ def _print(outputs: Mapping[str, Any]) -> None:
 
 
 def _write(path: Path, outputs: Mapping[str, Any]) -> None:
+    """Write the outputs as CSV, .npy or .npz, by the suffix of the path."""
     if path.suffix.lower() == ".csv":
         write_results(path, outputs, {})
         return
@@ -194,16 +201,19 @@ def run(request: Request, cluster: Path | None, hosting: Hosting | None, output:
         return
     folders = request.folders
     with redirect_stdout(sys.stderr), saying_warnings():  # where watches show, and the user's own prints
-        job = load(request)
-        check_storage_hosts(request, job)
+        source = load(request)
+        check_storage_hosts(request, source)
         if hosting:
-            result = _on_host(job, folders, hosting)
+            result = _on_host(source, folders, hosting)
         else:
-            if _is_all_ours(job) and not unchecked:
-                _rehearse(job)
-            result = _on_cluster(job, cluster) if cluster else _locally(job, folders)
+            if _caller_holds_all_inputs(source) and not unchecked:
+                _check_ranges(source)
+            result = _on_cluster(source, cluster) if cluster else _on_local_workers(source, folders)
     try:
-        _write(output, result.outputs) if output else _print(result.outputs)
+        if output:
+            _write(output, result.outputs)
+        else:
+            _print(result.outputs)
     except InputError:
         _print(result.outputs)  # so that they are not lost
         raise

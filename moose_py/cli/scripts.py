@@ -1,4 +1,4 @@
-"""An object in the user's Python file, named as FILE.py:NAME."""
+"""Load an object from the user's Python file, which the command line names as FILE.py:NAME."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ from moose_runtime.errors import InputError, MooseError
 
 
 def file_of(source: str) -> Path:
-    """The file that a source names, with or without an object in it."""
+    """Return the file that a source names, with or without an object in it."""
     return Path(source.rpartition(":")[0] if ".py:" in source else source)
 
 
 def python_names(path: Path) -> dict[str, Any]:
-    """Runs the file, though not as `__main__`. It can import its neighbours, and its prints go to standard error."""
+    """Run a file, though not as `__main__`, and return its globals.
+
+    It can import its neighbours, and what it prints goes to standard error.
+    """
     from moose_py.dsl.tracer import failed_line  # not above, since `predict` starts its workers first
 
     if not path.is_file():
@@ -41,6 +44,7 @@ def python_names(path: Path) -> dict[str, Any]:
 
 
 def python_object(source: str) -> Any:
+    """Run the file of FILE.py:NAME, and return its global of that name."""
     path, name = file_of(source), source.rpartition(":")[2]
     if name not in (names := python_names(path)):
         raise InputError(f"{path} defines no {name!r}.")

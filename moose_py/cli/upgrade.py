@@ -1,4 +1,7 @@
-"""`moose upgrade`: one party's approvals and storage under a new release. It may be interrupted, and repeated."""
+"""The command `moose upgrade`, which brings one party's approvals and storage to a new release.
+
+It may be interrupted, and repeated.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,7 @@ _NEEDS_REPAIR = "To see them all, or to run `moose refresh`, takes `repair = tru
 
 
 def _share_damage(shares: ShareStore) -> Iterator[str]:
+    """Read every share whole, and yield a sentence for each that is damaged."""
     for key in sorted(shares.stored_keys()):
         where = f"{shares.scope}: " if shares.scope else ""
         try:
@@ -92,6 +96,7 @@ def _tell_old_versions(store: ModelStore) -> int:
 
 
 def _verdict(is_complete: bool, doubtful_programs: int, old_models: int) -> str:
+    """Return the command's last line."""
     warnings = []
     if doubtful_programs:
         warnings.append(f"{counted(doubtful_programs, 'approved program')} with doubtful points")
@@ -123,7 +128,8 @@ def run(config: Path | None, policy: Path | None, folder: Path | None, files: Se
         if not os.access(policy.parent, os.W_OK):
             raise ConfigurationError(f"{policy.parent} is read-only. Give --policy with the copy that you edit.")
         compile_kernels()
-        with approvals.locked(file := approvals.beside(policy)):
+        file = approvals.beside(policy)
+        with approvals.locked(file):
             upgrade = ApprovalsUpgrade(file, yes)
             for path in files:
                 upgrade.take_file(path)
@@ -131,9 +137,10 @@ def run(config: Path | None, policy: Path | None, folder: Path | None, files: Se
                 upgrade.take_deployed(ModelStore(storage))
             is_complete &= upgrade.finish()
             doubtful_programs = upgrade.doubtful
-            for sentence in unusable_versions(ModelStore(storage), policy) if storage else ():
-                is_complete = False
-                tell(sentence)
+            if storage:
+                for sentence in unusable_versions(ModelStore(storage), policy):
+                    is_complete = False
+                    tell(sentence)
     old_models = _tell_old_versions(ModelStore(storage)) if storage else 0
     tell(_verdict(is_complete, doubtful_programs, old_models))
     return is_complete

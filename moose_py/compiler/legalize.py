@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
@@ -10,25 +11,23 @@ from typing import Any, NamedTuple
 from moose_py.compiler.passes.folding import FOLDING
 from moose_py.compiler.passes.rewriter import rewrite
 from moose_py.compiler.passes.sums_of_products import FUSION
-from moose_py.compiler.target import NETWORKS, Target
+from moose_py.compiler.target import Target, protocols_for
 from moose_py.dsl.tensor import Tensor, emit
+from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import TraceError
-from moose_py.fixedpoint.approximation import MOST_TABULATED_BITS, current_method, tabulate, using
+from moose_py.fixedpoint.approximation import MOST_TABULATED_BITS, tabulate
 from moose_py.fixedpoint.arithmetic import size_of
-from moose_py.fixedpoint.tournament import rounds_worth
+from moose_py.ir.costs import CostModel, Strategy
 from moose_py.ir.dtypes import float64
 from moose_py.ir.graph import Graph, Location, Node, fingerprint
 from moose_py.ir.mapping import Rewritten
 from moose_py.ir.ops import OPS
-from moose_py.ir.placements import HostPlacement, ReplicatedPlacement
 from moose_py.ir.types import Type
-from moose_py.protocols.replicated import costs
-
-_SHARES = ReplicatedPlacement("shares", tuple(map(HostPlacement, "abc")))
+from moose_py.protocols.registry import REFERENCE_PLACEMENT
 
 
 class MethodChoice(NamedTuple):
-    """How one nonlinear op is computed."""
+    """The method by which one nonlinear op is computed."""
 
     op: str
     type: Type
@@ -40,6 +39,7 @@ class MethodChoice(NamedTuple):
 
 
 def _runs_natively(node: Node) -> bool:
+    """Return whether a NumPy kernel computes the node, so that it needs no definition."""
     return (
         OPS[node.op].kernel is not None
         and not node.placement.is_secret
@@ -47,7 +47,12 @@ def _runs_natively(node: Node) -> bool:
     )
 
 
+def _needs_method(node: Node) -> bool:
+    return OPS[node.op].nonlinear and not (node.op == "power" and node.type.dtype.is_integer)
+
+
 def _in_floats(node: Node) -> Tensor:
+    """Compute a fixed-point node in float64, and cast the result back."""
     if node.placement.is_secret or not node.type.dtype.is_fixedpoint:
         raise TraceError(
             f'method="float" needs fixed-point values in the clear, and `{node.op}` is on {node.placement}.'
@@ -56,54 +61,98 @@ def _in_floats(node: Node) -> Tensor:
     return emit("cast", emit(node.op, *floats, **node.options), dtype=node.type.dtype)
 
 
-def _expanded(node: Node, method: str | None) -> Tensor:
-    op, operands = OPS[node.op], [Tensor(each) for each in node.inputs]
+def _by_definition(node: Node, method: str | None) -> Tensor | None:
+    """Trace the op's definition, or return None if the node is to stay as it is."""
+    op = OPS[node.op]
+    if op.definition is None or _runs_natively(node):
+        return None
+    operands = [Tensor(each) for each in node.inputs]
+    if method == "table" and op.exact and size_of(node.type.dtype) <= MOST_TABULATED_BITS:
+        return tabulate(partial(op.exact, **node.options), *operands)
     definition: Any = op.floats if op.floats and node.type.dtype.is_float else op.definition
-    with using(method):
-        if method == "table" and op.exact and size_of(node.type.dtype) <= MOST_TABULATED_BITS:
-            return tabulate(partial(op.exact, **node.options), *operands)
-        result: Tensor = definition(*operands, **node.options)
-        return result
+    result: Tensor = definition(*operands, **node.options)
+    return result
+
+
+def _awaited_inputs(node: Node) -> tuple[Node, ...]:
+    """Return the inputs that shares compute, which leaves out a condition that only a check in the clear needs."""
+    return node.inputs[:1] if node.op in ("assume", "require") else node.inputs
+
+
+def _nanoseconds(graph: Graph, costs: CostModel) -> int:
+    """Estimate the time for the last value of a graph of primitives, whose arguments are all secret."""
+    needed = {graph.nodes[-1]}
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(_awaited_inputs(node))
+    ready: dict[Node, int] = {}  # the round after which each secret is there
+    bits = work = 0
+    for node in graph.nodes:
+        is_secret = [each in ready for each in node.inputs]
+        if node in needed and (node.op == "argument" or any(is_secret)):
+            cost = costs.primitive(node, is_secret)
+            ready[node] = max((ready.get(each, 0) for each in _awaited_inputs(node)), default=0) + cost.rounds
+            bits, work = bits + cost.bits, work + cost.nanoseconds
+    waiting = ready.get(graph.nodes[-1], 0) * costs.network.nanoseconds_per_round
+    return waiting + bits * costs.network.nanoseconds_per_byte // 8 + work
 
 
 class Legalizer:
+    """The pass `legalize`. Call it on a graph; `choices` then lists the method of each nonlinear op."""
+
     def __init__(self, target: Target) -> None:
         self.choices: list[MethodChoice] = []
-        self._target = target
-        self._cheapest: dict[Hashable, str] = {}
+        self._target, self._protocols = target, protocols_for(target)
+        self._quickest: dict[Hashable, str] = {}
 
     def __call__(self, source: Rewritten) -> Rewritten:
-        with rounds_worth(NETWORKS[self._target.network].bytes_per_round):
-            return rewrite(rewrite(source, [*FOLDING, self._definition]), FUSION)
+        return rewrite(rewrite(source, [*FOLDING, self._expand]), FUSION)
 
-    def _definition(self, node: Node) -> Tensor | None:
-        op, method = OPS[node.op], current_method()
-        if op.nonlinear and method is None and not (node.op == "power" and node.type.dtype.is_integer):
-            asked = node.attributes.get("method") or self._target.methods.get(node.op)
-            method = "float" if node.type.dtype.is_float else asked or self._choose(node)
+    def _expand(self, node: Node) -> Tensor | None:
+        """Replace a node by its definition, which is traced under the costs of the node's protocol."""
+        tracer = current_tracer()
+        outer = tracer.strategy
+        method = outer.method if outer else None
+        chooses = method is None and _needs_method(node)
+        if chooses:
+            method = self._method(node)
             self.choices.append(MethodChoice(node.op, node.type, method, node.location))
-            if method == "float" and not node.type.dtype.is_float:
-                with using(method):
-                    return _in_floats(node)
-        return None if op.definition is None or _runs_natively(node) else _expanded(node, method)
+        tracer.strategy = Strategy(self._protocols.of(node.placement).costs, method)
+        try:
+            if chooses and method == "float" and not node.type.dtype.is_float:
+                return _in_floats(node)
+            return _by_definition(node, method)
+        finally:
+            tracer.strategy = outer
 
-    def _choose(self, node: Node) -> str:
-        """The method that is quickest on shares, wherever the node is, so that a host follows the same steps."""
+    def _method(self, node: Node) -> str:
+        """Return the method that the node or the target asks for, or else the one that is quickest on shares."""
+        if node.type.dtype.is_float:
+            return "float"
+        asked: str | None = node.attributes.get("method") or self._target.methods.get(node.op)
+        if asked:
+            return asked
+        if not node.placement.is_secret:
+            node = replace(node, placement=REFERENCE_PLACEMENT)
         operands = [(each.type, each.op == "constant" and fingerprint(each.attributes)) for each in node.inputs]
-        if (key := (node.op, fingerprint(node.attributes), *operands)) not in self._cheapest:
-            self._cheapest[key] = min(("polynomial", "table"), key=partial(self._time, node))
-        return self._cheapest[key]
+        key = node.op, node.placement.kind, fingerprint(node.attributes), *operands
+        if key not in self._quickest:
+            self._quickest[key] = min(("polynomial", "table"), key=partial(self._time, node))
+        return self._quickest[key]
 
     def _time(self, node: Node, method: str) -> float:
+        """Estimate the node's time under `method`, by legalizing a graph that has nothing else."""
+        placement = node.placement
         inputs = [
-            replace(each, placement=_SHARES)
+            replace(each, placement=placement)
             if each.op == "constant"
-            else Node("argument", (), {"name": str(number)}, each.type, _SHARES, each.location)
+            else Node("argument", (), {"name": str(number)}, each.type, placement, each.location)
             for number, each in enumerate(node.inputs)
         ]
-        trial = replace(node, inputs=tuple(inputs), attributes={**node.attributes, "method": method}, placement=_SHARES)
-        graph = Graph((*inputs, trial, Node("output", (trial,), {}, node.type, _SHARES, node.location)))
+        trial = replace(node, inputs=tuple(inputs), attributes={**node.attributes, "method": method})
+        graph = Graph((*inputs, trial, Node("output", (trial,), {}, node.type, placement, node.location)))
         try:
-            return costs.nanoseconds(Legalizer(self._target)(Rewritten.of(graph)).graph, self._target)
-        except TraceError:  # if both fail, expanding the first raises the error again
-            return float("inf")
+            legal = Legalizer(self._target)(Rewritten.of(graph))
+        except TraceError:  # if both methods fail, expanding the first raises the error again
+            return math.inf
+        return _nanoseconds(legal.graph, self._protocols.of(placement).costs)

@@ -1,120 +1,95 @@
-"""From a graph of primitives to a circuit, and what a move between two placements means."""
+"""Turns a graph of primitives into a circuit: each node goes to the protocol of its placement.
+
+Only a `move` involves two protocols. One reveals the value, unless it is in the clear, and the other takes it in.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from typing import Any
 
-from moose_py.compiler.outsiders import leading_moves, most_trusted, moves_to_guard, parties_of, sender_of
-from moose_py.compiler.target import NETWORKS, Target
-from moose_py.fixedpoint.arithmetic import size_of
+from moose_py.compiler.outsiders import leading_moves, moves_to_guard, parties_of, sender_of
+from moose_py.compiler.target import Target, protocols_for
+from moose_py.errors import TraceError
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.mapping import Rewritten
 from moose_py.ir.ops import Trait
-from moose_py.protocols import clear
+from moose_py.protocols import guards
 from moose_py.protocols.circuit import Circuit, Wire
-from moose_py.protocols.clear import Site
-from moose_py.protocols.replicated import guarding, rules
-from moose_py.protocols.replicated.opening import reshare, reveal
-from moose_py.protocols.replicated.packed_bits import PackedBits, fewest_axes, pack
-from moose_py.protocols.replicated.rules import Value
-from moose_py.protocols.replicated.shares import Trio, share
-from moose_runtime.errors import MooseError
+from moose_py.protocols.interface import Site, leeway, most_trusted
+from moose_py.protocols.registry import Protocols
+from moose_runtime.errors import DomainError, MooseError, RangeError
 
 
-def _disclosed(x: Wire) -> Wire:
-    """Mark the value that its hosts learn by the move that is being lowered, for the privacy verifier."""
-    if x.hosts is None:
-        return x
-    # `Circuit.wire` would merge the marks of two moves that give a host the same value.
-    return Wire(x.circuit, "disclose", (x,), {}, x.layout, x.hosts, x.circuit.origin)
+class _Lowerer:
+    """Lowers nodes one by one, and keeps the value of each: a `Wire`, or whatever its protocol holds."""
 
+    def __init__(self, protocols: Protocols, guarded: set[Node], leaders: dict[Node, Node]) -> None:
+        self.values: dict[Node, Any] = {}
+        self._protocols, self._guarded, self._leaders = protocols, guarded, leaders
 
-def _send(site: Site, x: Wire, is_guarded: bool) -> Wire:
-    sender, hosts = sender_of(site.node, site.parties), site.node.placement.hosts
-    if not is_guarded:
-        return _disclosed(x.sent(sender, *hosts).only(*hosts))
-    if site.dtype.is_fixedpoint:
-        x = guarding.clamped(x, size_of(site.dtype))
-    # One receiver passes the value on to the others, so that their copies cannot differ.
-    relay = most_trusted((host for host in hosts if not x.known_to(host)), site.parties)
-    first_copies = _disclosed(x.sent(sender, relay).only(*hosts))
-    return site.checked(first_copies.sent(relay, *hosts))
+    def lower(self, site: Site) -> Any:
+        """Return the value of the site's node."""
+        node = site.node
+        if node in self._leaders:
+            return self._follow(site, self._leaders[node])
+        if node.op == "move":
+            return self._move(site, node.inputs[0], node in self._guarded)
+        protocol, operands = self._protocols.of(node.placement), [self.values[each] for each in node.inputs]
+        if node.has(Trait.STORAGE):
+            return protocol.load(site) if node.has(Trait.INPUT) else protocol.save(site, operands[0])
+        is_public = all(isinstance(x, Wire) for x in operands)
+        return (self._protocols.clear if is_public else protocol).apply(site, *operands)
 
+    def _move(self, site: Site, source: Node, guarded: bool) -> Any:
+        """Bring the value of `source` to the site's placement."""
+        x, placement = self.values[source], site.node.placement
+        giver, taker = self._protocols.of(source.placement), self._protocols.of(placement)
+        if isinstance(x, Wire):
+            if x.known_to(*site.hosts):  # so it stays in the clear, even on a secret placement
+                return x.only(*site.hosts)
+            return taker.share(site, x, sender_of(site.node, site.parties), guarded and 0 not in x.shape)
+        if not placement.is_secret:  # this is the first chance to notice an overflow
+            return site.checked(giver.reveal(site, x), leeway=leeway(site.dtype), revealed=True)
+        if giver is not taker:
+            raise TraceError(f"A secret cannot move from {source.placement} to {placement} without being revealed.")
+        return taker.reshare(site, x)
 
-def _share(site: Site, x: Wire, is_guarded: bool) -> Value:
-    trio, owner = Trio(*site.node.placement.hosts), sender_of(site.node, site.parties)
-    if is_guarded and site.dtype.is_fixedpoint:
-        return guarding.share_in_range(trio, owner, x, size_of(site.dtype))
-    protocol = guarding.share_compared if is_guarded else share
-    if site.dtype.is_boolean:
-        tail = fewest_axes(x.shape)
-        return PackedBits(protocol(trio, owner, pack(x, tail)), tail)
-    return protocol(trio, owner, x)
-
-
-def _move(site: Site, x: Value, is_guarded: bool) -> Value:
-    hosts, to_shares = site.node.placement.hosts, site.node.placement.is_secret
-    if isinstance(x, Wire):
-        if x.known_to(*hosts):  # so it stays in the clear, even on a Replicated placement
-            return x.only(*hosts)
-        return (_share if to_shares else _send)(site, x, is_guarded and 0 not in x.shape)
-    shares = x.words if isinstance(x, PackedBits) else x
-    if to_shares:
-        shares = reshare(shares, Trio(*hosts))
-        return PackedBits(shares, x.tail) if isinstance(x, PackedBits) else shares
-    shares = shares.replicated if len(hosts) > 1 else shares
-    opened = _disclosed(site.circuit.alias([reveal(shares, host) for host in hosts]))
-    if isinstance(x, PackedBits):
-        return opened.unpacked(x.tail)
-    # This is the first chance to notice an overflow.
-    return site.checked(opened, leeway=clear.leeway(site.dtype), revealed=True)
-
-
-def _follow(site: Site, x: Value, leader: Node, led: Value) -> Value:
-    """Lower a guarded move of a value that has become `led` by another."""
-    if not isinstance(led, Wire):
-        return _move(site, led, is_guarded=False)
-    copy, owner = _move(site, x, is_guarded=True), sender_of(site.node, site.parties)
-    if not isinstance(copy, Wire) or copy.hosts is None:
-        return copy
-    witness = most_trusted((host for host in leader.placement.hosts if host != owner), site.parties)
-    return guarding.agreeing(copy, led, witness, owner)
-
-
-def _lower(site: Site, inputs: list[Value], is_guarded: bool) -> Value:
-    if site.node.op == "move":
-        return _move(site, inputs[0], is_guarded)
-    if site.node.has(Trait.ON_SHARES):
-        return rules.lower(site, *inputs)
-    wires = [x for x in inputs if isinstance(x, Wire)]
-    if len(wires) == len(inputs):
-        return clear.lower(site, *wires)
-    return rules.lower(site, *inputs)
+    def _follow(self, site: Site, leader: Node) -> Any:
+        """Lower a guarded move so that it gives the same value as the move `leader` did."""
+        first_copy = self.values[leader]
+        if not isinstance(first_copy, Wire):
+            return self._move(site, leader, guarded=False)
+        copy, owner = self._move(site, site.node.inputs[0], guarded=True), sender_of(site.node, site.parties)
+        if not isinstance(copy, Wire) or copy.hosts is None:
+            return copy
+        witness = most_trusted((host for host in leader.placement.hosts if host != owner), site.parties)
+        return guards.agreeing(copy, first_copy, witness, owner)
 
 
 def lower(legal: Rewritten, logical: Graph, target: Target, guard_outsiders: bool = True) -> Circuit:
-    parties = parties_of(legal.graph)
+    """Return the circuit of `legal`, which is the user's graph `logical` in primitives."""
+    nodes, parties, protocols = legal.graph.nodes, parties_of(legal.graph), protocols_for(target)
     guarded = moves_to_guard(legal.graph) if guard_outsiders else set()
-    nodes = legal.graph.nodes
     leaders = leading_moves((node for node in nodes if node in guarded), parties)
-    circuit = Circuit(NETWORKS[target.network].bytes_per_round if target.network == "wan" else 0)
-    uses = Counter([*(operand for node in nodes for operand in node.inputs), *leaders.values()])
-    # These take only the two terms of a split, which a value finds once for all its uses.
-    passed_on = {x for node in nodes if node.op not in ("digit", "polynomial") for x in node.inputs}
-    values: dict[Node, Value] = {}
+    followers = Counter(leaders.values())
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for operand in node.inputs:
+            users[operand].append(node)
+
+    circuit, lowerer = Circuit(), _Lowerer(protocols, guarded, leaders)
     leaders_first = dict.fromkeys(each for node in nodes for each in (leaders.get(node, node), node))
     for node in leaders_first:
         circuit.origin = legal.origins[node]
-        site = Site(circuit, target, node, logical.nodes[circuit.origin], parties)
-        inputs = [values[operand] for operand in node.inputs]
         try:
-            if leader := leaders.get(node):
-                value = _follow(site, inputs[0], leader, values[leader])
-            else:
-                value = _lower(site, inputs, node in guarded)
-        except MooseError as error:  # a constant has failed a check
+            value = lowerer.lower(Site(circuit, node, logical.nodes[circuit.origin], parties, target.is_exact))
+        except MooseError as error:
             error.where = error.where or str(node.location)
+            if isinstance(error, RangeError | DomainError):  # a constant has failed a check
+                error.origin = circuit.origin
             raise
-        # Loose parts pass through linear ops to a single use. Several uses would each have to share them.
-        values[node] = value if isinstance(value, Wire) or uses[node] < 2 or node not in passed_on else value.replicated
+        if not isinstance(value, Wire) and len(users[node]) + followers[node] > 1:
+            value = protocols.of(node.placement).for_reuse(value, users[node])
+        lowerer.values[node] = value
     return circuit

@@ -1,6 +1,6 @@
 """Finds the moves by which a host that may cheat brings a value to someone else's secret.
 
-The parties of a Replicated placement follow the protocol. Any other host may be a caller, who runs whatever code it
+The parties of a secret placement follow its protocol. Any other host may be a caller, who runs whatever code it
 likes. That does no harm while its values meet only each other, so such programs get no guard.
 """
 
@@ -9,18 +9,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from moose_py.ir.graph import Graph, Node
+from moose_py.ir.ops import Trait
+from moose_py.protocols.interface import most_trusted
 
 _SEVERAL = "several owners"  # which is not a valid name for a host
 
 
 def parties_of(graph: Graph) -> frozenset[str]:
-    """Return the hosts of all Replicated placements."""
+    """Return the hosts of all secret placements."""
     return frozenset(host for each in graph.placements if each.is_secret for host in each.hosts)
-
-
-def most_trusted(hosts: Iterable[str], parties: frozenset[str]) -> str:
-    """Return the host that is to act for several: the first that is a party, or else the first."""
-    return min(hosts, key=lambda host: host not in parties)
 
 
 def sender_of(move: Node, parties: frozenset[str]) -> str:
@@ -48,10 +45,10 @@ def _owners(graph: Graph, outside_senders: dict[Node, str]) -> dict[Node, str]:
         found = {owners[operand] for operand in node.inputs if operand in owners}
         if node in outside_senders:
             found.add(outside_senders[node])
-        elif node.op in ("argument", "load", "save"):  # other programs take what a host has saved for its own
-            found.add(node.placement.name)
-        elif node.op in ("load_shares", "save_shares"):  # other programs may bring a stored secret to any other
+        elif node.has(Trait.ON_SHARES):  # other programs may bring a stored secret to any other
             found.add(_SEVERAL)
+        elif node.has(Trait.INPUT) or node.has(Trait.STORAGE):  # other programs take what a host saved for its own
+            found.add(node.placement.name)
         if found:
             owners[node] = found.pop() if len(found) == 1 else _SEVERAL
     return owners
@@ -76,6 +73,7 @@ def leading_moves(moves: Iterable[Node], parties: frozenset[str]) -> dict[Node, 
     firsts: dict[tuple[Node, str], Node] = {}
     leaders = {}
     for move in sorted(moves, key=lambda move: not move.placement.is_secret):
-        if (first := firsts.setdefault((move.inputs[0], sender_of(move, parties)), move)) is not move:
+        first = firsts.setdefault((move.inputs[0], sender_of(move, parties)), move)
+        if first is not move:
             leaders[move] = first
     return leaders

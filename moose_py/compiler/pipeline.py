@@ -1,10 +1,6 @@
-"""The passes, in order."""
+"""Runs the passes in order: rewrite, legalize, lower and schedule."""
 
 from __future__ import annotations
-
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from moose_py.compiler.compilation import Compilation
 from moose_py.compiler.legalize import Legalizer
@@ -26,25 +22,13 @@ LOWERING_VERSION = 3
 
 
 def simplify(graph: Graph) -> Rewritten:
+    """Fold constants and apply the algebraic patterns, which is the pass `rewrite`."""
     simplified = rewrite(Rewritten.of(verify(graph)), [*FOLDING, *PATTERNS])
     verify(simplified.graph)
     return simplified
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Compiling keeps nearly every object that it makes, so looking for garbage only adds a third to its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 @within_memory()
-@_without_collection()
 def compile_graph(graph: Graph, target: Target, *, guard_outsiders: bool = True) -> Compilation:
     """Compile a logical graph. Only a deploy, whose owner may store any weights, leaves out the guards."""
     legalize = Legalizer(target)

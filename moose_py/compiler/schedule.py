@@ -13,12 +13,17 @@ from operator import attrgetter
 
 from moose_py.protocols.circuit import Circuit, Wire
 from moose_runtime.graph import NOTHING, Instruction, PhysicalGraph
+from moose_runtime.values import Attributes
 
 Link = tuple[str, str]  # sender and receiver
+
+_LAST_MESSAGE = attrgetter("last_message")
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The graph of each host, and what a run of them costs."""
+
     graphs: dict[str, PhysicalGraph]
     rounds: int
     bytes_by_link: dict[Link, int]
@@ -26,92 +31,105 @@ class Schedule:
 
 @dataclass(eq=False, slots=True)
 class _Task:
-    """One host's work for one wire."""
+    """The work of one host for one wire."""
 
     wire: Wire
     host: str
+    is_transfer: bool  # whether the work is to receive the wire
     inputs: list[_Task] = field(default_factory=list)
     ready: int = 0  # the first round after which it can be done
     due: int = 1 << 62  # the last
-    fed: int = 0  # the round of the last message that goes into its value, which a guard's digests do not
-    position: int | None = None
-
-    @property
-    def is_transfer(self) -> bool:
-        return self.wire.kernel == "transfer"
+    last_message: int = 0  # the round of the last message that goes into its value, which a guard's digests do not
+    position: int | None = None  # among its host's instructions, once it is written
 
 
 def _inputs_first(root: _Task, pending: Callable[[_Task], Iterable[_Task]]) -> Iterator[_Task]:
-    """Depth first, without recursion. `pending` lazily gives a task's inputs that are not yet visited."""
+    """Yield tasks depth first, each after its inputs. `pending` lazily gives the inputs that are not yet visited."""
     stack = [(root, iter(pending(root)))]
     while stack:
-        if (following := next(stack[-1][1], None)) is None:
+        following = next(stack[-1][1], None)
+        if following is None:
             yield stack.pop()[0]
         else:
             stack.append((following, iter(pending(following))))
 
 
-def _plan(circuit: Circuit) -> tuple[list[_Task], list[_Task]]:
-    """The effects, and every task that they need, each after its inputs."""
-    known: dict[tuple[Wire, str], _Task] = {}
+def _tasks_of(circuit: Circuit) -> tuple[list[_Task], list[_Task]]:
+    """Return the tasks of the effects, and every task that they need, each after its inputs."""
+    known: dict[str, dict[Wire, _Task]] = defaultdict(dict)
 
     def discover(task: _Task) -> Iterator[_Task]:
         host = task.wire.attributes["sender"] if task.is_transfer else task.host
+        of_host = known[host]
         for operand in task.wire.inputs:
-            key = operand.at(host), host
-            if is_new := key not in known:
-                known[key] = _Task(*key)
-            task.inputs.append(known[key])
-            if is_new:
-                yield known[key]
+            wire = operand.at(host)
+            if wire not in of_host:
+                of_host[wire] = _Task(wire, host, wire.kernel == "transfer")
+                yield of_host[wire]
+            task.inputs.append(of_host[wire])
 
-    effects = [_Task(wire, host) for wire in circuit.effects for host in sorted(wire.hosts or ())]
-    tasks = [task for effect in effects for task in _inputs_first(effect, discover)]
+    effects = [_Task(wire, host, False) for wire in circuit.effects for host in sorted(wire.hosts or ())]
+    return effects, [task for effect in effects for task in _inputs_first(effect, discover)]
+
+
+def _assign_rounds(effects: list[_Task], tasks: list[_Task]) -> None:
+    """Find the first and the last round in which each task can be done."""
     for task in tasks:
-        task.ready = max((each.ready for each in task.inputs), default=0) + task.is_transfer
-        sources = task.inputs[:1] if task.wire.kernel == "check.same" else task.inputs
-        task.fed = max((each.fed for each in sources), default=0) + task.is_transfer
-    # The helper could finish its share of a secret rounds before the others, and would hold its messages until then.
-    saves = [effect for effect in effects if effect.wire.kernel == "save_share"]
-    finished = {save.wire.origin: save.ready for save in sorted(saves, key=attrgetter("ready"))}
-    for save in saves:
-        save.ready = finished[save.wire.origin]
-    for effect in effects:
-        effect.due = effect.ready
-    for task in reversed(tasks):
         for each in task.inputs:
-            each.due = min(each.due, task.due - task.is_transfer)
-    return effects, tasks
+            task.ready = max(task.ready, each.ready)
+            task.last_message = max(task.last_message, each.last_message)
+        if task.is_transfer:
+            task.ready += 1
+            task.last_message += 1
+        elif task.wire.kernel == "check.same":
+            task.last_message = task.inputs[0].last_message
+    # The effects of one node end together. A host that could finish its own rounds before the others would send
+    # early, and they would have to hold its messages.
+    finished = {effect.wire.origin: effect.ready for effect in sorted(effects, key=attrgetter("ready"))}
+    for effect in effects:
+        effect.due = effect.ready = finished[effect.wire.origin]
+    for task in reversed(tasks):
+        due = task.due - 1 if task.is_transfer else task.due
+        for each in task.inputs:
+            each.due = min(each.due, due)
+
+
+def _unwritten_inputs(task: _Task) -> Iterator[_Task]:
+    """Yield first the inputs that need no new message, so that work on them overlaps the wait."""
+    if not task.is_transfer:
+        for each in sorted(task.inputs, key=_LAST_MESSAGE):
+            if each.position is None:
+                yield each
 
 
 class _Writer:
+    """Writes each host's instructions, and counts the bytes on each link."""
+
     def __init__(self) -> None:
-        self.lines: dict[str, list[Instruction]] = defaultdict(list)
+        self.instructions: dict[str, list[Instruction]] = defaultdict(list)
         self.traffic: Counter[Link] = Counter()
         self._in_flight: dict[str, dict[str, deque[_Task]]] = defaultdict(lambda: defaultdict(deque))
 
-    def _write(self, task: _Task, kernel: str, inputs: Iterable[_Task], attributes: dict[str, object]) -> None:
-        line = self.lines[task.host]
+    def _write(self, task: _Task, kernel: str, inputs: Iterable[_Task], attributes: Attributes) -> None:
+        line = self.instructions[task.host]
         task.position = len(line)
         line.append(Instruction(kernel, _positions(inputs), attributes, task.wire.layout, task.wire.origin))
 
     def _receive(self, host: str, sender: str) -> None:
+        """Write the `receive` of the oldest message that `sender` has on its way to `host`."""
         self._write(self._in_flight[host][sender].popleft(), "receive", (), {"peer": sender})
 
     def compute(self, root: _Task) -> None:
-        def pending(task: _Task) -> Iterable[_Task]:
-            """Work that needs no new message comes first, and so overlaps the wait."""
-            inputs = [] if task.is_transfer else sorted(task.inputs, key=attrgetter("fed"))
-            return (each for each in inputs if each.position is None)
-
-        for task in _inputs_first(root, pending):
+        """Write the instructions that `root` still needs, and then its own."""
+        for task in _inputs_first(root, _unwritten_inputs):
             while task.position is None:
                 if task.is_transfer:
                     self._receive(task.host, task.inputs[0].host)
                 else:
-                    self._write(task, task.wire.kernel, task.inputs, dict(task.wire.attributes))
+                    self._write(task, task.wire.kernel, task.inputs, task.wire.attributes)
 
     def send(self, link: Link, transfers: list[_Task]) -> None:
+        """Write one `send` with all that goes over `link` in a round."""
         (sender, receiver), values = link, [transfer.inputs[0] for transfer in transfers]
         for value in values:
             self.compute(value)
@@ -120,17 +138,19 @@ class _Writer:
             while queue and queue[0].due < transfers[0].due:
                 self._receive(sender, peer)
         origin = transfers[0].wire.origin
-        self.lines[sender].append(Instruction("send", _positions(values), {"peer": receiver}, NOTHING, origin))
+        self.instructions[sender].append(Instruction("send", _positions(values), {"peer": receiver}, NOTHING, origin))
         self._in_flight[receiver][sender].extend(transfers)
         self.traffic[link] += sum(transfer.wire.layout.nbytes for transfer in transfers)
 
 
 def _positions(tasks: Iterable[_Task]) -> tuple[int, ...]:
-    return tuple(task.position for task in tasks if task.position is not None)
+    return tuple([task.position for task in tasks if task.position is not None])
 
 
 def schedule(circuit: Circuit) -> Schedule:
-    effects, tasks = _plan(circuit)
+    """Return the instructions of each host that has work in `circuit`."""
+    effects, tasks = _tasks_of(circuit)
+    _assign_rounds(effects, tasks)
     rounds = max((effect.ready for effect in effects), default=0)
     messages: list[dict[Link, list[_Task]]] = [defaultdict(list) for _ in range(rounds + 2)]
     results: list[list[_Task]] = [[] for _ in messages]
@@ -148,5 +168,5 @@ def schedule(circuit: Circuit) -> Schedule:
             writer.compute(value)
     for effect in effects:  # last, so that a host saves only once the rest of its work has succeeded
         writer.compute(effect)
-    graphs = {host: PhysicalGraph(host, tuple(writer.lines[host])) for host in sorted(writer.lines)}
+    graphs = {host: PhysicalGraph(host, tuple(writer.instructions[host])) for host in sorted(writer.instructions)}
     return Schedule(graphs, rounds, dict(sorted(writer.traffic.items())))

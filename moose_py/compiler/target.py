@@ -1,35 +1,38 @@
-"""The choices that change what a computation compiles to."""
+"""A target holds the choices that change what a computation compiles to."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import moose_py.ops  # noqa: F401 (fills the op table)
+from moose_py.ir.costs import Network
 from moose_py.ir.ops import METHODS, OPS
+from moose_py.protocols.registry import Protocols
 from moose_runtime.errors import ConfigurationError
 
-
-class Network(NamedTuple):
-    nanoseconds_per_round: int
-    nanoseconds_per_byte: int  # on a fast link, that is the time to mask and copy it
-
-    @property
-    def bytes_per_round(self) -> int:
-        return self.nanoseconds_per_round // self.nanoseconds_per_byte
-
-
 ROUNDINGS = ("stochastic", "exact")
-NETWORKS = {"lan": Network(100_000, 2), "wan": Network(20_000_000, 80)}
+NETWORKS = {"lan": Network(100_000, 2), "wan": Network(20_000_000, 80, is_wide_area=True)}
 
 
 @dataclass(frozen=True)
 class Target:
-    """How to round, what kind of network joins the parties, and any op's method that is not left to the compiler.
+    """The options of the compiler: how to round, what network joins the parties, and the methods of nonlinear ops.
 
-    Stochastic rounding is unbiased and cheap. Exact rounding goes to the nearest step, costs a comparison,
-    and gives the same bits on every placement.
+    Args:
+        rounding: `"stochastic"` is unbiased and cheap. `"exact"` goes to the nearest step, costs a comparison, and
+            gives the same bits on every placement.
+        network: `"lan"`, or `"wan"` to spend more bytes on fewer rounds.
+        methods: For the name of a nonlinear op, `"polynomial"`, `"table"` or `"float"`. The compiler chooses for the
+            ops that are left out.
+
+    Raises:
+        ConfigurationError: If an option has none of these values.
+
+    Example:
+        >>> print(pm.Target(network="wan", methods={"sigmoid": "table"}))
+        rounding=stochastic network=wan sigmoid=table
     """
 
     rounding: Literal["stochastic", "exact"] = "stochastic"
@@ -50,12 +53,26 @@ class Target:
                 )
         object.__setattr__(self, "methods", dict(sorted(self.methods.items())))
 
+    @property
+    def is_exact(self) -> bool:
+        """Return whether rounding is exact."""
+        return self.rounding == "exact"
+
     @classmethod
     def from_text(cls, text: str) -> Target:
-        """Parse what `str` gives."""
+        """Return the target that `str` has written.
+
+        Args:
+            text: Words such as `rounding=exact network=lan`.
+        """
         options: dict[str, Any] = dict(word.partition("=")[::2] for word in text.split())
         return cls(options.pop("rounding", None), options.pop("network", None), options)
 
     def __str__(self) -> str:
         overrides = [f"{name}={method}" for name, method in self.methods.items()]
         return " ".join([f"rounding={self.rounding}", f"network={self.network}", *overrides])
+
+
+def protocols_for(target: Target) -> Protocols:
+    """Return the protocols, each with its cost model for the target's network and rounding."""
+    return Protocols(NETWORKS[target.network], target.is_exact)

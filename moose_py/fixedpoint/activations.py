@@ -9,8 +9,9 @@ from typing import Any
 
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives, segments
-from moose_py.fixedpoint.approximation import approximate, current_method
+from moose_py.fixedpoint.approximation import approximate
 from moose_py.fixedpoint.arithmetic import in_ring, loose, relabel, rescale, times_power_of_two, working, wrapping
 from moose_py.fixedpoint.comparison import below, choose, is_negative, roughly_below
 from moose_py.fixedpoint.fitting import GUARD, Curve, RealFunction, exact_math, fit_segments
@@ -82,7 +83,7 @@ def _from_table(x: Tensor, function: _Whole) -> tuple[Tensor, Tensor]:
 
 def step(x: Tensor, tail: RealFunction, lowest: int) -> Tensor:
     """1 - tail(x), and `lowest` + tail(-x) for negative x."""
-    if current_method() == "table":
+    if current_strategy().method == "table":
         return rescale(_from_table(x, _Whole(tail, lowest))[0], x.dtype, approximate=True)
     negative, _, value = _parts(x, tail)
     return rescale(choose(negative, value + lowest, 1 - value), x.dtype, approximate=True)
@@ -90,7 +91,7 @@ def step(x: Tensor, tail: RealFunction, lowest: int) -> Tensor:
 
 def ramp(x: Tensor, tail: RealFunction) -> Tensor:
     """max(x, 0) + tail(|x|)."""
-    if current_method() == "table":
+    if current_strategy().method == "table":
         value, over = _from_table(x, _Whole(tail))
         positive, value = primitives.mask(x, over), rescale(value, x.dtype, approximate=True)
     else:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from functools import reduce
 
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives, segments
 from moose_py.fixedpoint.arithmetic import rescale, size_of, times_power_of_two, wider, working
 from moose_py.fixedpoint.fitting import Curve, RealFunction, exact_math, fit_series
@@ -16,26 +15,10 @@ from moose_py.ir.dtypes import DType, inner, uint8
 
 MOST_TABULATED_BITS = 9  # a dtype with no more has its functions looked up whole
 
-_method: ContextVar[str | None] = ContextVar("method", default=None)
-
-
-def current_method() -> str | None:
-    return _method.get()
-
-
-@contextmanager
-def using(method: str | None) -> Iterator[None]:
-    """The compiler's choice for an op, which holds for every approximation inside it."""
-    token = _method.set(method)
-    try:
-        yield
-    finally:
-        _method.reset(token)
-
 
 def approximate(curve: Curve, t: Tensor, like: DType) -> Tensor:
     """To about a step of `like`, and not truncated, for |t| <= 1 and a curve that stays below 4."""
-    if current_method() != "table":
+    if current_strategy().method != "table":
         return _by_series(curve, rescale(t, working(like)))
     has_room = t.dtype.frac + 1 + segments.MOST_INDEX_BITS <= t.dtype.bits
     return segments.on_interval(curve, t if has_room else rescale(t, working(like)), like)

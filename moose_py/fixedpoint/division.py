@@ -7,8 +7,9 @@ import numpy as np
 from moose_py.dsl.constants import value_of
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.approximation import approximate, current_method
+from moose_py.fixedpoint.approximation import approximate
 from moose_py.fixedpoint.arithmetic import (
     rescale,
     room,
@@ -30,7 +31,7 @@ _RECIPROCAL = Curve(lambda mp, m: 1 / m, 0.5, 1)
 
 def _inverse(t: Tensor, like: DType) -> Tensor:
     """1/m for the mantissa m = (t + 3)/4: from a table, or by Goldschmidt's iteration."""
-    if current_method() == "table":
+    if current_strategy().method == "table":
         return approximate(_RECIPROCAL, t, like)
     m = times_power_of_two(t, -2, working(like)) + 0.75
     estimate = 3 - 2 * m

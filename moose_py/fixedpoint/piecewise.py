@@ -8,9 +8,9 @@ import numpy as np
 
 from moose_py.dsl.movement import reshape
 from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import current_strategy
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.approximation import current_method
 from moose_py.fixedpoint.arithmetic import in_ring, relabel, rescale, sum_of_products, whole
 from moose_py.ir.dtypes import DType, Kind, inner
 from moose_runtime.values import Array
@@ -53,10 +53,11 @@ def _by_pieces(x: Tensor, pieces: Array, low: float, high: float) -> Tensor:
 
 
 def evaluate(x: Tensor, pieces: Array | None, table: Array | None, low: float, high: float) -> Tensor:
-    if current_method() == "table" and table is not None:
+    method = current_strategy().method
+    if method == "table" and table is not None:
         n = _clamped(x, low, high)
         index = n - primitives.steps(_steps(low, x.dtype.frac), n.dtype)
         return primitives.lookup(primitives.steps(_steps(table, x.dtype.frac), x.dtype), index)
-    if current_method() == "table" or pieces is None:
-        raise TraceError(f"This function was not fitted for method={current_method()!r}; pass that where it is called.")
+    if method == "table" or pieces is None:
+        raise TraceError(f"This function was not fitted for method={method!r}; pass that where it is called.")
     return _by_pieces(x, pieces, low, high)

@@ -14,7 +14,7 @@ import numpy as np
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType, bool_
-from moose_py.ir.ops import Op, Rule, register
+from moose_py.ir.ops import Op, Rule, Trait, register_pure
 from moose_py.ir.rules import common_shape, matmul_shape, reduction
 from moose_py.ir.types import Type
 from moose_runtime.values import Shape
@@ -24,8 +24,8 @@ Rounding = Literal["target", "nearest", "floor"]
 SUMS = ("ring_sum", "ring_cumsum", "ring_segment_sum")
 
 
-def _primitive(name: str) -> Callable[[Rule], Op]:
-    return lambda rule: register(Op(name, rule))
+def _primitive(name: str, rule: Rule, *traits: Trait) -> None:
+    register_pure(Op(name, rule, traits=traits))
 
 
 def _in_ring(dtype: DType, *types: Type) -> DType:
@@ -71,26 +71,32 @@ def _conditional(x: Type, condition: Type, **options: Any) -> Type:
     return Type(x.dtype, common_shape(x.shape, condition.shape))
 
 
-_primitive("ring_add")(_summed)
-_primitive("ring_sub")(_summed)
-_primitive("ring_mul")(_multiplied(common_shape))
-_primitive("ring_matmul")(_multiplied(matmul_shape))
-_primitive("ring_sum")(lambda x, *, axis, dtype: reduction(_summed(x, dtype=dtype), axis=axis, keepdims=False))
-_primitive("ring_cumsum")(lambda x, *, axis, dtype: _summed(x, dtype=dtype))
-_primitive("ring_segment_sum")(lambda x, *, indices, count, dtype: Type(_in_ring(dtype, x), (count, *x.shape[1:])))
-_primitive("ring_constant")(lambda *, words, dtype: Type(dtype, words.shape[:-1]))
-_primitive("lookup")(lambda table, index, *, signed: Type(table.dtype, index.shape + table.shape[1:]))
-_primitive("polynomial")(_evaluated)
-_primitive("digit")(_to_ring)
-_primitive("shift")(_to_ring)
-_primitive("inject")(_to_ring)
-_primitive("convert")(_retyped)
-_primitive("sign_bit")(lambda x, *, width: Type(bool_, x.shape))
-_primitive("is_zero")(lambda x, *, width: Type(bool_, x.shape))
-_primitive("bits")(lambda x, *, width: Type(bool_, (width, *x.shape)))
-_primitive("mask")(_conditional)
-_primitive("assume")(_conditional)
-_primitive("require")(lambda x, condition, **options: x)
+_primitive("ring_add", _summed, Trait.ON_BITS)
+_primitive("ring_sub", _summed, Trait.ON_BITS)
+_primitive("ring_mul", _multiplied(common_shape), Trait.ON_BITS)
+_primitive("ring_matmul", _multiplied(matmul_shape), Trait.ON_BITS)
+_primitive(
+    "ring_sum", lambda x, *, axis, dtype: reduction(_summed(x, dtype=dtype), axis=axis, keepdims=False), Trait.ON_BITS
+)
+_primitive("ring_cumsum", lambda x, *, axis, dtype: _summed(x, dtype=dtype), Trait.ON_BITS)
+_primitive(
+    "ring_segment_sum",
+    lambda x, *, indices, count, dtype: Type(_in_ring(dtype, x), (count, *x.shape[1:])),
+    Trait.ON_BITS,
+)
+_primitive("ring_constant", lambda *, words, dtype: Type(dtype, words.shape[:-1]), Trait.ON_BITS)
+_primitive("lookup", lambda table, index, *, signed: Type(table.dtype, index.shape + table.shape[1:]), Trait.SELECTS)
+_primitive("polynomial", _evaluated)
+_primitive("digit", _to_ring)
+_primitive("shift", _to_ring, Trait.ON_BITS)
+_primitive("inject", _to_ring, Trait.ON_BITS)
+_primitive("convert", _retyped, Trait.ON_BITS)
+_primitive("sign_bit", lambda x, *, width: Type(bool_, x.shape), Trait.ON_BITS)
+_primitive("is_zero", lambda x, *, width: Type(bool_, x.shape), Trait.ON_BITS)
+_primitive("bits", lambda x, *, width: Type(bool_, (width, *x.shape)), Trait.ON_BITS)
+_primitive("mask", _conditional, Trait.SELECTS)
+_primitive("assume", _conditional, Trait.SELECTS)
+_primitive("require", lambda x, condition, **options: x)
 
 
 def add(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
@@ -148,7 +154,8 @@ def polynomial(
 def digit(x: Tensor, low: int, high: int, dtype: DType) -> Tensor:
     """The digit of x from bit `low` up to bit `high`, as steps of `dtype`.
 
-    Unless rounding is exact, shares pass no borrow between digits. A digit is then less than 2^(high - low) in size,
+    Unless rounding is exact, a protocol may pass no borrow between digits.
+    A digit is then less than 2^(high - low) in size,
     and of either sign, and the digits of one x still add up to it. The top one holds only modulo 2^(high - low).
     """
     return emit("digit", x, low=low, high=high, dtype=dtype)

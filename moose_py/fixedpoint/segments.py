@@ -1,7 +1,7 @@
 """A smooth function as a table of short polynomials, one for each segment of its interval.
 
 A position's upper digit picks the segment, and its lower digit r, from -1 to 1, is the polynomial's variable.
-Segments overlap, so neither digit needs a comparison, or even a message.
+Segments overlap, so neither digit needs to be exact, which would take a comparison.
 """
 
 from __future__ import annotations
@@ -10,15 +10,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import relabel, sum_of_products, working, wrapping
 from moose_py.fixedpoint.fitting import GUARD, Curve, Segments, degree_for, fit_segments, rounded
+from moose_py.ir.costs import CostModel
 from moose_py.ir.dtypes import DType, inner, uint16
 
 MOST_INDEX_BITS = 9
 
 _SURVEYED = 62  # segments, from whose fit those of other sizes are predicted
-_QUERY_WEIGHT = 2  # a bit of a query also has to be answered
 
 
 def precision(like: DType) -> int:
@@ -36,22 +37,20 @@ class _PowerWidths(NamedTuple):
     def scales(self) -> list[int]:
         return [0] + [width * (1 if self.truncated else n) for n, width in enumerate(self.widths, 1)]
 
-    @property
-    def messages(self) -> int:
-        """In ring elements: three for each power of each digit, and four more for a truncated product."""
-        if self.truncated:
-            return 7 * len(self.widths) - 3
-        return 3 * sum({width: n for n, width in enumerate(self.widths, 1)}.values())
+    def elements(self, costs: CostModel) -> int:
+        """Return the ring elements that are sent. Each digit of r costs as much as its highest power."""
+        highest_powers = {width: n for n, width in enumerate(self.widths, 1)}
+        return costs.power_elements(sum(highest_powers.values()), self.truncated)
 
 
-def _plan(sizes: Sequence[int], spare: int) -> _PowerWidths:
+def _plan(sizes: Sequence[int], spare: int, costs: CostModel) -> _PowerWidths:
     """Higher powers matter less, so where the `spare` bits cannot hold one, it takes a coarser r."""
     needed = [(n * sizes[n] << n - 1 >> GUARD).bit_length() + 1 for n in range(1, degree_for(sizes) + 1)]
     widths = [max(needed)]
     for n in range(2, len(needed) + 1):
         widths.append(widths[-1] if n * widths[-1] <= spare else max(*needed[n - 1 :], 2) - 1)
     exact, truncated = _PowerWidths(widths, False), _PowerWidths([max(needed)] * len(needed), True)
-    return exact if max(exact.scales) <= spare and exact.messages <= truncated.messages else truncated
+    return exact if max(exact.scales) <= spare and exact.elements(costs) <= truncated.elements(costs) else truncated
 
 
 def _spare(fit: Segments, like: DType) -> int:
@@ -61,11 +60,11 @@ def _spare(fit: Segments, like: DType) -> int:
 
 def index_bits(curve: Curve, like: DType) -> int:
     """Of the table that costs least. Halving a segment divides the nth term of its polynomial by 2^n."""
-    fit = fit_segments(curve, _SURVEYED, precision(like))
+    fit, costs = fit_segments(curve, _SURVEYED, precision(like)), current_strategy().costs
 
     def bits_sent(bits: int) -> int:
         sizes = [size * _SURVEYED**n // (2**bits - 2) ** n for n, size in enumerate(fit.sizes)]
-        return (_QUERY_WEIGHT << bits) + working(like).bits * _plan(sizes, _spare(fit, like)).messages
+        return costs.query_bits(1 << bits) + working(like).bits * _plan(sizes, _spare(fit, like), costs).elements(costs)
 
     return min(range(4, MOST_INDEX_BITS + 1), key=bits_sent)
 
@@ -77,7 +76,7 @@ def index_of(position: Tensor, low: int) -> Tensor:
 
 def evaluate(fit: Segments, index: Tensor, position: Tensor, low: int, like: DType) -> Tensor:
     """The polynomial of row `index`, at the lowest bits of `position`. The result is not truncated."""
-    ring, plan = working(like).bits, _plan(fit.sizes, _spare(fit, like))
+    ring, plan = working(like).bits, _plan(fit.sizes, _spare(fit, like), current_strategy().costs)
     plan = plan._replace(widths=[min(width, low) for width in plan.widths])
     digits = [primitives.digit(position, low - width, low, inner(1, width, ring)) for width in plan.widths]
     terms = [(r, n) for n, r in enumerate(digits, 1)]

@@ -13,10 +13,11 @@ import numpy as np
 from moose_py.dsl.constants import literal
 from moose_py.dsl.movement import broadcast_to, concatenate, reshape, stack
 from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import bits_for, difference, from_bits, relabel, size_of, whole
 from moose_py.fixedpoint.comparison import width
-from moose_py.fixedpoint.tournament import duels, price
+from moose_py.fixedpoint.tournament import duels, level_cost
 from moose_py.ir.dtypes import int64, uint8
 from moose_py.ir.limits import check_public
 
@@ -71,18 +72,21 @@ def _ranked(x: Tensor, stride: int, count: int) -> Tensor:
 
 def _first_stride(x: Tensor, count: int) -> int:
     """The one whose classes it is cheapest to rank before merging."""
-    lanes, costs, merging = math.prod(x.shape[1:]), {}, 0
+    costs, lanes = current_strategy().costs, math.prod(x.shape[1:])
+    totals, merging = {}, 0
     for stride in (1 << power for power in range(bits_for(len(x)) + 1)):
-        if (size := -(-len(x) // stride)) <= _MOST_RANKED:
-            rows = size * stride * lanes
-            ranking = price(
-                x.dtype, 2 + bits_for(bits_for(size)), rows * size // 2, rows * (size + 3 * min(size, count))
-            )
-            costs[stride] = merging + (ranking if size > 1 else 0)
+        size = -(-len(x) // stride)
+        if size == 1:
+            totals[stride] = merging
+        elif size <= _MOST_RANKED:
+            rows, rounds = size * stride * lanes, 2 + bits_for(bits_for(size))
+            elements = rows * (size + costs.product_elements * min(size, count))  # to count wins, and to pick rows
+            totals[stride] = merging + level_cost(costs, x.dtype, rounds, rows * size // 2, elements)
         length = min(len(x), 2 * count * stride)
-        layers = [(length // 2 - distance) * lanes for distance in (0, *_distances(length, stride))]
-        merging += sum(price(x.dtype, 1, pairs, 4 * pairs) for pairs in layers)
-    return min(costs, key=costs.__getitem__)
+        for distance in (0, *_distances(length, stride)):
+            pairs = (length // 2 - distance) * lanes
+            merging += level_cost(costs, x.dtype, 1, pairs, costs.selection_elements(1) * pairs)
+    return min(totals, key=totals.__getitem__)
 
 
 def _smallest(x: Tensor, count: int) -> Tensor:

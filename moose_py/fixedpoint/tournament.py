@@ -6,9 +6,7 @@ Comparing all pairs of a group at once takes more bytes than comparing neighbour
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -16,10 +14,12 @@ import numpy as np
 from moose_py.dsl.constants import literal
 from moose_py.dsl.movement import broadcast_to, concatenate, gather
 from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import bits_for, relabel
 from moose_py.fixedpoint.comparison import choose, width
 from moose_py.fixedpoint.trees import Columns, fold
+from moose_py.ir.costs import CostModel
 from moose_py.ir.dtypes import DType, Kind, uint16, uint32, uint64
 from moose_py.ir.limits import check_public
 
@@ -27,23 +27,12 @@ Beats = Callable[[Tensor, Tensor], Tensor]
 
 _WIDEST = 16
 
-_round_bytes: ContextVar[int] = ContextVar("round_bytes", default=0)
 
-
-@contextmanager
-def rounds_worth(count: int) -> Iterator[None]:
-    """So many bytes take as long as a round. That holds on every placement, so that all follow the same steps."""
-    token = _round_bytes.set(count)
-    try:
-        yield
-    finally:
-        _round_bytes.reset(token)
-
-
-def price(dtype: DType, rounds: int, comparisons: int, elements: int) -> int:
-    """In bytes, of a step that makes `comparisons` at once, and then takes `rounds` to send ring `elements`."""
-    waiting = (bits_for(width(dtype)) - 1 + rounds) * _round_bytes.get()
-    return waiting + comparisons * (width(dtype) * 5 // 8) + elements * dtype.bits // 8
+def level_cost(costs: CostModel, dtype: DType, rounds: int, comparisons: int, elements: int) -> int:
+    """Return, as bytes, the cost of making `comparisons` at once, and then sending `elements` in so many `rounds`."""
+    comparison = costs.comparison(width(dtype))
+    waiting = (comparison.rounds + rounds) * costs.network.bytes_per_round
+    return waiting + comparisons * (comparison.bits // 8) + elements * dtype.bits // 8
 
 
 def duels(x: Tensor, beats: Beats) -> Tensor:
@@ -58,12 +47,15 @@ def duels(x: Tensor, beats: Beats) -> Tensor:
 
 def _group_sizes(x: Tensor, columns: int) -> tuple[int, ...]:
     """For each level of the cheapest tournament."""
-    lanes = math.prod(x.shape[1:])
+    costs, lanes = current_strategy().costs, math.prod(x.shape[1:])
 
     def level(count: int, size: int) -> int:
         groups, pairs = -(-count // size) * lanes, size * (size - 1) // 2
-        elements = 4 * columns if size == 2 else (2 * size + 2) * columns + pairs  # gathering a pair is work too
-        return price(x.dtype, 1 + bits_for(size - 1), groups * pairs, groups * elements)
+        if size == 2:
+            elements = costs.selection_elements(1) * columns
+        else:
+            elements = costs.selection_elements(size) * columns + pairs  # gathering a pair is work too
+        return level_cost(costs, x.dtype, 1 + bits_for(size - 1), groups * pairs, groups * elements)
 
     @cache
     def cheapest(count: int) -> tuple[int, tuple[int, ...]]:
@@ -104,7 +96,9 @@ def best(columns: Columns, beats: Beats) -> Columns:
 def position_of_best(x: Tensor, beats: Beats) -> Tensor:
     """Positions stay in a narrow ring where that saves more than the two rounds of widening the result."""
     fitting = (each for each in (uint16, uint32) if bits_for(len(x)) + 2 <= each.bits)
-    dtype = next(fitting, uint64) if 16 * x.size > 2 * _round_bytes.get() else uint64
+    costs = current_strategy().costs
+    saved_bytes = 4 * costs.selection_elements(1) * x.size  # a narrow ring is at least four bytes shorter
+    dtype = next(fitting, uint64) if saved_bytes > costs.widening_rounds * costs.network.bytes_per_round else uint64
     check_public("The positions along the axis", len(x))
     numbers = literal(np.arange(len(x)).reshape(-1, *[1] * (x.ndim - 1)), dtype)
     position = best((x, broadcast_to(numbers, x.shape)), beats)[1]

@@ -18,6 +18,7 @@ from moose_py.ir.graph import fingerprint
 from moose_runtime import kernels
 from moose_runtime.graph import MOST_INSTRUCTIONS
 from moose_runtime.kernels.randomness import KEY, UNIFORM
+from moose_runtime.kernels.rules import words_for
 from moose_runtime.values import DTYPES, Array, Attributes, Layout, Shape
 
 Hosts = frozenset[str] | None  # None is everyone
@@ -27,7 +28,10 @@ _BOOLEAN = ("bool", "bits")
 
 @dataclass(eq=False, slots=True, repr=False)
 class Wire:
-    """An array. The operators are those of its ring; for booleans, `+` is XOR and `*` is AND."""
+    """An array in the clear, as the result of a kernel call, with the hosts that know it.
+
+    The operators are those of its ring. For booleans, `+` is XOR and `*` is AND.
+    """
 
     circuit: Circuit
     kernel: str
@@ -57,15 +61,15 @@ class Wire:
         return self.hosts is None or self.hosts.issuperset(hosts)
 
     def at(self, host: str) -> Wire:
-        """The wire by which `host` comes to know this value."""
-        if not self.known_to(host):
+        """Return the wire by which `host` comes to know this value: its own result, or a message to it."""
+        if self.hosts is not None and host not in self.hosts:
             raise AssertionError(f"{host} does not know this result of {self.kernel}")
         if self.kernel != "alias":
             return self
         return next(each for each in self.inputs if each.known_to(host)).at(host)
 
     def sent(self, sender: str, *receivers: str) -> Wire:
-        """The same value, now known to `receivers` too."""
+        """Return the same value, which `sender` has now sent to those `receivers` that did not know it."""
         if 0 in self.shape:
             return self.circuit.zeros(self.layout)
         copies = [
@@ -76,12 +80,20 @@ class Wire:
         return self.circuit.alias([self, *copies])
 
     def only(self, *hosts: str) -> Wire:
-        """The same value, which no other host is to work on. A public one stays public."""
+        """Return the same value, on which no host but these is to work. A public one stays public."""
         if self.hosts is None or self.hosts == set(hosts):
             return self
         return self.circuit.wire("alias", [self], self.layout, self.hosts.intersection(hosts))
 
+    def disclosed(self) -> Wire:
+        """Mark this as the value that its hosts learn by the move that is being lowered, for the privacy verifier."""
+        if self.hosts is None:
+            return self
+        # `Circuit.wire` would merge the marks of two moves that give a host the same value.
+        return Wire(self.circuit, "disclose", (self,), {}, self.layout, self.hosts, self.circuit.origin)
+
     def apply(self, kernel: str, layout: Layout | None = None, /, **attributes: Any) -> Wire:
+        """Apply a kernel to this wire alone. The result has the same layout, unless another is given."""
         return self.circuit.apply(kernel, [self], layout or self.layout, **attributes)
 
     def linear(self, kernel: str, layout: Layout | None = None, /, **attributes: Any) -> Wire:
@@ -91,7 +103,7 @@ class Wire:
         return self.apply(kernel, layout, **attributes)
 
     def like(self, value: Wire | int) -> Wire:
-        """A number as a scalar of this ring."""
+        """Return a number as a scalar of this wire's ring, and a wire as it is."""
         if isinstance(value, Wire):
             return value
         if self.dtype == "bool":
@@ -137,7 +149,7 @@ class Wire:
         return self.inputs[0] if self.kernel == "ring.negate" else self.linear("ring.negate")
 
     def __invert__(self) -> Wire:
-        """NOT, of booleans."""
+        """Return the complement of booleans."""
         return self + -1
 
     def __lshift__(self, bits: int) -> Wire:
@@ -149,6 +161,23 @@ class Wire:
     def shifted_right(self, bits: int, signed: bool) -> Wire:
         return self.linear("ring.shift_right", bits=bits, signed=signed) if bits else self
 
+    def bit_field(self, low: int, high: int, ring: str) -> Wire:
+        """Return bits `low` to `high` - 1, as a number in `ring`."""
+        return (self << (self.bits - high) >> (self.bits - high + low)).resized(ring)
+
+    def masked(self, keep: Wire) -> Wire:
+        """Return this value where the boolean `keep` is set, and zero elsewhere."""
+        layout = Layout(self.dtype, self._joint_shape(keep))
+        if self.is_zero or keep.is_zero:
+            return self.circuit.zeros(layout)
+        return self.circuit.apply("where", [keep, self, self.like(0)], layout)
+
+    def columns(self, shape: Shape) -> list[Wire]:
+        """Return each position along the last axis as an array of `shape`."""
+        axis, layout = len(self.shape) - 1, Layout(self.dtype, (*self.shape[:-1], 1))
+        slices = (self.linear("slice", layout, axis=axis, start=n, count=1, step=1) for n in range(self.shape[-1]))
+        return [each.reshaped(shape) for each in slices]
+
     def __getitem__(self, part: slice) -> Wire:
         rows = range(self.shape[0])[part]
         if rows == range(self.shape[0]):
@@ -157,13 +186,14 @@ class Wire:
         return self.linear("slice", layout, axis=0, start=rows.start, count=len(rows), step=rows.step)
 
     def resized(self, dtype: str, signed: bool = False) -> Wire:
-        """The same number in another ring. A boolean becomes 0 or 1."""
+        """Return the same number in another ring. A boolean becomes 0 or 1."""
         if self.dtype == dtype:
             return self
         source = self.viewed("uint8") if self.dtype == "bool" else self
         return source.linear("ring.resize", Layout(dtype, self.shape), dtype=dtype, signed=signed)
 
     def viewed(self, dtype: str) -> Wire:
+        """Return the same bytes under another dtype."""
         return self if self.dtype == dtype else self.linear("view", Layout(dtype, self.shape), dtype=dtype)
 
     def reshaped(self, shape: Shape) -> Wire:
@@ -175,44 +205,47 @@ class Wire:
         return self.linear("broadcast_to", Layout(self.dtype, shape), shape=shape)
 
     def planes(self, count: int) -> Wire:
-        """The lowest `count` bits of ring elements, a packed row for each."""
-        return self.linear("bits.planes", Layout("bits", (count, words_for(self.shape))), count=count)
+        """Return the lowest `count` bits of ring elements as bit planes: row j packs bit j of every element."""
+        return self.linear("bits.planes", Layout("bits", (count, words_for(math.prod(self.shape)))), count=count)
 
     def packed(self, leading: int) -> Wire:
-        """Booleans with all but the `leading` axes packed into one axis of words."""
-        layout = Layout("bits", (*self.shape[:leading], words_for(self.shape[leading:])))
+        """Return booleans with all but the `leading` axes packed into one axis of words."""
+        layout = Layout("bits", (*self.shape[:leading], words_for(math.prod(self.shape[leading:]))))
         return self.linear("bits.pack", layout, leading=leading)
 
     def unpacked(self, shape: Shape) -> Wire:
-        """Booleans of `shape` in place of the last axis."""
+        """Return packed bits as booleans, with axes of `shape` in place of the axis of words."""
         return self.linear("bits.unpack", Layout("bool", self.shape[:-1] + shape), shape=shape)
 
 
-def words_for(shape: Shape) -> int:
-    return -(-math.prod(shape) // 64)
-
-
 class Circuit:
-    def __init__(self, bytes_per_round: int = 0) -> None:
-        self.bytes_per_round = bytes_per_round  # what a protocol may add to save a round
+    """The wires of one program. Equal calls are merged, and calls on constants are made at once."""
+
+    def __init__(self) -> None:
         self.origin = 0  # of the wires made from now on
-        self.effects: list[Wire] = []
+        self.effects: list[Wire] = []  # outputs and saves; only what they need is scheduled
         self._kernels = kernels.load()
         self._wires: dict[Hashable, Wire] = {}
+        # Wires share equal layouts and sets of hosts, which leaves the garbage collector far fewer objects to visit.
+        self._interned: dict[Hashable, Any] = {}
+        self._zeros: dict[Layout, Wire] = {}
         self._draws = 0
         self._keys: dict[frozenset[str], Wire] = {}
 
     def wire(self, kernel: str, inputs: Sequence[Wire], layout: Layout, hosts: Hosts, /, **attributes: Any) -> Wire:
-        """A new wire, or an earlier one that means the same."""
-        key = kernel, tuple(inputs), layout, hosts, fingerprint(attributes)
-        if key not in self._wires:
+        """Return a new wire, or an earlier one that means the same."""
+        inputs = tuple(inputs)
+        layout, hosts = self._interned.setdefault(layout, layout), self._interned.setdefault(hosts, hosts)
+        key = kernel, inputs, layout, hosts, fingerprint(attributes) if attributes else None
+        wire = self._wires.get(key)
+        if wire is None:
             if len(self._wires) >= MOST_INSTRUCTIONS:
                 raise TraceError(
                     f"The computation compiles to more than {MOST_INSTRUCTIONS:,} instructions, which is the most in "
                     "one program. Work on whole tensors, or spread the work over several runs."
                 )
-            self._wires[key] = Wire(self, kernel, tuple(inputs), attributes, layout, hosts, self.origin)
-        return self._wires[key]
+            wire = self._wires[key] = Wire(self, kernel, inputs, attributes, layout, hosts, self.origin)
+        return wire
 
     def apply(self, kernel: str, inputs: Sequence[Wire], layout: Layout, /, **attributes: Any) -> Wire:
         """Call a kernel wherever its inputs are known, or at once if they are constants."""
@@ -227,7 +260,7 @@ class Circuit:
         return self.wire(kernel, inputs, layout, frozenset.intersection(*knowers) if knowers else None, **attributes)
 
     def _may_fold(self, kernel: str, inputs: Sequence[Wire], layout: Layout) -> bool:
-        """Only if every machine would get the same bytes, and the program does not grow."""
+        """Return whether a call on constants gives the same bytes on every machine, and does not grow the program."""
         held = sum(math.prod(each.shape) for each in inputs if each.kernel == "constant")
         return (
             self._kernels[kernel].exact
@@ -243,14 +276,16 @@ class Circuit:
         return self.apply(kernel, inputs, layout, **attributes)
 
     def alias(self, copies: Sequence[Wire]) -> Wire:
-        """One wire for equal values that different hosts know."""
+        """Return one wire that stands for equal values which different hosts know."""
         if len(copies) == 1 or copies[0].hosts is None:
             return copies[0]
         hosts = frozenset(host for each in copies for host in each.hosts or ())
         return self.wire("alias", copies, copies[0].layout, hosts)
 
     def zeros(self, layout: Layout) -> Wire:
-        return self.wire("zeros", [], layout, None, dtype=layout.dtype, shape=layout.shape)
+        if layout not in self._zeros:  # most sharings have a part that is zero, so this is asked for very often
+            self._zeros[layout] = self.wire("zeros", [], layout, None, dtype=layout.dtype, shape=layout.shape)
+        return self._zeros[layout]
 
     def constant(self, value: Array, dtype: str) -> Wire:
         layout = Layout(dtype, value.shape)

@@ -2,17 +2,19 @@
 
 import itertools
 import operator
-from unittest import mock
+from functools import partial
 
 import numpy as np
 import pytest
 
 import moose_py as pm
 from moose_py.compiler.schedule import schedule
+from moose_py.compiler.target import NETWORKS
 from moose_py.ir.dtypes import DType, Kind
 from moose_py.ir.graph import Graph
 from moose_py.protocols.circuit import Circuit
-from moose_py.protocols.replicated import binary, comparing, products, truncation
+from moose_py.protocols.replicated import binary, products, truncation
+from moose_py.protocols.replicated.costs import ReplicatedCosts
 from moose_py.protocols.replicated.opening import reshare, reveal
 from moose_py.protocols.replicated.shares import Trio, share, stacked
 from moose_runtime.kernels.bits import pack, unpack
@@ -23,6 +25,7 @@ from tests.repeats import only
 TRIO = Trio("alice", "bob", "carole")
 HOSTS = [*TRIO, "dave", "erin", "client"]
 COUNT = 300
+COSTS = ReplicatedCosts(NETWORKS["lan"])
 
 pytestmark = [
     pytest.mark.parametrize("k", [64, 128]),
@@ -48,14 +51,14 @@ def signed(bits, seed=0, count=COUNT):
     return numbers(count, -(2**bits), 2**bits, seed)
 
 
-def loosened(protocol):
+def on_additive_shares(protocol):
     """The same protocol on the unshared result of a product by a secret 1."""
     return lambda x, one: protocol(products.multiply(x, one))
 
 
 def both_ways(protocol, x, k, owner):
     yield play(protocol, [to_ring(x, k)], owner)
-    yield play(loosened(protocol), [to_ring(x, k), to_ring(x * 0 + 1, k)], owner)
+    yield play(on_additive_shares(protocol), [to_ring(x, k), to_ring(x * 0 + 1, k)], owner)
 
 
 @pytest.mark.parametrize("receiver", [*TRIO, "dave", "client"])
@@ -99,7 +102,9 @@ def test_truncation(k, owner, ring, spare, right):
         "stochastic": [x >> right, -(-x >> right)],
     }
     for rounding, choices in allowed.items():
-        for result in both_ways(lambda x, how=rounding: truncation.shift(x, source, -right, ring, how), x, k, owner):
+        for result in both_ways(
+            lambda x, how=rounding: truncation.shift(x, source, -right, ring, how, COSTS), x, k, owner
+        ):
             assert np.any([from_ring(result) == each % 2**ring for each in choices], axis=0).all(), rounding
 
 
@@ -109,14 +114,14 @@ def test_widening_an_integer(k, owner, left, is_signed):
     bits = k // 2
     x = signed(bits - 1) if is_signed else numbers(COUNT, 0, 2**bits)
     source = DType(Kind.INTEGER, bits, is_signed)
-    for result in both_ways(lambda x: truncation.shift(x, source, left, k, "floor"), x, bits, owner):
+    for result in both_ways(lambda x: truncation.shift(x, source, left, k, "floor", COSTS), x, bits, owner):
         assert np.array_equal(from_ring(result), (x << left) % 2**k)
 
 
 def test_stochastic_rounding_is_unbiased(k, owner):
     count, source = 20000, DType(Kind.FIXED, k, integ=k - 2)
     x = np.full(count, -(5 << 10) + 300, object)
-    for result in both_ways(lambda x: truncation.shift(x, source, -10, k, "stochastic"), x, k, owner):
+    for result in both_ways(lambda x: truncation.shift(x, source, -10, k, "stochastic", COSTS), x, k, owner):
         assert abs(from_ring(result, True).mean() - x[0] / 1024) < 6 * 0.5 / count**0.5
 
 
@@ -125,26 +130,31 @@ def test_bits_of_a_secret(k, owner, width):
     width = width or k
     x = np.concatenate([signed(width - 1), np.array([0, 2 ** (width - 1)], object), signed(k - 1, 1, 40)])
     expected = {
-        binary.sign_bit: [x >> (width - 1) & 1],
-        binary.is_zero: [x % 2**width == 0],
+        partial(binary.sign_bit, costs=COSTS): [x >> (width - 1) & 1],
+        partial(binary.is_zero, costs=COSTS): [x % 2**width == 0],
         binary.bits: [x >> j & 1 for j in range(width)],
     }
     for protocol, rows in expected.items():
         for result in both_ways(lambda x, protocol=protocol: protocol(x, width), x, k, owner):
-            assert np.array_equal(unpack(result, shape=x.shape), rows), protocol.__name__
+            assert np.array_equal(unpack(result, shape=x.shape), rows), protocol
 
 
 @pytest.mark.parametrize("sizes", only(list(itertools.product((3, 4, 5), (2, 3, 4))), (3, 2), (4, 4), (3, 3)), ids=str)
-def test_comparisons_in_stretches_of_any_size(k, owner, sizes):
-    """Shares of a small value agree in their upper bits, so a borrow passes through every stretch."""
+def test_comparisons_in_blocks_of_any_size(k, owner, sizes):
+    """Shares of a small value agree in their upper bits, so a borrow passes through every block."""
+
+    class GivenTree(ReplicatedCosts):
+        def comparison_tree(self, width, words):
+            return sizes
+
+    costs = GivenTree(COSTS.network)
     for width in {"alice": (5, 8, 35), "client": (12, 17, k)}.get(owner, range(1, k + 1, 5)):
         x = np.array([sign * 2**j + step for j in range(width) for sign in (1, -1) for step in (-1, 0)] * 2, object)
-        with mock.patch.object(comparing, "_sizes", return_value=sizes):
-            result = play(
-                lambda x, width=width: stacked(binary.sign_bit(x, width), binary.is_zero(x, width)),
-                [to_ring(x, k)],
-                owner,
-            )
+        result = play(
+            lambda x, width=width: stacked(binary.sign_bit(x, width, costs), binary.is_zero(x, width, costs)),
+            [to_ring(x, k)],
+            owner,
+        )
         assert np.array_equal(unpack(result, shape=x.shape), [x >> (width - 1) & 1, x % 2**width == 0]), width
 
 

@@ -1,4 +1,4 @@
-"""Matrix products that are large enough to take the shortcuts of `protocols.matrices`."""
+"""Matrix products that are large enough to take the shortcuts of `protocols.replicated.matrices`."""
 
 import numpy as np
 import pytest
@@ -38,7 +38,7 @@ def test_each_party_makes_one_full_product(rng):
 
 
 def test_no_party_can_tell_two_secrets_apart(monkeypatch):
-    monkeypatch.setattr(matrices, "_SMALLEST", (1, 1, 1))
+    monkeypatch.setattr(matrices, "SMALLEST_BY_BITS", (1, 1, 1))
     assert not leaks(*CASES["matmul"], [[host] for host in PARTIES])
 
 

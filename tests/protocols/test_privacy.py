@@ -8,7 +8,8 @@ import pytest
 import moose_py as pm
 from moose_py.compiler import lower
 from moose_py.fixedpoint import primitives
-from moose_py.protocols.replicated import comparing, shares
+from moose_py.protocols.replicated import shares
+from moose_py.protocols.replicated.costs import ReplicatedCosts
 from tests.placements import EXACT, alice, bob, carole, client, dave, rep, run
 from tests.protocols.views import SAMPLES, differ, recording
 
@@ -89,9 +90,9 @@ def test_nor_when_a_party_owns_the_secrets(name, inside):
 
 @pytest.mark.parametrize("test", [primitives.sign_bit, primitives.is_zero])
 @pytest.mark.parametrize("radix", [2, 3, 4])
-def test_nor_however_many_stretches_merge_at_once(test, radix):
-    """Leaves of two positions keep the views small enough for five stretches."""
-    with mock.patch.object(comparing, "_sizes", return_value=(2, radix)):
+def test_nor_however_many_blocks_merge_at_once(test, radix):
+    """Leaves of two positions keep the views small enough for five blocks."""
+    with mock.patch.object(ReplicatedCosts, "comparison_tree", return_value=(2, radix)):
         assert not leaks(lambda x, y: test(x + y, 9), pm.int64, (0, 0), (-77, 3), [[host] for host in PARTIES])
 
 

@@ -11,8 +11,8 @@ from unittest import mock
 
 import numpy as np
 
-from moose_runtime import kernels
-from moose_runtime.backends.cpu import planner
+from moose_runtime import backends, kernels
+from moose_runtime.backends.reference import ReferenceBackend
 from moose_runtime.kernels.checks import DIGEST
 from moose_runtime.kernels.randomness import KEY
 from moose_runtime.transport.channel import Inbox
@@ -72,7 +72,7 @@ def recording():
 
     spies = {name: spy_on(table[name]) for name in table if name.startswith(("ring.", "bits."))}
     spies |= {name: table[name]._replace(run=spy) for name, spy in (("random.key", spy_key), ("random.draw", spy_draw))}
-    unfused = mock.patch.object(planner, "plan", enumerate)  # fused steps call no kernel
+    unfused = backends.using(ReferenceBackend())  # fused steps call no kernel
     with mock.patch.dict(table, spies), mock.patch.object(Inbox, "receive", spy_receive), unfused:
         yield record
 

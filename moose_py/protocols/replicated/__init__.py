@@ -1,4 +1,5 @@
 """Replicated secret sharing among three semi-honest parties, of whom at most one is corrupt.
 
-Each protocol is one function that speaks for all three. Costs are for one element of a k-bit ring.
+`protocol` is the only way in from outside. Each function here speaks for all three parties, in the roles that `shares`
+explains. Costs are for one element of a k-bit ring, summed over the parties.
 """

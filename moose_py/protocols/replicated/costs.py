@@ -1,76 +1,93 @@
-"""A rough time for a graph of primitives on shares, by which to choose between two ways to compute an op."""
+"""What the replicated protocol costs. The docstring of each of its functions gives the figures that are used here."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from itertools import product
 
-from moose_py.compiler.target import NETWORKS, Target
 from moose_py.fixedpoint.arithmetic import bits_for
 from moose_py.fixedpoint.primitives import modulus
-from moose_py.ir.graph import Graph, Node
-from moose_py.protocols.replicated.retrieval import query_bits
+from moose_py.ir.costs import Cost, CostModel
+from moose_py.ir.graph import Node
+from moose_py.protocols.replicated.retrieval import cheapest_query
+
+# The bits to merge so many blocks of a comparison: the pair's exchange, and the helper's products.
+_MERGING_BITS = {2: 8, 3: 19, 4: 40}
 
 
-def _comparison(width: int) -> tuple[int, int]:
-    return max(bits_for(width) - 1, 1), 5 * width
-
-
-def _each_element(node: Node, secrets: list[bool], target: Target) -> tuple[int, int]:
-    """The rounds of a primitive, and the bits for an element of its result."""
-    k, attributes = node.type.dtype.bits, node.attributes
-    match node.op:
-        case "ring_mul" | "ring_matmul" if all(secrets):
-            return 1, 3 * k
-        case "inject" | "mask" if secrets[-1]:
-            return 1, (4 if secrets[0] else 3) * k
-        case "sign_bit" | "is_zero":
-            return _comparison(attributes["width"])
-        case "bits":
-            return 1 + bits_for(attributes["width"]), 10
-        case "digit" if target.rounding == "exact":
-            rounds, bits = _comparison(attributes["low"])
-            return 1 + rounds, bits + 3 * k
-        case "polynomial":
-            powers = dict(zip(node.inputs[2:], attributes["powers"], strict=True))  # the highest of each factor
-            return 1, node.inputs[0].type.shape[0] + 3 * k * (1 + sum(powers.values()))
-        case "shift" if attributes["left"] < 0 or k > node.inputs[0].type.dtype.bits:
-            exact = attributes["left"] < 0 and (attributes["rounding"] != "target" or target.rounding == "exact")
-            rounds, bits = _comparison(-attributes["left"]) if exact else (0, -2 * k)
-            return 1 + rounds, 3 * k + 3 * k // 2 + bits
-        case "lookup" if secrets[1]:
-            rows, *rest = node.inputs[0].type.shape
-            columns = max(math.prod(rest), 1)
-            return 2, query_bits(modulus(rows, attributes["signed"]), columns, k)[0] // columns + 3 * k
-    return 0, 0
-
-
-def _answering(node: Node) -> int:
-    """Nanoseconds for one index, at both of the pair. A lookup in several blocks takes a slower loop."""
-    rows, *rest = (table := node.inputs[0].type).shape
+def _answering_time(node: Node) -> int:
+    """Return the nanoseconds in which the pair answers one query. A lookup in several blocks takes a slower loop."""
+    table = node.inputs[0].type
+    rows, *rest = table.shape
     words = math.prod(rest) * (3 if table.dtype.bits == 128 else 1)
     return 6 + (3 * rows if node.op == "lookup" and rows > 64 else 0) + rows * (2 * words + 1) // 30
 
 
-def _operands(node: Node) -> tuple[Node, ...]:
-    """Shares do not compute a condition that only a check in the clear needs."""
-    return node.inputs[:1] if node.op in ("assume", "require") else node.inputs
+class ReplicatedCosts(CostModel):
+    """The cost model of the replicated protocol."""
 
+    product_elements = 3
+    widening_rounds = 2
 
-def nanoseconds(graph: Graph, target: Target) -> int:
-    """With every argument secret. In integers, so that every machine makes the same choice."""
-    needed = {graph.nodes[-1]}
-    for node in reversed(graph.nodes):
-        needed.update(_operands(node) if node in needed else ())
-    ready: dict[Node, int] = {}
-    bits = work = 0
-    for node in filter(needed.__contains__, graph.nodes):
-        secrets = [each in ready for each in node.inputs]
-        if node.op == "argument" or any(secrets):
-            rounds, each_element = _each_element(node, secrets, target)
-            ready[node] = max((ready.get(each, 0) for each in _operands(node)), default=0) + rounds
-            bits += each_element * node.type.size
-            if node.op in ("lookup", "polynomial"):
-                work += _answering(node) * node.inputs[1].type.size
-    network = NETWORKS[target.network]
-    waiting = ready.get(graph.nodes[-1], 0) * network.nanoseconds_per_round
-    return waiting + bits * network.nanoseconds_per_byte // 8 + work
+    def comparison(self, width: int) -> Cost:
+        return Cost(max(bits_for(width) - 1, 1), 5 * width)
+
+    def selection_elements(self, terms: int) -> int:
+        return 2 * terms + 2  # the helper sends two for each term, and the pair exchanges the sum
+
+    def query_bits(self, rows: int) -> int:
+        return 2 * rows  # a bit of a query also has to be answered
+
+    def power_elements(self, powers: int, truncated: bool) -> int:
+        return 7 * powers - 3 if truncated else 3 * powers  # a truncated product takes four more
+
+    def primitive(self, node: Node, is_secret: Sequence[bool]) -> Cost:
+        each = self._of_one_element(node, is_secret)
+        work = _answering_time(node) * node.inputs[1].type.size if node.op in ("lookup", "polynomial") else 0
+        return Cost(each.rounds, each.bits * node.type.size, work)
+
+    def _of_one_element(self, node: Node, is_secret: Sequence[bool]) -> Cost:
+        """Return the rounds of a primitive, and the bits for one element of its result."""
+        k, attributes = node.type.dtype.bits, node.attributes
+        match node.op:
+            case "ring_mul" | "ring_matmul" if all(is_secret):
+                return Cost(1, 3 * k)
+            case "inject" | "mask" if is_secret[-1]:
+                return Cost(1, (4 if is_secret[0] else 3) * k)
+            case "sign_bit" | "is_zero":
+                return self.comparison(attributes["width"])
+            case "bits":
+                return Cost(1 + bits_for(attributes["width"]), 10)
+            case "digit" if self.exact_rounding:
+                borrow = self.comparison(attributes["low"])
+                return Cost(1 + borrow.rounds, borrow.bits + 3 * k)
+            case "polynomial":
+                powers = dict(zip(node.inputs[2:], attributes["powers"], strict=True))  # the highest of each factor
+                return Cost(1, node.inputs[0].type.shape[0] + 3 * k * (1 + sum(powers.values())))
+            case "shift" if attributes["left"] < 0 and (attributes["rounding"] != "target" or self.exact_rounding):
+                borrow = self.comparison(-attributes["left"])
+                return Cost(1 + borrow.rounds, 3 * k + 3 * k // 2 + borrow.bits)
+            case "shift" if attributes["left"] < 0 or k > node.inputs[0].type.dtype.bits:
+                return Cost(1, k + 3 * k // 2)
+            case "lookup" if is_secret[1]:
+                rows, *rest = node.inputs[0].type.shape
+                columns = max(math.prod(rest), 1)
+                return Cost(2, cheapest_query(modulus(rows, attributes["signed"]), columns, k)[0] // columns + 3 * k)
+        return Cost()
+
+    def comparison_tree(self, width: int, words: int) -> tuple[int, int]:
+        """Return the positions in a leaf and the radix, for comparing `width` planes of so many words.
+
+        More of either saves rounds and costs bytes. Only on a wide-area network is a round worth any bytes here.
+        """
+        bytes_per_round = self.network.bytes_per_round if self.network.is_wide_area else 0
+
+        def cost(tree: tuple[int, int]) -> int:
+            leaf, radix = tree
+            count = -(-width // leaf)
+            bits = ((1 << leaf) - 1) * width // leaf + _MERGING_BITS[radix] * (count - 1) // (radix - 1)
+            rounds = next(depth for depth in range(width + 1) if radix**depth >= count)
+            return 8 * words * bits + rounds * bytes_per_round
+
+        return min(product((3, 4, 5), _MERGING_BITS), key=cost)

@@ -1,4 +1,4 @@
-"""Sharing by an owner outside the placement who may cheat, so that it gains nothing over some honest input.
+"""Shares the value of an outside owner who may cheat, so that it gains nothing over some honest input.
 
 Such an owner makes two keys and one part, and gives each to two parties. It could give them different copies, so the
 two compare digests. It could also share a ring element that its dtype does not hold, on which comparisons go wrong, so
@@ -9,26 +9,12 @@ valid booleans, so those need only the comparison.
 from __future__ import annotations
 
 from moose_py.protocols.circuit import Wire
-from moose_py.protocols.replicated.comparing import borrow
-from moose_py.protocols.replicated.digits import field
+from moose_py.protocols.guards import clamped
+from moose_py.protocols.replicated.comparison import borrow
+from moose_py.protocols.replicated.costs import ReplicatedCosts
 from moose_py.protocols.replicated.products import inject
 from moose_py.protocols.replicated.shares import Shared, Trio, groups_with, share
 from moose_runtime.kernels.checks import DIGEST
-
-
-def clamped(x: Wire, bits: int) -> Wire:
-    """Return `x` with |x| < 2^bits, in the clear. An honest host's rounding may have taken it just past that."""
-    if x.kernel == "fixed.encode":
-        return x
-    largest = x.like((1 << max(bits, 0)) - 1)
-    room_above, room_below = largest - x, x + largest
-    return x + room_above * (room_above >> (x.bits - 1)) - room_below * (room_below >> (x.bits - 1))
-
-
-def agreeing(x: Wire, copy: Wire, witness: str, owner: str) -> Wire:
-    """Return `x`, once its hosts have seen that `owner` gave `witness` the same in `copy`. One round."""
-    theirs = copy.only(witness).apply("check.digest", DIGEST).sent(witness, *sorted(x.hosts or ()))
-    return x.circuit.apply("check.same", [x, x.apply("check.digest", DIGEST), theirs], x.layout, sender=owner)
 
 
 def _after_comparing(result: Shared, given: Shared, owner: str) -> Shared:
@@ -53,13 +39,13 @@ def _after_comparing(result: Shared, given: Shared, owner: str) -> Shared:
     return result.map(lambda part: circuit.alias([compared_by(host, part) for host in trio if part.known_to(host)]))
 
 
-def share_compared(trio: Trio, owner: str, value: Wire) -> Shared:
+def share_consistently(trio: Trio, owner: str, value: Wire) -> Shared:
     """Share `value` so that the parties' copies agree. Two rounds, and 2k bits."""
     given = share(trio, owner, value)
     return _after_comparing(given, given, owner)
 
 
-def share_in_range(trio: Trio, owner: str, value: Wire, bits: int) -> Shared:
+def share_in_range(trio: Trio, owner: str, value: Wire, bits: int, costs: ReplicatedCosts) -> Shared:
     """Share `value` so that the copies agree and |value| < 2^bits. This adds a comparison of `bits`, and 2k bits.
 
     The owner shares the ones' complement, in which every pattern of bits + 1 bits stands for a number in that range:
@@ -72,11 +58,11 @@ def share_in_range(trio: Trio, owner: str, value: Wire, bits: int) -> Shared:
     c, rest = given.split()
     r = -rest
     c_planes, r_planes = c.planes(bits + 1), r.planes(bits + 1)
-    borrows = borrow(trio, c_planes[:bits], r_planes[:bits])
-    is_negative = borrows + Shared.of_pair(trio, c_planes[bits:]) + Shared.of_helper(trio, r_planes[bits:])
+    borrows = borrow(trio, c_planes[:bits], r_planes[:bits], costs)
+    is_negative = borrows + Shared.of_difference(trio, c_planes[bits:], r_planes[bits:])
 
     def times(row: Shared, factor: int) -> Shared:
-        return inject(row.map(lambda part: part.reshaped(part.shape[1:])), shape, ring).map(lambda part: part * factor)
+        return inject(row.only_row(), shape, ring).map(lambda part: part * factor)
 
-    lower = Shared.of_pair(trio, field(c, 0, bits, ring)) - Shared.of_helper(trio, field(r, 0, bits, ring))
+    lower = Shared.of_difference(trio, c.bit_field(0, bits, ring), r.bit_field(0, bits, ring))
     return _after_comparing(lower + times(borrows, 1 << bits) - times(is_negative, (1 << bits) - 1), given, owner)

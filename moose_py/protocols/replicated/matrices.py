@@ -1,4 +1,4 @@
-"""Matrix products of secrets, with less local work than the general product takes."""
+"""Multiplies large secret matrices with less local work than the general product takes."""
 
 from __future__ import annotations
 
@@ -12,22 +12,25 @@ from moose_py.protocols.replicated import products
 from moose_py.protocols.replicated.shares import Shared
 from moose_runtime.values import Layout
 
-_SMALLEST = 16, 16, 48  # rows, inner length and columns from which a product by bits pays for the passes around it
+# The rows, inner length and columns from which a product by bits pays for the passes around it.
+SMALLEST_BY_BITS = 16, 16, 48
 
 
 def _is_large(x: Layout, y: Layout) -> bool:
+    """Return whether the product of such matrices is large enough for a product by bits to pay."""
     rows = math.prod(x.shape[:-1]) if len(y.shape) == 2 else x.shape[-2]
-    return all(map(operator.ge, (rows, *y.shape[-2:]), _SMALLEST))
+    return all(map(operator.ge, (rows, *y.shape[-2:]), SMALLEST_BY_BITS))
 
 
 def _by_low_bits(x: Wire, y: Wire) -> Wire:
+    """Return x @ (y & 1), which takes only additions."""
     shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
     layout = Layout(x.dtype, shape)
     return x.circuit.zeros(layout) if x.is_zero else x.circuit.apply("ring.matmul_low_bits", [x, y], layout)
 
 
 def multiply(x: Shared, y: Shared) -> Shared:
-    """One full product for each party, and for each of the pair one by bits. No message; the result's parts are loose.
+    """Return x @ y as additive shares. No message, one full product for each party, and one by bits for the pair.
 
     With x = u0 + u1 and y = v0 + v1, xy = 2 u0 v0 + 2 u1 v1 - (u0 - u1)(v0 - v1). So let ui be xi plus half of x2,
     which leaves u0 - u1 known to the helper. Halving drops the low bits e of x2 and d of y2, which the pair put back:
@@ -43,13 +46,17 @@ def multiply(x: Shared, y: Shared) -> Shared:
     return Shared(x.trio, (helper, first, second))
 
 
-def by_public(x: Shared, y: Wire) -> Shared:
-    """No message. A constant that holds only zero and one other value, as a selection does, is a matrix of bits."""
+def multiply_by_public(x: Shared, y: Wire) -> Shared:
+    """Return x @ y for a public y. No message.
+
+    A constant that holds only zero and one other value, as a selection does, is taken as a matrix of bits.
+    """
     if y.kernel == "constant" and _is_large(x.layout, y.layout):
         value = np.ascontiguousarray(y.attributes["value"])
         words = value.reshape(-1, 1).view(f"u{min(value.itemsize, 8)}")
         present = np.asarray(words.any(axis=1))
-        if (words[present] == words[first := present.argmax()]).all():
+        first = present.argmax()
+        if (words[present] == words[first]).all():
             factor = y.circuit.constant(np.asarray(value.flat[first]), y.dtype)
             bits = y.circuit.constant(present.reshape(y.shape), "bool").resized(y.dtype)
             return x.map(lambda part: _by_low_bits(part * factor, bits))

@@ -1,4 +1,4 @@
-"""How a secret leaves its placement."""
+"""Takes a secret out of its placement: to one host in the clear, or to three other parties as shares."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from moose_py.protocols.replicated.shares import Shared, Trio, share
 
 
 def _terms(trio: Trio, parts: Sequence[Wire]) -> dict[str, Wire]:
-    """The sum of `parts` as one term for each of the fewest parties that know them all."""
+    """Return the sum of `parts` as one term for each of the fewest parties that between them know all parts."""
     parts = [part for part in parts if not part.is_zero]
     groups = (group for size in range(4) for group in combinations(trio, size))
     group = next(group for group in groups if all(any(map(part.known_to, group)) for part in parts))
@@ -25,7 +25,7 @@ def _terms(trio: Trio, parts: Sequence[Wire]) -> dict[str, Wire]:
 
 
 def reveal(x: Shared, receiver: str) -> Wire:
-    """To `receiver` alone. One round, and k bits from each sender: one to three of them.
+    """Open a secret to `receiver` alone. One round, and k bits from each of one to three senders.
 
     Every two senders hide their terms under a stream that cancels, so the receiver learns only the sum.
     """
@@ -39,7 +39,7 @@ def reveal(x: Shared, receiver: str) -> Wire:
 
 
 def reshare(x: Shared, trio: Trio) -> Shared:
-    """To three other parties, or the same in another order, without a reveal: each term is shared anew."""
+    """Move a secret to three other parties, or to the same in other roles. Each term is shared anew, in one round."""
     if trio == x.trio:
         return x
     nothing = Shared.of_pair(trio, x.parts[0].circuit.zeros(x.layout))

@@ -1,4 +1,4 @@
-"""Secret booleans, which are shared 64 to a word."""
+"""Secret booleans are shared 64 to a word."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from moose_py.protocols.circuit import Wire, words_for
+from moose_py.protocols.circuit import Wire
 from moose_py.protocols.replicated.shares import Shared, rearranged
+from moose_runtime.kernels.rules import words_for
 from moose_runtime.values import Attributes, Shape
 
-_HARMLESS_WORDS = 256
+_HARMLESS_WORDS = 256  # so few are cheap, however much of them is padding
 
 
 @dataclass(frozen=True)
 class PackedBits:
-    """The last axes, `tail`, are packed into one axis of words. Moving along the others needs no unpacking.
+    """Secret booleans whose last axes, `tail`, are packed into one axis of words. Other axes move without unpacking.
 
     The bits that pad a word are computed from zeros, so they say nothing of any secret.
     """
@@ -25,15 +26,13 @@ class PackedBits:
 
     @classmethod
     def of(cls, booleans: Shared) -> PackedBits:
+        """Pack shares that have a byte for each boolean."""
         tail = fewest_axes(booleans.layout.shape)
         return cls(booleans.map(lambda part: pack(part, tail)), tail)
 
-    @classmethod
-    def of_row(cls, row: Shared, shape: Shape) -> PackedBits:
-        return cls(row.map(lambda part: part.reshaped(part.shape[1:])), shape)
-
     @property
     def head(self) -> Shape:
+        """Return the axes that are not packed."""
         return self.words.layout.shape[:-1]
 
     @property
@@ -46,9 +45,9 @@ class PackedBits:
 
 
 def fewest_axes(shape: Shape) -> Shape:
-    """The shortest tail that fills its words well."""
+    """Return the shortest tail of `shape` that fills its words well."""
     tails = (shape[start:] for start in reversed(range(len(shape))))
-    return next((tail for tail in tails if 60 * words_for(tail) <= math.prod(tail)), shape)
+    return next((tail for tail in tails if 60 * words_for(math.prod(tail)) <= math.prod(tail)), shape)
 
 
 def _ends_with(shape: Shape, tail: Shape) -> bool:
@@ -56,21 +55,25 @@ def _ends_with(shape: Shape, tail: Shape) -> bool:
 
 
 def common_tail(shape: Shape, operands: Sequence[PackedBits | Wire]) -> Shape:
-    """The axes to pack for a result of `shape`: those of an operand, unless padding would fill the words."""
+    """Return the axes to pack for a result of `shape`: those of an operand, unless padding would fill the words."""
     for operand in operands:
         if isinstance(operand, PackedBits) and _ends_with(shape, operand.tail):
-            words = math.prod(shape[: len(shape) - len(operand.tail)]) * words_for(operand.tail)
-            if words <= max(2 * words_for(shape), _HARMLESS_WORDS):
+            words = math.prod(shape[: len(shape) - len(operand.tail)]) * words_for(math.prod(operand.tail))
+            if words <= max(2 * words_for(math.prod(shape)), _HARMLESS_WORDS):
                 return operand.tail
     return shape
 
 
 def pack(booleans: Wire, tail: Shape) -> Wire:
+    """Pack booleans along their last axes, after broadcasting those to `tail`."""
     head = booleans.shape[: max(len(booleans.shape) - len(tail), 0)]
     return booleans.broadcast_to(head + tail).packed(len(head))
 
 
-def repack(x: PackedBits, tail: Shape) -> Shared:
+def words_of(x: PackedBits | Wire, tail: Shape) -> Shared | Wire:
+    """Return the words of secret or public booleans, with the axes `tail` packed."""
+    if isinstance(x, Wire):
+        return pack(x, tail)
     return x.words if x.tail == tail else x.unpacked.map(lambda part: pack(part, tail))
 
 
@@ -84,6 +87,6 @@ def rearrange(kernel: str, inputs: Sequence[PackedBits], shape: Shape, attribute
         whole_words = all(each < len(first.head) for each in (axis if isinstance(axis, tuple) else [axis]))
     if not whole_words:
         return PackedBits.of(rearranged(kernel, [each.unpacked for each in inputs], shape, **attributes))
-    packed = (*shape[: len(shape) - len(tail)], words_for(tail))
+    packed = (*shape[: len(shape) - len(tail)], words_for(math.prod(tail)))
     attributes = {"shape": packed} if "shape" in attributes else attributes
     return PackedBits(rearranged(kernel, [each.words for each in inputs], packed, **attributes), tail)

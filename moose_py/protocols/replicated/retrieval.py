@@ -1,4 +1,4 @@
-"""A table's row at a secret index, by two-server private information retrieval (after Wagh, PETS 2022).
+"""Reads a table's row at a secret index, by two-server private information retrieval (after Wagh, PETS 2022).
 
 With the index as c - r, the helper shares a row of bits that is set at r alone. Each of the pair sums the rows
 c - j of the table over its own set bits j. The two sums differ by the wanted row, up to a sign that the helper
@@ -16,37 +16,42 @@ from operator import add, mul
 from weakref import WeakKeyDictionary
 
 from moose_py.fixedpoint.primitives import modulus
-from moose_py.protocols.circuit import Wire, words_for
+from moose_py.protocols.circuit import Wire
 from moose_py.protocols.replicated.products import multiply
 from moose_py.protocols.replicated.shares import Shared, rearranged, share
-from moose_runtime.values import Layout, Shape
+from moose_runtime.kernels.rules import words_for
+from moose_runtime.values import Layout
 
 
-def query_bits(size: int, columns: int, ring_bits: int) -> tuple[int, int]:
-    """The fewest bits for one index into `size` rows, about 2 sqrt(size * k * (2 columns + 1)), and a block's rows."""
+def cheapest_query(size: int, columns: int, ring_bits: int) -> tuple[int, int]:
+    """Return the fewest bits for one index into `size` rows, and the rows in a block that achieve them.
+
+    That is about 2 sqrt(size * k * (2 columns + 1)) bits.
+    """
     spans = (1 << power for power in range(size.bit_length()))
     return min((max(span, 64) + size // span * ring_bits * (2 * columns + 1), span) for span in spans)
 
 
-def _point(positions: Wire, count: int) -> Wire:
-    return positions.apply("lookup.point", Layout("bits", (*positions.shape, words_for((count,)))), count=count)
+def _one_hot(positions: Wire, count: int) -> Wire:
+    """Return a row of `count` packed bits for each position, of which only the bit at that position is set."""
+    return positions.apply("lookup.point", Layout("bits", (*positions.shape, words_for(count))), count=count)
 
 
 class _PirQuery:
-    """For an index modulo `span`. One query serves any number of tables, and the helper can make it ahead of time."""
+    """A query for an index modulo `span`. It serves any number of tables, and the helper can make it ahead of time."""
 
     def __init__(self, index: Shared, span: int) -> None:
         self.trio, self.span, count = index.trio, span, math.prod(index.layout.shape)
         self.c, rest = (each.reshaped((count,)).resized("uint64") for each in index.split())
         self.r = -rest
-        point = _point(self.r, span)
-        self._theirs, self._ours, _ = share(self.trio, self.trio.helper, point).parts
-        is_set = (self._ours * point).viewed("uint64").linear("ring.sum", Layout("uint64", (count,)), axis=(1,))
+        point = _one_hot(self.r, span)
+        self._seconds_bits, self._firsts_bits, _ = share(self.trio, self.trio.helper, point).parts
+        is_set = (self._firsts_bits * point).viewed("uint64").linear("ring.sum", Layout("uint64", (count,)), axis=(1,))
         self._negative = is_set.apply("ring.is_zero", Layout("bool", (count,))).reshaped(index.layout.shape)
         self._shared_signs: dict[str, Shared] = {}
 
     def sign(self, ring: str) -> Wire:
-        """1 or -1, which only the helper knows."""
+        """Return the sign, 1 or -1, of the difference between the pair's answers. Only the helper knows it."""
         negative = self._negative.resized(ring)
         return negative.like(1) - (negative << 1)
 
@@ -56,14 +61,15 @@ class _PirQuery:
         return self._shared_signs[ring]
 
     def answers(self, table: Wire, size: int, signed: bool) -> list[Wire]:
-        """The first and the second party's. They differ by the wanted row of each block, times the sign."""
+        """Return the first and the second party's answers. They differ by each block's wanted row, times the sign."""
         circuit, layout = table.circuit, Layout(table.dtype, (*self.c.shape, size // self.span, table.shape[1]))
         return [
             circuit.apply("lookup.answer", [table, self.c, half], layout, span=self.span, modulus=size, signed=signed)
-            for half in (self._ours, self._theirs)
+            for half in (self._firsts_bits, self._seconds_bits)
         ]
 
     def difference(self, first: Wire, second: Wire) -> Shared:
+        """Return the difference of two answers as additive shares."""
         return Shared(self.trio, (first.circuit.zeros(first.layout), first, -second))
 
 
@@ -71,27 +77,23 @@ _queries: WeakKeyDictionary[Shared, dict[int, _PirQuery]] = WeakKeyDictionary()
 
 
 def _query(index: Shared, span: int) -> _PirQuery:
-    if span not in (made := _queries.setdefault(index, {})):
+    """Return the query for `index`, which is made only once."""
+    made = _queries.setdefault(index, {})
+    if span not in made:
         made[span] = _PirQuery(index, span)
     return made[span]
 
 
-def columns(rows: Wire, shape: Shape) -> list[Wire]:
-    """Each position along the last axis, in `shape`."""
-    axis, layout = len(rows.shape) - 1, Layout(rows.dtype, (*rows.shape[:-1], 1))
-    slices = (rows.linear("slice", layout, axis=axis, start=n, count=1, step=1) for n in range(rows.shape[-1]))
-    return [each.reshaped(shape) for each in slices]
-
-
 def polynomial(table: Wire, index: Shared, terms: Sequence[tuple[Shared, int]]) -> Shared:
-    """A row's first entry, plus each further one times a power of a secret. One round; the result's parts are loose.
+    """Return the first entry of the row at `index`, plus each further entry times a power of a secret.
 
-    With a secret as c + a, where the pair knows c and the helper a, the pair rewrites its answers as a polynomial
-    in a. The helper shares the sign times each power of a, so a power costs 3k bits, and needs no product before it.
+    It takes one round, and the result is additive. With a secret as c + a, where the pair knows c and the helper a, the
+    pair rewrites its answers as a polynomial in a. The helper shares the sign times each power of a, so a power costs
+    3k bits, and needs no product before it.
     """
     trio, ring, shape, query = index.trio, table.dtype, index.layout.shape, _query(index, table.shape[0])
     answers = query.answers(table, table.shape[0], signed=False)
-    constant, *entries = map(query.difference, *(columns(each, shape) for each in answers))
+    constant, *entries = map(query.difference, *(each.columns(shape) for each in answers))
     weights: dict[Wire, list[Shared]] = defaultdict(list)  # by what the helper knows, the terms of its coefficient
     for entry, (x, power) in zip(entries, terms, strict=True):
         c, a = x.split()
@@ -110,27 +112,27 @@ def polynomial(table: Wire, index: Shared, terms: Sequence[tuple[Shared, int]]) 
 
 
 def _retrieve(table: Wire, index: Shared, signed: bool) -> Shared:
-    """From a matrix that the pair knows, for a vector of indices. Two rounds; the result's parts are loose."""
+    """Return rows of a matrix that the pair knows, at a vector of indices, as additive shares. Two rounds."""
     trio, ring, (count,) = index.trio, table.dtype, index.layout.shape
     size, width = modulus(table.shape[0], signed), table.shape[1]
-    query = _PirQuery(index, span := query_bits(size, width, table.bits)[1])
-    block = _point(query.r >> (span.bit_length() - 1), size // span).unpacked((size // span,)).resized(ring)
+    _, span = cheapest_query(size, width, table.bits)
+    query = _PirQuery(index, span)
+    block = _one_hot(query.r >> (span.bit_length() - 1), size // span).unpacked((size // span,)).resized(ring)
     weights = (block * query.sign(ring).reshaped((count, 1))).reshaped((count, size // span, 1))
     chosen = multiply(share(trio, trio.helper, weights), query.difference(*query.answers(table, size, signed)))
     return rearranged("ring.sum", [chosen], (count, width), axis=(1,))
 
 
 def lookup(table: Shared, index: Shared, signed: bool) -> Shared:
-    """Each part of a secret table is known to two parties, so it takes a query from the third."""
+    """Return table[index]. Each part of a secret table is known to two parties, so it takes a query from the third."""
     rows, *rest = table.layout.shape
-    shape, matrix = (
-        (*index.layout.shape, *rest),
-        table.replicated.map(lambda part: part.reshaped((rows, math.prod(rest)))),
-    )
+    shape = (*index.layout.shape, *rest)
+    matrix = table.replicated.map(lambda part: part.reshaped((rows, math.prod(rest))))
     index = index.map(lambda part: part.reshaped((math.prod(part.shape),)))
     answers = [Shared.of_pair(table.trio, table.parts[0].circuit.zeros(Layout(table.layout.dtype, shape)))]
     for helper in range(3):
-        if not (part := matrix.rotated(helper).parts[2]).is_zero:
+        part = matrix.rotated(helper).parts[2]
+        if not part.is_zero:
             answer = _retrieve(part, (index.replicated if helper else index).rotated(helper), signed)
             answers.append(answer.rotated(-helper % 3).map(lambda each: each.reshaped(shape)))
     return reduce(add, answers)

@@ -1,11 +1,12 @@
-"""Shares, and how the three parties' own values become shares.
+"""Defines replicated shares, and how a host's own value becomes shares.
 
 A secret is the sum of three parts, and each party lacks one:
 
     part 0   helper, second      part 1   helper, first      part 2   first, second
 
-The roles are fixed, as in ASTRA (Chaudhari et al., CCSW 2019). The helper's parts are made of random streams
-and of what the helper itself computed, so apart from keys it seldom waits for the pair, and adds no rounds.
+The first and the second party are called the pair. The roles are fixed, as in ASTRA (Chaudhari et al., CCSW 2019).
+The helper's parts are made of random streams and of what the helper itself computed, so apart from keys it seldom waits
+for the pair, and adds no rounds.
 """
 
 from __future__ import annotations
@@ -20,24 +21,28 @@ from moose_runtime.values import Layout
 
 
 class Trio(NamedTuple):
+    """The three parties, by their roles."""
+
     helper: str
     first: str
     second: str
 
     def holders(self, part: int) -> tuple[str, str]:
+        """Return the two parties that know a part once it is replicated."""
         return self[part], self[part - 1]
 
 
 def mask(circuit: Circuit, group: Sequence[str], layout: Layout) -> Wire:
-    """The uniform values that hide a message from everyone outside `group`. Every mask comes from here."""
+    """Return uniform values that hide a message from everyone outside `group`. Every mask comes from here."""
     return circuit.random(group, layout)
 
 
 @dataclass(frozen=True, eq=False)
 class Shared:
-    """Three parts of one layout. Party i knows part i; after a product it alone does, and the part is loose.
+    """A secret as three parts of one layout, of which party i knows part i.
 
-    A loose part is not random, so it must be masked before it is sent.
+    A part is replicated if a second party knows it too. After a product only one does, and the part is additive: a
+    share of a 3-out-of-3 sharing. An additive part is not random, so it must be masked before it is sent.
     """
 
     trio: Trio
@@ -45,31 +50,33 @@ class Shared:
 
     @classmethod
     def of_part(cls, trio: Trio, index: int, value: Wire) -> Shared:
+        """Return the sharing whose part `index` is `value`, and whose other parts are zero."""
         zeros = value.circuit.zeros(value.layout)
         return cls(trio, tuple(value if each == index else zeros for each in range(3)))
 
     @classmethod
-    def of_helper(cls, trio: Trio, value: Wire) -> Shared:
-        """A value that the helper knows, as a loose part."""
-        return cls.of_part(trio, 0, value)
+    def of_pair(cls, trio: Trio, value: Wire) -> Shared:
+        """Return a sharing of a value that the first and the second party both know. No message."""
+        return cls.of_part(trio, 2, value)
 
     @classmethod
-    def of_pair(cls, trio: Trio, value: Wire) -> Shared:
-        """A value that the first and the second party both know."""
-        return cls.of_part(trio, 2, value)
+    def of_difference(cls, trio: Trio, c: Wire, r: Wire) -> Shared:
+        """Return c - r, where the pair knows c and the helper r."""
+        return cls.of_pair(trio, c) - cls.of_part(trio, 0, r)
 
     @property
     def layout(self) -> Layout:
         return self.parts[0].layout
 
-    def is_loose(self, index: int) -> bool:
+    def is_additive(self, index: int) -> bool:
         return not self.parts[index].known_to(*self.trio.holders(index))
 
     def rotated(self, by: int) -> Shared:
-        """The same shares, with party `by` in the helper's role."""
+        """Return the same shares, with party `by` in the helper's role."""
         return Shared(Trio(*self.trio[by:], *self.trio[:by]), self.parts[by:] + self.parts[:by])
 
     def map(self, linear: Callable[[Wire], Wire]) -> Shared:
+        """Apply a linear function to each part, and so to the secret."""
         return Shared(self.trio, tuple(map(linear, self.parts)))
 
     def __add__(self, other: Shared) -> Shared:
@@ -81,27 +88,34 @@ class Shared:
     def __getitem__(self, rows: slice) -> Shared:
         return self.map(lambda part: part[rows])
 
-    def _with_shared(self, indices: Sequence[int]) -> Shared:
-        """Each party among `indices` whose part is loose shares that part."""
-        loose = [index for index in indices if self.is_loose(index)]
+    def only_row(self) -> Shared:
+        """Drop the first axis, whose length is one."""
+        return self.map(lambda part: part.reshaped(part.shape[1:]))
+
+    def _replicating(self, indices: Sequence[int]) -> Shared:
+        """Return the same secret, after each party among `indices` has shared its part if that is additive."""
+        additive = [index for index in indices if self.is_additive(index)]
         zeros = self.parts[0].circuit.zeros(self.layout)
-        result = Shared(self.trio, tuple(zeros if i in loose else part for i, part in enumerate(self.parts)))
-        for index in loose:
+        result = Shared(self.trio, tuple(zeros if i in additive else part for i, part in enumerate(self.parts)))
+        for index in additive:
             result += share(self.trio, self.trio[index], self.parts[index])
         return result
 
     @cached_property
-    def _exchanged(self) -> Shared:
-        return self._with_shared([1, 2])
+    def _after_pair_exchange(self) -> Shared:
+        return self._replicating([1, 2])
 
     @cached_property
     def replicated(self) -> Shared:
-        """With no loose part. One round, and k bits for each that was."""
-        return self._exchanged._with_shared([0])
+        """Return the same secret with no additive part. One round, and k bits for each part that was additive."""
+        return self._after_pair_exchange._replicating([0])
 
     def split(self) -> tuple[Wire, Wire]:
-        """Two terms: one that the pair knows, and one that the helper knows. Free if replicated; else 2k bits."""
-        parts = self._exchanged.parts
+        """Return the secret as two terms, of which the pair knows the first and the helper the second.
+
+        That is free for replicated shares, and otherwise takes one round and 2k bits.
+        """
+        parts = self._after_pair_exchange.parts
         return parts[2], parts[0] + parts[1]
 
 
@@ -112,7 +126,7 @@ def rearranged(kernel: str, inputs: Sequence[Shared], shape: tuple[int, ...], /,
 
 
 def stacked(*blocks: Shared) -> Shared:
-    """Concatenated along the first axis."""
+    """Concatenate secrets along the first axis."""
     filled = [block for block in blocks if block.layout.shape[0]] or [blocks[0]]
     shape = (sum(block.layout.shape[0] for block in filled), *filled[0].layout.shape[1:])
     return filled[0] if len(filled) == 1 else rearranged("concatenate", filled, shape, axis=0)
@@ -124,7 +138,7 @@ def groups_with(outsider: str, trio: Trio) -> list[list[str]]:
 
 
 def share(trio: Trio, owner: str, value: Wire) -> Shared:
-    """One round. An owner among the three sends k bits, and any other sends 2k."""
+    """Share a value that `owner` knows. One round, in which an owner among the three sends k bits, and any other 2k."""
     circuit, layout = value.circuit, value.layout
     if owner not in trio:
         masks = [mask(circuit, group, layout) for group in groups_with(owner, trio)]

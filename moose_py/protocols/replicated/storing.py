@@ -1,4 +1,4 @@
-"""Keeping a secret between runs, as one share in each party's storage."""
+"""Keeps a secret between runs, as one share in each party's storage."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def rerandomised(x: Shared) -> Shared:
 
 
 def save(x: Shared, key: str, dtype: str) -> None:
-    """Each party keeps the two parts that it knows, and a random tag that all three draw alike."""
+    """Have each party store the two parts that it knows, and a random tag that all three draw alike. No message."""
     trio, parts = x.trio, x.replicated.parts
     circuit = parts[0].circuit
     tag = circuit.random(trio, TAG)
@@ -32,7 +32,10 @@ def save(x: Shared, key: str, dtype: str) -> None:
 
 
 def load(circuit: Circuit, trio: Trio, key: str, dtype: str, layout: Layout) -> Shared:
-    """One round, to compare tags: an interrupted save may have left shares of two secrets, whose sum is noise."""
+    """Read a stored secret.
+
+    One round compares the tags, since an interrupted save may have left shares of two secrets.
+    """
     tags = [circuit.wire("load_tag", [], TAG, frozenset([host]), key=key).sent(host, *trio) for host in trio]
     # An effect is ready as early as it can be. So the tags of all secrets go in the first round's messages, and not
     # each in six of its own just before it is used.

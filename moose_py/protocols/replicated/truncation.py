@@ -1,4 +1,4 @@
-"""Shifting a secret, and moving it between rings, with no chance of a large error.
+"""Shifts a secret, moves it between rings and cuts it into digits, with no chance of a large error.
 
 Make x non-negative by a public offset, and write it as c - r + 2^k w over the integers, where the pair knows
 c, the helper knows r, and w says whether c wrapped. Then x / 2^f is (c >> f) - (r >> f) + 2^(k-f) w, rounded
@@ -8,37 +8,36 @@ is and c's is not (Dalskov, Escudero and Keller, ePrint 2019/131); otherwise it 
 
 from __future__ import annotations
 
-from typing import Literal
-
 from moose_py.ir.dtypes import DType
 from moose_py.protocols.circuit import Wire
-from moose_py.protocols.replicated.comparing import borrow
+from moose_py.protocols.interface import RoundingMode
+from moose_py.protocols.replicated.comparison import borrow
+from moose_py.protocols.replicated.costs import ReplicatedCosts
 from moose_py.protocols.replicated.products import inject, multiply
 from moose_py.protocols.replicated.shares import Shared, Trio, share
 
-Rounding = Literal["stochastic", "nearest", "floor"]
+
+def _borrow_at(trio: Trio, c: Wire, r: Wire, width: int, ring: str, costs: ReplicatedCosts) -> Shared:
+    """Return 1 in `ring` where the lowest `width` bits of c are less than those of r, and 0 elsewhere."""
+    return inject(borrow(trio, c.planes(width), r.planes(width), costs).only_row(), c.shape, ring)
 
 
-def below(trio: Trio, c: Wire, r: Wire, width: int, ring: str) -> Shared:
-    """1 where the lowest `width` bits of c are less than those of r."""
-    flags = borrow(trio, c.planes(width), r.planes(width))
-    return inject(flags.map(lambda part: part.reshaped(part.shape[1:])), c.shape, ring)
-
-
-def _wrapped(trio: Trio, c: Wire, r: Wire, has_spare_bit: bool, bits: int) -> Shared:
-    """w, in the narrowest ring of at least `bits`, since only so many of its bits reach the result."""
+def _wrap_bit(trio: Trio, c: Wire, r: Wire, has_spare_bit: bool, bits: int, costs: ReplicatedCosts) -> Shared:
+    """Return w in the narrowest ring of at least `bits`, since only so many of its bits reach the result."""
     ring = f"uint{next(size for size in (8, 16, 32, 64, 128) if size >= bits)}"
     if not has_spare_bit:
-        return below(trio, c, r, c.bits, ring).replicated
+        return _borrow_at(trio, c, r, c.bits, ring, costs).replicated
     c_top, r_top = ((each >> (c.bits - 1)).resized(ring) for each in (c, r))
     return multiply(Shared.of_pair(trio, c_top.like(1) - c_top), share(trio, trio.helper, r_top)).replicated
 
 
-def shift(x: Shared, source: DType, left: int, ring_bits: int, rounding: Rounding) -> Shared:
-    """x * 2^left, in the ring of `ring_bits`.
+def shift(
+    x: Shared, source: DType, left: int, ring_bits: int, rounding: RoundingMode, costs: ReplicatedCosts
+) -> Shared:
+    """Return x * 2^left, in the ring of `ring_bits`.
 
-    Truncating a product by f bits takes two rounds and 3k + 3f bits, with f rounded up to a ring's size.
-    Rounding to the nearest step, or down, adds a comparison of f bits.
+    Truncating a product by f bits takes two rounds and 3k + 3f bits, with f rounded up to a ring's size. Rounding to
+    the nearest step, or down, adds a comparison of f bits.
     """
     trio, k, ring = x.trio, source.bits, f"uint{ring_bits}"
     wrap_bits = ring_bits - k - left
@@ -46,19 +45,36 @@ def shift(x: Shared, source: DType, left: int, ring_bits: int, rounding: Roundin
         return x.map(lambda part: part.resized(ring) << left)
     right = max(-left, 0)
     has_spare_bit = source.is_fixedpoint and source.integ + source.frac + 2 <= k and right <= k - 2
-    offset = 1 << (k - 1 - has_spare_bit) if source.is_signed else 0
+    magnitude_bits = k - 2 if has_spare_bit else k - 1
+    offset = 1 << magnitude_bits if source.is_signed else 0
     c, rest = x.split()
     c, r = c + offset, -rest
-    if right and rounding == "stochastic" and not (x.is_loose(1) or x.is_loose(2)):
+    if right and rounding == "stochastic" and not (x.is_additive(1) or x.is_additive(2)):
         dither = c.circuit.random(trio, c.layout)  # no fresh mask has made r uniform
         c, r = c + dither, r + dither
 
     upper, lower = (c >> right).resized(ring) - (offset >> right), c
     if right and rounding == "nearest":
         upper, lower = upper + (c << (k - right) >> (k - 1)).resized(ring), c + (1 << (right - 1))
-    result = Shared.of_pair(trio, upper) - Shared.of_helper(trio, (r >> right).resized(ring))
+    result = Shared.of_difference(trio, upper, (r >> right).resized(ring))
     if wrap_bits > 0:
-        result += _wrapped(trio, c, r, has_spare_bit, wrap_bits).map(lambda w: w.resized(ring) << (k - right))
+        result += _wrap_bit(trio, c, r, has_spare_bit, wrap_bits, costs).map(lambda w: w.resized(ring) << (k - right))
     if right and rounding != "stochastic":
-        result -= below(trio, lower, r, right, ring)
+        result -= _borrow_at(trio, lower, r, right, ring, costs)
     return result.map(lambda part: part << max(left, 0))
+
+
+def digit(x: Shared, low: int, high: int, ring: str, exact: bool, costs: ReplicatedCosts) -> Shared:
+    """Return the digit of x = c - r from bit `low` up to `high`: that field of c, less that of r. No message.
+
+    No borrow passes between such digits, so they may be negative, but together they still make up x. An `exact` digit
+    is the field of x's own bits, and takes a comparison for the borrow at each of its ends.
+    """
+    c, rest = x.split()
+    trio, r = x.trio, -rest
+    result = Shared.of_difference(trio, c.bit_field(low, high, ring), r.bit_field(low, high, ring))
+    if exact and low:
+        result -= _borrow_at(trio, c, r, low, ring, costs)
+    if exact and high < c.bits:
+        result += _borrow_at(trio, c, r, high, ring, costs).map(lambda borrow: borrow * (1 << high - low))
+    return result

@@ -1,0 +1,126 @@
+"""The interface between the compiler and a protocol.
+
+A protocol decides how the hosts of a placement hold a value, and writes what they do with it into the circuit. The
+compiler never looks inside such a value. It knows only the `Wire`, which is a value in the clear.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from moose_py.errors import TraceError
+from moose_py.ir.costs import CostModel
+from moose_py.ir.dtypes import DType
+from moose_py.ir.graph import Node
+from moose_py.protocols.circuit import Circuit, Wire
+from moose_runtime.values import Layout
+
+Held = TypeVar("Held")
+RoundingMode = Literal["stochastic", "nearest", "floor"]
+
+
+def most_trusted(hosts: Iterable[str], parties: frozenset[str]) -> str:
+    """Return the host that is to act for several: the first that is a party, or else the first."""
+    return min(hosts, key=lambda host: host not in parties)
+
+
+def leeway(dtype: DType) -> int:
+    """Return n such that an approximation may overshoot the range of `dtype` by the fraction 2^-n."""
+    return max(dtype.frac - 6, 2)
+
+
+@dataclass(slots=True)
+class Site:
+    """A node that is being lowered, with what a protocol may need to know about the program around it."""
+
+    circuit: Circuit
+    node: Node
+    user_node: Node  # the op of the user's graph that `node` serves
+    parties: frozenset[str]  # the hosts of all secret placements
+    exact_rounding: bool
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.type.dtype
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.dtype.physical, self.node.type.shape)
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return self.node.placement.hosts
+
+    @property
+    def acting_host(self) -> str:
+        """Return the host that acts for the placement, where a single one must."""
+        return most_trusted(self.hosts, self.parties)
+
+    @property
+    def rounding(self) -> RoundingMode:
+        """Return how this node, a `shift`, rounds: as it asks, or else as the target does."""
+        asked: RoundingMode = self.node.attributes["rounding"]
+        if asked in ("nearest", "floor"):
+            return asked
+        return "nearest" if self.exact_rounding else "stochastic"
+
+    def checked(self, x: Wire, estimate: Wire | None = None, **options: Any) -> Wire:
+        """Return `x`, once it is seen to lie within the node's dtype. An error names the dtype that the user wrote."""
+        if not self.dtype.is_fixedpoint or (x.is_zero and estimate is None):
+            return x
+        dtypes = [each.type.dtype for each in (self.user_node, *self.user_node.inputs, self.node)]
+        nominal = next((each.integ, each.frac) for each in dtypes if each.is_fixedpoint)
+        options = {"integ": self.dtype.integ, "frac": self.dtype.frac, "nominal": nominal} | options
+        return self.circuit.apply("fixed.check", [x] if estimate is None else [x, estimate], x.layout, **options)
+
+
+class Protocol(ABC, Generic[Held]):
+    """The way in which one kind of placement holds values, as objects of type `Held`, and computes on them.
+
+    Every method speaks for all hosts at once. A value that all hosts of a placement know stays a `Wire`, so any
+    operand may be one. A primitive whose operands are all wires goes to the clear protocol.
+    """
+
+    # For each primitive, a function that takes the protocol, the site and the operands, and returns the result.
+    rules: ClassVar[Mapping[str, Callable[..., Any]]]
+    cost_model: ClassVar[type[CostModel]]
+
+    def __init__(self, costs: CostModel) -> None:
+        self.costs = costs
+
+    @abstractmethod
+    def share(self, site: Site, x: Wire, owner: str, guarded: bool) -> Held:
+        """Bring a value that `owner` knows onto the site's placement.
+
+        If `guarded`, the owner may cheat, and must gain nothing by it over some honest input of the site's dtype.
+        """
+
+    @abstractmethod
+    def reveal(self, site: Site, x: Held) -> Wire:
+        """Open a secret to the site's hosts alone, and mark what they learn by `Wire.disclosed`."""
+
+    def reshare(self, site: Site, x: Held) -> Held:
+        """Move a secret to the site's placement from another of the same kind, without opening it."""
+        raise TraceError(f"A secret cannot move between two {site.node.placement.kind} placements.")
+
+    def apply(self, site: Site, *operands: Held | Wire) -> Held | Wire:
+        """Compute the site's primitive."""
+        if site.node.op not in self.rules:
+            raise TraceError(f"`{site.user_node.op}` needs `{site.node.op}`, which {site.node.placement} lacks.")
+        result: Held | Wire = self.rules[site.node.op](self, site, *operands)
+        return result
+
+    @abstractmethod
+    def load(self, site: Site) -> Held:
+        """Read the value that the site's hosts have stored under the node's `key`."""
+
+    @abstractmethod
+    def save(self, site: Site, x: Held | Wire) -> Held | Wire:
+        """Add the effects by which the site's hosts store `x` under the node's `key`, and return the node's value."""
+
+    def for_reuse(self, x: Held, users: Sequence[Node]) -> Held:
+        """Return `x` in the form that is cheapest for several `users`, each of which might otherwise convert it."""
+        return x

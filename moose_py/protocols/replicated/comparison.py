@@ -1,0 +1,154 @@
+"""Decides whether c < r, or c = r, where the pair knows the bit planes of c and the helper those of r.
+
+A block of positions generates a borrow, or propagates one, or neither (Mohassel and Rindal, CCS 2018). Several blocks
+merge in one step: a product of secrets c + a is linear in the products of the helper's terms a, which the helper can
+share beforehand (Patra, Schneider, Suresh and Yalame, USENIX Security 2021).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import mul
+
+from moose_py.protocols.circuit import Wire
+from moose_py.protocols.replicated.costs import ReplicatedCosts
+from moose_py.protocols.replicated.shares import Shared, Trio, share, stacked
+from moose_runtime.values import Layout
+
+Factor = tuple[Wire, Wire]  # the pair's term of a secret, and the helper's
+# A secret, as the function that multiplies it by some of the helper's terms. Only the pair has parts of the result.
+Scaled = Callable[[tuple[Wire, ...]], Shared]
+
+
+class _ManyInputProducts:
+    """Multiplies any number of secret bits locally, after the helper has shared each product of its terms (one bit)."""
+
+    def __init__(self, trio: Trio) -> None:
+        self._trio = trio
+        self._shared: dict[tuple[Wire, ...], Shared] = {}
+
+    def _keep(self, terms: tuple[Wire, ...], x: Shared) -> None:
+        """Remember `x` as the product of the helper's `terms`, with the helper's two parts given to the pair alone."""
+        seconds, firsts, _ = x.parts
+        self._shared[terms] = Shared(self._trio, (firsts.circuit.zeros(x.layout), firsts, seconds))
+
+    def of_helper(self, terms: tuple[Wire, ...]) -> Shared:
+        """Return the pair's shares of a product of the helper's terms."""
+        if terms not in self._shared:
+            self._keep(terms, share(self._trio, self._trio.helper, reduce(mul, terms)))
+        return self._shared[terms]
+
+    def factor(self, x: Shared) -> Factor:
+        """Split a replicated secret, whose helper's term is thus shared already."""
+        c, a = x.split()
+        self._keep((a,), x)
+        return c, a
+
+    def times(self, factor: Factor, x: Scaled | None = None) -> Scaled:
+        """Return `factor` times `x`, or without `x` the factor itself."""
+        (c, a), x = factor, x or self.of_helper
+
+        def scaled(terms: tuple[Wire, ...]) -> Shared:
+            is_alone = x == self.of_helper and not terms
+            return (Shared.of_pair(self._trio, c) if is_alone else x(terms).map(c.__mul__)) + x((*terms, a))
+
+        return scaled
+
+    def of_all(self, factors: Sequence[Factor]) -> Shared:
+        """Return the product of all `factors`."""
+        x = self.times(factors[0])
+        for factor in factors[1:]:
+            x = self.times(factor, x)
+        return x(())
+
+    def borrow(self, generates: Sequence[Scaled], propagates: Sequence[Factor]) -> Shared:
+        """Return the borrow out of blocks, given from the lowest up. `propagates` leaves out the lowest block."""
+
+        def merged(own: Scaled, propagated: Scaled) -> Scaled:
+            return lambda terms: own(terms) + propagated(terms)
+
+        x = generates[0]
+        for own, factor in zip(generates[1:], propagates, strict=True):
+            x = merged(own, self.times(factor, x))
+        return x(())
+
+
+def _groups(count: int, size: int) -> list[list[slice]]:
+    """Cut `count` rows into groups of `size` and a shorter last one, and return a list of slices for each length.
+
+    Slice j of a list takes row j of every group of that length.
+    """
+    whole = count - count % size
+    groups = []
+    if whole:
+        groups.append([slice(j, whole, size) for j in range(size)])
+    if whole < count:
+        groups.append([slice(j, j + 1) for j in range(whole, count)])
+    return groups
+
+
+def _leaves(trio: Trio, c: Wire, r: Wire, size: int) -> tuple[Shared, Shared]:
+    """Return whether each block of `size` positions generates a borrow, and propagates one. Only the helper sends."""
+    products = _ManyInputProducts(trio)
+
+    def generated(not_c: Wire, r: Wire) -> Scaled:
+        return lambda terms: products.of_helper((*terms, r)).map(not_c.__mul__)
+
+    groups = [[(~c[rows], r[rows]) for rows in group] for group in _groups(c.shape[0], size)]
+    generates = [products.borrow([generated(*each) for each in group], group[1:]) for group in groups]
+    return stacked(*generates), stacked(*map(products.of_all, groups))
+
+
+def _and_of_groups(x: Shared, radix: int) -> Shared:
+    """Return the AND of each group of `radix` replicated rows."""
+    products = _ManyInputProducts(x.trio)
+    groups = [[x[rows] for rows in group] for group in _groups(x.layout.shape[0], radix)]
+    return stacked(
+        *(products.of_all([*map(products.factor, group)]) if len(group) > 1 else group[0] for group in groups)
+    )
+
+
+def _borrows_of_groups(generates: Shared, propagates: Shared, radix: int) -> Shared:
+    """Return whether each group of `radix` blocks generates a borrow.
+
+    Row i of `propagates` belongs to block i + 1. The top block of a group enters no product, so it stays additive.
+    """
+    products = _ManyInputProducts(generates.trio)
+
+    def of_group(group: list[slice]) -> Shared:
+        lower = [products.times(products.factor(generates[rows].replicated)) for rows in group[:-1]]
+        upper = [products.factor(propagates[rows.start - 1 : rows.stop - 1 : rows.step]) for rows in group[1:]]
+        return products.borrow([*lower, lambda _: generates[group[-1]]], upper)
+
+    return stacked(*map(of_group, _groups(generates.layout.shape[0], radix)))
+
+
+def no_borrow(trio: Trio, planes: Wire) -> Shared:
+    """Return a shared plane of zeros that is as long as `planes`."""
+    return Shared.of_pair(trio, planes.circuit.zeros(Layout("bits", (1, planes.shape[1]))))
+
+
+def borrow(trio: Trio, c: Wire, r: Wire, costs: ReplicatedCosts) -> Shared:
+    """Return one plane that says whether c < r, for w planes of each.
+
+    That takes about 4.7w bits in log2(w / 3) rounds, or more bits in fewer rounds if `costs` prefers it.
+    """
+    if not c.shape[0]:
+        return no_borrow(trio, c)
+    leaf, radix = costs.comparison_tree(*c.shape)
+    generates, propagates = _leaves(trio, c, r, leaf)
+    propagates = propagates[1:].replicated  # nothing enters the lowest block
+    while generates.layout.shape[0] > radix:
+        generates = _borrows_of_groups(generates, propagates, radix)
+        propagates = _and_of_groups(propagates[radix - 1 :], radix).replicated
+    return _borrows_of_groups(generates, propagates, radix)
+
+
+def equality(trio: Trio, c: Wire, r: Wire, costs: ReplicatedCosts) -> Shared:
+    """Return one plane that says whether c = r. About 4w bits, in as many rounds as `borrow`."""
+    leaf, radix = costs.comparison_tree(*c.shape)
+    same = _leaves(trio, c, r, leaf)[1]
+    while same.layout.shape[0] > 1:
+        same = _and_of_groups(same.replicated, radix)
+    return same

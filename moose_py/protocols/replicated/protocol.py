@@ -1,0 +1,202 @@
+"""The replicated protocol as the compiler sees it: a rule for each primitive, and the ways in and out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from moose_py.fixedpoint.arithmetic import size_of
+from moose_py.fixedpoint.primitives import SUMS
+from moose_py.ir.graph import Node
+from moose_py.ir.ops import Trait
+from moose_py.protocols import clear
+from moose_py.protocols.circuit import Wire
+from moose_py.protocols.interface import Protocol, Site
+from moose_py.protocols.replicated import (
+    binary,
+    guarding,
+    matrices,
+    opening,
+    packed_bits,
+    products,
+    retrieval,
+    storing,
+    truncation,
+)
+from moose_py.protocols.replicated.costs import ReplicatedCosts
+from moose_py.protocols.replicated.packed_bits import PackedBits
+from moose_py.protocols.replicated.shares import Shared, Trio, rearranged, share
+
+Shares = Shared | PackedBits
+
+
+def _as_shares(site: Site, x: Wire | Shared) -> Shared:
+    """Return a secret as it is, and a public value as a sharing that takes no message."""
+    return x if isinstance(x, Shared) else Shared.of_pair(Trio(*site.hosts), x)
+
+
+def _as_packed(site: Site, x: Wire | PackedBits, tail: tuple[int, ...] | None = None) -> PackedBits:
+    """Return secret booleans as they are, and public ones packed along the axes `tail`, or else along all."""
+    if isinstance(x, PackedBits):
+        return x
+    tail = tail or x.shape
+    return PackedBits(_as_shares(site, packed_bits.pack(x, tail)), tail)
+
+
+def _on_words(site: Site, x: Any, y: Any, combine: Callable[[Any, Any], Shared]) -> Shares:
+    """Apply a rule for ring elements. It serves booleans too, once both operands are packed alike."""
+    if not site.dtype.is_boolean:
+        return combine(x, y)
+    tail = packed_bits.common_tail(site.node.type.shape, (x, y))
+    return PackedBits(combine(packed_bits.words_of(x, tail), packed_bits.words_of(y, tail)), tail)
+
+
+def _product(x: Any, y: Any) -> Shared:
+    """Multiply elementwise. One of the factors may be public."""
+    if isinstance(x, Wire):
+        return Shared.map(y, lambda part: x * part)
+    return Shared.map(x, lambda part: part * y) if isinstance(y, Wire) else products.multiply(x, y)
+
+
+class ReplicatedProtocol(Protocol[Shares]):
+    """Three parties hold numbers as `Shared`, and booleans as `PackedBits`."""
+
+    cost_model = ReplicatedCosts
+    costs: ReplicatedCosts
+
+    def share(self, site: Site, x: Wire, owner: str, guarded: bool) -> Shares:
+        trio = Trio(*site.hosts)
+        if guarded and site.dtype.is_fixedpoint:
+            return guarding.share_in_range(trio, owner, x, size_of(site.dtype), self.costs)
+        deal = guarding.share_consistently if guarded else share
+        if site.dtype.is_boolean:
+            tail = packed_bits.fewest_axes(x.shape)
+            return PackedBits(deal(trio, owner, packed_bits.pack(x, tail)), tail)
+        return deal(trio, owner, x)
+
+    def reveal(self, site: Site, x: Shares) -> Wire:
+        if isinstance(x, PackedBits):
+            return self.reveal(site, x.words).unpacked(x.tail)
+        shares = x.replicated if len(site.hosts) > 1 else x
+        return site.circuit.alias([opening.reveal(shares, host) for host in site.hosts]).disclosed()
+
+    def reshare(self, site: Site, x: Shares) -> Shares:
+        if isinstance(x, PackedBits):
+            return PackedBits(opening.reshare(x.words, Trio(*site.hosts)), x.tail)
+        return opening.reshare(x, Trio(*site.hosts))
+
+    def load(self, site: Site) -> Shares:
+        x = storing.load(site.circuit, Trio(*site.hosts), site.node.attributes["key"], site.dtype.name, site.layout)
+        return PackedBits.of(x) if site.dtype.is_boolean else x
+
+    def save(self, site: Site, x: Any) -> Any:
+        if site.dtype.is_boolean:  # masks are whole words
+            packed = _as_packed(site, x)
+            fresh = PackedBits(storing.rerandomised(packed.words), packed.tail).unpacked
+        else:
+            fresh = storing.rerandomised(_as_shares(site, x))
+        storing.save(fresh, site.node.attributes["key"], site.dtype.name)
+        return x
+
+    def for_reuse(self, x: Shares, users: Sequence[Node]) -> Shares:
+        """Replicate additive shares once, unless all users take only their `split`, which is found once anyway."""
+        return x if all(user.op in ("digit", "polynomial") for user in users) else x.replicated
+
+    def apply(self, site: Site, *operands: Shares | Wire) -> Shares | Wire:
+        # Replicating additive shares costs their size, so do it before the op makes them larger, as a broadcast does.
+        inputs = [
+            x.replicated if not isinstance(x, Wire) and each.type.size < site.node.type.size else x
+            for x, each in zip(operands, site.node.inputs, strict=True)
+        ]
+        return self._rearrange(site, *inputs) if site.node.has(Trait.MOVEMENT) else super().apply(site, *inputs)
+
+    def _rearrange(self, site: Site, *inputs: Any) -> Shares:
+        """Move or sum elements, which each party does with its own parts."""
+        kernel, attributes = clear.sum_kernel(site) if site.node.op in SUMS else (site.node.op, site.node.attributes)
+        shape = site.node.type.shape
+        if not site.dtype.is_boolean:
+            return rearranged(kernel, [_as_shares(site, x) for x in inputs], shape, **attributes)
+        tail = next(x.tail for x in inputs if isinstance(x, PackedBits))
+        keeps_words = attributes.get("axis") in range(len(shape) - len(tail))
+        operands = [_as_packed(site, x, tail if keeps_words else None) for x in inputs]
+        return packed_bits.rearrange(kernel, operands, shape, attributes)
+
+    def _add(self, site: Site, x: Any, y: Any) -> Shares:
+        return _on_words(site, x, y, lambda x, y: _as_shares(site, x) + _as_shares(site, y))
+
+    def _subtract(self, site: Site, x: Any, y: Any) -> Shares:
+        return _on_words(site, x, y, lambda x, y: _as_shares(site, x) - _as_shares(site, y))
+
+    def _multiply(self, site: Site, x: Any, y: Any) -> Shares:
+        return _on_words(site, x, y, _product)
+
+    def _matmul(self, site: Site, x: Any, y: Any) -> Shared:
+        if isinstance(x, Wire):
+            return Shared.map(y, lambda part: x @ part)
+        return matrices.multiply_by_public(x, y) if isinstance(y, Wire) else matrices.multiply(x, y)
+
+    def _shift(self, site: Site, x: Shared) -> Shared:
+        source, left = site.node.inputs[0].type.dtype, site.node.attributes["left"]
+        return truncation.shift(x, source, left, site.dtype.bits, site.rounding, self.costs)
+
+    def _digit(self, site: Site, x: Shared) -> Shared:
+        low, high = site.node.attributes["low"], site.node.attributes["high"]
+        return truncation.digit(x, low, high, site.layout.dtype, site.exact_rounding, self.costs)
+
+    def _mask(self, site: Site, x: Wire | Shared, keep: Wire | PackedBits) -> Shared:
+        if isinstance(keep, Wire):
+            return _as_shares(site, x).map(lambda part: part.masked(keep))
+        if isinstance(x, Shared):
+            return products.select(x, keep.words, keep.tail)
+        factor = products.inject(keep.words, keep.tail, x.dtype)
+        return (factor if factor.layout == site.layout else factor.replicated).map(lambda part: part * x)
+
+    def _assume(self, site: Site, x: Wire | Shared, matters: Any) -> Shared:
+        """Share even a public `x`, or the checks in the clear would see the elements that do not matter."""
+        return _as_shares(site, x).map(lambda part: part.broadcast_to(site.layout.shape))
+
+    def _require(self, site: Site, x: Shares | Wire, condition: Shares | Wire) -> Shares | Wire:
+        """Check a public condition. A secret one cannot be checked."""
+        if not isinstance(condition, Wire) or not isinstance(x, Shared):
+            return x
+        return x.map(lambda part: clear.require(site, part, condition))
+
+    def _sign_bit(self, site: Site, x: Shared) -> PackedBits:
+        return PackedBits(binary.sign_bit(x, site.node.attributes["width"], self.costs).only_row(), x.layout.shape)
+
+    def _is_zero(self, site: Site, x: Shared) -> PackedBits:
+        return PackedBits(binary.is_zero(x, site.node.attributes["width"], self.costs).only_row(), x.layout.shape)
+
+    def _bits(self, site: Site, x: Shared) -> PackedBits:
+        return PackedBits(binary.bits(x, site.node.attributes["width"]), x.layout.shape)
+
+    def _inject(self, site: Site, x: PackedBits) -> Shared:
+        return products.inject(x.words, x.tail, site.layout.dtype)
+
+    def _lookup(self, site: Site, table: Wire | Shared, index: Wire | Shared) -> Shared:
+        if isinstance(index, Wire):
+            return _as_shares(site, table).map(lambda part: clear.lookup(site, part, index))
+        return retrieval.lookup(_as_shares(site, table), index, site.node.attributes["signed"])
+
+    def _polynomial(self, site: Site, table: Wire, index: Wire | Shared, *factors: Wire | Shared) -> Shared:
+        terms = zip((_as_shares(site, x) for x in factors), site.node.attributes["powers"], strict=True)
+        return retrieval.polynomial(table, _as_shares(site, index), list(terms))
+
+    rules: ClassVar[Mapping[str, Callable[..., Any]]] = {
+        "ring_add": _add,
+        "ring_sub": _subtract,
+        "ring_mul": _multiply,
+        "ring_matmul": _matmul,
+        **dict.fromkeys(SUMS, _rearrange),
+        "shift": _shift,
+        "digit": _digit,
+        "mask": _mask,
+        "assume": _assume,
+        "require": _require,
+        "sign_bit": _sign_bit,
+        "is_zero": _is_zero,
+        "bits": _bits,
+        "inject": _inject,
+        "lookup": _lookup,
+        "polynomial": _polynomial,
+    }

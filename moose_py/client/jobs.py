@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from moose_py.artifacts.program import Program
 from moose_runtime import jobs
-from moose_runtime.config import SECONDS
+from moose_runtime.config import is_seconds
 from moose_runtime.errors import (
     CancelledError,
     ConfigurationError,
@@ -28,20 +28,22 @@ from moose_runtime.transport.broker import ANY, Broker
 from moose_runtime.transport.mqtt import UNREPORTED_REFUSALS, MqttConnection, MqttMessage
 from moose_runtime.transport.tls.certificates import Credentials
 from moose_runtime.transport.tls.signing import sign, verify
+from moose_runtime.transport.tuning import DEFAULT_TUNING, Tuning
 
 log = logging.getLogger("moose")
 
-_SILENCE_SECONDS = 15
-_NOTICE_SECONDS = 3  # after which a watcher is told that nothing has come
-
 
 class Presence(NamedTuple):
+    """The news that a worker is online or offline."""
+
     host: str
     lane: str
     state: str  # online or offline
 
 
 class Progress(NamedTuple):
+    """One party's signed word on the state of a job."""
+
     job: str
     host: str
     state: str
@@ -52,15 +54,47 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Board:
-    """One identity's use of a broker."""
+    """The jobs and the workers on an MQTT broker, as one identity sees them. A runtime's `board` gives one.
+
+    Args:
+        broker: Where the broker is, and the cluster's topic on it.
+        credentials: Returns the certificates with which to sign jobs and check what workers say.
+        tuning: How long to wait for the broker.
+
+    Example:
+        With a broker in the cluster file:
+
+        >>> for event in pm.connect("cluster.toml").board.watch(seconds=5):  # doctest: +SKIP
+        ...     print(event)
+        Presence(host='alice', lane='0', state='online')
+
+        Without one:
+
+        >>> pm.GrpcMooseRuntime({"alice": "127.0.0.1:50000"}).board
+        Traceback (most recent call last):
+        moose_runtime.errors.ConfigurationError: Jobs need a [broker] in the cluster file, and certificates ...
+    """
 
     broker: Broker
     credentials: Callable[[], Credentials]
+    tuning: Tuning = DEFAULT_TUNING
 
     def submit(self, program: Program, lane: int, expires: float, timeout: float | None) -> Job:
+        """Sign a job, and leave it on the broker for the first of its hosts.
+
+        Args:
+            program: A program that takes no arguments and has no outputs.
+            lane: The lane whose workers are to run it.
+            expires: The seconds within which it must start.
+            timeout: The seconds that the run may take, or None for no limit.
+
+        Raises:
+            InputError: The program has arguments or outputs.
+            RefusedError: The job is too large, or the broker does not take it.
+        """
         if any(each.arguments or each.outputs for each in program.layouts.values()):
             raise InputError("A job has no client to give arguments or take outputs. Use `load` and `save`.")
-        if not (SECONDS.accepts(expires) and 0 < expires <= jobs.MOST_SECONDS):
+        if not (is_seconds(expires) and 0 < expires <= jobs.MOST_SECONDS):
             raise ConfigurationError(f"A job expires after 1 to {jobs.MOST_SECONDS} seconds, not {expires!r}.")
         own, hosts = self.credentials(), sorted(program.graphs)
         job = pb.Job(format_version=jobs.FORMAT_VERSION, nonce=secrets.token_bytes(16), signer=own.name, hosts=hosts)
@@ -73,7 +107,7 @@ class Board:
             raise RefusedError(f"The job has {submission.ByteSize()} bytes, and the limit is {jobs.MOST_BYTES}.")
         job_topic, payload = self.broker.path("jobs", lane, hosts[0], order.id), submission.SerializeToString()
         notice_topic = self.broker.path("progress", order.id, own.name)
-        with MqttConnection(self.broker) as connection:
+        with MqttConnection(self.broker, tuning=self.tuning) as connection:
             if not connection.reports_refusals:
                 log.warning(UNREPORTED_REFUSALS, self.broker.address)
             connection.check_size(job_topic, payload)
@@ -91,35 +125,35 @@ class Board:
         return Job(self, order.id)
 
     def _event(self, message: MqttMessage) -> Presence | Progress | None:
-        """None for what is not as a worker would say it, or comes from someone who has no part in the job."""
+        """Return the news in a message, or None if it is malformed or its signer has no part in the job."""
         kind, first, host = self.broker.levels(message.topic)
         if kind == "workers" and message.payload in (b"online", b"offline"):
             return Presence(host, first, message.payload.decode())
         with suppress(MooseError):
-            signer, said = verify(message.payload, pb.Progress, self.credentials())
-            job = (order := jobs.Order.of(said.job)).job
-            may_speak = signer == job.signer if said.state == "submitted" else signer in job.hosts
-            if may_speak and (kind, order.id, signer, said.format_version) == (
-                "progress",
-                first,
-                host,
-                jobs.FORMAT_VERSION,
-            ):
-                is_final = signer == job.hosts[0] and said.state in jobs.ENDED
-                return Progress(order.id, host, said.state, said.detail, is_final, job.expires)
+            signer, news = verify(message.payload, pb.Progress, self.credentials())
+            order = jobs.Order.of(news.job)
+            job, is_on_its_topic = order.job, (kind, first, host) == ("progress", order.id, signer)
+            may_speak = signer == job.signer if news.state == "submitted" else signer in job.hosts
+            if may_speak and is_on_its_topic and news.format_version == jobs.FORMAT_VERSION:
+                is_final = signer == job.hosts[0] and news.state in jobs.ENDED
+                return Progress(order.id, host, news.state, news.detail, is_final, job.expires)
         return None
 
     def _listen(
         self, topics: str, if_empty: str, heard: SimpleQueue[MqttMessage | MooseError], stopped: threading.Event
     ) -> None:
-        """Pass on what comes. The first connection must succeed, and after that only a refusal ends it."""
+        """Put the messages for `topics` in `heard` until `stopped`, and warn with `if_empty` if there are none.
+
+        The first connection must succeed, and after that only a refusal ends the listening.
+        """
         has_connected = is_connected = False
         while not stopped.is_set():
             try:
-                with MqttConnection(self.broker) as connection:
+                with MqttConnection(self.broker, tuning=self.tuning) as connection:
                     connection.subscribe(topics)
                     # Mosquitto accepts a subscription that its access list denies, and then delivers nothing.
-                    is_empty = if_empty and not has_connected and not connection.has_message_within(_NOTICE_SECONDS)
+                    seconds = self.tuning.empty_board_seconds
+                    is_empty = if_empty and not has_connected and not connection.has_message_within(seconds)
                     if is_empty and not stopped.is_set():
                         log.warning("%s, or the broker does not let this client read %s.", if_empty, topics)
                     has_connected = is_connected = True
@@ -136,12 +170,22 @@ class Board:
                 stopped.wait(0.5)
 
     def watch(self, job: str | None = None, seconds: float | None = None) -> Generator[Presence | Progress, None, None]:
-        """The state of things, and then each change: of one job, or of all jobs and workers."""
+        """Yield the present state of workers and jobs, and then each change.
+
+        Args:
+            job: The id of the one job to follow. By default, all jobs and all workers are followed.
+            seconds: How long to watch. By default there is no end.
+        """
         with closing(self.events(job, seconds)) as events:
             yield from filter(None, events)
 
     def events(self, job: str | None, seconds: float | None) -> Generator[Presence | Progress | None, None, None]:
-        """As `watch`, with a None now and then while nothing happens."""
+        """Yield what `watch` does, and a None now and then while nothing happens.
+
+        Args:
+            job: The id of the one job to follow, or None for all jobs and all workers.
+            seconds: How long to watch, or None for no end.
+        """
         if job is not None and not jobs.ID.fullmatch(job):
             raise InputError(f"A job's id has 32 hexadecimal digits, unlike {job!r:.80}.")
         filters = {self.broker.path("progress", job, ANY): ""}
@@ -169,10 +213,29 @@ class Board:
 
 @dataclass(frozen=True)
 class Job:
+    """A job on the broker, as a runtime's `submit` and `job` give it. It runs whether or not anyone waits for it.
+
+    Args:
+        id: The job's 32 hexadecimal digits, by which any client can follow it.
+
+    Example:
+        With a broker in the cluster file, and a computation `nightly` that only loads and saves:
+
+        >>> job = pm.connect("cluster.toml").submit(nightly, expires=3600)  # doctest: +SKIP
+        >>> job.wait(timeout=600)  # doctest: +SKIP
+
+        Without one:
+
+        >>> pm.GrpcMooseRuntime({"alice": "127.0.0.1:50000"}).job("0" * 32)
+        Traceback (most recent call last):
+        moose_runtime.errors.ConfigurationError: Jobs need a [broker] in the cluster file, and certificates ...
+    """
+
     _board: Board
     id: str
 
-    def _silence(self, is_known: bool) -> UnreachableError:
+    def _unheard(self, is_known: bool) -> UnreachableError:
+        """Return the error for a job of which nothing, or nothing since it expired, has been heard."""
         broker = self._board.broker
         if is_known:
             return UnreachableError(
@@ -186,8 +249,20 @@ class Job:
     def wait(
         self, timeout: float | None = None, on_progress: Callable[[Progress], object] = lambda event: None
     ) -> None:
-        """Until the job has ended. If it is not done, the error says why."""
-        give_up, has_run, heard = time.time() + _SILENCE_SECONDS, False, set[Progress]()
+        """Wait until the job is done.
+
+        Args:
+            timeout: The most seconds to wait. The job stays on the broker after that.
+            on_progress: Called with each party's word on the job, as it comes.
+
+        Raises:
+            RefusedError: A host has refused the job.
+            CancelledError: The timeout has passed.
+            UnreachableError: The broker cannot be reached, or has no word of the job.
+            MooseError: The job has failed or expired.
+        """
+        silence = self._board.tuning.job_silence_seconds
+        give_up, has_run, heard = time.time() + silence, False, set[Progress]()
         with closing(self._board.events(self.id, timeout)) as events:
             for event in events:
                 if isinstance(event, Progress) and event not in heard:
@@ -195,14 +270,12 @@ class Job:
                     on_progress(event)
                     if event.is_final and event.state == "done":
                         return
+                    if event.is_final and event.state == "refused":
+                        raise RefusedError(f"The job has been refused. {event.detail}".strip())
                     if event.is_final:
-                        kind = RefusedError if event.state == "refused" else MooseError
-                        state = event.state.replace("refused", "been refused")
-                        raise kind(f"The job has {state}. {event.detail}".strip())
-                    give_up, has_run = (
-                        event.expires + _SILENCE_SECONDS,
-                        has_run or event.state in ("running", *jobs.ENDED),
-                    )
+                        raise MooseError(f"The job has {event.state}. {event.detail}".strip())
+                    give_up = event.expires + silence
+                    has_run = has_run or event.state in ("running", *jobs.ENDED)
                 if time.time() > give_up and not has_run:
-                    raise self._silence(bool(heard))
+                    raise self._unheard(bool(heard))
         raise CancelledError(f"The job has not ended within {timeout} s. It stays on the broker.")

@@ -1,4 +1,4 @@
-"""Hosts that are gRPC workers, and one that may be the calling process."""
+"""The runtime whose hosts are workers on the network, beside one that may be the calling process."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from google.protobuf.message import Message
 
@@ -28,19 +28,46 @@ from moose_runtime.transport.broker import Broker
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.tls.certificates import Credentials
+from moose_runtime.transport.tuning import DEFAULT_TUNING, Tuning
 from moose_runtime.values import Array, Layout
 
 if TYPE_CHECKING:
     from moose_py.client.jobs import Board, Job
 
+Reply = TypeVar("Reply", pb.DescribeReply, pb.InventoryReply, pb.ModelReply)
+
 
 class GrpcMooseRuntime(Runtime):
-    """`identities` maps each worker's host to its address, or to a list with one for each lane. Runs go to `lane`.
+    """A runtime that runs computations on workers, and plays one host itself. Any number of threads may use it.
 
-    `local` is the host that runs in this process, which only dials out; by default it is the one that the
-    certificate names, or "client". `storage` is that host's: a dict of values, or the path of a folder.
-    `timeout` is for each run, and `wait` is how many seconds to keep trying a worker that is not there. A worker
-    that says it is starting gets up to ten minutes, unless `wait` is 0. Without `direct`, runs take gRPC alone.
+    Args:
+        identities: The address of each worker by its host, or a list with one address for each lane.
+        local: The host that runs in this process, which only dials out. By default it is the one that the
+            certificate names, or "client".
+        certs: A folder of certificates from `moose certs`, for mutual TLS.
+        insecure: Whether to allow plain text to addresses that are not on loopback.
+        target: What programs are compiled for.
+        storage: The stored values of the local host, as a dict or as the path of a folder.
+        timeout: The seconds that each run may take.
+        wait: The seconds to keep trying a worker that is not there. One that says it is starting gets up to ten
+            minutes, unless this is 0.
+        lane: The lane that runs go to.
+        broker: The MQTT broker on which `submit` leaves jobs.
+        direct: Whether to use direct links where workers offer them. Without those, runs take gRPC alone.
+        tuning: Other timeouts and limits for the connections, as a `moose_runtime.transport.tuning.Tuning`.
+
+    Raises:
+        ConfigurationError: An address or a certificate is faulty, or plain text would leave this machine.
+
+    Example:
+        >>> client = pm.host_placement("client")
+        >>> rep = pm.replicated_placement("rep", [pm.host_placement(name) for name in ("alice", "bob", "carole")])
+        >>> @pm.computation
+        ... def square(x: pm.Argument(client, pm.int64)):
+        ...     return pm.identity(pm.mul(x, x, placement=rep), placement=client)
+        >>> with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses) as runtime:
+        ...     runtime.run(square, np.array([3, -4])).outputs["output_0"]
+        array([ 9, 16])
     """
 
     def __init__(
@@ -57,6 +84,7 @@ class GrpcMooseRuntime(Runtime):
         lane: int = 0,
         broker: Broker | None = None,
         direct: bool = True,
+        tuning: Tuning | None = None,
     ) -> None:
         if not isinstance(identities, Mapping):
             raise ConfigurationError('The workers are given as a dict, such as {"alice": "10.0.0.1:50000"}.')
@@ -70,11 +98,12 @@ class GrpcMooseRuntime(Runtime):
         self.lane, self.broker = self._checked_lane(lane), broker
         self.timeout, self.wait = as_timeout(timeout), as_timeout(wait or None) or 0
         self.credentials = credentials = None if certs is None else Credentials.reloading(certs, self.local)
-        if (name := credentials().name if credentials else self.local or CLIENT) not in self.identities:
+        name = credentials().name if credentials else self.local or CLIENT
+        if name not in self.identities:
             self.local = name
         self._model: pb.ModelVersion | None = None
         self._reached: set[tuple[int, str]] = set()
-        self._dialer = Dialer(credentials, insecure, direct)
+        self._dialer = Dialer(credentials, insecure, direct, tuning or DEFAULT_TUNING)
         for host, address in (pair for each in self.lanes for pair in each.items()):
             if not isinstance(address, str):
                 raise ConfigurationError(f"The worker {host} needs an address of the form HOST:PORT, not {address!r}.")
@@ -92,32 +121,57 @@ class GrpcMooseRuntime(Runtime):
 
     @property
     def addresses(self) -> dict[str, str]:
+        """The address of each worker on this runtime's lane, by host."""
         return self.lanes[self.lane]
 
     def on_lane(self, lane: int) -> Self:
-        """The same connections and programs, for runs on another lane."""
+        """Return a runtime for another lane, which shares this one's connections and compiled programs.
+
+        Args:
+            lane: The number of the lane, from 0.
+
+        Example:
+            >>> runtime = pm.GrpcMooseRuntime({"alice": ["127.0.0.1:50000", "127.0.0.1:50010"]})
+            >>> runtime.on_lane(1).addresses
+            {'alice': '127.0.0.1:50010'}
+        """
         view = copy.copy(self)
         view.lane = self._checked_lane(lane)
         return view
 
     @property
     def board(self) -> Board:
+        """The jobs and workers on the broker. It needs a broker and certificates."""
         from moose_py.client.jobs import Board  # with MQTT, which most clients do without
 
         if not (self.broker and self.credentials):
             raise ConfigurationError("Jobs need a [broker] in the cluster file, and certificates to sign them with.")
-        return Board(self.broker, self.credentials)
+        return Board(self.broker, self.credentials, self._dialer.tuning)
 
     def submit(
         self, computation: Computation | Program, *, expires: float = 86400, timeout: float | None = None
     ) -> Job:
-        """Queue a job on stored values. It runs once all its hosts are up, if that is within `expires` seconds."""
+        """Queue a job on stored values, which runs once all its hosts are up and needs no connected client.
+
+        Args:
+            computation: A computation or program that runs on workers alone, with no arguments or outputs.
+            expires: The seconds within which the job must start.
+            timeout: The seconds that its run may take. By default it is the runtime's.
+
+        Returns:
+            The job, whose `wait` tells how it ends.
+        """
         board, program = self.board, computation if isinstance(computation, Program) else self.compile(computation)
         if others := program.graphs.keys() - self.addresses.keys():
             raise ConfigurationError(f"A job runs on workers alone, and {min(others)} is not one.")
         return board.submit(program, self.lane, expires, as_timeout(self.timeout if timeout is None else timeout))
 
     def job(self, job_id: str) -> Job:
+        """Return a job that has been submitted, by this client or another.
+
+        Args:
+            job_id: The job's `id`.
+        """
         from moose_py.client.jobs import Job
 
         return Job(self.board, job_id)
@@ -125,17 +179,26 @@ class GrpcMooseRuntime(Runtime):
     def evaluate_computation(
         self, computation: Computation, arguments: Mapping[str, Any] | None = None
     ) -> tuple[dict[str, Any], dict[str, int]]:
-        """The outputs, and each host's time in microseconds."""
+        """Run a computation, and return its outputs by name and each host's time in microseconds.
+
+        Args:
+            computation: A function under `@pm.computation`.
+            arguments: The values of its arguments, by name.
+        """
         result = self.run(computation, **(arguments or {}))
         return result.outputs, dict(result.stats.microseconds_by_host)
 
     def ping(self, host: str) -> None:
-        """Raises an error unless the worker answers under that name, and can take runs."""
+        """Raise an error unless a worker answers under its name, and can take runs.
+
+        Args:
+            host: The worker's name.
+        """
         self._dialer.ping(host, self.addresses[host])
 
     @contextmanager
     def _reaching(self, host: str) -> Iterator[None]:
-        """Waits for a worker first, and not by asking again, since a request may change something."""
+        """Wait for a worker to answer before the block, since a request that changes something cannot be repeated."""
         deadline = time.monotonic() + self.wait
         while (self.lane, host) not in self._reached:
             try:
@@ -151,40 +214,53 @@ class GrpcMooseRuntime(Runtime):
             self._reached.discard((self.lane, host))
             raise
 
-    def _ask(self, host: str, method: str, request: Message) -> bytes:
+    def _ask(self, host: str, method: str, request: Message, kind: type[Reply]) -> Reply:
+        """Call one of a worker's methods, and return its reply or raise the failure that it holds."""
         with self._reaching(host):
-            return self._dialer.ask(host, self.addresses[host], method, request, self.timeout)
-
-    def ask_about_models(self, request: pb.ModelRequest) -> pb.ModelReply:
-        host, request.release = request.host, __version__
-        reply = pb.ModelReply.FromString(self._ask(host, rpc.MODELS, request))
+            reply = kind.FromString(self._dialer.ask(host, self.addresses[host], method, request, self.timeout))
         if reply.HasField("failure"):
             raise rpc.from_failure(reply.failure, host)
         return reply
 
+    def ask_about_models(self, request: pb.ModelRequest) -> pb.ModelReply:
+        """Send one worker a request about its deployed models. `Cluster` is built on this.
+
+        Args:
+            request: The protobuf message, whose `host` names the worker.
+        """
+        request.release = __version__
+        return self._ask(request.host, rpc.MODELS, request, pb.ModelReply)
+
     def ask_about_storage(self, request: pb.InventoryRequest) -> pb.InventoryReply:
-        reply = pb.InventoryReply.FromString(self._ask(request.host, rpc.INVENTORY, request))
-        if reply.HasField("failure"):
-            raise rpc.from_failure(reply.failure, request.host)
-        return reply
+        """Ask one worker to list or check its stored secrets and models.
+
+        Args:
+            request: The protobuf message, whose `host` names the worker.
+        """
+        return self._ask(request.host, rpc.INVENTORY, request, pb.InventoryReply)
 
     def run_repair(self, repair: Repair) -> None:
-        """Have the workers of this lane repair or refresh one stored item."""
+        """Have the workers of this lane repair or refresh one stored item.
+
+        Args:
+            repair: The protobuf message that names the item, its players and who lacks it.
+        """
         workers = {host: self.addresses[host] for host in repair.players}
         launcher = Launcher(self._dialer, workers, wait=self.wait, repair=repair)
         launcher.run(RepairProgram.of(repair), timeout=self.timeout)
 
     def for_model(self, name: str, version: str, latest: int = 0) -> GrpcMooseRuntime:
-        """The same connections, for runs whose storage is a version's shares, and whose programs suit any caller.
+        """Return a runtime on the same connections whose storage is a deployed model's shares, for any caller.
 
-        With `latest`, a worker takes a run only if the model's history ends with the version under that number.
+        Args:
+            name: The model's name.
+            version: The digest of the version.
+            latest: Unless it is 0, a worker takes a run only if the model's history ends with the version under
+                this number.
         """
         view = copy.copy(self)
-        view.local, view._model, view._storage = (
-            rpc.CALLER,
-            pb.ModelVersion(name=name, version=version, latest=latest),
-            MemoryStorage(),
-        )
+        view.local, view._storage = rpc.CALLER, MemoryStorage()
+        view._model = pb.ModelVersion(name=name, version=version, latest=latest)
         return view
 
     def _describe(self, host: str, key: str, query: str) -> Layout:
@@ -194,10 +270,7 @@ class GrpcMooseRuntime(Runtime):
             except MooseError as error:
                 error.party = host
                 raise
-        request = pb.DescribeRequest(key=key, query=query, host=host)
-        reply = pb.DescribeReply.FromString(self._ask(host, rpc.DESCRIBE, request))
-        if reply.HasField("failure"):
-            raise rpc.from_failure(reply.failure, host)
+        reply = self._ask(host, rpc.DESCRIBE, pb.DescribeRequest(key=key, query=query, host=host), pb.DescribeReply)
         return Layout(reply.layout.dtype, tuple(reply.layout.shape))  # a secret's dtype may be a fixed one
 
     def _holding(self, host: str, key: str) -> Holding | None:
@@ -232,10 +305,10 @@ class GrpcMooseRuntime(Runtime):
     ) -> Outcome:
         own = self._executor(program, self.local) if self.local and self.local in program.graphs else None
         workers = {host: self.addresses[host] for host in program.graphs if host != self.local}
-        return Launcher(self._dialer, workers, own, self._storage, self._model, wait=self.wait).run(
-            program, arguments, timeout
-        )
+        launcher = Launcher(self._dialer, workers, own, self._storage, self._model, wait=self.wait)
+        return launcher.run(program, arguments, timeout)
 
     def close(self) -> None:
+        """End the connections to the workers, and any run that is under way."""
         super().close()
         self._dialer.close()

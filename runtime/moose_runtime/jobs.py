@@ -25,13 +25,14 @@ ENDED = ("done", "failed", "refused", "expired")
 
 
 class Order(NamedTuple):
-    """A job as it was written, which may not be genuine."""
+    """A job in the bytes that were signed, and parsed. It may not be genuine until `open_job` has checked it."""
 
     content: bytes
     job: Job
 
     @classmethod
     def of(cls, content: bytes) -> Order:
+        """Parse a serialized Job."""
         try:
             job = Job.FromString(content)
         except DecodeError:
@@ -42,6 +43,7 @@ class Order(NamedTuple):
 
     @classmethod
     def within(cls, signed: bytes) -> Order:
+        """Parse the job inside a signed envelope, without checking the signature."""
         try:
             return cls.of(Signed.FromString(signed).content)
         except DecodeError:
@@ -49,16 +51,18 @@ class Order(NamedTuple):
 
     @property
     def id(self) -> str:
+        """Return the job's id, which follows from its content."""
         return sha256(self.content).hexdigest()[:32]
 
     def progress(self, state: str, detail: str, credentials: Credentials) -> bytes:
+        """Return a signed message that says what state the job is in."""
         detail = detail[:_MOST_DETAIL_CHARACTERS]
-        said = Progress(format_version=FORMAT_VERSION, job=self.content, state=state, detail=detail, time=time.time())
-        return sign(said, credentials)
+        news = Progress(format_version=FORMAT_VERSION, job=self.content, state=state, detail=detail, time=time.time())
+        return sign(news, credentials)
 
 
 def open_job(signed: bytes, credentials: Credentials, cluster: str, lane: int) -> Order:
-    """Provided that it is genuine, and for this worker."""
+    """Return the job in a signed envelope, provided that it is genuine and is for this worker."""
     order = Order.within(signed)
     if verify(signed, Job, credentials)[0] != order.job.signer:
         raise RefusedError("The job's signature is not that of its signer.")

@@ -1,10 +1,12 @@
-"""One run as its caller sees it: a conversation with each worker, as worker.proto lays out."""
+"""One run as its caller sees it: a channel to each worker, with the messages that worker.proto lays out."""
 
 from __future__ import annotations
 
+import logging
 import math
 import os
-from collections.abc import Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -31,22 +33,24 @@ from moose_runtime.graph import Boundary
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.protos.storage_pb2 import Repair
 from moose_runtime.storage import MemoryStorage, Storage
-from moose_runtime.transport.channel import Channel
+from moose_runtime.transport.channel import FRAME_BYTES, CallerEnd
 from moose_runtime.transport.dialer import Dialer
-from moose_runtime.transport.direct.pool import DialledLink, log
 from moose_runtime.transport.grpc import rpc
-from moose_runtime.transport.grpc.calls import PlacedCall
 from moose_runtime.values import Array
+
+log = logging.getLogger("moose")
 
 Arguments = Mapping[str, Mapping[str, Array]]  # by host
 
 _RETRY_SECONDS = 0.2
 _STARTING_SECONDS = 600  # far longer than a worker takes to compile its kernels
 _LARGE_BYTES = 1 << 20
-_PIECE_BYTES = 1 << 20  # of a graph, in one message
+_WITHDRAW = pb.CallerMessage(withdraw=pb.Signal()).SerializeToString()
 
 
 class Launchable(Protocol):
+    """What a launch needs of a program: its digest, its manifest, and each host's graph, arguments and outputs."""
+
     @property
     def digest(self) -> bytes: ...
     @property
@@ -58,12 +62,15 @@ class Launchable(Protocol):
 
 
 class Outcome(NamedTuple):
+    """The outputs of a run, the payload between each sender and receiver, and each host's time."""
+
     outputs: dict[str, Array]
     bytes_by_link: dict[tuple[str, str], int]
     microseconds_by_host: dict[str, int]
 
 
 def timed_out(seconds: float) -> CancelledError:
+    """Return the error for a run that has passed its timeout."""
     return CancelledError(f"The run took longer than its timeout of {seconds:g} s.")
 
 
@@ -87,63 +94,64 @@ def holding_locks(executor: Executor, storage: Storage, began: float, timeout: f
         yield
 
 
-def _launch_message(
-    digest: bytes, caller_host: str, workers: Mapping[str, str], model: pb.ModelVersion | None = None
-) -> pb.Launch:
-    """Return what every worker is told of a new run. It is still to be addressed to one of them."""
-    return pb.Launch(
-        protocol_version=rpc.PROTOCOL_VERSION,
-        release=__version__,
-        run_id=os.urandom(16),
-        digest=digest,
-        caller_host=caller_host,
-        peers=[pb.Launch.Address(host=host, address=address) for host, address in sorted(workers.items())],
-        model=model,
-    )
-
-
 def _dry_run_requests(launch: pb.Launch, needs: pb.Needs, program: Launchable | None) -> Iterator[pb.DryRunRequest]:
+    """Yield the messages of a dry run: the question, and then the worker's graph in pieces."""
     graph = program.encoded_graphs[launch.host] if program else b""
     upload = pb.Upload(manifest=program.manifest if program else b"", graph_size=len(graph))
     yield pb.DryRunRequest(question=pb.DryRunRequest.Question(launch=launch, upload=upload, needs=needs))
-    for start in range(0, len(graph), _PIECE_BYTES):
-        yield pb.DryRunRequest(data=graph[start : start + _PIECE_BYTES])
+    for start in range(0, len(graph), FRAME_BYTES):
+        yield pb.DryRunRequest(data=graph[start : start + FRAME_BYTES])
 
 
 @cache
 def _expect_large_arrays() -> None:
-    """Once it has freed a block of up to 32 MiB, glibc reuses those up to that size, and keeps twice as much.
+    """Have glibc reuse large blocks, which spares a caller page faults with no setting forced on its process.
 
-    That spares a caller its page faults as any such array would, with no setting forced on the process.
+    Once it has freed a block of up to 32 MiB, glibc reuses those up to that size, and keeps twice as much.
     """
     np.empty(31 << 20, np.uint8)
 
 
 @dataclass
 class Launcher:
-    """Starts one run, and tries again if that fails before any data has moved."""
+    """The caller of one run, or of one dry run, on some workers."""
 
     dialer: Dialer
     workers: Mapping[str, str]  # addresses by host
     own: Executor | None = None  # for the host that runs in this process
     storage: Storage | None = None  # of that host
-    model: pb.ModelVersion | None = None
-    job: bytes = b""
+    model: pb.ModelVersion | None = None  # whose shares are the run's storage
+    job: bytes = b""  # the signed job, if its first host is launching it
     wait: float = 0  # how long to keep trying a worker that is not there
     deadline: float | None = None  # for the start, as a time of day
-    has_started: bool = False
-    repair: Repair | None = None
+    has_started: bool = False  # whether Start has been sent, after which nothing is tried again
+    repair: Repair | None = None  # which the workers run in the place of a program
+
+    def new_launch(self, digest: bytes, caller_host: str, waits: bool = False) -> pb.Launch:
+        """Return what every worker is told of a new run. It is still to be addressed to one of them."""
+        return pb.Launch(
+            protocol_version=rpc.PROTOCOL_VERSION,
+            release=__version__,
+            run_id=os.urandom(16),
+            digest=digest,
+            caller_host=caller_host,
+            peers=[pb.Launch.Address(host=host, address=address) for host, address in sorted(self.workers.items())],
+            model=self.model,
+            waits=waits,
+            job=self.job,
+            repair=self.repair,
+        )
 
     def run(self, program: Launchable, arguments: Arguments | None = None, timeout: float | None = None) -> Outcome:
+        """Run the program. Try again if, before any data has moved, a worker is busy, starting or unreachable."""
         began, waits, arguments = perf_counter(), False, arguments or {}
+        own_arguments = arguments.get(self.own.graph.host, {}) if self.own else {}
         stale: set[str | None] = set()
         if self.own and self.own.peak_bytes > _LARGE_BYTES:
             _expect_large_arrays()
         while True:
-            own = arguments.get(self.own.graph.host, {}) if self.own else {}
-            attempt = _LaunchAttempt(
-                program, self, RunContext(self.storage or MemoryStorage(), own), waits, began, timeout
-            )
+            context = RunContext(self.storage or MemoryStorage(), own_arguments)
+            attempt = _LaunchAttempt(program, self, context, waits, began, timeout or 0)
             try:
                 return attempt.run(arguments)
             except BusyError:
@@ -161,7 +169,7 @@ class Launcher:
             except UnreachableError as error:
                 if self.has_started:
                     raise
-                if error.party not in stale and attempt.drop_stale(error.party):  # as when it has started again
+                if error.party not in stale and attempt.drop_if_stale(error.party):  # as when it has started again
                     stale.add(error.party)
                     continue
                 if perf_counter() + _RETRY_SECONDS > began + min(self.wait, timeout or self.wait):
@@ -174,12 +182,10 @@ class Launcher:
         """Ask one worker what would stop the run there. Without a program, the question is about rights alone."""
         began = perf_counter()
         while True:
-            launch = _launch_message(program.digest if program else b"", caller_host, self.workers, self.model)
+            launch = self.new_launch(program.digest if program else b"", caller_host)
             launch.host = host
             requests = _dry_run_requests(launch, needs, program)
-            reply = pb.DryRunReply.FromString(
-                self.dialer.ask_in_pieces(host, self.workers[host], rpc.DRY_RUN, requests, timeout)
-            )
+            reply = pb.DryRunReply.FromString(self.dialer.ask(host, self.workers[host], rpc.DRY_RUN, requests, timeout))
             is_starting = any(each.kind == StartingError.__name__ for each in reply.problems)
             if not (is_starting and self._await_start(host, began, timeout)):
                 return reply
@@ -206,31 +212,26 @@ class Launcher:
 
 
 class _LaunchAttempt:
+    """One try at a run, under a run id of its own. With `waits`, it queues at a busy worker."""
+
     def __init__(
-        self,
-        program: Launchable,
-        launcher: Launcher,
-        context: RunContext,
-        waits: bool,
-        began: float,
-        timeout: float | None,
+        self, program: Launchable, launcher: Launcher, context: RunContext, waits: bool, began: float, timeout: float
     ) -> None:
         self._program, self._launcher, self._context, self._waits = program, launcher, context, waits
         self._dialer, self._own = launcher.dialer, launcher.own
         self._name = launcher.own.graph.host if launcher.own else ""
-        self._timeout, self._ends = timeout or 0, began + (timeout or math.inf)
-        self._links: dict[str, DialledLink] = {}
-        self._workers: dict[str, Channel] = {}
+        self._timeout, self._ends = timeout, began + (timeout or math.inf)
+        self._workers: dict[str, CallerEnd] = {}
         self._done: set[str] = set()  # the workers that are free to leave
         self._began, self._own_locks = began, ExitStack()
-        self._launched = perf_counter()
 
     def run(self, arguments: Arguments) -> Outcome:
-        self._links = self._dialer.links(self._launcher.workers)
-        self._workers, is_clean = dict(self._links), False
+        """Launch the run, start it, play the own host's part, and collect the outputs."""
+        is_clean = False
         try:
-            self._dialer.watch.add(self._check)
-            if isinstance(start := self._launch(), BusyError):
+            self._dialer.watchdog.add(self._check)
+            start = self._launch()
+            if isinstance(start, BusyError):
                 is_clean = True
                 raise start
             self._context.inboxes = {host: worker.inbox for host, worker in self._workers.items()}
@@ -243,39 +244,32 @@ class _LaunchAttempt:
         except MooseError as error:
             raise self._context.error or error from None
         finally:
-            self._dialer.watch.remove(self._check)
+            self._dialer.watchdog.remove(self._check)
             if not is_clean:  # which also cancels the run on every worker that is still at it
                 self._stop(CancelledError("The run is over."))
             for worker in self._workers.values():
                 worker.release()
             self._own_locks.close()
 
-    def drop_stale(self, host: str | None) -> bool:
-        """If a link or a call that was kept from an earlier run broke, give up all to `host`, and say so."""
-        if host and isinstance(call := self._workers.get(host), PlacedCall):
-            # A call that fails later has found its worker silent, and a new one would only wait as long again.
-            is_stale = call.is_reused and perf_counter() - self._launched < rpc.patience_ms() / 4000
-            if is_stale:
-                self._dialer.disconnect(host, self._launcher.workers[host])
-            return is_stale
-        link = self._links.get(host or "")
-        if link is None or not isinstance(link.inbox.ending, ConnectionError):
-            return False
-        link.give_up_line()
-        return True
+    def drop_if_stale(self, host: str | None) -> bool:
+        """Say whether the channel to `host` may have failed only because it was old, and if so give up its like."""
+        return host in self._workers and self._workers[host].drop_if_stale()
 
     def _stop(self, error: MooseError) -> None:
-        """The first error is the cause; those that follow are its echoes."""
+        """Break off the run everywhere. The first error is kept as the cause, since later ones only follow from it."""
         self._context.abort(error)
         for worker in list(self._workers.values()):
             worker.close(error)
 
     def _check(self) -> None:
-        """The run's own thread hears only the worker that it waits for, and none while it computes."""
+        """Stop the run if a worker has failed or time is up.
+
+        The watchdog calls this, since the run's thread hears only the worker it waits for, and none as it computes.
+        """
         launcher = self._launcher
         for host, worker in list(self._workers.items()):
             try:
-                worker.look()
+                worker.poll()
             except MooseError as error:
                 if host not in self._done:
                     self._stop(error)
@@ -287,74 +281,66 @@ class _LaunchAttempt:
             self._stop(CancelledError("The run did not get a place in time."))
 
     def _launch(self) -> pb.CallerMessage | BusyError:
-        """No data moves until every worker has checked the program. Gives the Start, unless one is busy."""
-        addresses = sorted(self._launcher.workers.items())
-        launch = _launch_message(self._program.digest, self._name, self._launcher.workers, self._launcher.model)
-        message, start = pb.CallerMessage(launch=launch), pb.CallerMessage(start=pb.Links())
-        launch = message.launch
-        launch.job, launch.waits = self._launcher.job, self._waits
-        if self._launcher.repair:
-            launch.repair.CopyFrom(self._launcher.repair)
-        answers: dict[str, pb.WorkerMessage] = {}
+        """Have every worker check the program and give it a place. Return the Start, or the error of a busy worker."""
+        launcher, answers = self._launcher, dict[str, pb.WorkerMessage]()
+        message = pb.CallerMessage(launch=launcher.new_launch(self._program.digest, self._name, self._waits))
         # A caller that waits takes its places one by one, in the order of the names: worker/admission.py says why.
         # Its own host's locks have their place in that order too.
-        groups = [[each] for each in addresses] if self._waits else [addresses]
-        own_turn = sum(host < self._name for host, _ in addresses) if self._waits else 0
-        for turn, group in enumerate([*groups, []]):
+        addresses = sorted(launcher.workers.items())
+        groups = [dict([each]) for each in addresses] if self._waits else [dict(addresses)]
+        own_turn = bisect_left(sorted(launcher.workers), self._name) if self._waits else 0
+        for turn, group in enumerate([*groups, {}]):  # the last turn is for an own host that sorts last
             if turn == own_turn and self._own:
                 locks = holding_locks(self._own, self._context.storage, self._began, self._timeout)
                 self._own_locks.enter_context(locks)
-            for host, address in group:
-                launch.host = host
-                self._open(host, address).outbox.say(message.SerializeToString())
-            answers |= self._answers([host for host, _ in group])
+            if not group:
+                continue
+            for host, worker in self._dialer.open_runs(group, partial(_screen, self._done)):
+                self._workers[host], message.launch.host = worker, host
+                worker.outbox.send_control(message.SerializeToString())
+            answers |= self._answers(group)
             if busy := [host for host, answer in answers.items() if answer.HasField("failure")]:
                 for host in answers.keys() - busy:
                     self._done.add(host)
-                    self._workers[host].outbox.say(pb.CallerMessage(withdraw=pb.Signal()).SerializeToString())
+                    self._workers[host].outbox.send_control(_WITHDRAW)
                 return BusyError(answers[busy[0]].failure.message, party=busy[0])
+        start = pb.CallerMessage(start=pb.Links())
         for answer in answers.values():
             start.start.MergeFrom(answer.ready)
         return start
 
     def _start(self, start: pb.CallerMessage, arguments: Arguments) -> None:
+        """Send each worker the Start and its arguments, which are the first data to move."""
         if self._context.error:
             raise self._context.error
         self._launcher.has_started = True
-        said = start.SerializeToString()
+        serialized = start.SerializeToString()
         for host, worker in self._workers.items():
-            worker.outbox.say(said)
+            worker.outbox.send_control(serialized)
             if names := self._program.layouts[host].arguments:
                 worker.outbox.put([arguments[host][name] for name in names])
 
-    def _open(self, host: str, address: str) -> Channel:
-        screen = partial(_screen, host, self._done)
-        if link := self._links.get(host):
-            link.inbox.screen = screen
-        else:
-            self._workers[host] = self._dialer.run(host, address, screen)
-        return self._workers[host]
-
-    def _hear(self, host: str, *kinds: str) -> pb.WorkerMessage:
-        message = pb.WorkerMessage.FromString(self._workers[host].inbox.hear())
+    def _expect(self, host: str, *kinds: str) -> pb.WorkerMessage:
+        """Return the worker's next control message, which must be of one of these kinds."""
+        message = pb.WorkerMessage.FromString(self._workers[host].inbox.receive_control())
         if message.WhichOneof("kind") not in kinds:
             raise ProgramError("The worker sent a message out of turn.", party=host)
         return message
 
-    def _answers(self, hosts: list[str]) -> dict[str, pb.WorkerMessage]:
-        """Each is ready or busy. The workers that lack the program load it side by side."""
+    def _answers(self, hosts: Iterable[str]) -> dict[str, pb.WorkerMessage]:
+        """Return each worker's answer, ready or busy. Those that lack the program get it, and load it side by side."""
         answers, loading = {}, []
         for host in hosts:
-            answers[host] = self._hear(host, "ready", "failure", "need_program")
+            answers[host] = self._expect(host, "ready", "failure", "need_program")
             if not answers[host].HasField("need_program"):
                 continue
             graph, outbox = self._program.encoded_graphs[host], self._workers[host].outbox
             upload = pb.Upload(manifest=self._program.manifest, graph_size=len(graph))
-            outbox.say(pb.CallerMessage(upload=upload).SerializeToString())
+            outbox.send_control(pb.CallerMessage(upload=upload).SerializeToString())
             outbox.put([np.frombuffer(graph, np.uint8)])
             loading.append(host)
         for host in loading:
-            answers[host] = self._hear(host, "ready", "failure")
+            answers[host] = self._expect(host, "ready", "failure")
         return answers
 
     def _run_own(self) -> dict[str, int]:
@@ -366,6 +352,7 @@ class _LaunchAttempt:
         return {self._name: round((perf_counter() - began) * 1e6)}
 
     def _finish(self, microseconds: dict[str, int]) -> Outcome:
+        """Collect each worker's outputs, and then its Done with its time and traffic."""
         outcome = Outcome(self._context.outputs, {}, microseconds)
         for host, worker in self._workers.items():
             outcome.bytes_by_link[host, self._name] = worker.inbox.bytes_read
@@ -373,15 +360,15 @@ class _LaunchAttempt:
             for name, layout in self._program.layouts[host].outputs.items():
                 outcome.outputs[name] = worker.inbox.receive(layout)
         for host in self._workers:
-            done = self._hear(host, "done").done
+            done = self._expect(host, "done").done
             outcome.microseconds_by_host[host] = done.microseconds
             for each in done.sent:
                 outcome.bytes_by_link[host, each.receiver] = each.payload_bytes
         return outcome
 
 
-def _screen(host: str, done: set[str], data: bytes) -> None:
-    """A failure stops the run as soon as it arrives, but that a worker is busy is an answer like any other."""
+def _screen(done: set[str], host: str, data: bytes) -> None:
+    """Raise a worker's failure as soon as it arrives, and note in `done` a worker that has finished or is busy."""
     try:
         message = pb.WorkerMessage.FromString(data)
     except DecodeError:

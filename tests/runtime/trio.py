@@ -1,11 +1,15 @@
 """Three workers on threads of the test's process, which start in milliseconds and can be looked into."""
 
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
+import pytest
 
 import moose_py as pm
+from moose_runtime.executor import Executor
 from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tuning import DEFAULT_TUNING
 from moose_runtime.worker.server import Worker
 from moose_runtime.worker.settings import Settings
 from tests.placements import on, rep
@@ -20,6 +24,16 @@ def assert_squares(runtime, x=7):
     assert np.array_equal(runtime.run(square, x).outputs["output_0"], x * x)
 
 
+def fail_at_the_caller(runtime):
+    """Run `square`, and have the caller's own host fail in an unforeseen way once the workers have started."""
+
+    def run(executor, context, real=Executor.run):
+        return 1 / 0 if executor.graph.host == "client" else real(executor, context)
+
+    with mock.patch.object(Executor, "run", run), pytest.raises(ZeroDivisionError):
+        runtime.run(square, 3)
+
+
 def with_certificates(folder):
     issue(folder, [*PARTIES, "client", "mallory"])
     (folder / "policy.toml").write_text(POLICY)
@@ -27,9 +41,10 @@ def with_certificates(folder):
 
 
 class Trio:
-    """The workers named in `without` have direct links turned off."""
+    """The workers named in `without` have direct links turned off. `tuning` is for the workers and their clients."""
 
-    def __init__(self, stack, certs=None, without=(), **settings):
+    def __init__(self, stack, certs=None, without=(), tuning=DEFAULT_TUNING, **settings):
+        self._tuning = tuning
         self._stack, self._certs, self._without, self.workers = stack, certs, without, {}
         self.addresses = {name: free_address() for name in PARTIES}
         self._settings = settings | ({"certs": certs, "policy": certs / "policy.toml"} if certs else {})
@@ -40,12 +55,12 @@ class Trio:
     def start(self, name, opens=True):
         direct = None if name in self._without else free_port()  # which is free on PROXY_HOST too
         settings = Settings(name, self.addresses[name], direct=direct, peers=self.addresses, **self._settings)
-        self.workers[name] = Worker(settings)
+        self.workers[name] = Worker(settings, self._tuning)
         if opens:
             self.workers[name].open()
 
     def connect(self, direct=True, wait=0, **addresses):
-        options = {"certs": self._certs, "timeout": 30, "wait": wait, "direct": direct}
+        options = {"certs": self._certs, "timeout": 30, "wait": wait, "direct": direct, "tuning": self._tuning}
         return self._stack.enter_context(pm.GrpcMooseRuntime(self.addresses | addresses, **options))
 
     def proxy(self, name):

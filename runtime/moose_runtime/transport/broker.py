@@ -8,19 +8,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from moose_runtime.config import TEXT
 from moose_runtime.errors import ConfigurationError
-from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.addresses import split_address
 
-BROKER = dict.fromkeys(("address", "topic", "username", "password", "ca"), TEXT)
-
-ANY = "+"
+ANY = "+"  # in a filter, any one level
 
 _MOST_TOPIC_CHARACTERS = 4096
 
 
 @dataclass(frozen=True)
 class Broker:
+    """The address of an MQTT broker, the login for it, and the topic under which one cluster's jobs lie."""
+
     address: str
     topic: str = "moose"  # the start of every topic, of one level or several, which tells clusters apart
     username: str | None = None
@@ -38,21 +37,22 @@ class Broker:
 
     @classmethod
     def of(cls, table: Mapping[str, Any], folder: Path = Path()) -> Broker:
-        """`folder` is that of the file which has the table."""
+        """Return the broker that a [broker] table describes. Its `ca` is relative to `folder`."""
         if "address" not in table:
             raise ConfigurationError('[broker] needs a line such as address = "10.0.0.9:1883".')
-        rpc.split_address(table["address"])
-        return cls(**{**table, **({"ca": str(folder / table["ca"])} if "ca" in table else {})})
+        split_address(table["address"])
+        broker = cls(**table)
+        return broker if broker.ca is None else replace(broker, ca=str(folder / broker.ca))
 
     def path(self, kind: str, *levels: object) -> str:
         """Return a topic, or with `ANY` a filter. Names are quoted, so that none can add a level."""
         return "/".join([self.topic, kind, *(ANY if each is ANY else quote(str(each), safe="") for each in levels)])
 
     def levels(self, topic: str) -> list[str]:
-        """Return the kind, and the levels after it."""
+        """Undo `path`: return a topic's kind, and the levels after it."""
         return list(map(unquote, topic.removeprefix(f"{self.topic}/").split("/")))
 
     @property
     def quoted(self) -> Broker:
-        """The same broker with its topic quoted as one level, which is where release 0.1.0 leaves jobs."""
+        """Return the same broker with its topic quoted as one level, which is where release 0.1.0 leaves jobs."""
         return replace(self, topic=quote(self.topic, safe="")[:_MOST_TOPIC_CHARACTERS])

@@ -1,228 +1,155 @@
-"""Outgoing connections: kept between runs, and each bound to the name of the party at the other end."""
+"""Outgoing connections, which are kept between runs and are each bound to the name of the party at the other end.
+
+This is where a channel's transport is chosen: a direct link if one is ready, and otherwise a gRPC call.
+"""
 
 from __future__ import annotations
 
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
-import grpc
+from cachetools import LRUCache
 from google.protobuf.message import Message
 
 from moose_runtime import __version__
-from moose_runtime.errors import (
-    BusyError,
-    CancelledError,
-    ConfigurationError,
-    MooseError,
-    RefusedError,
-    ReleaseError,
-    UnreachableError,
-)
+from moose_runtime.errors import CancelledError, ConfigurationError, RefusedError, ReleaseError
 from moose_runtime.protos.worker_pb2 import IdentifyReply, IdentifyRequest
-from moose_runtime.transport.direct.pool import DialledLink, LinkPool
+from moose_runtime.transport.addresses import is_loopback
+from moose_runtime.transport.channel import CallerEnd, ReceiverEnd
+from moose_runtime.transport.direct.pool import LinkPool
 from moose_runtime.transport.grpc import rpc
-from moose_runtime.transport.grpc.calls import CallPool, Explain, PlacedCall, PullingCall, Screen, is_connected
+from moose_runtime.transport.grpc.client import GrpcClient, client_options
 from moose_runtime.transport.tls.certificates import Credentials
-from moose_runtime.transport.watch import Watch
+from moose_runtime.transport.tuning import DEFAULT_TUNING, Tuning
+from moose_runtime.transport.watchdog import Watchdog
 
-_MOST_CHANNELS = 64
+_MOST_WORKERS = 64
 _PING_SECONDS = 5
-_END_SECONDS = 1  # for a lifeline's thread to leave gRPC
-_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),  # "loopback" must mean this machine
-    ("grpc.enable_retries", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # so that a new channel does not inherit a failed one's backoff
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-    ("grpc.dns_min_time_between_resolutions_ms", 500),  # a restarted container may have another address
-    ("SingleThreadedUnaryStream", 1),  # a pulled stream is read by the thread that needs it
-]
 
-# What gRPC's description of a failed connection means, most specific first.
-_TLS_CAUSES = {
-    "certificate has expired": "its certificate has expired",
-    "not yet valid": "its certificate is not yet valid by this machine's clock",
-    "hostname verification": "its certificate belongs to another party",
-    "peer name": "its certificate belongs to another party",
-    "certificate_verify_failed": "its certificate comes from an authority that is not trusted here",
-    "wrong_version_number": "it speaks plain text, not TLS",
-}
-_HANG_UPS = ("socket closed", "connection reset", "broken pipe", "end of tcp stream")
+Kept = TypeVar("Kept", GrpcClient, LinkPool)
 
 
-@dataclass
-class _GrpcConnection:
-    """A gRPC channel to one worker, and the calls on it that wait for another run."""
+class _RetiringCache(LRUCache[tuple[str, ...], Kept]):
+    """A cache that retires the clients or pools which it evicts. Runs under way keep their channels."""
 
-    channel: grpc.Channel
-    runs: CallPool[PlacedCall] = field(default_factory=CallPool)
-    pulls: CallPool[PullingCall] = field(default_factory=CallPool)
+    def popitem(self) -> tuple[tuple[str, ...], Kept]:
+        key, evicted = super().popitem()
+        evicted.retire()
+        return key, evicted
 
-    def retire(self) -> None:
-        """Calls under way keep the channel."""
-        self.runs.close()
-        self.pulls.close()
-
-
-_Connections = dict[tuple[str, str], _GrpcConnection]  # by host and address
-_Lines = dict[tuple[str, str, str], LinkPool]  # by host, address and receiver
+    def retire_all(self) -> None:
+        while self:
+            self.popitem()
 
 
-def _hang_up(connections: _Connections, lines: _Lines, pid: int) -> None:
+def _hang_up(clients: _RetiringCache[GrpcClient], pools: _RetiringCache[LinkPool]) -> None:
     """End what is kept between runs, and wait for its threads, which should be out of gRPC before Python ends."""
-    ended = list(lines.values()) if os.getpid() == pid else []
-    lines.clear()
-    for line in ended:
-        line.retire(CancelledError("The connection was closed."))
-    for connection in list(connections.values()):
-        connection.retire()
-    for holder in {line.holder for line in ended} - {threading.current_thread()}:
-        holder.join(_END_SECONDS)
-
-
-def _explain(dialer: weakref.ref[Dialer], host: str, address: str, failure: grpc.RpcError) -> MooseError:
-    """The thread of a lifeline or an idle call must not keep alive a dialer that was dropped and not closed."""
-    alive = dialer()
-    return alive.explain(host, address, failure) if alive else CancelledError("The connection was closed.")
+    ended = list(pools.values())
+    pools.clear()
+    for pool in ended:
+        pool.retire(CancelledError("The connection was closed."))
+    clients.retire_all()
+    for pool in ended:
+        pool.join()
 
 
 class Dialer:
-    def __init__(self, credentials: Callable[[], Credentials] | None, insecure: bool, direct: bool = True) -> None:
+    """The connections from one worker or client to workers. Any number of threads may use it.
+
+    Without `credentials` it speaks plain text, and only on loopback unless `insecure`. Without `direct` it uses gRPC
+    alone.
+    """
+
+    def __init__(
+        self,
+        credentials: Callable[[], Credentials] | None,
+        insecure: bool,
+        direct: bool = True,
+        tuning: Tuning = DEFAULT_TUNING,
+    ) -> None:
         if credentials and insecure:
             raise ConfigurationError("Choose certificates or insecure, not both.")
-        self.credentials = credentials
-        self._insecure, self._direct = insecure, direct
-        self._connections: _Connections = {}
-        self._lines: _Lines = {}
-        self._lock = threading.RLock()
-        self._pid = os.getpid()
-        self.watch = Watch()
+        self.credentials, self.tuning, self._insecure, self._direct = credentials, tuning, insecure, direct
+        self._clients = _RetiringCache[GrpcClient](_MOST_WORKERS)  # by host and address
+        self._pools = _RetiringCache[LinkPool](_MOST_WORKERS)  # by host, address and receiver
+        self._lock, self.watchdog = threading.RLock(), Watchdog()
         _dialers.add(self)
-        weakref.finalize(self, _hang_up, self._connections, self._lines, self._pid)
-        self._in_use = credentials and credentials()
-        # Despite its name, the last option is the time allowed for connecting.
-        self._options = [*rpc.options(), *_OPTIONS, ("grpc.min_reconnect_backoff_ms", rpc.patience_ms() // 2)]
+        weakref.finalize(self, _hang_up, self._clients, self._pools)
+        self._in_use = credentials() if credentials else None
+        self._options = client_options()
 
     def check(self, address: str) -> None:
-        if not (rpc.is_loopback(address) or self.credentials or self._insecure):
+        """Refuse an address that is malformed, or that would take plain text off this machine."""
+        if not (is_loopback(address) or self.credentials or self._insecure):
             raise ConfigurationError(
                 f"{address} is not on loopback, and plain text would expose the shares. "
                 "Give certificates (see `moose certs`), or ask for insecure."
             )
 
-    def channel(self, host: str, address: str) -> grpc.Channel:
-        return self._connection(host, address).channel
+    def open_runs(
+        self, addresses: Mapping[str, str], screen: Callable[[str, bytes], None]
+    ) -> Iterator[tuple[str, CallerEnd]]:
+        """Yield each host with a channel for one run. `screen` gets the host and each control message as it arrives."""
+        for client, pool in self.routes(addresses):
+            own_screen = partial(screen, client.host)
+            link = pool.take(own_screen) if pool else None
+            yield client.host, link or client.open_run(own_screen)
 
-    def _connection(self, host: str, address: str) -> _GrpcConnection:
-        self.check(address)
-        with self._lock:
-            self._refresh()
-            kept = self._connections.pop((host, address), None)
-            connection = self._connections[host, address] = kept or _GrpcConnection(
-                self._open(host, f"dns:///{address}")
-            )
-            if len(self._connections) > _MOST_CHANNELS:
-                self.disconnect(*next(iter(self._connections)))
-            return connection
-
-    def disconnect(self, host: str, address: str) -> None:
-        """Have the next call to this worker dial afresh."""
-        if connection := self._connections.pop((host, address), None):
-            connection.retire()
-
-    def _refresh(self) -> None:
-        if self.credentials and (own := self.credentials()) is not self._in_use:
-            self._in_use = own
-            for key in list(self._connections):
-                self.disconnect(*key)
-            while self._lines:
-                self._lines.popitem()[1].retire()
-
-    def _open(self, host: str, target: str) -> grpc.Channel:
-        if (own := self._in_use) is None:
-            return grpc.insecure_channel(target, self._options)
-        tls = grpc.ssl_channel_credentials(own.authority_of(host), own.key, own.certificate)
-        return grpc.secure_channel(target, tls, [*self._options, ("grpc.ssl_target_name_override", host)])
-
-    def _explainer(self, host: str, address: str) -> Explain:
-        return partial(_explain, weakref.ref(self), host, address)
-
-    def run(self, host: str, address: str, screen: Screen) -> PlacedCall:
-        """Return a call for a run: one that has served another, if there is one."""
-        connection = self._connection(host, address)
-        while (call := connection.runs.take()) and call.error:
-            call.release()
-        if call is None:
-            method: Any = connection.channel.stream_stream(rpc.RUN)
-            call = PlacedCall(host, method, self._explainer(host, address), connection.runs)
-        call.screen = screen
-        return call
-
-    def pull(self, host: str, address: str) -> PullingCall:
-        """Return a call for a peer's messages, which has a ticket if it has served another run."""
-        connection = self._connection(host, address)
-        if not is_connected(connection.channel):  # the sender may not know yet, and would write into a dead call
-            connection.pulls.clear()
-        if call := connection.pulls.take():
-            return call
-        return PullingCall(host, connection.channel, self._explainer(host, address), connection.pulls)
-
-    def links(self, addresses: Mapping[str, str], receiver: str = "") -> dict[str, DialledLink]:
-        """Take a direct link to each host that has one ready: for a run, or for what it sends to `receiver`.
-
-        For the other hosts a link is dialled in the background, which a later run may take.
-        """
-        links = {}
-        for line in self._lines_to(addresses, receiver):
-            if link := line.take():
-                links[line.host] = link
-            else:
-                line.dial()
-        return links
+    def open_receivers(self, addresses: Mapping[str, str], receiver: str) -> Iterator[tuple[str, ReceiverEnd]]:
+        """Yield each host with a channel for what it sends to `receiver` in one run."""
+        for client, pool in self.routes(addresses, receiver):
+            link = pool.take() if pool else None
+            yield client.host, link or client.open_pull()
 
     def dial_ahead(self, addresses: Mapping[str, str], receiver: str) -> None:
-        """Begin to dial the hosts to which there is no direct link yet."""
-        for line in self._lines_to(addresses, receiver):
-            if not line.has_links:
-                line.dial()
+        """Begin to open the channels that `open_receivers` will be asked for, so that the faster kind may be ready."""
+        for _, pool in self.routes(addresses, receiver):
+            if pool and not pool.has_links:
+                pool.dial()
 
-    def _lines_to(self, addresses: Mapping[str, str], receiver: str) -> list[LinkPool]:
-        if not self._direct or os.getpid() != self._pid:  # after a fork, the sockets are the parent's too
-            return []
+    def routes(self, addresses: Mapping[str, str], receiver: str = "") -> list[tuple[GrpcClient, LinkPool | None]]:
+        """Return for each host its gRPC client, and its pool of direct links unless those are turned off."""
         with self._lock:
-            self._refresh()
-            return [self._line(host, address, receiver) for host, address in addresses.items()]
+            self._follow_renewal()
+            clients = [self._client(host, address) for host, address in addresses.items()]
+            return [(client, self._pool(client, receiver) if self._direct else None) for client in clients]
 
-    def _line(self, host: str, address: str, receiver: str) -> LinkPool:
-        line = self._lines.get(key := (host, address, receiver))
-        if line is None or line.is_over:
-            channel, explain = self.channel(host, address), self._explainer(host, address)
-            line = self._lines[key] = LinkPool(host, address, receiver, channel, self._in_use, explain)
-            if len(self._lines) > _MOST_CHANNELS:
-                self._lines.pop(next(iter(self._lines))).retire()
-        return line
+    def client(self, host: str, address: str) -> GrpcClient:
+        with self._lock:
+            self._follow_renewal()
+            return self._client(host, address)
 
-    def ask(self, host: str, address: str, method: str, request: Message, timeout: float | None = None) -> bytes:
-        call: Any = self.channel(host, address).unary_unary(method)
+    def _follow_renewal(self) -> None:
+        """Give up all connections if the certificates have changed since they were made."""
+        if self.credentials and (own := self.credentials()) is not self._in_use:
+            self._in_use = own
+            self._clients.retire_all()
+            self._pools.retire_all()
+
+    def _client(self, host: str, address: str) -> GrpcClient:
         try:
-            return bytes(call(request.SerializeToString(), timeout=timeout))
-        except grpc.RpcError as failure:
-            raise self.explain(host, address, failure) from None
+            return self._clients[host, address]
+        except KeyError:
+            self.check(address)
+        client = GrpcClient(host, address, self._in_use, self._options, self.tuning.spare_channels)
+        return self._clients.setdefault((host, address), client)
 
-    def ask_in_pieces(
-        self, host: str, address: str, method: str, requests: Iterable[Message], timeout: float | None = None
+    def _pool(self, client: GrpcClient, receiver: str) -> LinkPool:
+        key = client.host, client.address, receiver
+        pool = self._pools.get(key)
+        if pool is None or pool.is_over:
+            pool = self._pools[key] = LinkPool(client, receiver, self.tuning)
+        return pool
+
+    def ask(
+        self, host: str, address: str, method: str, request: Message | Iterable[Message], timeout: float | None = None
     ) -> bytes:
-        """Send a stream of messages for one reply, which may come before the last of them has gone."""
-        call: Any = self.channel(host, address).stream_unary(method)
-        try:
-            return bytes(call((each.SerializeToString() for each in requests), timeout=timeout))
-        except grpc.RpcError as failure:
-            raise self.explain(host, address, failure) from None
+        """Call one of a worker's methods that has a single reply, and return that reply."""
+        return self.client(host, address).ask(method, request, timeout)
 
     def identify(self, host: str, address: str, timeout: float | None = _PING_SECONDS) -> IdentifyReply:
         """Ask a worker who it is, and refuse one of another release."""
@@ -234,6 +161,7 @@ class Dialer:
         return reply
 
     def ping(self, host: str, address: str) -> None:
+        """Raise an error unless the worker answers under that name, and can take runs."""
         reply = self.identify(host, address)
         if reply.HasField("failure"):
             raise rpc.from_failure(reply.failure, host)
@@ -242,70 +170,43 @@ class Dialer:
         if reply.host != host:
             raise ConfigurationError(f"The worker at {address} is {reply.host}.", party=host)
 
-    def explain(self, host: str, address: str, failure: Any) -> MooseError:
-        """The error for a failed call. After a lost connection, the next call dials afresh."""
-        details = str(failure.details())
-        if failure.code() in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNIMPLEMENTED):
-            return RefusedError(f"The server at {address} refused: {details}", party=host)
-        if failure.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-            kind = BusyError if "limit exceeded" in details.lower() else RefusedError
-            return kind(f"The server at {address} refused: {details}", party=host)
-        if failure.code() not in (grpc.StatusCode.CANCELLED, grpc.StatusCode.NOT_FOUND):
-            self.disconnect(host, address)
-        for symptom, cause in _TLS_CAUSES.items():
-            if symptom in details.lower():
-                return ConfigurationError(f"TLS with the worker at {address} failed: {cause}.", party=host)
-        reason = details.rpartition("last error: ")[2]
-        if "failed to connect to all addresses" in details and any(each in details.lower() for each in _HANG_UPS):
-            own = (
-                "does not trust this certificate's authority, or finds it expired"
-                if self.credentials
-                else "expects TLS"
-            )
-            reason = f"it hung up at once, as a worker does that {own}"
-        if "failed to create security handshaker" in details.lower():
-            reason = "TLS cannot be set up here, as when the file of its authority is missing or faulty"
-        return UnreachableError(f"The worker at {address} is unreachable: {reason}.", party=host)
-
-    def rest(self) -> None:
-        """Give up the calls and lines that no run is using, and wait for their threads. Later runs dial anew."""
+    def before_fork(self) -> None:
+        """Give up the channels that no run is using, since gRPC survives a fork only if no thread is inside it."""
         with self._lock:
-            lines = list(self._lines.values()) if os.getpid() == self._pid else []
-            connections = list(self._connections.values())
-        for connection in connections:
-            connection.runs.clear()
-            connection.pulls.clear()
-        for line in lines:
-            line.retire()
-        for line in lines:
-            if not line.is_in_use:
-                line.holder.join(_END_SECONDS)
+            clients, pools = list(self._clients.values()), list(self._pools.values())
+        for client in clients:
+            client.end_idle_calls()
+        for pool in pools:
+            pool.retire()
+        for pool in pools:
+            if not pool.is_in_use:
+                pool.join()
 
-    def start_afresh(self) -> None:
-        """In the child of a fork, do without what the parent's threads may have been holding."""
-        _inherited.extend(self._connections.values())
-        self._connections.clear()
-        self._lock, self.watch = threading.RLock(), Watch()
+    def after_fork(self) -> None:
+        """In the child, do without the parent's sockets and whatever its threads may have been holding."""
+        _inherited.extend([*self._clients.values(), *self._pools.values()])
+        self._clients.clear()
+        self._pools.clear()
+        self._lock, self.watchdog, self._direct = threading.RLock(), Watchdog(), False
 
     def close(self) -> None:
-        _hang_up(self._connections, self._lines, self._pid)
-        while self._connections:
-            self._connections.popitem()[1].channel.close()
+        """End all connections, and with them any run that is under way."""
+        with self._lock:
+            connections = [client.disconnect() for client in list(self._clients.values())]
+            _hang_up(self._clients, self._pools)
+        for connection in filter(None, connections):
+            connection.channel.close()
 
 
 _dialers = weakref.WeakSet[Dialer]()
-_inherited: list[_GrpcConnection] = []  # never used or closed, since a channel's lock may be held for ever
+_inherited: list[GrpcClient | LinkPool] = []  # never used or closed, since a channel's lock may be held for ever
 
 
-def _before_fork() -> None:
-    """gRPC survives a fork only if no thread is inside it, as a lifeline's is."""
+def _for_each_dialer(action: Callable[[Dialer], None]) -> None:
     for dialer in list(_dialers):
-        dialer.rest()
+        action(dialer)
 
 
-def _in_child() -> None:
-    for dialer in _dialers:
-        dialer.start_afresh()
-
-
-os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+os.register_at_fork(
+    before=partial(_for_each_dialer, Dialer.before_fork), after_in_child=partial(_for_each_dialer, Dialer.after_fork)
+)

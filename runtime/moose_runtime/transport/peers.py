@@ -1,4 +1,4 @@
-"""Control messages between the hosts of a run, on the same links as its data."""
+"""Control messages between the hosts of a run, on the same channels as its data."""
 
 from __future__ import annotations
 
@@ -13,18 +13,21 @@ from moose_runtime.transport.channel import Inbox, Outbox
 
 
 class Peers(NamedTuple):
+    """The other hosts of a run, by name, as partners for the control messages of a commit or a repair."""
+
     inboxes: Mapping[str, Inbox]
     outboxes: Mapping[str, Outbox]
 
     def send(self, receivers: Iterable[str], message: PeerMessage) -> None:
+        """Send the same message to each receiver."""
         data = WorkerMessage(peer=message).SerializeToString()
         for receiver in receivers:
-            self.outboxes[receiver].say(data)
+            self.outboxes[receiver].send_control(data)
 
     def receive(self, sender: str, kind: str) -> PeerMessage:
         """Wait for the sender's next message, which must be of this kind."""
         try:
-            message = WorkerMessage.FromString(self.inboxes[sender].hear()).peer
+            message = WorkerMessage.FromString(self.inboxes[sender].receive_control()).peer
         except DecodeError:
             message = PeerMessage()
         if message.WhichOneof("kind") != kind:

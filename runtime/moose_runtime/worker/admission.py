@@ -16,66 +16,75 @@ from moose_runtime.worker.settings import Limits
 
 
 @dataclass(eq=False)
-class Ticket:
+class Place:
+    """One run's place, in the queue or among the runs under way, and the bytes of memory that it needs."""
+
     memory: int
 
 
 class Admission:
+    """A worker's runs under way, and the queue of those that wait for their turn."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._changed = threading.Condition()
         self._is_starting, self._is_stopping = True, False
-        self.running: set[Ticket] = set()
-        self.waiting: deque[Ticket] = deque()
+        self.running: set[Place] = set()
+        self.waiting: deque[Place] = deque()
 
     def open(self) -> None:
+        """Begin to admit runs."""
         self._is_starting = False
 
     def check_open(self) -> None:
+        """Raise an error if the worker is starting or shutting down."""
         if self._is_stopping:
             raise UnreachableError("The worker is shutting down.")
         if self._is_starting:
             raise StartingError("The worker is starting.")
 
-    def _fits(self, ticket: Ticket) -> bool:
-        memory = ticket.memory + sum(each.memory for each in self.running)
+    def _fits(self, place: Place) -> bool:
+        """Say whether a run could start now, within the limits on runs and on memory."""
+        memory = place.memory + sum(each.memory for each in self.running)
         return len(self.running) < self._limits.runs and memory <= self._limits.memory_mb << 20
 
-    def queue(self, memory: int, waits: bool) -> Ticket:
-        """A place in the queue, which is at its head unless the caller `waits`."""
+    def queue(self, memory: int, waits: bool) -> Place:
+        """Admit a run at once if it fits. Otherwise queue it if the caller `waits`, or else raise `BusyError`."""
         if memory > self._limits.memory_mb << 20:
             raise RefusedError(f"The run needs {-(-memory >> 20)} MB, and the limit is {self._limits.memory_mb} MB.")
-        ticket = Ticket(memory)
+        place = Place(memory)
         with self._changed:
             self.check_open()
-            if not self.waiting and self._fits(ticket):
-                self.running.add(ticket)
+            if not self.waiting and self._fits(place):
+                self.running.add(place)
             elif waits and len(self.waiting) < self._limits.queue:
-                self.waiting.append(ticket)
+                self.waiting.append(place)
             else:
                 raise BusyError(f"The worker is busy, with {len(self.running)} runs and {len(self.waiting)} waiting.")
-        return ticket
+        return place
 
-    def wait(self, ticket: Ticket) -> None:
-        if ticket in self.running:
+    def wait(self, place: Place) -> None:
+        """Wait for the run's turn. Raises an error if it leaves the queue first, or the worker shuts down."""
+        if place in self.running:
             return
         with self._changed:
-            self._changed.wait_for(lambda: ticket not in self.waiting)
-            if ticket not in self.running:
+            self._changed.wait_for(lambda: place not in self.waiting)
+            if place not in self.running:
                 self.check_open()
                 raise CancelledError("The caller left the queue.")
 
-    def leave(self, ticket: Ticket) -> None:
-        """From any thread, any number of times."""
+    def leave(self, place: Place) -> None:
+        """Give up a place, and admit the runs that now fit. Any thread may call this, any number of times."""
         with self._changed:
-            self.running.discard(ticket)
-            if ticket in self.waiting:
-                self.waiting.remove(ticket)
+            self.running.discard(place)
+            if place in self.waiting:
+                self.waiting.remove(place)
             while self.waiting and self._fits(self.waiting[0]):
                 self.running.add(self.waiting.popleft())
             self._changed.notify_all()
 
     def close(self) -> None:
+        """Admit no more runs, and turn away those that wait."""
         with self._changed:
             self._is_stopping = True
             self.waiting.clear()

@@ -13,26 +13,29 @@ from time import monotonic
 
 from moose_runtime.errors import MooseError, RefusedError
 from moose_runtime.transport.broker import ANY, Broker
-from moose_runtime.transport.mqtt import KEEPALIVE_SECONDS, UNREPORTED_REFUSALS, MqttConnection, MqttMessage
+from moose_runtime.transport.mqtt import UNREPORTED_REFUSALS, MqttConnection, MqttMessage
+from moose_runtime.worker.party import Party
 
 log = logging.getLogger("moose")
 
 _ONLINE, _OFFLINE = b"online", b"offline"
 _MOST_UNSENT, _MOST_REPEATED = 4096, 256
-_RETRY_SECONDS = 1
-_ECHO_SECONDS = 5
 _BACKLOG = 20  # so many jobs may be all that a broker delivers at a time, with the rest dropped from its queue
 
 
 class BrokerSession:
-    """Its thread calls `take` with the topic and the payload of each job. `is_idle` says that all have ended."""
+    """A thread that stays connected to the broker, and calls `take` with the topic and the payload of each job.
+
+    `is_idle` says whether all the jobs that were taken have ended.
+    """
 
     def __init__(
-        self, broker: Broker, name: str, lane: int, take: Callable[[str, bytes], None], is_idle: Callable[[], bool]
+        self, party: Party, broker: Broker, take: Callable[[str, bytes], None], is_idle: Callable[[], bool]
     ) -> None:
-        self._broker, self._name, self._lane, self._take, self._is_idle = broker, name, lane, take, is_idle
-        self._presence = broker.path("workers", lane, name)
-        self._inbox = broker.path("jobs", lane, name, ANY)
+        self._broker, self._take, self._is_idle = broker, take, is_idle
+        self._name, self._lane, self._tuning = party.name, party.settings.lane, party.tuning
+        self._presence = broker.path("workers", self._lane, self._name)
+        self._inbox = broker.path("jobs", self._lane, self._name, ANY)
         # With the same id, a new connection ends the one before, whose will then cannot come after the new `online`.
         self._client_id = f"moose{secrets.token_hex(9)}"
         self._lock = threading.Lock()
@@ -64,6 +67,7 @@ class BrokerSession:
         self._enqueue(topic, b"")
 
     def _enqueue(self, topic: str, payload: bytes) -> None:
+        """Have the session's thread publish a retained message, in the place of any unsent one for that topic."""
         with self._lock:
             self._unsent.pop(topic, None)
             self._unsent[topic] = payload
@@ -76,10 +80,11 @@ class BrokerSession:
             connection.wake()
 
     def _stay_connected(self) -> None:
-        complaint = ""
+        """Connect again after every failure until the worker stops. A repeated failure is logged quietly."""
+        complaint, will = "", MqttMessage(self._presence, _OFFLINE)
         while not self._stopping.is_set():
             try:
-                with MqttConnection(self._broker, MqttMessage(self._presence, _OFFLINE), self._client_id) as connection:
+                with MqttConnection(self._broker, will, self._client_id, self._tuning) as connection:
                     self._connection = connection
                     self._join(connection)
                     complaint = ""
@@ -87,7 +92,7 @@ class BrokerSession:
             except MooseError as error:
                 log.log(logging.DEBUG if error.message == complaint else logging.WARNING, "%s", error.message)
                 complaint = error.message
-                self._stopping.wait(_RETRY_SECONDS)
+                self._stopping.wait(self._tuning.broker_retry_seconds)
 
     def _join(self, connection: MqttConnection) -> None:
         """Subscribe to the worker's jobs, and say that it is online only if they can reach it."""
@@ -108,14 +113,15 @@ class BrokerSession:
     def _check_delivery(self, connection: MqttConnection) -> None:
         """Send the worker an empty job, since Mosquitto accepts even a subscription that its access list denies."""
         probe = self._broker.path("jobs", self._lane, self._name, "probe")
-        if self._publish(connection, probe, b"", retain=False) and not connection.has_message_within(_ECHO_SECONDS):
+        is_sent = self._publish(connection, probe, b"", retain=False)
+        if is_sent and not connection.has_message_within(self._tuning.broker_echo_seconds):
             raise RefusedError(
                 f"The broker at {self._broker.address} delivers nothing of {self._inbox}, so no job can reach this "
                 "worker. Check its access list."
             )
 
     def _publish(self, connection: MqttConnection, topic: str, payload: bytes, retain: bool = True) -> bool:
-        """Say whether the broker took the message. One that it refuses must not hold up the others."""
+        """Publish a message, and say whether the broker took it. One that it refuses must not hold up the others."""
         try:
             connection.publish(topic, payload, retain)
         except RefusedError as error:
@@ -124,9 +130,10 @@ class BrokerSession:
         return True
 
     def _serve(self, connection: MqttConnection) -> None:
+        """Pass messages both ways and keep the worker shown as online, until it stops or the connection fails."""
         # The will of an earlier process may still come. A worker that may not read its own presence cannot see
         # that, and so announces itself again once every earlier connection has timed out.
-        announce_at = monotonic() + 3 * KEEPALIVE_SECONDS
+        announce_at = monotonic() + self._tuning.announce_again_seconds
         while not self._stopping.is_set():
             self._flush(connection)
             message = connection.receive(1)
@@ -143,6 +150,7 @@ class BrokerSession:
         self._publish(connection, self._presence, _OFFLINE)
 
     def _flush(self, connection: MqttConnection) -> None:
+        """Publish the unsent messages. Each stays in the queue until the broker has answered."""
         with self._lock:
             unsent = list(self._unsent.items())
         for topic, payload in unsent:

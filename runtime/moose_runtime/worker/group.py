@@ -16,10 +16,12 @@ from moose_runtime.worker import process, server  # noqa: F401 (gRPC starts no t
 
 
 def _close_output() -> None:
+    """Close this process's end of standard output, whose reader waits until all have done so."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main() -> None:
+    """Load the kernels, fork a worker for each name, and wait for all of them to end."""
     gc.disable()  # loading makes many objects, and little garbage
     kernels.load()
     gc.freeze()

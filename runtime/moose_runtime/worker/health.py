@@ -11,6 +11,7 @@ from moose_runtime.transport.tls.certificates import Credentials
 
 
 def main() -> None:
+    """Ping the worker that the arguments name, and exit with its error if it cannot take runs."""
     parser = argparse.ArgumentParser(description="Exit 0 if the worker can take runs.")
     parser.add_argument("name")
     parser.add_argument("address", metavar="HOST:PORT")

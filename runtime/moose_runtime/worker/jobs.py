@@ -1,6 +1,6 @@
 """The jobs that a worker leads, and its progress on any job.
 
-A job waits on the broker, retained, for the first of its hosts. That one launches it over gRPC as a caller would, and
+A job waits on the broker, retained, for the first of its hosts. That one launches it as a caller would, and
 tries again while a party is down. Every host checks the signature and its own policy, and starts a job only once.
 """
 
@@ -18,8 +18,8 @@ from moose_runtime.jobs import Order
 from moose_runtime.launch import Launcher
 from moose_runtime.program import open_graph
 from moose_runtime.protos.jobs_pb2 import Submission
+from moose_runtime.transport.addresses import own_address
 from moose_runtime.transport.broker import Broker
-from moose_runtime.transport.grpc import rpc
 from moose_runtime.worker.broker_session import BrokerSession
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.permit import REPLAYED
@@ -27,11 +27,13 @@ from moose_runtime.worker.permit import REPLAYED
 log = logging.getLogger("moose")
 
 _MOST_PENDING = 64
-_RETRY_SECONDS = (0.25, 5)
-_FAREWELL_SECONDS = 3
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 5  # between attempts
+_STOP_SECONDS = 3
 
 
 class _SubmittedProgram(NamedTuple):
+    """A job's program, as far as a launch needs it. It has no arguments or outputs."""
+
     digest: bytes
     manifest: bytes
     encoded_graphs: dict[str, bytes]
@@ -39,7 +41,10 @@ class _SubmittedProgram(NamedTuple):
 
 
 def _program(order: Order, submission: Submission) -> _SubmittedProgram:
-    """Checked here too, or whoever altered a graph on the broker could have the job refused for good."""
+    """Return the program in a submission, having checked each graph against the signed digest.
+
+    Each host checks its own too, but whoever altered a graph on the broker could then have the job refused for good.
+    """
     graphs = dict(zip(order.job.hosts, submission.graphs, strict=True))
     for host, graph in graphs.items():
         open_graph(order.job.digest, submission.manifest, host, graph)
@@ -47,33 +52,40 @@ def _program(order: Order, submission: Submission) -> _SubmittedProgram:
 
 
 class JobTaker:
+    """The taker of the jobs whose first host is this worker. It leads each one on a thread of its own."""
+
     def __init__(self, party: Party, broker: Broker, address: str) -> None:
         assert party.credentials
         self._party, self._broker, self._credentials = party, broker, party.credentials
-        self._own_address = rpc.own_address(address)
+        self._own_address = own_address(address)
         self._pending: dict[str, threading.Thread] = {}
         self._launchers: dict[str, Launcher] = {}
         self._stopping = threading.Event()
-        self._session = BrokerSession(broker, party.name, party.settings.lane, self._take, lambda: not self._pending)
+        self._session = BrokerSession(party, broker, self._take, lambda: not self._pending)
         party.report_job = self._report
         self._session.start()
 
     @property
     def is_leading(self) -> bool:
-        """Whether other hosts may still be at a job, which would fail if this worker left."""
+        """Say whether other hosts may still be at a job, which would fail if this worker left."""
         return any(each.has_started for each in list(self._launchers.values()))
 
     def stop(self) -> None:
+        """Take no more jobs, leave those that have not started on the broker, and go offline."""
         self._stopping.set()
         for thread in list(self._pending.values()):
-            thread.join(_FAREWELL_SECONDS / _MOST_PENDING)
-        self._session.stop(_FAREWELL_SECONDS)
+            thread.join(_STOP_SECONDS / _MOST_PENDING)
+        self._session.stop(_STOP_SECONDS)
 
     def _report(self, order: Order, state: str, detail: str = "") -> None:
+        """Publish this worker's signed word on the state of a job."""
         self._session.report(order.id, order.progress(state, detail, self._credentials()))
 
     def _take(self, topic: str, payload: bytes) -> None:
-        """Anyone may have written it. What is not genuine, or not new, must not change how a job ends."""
+        """Check a job from the broker, and begin to lead it.
+
+        Anyone may have written it, so what is not genuine, or not new, must not change how a job ends.
+        """
         if self._stopping.is_set():
             return
         party, job_id, order = self._party, self._broker.levels(topic)[-1][:32], None
@@ -103,11 +115,12 @@ class JobTaker:
         self._pending[job_id].start()
 
     def _lead(self, topic: str, order: Order, signed: bytes, program: _SubmittedProgram) -> None:
+        """See a job through, record how it ended, and take it off the broker."""
         about: dict[str, Any] = {"job": order.id, "identity": order.job.signer, "program": program.digest.hex()}
         try:
             self._party.audit.record("job taken", **about)
             self._report(order, "queued")
-            if ending := self._attempts(order, signed, program):
+            if ending := self._launch_until_ended(order, signed, program):
                 self._party.audit.record(f"job {ending[0]}", **about, reason=ending[1])
                 self._report(order, *ending)
                 self._party.ledger.end_job(order.id, *ending)
@@ -118,9 +131,12 @@ class JobTaker:
             self._launchers.pop(order.id, None)
             del self._pending[order.id]
 
-    def _attempts(self, order: Order, signed: bytes, program: _SubmittedProgram) -> tuple[str, str] | None:
-        """How the job ended; None if the worker stops first, and so leaves it on the broker."""
-        party, job, pause, reason = self._party, order.job, _RETRY_SECONDS[0], ""
+    def _launch_until_ended(self, order: Order, signed: bytes, program: _SubmittedProgram) -> tuple[str, str] | None:
+        """Launch a job until it starts, is refused or expires, and return its last state and the reason.
+
+        Returns None if the worker stops first, and so leaves the job on the broker.
+        """
+        party, job, pause, reason = self._party, order.job, _FIRST_PAUSE_SECONDS, ""
         while (left := job.expires - time.time()) > 0:
             addresses = {**party.peers(), party.name: self._own_address}
             workers = {host: addresses.get(host, "") for host in job.hosts}
@@ -138,8 +154,9 @@ class JobTaker:
                 if launcher.has_started or not may_pass:
                     return "failed" if launcher.has_started else "refused", detail
             if detail != reason and time.time() < job.expires:
-                self._report(order, "queued", reason := detail)
+                reason = detail
+                self._report(order, "queued", reason)
             if self._stopping.wait(min(pause, left)):
                 return None
-            pause = min(2 * pause, _RETRY_SECONDS[1])
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         return "expired", reason

@@ -5,15 +5,14 @@ from __future__ import annotations
 from socketserver import BaseServer
 
 from moose_runtime.errors import ConfigurationError
-from moose_runtime.transport.addresses import listen_on_all
-from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.addresses import listen_on_all, split_address
 from moose_runtime.worker.admission import Admission
 
 _SECONDS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
 
 
 class Metrics:
-    """Serves /metrics from its creation until `stop`."""
+    """An HTTP server that answers /metrics from its creation until `stop`."""
 
     def __init__(self, listen: str, admission: Admission) -> None:
         import prometheus_client as prometheus  # only for workers that serve metrics
@@ -23,8 +22,8 @@ class Metrics:
         self._runs = prometheus.Counter("moose_runs", "Runs that have ended.", ["outcome"], registry=registry)
         self._bytes = prometheus.Counter("moose_sent_bytes", "Payload of runs that are done.", registry=registry)
         self._seconds = prometheus.Histogram("moose_run_seconds", "Of those runs.", buckets=_SECONDS, registry=registry)
-        for name, tickets in (("running", admission.running), ("waiting", admission.waiting)):
-            prometheus.Gauge(f"moose_runs_{name}", f"Runs {name} now.", registry=registry).set_function(tickets.__len__)
+        for name, places in (("running", admission.running), ("waiting", admission.waiting)):
+            prometheus.Gauge(f"moose_runs_{name}", f"Runs {name} now.", registry=registry).set_function(places.__len__)
         for outcome in ("done", "failed", "refused"):
             self._runs.labels(outcome)
 
@@ -32,7 +31,7 @@ class Metrics:
             server, _ = prometheus.start_http_server(port, address, registry)
             return server, server.server_port
 
-        host, port = rpc.split_address(listen)
+        host, port = split_address(listen)
         try:
             self._servers, port = listen_on_all(host, port, serve)
         except OSError as error:
@@ -40,6 +39,7 @@ class Metrics:
         self.address = f"{host}:{port}"
 
     def count(self, outcome: str, seconds: float, payload_bytes: int) -> None:
+        """Count a run that has ended. Only those that are done add to the time and the bytes."""
         self._runs.labels(outcome).inc()
         if outcome == "done":
             self._seconds.observe(seconds)

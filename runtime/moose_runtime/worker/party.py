@@ -19,8 +19,9 @@ from moose_runtime.storage.models import ModelStore
 from moose_runtime.storage.share_store import ShareStore
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.grpc import rpc
-from moose_runtime.transport.grpc.calls import certificate_of
+from moose_runtime.transport.grpc.server import certificate_of
 from moose_runtime.transport.tls.certificates import Credentials
+from moose_runtime.transport.tuning import DEFAULT_TUNING, Tuning
 from moose_runtime.worker import approvals
 from moose_runtime.worker.admission import Admission
 from moose_runtime.worker.audit import Audit
@@ -34,39 +35,39 @@ _FAULTY_POLICY = Policy(fault="The worker's policy file is faulty, so it refuses
 
 
 class Party:
-    def __init__(self, settings: Settings) -> None:
+    """The state that all of one worker's runs and requests share."""
+
+    def __init__(self, settings: Settings, tuning: Tuning = DEFAULT_TUNING) -> None:
         if not settings.certs and (settings.policy or settings.broker):
             raise ConfigurationError("A policy and a broker need certificates, by which to know who is asking.")
         if settings.broker and not settings.storage:
             raise ConfigurationError("A broker's jobs work on stored values, so the worker needs --storage.")
-        self.settings, self.name = settings, settings.name
+        self.settings, self.tuning, self.name = settings, tuning, settings.name
         self.storage = FolderStorage(settings.storage) if settings.storage else MemoryStorage()
-        self.folder = self.storage.folder if isinstance(self.storage, FolderStorage) else None
-        self._models = ModelStore(self.storage) if isinstance(self.storage, FolderStorage) else None
-        if state := self.folder and self.folder / STATE / self.name:
+        self.folder, self._models, state = None, None, None
+        if isinstance(self.storage, FolderStorage):
+            self.folder, self._models = self.storage.folder, ModelStore(self.storage)
+            state = self.folder / STATE / self.name
             with config.about(state):
                 state.mkdir(0o700, parents=True, exist_ok=True)
-        if isinstance(self.storage, FolderStorage):
             self.storage.shares.clear_leftovers()
         self.locks = self.storage.shares.locks(self.name)
         self.audit = Audit(self.name, settings.audit or (state and state / "audit.log"))
 
         certs, policy, file = settings.certs, settings.policy, settings.file
-        self.credentials = (
-            Credentials.reloading(certs, self.name, partial(self._keep, "certificates"), serves=True) if certs else None
-        )
-        self.dialer = Dialer(self.credentials, settings.insecure, settings.direct is not None)
+        keep_certificates = partial(self._not_reloaded, "certificates")
+        self.credentials = Credentials.reloading(certs, self.name, keep_certificates, serves=True) if certs else None
+        self.dialer = Dialer(self.credentials, settings.insecure, settings.direct is not None, tuning)
         self.dialer.check(settings.listen)
-        self.watch = self.dialer.watch
+        self.watchdog = self.dialer.watchdog
         self._policy: Callable[[], Policy] = lambda: _NO_POLICY
         if policy:
-            refusing = lambda old, error: self._keep("policy", _FAULTY_POLICY, error)  # noqa: E731
+            refusing = lambda old, error: self._not_reloaded("policy", _FAULTY_POLICY, error)  # noqa: E731
             self._policy = Reloading(lambda: [policy, approvals.beside(policy)], partial(Policy.read, policy), refusing)
         self.peers: Callable[[], Mapping[str, str]] = lambda: settings.peers
         if file:
-            self.peers = Reloading(
-                lambda: [file], partial(read_peers, file, settings.lane), partial(self._keep, "peers")
-            )
+            keep_peers = partial(self._not_reloaded, "peers")
+            self.peers = Reloading(lambda: [file], partial(read_peers, file, settings.lane), keep_peers)
         for address in self.peers().values():
             self.dialer.check(address)
 
@@ -76,12 +77,14 @@ class Party:
         self.metrics = Metrics(settings.metrics, self.admission) if settings.metrics else None
         self.report_job: Callable[[Order, str, str], None] = lambda order, state, detail: None
 
-    def _keep(self, what: str, value: Any, error: MooseError) -> Any:
+    def _not_reloaded(self, what: str, value: Any, error: MooseError) -> Any:
+        """Record that a changed file could not be read, and return `value` to stand in for it."""
         self.audit.record(f"{what} not reloaded", error=error.message)
         return value
 
     @property
     def models(self) -> ModelStore:
+        """Return the store of deployed models, which only a worker with a storage folder has."""
         if self._models is None:
             raise RefusedError("The worker has no folder to keep models in. Start it with --storage DIR.")
         return self._models
@@ -96,28 +99,34 @@ class Party:
             return None
 
     def identity(self, call: grpc.ServicerContext) -> str | None:
-        """Who is calling; None in plain text, where anyone may be anyone."""
+        """Return the name of whoever made a gRPC call, or None in plain text, where anyone may be anyone."""
         return self.identify(certificate_of(call))
 
     def identify(self, certificate: bytes | None) -> str | None:
+        """Return the name in a certificate, or None in plain text. An untrusted certificate is refused."""
         return self.credentials().identify(certificate or b"") if self.credentials else None
 
     def check_receiver(self, certificate: bytes | None, receiver: str) -> None:
+        """Refuse to send a receiver's messages to the holder of any other certificate."""
         if self.identify(certificate) not in (None, receiver):
             raise RefusedError(f"The certificate is not that of {receiver[:128]}.")
 
     def rights(self, identity: str | None) -> Rights:
+        """Return what the policy now allows an identity. In plain text, everything is allowed."""
         return EVERYTHING if identity is None else self._policy().of(identity)
 
     def check_name(self, host: str) -> None:
+        """Refuse a request that is meant for another host."""
         if host != self.name:
             raise RefusedError(f"The worker at this address is {self.name}, not {host[:128]}.")
 
     def check_release(self, release: str) -> None:
+        """Refuse a caller that runs another release."""
         if mismatch := rpc.release_mismatch(__version__, release):
             raise RefusedError(mismatch)
 
     def check_storage(self) -> None:
+        """Raise an error if the storage folder has vanished since the worker started."""
         if self._ledger_file and not self._ledger_file.exists():
             raise StorageError(
                 "Its storage folder is gone, or has been emptied. Start the worker again on a backup or on an empty "

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from cachetools import LRUCache
+
 from moose_runtime.errors import RefusedError
 from moose_runtime.executor import Executor
 from moose_runtime.graph import PhysicalGraph
@@ -13,8 +15,7 @@ from moose_runtime.program import open_graph
 from moose_runtime.protos.worker_pb2 import Upload
 from moose_runtime.worker.settings import Settings
 
-MOST_PROGRAMS = 128
-MOST_BYTES = 256 << 20
+_MOST_PROGRAMS = 128
 
 # What Python's objects take, at the most: as decoded, as steps, and in the plan that fusion makes after the first run.
 # An instruction is some twenty times as large in memory as it is encoded.
@@ -29,6 +30,7 @@ _SMALL_BYTES = 1 << 10
 
 
 def _item_count(value: Any) -> int:
+    """Count the items of a tuple and of the tuples within it."""
     return sum(1 + _item_count(item) for item in value) if isinstance(value, tuple) else 0
 
 
@@ -46,22 +48,21 @@ def held_bytes(graph: PhysicalGraph, encoded_bytes: int) -> int:
 
 
 class ProgramCache:
-    """Drops the least recently used programs to stay within its limits. One that alone is larger is kept alone."""
+    """A cache of executors by digest, which drops the least recently used. One past `most_bytes` is kept alone."""
 
-    def __init__(self) -> None:
-        self._entries: dict[bytes, tuple[Executor, int]] = {}
+    def __init__(self, most_bytes: int = 256 << 20) -> None:
+        self._entries = LRUCache[bytes, tuple[Executor, int]](most_bytes, lambda entry: min(entry[1], most_bytes))
         self._lock = threading.Lock()
 
     def get(self, digest: bytes) -> Executor | None:
         with self._lock:
-            if (entry := self._entries.pop(digest, None)) is None:
-                return None
-            self._entries[digest] = entry
-            return entry[0]
+            entry = self._entries.get(digest)
+        return entry[0] if entry else None
 
     def open(self, digest: bytes, upload: Upload, settings: Settings, read: Callable[[int], bytes]) -> Executor:
-        """Check and keep a program that a caller sends. `read` gives so many bytes of its graph."""
-        if upload.graph_size > (most := settings.limits.program_mb) << 20:
+        """Check and keep a program that a caller sends. `read(size)` returns that many bytes of its graph."""
+        most = settings.limits.program_mb
+        if upload.graph_size > most << 20:
             raise RefusedError(f"The graph has {upload.graph_size} bytes, and the limit is {most} MB.")
         data = read(upload.graph_size)
         executor = Executor(open_graph(digest, upload.manifest, settings.name, data))
@@ -69,12 +70,9 @@ class ProgramCache:
         return executor
 
     def add(self, digest: bytes, executor: Executor, encoded_bytes: int) -> None:
+        """Keep an executor, whose graph has `encoded_bytes` as protobuf."""
         size = held_bytes(executor.graph, encoded_bytes)
         with self._lock:
-            entries = self._entries
-            entries.pop(digest, None)  # which another run may have sent meanwhile
-            while entries and (
-                len(entries) >= MOST_PROGRAMS or size + sum(held for _, held in entries.values()) > MOST_BYTES
-            ):
-                del entries[next(iter(entries))]
-            entries[digest] = executor, size
+            self._entries[digest] = executor, size
+            if len(self._entries) > _MOST_PROGRAMS:
+                self._entries.popitem()

@@ -1,22 +1,20 @@
-"""Listening for callers and peers."""
+"""A worker as a whole: its servers, and the order in which it starts and stops."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from moose_runtime.errors import ConfigurationError
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.storage import FolderStorage
 from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.grpc.server import bind_server
 from moose_runtime.transport.tls.certificates import Credentials
-from moose_runtime.worker.kept_calls import MOST_IDLE_CALLS
-from moose_runtime.worker.listener import MOST_LIFELINES
+from moose_runtime.transport.tuning import DEFAULT_TUNING, Tuning
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.refreshing import Refresher
 from moose_runtime.worker.service import Service
@@ -29,11 +27,13 @@ _LAST_WORDS_SECONDS = 1
 
 
 def _handlers(service: Service) -> dict[str, Any]:
+    """Return gRPC's handler for each method, by the method's path."""
+
     def unary(method: Any, request: Any, reply: Any) -> Any:
         return grpc.unary_unary_rpc_method_handler(method, request.FromString, reply.SerializeToString)
 
     return {
-        rpc.RUN: grpc.stream_stream_rpc_method_handler(service.run),
+        rpc.RUN: grpc.stream_stream_rpc_method_handler(service.acceptor.calls.answer_run),
         rpc.PULL: grpc.unary_stream_rpc_method_handler(service.pull, pb.PullRequest.FromString),
         rpc.LIFELINE: grpc.unary_stream_rpc_method_handler(service.lifeline, pb.LifelineRequest.FromString),
         rpc.DRY_RUN: grpc.stream_unary_rpc_method_handler(
@@ -46,65 +46,44 @@ def _handlers(service: Service) -> dict[str, Any]:
     }
 
 
-def _tls(credentials: Callable[[], Credentials]) -> grpc.ServerCredentials:
-    """gRPC asks at each new connection whether the certificates have changed."""
-    served: Credentials | None = None
-
-    def changed() -> Any:
-        nonlocal served
-        if (own := credentials()) is served:
-            return None
-        served = own
-        return grpc.ssl_server_certificate_configuration([(own.key, own.certificate)], own.authorities)
-
-    return grpc.dynamic_ssl_server_credentials(changed(), changed, require_client_authentication=True)
-
-
 class Worker:
-    """Listens from its creation, takes runs after `open`, and ends with `stop`. Port 0 picks a free port."""
+    """A worker that listens from its creation, takes runs after `open`, and ends with `stop`. Port 0 picks a port."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.party = party = Party(settings)
+    def __init__(self, settings: Settings, tuning: Tuning = DEFAULT_TUNING) -> None:
+        self.party = party = Party(settings, tuning)
         self._health = health.HealthServicer()
         self._set_ready(False)
         self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
-        self._servers: list[grpc.Server] = []
+        self.servers: list[grpc.Server] = []
         self._jobs: Any = None
         self._refresher: Refresher | None = None
-        calls = (
-            3 * settings.limits.runs + 2 * settings.limits.queue + 2 * (MOST_LIFELINES + MOST_IDLE_CALLS) + _SPARE_CALLS
-        )
-        tls = _tls(party.credentials) if party.credentials else None
+        kept_calls = 2 * (tuning.most_lifelines + tuning.most_idle_calls)  # of callers, and of peers
+        calls = 3 * settings.limits.runs + 2 * settings.limits.queue + kept_calls + _SPARE_CALLS
         self._service = Service(party)
-        self._service.listener.start()
-        self.direct_port = self._service.listener.port
-        self.address = self._serve(settings.listen, _handlers(self._service), calls, tls)
+        self.acceptor = self._service.acceptor
+        if settings.direct is not None:
+            self.acceptor.links.start(settings.listen, settings.direct)
+        self.direct_port = self.acceptor.links.port
+        self.address = self._serve(settings.listen, _handlers(self._service), calls, party.credentials)
         # Kubernetes' probes speak no TLS, so health alone may have a port in plain text.
         self.health_address = settings.health and self._serve(settings.health, {}, _SPARE_CALLS, None)
 
-    def _serve(self, listen: str, handlers: dict[str, Any], calls: int, tls: grpc.ServerCredentials | None) -> str:
-        options = [*rpc.options(), ("grpc.so_reuseport", 0)]
-        server = grpc.server(ThreadPoolExecutor(calls, "moose-call"), options=options, maximum_concurrent_rpcs=calls)
+    def _serve(self, listen: str, handlers: dict[str, Any], calls: int, tls: Callable[[], Credentials] | None) -> str:
+        """Start a gRPC server that also answers health checks, and return its address."""
+        server, address = bind_server(listen, handlers, calls, tls)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        for path, handler in handlers.items():
-            _, service, method = path.split("/")
-            server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, {method: handler})])
-        host = rpc.split_address(listen)[0]
-        try:
-            port = server.add_secure_port(listen, tls) if tls else server.add_insecure_port(listen)
-        except RuntimeError:
-            raise ConfigurationError(f"Cannot listen on {listen}: it is in use, or not on this machine.") from None
         server.start()
-        self._servers.append(server)
-        return f"{host}:{port}"
+        self.servers.append(server)
+        return address
 
     def _set_ready(self, ready: bool) -> None:
+        """Set the answer to health checks that ask whether runs can be taken."""
         status = health_pb2.HealthCheckResponse
         for service in ("", "moose.Worker"):
             self._health.set(service, status.SERVING if ready else status.NOT_SERVING)
 
     def open(self) -> None:
-        """Call it once the kernels are compiled."""
+        """Begin to take runs and jobs, and to refresh old shares. The kernels should be compiled by now."""
         party = self.party
         party.audit.record("worker started", vital=True, address=self.address, lane=party.settings.lane)
         party.admission.open()
@@ -125,7 +104,7 @@ class Worker:
         party.admission.close()
         while not hurried() and time.monotonic() < deadline:
             is_leading = self._jobs and self._jobs.is_leading
-            if not (party.admission.running or is_leading or self._service.listener.is_sending):
+            if not (party.admission.running or is_leading or self.acceptor.links.is_sending):
                 break
             time.sleep(0.02)
         if self._jobs:
@@ -133,8 +112,8 @@ class Worker:
         deadline = time.monotonic() + _LAST_WORDS_SECONDS
         while not self._service.is_idle and time.monotonic() < deadline:
             time.sleep(0.02)
-        self._service.stop()
-        for stopped in [server.stop(_LAST_WORDS_SECONDS) for server in self._servers]:
+        self.acceptor.stop()
+        for stopped in [server.stop(_LAST_WORDS_SECONDS) for server in self.servers]:
             stopped.wait()
         if self._refresher:
             self._refresher.join(_LAST_WORDS_SECONDS)

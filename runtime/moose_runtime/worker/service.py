@@ -1,8 +1,7 @@
-"""The handlers of protos/moose_runtime/protos/worker.proto."""
+"""A worker's answers to the methods of protos/moose_runtime/protos/worker.proto."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -14,26 +13,26 @@ from moose_runtime.errors import BusyError, CancelledError, MooseError, ProgramE
 from moose_runtime.executor import Executor
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.storage import describe
-from moose_runtime.transport.channel import Channel
+from moose_runtime.transport.acceptor import Acceptor
+from moose_runtime.transport.channel import WorkerEnd
 from moose_runtime.transport.grpc import rpc
-from moose_runtime.transport.grpc.calls import AnsweredCall, certificate_of
+from moose_runtime.transport.grpc.server import certificate_of
 from moose_runtime.values import Layout
 from moose_runtime.worker import dry_runs, inventory, models
-from moose_runtime.worker.kept_calls import IdleCalls, Pulls
-from moose_runtime.worker.listener import LinkListener
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.permit import Permit
 from moose_runtime.worker.programs import ProgramCache
-from moose_runtime.worker.run import Run, failure_message, peer_addresses
+from moose_runtime.worker.run import Run, failure_message, peer_addresses, reportable
 
 
 class _CallerLeft(Exception):
-    """Before the run started, as it does when another worker refuses."""
+    """The caller has hung up before the run started, as it does when another worker refuses."""
 
 
-def _expect(caller: Channel, *kinds: str) -> pb.CallerMessage:
+def _expect(caller: WorkerEnd, *kinds: str) -> pb.CallerMessage:
+    """Return the caller's next control message, which must be of one of these kinds."""
     try:
-        message = pb.CallerMessage.FromString(caller.inbox.hear())
+        message = pb.CallerMessage.FromString(caller.inbox.receive_control())
     except (UnreachableError, CancelledError):
         raise _CallerLeft from None
     except DecodeError:
@@ -44,14 +43,16 @@ def _expect(caller: Channel, *kinds: str) -> pb.CallerMessage:
 
 
 class Service:
+    """The handlers of one worker, with its cache of programs and its runs under way."""
+
     def __init__(self, party: Party) -> None:
         self._party = party
         self._programs = ProgramCache()
         self._runs: dict[bytes, Run] = {}
-        self._idle_callers, self._pulls = IdleCalls(), Pulls(party)
-        self.listener = LinkListener(party, self._converse)
+        self.acceptor = Acceptor(party, self._serve_run)
 
     def identify(self, request: pb.IdentifyRequest, call: grpc.ServicerContext) -> pb.IdentifyReply:
+        """State the worker's name and release, and what keeps it from taking this caller's runs, if anything does."""
         party = self._party
         reply = pb.IdentifyReply(host=party.name, protocol_version=rpc.PROTOCOL_VERSION, release=__version__)
         try:
@@ -64,6 +65,7 @@ class Service:
         return reply
 
     def describe(self, request: pb.DescribeRequest, call: grpc.ServicerContext) -> pb.DescribeReply:
+        """Give the dtype and the shape of a stored value to a caller that may learn them."""
         party, identity = self._party, None
         try:
             party.check_name(request.host)
@@ -78,6 +80,7 @@ class Service:
             return pb.DescribeReply(failure=rpc.to_failure(error))
 
     def models(self, request: pb.ModelRequest, call: grpc.ServicerContext) -> pb.ModelReply:
+        """List, read or change the deployed models."""
         party, identity = self._party, None
         try:
             party.check_release(request.release)
@@ -89,6 +92,7 @@ class Service:
             return pb.ModelReply(failure=rpc.to_failure(error))
 
     def inventory(self, request: pb.InventoryRequest, call: grpc.ServicerContext) -> pb.InventoryReply:
+        """List or check the stored secrets and models."""
         party, identity = self._party, None
         try:
             party.check_name(request.host)
@@ -100,10 +104,11 @@ class Service:
             return pb.InventoryReply(failure=rpc.to_failure(error))
 
     def dry_run(self, requests: Iterator[pb.DryRunRequest], call: grpc.ServicerContext) -> pb.DryRunReply:
+        """List all that would stop a run at this worker."""
         return dry_runs.answer(self._party, self._programs, requests, call)
 
     def lifeline(self, request: pb.LifelineRequest, call: grpc.ServicerContext) -> Iterator[bytes]:
-        """Whoever is refused goes on over gRPC, and hears the reason there."""
+        """Offer direct links to a known caller or peer. Whoever is refused hears the reason when it tries a run."""
         party = self._party
         try:
             party.check_name(request.host)
@@ -112,60 +117,41 @@ class Service:
                 party.check_receiver(certificate_of(call), request.receiver)
         except MooseError:
             return iter(())
-        return self.listener.hold(identity, request.receiver, call)
+        return self.acceptor.links.hold(identity, request.receiver, call)
 
     def pull(self, request: pb.PullRequest, call: grpc.ServicerContext) -> Iterator[bytes]:
+        """Stream one run's messages to the peer that they are for."""
         try:
             self._party.check_receiver(certificate_of(call), request.receiver)
         except MooseError as error:
             self._party.audit.record("peer refused", error=type(error).__name__, reason=error.message)
             call.abort(grpc.StatusCode.PERMISSION_DENIED, error.message)
         run = self._runs.get(request.run_id)
-        delivery = run.claim(request.receiver) if run and run.launch.digest == request.digest else None
+        delivery = run.peers.claim(request) if run else None
         if delivery is None:
             call.abort(grpc.StatusCode.NOT_FOUND, "it has no such run of this program")
-        return self._pulls.serve(delivery, call)
-
-    def run(self, requests: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
-        caller = AnsweredCall(requests, call)
-        threading.Thread(target=self._serve_call, args=[caller], name="moose-run", daemon=True).start()
-        return caller.outbox.messages()
-
-    def _serve_call(self, caller: AnsweredCall) -> None:
-        """Serve one run after another, until one fails or either end gives up the call."""
-        try:
-            while self._converse(caller):
-                self._idle_callers.add(caller, caller.outbox.close)
-                has_spoken = caller.wait()
-                if not (self._idle_callers.remove(caller) and has_spoken):
-                    break
-        finally:
-            caller.outbox.close()
-
-    def stop(self) -> None:
-        """End the links and calls that wait for another run."""
-        self.listener.stop()
-        self._idle_callers.close()
-        self._pulls.stop()
+        return self.acceptor.calls.answer_pull(delivery, call)
 
     @property
     def is_idle(self) -> bool:
-        """Whether every run has had its last word."""
+        """Say whether every run has sent its last message."""
         return not self._runs
 
-    def _converse(self, caller: Channel) -> bool:
-        """Serve one run, over gRPC or a direct link. Returns whether that could serve another."""
+    def _serve_run(self, caller: WorkerEnd) -> bool:
+        """Serve one run from its Launch to its end, and return whether its channel can serve another."""
         party, permit, run, is_clean = self._party, Permit(self._party), None, False
         try:
             permit.check_caller(party.identify(caller.certificate))
-            permit.check_launch(launch := _expect(caller, "launch").launch)
+            launch = _expect(caller, "launch").launch
+            permit.check_launch(launch)
             caller.inbox.sender = launch.caller_host or "the caller"
             executor = permit.repair or self._programs.get(launch.digest) or self._fetch(launch, caller)
             permit.check_graph(executor)
-            run = self._runs[launch.run_id] = Run(party, self.listener, self._pulls, caller, launch, executor, permit)
-            party.watch.add(run.check)
-            caller.outbox.say(run.admit())
-            if (message := _expect(caller, "start", "withdraw")).HasField("start"):
+            run = self._runs[launch.run_id] = Run(party, self.acceptor, caller, launch, executor, permit)
+            party.watchdog.add(run.check)
+            caller.outbox.send_control(run.admit())
+            message = _expect(caller, "start", "withdraw")
+            if message.HasField("start"):
                 permit.start(executor)
                 is_clean = run.execute(message.start)
             else:
@@ -174,30 +160,28 @@ class Service:
         except _CallerLeft:
             pass
         except Exception as cause:
-            error = cause if isinstance(cause, MooseError) else MooseError(f"{type(cause).__name__} in the worker.")
+            error = reportable(cause)
             is_clean = isinstance(error, BusyError)
             if not is_clean or launch.waits:  # or the caller will ask again, to wait
                 permit.end(error)
-            caller.outbox.say(failure_message(error))
+            caller.outbox.send_control(failure_message(error))
         finally:
             if run:
-                party.watch.remove(run.check)
+                party.watchdog.remove(run.check)
                 del self._runs[launch.run_id]
                 if not is_clean:
                     run.close()
                     run.end()
         return is_clean
 
-    def _dial_ahead(self, launch: pb.Launch) -> None:
-        """Dial the peers while the program loads, so that even a first run may have direct links to them."""
+    def _fetch(self, launch: pb.Launch, caller: WorkerEnd) -> Executor:
+        """Ask the caller for a program that is not in the cache, and check it."""
+        caller.outbox.send_control(pb.WorkerMessage(need_program=pb.Signal()).SerializeToString())
+        # The peers are dialled while the program loads, so that even a first run may find its channels open.
         peers = {peer.host for peer in launch.peers} - {launch.host, launch.caller_host}
         with suppress(MooseError):  # the run is refused later, if it needs a peer that has no address
             addresses = peer_addresses(self._party, launch, peers)
             self._party.dialer.dial_ahead({peer: addresses[peer] for peer in peers}, launch.host)
-
-    def _fetch(self, launch: pb.Launch, caller: Channel) -> Executor:
-        caller.outbox.say(pb.WorkerMessage(need_program=pb.Signal()).SerializeToString())
-        self._dial_ahead(launch)
 
         def read(size: int) -> bytes:
             return caller.inbox.receive(Layout("uint8", (size,))).tobytes()

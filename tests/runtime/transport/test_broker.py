@@ -4,22 +4,20 @@ import socket
 import ssl
 import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 import pytest
 from paho.mqtt import publish
 
 import moose_py as pm
-from moose_py.client import jobs as client_jobs
 from moose_py.client.jobs import Presence, Progress
 from moose_runtime.jobs import Order
 from moose_runtime.protos.jobs_pb2 import Job
-from moose_runtime.transport import mqtt
 from moose_runtime.transport.broker import Broker
 from moose_runtime.transport.mqtt import MqttConnection, MqttMessage
 from moose_runtime.transport.tls.certificates import issue
-from moose_runtime.worker import broker_session
+from moose_runtime.transport.tuning import Tuning
 from moose_runtime.worker.server import Worker
 from moose_runtime.worker.settings import Settings
 from tests.placements import alice
@@ -57,15 +55,15 @@ class Site(ExitStack):
         self.callback((broker := Mosquitto(self.root, settings)).stop)
         return broker.address
 
-    def worker(self, broker):
+    def worker(self, broker, **tuning):
         files = {"storage": self.root / "storage", "certs": self.root / "certs", "policy": self.root / "policy.toml"}
-        worker = Worker(Settings("alice", self.address, broker=broker, **files))
+        worker = Worker(Settings("alice", self.address, broker=broker, **files), Tuning(**tuning))
         self.callback(worker.stop)
         worker.open()
 
-    def client(self, broker):
-        runtime = pm.GrpcMooseRuntime({"alice": self.address}, certs=self.root / "certs/client", broker=broker)
-        return self.enter_context(runtime)
+    def client(self, broker, **tuning):
+        options = {"certs": self.root / "certs/client", "broker": broker, "tuning": Tuning(**tuning)}
+        return self.enter_context(pm.GrpcMooseRuntime({"alice": self.address}, **options))
 
     def result(self):
         return np.load(self.root / "storage/result.npy")
@@ -127,10 +125,9 @@ def test_a_client_that_may_write_only_jobs_is_warned_and_its_job_runs(site, capl
     assert site.result() == 1 and "will not show until its first host has taken it" in caplog.text
 
 
-def test_a_worker_that_may_not_read_its_jobs_says_so_and_is_not_online(site, monkeypatch, caplog):
-    monkeypatch.setattr(broker_session, "_ECHO_SECONDS", 0.1)
+def test_a_worker_that_may_not_read_its_jobs_says_so_and_is_not_online(site, caplog):
     broker = Broker(site.mosquitto(acl="topic write moose/#\ntopic read moose/workers/#"))
-    site.worker(broker)
+    site.worker(broker, broker_echo_seconds=0.1)
     eventually(lambda: "delivers nothing of moose/jobs/0/alice/+" in caplog.text)
     assert eventually(lambda: retained(broker, PRESENCE)) == {PRESENCE: b"offline"}
 
@@ -146,10 +143,9 @@ def test_progress_that_is_denied_is_logged_and_holds_nothing_up(site, caplog):
 
 
 @pytest.mark.exhaustive
-def test_a_client_that_may_not_read_is_told(site, monkeypatch, caplog):
-    monkeypatch.setattr(client_jobs, "_NOTICE_SECONDS", 0.1)
-    monkeypatch.setattr(client_jobs, "_SILENCE_SECONDS", 0.1)
-    runtime = site.client(Broker(site.mosquitto(acl="topic write moose/#")))
+def test_a_client_that_may_not_read_is_told(site, caplog):
+    broker = Broker(site.mosquitto(acl="topic write moose/#"))
+    runtime = site.client(broker, empty_board_seconds=0.1, job_silence_seconds=0.1)
     with pytest.raises(pm.UnreachableError, match="does not let this client read moose/progress/"):
         runtime.submit(saving(np.zeros(1))).wait(30)
     assert any("this client read moose/workers/+/+" in caplog.text for _ in runtime.board.events(None, 30))
@@ -198,11 +194,10 @@ def test_a_job_arrives_at_50_kilobytes_a_second(site, rng):
 
 
 @pytest.mark.exhaustive
-def test_a_slow_message_is_not_taken_for_silence_and_a_cut_link_is(site, monkeypatch):
-    monkeypatch.setattr(mqtt, "_SILENCE_SECONDS", 1)
+def test_a_slow_message_is_not_taken_for_silence_and_a_cut_link_is(site):
     link, payload = site.enter_context(closing(Link(address := site.mosquitto()))), bytes(20 << 16)
     put(address, [("slow", payload)])
-    with MqttConnection(Broker(link.address)) as connection:
+    with MqttConnection(Broker(link.address), tuning=Tuning(broker_silence_seconds=1)) as connection:
         connection.subscribe("other")
         link.delay = 0.07
         connection.subscribe("slow")
@@ -212,42 +207,28 @@ def test_a_slow_message_is_not_taken_for_silence_and_a_cut_link_is(site, monkeyp
             connection.receive(30)
 
 
-def test_a_worker_that_reconnects_stays_online(site, monkeypatch):
+def test_a_worker_that_reconnects_stays_online(site):
     """The broker does not notice that the first connection is lost until the second one stands."""
-    monkeypatch.setattr(broker_session, "_RETRY_SECONDS", 0)
-    address, ends, close = site.mosquitto(), [], MqttConnection._close
-
-    def keep_open(connection):
-        if connection._will and not ends:
-            ends.append(connection._paho.socket().dup())
-        close(connection)
-
-    def fail_once(session, connection):
-        if not ends:
-            raise pm.UnreachableError("The link is cut.")
-
+    link = site.enter_context(closing(Link(address := site.mosquitto())))
     with MqttConnection(Broker(address)) as watcher:
         watcher.subscribe(PRESENCE)
-        monkeypatch.setattr(MqttConnection, "_close", keep_open)
-        monkeypatch.setattr(broker_session.BrokerSession, "_flush", fail_once)
-        site.worker(Broker(address))
-        for _ in range(2):
-            eventually(lambda: watcher.receive(1) == (PRESENCE, b"online"))
-        ends[0].close()
-        assert watcher.receive(0.3) is None
+        site.worker(Broker(link.address), broker_retry_seconds=0)
+        assert watcher.receive(30) == (PRESENCE, b"online")
+        link.drop_near_ends()
+        eventually(lambda: watcher.receive(1) == (PRESENCE, b"online"))
+        assert link.connections == 2 and watcher.receive(0.3) is None
 
 
 @pytest.mark.parametrize("may_read", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
-def test_the_will_of_an_earlier_process_is_corrected(may_read, site, monkeypatch):
-    monkeypatch.setattr(broker_session, "KEEPALIVE_SECONDS", 100 if may_read else 0.3)
+def test_the_will_of_an_earlier_process_is_corrected(may_read, site):
     acl = "topic readwrite moose/jobs/#\ntopic write moose/#\nuser reader\ntopic readwrite moose/#"
     reader = Broker(address := site.mosquitto(acl=acl), username="reader")
     with MqttConnection(reader) as watcher:
         watcher.subscribe(PRESENCE)
-        with MqttConnection(reader, MqttMessage(PRESENCE, b"offline")) as earlier:
-            site.worker(reader if may_read else Broker(address))
+        with suppress(InterruptedError), MqttConnection(reader, MqttMessage(PRESENCE, b"offline")):
+            site.worker(reader if may_read else Broker(address), announce_again_seconds=300 if may_read else 0.9)
             assert watcher.receive(30).payload == b"online"
-            earlier._paho.socket().shutdown(socket.SHUT_RDWR)
+            raise InterruptedError  # so that the earlier connection ends without a goodbye
         assert [watcher.receive(30).payload for _ in range(2)] == [b"offline", b"online"]
 
 
@@ -314,7 +295,7 @@ def test_a_broker_without_mqtt_5(site, caplog):
             first.sendall(b"\x20\x02\x00\x01")
         near, far = listener.accept()[0], socket.create_connection(address.split(":"))
         for ends in ((near, far), (far, near)):
-            threading.Thread(target=Wiretap._pump, args=(*ends, bytearray()), daemon=True).start()
+            threading.Thread(target=Wiretap.pump, args=(*ends, bytearray()), daemon=True).start()
 
     threading.Thread(target=serve, daemon=True).start()
     job = site.client(Broker(f"127.0.0.1:{listener.getsockname()[1]}")).submit(saving(np.ones(1)))

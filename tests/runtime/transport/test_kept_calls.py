@@ -11,18 +11,17 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_runtime import launch
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.transport import channel
-from moose_runtime.transport.dialer import Dialer
-from moose_runtime.transport.grpc import calls
+from moose_runtime.transport.acceptor import PeerChannels
+from moose_runtime.transport.grpc.client import GrpcClient
+from moose_runtime.transport.grpc.server import AnsweredRun, CallServer, Delivery
 from moose_runtime.transport.tls.certificates import issue
-from moose_runtime.worker import kept_calls
-from moose_runtime.worker.service import Service
+from moose_runtime.transport.tuning import Tuning
 from moose_runtime.worker.settings import Limits
 from tests.placements import alice, bob, carole, client, on, rep
 from tests.runtime.sites import PARTIES, Link, eventually
-from tests.runtime.trio import Trio, assert_squares, square, with_certificates
+from tests.runtime.trio import Trio, assert_squares, fail_at_the_caller, square, with_certificates
 
 
 @pytest.fixture(scope="module")
@@ -36,16 +35,16 @@ def opened(monkeypatch):
     methods = []
     for name in ("run", "pull"):
 
-        def method(*arguments, name=name, real=getattr(Service, name)):  # noqa: B008
+        def method(*arguments, name=name, real=getattr(CallServer, f"answer_{name}")):  # noqa: B008
             methods.append(name)
             return real(*arguments)
 
-        monkeypatch.setattr(Service, name, method)
+        monkeypatch.setattr(CallServer, f"answer_{name}", method)
     return methods
 
 
 def idle_pulls(trio, name):
-    return trio.workers[name]._service._pulls._by_ticket
+    return trio.workers[name].acceptor.calls.parked
 
 
 @pytest.mark.parametrize("tls", [False, True])
@@ -74,9 +73,9 @@ def test_a_party_that_only_sends_keeps_its_call(stack, opened):
 
 
 @pytest.mark.parametrize("most", [0, 1, 128])
-def test_runs_side_by_side_get_their_own_results_while_calls_are_ended(most, stack, monkeypatch):
-    monkeypatch.setattr(kept_calls, "MOST_IDLE_CALLS", most)
-    trio, cube = Trio(stack, without=PARTIES), on(rep, lambda x: x * x * x, [pm.int64])
+def test_runs_side_by_side_get_their_own_results_while_calls_are_ended(most, stack):
+    trio = Trio(stack, without=PARTIES, tuning=Tuning(most_idle_calls=most))
+    cube = on(rep, lambda x: x * x * x, [pm.int64])
 
     def runs(first):
         runtime = trio.connect()
@@ -98,20 +97,27 @@ def test_workers_that_have_started_again_are_found_before_data_moves(names, stac
     assert_squares(runtime)
 
 
-def test_a_call_that_ends_just_as_a_launch_is_sent(stack, monkeypatch):
-    runtime = (trio := Trio(stack, without=PARTIES)).connect()
-    assert_squares(runtime)
+def test_a_call_that_ends_just_as_a_launch_is_sent(stack, opened, monkeypatch):
+    """Each worker ends the kept call once the caller has taken it, and before the launch comes."""
+    idle, kept = [], {}
 
-    def run(dialer, host, *rest, real=Dialer.run):
-        if (call := real(dialer, host, *rest)).is_reused:
-            idle = trio.workers[host]._service._idle_callers
-            [caller] = eventually(lambda: list(idle._endings))
-            idle.remove(caller)
-            caller.outbox.close()
+    def wait(caller, real=AnsweredRun.wait):
+        idle.append(caller)
+        return real(caller)
+
+    def open_run(client, screen, real=GrpcClient.open_run):
+        if (call := real(client, screen)) is kept.get(client.host):
+            for caller in idle:
+                caller.outbox.close()
+        kept.setdefault(client.host, call)
         return call
 
-    monkeypatch.setattr(Dialer, "run", run)
+    monkeypatch.setattr(AnsweredRun, "wait", wait)
+    monkeypatch.setattr(GrpcClient, "open_run", open_run)
+    assert_squares(runtime := Trio(stack, without=PARTIES).connect())
+    eventually(lambda: len(idle) == 3)
     assert_squares(runtime)
+    assert opened.count("run") >= 6
 
 
 def test_a_busy_worker_costs_no_calls(stack, opened):
@@ -164,22 +170,22 @@ def test_a_party_that_waits_to_send_holds_back_no_message_to_another(stack, monk
 def test_a_ticket_is_for_its_receiver_and_for_one_run(certs, stack):
     assert_squares((trio := Trio(stack, certs, without=PARTIES)).connect())
     name = next(name for name in PARTIES if idle_pulls(trio, name))
-    pulls, (ticket, pull) = trio.workers[name]._service._pulls, next(iter(idle_pulls(trio, name).items()))
+    pulls, (ticket, pull) = trio.workers[name].acceptor.calls, next(iter(idle_pulls(trio, name).items()))
     receivers = ("mallory", pull.receiver, pull.receiver)
-    deliveries = [kept_calls.Delivery(pb.PullRequest(receiver=each)) for each in receivers]
+    deliveries = [Delivery(pb.PullRequest(receiver=each)) for each in receivers]
     assert [pulls.resume(ticket, each) for each in deliveries] == [False, True, False]
     deliveries[1].outbox.close()
 
 
-def test_a_call_that_carries_another_runs_messages_is_not_read(stack, monkeypatch):
+def test_a_call_that_carries_another_runs_messages_is_not_read(stack):
     """The caller has withdrawn from the receivers, and started the sender."""
     runtime = (trio := Trio(stack, without=PARTIES)).connect()
     assert_squares(runtime)
     for name in PARTIES:
         for ticket, pull in list(idle_pulls(trio, name).items()):
-            stray = kept_calls.Delivery(pb.PullRequest(run_id=bytes(16), receiver=pull.receiver))
+            stray = Delivery(pb.PullRequest(run_id=bytes(16), receiver=pull.receiver))
             stray.outbox.put([np.arange(1000)])
-            assert trio.workers[name]._service._pulls.resume(ticket, stray)
+            assert trio.workers[name].acceptor.calls.resume(ticket, stray)
     assert_squares(runtime)
 
 
@@ -206,7 +212,7 @@ def test_a_caller_whose_authority_is_deleted_is_told_and_recovers(certs, tmp_pat
     assert_squares(runtime)
 
 
-def test_a_dropped_runtime_and_a_stopped_worker_leave_no_thread(stack, monkeypatch):
+def test_a_dropped_runtime_and_a_stopped_worker_leave_no_thread(stack):
     def held():
         gc.collect()
         return [each for each in set(threading.enumerate()) - before if each.name in ("moose-listen", "moose-run")]
@@ -214,24 +220,22 @@ def test_a_dropped_runtime_and_a_stopped_worker_leave_no_thread(stack, monkeypat
     before, trio = set(threading.enumerate()), Trio(stack, without=PARTIES)
     dropped = pm.GrpcMooseRuntime(trio.addresses)
     assert_squares(dropped)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(launch._LaunchAttempt, "_run_own", lambda _: 1 / 0)
-        dropped.run(square, 3)
+    fail_at_the_caller(dropped)
     assert_squares(dropped)
     del dropped
     eventually(lambda: not held(), 5)
     assert_squares(trio.connect())
     for worker in trio.workers.values():
-        worker._service.stop()
+        worker.acceptor.stop()
     eventually(lambda: not held() and not any(idle_pulls(trio, name) for name in PARTIES), 5)
 
 
-def test_a_caller_keeps_few_calls(stack, monkeypatch):
-    monkeypatch.setattr(calls, "_SPARE_CALLS", 2)
-    runtime = (trio := Trio(stack, without=PARTIES)).connect()
+def test_a_caller_keeps_few_calls(stack):
+    before = set(threading.enumerate())
+    runtime = Trio(stack, without=PARTIES, tuning=Tuning(spare_channels=2)).connect()
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(assert_squares, [runtime] * 24, range(24)))
-    eventually(lambda: all(0 < len(each._service._idle_callers._endings) <= 2 for each in trio.workers.values()), 5)
+    eventually(lambda: 3 <= [each.name for each in set(threading.enumerate()) - before].count("moose-run") <= 6, 5)
 
 
 @pytest.mark.parametrize("without", [(), PARTIES])
@@ -240,15 +244,20 @@ def test_a_run_outlasts_the_renewal_of_its_workers_certificates(without, certs, 
     trio = Trio(stack, certs := shutil.copytree(certs, tmp_path / "certs"), without=without)
     assert_squares(runtime := trio.connect())
 
-    def start(attempt, *arguments, real=launch._LaunchAttempt._start):
+    def renew():
         issue(certs, PARTIES, renew=True)
-        for worker in trio.workers.values():
-            worker.party.dialer._refresh()
+        for name, worker in trio.workers.items():
+            worker.party.dialer.client(name, trio.addresses[name])  # which notices the new certificates
         gc.collect()
-        real(attempt, *arguments)
 
-    eventually(lambda: all(line.has_links for line in trio.workers["bob"].party.dialer._lines.values()))
-    monkeypatch.setattr(launch._LaunchAttempt, "_start", start)
+    def connect(peers, start, real=PeerChannels.connect):
+        all_started.wait(30)
+        return real(peers, start)
+
+    all_started, dialer = threading.Barrier(3, renew), trio.workers["bob"].party.dialer
+    others = {name: trio.addresses[name] for name in ("alice", "carole")}
+    eventually(lambda: all(pool is None or pool.has_links for _, pool in dialer.routes(others, "bob")))
+    monkeypatch.setattr(PeerChannels, "connect", connect)
     assert_squares(runtime)
 
 

@@ -15,21 +15,22 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_runtime import launch
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.transport.dialer import Dialer
-from moose_runtime.transport.direct import pool as lines
 from moose_runtime.transport.direct.links import Link as DirectLink
+from moose_runtime.transport.direct.links import LinkInbox
+from moose_runtime.transport.direct.listener import AcceptedLink
 from moose_runtime.transport.direct.sockets import Socket, TlsSocket, tls_context
 from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.grpc.client import GrpcClient
 from moose_runtime.transport.tls.certificates import Credentials
+from moose_runtime.transport.tuning import Tuning
 from moose_runtime.values import UINT128, Layout
-from moose_runtime.worker import listener
 from moose_runtime.worker.server import Worker
 from moose_runtime.worker.settings import Limits, Settings, read_settings
 from tests.placements import alice, bob, client, on, rep
 from tests.runtime.sites import PARTIES, PROXY_HOST, Link, eventually
-from tests.runtime.trio import Trio, assert_squares, square, with_certificates
+from tests.runtime.trio import Trio, assert_squares, fail_at_the_caller, square, with_certificates
 
 CLOSED = pm.CancelledError("closed")
 
@@ -41,19 +42,32 @@ def certs(tmp_path_factory):
 
 @pytest.fixture
 def used(monkeypatch):
-    """The hosts of the gRPC calls that carry runs, and of the links that are dialled."""
-    record = {"run": [], "pull": [], "_connect": [], "earlier threads": set(threading.enumerate())}
+    """The hosts of the gRPC calls that carry runs and pulls, and the addresses that links are dialled to."""
+    record = {"run": [], "pull": [], "dial": [], "earlier threads": set(threading.enumerate())}
+    for kind in ("run", "pull"):
 
-    def spy(cls, name):
-        def method(self, *arguments, real=getattr(cls, name)):  # noqa: B008
-            record[name].append(arguments[0] if arguments else self.host)
-            return real(self, *arguments)
+        def open_call(client, *arguments, kind=kind, real=getattr(GrpcClient, f"open_{kind}")):  # noqa: B008
+            record[kind].append(client.host)
+            return real(client, *arguments)
 
-        monkeypatch.setattr(cls, name, method)
+        monkeypatch.setattr(GrpcClient, f"open_{kind}", open_call)
 
-    for cls, name in ((Dialer, "run"), (Dialer, "pull"), (lines.LinkPool, "_connect")):
-        spy(cls, name)
+    def connect(address, *arguments, real=socket.create_connection):
+        if threading.current_thread().name == "moose-dial":
+            record["dial"].append(address)
+        return real(address, *arguments)
+
+    monkeypatch.setattr(socket, "create_connection", connect)
     return record
+
+
+def threads_since(before, *names):
+    return [each for each in set(threading.enumerate()) - before if each.name in names]
+
+
+def lifelines(worker):
+    """Those of callers."""
+    return [each for each in list(worker.acceptor.links.lifelines.values()) if not each.receiver]
 
 
 def settle(runtime, used, run=(), pull=(), action=assert_squares):
@@ -63,7 +77,7 @@ def settle(runtime, used, run=(), pull=(), action=assert_squares):
         used["run"].clear()
         used["pull"].clear()
         action(runtime)
-        is_dialling = any(each.name == "moose-dial" for each in set(threading.enumerate()) - used["earlier threads"])
+        is_dialling = threads_since(used["earlier threads"], "moose-dial")
         return (set(used["run"]), set(used["pull"])) == (set(run), set(pull)) and not is_dialling
 
     eventually(has_settled)
@@ -72,9 +86,10 @@ def settle(runtime, used, run=(), pull=(), action=assert_squares):
 
 def dialled(dialer, host, address, receiver=""):
     """The link that one dial gives, if any."""
-    dialer.dial_ahead({host: address}, receiver)
-    with dialer._lines[host, address, receiver]._dialling:
-        return dialer.links({host: address}, receiver).get(host)
+    before, [(_, pool)] = set(threading.enumerate()), dialer.routes({host: address}, receiver)
+    pool.dial()
+    eventually(lambda: not threads_since(before, "moose-dial"))
+    return pool.take()
 
 
 def pair(stack, certs=None):
@@ -108,15 +123,15 @@ def test_a_link_carries_any_arrays_and_messages_in_order_both_ways_at_once(tls, 
     for link in links:  # neither reads before it has sent all
         for number, group in enumerate(groups):
             link.outbox.send(group)
-            link.outbox.say(bytes(number**3))
+            link.outbox.send_control(bytes(number**3))
     for link in links:
         for number, group in enumerate(groups):
             for array in group:
                 if rng.random() < 0.1:
-                    link.look()
+                    link.inbox.poll()
                 received = link.inbox.receive(Layout.of(array))
                 assert received.tobytes() == array.tobytes() and Layout.of(received) == Layout.of(array)
-            assert link.inbox.hear() == bytes(number**3)
+            assert link.inbox.receive_control() == bytes(number**3)
         assert link.inbox.bytes_read == link.outbox.payload_bytes == sum(each.nbytes for each in sent)
 
 
@@ -132,7 +147,7 @@ def test_a_link_carries_any_arrays_and_messages_in_order_both_ways_at_once(tls, 
 )
 def test_a_link_refuses_what_is_not_the_runs_data(written, error, message, stack):
     near, far = pair(stack)
-    near.wire.write([memoryview(written)])
+    near.socket.write([memoryview(written)])
     near.close(CLOSED)
     far.inbox.heading = b"new"
     with pytest.raises(error, match=message):
@@ -142,12 +157,12 @@ def test_a_link_refuses_what_is_not_the_runs_data(written, error, message, stack
 @pytest.mark.parametrize("tls", [False, True])
 def test_later_runs_need_no_connection_and_no_grpc(tls, certs, stack, used, rng):
     runtime = settle(Trio(stack, certs if tls else None).connect(), used)
-    dials = len(used["_connect"])
+    dials = len(used["dial"])
     for x in (3, -4, rng.integers(-1000, 1000, 400_000), 5):
         assert_squares(runtime, x)
     result = runtime.run(square, 2)
     assert result.stats.bytes_by_link == result.program.bytes_by_link
-    assert not used["run"] and not used["pull"] and len(used["_connect"]) == dials
+    assert not used["run"] and not used["pull"] and len(used["dial"]) == dials
 
 
 def test_a_worker_that_has_turned_links_off_works_with_those_that_have_them(stack, used):
@@ -155,13 +170,15 @@ def test_a_worker_that_has_turned_links_off_works_with_those_that_have_them(stac
     runtime = trio.connect()
     senders = {sender for sender, receiver in runtime.compile(square, 1).bytes_by_link if receiver == "alice"}
     settle(runtime, used, run=["alice"], pull={"alice", *senders} - {"client"})
-    assert "alice" not in used["_connect"] and not trio.workers["alice"].party.dialer._lines
+    assert {port for _, port in used["dial"]} == {trio.workers[name].direct_port for name in ("bob", "carole")}
+    held = [each for worker in trio.workers.values() for each in worker.acceptor.links.lifelines.values()]
+    assert "alice" not in {each.receiver for each in held}
 
 
 def test_a_caller_that_has_turned_links_off_dials_none(stack, used):
     trio = Trio(stack)
     settle(trio.connect(direct=False), used, run=PARTIES)
-    assert not any(each._service.listener._alike("") for each in trio.workers.values())
+    assert not any(map(lifelines, trio.workers.values()))
 
 
 def test_grpc_alone_names_a_lost_party_and_obeys_a_timeout(certs, stack):
@@ -182,7 +199,7 @@ def test_grpc_alone_names_a_lost_party_and_obeys_a_timeout(certs, stack):
     with ThreadPoolExecutor(1) as pool:
         run = pool.submit(runtime.run, stuck)
         eventually(lambda: len(trio.workers["bob"].party.admission.running) == 2)
-        trio.workers["bob"]._servers[0].stop(0)
+        trio.workers["bob"].servers[0].stop(0)
         assert isinstance(run.exception(), pm.UnreachableError) and run.exception().party == "bob"
     gate.set()
 
@@ -190,8 +207,7 @@ def test_grpc_alone_names_a_lost_party_and_obeys_a_timeout(certs, stack):
 @pytest.mark.parametrize("silent_at", ["connecting", "greeting"])
 def test_no_run_waits_for_a_port_that_does_not_answer(silent_at, stack, used, monkeypatch):
     """The dial outlasts the runs' timeout."""
-    monkeypatch.setattr(lines, "_DIAL_SECONDS", 60)
-    trio = Trio(stack)
+    trio = Trio(stack, tuning=Tuning(dial_seconds=60))
     port = stack.enter_context(socket.create_server((PROXY_HOST, trio.workers["bob"].direct_port), backlog=0))
     if silent_at == "connecting":  # Linux drops further connections once the backlog is full, as a firewall would
         stack.enter_context(socket.create_connection(port.getsockname()))
@@ -200,18 +216,19 @@ def test_no_run_waits_for_a_port_that_does_not_answer(silent_at, stack, used, mo
     for x in range(5):
         assert_squares(runtime, x)
     monkeypatch.undo()
-    [line] = [each for each in runtime._dialer._lines.values() if each.host == "bob"]
-    assert used["run"].count("bob") == 5 and line._dialling.locked()
+    eventually(lambda: port.getsockname() in used["dial"])
+    assert used["run"].count("bob") == 5 and threads_since(used["earlier threads"], "moose-dial")
 
 
 def test_a_link_that_is_being_dialled_keeps_no_thread_in_grpc_at_a_fork(stack):
-    trio = Trio(stack)
+    trio, before = Trio(stack), set(threading.enumerate())
     stack.enter_context(socket.create_server((PROXY_HOST, trio.workers["bob"].direct_port)))
-    assert_squares(runtime := trio.connect(bob=trio.proxy("bob")))
-    [line] = [each for each in runtime._dialer._lines.values() if each.host == "bob"]
-    eventually(lambda: line.has_links)
-    runtime._dialer.rest()
-    assert not line.holder.is_alive()
+    dialer = stack.enter_context(closing(Dialer(None, False)))
+    [(_, pool)] = dialer.routes({"bob": trio.proxy("bob")})
+    pool.dial()
+    eventually(lambda: pool.has_links)
+    dialer.before_fork()
+    assert not threads_since(before, "moose-lifeline")
 
 
 FORKING = """
@@ -283,14 +300,23 @@ def test_another_process_on_the_port_gets_nothing_of_a_run(stack, used):
     assert len(heard) == 8 + 16  # a header and the token
 
 
-def test_a_port_with_another_partys_certificate_is_not_used(certs, stack, used):
+def test_a_port_with_another_partys_certificate_is_not_used(certs, stack, used, monkeypatch):
     trio = Trio(stack, certs)
     ports = {name: each.direct_port for name, each in trio.workers.items()}
-    tokens, greet = [], trio.workers["alice"]._service.listener._sweep
-    trio.workers["alice"]._service.listener._sweep = lambda: (tokens.append(1), greet())
+    accepted, heard = [], []
+
+    def receive_control(inbox, real=LinkInbox.receive_control):
+        heard.append(message := real(inbox))
+        return message
+
+    monkeypatch.setattr(LinkInbox, "receive_control", receive_control)
+    monkeypatch.setattr(AcceptedLink, "open", lambda link: (accepted.append(link), DirectLink.open(link)))
     stack.enter_context(closing(Link(f"127.0.0.1:{ports['alice']}", ports["bob"])))
     clients = stack.enter_context(closing(Dialer(Credentials.reloading(certs, "client"), False)))
-    assert not dialled(clients, "bob", trio.proxy("bob")) and used["_connect"] == ["bob"] and not tokens
+    assert not dialled(clients, "bob", trio.proxy("bob")) and used["dial"] == [(PROXY_HOST, ports["bob"])]
+    [link] = accepted
+    assert eventually(lambda: link.has_left())
+    assert not heard, "alice has had the token"
 
 
 def test_links_are_for_their_own_identity_alone(certs, stack):
@@ -301,26 +327,25 @@ def test_links_are_for_their_own_identity_alone(certs, stack):
     assert not dialled(mallorys, "alice", address, "bob")
     ticket = dialled(bobs, "alice", address, "bob").ticket
     with pytest.raises(pm.UnreachableError):
-        trio.workers["alice"]._service.listener.claim(ticket, "carole")
+        trio.workers["alice"].acceptor.links.claim(ticket, "carole")
 
     request = pb.LifelineRequest(host="alice", receiver="bob").SerializeToString()
     offer = pb.LifelineReply.FromString(
-        next(call := bobs.channel("alice", address).unary_stream(rpc.LIFELINE)(request))
+        next(call := bobs.client("alice", address).connect().channel.unary_stream(rpc.LIFELINE)(request))
     )
     context = tls_context(mallorys.credentials(), "alice")
     stolen = DirectLink("alice", TlsSocket(socket.create_connection(("127.0.0.1", offer.port)), context))
     stack.callback(stolen.close, CLOSED)
     stolen.open()
-    stolen.outbox.say(offer.token)
+    stolen.outbox.send_control(offer.token)
     with pytest.raises(pm.UnreachableError):
-        stolen.inbox.hear()
+        stolen.inbox.receive_control()
     call.cancel()
 
 
-def test_a_broken_link_and_a_new_worker_are_found_before_data_moves(stack, used, monkeypatch):
-    monkeypatch.setattr(lines, "_FRESH_SECONDS", 1000)
-    runtime = settle((trio := Trio(stack)).connect(), used)
-    [lifeline] = trio.workers["bob"]._service.listener._alike("")
+def test_a_broken_link_and_a_new_worker_are_found_before_data_moves(stack, used):
+    runtime = settle((trio := Trio(stack, tuning=Tuning(fresh_link_seconds=1000))).connect(), used)
+    [lifeline] = lifelines(trio.workers["bob"])
     for link in list(lifeline.links):
         link.close(CLOSED)
     settle(runtime, used)
@@ -331,13 +356,13 @@ def test_a_broken_link_and_a_new_worker_are_found_before_data_moves(stack, used,
 
 def test_a_busy_worker_costs_no_links(stack, used):
     runtime = settle((trio := Trio(stack, limits=Limits(runs=1, queue=0))).connect(), used)
-    dials, admission = len(used["_connect"]), trio.workers["bob"].party.admission
+    dials, admission = len(used["dial"]), trio.workers["bob"].party.admission
     place = admission.queue(0, waits=False)
     with pytest.raises(pm.BusyError, match="bob: The worker is busy"):
         runtime.run(square, 3)
     admission.leave(place)
     assert_squares(runtime)
-    assert len(used["_connect"]) == dials
+    assert len(used["dial"]) == dials
 
 
 def test_a_failure_is_heard_while_the_caller_waits_for_another(stack):
@@ -353,10 +378,9 @@ def test_a_failure_is_heard_while_the_caller_waits_for_another(stack):
     assert_squares(runtime)
 
 
-@pytest.mark.parametrize("limit", ["MOST_LIFELINES", "_MOST_LINKS"])
-def test_past_its_limits_a_worker_serves_over_grpc(limit, stack, used, monkeypatch):
-    monkeypatch.setattr(listener, limit, 1)
-    trio = Trio(stack)
+@pytest.mark.parametrize("limit", ["most_lifelines", "most_links"])
+def test_past_its_limits_a_worker_serves_over_grpc(limit, stack, used):
+    trio = Trio(stack, tuning=Tuning(**{limit: 1}))
     first, second = trio.connect(), trio.connect()
     for host, address in trio.addresses.items():
         dialled(first._dialer, host, address).release()
@@ -366,27 +390,26 @@ def test_past_its_limits_a_worker_serves_over_grpc(limit, stack, used, monkeypat
     assert used["run"] == list(PARTIES)
 
 
-def test_failed_runs_and_dropped_or_idle_runtimes_leave_nothing(stack, used, monkeypatch):
-    def held():
-        gc.collect()
-        names = ("moose-link", "moose-lifeline", "moose-write", "moose-dial")
-        return [thread for thread in threading.enumerate() if thread.name in names and thread not in before]
+def link_threads(before):
+    gc.collect()
+    return [each.name for each in threads_since(before, "moose-link", "moose-lifeline", "moose-write", "moose-dial")]
 
-    before, trio = set(threading.enumerate()), Trio(stack)
-    monkeypatch.setattr(listener, "_BEAT_SECONDS", 0.05)
-    dropped = settle(pm.GrpcMooseRuntime(trio.addresses), used)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(launch._LaunchAttempt, "_run_own", lambda _: 1 / 0)
-        dropped.run(square, 3)
+
+def test_a_failed_run_and_a_dropped_runtime_leave_no_link(stack, used):
+    dropped = settle(pm.GrpcMooseRuntime(Trio(stack).addresses), used)
+    fail_at_the_caller(dropped)
     settle(dropped, used)
     del dropped
-    eventually(lambda: "moose-link" not in [thread.name for thread in held()], 5)
+    eventually(lambda: "moose-link" not in link_threads(used["earlier threads"]), 5)
+
+
+def test_links_that_are_long_unused_are_given_up(stack, used):
+    trio = Trio(stack, tuning=Tuning(lifeline_beat_seconds=0.05, unused_link_seconds=0.7))
     idle = settle(trio.connect(), used)
     descriptors = len(os.listdir("/proc/self/fd"))
-    monkeypatch.setattr(lines, "_UNUSED_SECONDS", 0)
-    eventually(lambda: not held() and len(os.listdir("/proc/self/fd")) <= descriptors - 2 * len(PARTIES), 5)
-    assert not any(each._service.listener._parked for each in trio.workers.values())
-    monkeypatch.undo()
+    eventually(lambda: not link_threads(used["earlier threads"]), 10)
+    eventually(lambda: len(os.listdir("/proc/self/fd")) <= descriptors - 2 * len(PARTIES), 5)
+    eventually(lambda: not any(each.acceptor.links.parked for each in trio.workers.values()), 5)
     assert_squares(idle)
 
 
@@ -405,7 +428,7 @@ def test_a_worker_that_drains_waits_until_its_peer_has_its_messages(stack, used)
     receiver.party.storage.load = lambda *_: np.array(int(gate.wait(30)))
     with ThreadPoolExecutor(2) as pool:
         run = pool.submit(runtime.run, job)
-        eventually(lambda: sender._service.listener.is_sending and not sender.party.admission.running, 10)
+        eventually(lambda: sender.acceptor.links.is_sending and not sender.party.admission.running, 10)
         stopped = pool.submit(trio.workers.pop("alice").stop, lambda: False)
         assert not wait([stopped], 0.2).done
         gate.set()

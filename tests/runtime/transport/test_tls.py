@@ -114,7 +114,9 @@ def test_a_caller_neither_supplies_nor_receives_a_workers_values(certs, addresse
 
 
 def test_only_a_peer_can_pull_its_messages(certs, addresses):
-    channel = Dialer(Credentials.reloading(certs, "mallory"), False).channel("alice", addresses["alice"])
+    channel = (
+        Dialer(Credentials.reloading(certs, "mallory"), False).client("alice", addresses["alice"]).connect().channel
+    )
     with pytest.raises(grpc.RpcError) as caught:
         next(channel.unary_stream(rpc.PULL)(PullRequest(receiver="bob").SerializeToString()))
     assert caught.value.code() == grpc.StatusCode.PERMISSION_DENIED

@@ -43,10 +43,10 @@ class Wiretap:
                     far, near = socket.create_connection(("127.0.0.1", self._port)), accepted.dup()
                 for source, destination, records in ((near, far, self.inbound), (far, near, self.outbound)):
                     records.append(bytearray())
-                    threading.Thread(target=self._pump, args=(source, destination, records[-1]), daemon=True).start()
+                    threading.Thread(target=self.pump, args=(source, destination, records[-1]), daemon=True).start()
 
     @staticmethod
-    def _pump(source, destination, record):
+    def pump(source, destination, record):
         with source, suppress(OSError):
             while data := source.recv(1 << 16):
                 record += data

@@ -13,9 +13,10 @@ from moose_runtime.executor import Executor
 from moose_runtime.graph import PhysicalGraph
 from moose_runtime.program import digest_of, open_graph, write_manifest
 from moose_runtime.protos import worker_pb2 as pb
-from moose_runtime.transport.channel import Inbox, Outbox, corking, items_of
+from moose_runtime.transport.channel import Inbox, Outbox, corking
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.grpc.framing import pack, unpack
 from moose_runtime.values import Layout
 from moose_runtime.worker.policy import Policy
 from moose_runtime.worker.settings import read_settings
@@ -61,13 +62,13 @@ def test_frames_carry_any_arrays_and_refuse_another_length(rng):
         arrays, outbox = [np.frombuffer(rng.bytes(size), np.uint8) for size in (*sizes, 5)], Outbox()
         outbox.put(arrays)
         outbox.close()
-        messages = list(outbox.messages())
+        messages = list(pack(outbox))
         assert b"".join(pb.Frame.FromString(each).data for each in messages) == b"".join(map(bytes, arrays))
-        inbox = Inbox("alice", items_of(messages))
+        inbox = Inbox("alice", unpack(messages))
         assert all(np.array_equal(inbox.receive(Layout.of(each)), each) for each in arrays)
         last = [messages[-1][:-1], messages[-1] + b"\0", b"\x12" + messages[-1][1:], b""][rng.integers(4)]
         with pytest.raises((pm.ProgramError, pm.UnreachableError)):
-            inbox = Inbox("alice", items_of([*messages[:-1], last]))
+            inbox = Inbox("alice", unpack([*messages[:-1], last]))
             inbox.receive(Layout("uint8", (sum(map(len, arrays)),)))
 
 
@@ -76,30 +77,34 @@ def test_what_is_queued_together_travels_in_few_messages_and_in_order(rng):
     arrays = [np.frombuffer(rng.bytes(size), np.uint8) for size in sizes]
     for number, array in enumerate(arrays):
         outbox.put([array])
-        outbox.say(b"%03d" % number)
+        outbox.send_control(b"%03d" % number)
     outbox.close()
-    messages = list(outbox.messages(b"first", lambda: b"last"))
-    inbox = Inbox("alice", items_of(messages))
-    assert len(messages) < 40 and inbox.hear() == b"first"
+    messages = list(pack(outbox, b"first", lambda: b"last"))
+    inbox = Inbox("alice", unpack(messages))
+    assert len(messages) < 40 and inbox.receive_control() == b"first"
     for number, array in enumerate(arrays):
-        assert np.array_equal(inbox.receive(Layout.of(array)), array) and inbox.hear() == b"%03d" % number
-    assert inbox.hear() == b"last"
+        assert np.array_equal(inbox.receive(Layout.of(array)), array) and inbox.receive_control() == b"%03d" % number
+    assert inbox.receive_control() == b"last"
     inbox.finish()
     with pytest.raises(pm.ProgramError, match="malformed"):
-        list(items_of([pb.Batch(messages=[b"cut"]).SerializeToString()[:-1]]))
+        list(unpack([pb.Batch(messages=[b"cut"]).SerializeToString()[:-1]]))
 
 
 def test_corked_messages_leave_when_their_sender_reads_or_they_grow():
     outbox, inbox = Outbox(), Inbox("alice", [b"answer", memoryview(bytes(8))])
-    sent = outbox.messages()
+    sent = pack(outbox)
     with corking([outbox], [inbox]):
-        for read in (inbox.hear, lambda: inbox.receive(Layout("int64", ())), lambda: outbox.put([np.ones(9999)])):
-            outbox.say(b"first")
-            outbox.say(b"second")
-            assert outbox._queue.is_empty
+        for read in (
+            inbox.receive_control,
+            lambda: inbox.receive(Layout("int64", ())),
+            lambda: outbox.put([np.ones(9999)]),
+        ):
+            outbox.send_control(b"first")
+            outbox.send_control(b"second")
+            assert outbox.queue.is_empty
             read()
-            assert list(items_of([next(sent)]))[:2] == [b"first", b"second"]
-        outbox.say(b"last")
+            assert list(unpack([next(sent)]))[:2] == [b"first", b"second"]
+        outbox.send_control(b"last")
     assert not outbox.corked_with and next(sent) == b"last"
 
 
@@ -107,7 +112,9 @@ def converse(address, *messages):
     """What the worker says last, to messages that do not wait for it."""
     dialer = Dialer(None, False)
     try:
-        *_, last = items_of(dialer.channel("alice", address).stream_stream(rpc.RUN)(iter(messages), timeout=20))
+        *_, last = unpack(
+            dialer.client("alice", address).connect().channel.stream_stream(rpc.RUN)(iter(messages), timeout=20)
+        )
         return pb.WorkerMessage.FromString(last)
     finally:
         dialer.close()

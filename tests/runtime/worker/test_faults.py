@@ -17,7 +17,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import moose_py as pm
-from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport import tuning
 from tests.placements import alice, bob, client, on, rep
 from tests.repeats import only, repeat
 from tests.runtime.sites import PARTIES, Link, eventually, free_address, free_port
@@ -117,7 +117,7 @@ class Site:
 @pytest.fixture(scope="module", params=only(["direct", "grpc"], "direct"))
 def site(request, tmp_path_factory):
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        patch.setenv(rpc.PATIENCE, str(PATIENCE))
+        patch.setenv(tuning.PATIENCE, str(PATIENCE))
         yield Site(tmp_path_factory.mktemp("site"), stack, request.param == "direct")
 
 
@@ -148,7 +148,7 @@ def test_a_frozen_party(party, site):
 
 
 def test_a_frozen_party_under_grpc_alone(tmp_path, monkeypatch):
-    monkeypatch.setenv(rpc.PATIENCE, str(PATIENCE))
+    monkeypatch.setenv(tuning.PATIENCE, str(PATIENCE))
     with ExitStack() as stack:
         test_a_frozen_party("bob", Site(tmp_path, stack, direct=False))
 
@@ -165,7 +165,7 @@ def test_a_party_that_its_peers_cannot_reach(party, site):
 
 @pytest.mark.parametrize("cut", [repeat(True), repeat(False)])
 def test_the_default_patience_ends_within_30_seconds(cut, tmp_path, monkeypatch):
-    monkeypatch.delenv(rpc.PATIENCE, raising=False)
+    monkeypatch.delenv(tuning.PATIENCE, raising=False)
     with ExitStack() as stack:
         site = Site(tmp_path, stack)
         stack.callback(os.kill, site.pids["bob"], signal.SIGCONT)

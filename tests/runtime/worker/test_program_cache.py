@@ -11,7 +11,6 @@ from moose_runtime.context import RunContext
 from moose_runtime.executor import Executor
 from moose_runtime.graph import PhysicalGraph
 from moose_runtime.storage import MemoryStorage
-from moose_runtime.worker import programs
 from moose_runtime.worker.programs import ProgramCache, held_bytes
 from tests.placements import alice, on, rep
 from tests.repeats import only
@@ -81,10 +80,10 @@ def test_a_program_counts_as_what_it_holds_after_its_runs(kind, runs, request):
         assert held <= counted < 3 * held + 200_000
 
 
-def test_the_cache_stays_within_its_limit(monkeypatch, request):
-    monkeypatch.setattr(programs, "MOST_BYTES", limit := 1 << 20)
+def test_the_cache_stays_within_its_limit(request):
+    limit = 1 << 20
     computation, x = on(alice, KINDS["scalars"][0], [FIXED], alice), np.zeros(4)
-    data, cache = pm.compile(computation, {"x0": x}).encoded_graphs["alice"], ProgramCache()
+    data, cache = pm.compile(computation, {"x0": x}).encoded_graphs["alice"], ProgramCache(limit)
 
     def add(digest):
         cache.add(digest, executor := Executor(PhysicalGraph.from_bytes(data)), len(data))
@@ -97,3 +96,14 @@ def test_the_cache_stays_within_its_limit(monkeypatch, request):
         add(bytes([number]))
     assert limit / 3 < traced_bytes() < limit
     assert cache.get(bytes([4])) and not cache.get(b"first")
+
+
+def test_the_cache_drops_the_least_recently_used_and_keeps_a_huge_program_alone():
+    data = pm.compile(on(alice, lambda x: x, [FIXED], alice), {"x0": np.zeros(4)}).encoded_graphs["alice"]
+    executor, cache = Executor(PhysicalGraph.from_bytes(data)), ProgramCache()
+    for number in range(129):
+        cache.add(bytes([number]), executor, len(data))
+        assert cache.get(bytes([0]))
+    assert [number for number in range(129) if not cache.get(bytes([number]))] == [1]
+    cache.add(b"huge", executor, 1 << 30)
+    assert cache.get(b"huge") and not any(cache.get(bytes([number])) for number in range(129))

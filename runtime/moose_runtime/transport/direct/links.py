@@ -1,4 +1,4 @@
-"""Conversations that a direct link carries, one after another.
+"""A direct link, which is a TCP connection that carries the channels of one run after another.
 
 The thread that runs the graph does the reading, and the writing too while the socket has room. A frame is a
 little-endian word of eight bytes, with twice the size of its body and 1 more for a control message, and that body.
@@ -14,31 +14,28 @@ from collections.abc import Sequence
 import numpy as np
 
 from moose_runtime.errors import MooseError, ProgramError, UnreachableError
-from moose_runtime.transport.channel import Channel, Inbox, Outbox, Pieces, frames_of
+from moose_runtime.transport.channel import Inbox, Outbox, Pieces, Screen, frames_of
 from moose_runtime.transport.direct.sockets import Socket, views_of
 from moose_runtime.transport.grpc import rpc
-from moose_runtime.transport.grpc.calls import Screen
 from moose_runtime.values import Array
-
-SECRET_BYTES = 16  # of a lifeline's token and proof, and of a ticket
 
 _HEADER = struct.Struct("<Q")
 _STRAIGHT_BYTES = 8 << 10  # from which a read goes straight into its array
 _WRITTEN_BYTES = 4 << 20  # between two counts of the backlog
-_LOOKED_BYTES = 4 << 20  # at most, in one look
+_POLLED_BYTES = 4 << 20  # at most, in one poll
 
 
 class LinkOutbox(Outbox):
-    """A failure to write is not reported here, but by the end that waits to read."""
+    """An outbox that writes straight to its socket. A failed write is reported by the end that waits to read."""
 
-    def __init__(self, wire: Socket) -> None:
+    def __init__(self, socket: Socket) -> None:
         super().__init__()
-        self._wire = wire
+        self._socket = socket
         self._heading = b""
         self._has_writer = False
 
-    def head(self, message: bytes) -> None:
-        """Say this with whatever comes next."""
+    def set_heading(self, message: bytes) -> None:
+        """Send this control message with whatever is written next, which saves a system call."""
         self._heading = _HEADER.pack(2 * len(message) + 1) + message
 
     def put(self, arrays: Sequence[Array]) -> int:
@@ -51,59 +48,63 @@ class LinkOutbox(Outbox):
             self._write(_HEADER.pack(2 * size), buffers, size)
         return size
 
-    def say(self, message: bytes) -> None:
+    def send_control(self, message: bytes) -> None:
         self._write(_HEADER.pack(2 * len(message) + 1) + message, (), 0)
 
     def _write(self, start: bytes, arrays: Sequence[Array], size: int) -> None:
+        """Write `start` and `size` bytes of arrays. What the socket has no room for is left to a writer thread."""
         start, self._heading = self._heading + start, b""
-        if self._queue.error:
+        if self.queue.error:
             return
         try:
-            if self._backlog:
-                pieces = views_of([start, *arrays])
-            elif not (pieces := self._wire.offer([start, *arrays], len(start) + size)):
-                return
+            buffers = [start, *arrays]
+            pieces = views_of(buffers) if self._backlog else self._socket.try_write(buffers, len(start) + size)
         except OSError:
             self.close(UnreachableError("The link is broken."))
             return
-        self._count(1 + sum(map(len, pieces)))  # the 1 stands for what the wire itself may have left to write
-        self._queue.put(pieces)
+        if not pieces:
+            return
+        self._add_to_backlog(1 + sum(map(len, pieces)))  # the 1 stands for what the socket may have left to write
+        self.queue.put(pieces)
         if not self._has_writer:
             self._has_writer = True
             threading.Thread(target=self._write_queued, name="moose-write", daemon=True).start()
 
     def _write_queued(self) -> None:
         try:
-            for item in self._queue:
+            for item in self.queue:
                 assert isinstance(item, list)
                 self._write_item(item)
         except (OSError, MooseError):
             self.close(UnreachableError("The link is broken."))
 
     def _write_item(self, pieces: Pieces) -> None:
-        self._wire.write([])
+        """Write one queued item, after whatever the socket itself has left over."""
+        self._socket.write([])
         for frame in frames_of(pieces, _WRITTEN_BYTES):
-            self._wire.write(frame)
-            self._count(-sum(map(len, frame)))
+            self._socket.write(frame)
+            self._add_to_backlog(-sum(map(len, frame)))
         pieces.clear()  # or the arrays would stay in memory until the next ones come
-        self._count(-1)
+        self._add_to_backlog(-1)
 
 
 class LinkInbox(Inbox):
-    def __init__(self, sender: str, wire: Socket) -> None:
+    """An inbox that reads straight from its socket, and parses the frames."""
+
+    def __init__(self, sender: str, socket: Socket) -> None:
         super().__init__(sender, ())
         self.screen: Screen | None = None
         self.heading: bytes | None = None  # the message that must come before any other, and before any data
         self.error: MooseError | None = None  # for which this end has closed the link
-        self.ending: OSError | None = None  # how the connection failed, if it did so first
-        self._wire = wire
+        self.failure: OSError | None = None  # how the connection failed, if it did so first
+        self._socket = socket
         self._lock = threading.Lock()  # between the reader, and a thread that looks ahead
         self._parsed: deque[memoryview | bytes] = deque()
         self._unparsed = b""  # the start of a header, or of a control message
-        self._owed = 0  # bytes of a frame of data that are still on the wire
+        self._due = 0  # bytes of a frame of data that are still to be read from the socket
 
     def wait(self) -> bool:
-        """Until something comes. Returns false if the link ends first."""
+        """Wait until something comes. Returns false if the link ends first."""
         try:
             self._parsed.appendleft(self._next())
         except MooseError:
@@ -111,44 +112,44 @@ class LinkInbox(Inbox):
         return True
 
     def finish(self) -> None:
-        """The link outlasts the run, so there is no end to wait for."""
-        if self._unread or self._owed or (self._parsed and not isinstance(self._parsed[0], bytes)):
-            raise self._excess()
+        """Refuse data that the program has not read. The link outlasts the run, so there is no end to wait for."""
+        if self._unread or self._due or (self._parsed and not isinstance(self._parsed[0], bytes)):
+            raise self._too_much()
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Read what has arrived, unless another thread is reading."""
         if self._lock.acquire(blocking=False):
             try:
-                room = _LOOKED_BYTES
+                room = _POLLED_BYTES
                 while room > 0 and (size := self._read(wait=False)):
                     room -= size
             finally:
                 self._lock.release()
 
-    def overhear(self) -> bytes:
-        """A control message if one has arrived, or else nothing. No other thread may be reading."""
+    def poll_control(self) -> bytes:
+        """Return a control message if one has arrived, or else no bytes. No other thread may be reading."""
         if not self._parsed:
             self._read(wait=False)
-        return self.hear() if self._parsed else b""
+        return self.receive_control() if self._parsed else b""
 
-    def hear(self) -> bytes:
+    def receive_control(self) -> bytes:
         self._push()
         if self.heading is not None:
-            self._hear_heading()
-        return super().hear()
+            self._check_heading()
+        return super().receive_control()
 
-    def _hear_heading(self) -> None:
-        if super().hear() != self.heading:
+    def _check_heading(self) -> None:
+        if super().receive_control() != self.heading:
             raise ProgramError("This party sent the messages of another run.", party=self.sender)
         self.heading = None
 
     def _fill(self, missing: memoryview) -> int:
         if self.heading is not None:
-            self._hear_heading()
+            self._check_heading()
         if len(missing) >= _STRAIGHT_BYTES and not self._unread:
             with self._lock:
-                if self._owed and not self._parsed:
-                    return self._read_into(missing[: self._owed])
+                if self._due and not self._parsed:
+                    return self._read_into(missing[: self._due])
         return super()._fill(missing)
 
     def _next(self) -> memoryview | bytes:
@@ -158,35 +159,36 @@ class LinkInbox(Inbox):
             return self._parsed.popleft()
 
     def _read_into(self, view: memoryview) -> int:
+        """Read part of a frame's body straight into an array, and return how many bytes came."""
         try:
-            if not (size := self._wire.read_into(view)):
+            if not (size := self._socket.read_into(view)):
                 raise ConnectionResetError
         except OSError as failure:
             raise self._lost(failure) from None
-        self._owed -= size
+        self._due -= size
         return size
 
     def _read(self, wait: bool) -> int:
-        """Take in one chunk, and return its size."""
+        """Read one chunk from the socket, split it into data and control messages, and return its size."""
         try:
-            if not (chunk := self._wire.read(wait)):
+            if not (chunk := self._socket.read(wait)):
                 raise ConnectionResetError
         except BlockingIOError:
             return 0
         except OSError as failure:
             raise self._lost(failure) from None
         data = self._unparsed + chunk
-        at, end, owed = 0, len(data), self._owed
+        at, end, due = 0, len(data), self._due
         while at < end:
-            if owed:
-                self._parsed.append(piece := memoryview(data)[at : at + owed])
-                at, owed = at + len(piece), owed - len(piece)
+            if due:
+                self._parsed.append(piece := memoryview(data)[at : at + due])
+                at, due = at + len(piece), due - len(piece)
                 continue
             if (body := at + _HEADER.size) > end:
                 break
             size, is_control = divmod(_HEADER.unpack_from(data, at)[0], 2)
             if not is_control:
-                at, owed = body, size
+                at, due = body, size
                 continue
             if size > rpc.MOST_MESSAGE_BYTES:
                 raise ProgramError(f"{self.sender} sent a message of more than {rpc.MOST_MESSAGE_BYTES} bytes.")
@@ -196,34 +198,36 @@ class LinkInbox(Inbox):
             if self.screen:
                 self.screen(data[body:at])
             self._parsed.append(data[body:at])
-        self._unparsed, self._owed = data[at:], owed
+        self._unparsed, self._due = data[at:], due
         return len(chunk)
 
     def _lost(self, failure: OSError) -> MooseError:
+        """Return the error for a failed read: the reason why this end closed the link, or else that the other left."""
         if not self.error:
-            self.ending = self.ending or failure.with_traceback(None)
-        return self.error or self.departure()
+            self.failure = self.failure or failure.with_traceback(None)
+        return self.error or self.sender_left()
 
 
-class Link(Channel):
+class Link:
+    """Either end of a direct link."""
+
     inbox: LinkInbox
     outbox: LinkOutbox
+    certificate: bytes | None = None  # of the other end, under TLS
 
-    def __init__(self, peer: str, wire: Socket) -> None:
-        self.wire = wire
-        self.inbox, self.outbox = LinkInbox(peer, wire), LinkOutbox(wire)
+    def __init__(self, peer: str, socket: Socket) -> None:
+        self.socket = socket
+        self.inbox, self.outbox = LinkInbox(peer, socket), LinkOutbox(socket)
 
     def open(self) -> None:
-        self.wire.open()
-        self.certificate = self.wire.certificate
-
-    def look(self) -> None:
-        self.inbox.look()
+        """Set the connection up, and learn the other end's certificate."""
+        self.socket.open()
+        self.certificate = self.socket.certificate
 
     def has_left(self) -> bool:
-        return self.wire.has_hung_up()
+        return self.socket.has_hung_up()
 
     def close(self, error: MooseError, reset: bool = False) -> None:
         self.inbox.error = self.inbox.error or error
         self.outbox.close(error)
-        self.wire.close(reset)
+        self.socket.close(reset)

@@ -13,87 +13,93 @@ import socket
 import ssl
 import threading
 from time import monotonic
-from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from moose_runtime.errors import CancelledError, MooseError, RefusedError, UnreachableError
-from moose_runtime.protos.worker_pb2 import LifelineReply, LifelineRequest
-from moose_runtime.transport.direct.links import SECRET_BYTES, Link
+from moose_runtime.protos.worker_pb2 import LifelineReply, LifelineRequest, PullRequest
+from moose_runtime.transport.addresses import split_address
+from moose_runtime.transport.channel import SECRET_BYTES, CallerEnd, Inbox, ReceiverEnd, Screen
+from moose_runtime.transport.direct.links import Link
 from moose_runtime.transport.direct.sockets import Socket, TlsSocket, tls_context
 from moose_runtime.transport.grpc import rpc
-from moose_runtime.transport.grpc.calls import Explain, release
-from moose_runtime.transport.tls.certificates import Credentials
+from moose_runtime.transport.grpc.client import END_SECONDS, GrpcClient, drain
+from moose_runtime.transport.tuning import Tuning
 
 log = logging.getLogger("moose")
 
-_DIAL_SECONDS = 5
 _REST_SECONDS = 30  # after a failure to dial
-_UNUSED_SECONDS = 600  # after which a line is given up
-_FRESH_SECONDS = 0.1  # for which a link that has just served is taken to be sound
-_SPARE_LINKS = 8
 
 
-class DialledLink(Link):
-    def __init__(self, line: LinkPool, wire: Socket) -> None:
-        super().__init__(line.host, wire)
-        self._line = line
-        self.ticket = b""  # by which the worker knows a link that waits for a pull
-        self.released = monotonic()
+class DialledLink(Link, CallerEnd, ReceiverEnd):
+    """The end of a direct link that dialled it, which is a caller's or a receiver's according to its pool."""
+
+    is_pull = False
+
+    def __init__(self, pool: LinkPool, socket: Socket) -> None:
+        super().__init__(pool.host, socket)
+        self._pool, self.ticket, self.released_at = pool, b"", monotonic()
 
     def is_ready(self, was_idle: bool) -> bool:
-        """For another conversation. A sender gives the next ticket when it has done with the link."""
+        """Say whether the link can serve another run. A sender gives the next ticket when it has done with the link."""
         self.inbox.bytes_read = self.outbox.payload_bytes = 0
         if was_idle and self.has_left():
-            raise self.inbox.departure()
-        if not self._line.pulls:
+            raise self.inbox.sender_left()
+        if not self._pool.receiver:
             return True  # or the launch finds out, and is made again
-        if (heard := self.inbox.overhear()) and self.ticket:
+        ticket = self.inbox.poll_control()
+        if ticket and self.ticket:
             raise RefusedError("The worker spoke out of turn.")
-        self.ticket = self.ticket or heard
+        self.ticket = self.ticket or ticket
         return bool(self.ticket)
+
+    def begin(self, request: PullRequest) -> Inbox:
+        self.ticket, self.inbox.heading = b"", request.SerializeToString()
+        return self.inbox
+
+    def poll(self) -> None:
+        self.inbox.poll()
+
+    def drop_if_stale(self) -> bool:
+        if is_stale := isinstance(self.inbox.failure, ConnectionError):
+            self._pool.retire()
+        return is_stale
 
     def close(self, error: MooseError, reset: bool = True) -> None:
         super().close(error, reset)
-        self._line.forget(self)
-
-    def give_up_line(self) -> None:
-        self._line.retire()
+        self._pool.forget(self)
 
     def release(self) -> None:
-        self.inbox.screen, self.released = None, monotonic()
-        if self.inbox.error or self.inbox.heading is not None or not self._line.keep(self):
+        self.inbox.screen, self.released_at = None, monotonic()
+        if self.inbox.error or self.inbox.heading is not None or not self._pool.keep(self):
             self.close(CancelledError("The run is over."))
 
 
 class LinkPool:
     """A pool of direct links to one worker. They carry runs, or with a `receiver` what the worker sends to it."""
 
-    def __init__(
-        self, host: str, address: str, receiver: str, channel: grpc.Channel, own: Credentials | None, explain: Explain
-    ) -> None:
-        self.host, self.pulls = host, bool(receiver)
-        self._address, self._own = address, own
-        self._channel = channel  # gRPC closes a channel that nothing refers to, even under a lifeline
-        method: Any = channel.unary_stream(rpc.LIFELINE)
-        self._call = method(LifelineRequest(host=host, receiver=receiver).SerializeToString())
+    def __init__(self, client: GrpcClient, receiver: str, tuning: Tuning) -> None:
+        self.host, self.receiver, self._client, self._tuning = client.host, receiver, client, tuning
+        self._channel = client.connect().channel  # gRPC closes a channel that nothing refers to, even under a call
+        request = LifelineRequest(host=self.host, receiver=receiver)
+        self._lifeline = self._channel.unary_stream(rpc.LIFELINE)(request.SerializeToString())
         self._lock = threading.RLock()  # since a collection of garbage may retire it, in any thread
         self._tls: ssl.SSLContext | None = None
         self._links: set[DialledLink] = set()
         self._idle: list[DialledLink] = []
-        self._opening: set[DialledLink] = set()  # whose greetings are not over
+        self._opening: set[DialledLink] = set()  # whose handshakes are not over
         self._offer, self._answered = LifelineReply(), threading.Event()
         self._used, self._rests_until = monotonic(), 0.0
         self._is_retired = False
         self._dialling = threading.Lock()
         self._has_failed = False  # the last time that it dialled
-        self.holder = threading.Thread(target=self._hold, args=(explain,), name="moose-lifeline", daemon=True)
-        self.holder.start()
+        self._holder = threading.Thread(target=self._hold_lifeline, name="moose-lifeline", daemon=True)
+        self._holder.start()
 
     @property
     def is_over(self) -> bool:
-        """Whether a new line should take its place."""
+        """Say whether a new pool should take the place of this one."""
         return self._is_retired and monotonic() >= self._rests_until
 
     @property
@@ -104,23 +110,28 @@ class LinkPool:
     def has_links(self) -> bool:
         return bool(self._links)
 
-    def take(self) -> DialledLink | None:
+    def take(self, screen: Screen | None = None) -> DialledLink | None:
+        """Return a link that is ready for a run. If there is none, return None and dial one for a later run."""
         now, unready = monotonic(), []
         self._used = now
         while link := self._pop():
             try:
                 self._check_certificate(link)  # which may have expired since
-                if link.is_ready(was_idle=now - link.released > _FRESH_SECONDS):
+                if link.is_ready(was_idle=now - link.released_at > self._tuning.fresh_link_seconds):
+                    link.inbox.screen = screen
                     break
                 unready.append(link)
             except MooseError as error:
                 link.close(error)
         for each in unready:
             each.release()
+        if link is None:
+            self.dial()
         return link
 
     def _check_certificate(self, link: DialledLink) -> None:
-        if self._own and self._own.identify(link.certificate or b"") != self.host:
+        own = self._client.credentials
+        if own and own.identify(link.certificate or b"") != self.host:
             raise RefusedError("The certificate there belongs to another party.")
 
     def _pop(self) -> DialledLink | None:
@@ -128,6 +139,7 @@ class LinkPool:
             return self._idle.pop() if self._idle else None
 
     def keep(self, link: DialledLink) -> bool:
+        """Keep a link for another run. Returns false if the pool is retired."""
         with self._lock:
             if kept := not self._is_retired:
                 self._idle.append(link)
@@ -135,12 +147,13 @@ class LinkPool:
         return kept
 
     def forget(self, link: DialledLink) -> None:
+        """Drop a link that has closed. With the last link of a retired pool, the lifeline ends too."""
         with self._lock:
             self._links.discard(link)
             self._opening.discard(link)
             is_last = self._is_retired and not self._links
         if is_last:
-            self._call.cancel()
+            self._lifeline.cancel()
 
     def dial(self) -> None:
         """Add a link in the background, unless one is being dialled already, or the last try has just failed."""
@@ -148,6 +161,7 @@ class LinkPool:
             threading.Thread(target=self._dial, name="moose-dial", daemon=True).start()
 
     def _dial(self) -> None:
+        """Wait for the lifeline's offer, and connect. After a failure, rest before the next try."""
         try:
             self._answered.wait()
             if not self._is_retired:
@@ -163,59 +177,70 @@ class LinkPool:
             self._dialling.release()
 
     def _connect(self) -> None:
-        own, offer = self._own, self._offer
-        context = self._tls = self._tls or (tls_context(own, self.host) if own else None)
-        connection = socket.create_connection(
-            (rpc.split_address(self._address)[0].strip("[]"), offer.port), _DIAL_SECONDS
-        )
-        link = DialledLink(self, TlsSocket(connection, context) if context else Socket(connection))
+        """Open one link: send the lifeline's token, and keep the link if the worker answers with its proof."""
+        own, offer, seconds = self._client.credentials, self._offer, self._tuning.dial_seconds
+        if own and not self._tls:
+            self._tls = tls_context(own, self.host)
+        connection = socket.create_connection((split_address(self._client.address)[0].strip("[]"), offer.port), seconds)
+        link = DialledLink(self, TlsSocket(connection, self._tls) if self._tls else Socket(connection))
         with self._lock:
             self._links.add(link)
             self._opening.add(link)
-        timer = threading.Timer(_DIAL_SECONDS, link.close, [UnreachableError("It did not answer in time.")])
+        timer = threading.Timer(seconds, link.close, [UnreachableError("It did not answer in time.")])
         timer.daemon = True
         try:
             timer.start()
             link.open()
             self._check_certificate(link)
-            link.outbox.say(offer.token)
-            greeting = link.inbox.hear()
-            if not hmac.compare_digest(greeting[:SECRET_BYTES], offer.proof):
+            link.outbox.send_control(offer.token)
+            reply = link.inbox.receive_control()
+            if not hmac.compare_digest(reply[:SECRET_BYTES], offer.proof):
                 raise RefusedError("Another process answers there.")
         except BaseException:
             link.close(CancelledError("The link was not opened."))
             raise
         finally:
             timer.cancel()
-        link.ticket = greeting[SECRET_BYTES:]
+        link.ticket = reply[SECRET_BYTES:]
         if not self.keep(link):
             link.release()
 
-    def _hold(self, explain: Explain) -> None:
-        """A worker that ends the call in good order has written all that it will, and the links may be read out."""
+    def _hold_lifeline(self) -> None:
+        """Read the lifeline until it ends, and then retire the pool. It brings the offer, and then beats.
+
+        A worker that ends the call in good order has written all that it will, so its links may still be read out.
+        """
         error: MooseError | None = None
         try:
-            for message in self._call:
+            for message in self._lifeline:
                 if not self._answered.is_set():
                     self._offer = LifelineReply.FromString(message)
                     self._answered.set()
-                elif monotonic() - self._used > _UNUSED_SECONDS:
+                elif monotonic() - self._used > self._tuning.unused_link_seconds:
                     self.retire()
                 else:
-                    self._trim(_SPARE_LINKS)
+                    self._trim(self._tuning.spare_channels)
         except grpc.RpcError as failure:
-            error = explain(failure)
+            error = self._client.explain(failure)
             if failure.code() == grpc.StatusCode.CANCELLED:
-                error = UnreachableError(f"The worker at {self._address} has lost a direct link.", party=self.host)
+                error = UnreachableError(
+                    f"The worker at {self._client.address} has lost a direct link.", party=self.host
+                )
         except DecodeError:
             error = RefusedError("The worker sent a malformed message.", party=self.host)
         declined = not self._answered.is_set() and not isinstance(error, UnreachableError)
         self._rests_until = monotonic() + _REST_SECONDS if declined and not self._is_retired else 0
         self.retire(error)
         self._answered.set()
-        release(self._call)
+        drain(self._lifeline)
+
+    def join(self) -> None:
+        """Wait a moment for the thread of a lifeline that has been cancelled."""
+        if self._holder is not threading.current_thread():
+            self._holder.join(END_SECONDS)
 
     def _trim(self, spare: int) -> None:
+        """Close the longest idle links, until `spare` are left."""
         with self._lock:
             surplus = self._idle[: max(len(self._idle) - spare, 0)]
             del self._idle[: len(surplus)]
@@ -223,7 +248,7 @@ class LinkPool:
             link.close(CancelledError("The link is not needed."))
 
     def retire(self, error: MooseError | None = None) -> None:
-        """Runs under way keep their links and the lifeline, unless there is an error to end them with."""
+        """Stop handing out links. Runs under way keep theirs and the lifeline, unless `error` is to end them."""
         with self._lock:
             self._is_retired, links, opening = True, list(self._links), list(self._opening)
         self._trim(0)
@@ -233,4 +258,4 @@ class LinkPool:
             for link in links:
                 link.close(type(error)(error.message, party=error.party))  # each run adds to its own
         if not links:
-            self._call.cancel()
+            self._lifeline.cancel()

@@ -14,12 +14,12 @@ from contextlib import suppress
 from typing import Any
 
 from moose_runtime.transport.channel import NO_BYTES, Pieces, frames_of
-from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.tls.certificates import CERTIFICATE, KEY, Credentials
+from moose_runtime.transport.tuning import patience_ms
 
 _MOST_PIECES = 512  # in one system call
 _CHUNK_BYTES = 64 << 10  # read ahead of need
-_SEALED_BYTES = 256 << 10  # encrypted or decrypted at a time, so that the copies stay in the cache
+_CIPHER_BYTES = 256 << 10  # encrypted or decrypted at a time, so that the copies stay in the cache
 _RECORD_BYTES = 16 << 10  # of TLS, which one read does not go beyond
 _HUNG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP
 _RESET = struct.pack("ii", 1, 0)
@@ -31,19 +31,21 @@ Buffers = Sequence[Any]  # bytes, and arrays that lie in order and are not empty
 
 
 def views_of(buffers: Buffers) -> Pieces:
+    """Return the buffers as flat views of their bytes."""
     return [memoryview(each).cast("B") for each in buffers]
 
 
 def _keep_alive(connection: socket.socket) -> None:
-    """A lifeline cannot tell that only this port has been cut off."""
+    """Turn on TCP's own keepalive, since a lifeline cannot tell that only this port has been cut off."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    seconds = max(rpc.patience_ms() // 1000 // (1 + _PROBES), 1)
+    seconds = max(patience_ms() // 1000 // (1 + _PROBES), 1)
     for name, value in (("TCP_KEEPIDLE", seconds), ("TCP_KEEPINTVL", seconds), ("TCP_KEEPCNT", _PROBES)):
         if hasattr(socket, name):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def _after(pieces: Pieces, size: int) -> Pieces:
+def _drop_bytes(pieces: Pieces, size: int) -> Pieces:
+    """Return what is left of the pieces without their first `size` bytes."""
     for index, piece in enumerate(pieces):
         if size < len(piece):
             return [piece[size:], *pieces[index + 1 :]]
@@ -52,7 +54,7 @@ def _after(pieces: Pieces, size: int) -> Pieces:
 
 
 class Socket:
-    """One thread may read while another writes, and any may close it. Failures are OSErrors."""
+    """A TCP socket that one thread may read while another writes, and that any may close. Failures are OSErrors."""
 
     certificate: bytes | None = None  # of the other end
 
@@ -62,35 +64,38 @@ class Socket:
         self._reading, self._writing, self._closing = threading.Lock(), threading.Lock(), threading.Lock()
 
     def open(self) -> None:
+        """Make the connection ready for use, which under TLS includes the handshake."""
         self._socket.settimeout(None)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         _keep_alive(self._socket)
 
-    def offer(self, buffers: Buffers, size: int) -> Pieces:
-        """Write `size` bytes without waiting. Whatever this returns must go to `write` next."""
+    def try_write(self, buffers: Buffers, size: int) -> Pieces:
+        """Write as much of the `size` bytes as fits without waiting, and return the rest, which must go to `write`."""
         try:
             with self._writing:
                 sent = self._socket.sendmsg(buffers[:_MOST_PIECES], (), _NOW)
         except BlockingIOError:
             sent = 0
-        return [] if sent == size else _after(views_of(buffers), sent)
+        return [] if sent == size else _drop_bytes(views_of(buffers), sent)
 
     def write(self, pieces: Pieces) -> None:
+        """Write all the pieces, waiting for room."""
         with self._writing:
             while pieces:
-                pieces = _after(pieces, self._socket.sendmsg(pieces[:_MOST_PIECES]))
+                pieces = _drop_bytes(pieces, self._socket.sendmsg(pieces[:_MOST_PIECES]))
 
     def read(self, wait: bool) -> bytes:
-        """Some bytes, or none at the end. Raises BlockingIOError rather than wait, unless told to."""
+        """Return some bytes, or none at the end. Without `wait`, raise BlockingIOError if none have come."""
         with self._reading:
             return self._socket.recv(_CHUNK_BYTES, 0 if wait else _NOW)
 
     def read_into(self, view: memoryview) -> int:
+        """Fill `view`, and return how many bytes were read, which is fewer if the connection ends first."""
         with self._reading:
             return self._socket.recv_into(view, 0, _WHOLE)
 
     def has_hung_up(self) -> bool:
-        """Even if some of what the other end wrote is unread."""
+        """Say whether the connection is closed at either end, even if some of what was written is unread."""
         with self._closing:
             if self._socket.fileno() < 0:
                 return True
@@ -99,13 +104,13 @@ class Socket:
             return bool(poll.poll(0))
 
     def has_unsent(self) -> bool:
-        """Whether the other end has yet to acknowledge some of what was written. False where the system cannot say."""
+        """Say whether the other end has yet to acknowledge some bytes, as far as the system can tell."""
         with self._closing, suppress(OSError, ValueError):
             return any(fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))
         return False
 
     def close(self, reset: bool = False) -> None:
-        """A reset drops what is unsent, and so reaches an end that is not reading."""
+        """Close the connection. A `reset` drops what is unsent, and so reaches an end that is not reading."""
         with self._closing:
             with suppress(OSError):
                 if reset:
@@ -116,7 +121,7 @@ class Socket:
 
 
 def tls_context(own: Credentials, server: str | None) -> ssl.SSLContext:
-    """For dialling `server`, or for being one. Names are left to `Credentials.identify`."""
+    """Return a TLS context to dial `server`, or with None to be one. `Credentials.identify` checks the names."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT if server else ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
@@ -130,7 +135,7 @@ def tls_context(own: Credentials, server: str | None) -> ssl.SSLContext:
 
 
 class TlsSocket(Socket):
-    """Encrypts in memory, since an SSLSocket cannot be read and written at once."""
+    """A socket under mutual TLS. It encrypts in memory, since an SSLSocket cannot be read and written at once."""
 
     def __init__(self, connection: socket.socket, context: ssl.SSLContext) -> None:
         super().__init__(connection)
@@ -139,7 +144,7 @@ class TlsSocket(Socket):
         self._tls: Any = context.wrap_bio(self._incoming, self._outgoing, is_server)  # whose `read` has two types
         self._cipher = threading.Lock()
         self._unsent: Pieces = []
-        self._fetched = memoryview(bytearray(_SEALED_BYTES))
+        self._fetched = memoryview(bytearray(_CIPHER_BYTES))
 
     def open(self) -> None:
         super().open()
@@ -152,27 +157,28 @@ class TlsSocket(Socket):
             if self.certificate is None and not self._fetch(True):
                 raise ConnectionResetError
 
-    def _sealed(self, plain: memoryview) -> bytes:
+    def _encrypt(self, plain: memoryview) -> bytes:
         with self._cipher:
             while plain:
                 plain = plain[self._tls.write(plain) :]
             return self._outgoing.read()
 
-    def offer(self, buffers: Buffers, size: int) -> Pieces:
-        if size > _SEALED_BYTES:
+    def try_write(self, buffers: Buffers, size: int) -> Pieces:
+        if size > _CIPHER_BYTES:
             return views_of(buffers)
-        sealed = self._sealed(memoryview(b"".join(buffers)))
-        self._unsent = super().offer([sealed], len(sealed))
+        encrypted = self._encrypt(memoryview(b"".join(buffers)))
+        self._unsent = super().try_write([encrypted], len(encrypted))
         return [NO_BYTES] if self._unsent else []
 
     def write(self, pieces: Pieces) -> None:
         unsent, self._unsent = self._unsent, []
         super().write(unsent)
-        for frame in frames_of(pieces, _SEALED_BYTES):
+        for frame in frames_of(pieces, _CIPHER_BYTES):
             plain = frame[0] if len(frame) == 1 else memoryview(b"".join(frame))
-            super().write([memoryview(self._sealed(plain))])
+            super().write([memoryview(self._encrypt(plain))])
 
     def _fetch(self, wait: bool) -> bool:
+        """Move encrypted bytes from the socket to the decrypter. Returns false at the end of the connection."""
         with self._reading:
             size = self._socket.recv_into(self._fetched, 0, 0 if wait else _NOW)
         with self._cipher:

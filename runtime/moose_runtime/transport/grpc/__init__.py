@@ -1,1 +1,1 @@
-"""Channels that gRPC calls carry."""
+"""Channels that gRPC calls carry, which every worker offers."""

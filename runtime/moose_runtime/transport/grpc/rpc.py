@@ -1,14 +1,12 @@
-"""What both ends of the gRPC services agree on: methods, settings, and how errors travel."""
+"""What callers and workers agree on beside worker.proto: its version and methods, and how errors travel."""
 
 from __future__ import annotations
 
-import ipaddress
-import os
 import re
-from functools import lru_cache
 
-from moose_runtime.errors import ConfigurationError, MooseError, error_class
+from moose_runtime.errors import MooseError, error_class
 from moose_runtime.protos import worker_pb2
+from moose_runtime.transport.addresses import own_address as own_address
 
 PROTOCOL_VERSION = 3
 
@@ -19,53 +17,8 @@ PULL, LIFELINE, INVENTORY = "/moose.Peer/Pull", "/moose.Worker/Lifeline", "/moos
 DRY_RUN = "/moose.Worker/DryRun"
 
 MOST_MESSAGE_BYTES = 4 << 20
-PATIENCE = "MOOSE_PATIENCE_SECONDS"
 
 _FIRST_RELEASE = "0.1.0"  # which does not state itself
-_ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", re.ASCII)
-
-
-def patience_ms() -> int:
-    """How long a party may be silent before it counts as lost."""
-    if not re.fullmatch(r"[1-9]\d{0,3}", seconds := os.environ.get(PATIENCE, "20")):
-        raise ConfigurationError(f"{PATIENCE} is a whole number from 1 to 9999.")
-    return 1000 * int(seconds)
-
-
-def options() -> list[tuple[str, int]]:
-    """gRPC's own threads answer pings, so a busy party stays connected and a frozen one does not."""
-    patience = patience_ms()
-    return [
-        ("grpc.keepalive_time_ms", patience // 4),
-        ("grpc.keepalive_timeout_ms", 3 * patience // 4),
-        ("grpc.http2.ping_timeout_ms", 3 * patience // 4),
-        ("grpc.http2.max_pings_without_data", 0),
-        ("grpc.http2.max_ping_strikes", 0),
-        ("grpc.http2.max_frame_size", 1 << 21),
-        ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
-    ]
-
-
-def split_address(address: str) -> tuple[str, int]:
-    match = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
-    if not match or int(match[2]) > 65535:
-        raise ConfigurationError(f"{address!r} is not an address of the form HOST:PORT.")
-    return match[1], int(match[2])
-
-
-def own_address(listening: str) -> str:
-    """Return the address at which a worker reaches itself, given the one that it listens on."""
-    host, port = split_address(listening)
-    return f"{ {'0.0.0.0': '127.0.0.1', '[::]': '[::1]'}.get(host, host) }:{port}"
-
-
-@lru_cache(256)
-def is_loopback(address: str) -> bool:
-    host, _ = split_address(address)
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def release_mismatch(worker: str, caller: str) -> str:
@@ -77,11 +30,12 @@ def release_mismatch(worker: str, caller: str) -> str:
 
 
 def to_failure(error: MooseError) -> worker_pb2.Failure:
-    """The part of an error that other parties may see."""
+    """Return the part of an error that other parties may see."""
     return worker_pb2.Failure(kind=type(error).__name__, message=error.message, party=error.party, origin=error.origin)
 
 
 def from_failure(failure: worker_pb2.Failure, reporter: str) -> MooseError:
+    """Rebuild the error that `reporter` has sent, which is about that party unless it names another."""
     error = error_class(failure.kind)(failure.message, party=failure.party or reporter)
     error.origin = failure.origin if failure.HasField("origin") else None
     return error

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 
 _TICK_SECONDS = 0.025
-_LINGERING_TICKS = 40
+_LINGERING_TICKS = 40  # for which the thread stays without a check
 
 Check = Callable[[], object]
 
 
-class Watch:
-    """Calls each check at every tick. A check neither waits nor raises. The thread ends when it has long had none."""
+class Watchdog:
+    """A thread that calls each check at every tick, and ends when idle. A check must neither wait nor raise."""
 
     def __init__(self) -> None:
         self._checks: set[Check] = set()
@@ -21,6 +21,7 @@ class Watch:
         self._ticks_left = 0
 
     def add(self, check: Check) -> None:
+        """Call `check` at every tick from now on, starting the thread if it has ended."""
         with self._lock:
             if not self._ticks_left:
                 threading.Thread(target=self._tick, name="moose-watch", daemon=True).start()
@@ -28,7 +29,7 @@ class Watch:
             self._ticks_left = _LINGERING_TICKS
 
     def remove(self, check: Check) -> None:
-        """Once this returns, the check is not running."""
+        """Stop calling `check`. Once this returns, the check is not running."""
         with self._lock:
             self._checks.discard(check)
 
@@ -37,8 +38,10 @@ class Watch:
             time.sleep(_TICK_SECONDS)
 
     def _check_all(self) -> bool:
+        """Call every check once, and say whether the thread should go on."""
         with self._lock:
             for check in self._checks:
                 check()
-            self._ticks_left -= not self._checks
+            if not self._checks:
+                self._ticks_left -= 1
             return self._ticks_left > 0

@@ -1,0 +1,130 @@
+"""A worker's side of the transports: the channels that others open to it, and one run's channels to its peers.
+
+Between workers, the receiver opens the channel. One that is open already has a ticket, which the receiver puts in its
+Ready and the caller passes on in Start. So a sender never chooses a transport, but follows the ticket.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+
+from moose_runtime.errors import CancelledError, MooseError
+from moose_runtime.protos.worker_pb2 import Launch, Links, PullRequest
+from moose_runtime.transport.channel import Channel, Inbox, Outbox, ReceiverEnd, SenderEnd, ServingParty, WorkerEnd
+from moose_runtime.transport.dialer import Dialer
+from moose_runtime.transport.direct.listener import LinkListener
+from moose_runtime.transport.grpc.server import CallServer, Delivery
+
+
+class Acceptor:
+    """The servers of both transports. `serve_run` serves one run, and says whether its channel can serve another."""
+
+    def __init__(self, party: ServingParty, serve_run: Callable[[WorkerEnd], bool]) -> None:
+        self.calls, self.links = CallServer(party, serve_run), LinkListener(party, serve_run)
+
+    def stop(self) -> None:
+        """End the channels that wait for another run."""
+        self.links.stop()
+        self.calls.stop()
+
+
+class PeerChannels:
+    """The channels between one run at one worker and its peers. `senders` maps those that it hears to their addresses.
+
+    The run's thread calls `offer`, `connect`, `end_messages`, `wait_until_sent` and `release`, in that order.
+    """
+
+    def __init__(
+        self, dialer: Dialer, acceptor: Acceptor, launch: Launch, senders: Mapping[str, str], receivers: set[str]
+    ) -> None:
+        self._dialer, self._acceptor, self._launch = dialer, acceptor, launch
+        self._senders, self._receivers = senders, receivers
+        self._lock = threading.Lock()  # so that `close` cannot reach a channel that has gone on to another run
+        self._error: MooseError | None = None
+        self._offered: dict[str, ReceiverEnd] = {}
+        self._incoming: list[Channel] = []
+        self._outgoing: list[SenderEnd] = []
+        self._deliveries: dict[str, Delivery] = {}
+        self._may_pull = set(receivers)
+
+    def offer(self, ready: Links) -> None:
+        """Take a channel from each sender, and list in `ready` those that have a ticket."""
+        name = self._launch.host
+        for peer, channel in self._dialer.open_receivers(self._senders, name):
+            self._offered[peer] = channel
+            self._incoming.append(channel)
+            if channel.ticket:
+                ready.links.add(sender=peer, receiver=name, ticket=channel.ticket, is_pull=channel.is_pull)
+
+    def connect(self, start: Links) -> tuple[dict[str, Inbox], dict[str, Outbox]]:
+        """Return the inboxes and the outboxes by peer, on the channels whose tickets `start` names."""
+        name, unnamed = self._launch.host, Links.Link()
+        named = {(each.sender, each.receiver): each for each in start.links}
+        inboxes = {peer: self._inbox(peer, named.get((peer, name), unnamed)) for peer in self._senders}
+        return inboxes, {peer: self._outbox(peer, named.get((name, peer), unnamed)) for peer in self._receivers}
+
+    def _request(self, receiver: str) -> PullRequest:
+        return PullRequest(run_id=self._launch.run_id, digest=self._launch.digest, receiver=receiver)
+
+    def _inbox(self, peer: str, named: Links.Link) -> Inbox:
+        channel = self._offered[peer]
+        while channel.ticket not in (named.ticket, b""):  # as with a caller that does not pass tickets on
+            channel.close(CancelledError("The link is not needed."))
+            channel = self._dialer.client(peer, self._senders[peer]).open_pull()
+            self._incoming.append(channel)
+        return channel.begin(self._request(self._launch.host))
+
+    def _outbox(self, peer: str, named: Links.Link) -> Outbox:
+        with self._lock:
+            if self._error:  # since `close` would not have seen this channel
+                raise self._error
+            if named.ticket and not named.is_pull:
+                self._may_pull.discard(peer)
+                link = self._acceptor.links.claim(named.ticket, peer)
+                self._outgoing.append(link)
+                return link.begin(self._request(peer))
+            delivery = self._delivery(peer)
+            if peer in self._may_pull and self._acceptor.calls.resume(named.ticket, delivery):
+                self._may_pull.remove(peer)
+            return delivery.outbox
+
+    def _delivery(self, peer: str) -> Delivery:
+        """Return the messages for `peer`, which its pull may ask for before or after this worker has started."""
+        if peer not in self._deliveries:
+            self._deliveries[peer] = Delivery(self._request(peer))
+            self._outgoing.append(self._deliveries[peer])
+        return self._deliveries[peer]
+
+    def claim(self, request: PullRequest) -> Delivery | None:
+        """Return the messages that a new pull asks for, or None if they are not this run's or are taken already."""
+        with self._lock:
+            if request.digest != self._launch.digest or request.receiver not in self._may_pull:
+                return None
+            self._may_pull.remove(request.receiver)
+            return self._delivery(request.receiver)
+
+    def end_messages(self) -> None:
+        """Tell the receivers that nothing more will come."""
+        for channel in self._outgoing:
+            channel.end_messages()
+
+    def wait_until_sent(self) -> None:
+        for channel in self._outgoing:
+            channel.wait_until_sent()
+
+    def close(self, error: MooseError) -> None:
+        """Break off all the channels. Any thread may call this."""
+        with self._lock:
+            self._error = error
+            self._may_pull.clear()
+            for channel in (*self._incoming, *self._outgoing):
+                channel.close(error)
+
+    def release(self) -> None:
+        """Let go of the channels. Those that have not been closed serve further runs."""
+        with self._lock:
+            self._may_pull.clear()
+            channels, self._incoming, self._outgoing = [*self._outgoing, *self._incoming], [], []
+        for channel in channels:
+            channel.release()

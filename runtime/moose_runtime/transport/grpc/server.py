@@ -1,0 +1,229 @@
+"""A worker's gRPC server, and its ends of the calls that carry runs, which it keeps open between runs."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from queue import SimpleQueue
+from typing import Any
+
+import grpc
+
+from moose_runtime.errors import CancelledError, MooseError, UnreachableError
+from moose_runtime.protos.worker_pb2 import PullRequest, WorkerMessage
+from moose_runtime.transport.addresses import cannot_listen, split_address
+from moose_runtime.transport.channel import SECRET_BYTES, Inbox, Outbox, SenderEnd, ServingParty, WorkerEnd
+from moose_runtime.transport.grpc.framing import pack, shared_options, unpack
+from moose_runtime.transport.tls.certificates import Credentials
+
+
+def bind_server(
+    listen: str, handlers: dict[str, Any], most_calls: int, credentials: Callable[[], Credentials] | None
+) -> tuple[grpc.Server, str]:
+    """Return a server that is still to be started, and its address. `handlers` are by the path of their method."""
+    options = [*shared_options(), ("grpc.so_reuseport", 0)]
+    threads = ThreadPoolExecutor(most_calls, "moose-call")
+    server = grpc.server(threads, options=options, maximum_concurrent_rpcs=most_calls)
+    for path, handler in handlers.items():
+        _, service, method = path.split("/")
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, {method: handler})])
+    host = split_address(listen)[0]
+    try:
+        port = server.add_secure_port(listen, _tls(credentials)) if credentials else server.add_insecure_port(listen)
+    except RuntimeError:
+        raise cannot_listen(listen) from None
+    return server, f"{host}:{port}"
+
+
+def _tls(credentials: Callable[[], Credentials]) -> grpc.ServerCredentials:
+    """Return settings for mutual TLS under which gRPC asks, at each new connection, for the current certificates."""
+    served: Credentials | None = None
+
+    def changed() -> Any:
+        nonlocal served
+        if (own := credentials()) is served:
+            return None
+        served = own
+        return grpc.ssl_server_certificate_configuration([(own.key, own.certificate)], own.authorities)
+
+    return grpc.dynamic_ssl_server_credentials(changed(), changed, require_client_authentication=True)
+
+
+def certificate_of(call: grpc.ServicerContext) -> bytes | None:
+    """Return the PEM certificate of whoever made the call, or None in plain text."""
+    properties: Any = call.auth_context()
+    certificate: bytes | None = properties.get("x509_pem_cert", [None])[0]
+    return certificate
+
+
+class IdleCalls:
+    """The calls that wait for another run. Each holds a thread, so past `most` of them the longest idle is ended."""
+
+    def __init__(self, most: int) -> None:
+        self._lock, self._most = threading.Lock(), most
+        self._endings: dict[Hashable, Callable[[], object]] = {}
+
+    def add(self, key: Hashable, end: Callable[[], object]) -> None:
+        """Note that a call is idle, and how to end it."""
+        with self._lock:
+            self._endings[key] = end
+        self._trim()
+
+    def remove(self, key: Hashable) -> bool:
+        """Take a call for a run. Returns false if it has been ended."""
+        with self._lock:
+            return self._endings.pop(key, None) is not None
+
+    def close(self) -> None:
+        """End the calls that wait, and any that would."""
+        self._most = 0
+        self._trim()
+
+    def _trim(self) -> None:
+        with self._lock:
+            while len(self._endings) > self._most:
+                self._endings.pop(next(iter(self._endings)))()
+
+
+class AnsweredRun(WorkerEnd):
+    """A worker's end of the method Run."""
+
+    def __init__(self, requests: Iterator[bytes], call: grpc.ServicerContext) -> None:
+        def until_closed() -> Iterator[memoryview | bytes]:
+            with suppress(grpc.RpcError):
+                yield from unpack(requests)
+
+        self._items = until_closed()
+        self.inbox, self.outbox = Inbox("the caller", self._items), Outbox()
+        self._call, self.certificate = call, certificate_of(call)
+
+    def wait(self) -> bool:
+        """Wait for the caller to begin another run. Returns false if the call ends first."""
+        try:
+            first = next(self._items)
+        except (StopIteration, MooseError):
+            return False
+        self.inbox, self.outbox.payload_bytes = Inbox("the caller", chain([first], self._items)), 0
+        return True
+
+    def has_left(self) -> bool:
+        return not self._call.is_active()
+
+
+class Delivery(SenderEnd):
+    """One run's messages to one peer, which the peer fetches in a call of Pull."""
+
+    def __init__(self, request: PullRequest) -> None:
+        self.request, self.outbox = request, Outbox()
+        self.done = threading.Event()  # once gRPC has taken them all, or never will
+
+    def end_messages(self) -> None:
+        self.outbox.close()
+
+    def wait_until_sent(self) -> None:
+        self.done.wait()
+
+    def close(self, error: MooseError) -> None:
+        self.outbox.close(error)
+        self.done.set()
+
+    def release(self) -> None:
+        if not self.done.is_set():  # the peer has pulled for a run that never started
+            self.close(CancelledError("The run is over."))
+
+
+@dataclass
+class AnsweredPull:
+    """A sender's end of the method Pull, which carries one delivery after another."""
+
+    receiver: str
+    certificate: bytes | None
+    delivery: Delivery
+    further: SimpleQueue[Delivery | None] = field(default_factory=SimpleQueue)
+    ticket: bytes = b""  # while it waits for another run
+    is_over: bool = False
+
+    def end(self) -> None:
+        self.is_over = True
+        self.delivery.close(UnreachableError("The receiver has left."))
+        self.further.put(None)
+
+
+class CallServer:
+    """The server of Run and Pull. After a run's messages a pull gets a ticket, by which a later run finds it."""
+
+    def __init__(self, party: ServingParty, serve_run: Callable[[WorkerEnd], bool]) -> None:
+        self._party, self._serve_run = party, serve_run
+        self._idle_runs, self._idle_pulls = (IdleCalls(party.tuning.most_idle_calls) for _ in range(2))
+        self.parked: dict[bytes, AnsweredPull] = {}  # by ticket
+
+    def answer_run(self, requests: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
+        """Serve a new call of Run on a thread of its own, and return the messages to the caller."""
+        caller = AnsweredRun(requests, call)
+        threading.Thread(target=self._serve_runs, args=[caller], name="moose-run", daemon=True).start()
+        return pack(caller.outbox)
+
+    def _serve_runs(self, caller: AnsweredRun) -> None:
+        """Serve one run after another, until one fails or either end gives up the call."""
+        try:
+            while self._serve_run(caller):
+                self._idle_runs.add(caller, caller.outbox.close)
+                has_spoken = caller.wait()
+                if not (self._idle_runs.remove(caller) and has_spoken):
+                    break
+        finally:
+            caller.outbox.close()
+
+    def answer_pull(self, delivery: Delivery, call: grpc.ServicerContext) -> Iterator[bytes]:
+        """Return the messages of a new call of Pull, which begins with `delivery`."""
+        pull = AnsweredPull(delivery.request.receiver, certificate_of(call), delivery)
+        if not call.add_callback(pull.end):
+            pull.end()
+        return self._deliver(pull)
+
+    def _deliver(self, pull: AnsweredPull) -> Iterator[bytes]:
+        """Yield the messages of one delivery after another. All but the first begin with a heading."""
+        delivery: Delivery | None = pull.delivery
+        heading = b""
+        while delivery:
+            try:
+                yield from pack(delivery.outbox, heading, partial(self._park, pull))
+                delivery.done.set()
+                delivery = pull.further.get() if pull.ticket else None
+            finally:
+                self._idle_pulls.remove(pull.ticket)
+                self.parked.pop(pull.ticket, None)
+                pull.ticket = b""
+            heading = WorkerMessage(heading=delivery.request).SerializeToString() if delivery else b""
+
+    def _park(self, pull: AnsweredPull) -> bytes:
+        """Let a later run find this call, and return the message that tells the receiver how."""
+        pull.ticket = os.urandom(SECRET_BYTES)
+        self.parked[pull.ticket] = pull
+        self._idle_pulls.add(pull.ticket, partial(pull.further.put, None))
+        return WorkerMessage(ticket=pull.ticket).SerializeToString()
+
+    def resume(self, ticket: bytes, delivery: Delivery) -> bool:
+        """Send `delivery` in the call that has this ticket. Returns false if that call has ended."""
+        pull = self.parked.get(ticket)
+        if pull is None or pull.is_over or pull.receiver != delivery.request.receiver:
+            return False
+        self._party.check_receiver(pull.certificate, pull.receiver)
+        if not self._idle_pulls.remove(ticket):
+            return False
+        pull.delivery = delivery
+        pull.further.put(delivery)
+        if pull.is_over:  # just now, and perhaps before `end` could see this delivery
+            pull.end()
+        return True
+
+    def stop(self) -> None:
+        """End the calls that wait for another run."""
+        self._idle_runs.close()
+        self._idle_pulls.close()

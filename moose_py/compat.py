@@ -1,4 +1,4 @@
-"""PyMoose's module paths. Each is a stand-in that fetches its names from where they live, on first use."""
+"""PyMoose's module paths still import. Each is a stand-in that fetches its names from where they live, on first use."""
 
 from __future__ import annotations
 
@@ -27,14 +27,18 @@ MODULES = {
 
 
 def get_logger() -> logging.Logger:
+    """Return the logger that PyMoose's programs configure."""
     return logging.getLogger("moose")
 
 
 def module(path: str) -> ModuleType:
+    """Return the stand-in for a path under `moose_py`."""
     return sys.modules[f"moose_py.{path}"]
 
 
 def _stand_in(path: str, source: str, names: list[str]) -> ModuleType:
+    """Make the module for one of PyMoose's paths, which takes `names` from the module `source` when asked for them."""
+
     def fetch(name: str) -> Any:
         if name in names:
             return getattr(import_module(source), name)

@@ -35,6 +35,14 @@ def public_members(cls):
     }
 
 
+def inherits_public_constructor(value):
+    """Whether a class takes the same arguments as a public base, which describes them."""
+    return inspect.isclass(value) and any(
+        base in NAMES.values() and base.__init__ is value.__init__ and base.__new__ is value.__new__
+        for base in value.__bases__
+    )
+
+
 def parameters(value):
     if not (inspect.isroutine(value) or inspect.isclass(value)):
         return []
@@ -49,9 +57,13 @@ def faults_of(name, value):
     text = inspect.getdoc(value) or ""
     if not re.match(r"[A-Z`].*\.$", text.split("\n\n")[0], re.DOTALL):
         yield f"{name} does not open with a sentence"
-    for parameter in parameters(value):
-        if not re.search(rf"^ +\**{parameter}: \S", text, re.MULTILINE):
-            yield f"{name} does not describe `{parameter}`"
+    section = re.search(r"^Args:\n((?: .*\n?)+)", text, re.MULTILINE)
+    described = re.findall(r"^    \**(\w+): \S", section[1], re.MULTILINE) if section else []
+    if section or not inherits_public_constructor(value):
+        yield from (f"{name} does not describe `{each}`" for each in parameters(value) if each not in described)
+    taken = inspect.signature(value).parameters if described else {}
+    if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+        yield from (f"{name} describes `{each}`, which it does not take" for each in described if each not in taken)
 
 
 NAMES = public_names()

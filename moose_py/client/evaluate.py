@@ -117,6 +117,7 @@ def evaluate(
 
 
 def _real_dtype(dtype: DType | str, clear: bool) -> DType:
+    """Return the dtype that arrays of floats take, and refuse one that they cannot."""
     real = as_dtype(dtype)
     if real.kind not in REAL:
         raise TraceError(

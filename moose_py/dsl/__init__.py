@@ -1,1 +1,1 @@
-"""Tracing Python functions into logical graphs."""
+"""This package traces Python functions into logical graphs."""

@@ -1,4 +1,4 @@
-"""How values enter and leave a computation: arguments, constants, storage and outputs."""
+"""Values enter a computation as arguments, constants or loads, and leave it as outputs or saves."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ from moose_runtime.values import Shape, text_to_array
 
 
 def _external_type(dtype: DType, shape: Shape) -> Type:
+    """Return the type of a value that enters or leaves a graph on a host, which is never fixed point."""
     if dtype.is_fixedpoint:
         raise TraceError("Values enter and leave a graph as floats, not in fixed point.")
     return Type(dtype, shape)
@@ -54,6 +55,7 @@ CALLER = HostPlacement("moose.caller")  # a role, which the runtime's own host p
 
 
 def as_shape(shape: int | Sequence[int]) -> TensorShape:
+    """Return a length or several as a shape, and refuse what is no shape or is past the limits."""
     with suppress(TypeError):
         lengths = islice(shape, MOST_AXES + 1) if isinstance(shape, Iterable) else [shape]
         sizes = TensorShape(map(operator.index, lengths))
@@ -65,7 +67,7 @@ def as_shape(shape: int | Sequence[int]) -> TensorShape:
 
 
 def emit_input(op: str, dtype: DType, shape: Shape, **attributes: str) -> Tensor:
-    """An argument or a stored value. One in fixed point is read as floats, and encoded by its owner."""
+    """Add an argument or a load on the current placement. Fixed point is read as floats, and encoded by its owner."""
     placement = get_current_placement()
     if placement.is_secret:
         raise TraceError(f"`{op}` needs a host to own the value, not {placement}. Using it there will share it.")
@@ -76,7 +78,7 @@ def emit_input(op: str, dtype: DType, shape: Shape, **attributes: str) -> Tensor
 
 
 def parameter(value: Any, dtype: DType) -> Tensor:
-    """A value that the calling process owns and supplies to each run, so that no graph holds it."""
+    """Add an argument that the calling process supplies to each run by itself, so no graph holds its value."""
     parameters, layout = current_tracer().parameters, describe(value, "A parameter")
     name = f"parameter {len(parameters)}"
     parameters[name] = np.array(value)
@@ -86,7 +88,7 @@ def parameter(value: Any, dtype: DType) -> Tensor:
 
 
 def emit_effect(op: str, value: Any, **attributes: str) -> Tensor:
-    """An output or a save, on the current placement. A Mirrored one goes by its first host."""
+    """Add an output or a save on the current placement. On a mirrored one, its first host does that."""
     placement = get_current_placement()
     if placement.is_secret:
         raise TraceError(
@@ -104,7 +106,24 @@ def emit_effect(op: str, value: Any, **attributes: str) -> Tensor:
 
 
 def constant(value: Any, dtype: Any = None, vtype: ValueType | None = None, placement: Placement | None = None) -> Any:
-    """An array, a number or a string that is part of the graph, and so is public, whatever its placement."""
+    """Return a value that is part of the graph, and so is public whatever its placement.
+
+    Args:
+        value: An array, a number, bytes, a string, or with `vtype=ShapeType()` a shape.
+        dtype: The tensor's dtype; by default, that of `value`.
+        vtype: A value type, in place of `dtype`.
+        placement: Where the tensor lives; by default, the placement of the innermost `with` block.
+
+    Returns:
+        A tensor. A string or a shape stays a Python value.
+
+    Raises:
+        RangeError: A value does not fit the fixed dtype.
+
+    Example:
+        >>> pm.evaluate(lambda x: x * pm.constant([10, 100]), [1, 2])
+        array([ 10, 200])
+    """
     if isinstance(value, str) or vtype == ShapeType():
         current_tracer().latest_placement = placement or innermost_placement()
         return Text(value) if isinstance(value, str) else as_shape(value)
@@ -140,7 +159,27 @@ def load(
     *,
     shape: Sequence[int] | None = None,
 ) -> Any:
-    """A value from the host's storage, or a secret from the players'. Without `dtype` and `shape`, they are asked."""
+    """Return a value from a host's storage, or a secret whose shares a replicated placement has saved.
+
+    If `dtype` or `shape` is left out, the runtime asks the host for it while tracing.
+
+    Args:
+        key: The name that the value is stored under.
+        query: JSON that picks columns of a table, such as `'{"select_columns": ["age"]}'`.
+        dtype: The dtype to read the value as.
+        vtype: A value type, in place of `dtype`.
+        placement: A host or a replicated placement; by default, that of the innermost `with` block.
+        shape: The shape that the value must have.
+
+    Example:
+        >>> alice = pm.host_placement("alice")
+        >>> @pm.computation
+        ... def total():
+        ...     with alice:
+        ...         return pm.sum(pm.load("x"))
+        >>> pm.LocalMooseRuntime([alice], {alice: {"x": np.array([1, 2])}}).run(total).outputs
+        {'output_0': array(3)}
+    """
     key, query, dtype = _as_string(key, "A key"), _as_string(query, "A query"), vtypes.declared_dtype(dtype, vtype)
     columns, tracer = read_query(query).columns, current_tracer()
     with placed_on(placement):
@@ -166,6 +205,7 @@ def load(
 
 
 def _load_shares(key: str, dtype: DType | None, shape: Sequence[int] | None) -> Tensor:
+    """Load a stored secret. A player is asked for its type, unless `dtype` and `shape` give all of it."""
     if dtype is not None and shape is not None:
         return emit("load_shares", key=key, dtype=dtype, shape=tuple(as_shape(shape)))
     stored = current_tracer().describe(get_current_placement().hosts[0], key, shares.QUERY)
@@ -174,7 +214,28 @@ def _load_shares(key: str, dtype: DType | None, shape: Sequence[int] | None) -> 
 
 
 def save(key: str, value: Any, placement: Placement | None = None) -> Unit:
-    """Store `value` on the host, or as a share with each player, once the rest of that host's work has succeeded."""
+    """Store a value on a host, or as a share with each player of a replicated placement.
+
+    A host stores it once the rest of its work has succeeded. Of several saves under one key, the last counts.
+
+    Args:
+        key: The name to store the value under.
+        value: A tensor, or on a host also a string or a shape. A host stores fixed point as float64.
+        placement: A host or a replicated placement; by default, that of the innermost `with` block.
+
+    Returns:
+        A token without a value, which a computation may return.
+
+    Example:
+        >>> alice = pm.host_placement("alice")
+        >>> @pm.computation
+        ... def keep(x: pm.Argument(alice, pm.int64)):
+        ...     pm.save("x", x, placement=alice)
+        >>> runtime = pm.LocalMooseRuntime([alice])
+        >>> _ = runtime.run(keep, [1, 2])
+        >>> runtime.read_value_from_storage(alice, "x")
+        array([1, 2])
+    """
     tracer, key = current_tracer(), _as_string(key, "A key")
     with placed_on(placement):
         host = get_current_placement()
@@ -191,13 +252,33 @@ def save(key: str, value: Any, placement: Placement | None = None) -> Unit:
 
 @dataclass(frozen=True)
 class Output:
-    """A value that is already among the outputs."""
+    """The token that `output` returns, which a computation may return without adding a further output."""
 
     tag: str
 
 
 def output(tag: str, value: Any, placement: Placement | None = None) -> Output | Unit:
-    """Make `value` the output called `tag`, on the current placement."""
+    """Make a value an output of the computation, under a name.
+
+    What a computation returns becomes the outputs "output_0", "output_1" and so on without this.
+
+    Args:
+        tag: The output's name.
+        value: A tensor, a string or a shape. Fixed point comes out as float64.
+        placement: The host that learns the value; by default, that of the innermost `with` block.
+
+    Returns:
+        A token without a value, which a computation may return.
+
+    Example:
+        >>> alice = pm.host_placement("alice")
+        >>> @pm.computation
+        ... def double(x: pm.Argument(alice, pm.int64)):
+        ...     with alice:
+        ...         return pm.output("doubled", x + x)
+        >>> pm.LocalMooseRuntime([alice]).run(double, [1, 2]).outputs
+        {'doubled': array([2, 4])}
+    """
     if isinstance(value, Unit):
         return value
     with placed_on(placement):

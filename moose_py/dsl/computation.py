@@ -1,4 +1,4 @@
-"""A Python function with placed arguments, and its trace."""
+"""A computation is a Python function with placed arguments, which is traced into a logical graph."""
 
 from __future__ import annotations
 
@@ -42,7 +42,22 @@ RoleMap = Mapping[Any, Any]  # from hosts to hosts, as placements or names
 
 @dataclass(frozen=True, init=False)
 class Argument:
-    """Annotates a parameter with its owner and type. `shape` may hold None for an axis of any length."""
+    """The annotation of a computation's parameter, which says who owns the value and what it is.
+
+    Args:
+        placement: The host that supplies the value. An AES key may belong to a replicated placement.
+        dtype: The dtype of a tensor. Fixed point is given as floats, and its owner encodes them.
+        vtype: A value type, in place of `dtype`.
+        shape: The shape that the value must have, with None for an axis of any length; by default, any shape.
+
+    Example:
+        >>> alice = pm.host_placement("alice")
+        >>> @pm.computation
+        ... def row_sums(x: pm.Argument(alice, pm.float64, shape=(None, 2))):
+        ...     return pm.sum(x, axis=1, placement=alice)
+        >>> pm.LocalMooseRuntime([alice]).run(row_sums, [[1.0, 2.0], [3.0, 4.0]]).outputs
+        {'output_0': array([3., 7.])}
+    """
 
     placement: Placement
     dtype: DType | None
@@ -67,7 +82,15 @@ class Argument:
         vars(self).update(placement=placement, dtype=dtype, vtype=vtype, shape=shape)
 
     def abstract(self, name: str, value: Any) -> Any:
-        """What tracing needs of a value: a tensor's shape, or all of a string or a shape."""
+        """Return what tracing needs to know of a value: a tensor's shape, or the whole of a string or a shape.
+
+        Args:
+            name: The parameter's name, for errors.
+            value: What the caller has passed for it.
+
+        Raises:
+            InputError: The value does not fit this annotation.
+        """
         if isinstance(self.vtype, ShapeType):
             return boundary.as_shape(value)
         if isinstance(self.vtype, AesKeyType):
@@ -87,6 +110,23 @@ def _fits(shape: Shape, declared: Sequence[int | None]) -> bool:
 
 
 class Computation:
+    """A Python function that is traced into a graph and run by several parties. The decorator `computation` makes one.
+
+    Run it with a runtime's `run`. Calling it evaluates it on the default runtime, or inside another computation makes
+    it part of that one.
+
+    Args:
+        func: A function whose parameters are all annotated with `Argument`.
+        role_map: The hosts that take the places of the function's own, by placement or by name.
+
+    Example:
+        >>> alice = pm.host_placement("alice")
+        >>> def double(x: pm.Argument(alice, pm.int64)):
+        ...     return pm.add(x, x, placement=alice)
+        >>> pm.LocalMooseRuntime([alice]).run(pm.Computation(double), [1, 2]).outputs
+        {'output_0': array([2, 4])}
+    """
+
     def __init__(self, func: Callable[..., Any], role_map: RoleMap | None = None) -> None:
         functools.update_wrapper(self, func, updated=())
         self.func = func
@@ -111,11 +151,23 @@ class Computation:
         }
 
     def _with_location(self, error: MooseError) -> MooseError:
+        """Give an error the user's line at fault, or else the computation's own, unless it has one."""
         error.where = error.where or str(failed_line(error) or self.location)
         return error
 
     def with_role_map(self, role_map: RoleMap) -> Computation:
-        """The same computation, with other hosts in its hosts' places."""
+        """Return the same computation with other hosts in its hosts' places.
+
+        Args:
+            role_map: The new host for each of the function's own, by placement or by name. It replaces any earlier map.
+
+        Example:
+            >>> @pm.computation
+            ... def echo(x: pm.Argument(pm.host_placement("owner"), pm.int64)):
+            ...     return x
+            >>> pm.LocalMooseRuntime(["alice"]).run(echo.with_role_map({"owner": "alice"}), 7).outputs
+            {'output_0': array(7)}
+        """
         renamed = Computation(self.func, role_map)
         renamed.location = self.location
         return renamed
@@ -129,6 +181,15 @@ class Computation:
         return runtime.evaluate_computation(self, self.bind(*arguments, **named))
 
     def bind(self, /, *arguments: Any, **named: Any) -> dict[str, Any]:
+        """Return the arguments of a call by name, with defaults filled in and each AES key as the graph takes it.
+
+        Args:
+            *arguments: The arguments by position.
+            **named: The arguments by name.
+
+        Raises:
+            InputError: The arguments do not fit the function's parameters.
+        """
         for name in self._key_placements:
             if shares := {label: named.pop(label) for label in list(named) if label.startswith(f"{name}/")}:
                 named[name] = shares
@@ -146,7 +207,11 @@ class Computation:
         return values
 
     def abstract(self, values: Mapping[str, Any]) -> tuple[Hashable, ...]:
-        """All that a trace depends on, of bound arguments."""
+        """Return all that a trace depends on, such as each tensor's shape. Calls that agree in it share a program.
+
+        Args:
+            values: The arguments, as `bind` returns them.
+        """
         try:
             return tuple(argument.abstract(name, values.get(name)) for name, argument in self.arguments.items())
         except MooseError as error:
@@ -160,6 +225,14 @@ class Computation:
         count: Count = nothing_counted,
         caller: str = "client",
     ) -> Graph:
+        """Run the function on tensors without values, and return the verified graph of its ops.
+
+        Args:
+            abstract: What `abstract` returns for the arguments.
+            describe: A function that returns a stored value's dtype and shape, given the host, the key and the query.
+            count: A function that runs a graph and returns the number that it makes, which `select` needs.
+            caller: The host that the calling process plays.
+        """
         roles = {**self.role_map, boundary.CALLER.name: caller}
         tracer: Tracer = Tracer(
             lambda host, key, query: describe(roles.get(host, host), key, query),
@@ -183,6 +256,7 @@ class Computation:
             raise
 
     def _input(self, name: str, abstract: Any) -> Any:
+        """Add an argument to the graph, and return what the function gets for it."""
         argument = self.arguments[name]
         with argument.placement:
             if argument.vtype == AesKeyType():
@@ -195,6 +269,7 @@ class Computation:
         return ciphers.AesTensor(x, argument.vtype) if isinstance(argument.vtype, AesTensorType) else x
 
     def _emit_outputs(self, tracer: Tracer, result: Any) -> None:
+        """Add an output for each value that the function has returned."""
         several = isinstance(result, list | tuple) and not isinstance(result, TensorShape)
         for number, value in enumerate(result if several else [result]):
             if isinstance(value, Tensor):
@@ -212,7 +287,7 @@ class Computation:
 
 
 def _with_roles(graph: Graph, tracer: Tracer, relocated: Mapping[Location, Location]) -> Graph:
-    """With the hosts that play its roles, and with its parameters."""
+    """Return the traced graph with the hosts that play its roles, its parameters, and the `relocated` lines."""
     placements = {each: each.renamed(tracer.roles) for each in graph.placements}
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
@@ -227,5 +302,28 @@ def computation(func: Callable[..., Any], role_map: RoleMap | None = None) -> Co
 @overload
 def computation(func: None = None, role_map: RoleMap | None = None) -> Callable[[Callable[..., Any]], Computation]: ...
 def computation(func: Callable[..., Any] | None = None, role_map: RoleMap | None = None) -> Any:
-    """Decorate a function whose parameters are annotated with `Argument`."""
+    """Turn a function into a `Computation`, as a decorator.
+
+    The function is traced: it runs once for each set of its arguments' shapes, on tensors that have no values. Each op
+    runs on the placement of the innermost `with` block, and its operands move there.
+
+    Args:
+        func: A function whose parameters are all annotated with `Argument`.
+        role_map: The hosts that take the places of the function's own, by placement or by name.
+
+    Returns:
+        The computation, or without `func` a decorator that makes one.
+
+    Example:
+        >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+        >>> rep = pm.replicated_placement("rep", [alice, bob, carole])
+        >>> @pm.computation
+        ... def is_richer(x: pm.Argument(alice, pm.int64), y: pm.Argument(bob, pm.int64)):
+        ...     with rep:
+        ...         answer = x > y
+        ...     with carole:  # who learns the answer, and neither number
+        ...         return pm.identity(answer)
+        >>> pm.LocalMooseRuntime([alice, bob, carole]).run(is_richer, 5, 3).outputs
+        {'output_0': array(True)}
+    """
     return functools.partial(Computation, role_map=role_map) if func is None else Computation(func, role_map)

@@ -1,4 +1,4 @@
-"""Public values in a graph."""
+"""Constants are the public values that a graph holds."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from moose_runtime.storage import describe, to_layout
 from moose_runtime.values import Array, Layout
 
 
-def _rule(*, value: Array, dtype: DType) -> Type:
+def _constant_type(*, value: Array, dtype: DType) -> Type:
     if not isinstance(value, np.ndarray) or value.dtype != dtype.numpy_dtype:
         raise TraceError(f"A {dtype} constant holds an array of {np.dtype(dtype.numpy_dtype)}.")
     return Type(dtype, value.shape)
 
 
-register_pure(Op("constant", _rule))
+register_pure(Op("constant", _constant_type))
 
 
 def literal(value: Any, dtype: DType) -> Tensor:
-    """A constant. One in fixed point keeps its float64 value, so that a product with it loses no precision."""
+    """Add a constant. One in fixed point keeps its float64 value, so that a product with it loses no precision."""
     try:
         layout = Layout(np.dtype(dtype.numpy_dtype).name, describe(value, "A constant").shape)
         check_public("A constant", math.prod(layout.shape))
@@ -40,7 +40,7 @@ def literal(value: Any, dtype: DType) -> Tensor:
 
 
 def value_of(x: Tensor) -> Array | None:
-    """The value of a constant, wherever it has moved."""
+    """Return the value of a constant, wherever it has moved, or None if `x` is not a constant."""
     node = x.node
     while node.op == "move":
         node = node.inputs[0]

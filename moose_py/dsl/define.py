@@ -1,4 +1,4 @@
-"""`@op`: one definition gives the public function, the entry in the op table, and the test against NumPy."""
+"""`@op` turns one definition into the public function, its entry in the op table, and its test against NumPy."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class PublicOp(Protocol[P, R]):
 
 @dataclass(frozen=True)
 class CatalogueEntry:
-    """What the completeness table and the parity test know about a public op."""
+    """A public op as the coverage table and the parity test know it."""
 
     function: Callable[..., Any]
     accepts: frozenset[Kind]
@@ -61,7 +61,7 @@ CATALOGUE: dict[str, CatalogueEntry] = {}
 
 @contextmanager
 def placed_on(placement: Placement | None) -> Iterator[None]:
-    """What a `placement=` argument means."""
+    """Run a block on the placement that a `placement=` argument gives, or if that is None, on the current one."""
     if placement is not None and not isinstance(placement, Placement):
         raise TraceError(f"placement= takes a placement, not {placement!r}.")
     with placement or nullcontext():
@@ -69,7 +69,7 @@ def placed_on(placement: Placement | None) -> Iterator[None]:
 
 
 def as_tensors(values: Sequence[Any]) -> list[Tensor]:
-    """Operands on the current placement. Python scalars take the dtype of the first tensor among them."""
+    """Return operands as tensors on the current placement. Numbers take the dtype of the first tensor among them."""
     for value in values:
         if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
             raise TraceError("An array is not a tensor. Pass it as an argument, or make it public with `pm.constant`.")
@@ -82,7 +82,7 @@ def as_tensors(values: Sequence[Any]) -> list[Tensor]:
 
 
 def _as_attribute(value: Any, what: str, depth: int = 0) -> Any:
-    """An attribute as Python's own immutable types."""
+    """Return an op's option in Python's own immutable types, with tuples for lists and arrays."""
     if not isinstance(value, np.generic | np.ndarray | list | tuple | range):
         return value
     count = value.size if isinstance(value, np.generic | np.ndarray) else len(value[: MOST_NODES + 1])
@@ -163,7 +163,7 @@ def _document_options(docstring: str, options: Sequence[str]) -> str:
 
 
 def as_index(value: Any) -> Tensor:
-    """Integers, of which an array or a list is public."""
+    """Return indices as a tensor of integers on the current placement. A list or an array becomes a constant."""
     if not isinstance(value, Tensor):
         with suppress(ValueError):
             array = np.asarray(value)
@@ -177,6 +177,7 @@ def as_index(value: Any) -> Tensor:
 def _convert_arguments(
     name: str, accepts: frozenset[Kind], annotations: dict[str, str], given: dict[str, Any]
 ) -> dict[str, Any]:
+    """Check an op's arguments, and convert each as its annotation says; see `op`."""
     values = dict(given)
     peers = [key for key, annotation in annotations.items() if annotation in ("Tensor", "Operand")]
     operands = as_tensors([given[key] for key in peers]) if peers else []

@@ -1,4 +1,4 @@
-"""NumPy's indexing, with indices that are known while tracing."""
+"""This module implements NumPy's indexing, for indices that are known while tracing."""
 
 from __future__ import annotations
 
@@ -15,16 +15,19 @@ from moose_py.ir.limits import check_public
 
 
 def _is_basic(item: Any) -> bool:
+    """Return whether NumPy counts an item as basic indexing, which needs only slices and no array of positions."""
     return item is None or item is ... or (isinstance(item, slice | int | np.integer) and not isinstance(item, bool))
 
 
 def _constant_index(item: Any) -> Any:
+    """Return one item of an index, with a constant tensor replaced by its value."""
     if isinstance(item, Tensor) and (item := value_of(item)) is None:
         raise TraceError("A tensor must be the only index, and integers. See `pm.take` and `pm.select`.")
     return item
 
 
 def index(x: Tensor, key: Any) -> Tensor:
+    """Return `x[key]`. NumPy itself works out the shape, on an array that takes no memory."""
     if isinstance(key, Tensor) and key.dtype.is_integer:
         return FUNCTIONS["take"](x, key, 0)
     items = tuple(map(_constant_index, key if isinstance(key, tuple) else (key,)))
@@ -64,7 +67,7 @@ def _largest_position_count(source: tuple[int, ...], items: tuple[Any, ...]) -> 
 
 
 def _flat_positions(source: tuple[int, ...], items: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
-    """The flat positions that `items` pick, in memory that follows the result's size and not the source's."""
+    """Return the flat positions that `items` pick, in memory that grows with the result and not the source."""
     positions = np.zeros(shape, np.int64)
     for axis, offsets in enumerate(np.indices(source, sparse=True)):
         positions += np.broadcast_to(offsets * math.prod(source[axis + 1 :]), source)[items]

@@ -1,4 +1,8 @@
-"""The primitives that rearrange elements. They cost no communication on any placement."""
+"""These primitives rearrange elements, which costs no communication on any placement.
+
+The functions here take axes that are not negative, and most add no node where nothing would change. The public ops
+in `moose_py.ops.shapes` are built on them.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +24,13 @@ MOVEMENTS: set[str] = set()
 
 
 def _movement(rule: Rule) -> Rule:
+    """Register the decorated type rule as a primitive of the same name, without the underscore."""
     MOVEMENTS.add(register_pure(Op(rule.__name__.lstrip("_"), rule, traits=[Trait.MOVEMENT])).name)
     return rule
 
 
 def _with_axis_replaced(x: Type, axis: int, sizes: Shape) -> Type:
+    """Return the type of `x` with axes of the lengths `sizes` in the place of `axis`."""
     if axis != axis_of(axis, len(x.shape)):
         raise TraceError("A primitive's axis is not negative.")
     return Type(x.dtype, x.shape[:axis] + sizes + x.shape[axis + 1 :])
@@ -87,6 +93,7 @@ def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def sliced(x: Tensor, axis: int, part: slice) -> Tensor:
+    """Return the part of `x` that a Python slice picks along one axis."""
     kept = range(x.shape[axis])[part]
     if kept == range(x.shape[axis]):
         return x
@@ -95,7 +102,7 @@ def sliced(x: Tensor, axis: int, part: slice) -> Tensor:
 
 
 def gather(x: Tensor, axis: int, indices: Any) -> Tensor:
-    """`np.take` with public indices."""
+    """Return the slices at public indices along an axis, as `np.take` does."""
     return emit("gather", x, axis=axis, indices=np.array(indices, np.int64))
 
 
@@ -108,7 +115,7 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def to_front(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """`x` with `axes` merged into its first axis."""
+    """Return `x` with `axes` moved to the front and merged into one, so that each row is one element along them."""
     others = [axis for axis in range(x.ndim) if axis not in axes]
     sizes = [math.prod(x.shape[axis] for axis in axes), *(x.shape[axis] for axis in others)]
     return reshape(transpose(x, [*axes, *others]), sizes)

@@ -1,4 +1,4 @@
-"""The value that traced code handles."""
+"""`Tensor` is the value that traced code handles."""
 
 from __future__ import annotations
 
@@ -40,7 +40,24 @@ def _operator_pair(op: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any
 
 
 class Tensor:
-    """A shape, a dtype and a placement. It has no values until the computation runs."""
+    """An array inside a computation, with a shape, a dtype and a placement, and no values until the computation runs.
+
+    It has NumPy's arithmetic, bitwise and comparison operators, and NumPy's indexing. Each calls the op of that
+    meaning, on the placement of the innermost `with` block.
+
+    Python cannot branch on a tensor, and a tensor cannot be changed in place.
+
+    Args:
+        node: The node of the graph that makes it. Tensors come from arguments and ops, and are not built directly.
+
+    Example:
+        >>> def offsets(x):
+        ...     print(x)
+        ...     return (x - x.min())[::-1]
+        >>> pm.evaluate(offsets, [1.0, 2.0, 4.0])
+        Tensor(fixed(14, 23)[3] @rep)
+        array([3., 1., 0.])
+    """
 
     __slots__ = ("node",)
     __array_ufunc__ = None  # so that NumPy defers to the operators below
@@ -50,30 +67,37 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis, which is public."""
         return self.node.type.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self.node.type.size
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self.node.type.dtype
 
     @property
     def vtype(self) -> TensorType:
+        """The value type, as PyMoose has it."""
         return TensorType(self.dtype)
 
     @property
     def placement(self) -> Placement:
+        """The placement on which this tensor lives."""
         return self.node.placement
 
     @property
     def T(self) -> Tensor:
+        """This tensor with its axes reversed."""
         return FUNCTIONS["transpose"](self)
 
     def __repr__(self) -> str:
@@ -103,6 +127,11 @@ class Tensor:
         return self // other, self % other
 
     def reshape(self, *shape: Any) -> Tensor:
+        """Return this tensor's elements in another shape, as `pm.reshape` does.
+
+        Args:
+            *shape: The new shape, as one sequence or as separate lengths.
+        """
         return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
     if TYPE_CHECKING:  # for editors, which cannot follow `_method` to the op
@@ -155,10 +184,10 @@ class Tensor:
 
 
 def emit(op: str, *operands: Tensor, **attributes: Any) -> Tensor:
-    """Run `op` on the current placement."""
+    """Add a node for `op` on the current placement, move its operands there, and return its result."""
     return Tensor(current_tracer().emit(op, [operand.node for operand in operands], attributes))
 
 
 def here(x: Tensor) -> Tensor:
-    """`x`, moved to the current placement."""
+    """Return `x` moved to the current placement."""
     return Tensor(current_tracer().move(x.node, get_current_placement()))

@@ -1,4 +1,4 @@
-"""Records nodes as a computation's function runs."""
+"""The tracer records a node for each op while a computation's function runs."""
 
 from __future__ import annotations
 
@@ -33,10 +33,12 @@ MOVE = register(Op("move", lambda x: x))
 
 
 def nothing_stored(host: str, key: str, query: str) -> Layout:
+    """Refuse to describe a stored value. This stands in where a trace has no runtime to ask."""
     raise TraceError(f"No runtime is at hand to ask {host} about {key!r}; give `load` a dtype and shape=.")
 
 
 def nothing_counted(stage: Graph) -> int:
+    """Refuse to count a mask. This stands in where a trace has no runtime to run it on."""
     raise TraceError("`select` by a mask that depends on data needs a runtime to count it; use `runtime.compile`.")
 
 
@@ -58,15 +60,17 @@ def current_strategy() -> Strategy:
 
 
 def _is_library_file(file: str) -> bool:
+    """Return whether a frame in this file is moose-py's, and so is no line to show the user."""
     return file.startswith(_PACKAGES) or file.endswith("contextlib.py")
 
 
 def line_at(file: str, line: int) -> Location:
+    """Return the location of a line of source, with its text."""
     return Location(file, line, linecache.getline(file, line).strip())
 
 
 def user_location() -> Location:
-    """The innermost frame outside this package."""
+    """Return the line of the user's code that is running: the innermost frame outside moose-py."""
     frame: FrameType | None = sys._getframe(1)
     while frame and _is_library_file(frame.f_code.co_filename):
         frame = frame.f_back
@@ -74,7 +78,7 @@ def user_location() -> Location:
 
 
 def failed_line(error: BaseException) -> Location | None:
-    """The innermost line outside this package that `error` has passed through."""
+    """Return the innermost line outside moose-py that `error` has passed through, if there is one."""
     found, entry = None, error.__traceback__
     while entry:
         if not _is_library_file(file := entry.tb_frame.f_code.co_filename):
@@ -84,6 +88,8 @@ def failed_line(error: BaseException) -> Location | None:
 
 
 class Tracer:
+    """The graph that is being built. Ops add their nodes to the tracer that is active in their context."""
+
     def __init__(self, describe: Describe = nothing_stored, count: Count = nothing_counted) -> None:
         self.describe, self.count = describe, count
         self.nodes: dict[Node, None] = {}  # an ordered set
@@ -97,6 +103,7 @@ class Tracer:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Make this the tracer that ops add their nodes to, for the length of a block."""
         token = _active.set(self)
         try:
             yield
@@ -122,6 +129,7 @@ class Tracer:
         return self._add(OPS[op], moved, attributes, placement)
 
     def move(self, node: Node, placement: Placement) -> Node:
+        """Return `node` on `placement`. A value is moved to each placement only once."""
         if node not in self.nodes:
             raise TraceError("This tensor was made in another computation.")
         if node.placement != placement and (node, placement) not in self._moves:
@@ -134,7 +142,7 @@ class Tracer:
         return self.record(Node(op.name, inputs, attributes, result, placement, location))
 
     def record(self, node: Node) -> Node:
-        """Returns the node that stands for `node` from now on."""
+        """Add a node, and return the node that stands for it from now on, which a subclass may choose."""
         self.nodes[node] = None
         check_nodes("The computation", len(self.nodes))
         return node

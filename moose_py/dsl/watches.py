@@ -1,4 +1,4 @@
-"""Values that a person wants to see while debugging. They are kept beside the graph, so no program holds them."""
+"""Watches mark the values that a person wants to see. They are kept beside the graph, so no program holds them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,22 @@ register(Op("watch", lambda x, *, name: x))  # nothing uses its result, so it is
 
 
 def watch(name: str, x: Tensor) -> Tensor:
-    """Show `x` in each local run in which it is on a host. Elsewhere this compiles to nothing. Returns `x`."""
+    """Print a tensor's value in each local run in which it is on a host. Elsewhere this compiles to nothing.
+
+    A secret is never shown. To see one, run the computation in the clear with `pm.debug.on_host`.
+
+    Args:
+        name: The label to print it under.
+        x: The tensor.
+
+    Returns:
+        `x` itself.
+
+    Example:
+        >>> pm.evaluate(lambda x: pm.debug.watch("squares", x * x) + 1, [2, 3], clear=True)
+        squares = [4 9]
+        array([ 5, 10])
+    """
     if not isinstance(name, str) or (is_tracing() and not isinstance(x, Tensor)):
         raise TraceError(f"`watch` takes a name and a tensor, not {type(name).__name__} and {type(x).__name__}.")
     tracer = current_tracer()
@@ -28,6 +43,8 @@ def watch(name: str, x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Watched(Graph):
+    """A graph whose computation has watches, together with the larger graph that a local run needs to show them."""
+
     # The same nodes, with the watches and all that only they need.
     watching: Graph = field(default=Graph(()), compare=False, repr=False)
 
@@ -37,7 +54,7 @@ class Watched(Graph):
 
 
 def with_watches(nodes: Reversible[Node]) -> Graph | None:
-    """None if nothing is watched."""
+    """Return the graph of all that the outputs, saves and watches need, or None if nothing is watched."""
     if not any(node.op == "watch" for node in nodes):
         return None
     return Graph(needed_by((node for node in nodes if node.has(Trait.EFFECT) or node.op == "watch"), nodes))

@@ -1,1 +1,1 @@
-"""The logical graph: dtypes, placements, nodes, the op table, and the text and protobuf forms."""
+"""This package defines the logical graph: dtypes, placements, nodes, the op table, and the graph's stored forms."""

@@ -1,4 +1,4 @@
-"""Element types."""
+"""Dtypes say what the elements of a tensor are: floats, fixed-point numbers, integers, booleans or text."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from moose_py.errors import TraceError
 
 
 class Kind(StrEnum):
+    """A family of dtypes. An op states which kinds it accepts."""
+
     FLOAT = "float"
     FIXED = "fixed"
     INTEGER = "integer"
@@ -30,6 +32,24 @@ ANY = NUMERIC | BOOLEAN
 
 @dataclass(frozen=True, slots=True, repr=False)
 class DType:
+    """The type of a tensor's elements.
+
+    Do not build one directly. Use `fixed`, or one of `float32`, `float64`, `int8` to `int64`, `uint8` to `uint64` and
+    `bool_`. All but floats can be shared.
+
+    Args:
+        kind: Whether the elements are floats, fixed-point numbers, integers, booleans or text.
+        bits: The width of an element. For fixed point, that of the ring which holds it.
+        is_signed: Whether elements may be negative.
+        integ: For fixed point, the number of bits before the point, without the sign.
+        frac: For fixed point, the number of bits after the point.
+
+    Example:
+        >>> dtype = pm.fixed(24, 40)
+        >>> dtype.is_fixedpoint, dtype.bits, pm.uint8.is_signed
+        (True, 128, False)
+    """
+
     kind: Kind
     bits: int
     is_signed: bool = True
@@ -38,6 +58,7 @@ class DType:
 
     @property
     def name(self) -> str:
+        """The name of this dtype, such as "int32" or "fixed(14, 23)"."""
         if self.is_fixedpoint:
             ring = "" if self.bits == _ring_for(self.integ + 2 * self.frac) else self.bits
             return f"fixed{ring}({self.integ}, {self.frac})"
@@ -50,36 +71,42 @@ class DType:
 
     @property
     def is_fixedpoint(self) -> bool:
+        """Whether this is a fixed-point dtype."""
         return self.kind is Kind.FIXED
 
     @property
     def is_float(self) -> bool:
+        """Whether this is a floating-point dtype."""
         return self.kind is Kind.FLOAT
 
     @property
     def is_integer(self) -> bool:
+        """Whether this is an integer dtype, signed or not."""
         return self.kind is Kind.INTEGER
 
     @property
     def is_boolean(self) -> bool:
+        """Whether this is `bool_`."""
         return self.kind is Kind.BOOL
 
     @property
     def integral_precision(self) -> int | None:
+        """The number of bits before the point, or None unless this is fixed point."""
         return self.integ if self.is_fixedpoint else None
 
     @property
     def fractional_precision(self) -> int | None:
+        """The number of bits after the point, or None unless this is fixed point."""
         return self.frac if self.is_fixedpoint else None
 
     @property
     def numpy_dtype(self) -> type[np.generic]:
-        """What values are given and returned as: float64 for fixed point."""
+        """The NumPy type in which values are given and returned, which for fixed point is float64."""
         return np.dtype({Kind.FIXED: "float64", Kind.TEXT: "uint8"}.get(self.kind, self.name)).type
 
     @property
     def physical(self) -> str:
-        """The dtype of the arrays that hold such values in the clear."""
+        """The name of the dtype of the arrays that hold such values in the clear while a program runs."""
         return f"uint{self.bits}" if self.is_fixedpoint or self.is_integer else self.name
 
 
@@ -95,12 +122,27 @@ _FIXED = re.compile(r"fixed(64|128)?\((-?\d{1,3}), *(-?\d{1,3})\)")
 
 
 def _ring_for(bits: int) -> int | None:
-    """The smallest ring that holds `bits` of magnitude, a sign, and the spare bit that truncation needs."""
+    """Return the width of the smallest ring that holds `bits` of magnitude, a sign, and a spare bit for truncation."""
     return next((ring for ring in (64, 128) if bits + 2 <= ring), None)
 
 
 def fixed(integ: int, frac: int) -> DType:
-    """Numbers with |x| < 2^integ, in steps of 2^-frac, in the smallest ring with room for one product."""
+    """Return the fixed-point dtype for numbers with `abs(x) < 2**integ`, in steps of `2**-frac`.
+
+    Its values are held in the smallest ring with room for a product. That has 64 bits if `integ + 2 * frac` is at most
+    62, and otherwise 128, which costs more.
+
+    Args:
+        integ: The number of bits before the point, without the sign.
+        frac: The number of bits after the point.
+
+    Raises:
+        TraceError: A count is negative, both are 0, or `integ + 2 * frac` is above 126.
+
+    Example:
+        >>> pm.evaluate(pm.identity, [0.1, 3.0], dtype=pm.fixed(8, 4))
+        array([0.125, 3.   ])
+    """
     try:
         integ, frac = operator.index(integ), operator.index(frac)
     except TypeError:
@@ -116,7 +158,7 @@ def fixed(integ: int, frac: int) -> DType:
 
 
 def inner(integ: int, frac: int, ring: int = 64) -> DType:
-    """The dtype of a value inside an algorithm: in a ring of at least `ring` bits, with no room promised."""
+    """Return a dtype for a value inside an algorithm, in a ring of at least `ring` bits. A product may not fit it."""
     if (smallest := _ring_for(integ + frac)) is None:
         raise TraceError(
             f"An inner step needs {integ + frac + 2} bits, and the largest ring has 128. Use a narrower dtype."
@@ -125,7 +167,7 @@ def inner(integ: int, frac: int, ring: int = 64) -> DType:
 
 
 def as_dtype(value: Any) -> DType:
-    """From a DType, a name, or anything that NumPy takes as a dtype."""
+    """Return the dtype that `value` stands for: a `DType`, its name, or anything that NumPy takes as a dtype."""
     if isinstance(value, DType):
         return value
     if isinstance(value, str) and (match := _FIXED.fullmatch(value)):

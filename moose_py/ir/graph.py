@@ -1,4 +1,4 @@
-"""The logical graph."""
+"""The logical graph is a list of nodes, each an op on whole tensors on one placement."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes, each after its inputs."""
+    """A computation as a sequence of nodes, each of which comes after its inputs."""
 
     nodes: tuple[Node, ...]
     # Values for some of the caller's arguments: private weights. No form of the graph holds them.
@@ -62,16 +62,17 @@ class Graph:
 
     @classmethod
     def live(cls, nodes: Iterable[Node], root: Node | None = None) -> Graph:
-        """The nodes that `root` depends on, or else any output or save."""
+        """Return the graph of the nodes that `root` needs, or without a root, that any output or save needs."""
         ordered = list(nodes)
         return cls(needed_by([root] if root else [node for node in ordered if node.has(Trait.EFFECT)], ordered))
 
     @property
     def placements(self) -> list[Placement]:
+        """The placements of the nodes, in the order of their first use."""
         return list(dict.fromkeys(node.placement for node in self.nodes))
 
     def named(self, op: str) -> dict[str, Node]:
-        """The arguments or the outputs."""
+        """Return the nodes of `op`, which is "argument" or "output", by their names."""
         return {node.attributes["name"]: node for node in self.nodes if node.op == op}
 
 
@@ -85,11 +86,12 @@ def needed_by(roots: Iterable[Node], nodes: Reversible[Node]) -> tuple[Node, ...
 
 
 def fingerprint(attributes: Attributes) -> Hashable:
-    """Equal for attributes that mean the same."""
+    """Return a hashable key that is equal for attributes that mean the same."""
     return tuple((name, _hashable(attributes[name])) for name in sorted(attributes))
 
 
 def _hashable(value: Any) -> Hashable:
+    """Return a key for one attribute. A float goes by its bits, so that NaN equals itself and -0.0 is not 0.0."""
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, blake2b(value.tobytes(), digest_size=20).digest()
     hashable: Hashable = value.hex() if isinstance(value, float) else value

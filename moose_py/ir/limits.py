@@ -1,4 +1,4 @@
-"""How large a computation may be. Each limit is checked before the memory for it is asked for."""
+"""These are the limits on a computation's size. Each is checked before the memory for it is asked for."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ def check_public(what: str, count: int) -> None:
 
 
 def check_nodes(what: str, count: int) -> None:
+    """Refuse to go on if `what` would make a graph of `count` nodes, and that is too many."""
     if count > MOST_NODES:
         raise TraceError(
             f"{what} would take more than {MOST_NODES:,} ops, which is the most in one graph. "

@@ -1,4 +1,4 @@
-"""The one way to make a graph from another, node by node."""
+"""`map_graph` is the one way to make a graph from another, node by node."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Rewritten:
-    """A graph, and for each node the position of the user's node that it serves."""
+    """A graph that was made from the user's, with the position of the user's node that each of its nodes serves."""
 
     graph: Graph
     origins: Mapping[Node, int]
 
     @classmethod
     def of(cls, graph: Graph) -> Rewritten:
+        """Wrap a graph that no pass has changed yet, so each node is its own origin."""
         return cls(graph, {node: position for position, node in enumerate(graph.nodes)})
 
 

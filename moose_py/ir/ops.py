@@ -1,4 +1,4 @@
-"""The op table. Modules in `dsl`, `fixedpoint` and `ops` fill it, each op in one place."""
+"""The op table says what each op of a graph is. Modules in `dsl`, `fixedpoint` and `ops` fill it."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Trait(StrEnum):
 
 @dataclass(frozen=True)
 class Op:
-    """An entry of the op table."""
+    """An entry of the op table: an op's type rule, how it is computed, and its traits."""
 
     name: str
     rule: Rule
@@ -63,6 +63,7 @@ class Op:
     traits: Collection[Trait] = ()
 
     def infer(self, inputs: Sequence[Type], attributes: Attributes, placement: Placement) -> Type:
+        """Return the type of this op's result, or raise `TraceError` if it cannot run with these operands."""
         attributes = dict(attributes)
         if self.nonlinear and "method" in attributes and (method := attributes.pop("method")) not in METHODS:
             raise TraceError(f"method= is one of {', '.join(map(repr, METHODS))}, not {method!r}.")
@@ -85,6 +86,7 @@ OPS: dict[str, Op] = {}
 
 
 def register(op: Op) -> Op:
+    """Add an op to the table, under a name that no other has."""
     if OPS.setdefault(op.name, op) is not op:
         raise ValueError(f"op {op.name} is defined twice")
     return op

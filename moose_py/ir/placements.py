@@ -1,4 +1,4 @@
-"""Where a value lives."""
+"""A placement says where a value lives: on one host, in the clear on several, or as secret shares among several."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _entered: ContextVar[tuple[Placement, ...]] = ContextVar("placements", default=(
 
 @dataclass(frozen=True, repr=False)
 class Placement:
-    """Use it in a `with` block to run ops on it."""
+    """A place where values live. Ops run on the placement of the innermost `with` block."""
 
     kind: ClassVar[str]
     is_secret: ClassVar[bool] = False  # whether its hosts hold shares of each value, and not the value
@@ -32,9 +32,11 @@ class Placement:
 
     @property
     def hosts(self) -> tuple[str, ...]:
+        """The names of the hosts that hold this placement's values, or shares of them."""
         return (self.name,)
 
     def renamed(self, roles: Mapping[str, str]) -> Placement:
+        """Return this placement with each host that is a key of `roles` replaced by its value."""
         return HostPlacement(roles.get(self.name, self.name))
 
     def __repr__(self) -> str:
@@ -49,7 +51,7 @@ class Placement:
 
 
 class HostPlacement(Placement):
-    """One machine, in the clear."""
+    """One host, which holds its values in the clear."""
 
     kind = "host"
 
@@ -81,32 +83,68 @@ class GroupPlacement(Placement):
 
 
 class MirroredPlacement(GroupPlacement):
-    """Three hosts, in the clear, bit for bit the same."""
+    """Three hosts, which each hold the same values in the clear, bit for bit."""
 
     kind = "mirrored"
 
 
 class ReplicatedPlacement(GroupPlacement):
-    """Three hosts, with 2-out-of-3 secret shares."""
+    """Three hosts, which hold secret shares of each value."""
 
     kind = "replicated"
     is_secret = True
 
 
 def host_placement(name: str) -> HostPlacement:
+    """Return the placement on one host, which holds its values in the clear.
+
+    Args:
+        name: The host's name, of at most 128 letters, digits, underscores, hyphens and dots.
+
+    Example:
+        >>> pm.host_placement("alice")
+        host alice
+    """
     return HostPlacement(name)
 
 
 def mirrored_placement(name: str, players: Sequence[HostPlacement]) -> MirroredPlacement:
+    """Return a placement on three hosts that each hold the same values in the clear.
+
+    It suits values that all three may know, such as public weights, which cost less to multiply by than secrets.
+
+    Args:
+        name: A name that no other placement of the computation has.
+        players: Three different host placements.
+
+    Example:
+        >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+        >>> pm.mirrored_placement("public", [alice, bob, carole])
+        mirrored public(alice, bob, carole)
+    """
     return MirroredPlacement(name, tuple(players))
 
 
 def replicated_placement(name: str, players: Sequence[HostPlacement]) -> ReplicatedPlacement:
+    """Return a placement on three hosts that hold secret shares, so that none of them alone learns a value.
+
+    Using a value there shares it, and using one of its values on a host reveals it to that host. It holds fixed point,
+    integers and booleans, and no floats.
+
+    Args:
+        name: A name that no other placement of the computation has.
+        players: Three different host placements.
+
+    Example:
+        >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+        >>> pm.replicated_placement("rep", [alice, bob, carole])
+        replicated rep(alice, bob, carole)
+    """
     return ReplicatedPlacement(name, tuple(players))
 
 
 def make_placement(kind: str, name: str, players: Sequence[str]) -> Placement:
-    """From the parts that the text and protobuf forms hold."""
+    """Build a placement from the parts that a graph's text and protobuf forms hold."""
     if kind == HostPlacement.kind and not players:
         return HostPlacement(name)
     if kind in _GROUP_KINDS:
@@ -115,17 +153,19 @@ def make_placement(kind: str, name: str, players: Sequence[str]) -> Placement:
 
 
 def host_name(host: str | Placement) -> str:
+    """Return the name of a host that is given by its name or its placement, and refuse anything else."""
     if isinstance(host, Placement) and not isinstance(host, HostPlacement):
         raise TraceError(f"A host is needed here, not {host}.")
     return (host if isinstance(host, HostPlacement) else HostPlacement(host)).name
 
 
 def stand_in(name: str) -> HostPlacement:
-    """A host for debugging, which only the local runtime plays."""
+    """Return a host that takes the place of `name` while debugging. Only the local runtime plays such hosts."""
     return HostPlacement(name[: 128 - len(_STAND_IN_SUFFIX)] + _STAND_IN_SUFFIX)
 
 
 def is_stand_in(host: str) -> bool:
+    """Return whether a host's name was made by `stand_in`."""
     return host.endswith(_STAND_IN_SUFFIX)
 
 
@@ -133,11 +173,21 @@ OBSERVER = stand_in("moose.observer")  # receives the values that a person asks 
 
 
 def innermost_placement() -> Placement | None:
+    """Return the placement of the innermost `with` block, or None outside any."""
     return next(reversed(_entered.get()), None)
 
 
 def get_current_placement() -> Placement:
-    """The placement of the innermost `with` block."""
+    """Return the placement of the innermost `with` block.
+
+    Raises:
+        TraceError: The call is in no such block.
+
+    Example:
+        >>> with pm.host_placement("alice"):
+        ...     pm.get_current_placement()
+        host alice
+    """
     if (placement := innermost_placement()) is None:
         raise TraceError("This op has no placement. Put it in a `with placement:` block, or pass placement=.")
     return placement

@@ -1,4 +1,4 @@
-"""The protobuf form of a graph."""
+"""This module writes a graph as protobuf, the form in which it travels and is stored, and reads it back."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 
 
 def to_bytes(graph: Graph, locations: bool = True) -> bytes:
-    """Without locations, this is the canonical encoding that a program's digest covers."""
+    """Encode a graph. Without locations, this is the canonical encoding that a program's digest covers."""
     message = logical_pb2.LogicalGraph(format_version=FORMAT_VERSION)
     check_encodable(node.attributes for node in graph.nodes)
     placements = {placement: position for position, placement in enumerate(graph.placements)}
@@ -44,6 +44,7 @@ def to_bytes(graph: Graph, locations: bool = True) -> bytes:
 
 
 def _parse(data: bytes) -> logical_pb2.LogicalGraph:
+    """Decode the message, after checking from its bytes that it does not have too many entries."""
     if has_more_fields(data, 2 * MOST_NODES + 1):  # each node may have a placement of its own
         raise TraceError(f"The graph has more than {MOST_NODES:,} ops, which is the most in one graph.")
     try:
@@ -62,6 +63,7 @@ def digest_of_bytes(data: bytes) -> bytes:
 
 @within_memory()
 def from_bytes(data: bytes) -> Graph:
+    """Decode and verify a graph. The bytes may come from anyone."""
     message = _parse(data)
     if message.format_version != FORMAT_VERSION:
         raise TraceError(f"The graph has format version {message.format_version}, not {FORMAT_VERSION}.")

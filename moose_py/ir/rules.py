@@ -1,4 +1,4 @@
-"""Type rules that many ops share."""
+"""These are the type rules that many ops share, and the checks of axes and shapes that rules are made of."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ Axes = int | Sequence[int] | None
 
 
 def axis_of(axis: int, ndim: int) -> int:
+    """Return an axis, which may be counted from the end, as a number from 0 to `ndim` - 1."""
     try:
         return normalize_axis_index(axis, ndim)
     except (TypeError, ValueError):
@@ -25,7 +26,7 @@ def axis_of(axis: int, ndim: int) -> int:
 
 
 def axes_of(axis: Axes, ndim: int) -> Shape:
-    """Non-negative and in order. None means all."""
+    """Return an axis or several as non-negative numbers in ascending order. None means all."""
     try:
         return tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
     except (TypeError, ValueError):
@@ -33,6 +34,7 @@ def axes_of(axis: Axes, ndim: int) -> Shape:
 
 
 def common_dtype(*types: Type) -> DType:
+    """Return the one dtype that all operands must have, since tensors are never promoted."""
     dtypes = list(dict.fromkeys(each.dtype for each in types))
     if len(dtypes) != 1:
         raise TraceError(f"The operands are {' and '.join(map(str, dtypes))}. Cast them to one dtype.")
@@ -40,6 +42,7 @@ def common_dtype(*types: Type) -> DType:
 
 
 def common_shape(*shapes: Shape) -> Shape:
+    """Return the shape that the shapes broadcast to."""
     if len(set(shapes)) == 1:
         return shapes[0]
     # NumPy has one error for shapes that do not match and for a result that is too large.
@@ -50,14 +53,17 @@ def common_shape(*shapes: Shape) -> Shape:
 
 
 def elementwise(*types: Type, **options: Any) -> Type:
+    """Return the type of an op that keeps its operands' dtype and broadcasts their shapes."""
     return Type(common_dtype(*types), common_shape(*(each.shape for each in types)))
 
 
 def predicate(*types: Type) -> Type:
+    """Return the type of an elementwise op that gives booleans."""
     return Type(bool_, elementwise(*types).shape)
 
 
 def reduction(x: Type, *, axis: Axes, keepdims: bool, **options: Any) -> Type:
+    """Return the type of `x` without the reduced axes, or with length 1 along them."""
     axes = axes_of(axis, len(x.shape))
     if keepdims:
         return Type(x.dtype, tuple(1 if index in axes else size for index, size in enumerate(x.shape)))
@@ -65,17 +71,20 @@ def reduction(x: Type, *, axis: Axes, keepdims: bool, **options: Any) -> Type:
 
 
 def nonempty_reduction(x: Type, *, axis: Axes, keepdims: bool, **options: Any) -> Type:
+    """Return the type of a reduction, such as `max`, that has no result for an empty axis."""
     if any(x.shape[index] == 0 for index in axes_of(axis, len(x.shape))):
         raise TraceError(f"This has no result along an empty axis of shape {x.shape}.")
     return reduction(x, axis=axis, keepdims=keepdims)
 
 
 def index_reduction(x: Type, *, axis: int | None, keepdims: bool) -> Type:
+    """Return the type of a reduction to a position along one axis, such as `argmax`."""
     axis = None if axis is None else axis_of(axis, len(x.shape))
     return Type(uint64, nonempty_reduction(x, axis=axis, keepdims=keepdims).shape)
 
 
 def matmul_shape(x: Shape, y: Shape) -> Shape:
+    """Return the shape of a matrix product, by NumPy's rules for vectors and batches."""
     if not x or not y:
         raise TraceError("A matrix product takes no scalars; use `*`.")
     if x[-1] != (depth := y[-2 if len(y) > 1 else 0]):

@@ -1,4 +1,4 @@
-"""The text form of a graph, which parses back to the same graph.
+"""This module prints a graph as text like the following, and parses that back to the same graph.
 
 moose 1
 host alice
@@ -37,7 +37,7 @@ _MOST_PARSED_CHARACTERS = 1 << 18  # on one line, since Python's parser takes hu
 
 
 def to_text(graph: Graph, locations: bool = False, most_values: int | None = None) -> str:
-    """An array of more than `most_values` elements is left out, and then the text is for reading only."""
+    """Return a graph's text. With `most_values`, larger arrays are left out, and the text does not parse back."""
     lines = [HEADER, *map(repr, graph.placements)]
     names = {node: f"%{position}" for position, node in enumerate(graph.nodes)}
     for node, name in names.items():
@@ -57,6 +57,7 @@ def _attribute_text(value: Any, most_values: int | None) -> str:
 
 @within_memory()
 def from_text(text: str) -> Graph:
+    """Parse and verify a graph. The text may come from anyone, and none of it is evaluated."""
     if text.count("\n") > 2 * MOST_NODES + 1:  # each node may have a placement of its own
         raise TraceError(f"The text has too many lines for a graph of at most {MOST_NODES:,} ops.")
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
@@ -81,6 +82,7 @@ def from_text(text: str) -> Graph:
 
 
 def _parse_expression(source: str) -> ast.expr:
+    """Return the syntax tree of a Python expression, or raise `ValueError` if it is too long or too deep."""
     if len(source) > _MOST_PARSED_CHARACTERS:
         raise ValueError(f"apart from the values of arrays, it has more than {_MOST_PARSED_CHARACTERS:,} characters")
     try:
@@ -90,6 +92,7 @@ def _parse_expression(source: str) -> ast.expr:
 
 
 def _parse_node(match: re.Match[str], nodes: dict[str, Node], placements: dict[str, Placement]) -> Node:
+    """Build the node of one line, given the nodes and placements above it by name."""
     arrays: list[str] = []
 
     def set_aside(found: re.Match[str]) -> str:
@@ -113,6 +116,7 @@ def _parse_node(match: re.Match[str], nodes: dict[str, Node], placements: dict[s
 
 
 def _parse_array(values: str, dtype: DType) -> Array:
+    """Return a vector from its values, which commas separate."""
     words = (found[0] for found in re.finditer(r"[^,\s]+", values))
     element = np.dtype(dtype.numpy_dtype)
     read: Any = {"f": float, "b": ("False", "True").index}.get(element.kind, int)
@@ -120,6 +124,7 @@ def _parse_array(values: str, dtype: DType) -> Array:
 
 
 def _parse_attribute(expression: ast.expr, arrays: list[str]) -> Any:
+    """Return an attribute's value. `arrays` holds the text of the line's arrays, which go by their number."""
     match expression:
         case ast.Constant(value=None | bool() | int() | float() | str() as value):
             return value
@@ -135,5 +140,5 @@ def _parse_attribute(expression: ast.expr, arrays: list[str]) -> Any:
 
 
 def printable(text: str) -> str:
-    """With escapes for line breaks, terminal controls and the like, which a name in a model may hold."""
+    """Escape the line breaks, terminal controls and the like, which a name in a model may hold."""
     return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,4 +1,4 @@
-"""The type of a tensor."""
+"""`Type` is all that a graph knows of a tensor's value."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The invariants of a graph, checked after parsing and between passes."""
+"""The verifier checks a graph's invariants after tracing, after parsing and between passes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from moose_py.ir.placements import HostPlacement, Placement
 
 
 def verify(graph: Graph) -> Graph:
+    """Return `graph` if each node fits its op's rule and placement and all names are unique, or raise `TraceError`."""
     seen: set[Node] = set()
     names: set[tuple[str, str]] = set()
     for position, node in enumerate(graph.nodes):
@@ -30,6 +31,7 @@ def verify(graph: Graph) -> Graph:
 
 
 def _verify_node(node: Node, seen: set[Node]) -> None:
+    """Check one node, given the nodes that come before it."""
     if node.op not in OPS:
         raise TraceError(f"There is no op `{node.op}`.")
     if not seen.issuperset(node.inputs):

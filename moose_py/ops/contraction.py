@@ -1,4 +1,4 @@
-"""einsum, as transposes, sums and batched matrix products."""
+"""`einsum` is written as transposes, sums and batched matrix products."""
 
 from __future__ import annotations
 
@@ -25,17 +25,19 @@ Label = str | int  # a letter, or an axis under the ellipsis, counted from its e
 
 
 class _Labelled(NamedTuple):
+    """A tensor with a label for each axis."""
+
     tensor: Tensor
     labels: list[Label]
 
     def arranged(self, *groups: Sequence[Label]) -> Tensor:
-        """With an axis for each group of labels."""
+        """Return the tensor with one axis for each group of labels, in that order."""
         axes = [[self.labels.index(label) for label in group] for group in groups]
         ordered = transpose(self.tensor, [axis for group in axes for axis in group])
         return reshape(ordered, [math.prod(self.tensor.shape[axis] for axis in group) for group in axes])
 
     def reduced(self, wanted: Collection[Label]) -> _Labelled:
-        """With each label once, by diagonals, and only those `wanted`, by sums."""
+        """Take diagonals until each label occurs once, and sum over the labels that are not `wanted`."""
         x, labels = self
         for label in dict.fromkeys(labels):
             while len(axes := [axis for axis, each in enumerate(labels) if each == label][:2]) == 2:
@@ -46,12 +48,14 @@ class _Labelled(NamedTuple):
 
 
 def _labels(term: str, ellipsis_axes: int) -> list[Label]:
+    """Return the labels of one term of the subscripts, where its ellipsis stands for `ellipsis_axes` axes."""
     if (match := _TERM.fullmatch(term)) is None:
         raise TraceError(f"{term!r} is not letters with at most one ellipsis.")
     return [*match[1], *(range(-ellipsis_axes, 0) if match[2] else ()), *match[3]]
 
 
 def _parse(subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[_Labelled], list[Label], dict[Label, int]]:
+    """Return the operands with their labels and broadcast to them, the result's labels, and each label's length."""
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     if len(terms := left.split(",")) != len(tensors):
         raise TraceError(f"{subscripts!r} names {len(terms)} operands, and there are {len(tensors)}.")
@@ -76,7 +80,19 @@ def _parse(subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[_Labelled],
 
 
 def einsum(subscripts: str, *operands: Tensor, placement: Placement | None = None) -> Tensor:
-    """Sums of products over labelled axes, taken from left to right. Each partial result must fit the dtype."""
+    """Return sums of products over labelled axes, in Einstein's notation.
+
+    The operands are contracted from left to right, and each partial result must fit the dtype.
+
+    Args:
+        subscripts: The labels of each operand and of the result, as one string such as "ij,jk->ik".
+        *operands: Tensors of numbers, of one dtype.
+        placement: Where the op runs; by default, the placement of the innermost `with` block.
+
+    Example:
+        >>> pm.evaluate(lambda a, b: pm.einsum("ij,j->i", a, b), [[1, 2], [3, 4]], [10, 1])
+        array([12, 34])
+    """
     with placed_on(placement):
         tensors = as_tensors(operands)
         if not isinstance(subscripts, str) or any(x.dtype.kind not in NUMERIC for x in tensors):

@@ -1,4 +1,4 @@
-"""`elementwise`: any Python function of one variable, fitted while tracing and frozen into the graph."""
+"""`elementwise` makes an op from any Python function of one variable, by fitting it while tracing."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ _CHEAP_TABLE_ROWS = 1 << 12
 
 
 def _on_floats(x: Tensor, pieces: Array, table: Array | None, low: float, high: float) -> Tensor:
+    """Evaluate a fit on floats. Each row of `pieces` has a piece's start, centre and scale, then coefficients."""
     x = clip(x, low, high)
     starts = reshape(literal(pieces[1:, 0], x.dtype), (len(pieces) - 1, *[1] * x.ndim))
     row = take(literal(pieces, x.dtype), reductions.sum(cast(x >= starts, int64), 0), 0)
@@ -43,7 +44,7 @@ register_pure(Op("piecewise", lambda x, **fit: x, piecewise.evaluate, floats=_on
 
 
 class Elementwise:
-    """Call it on a tensor, as any op."""
+    """An op that `elementwise` has made. It keeps a fit for each dtype that it has been called on."""
 
     def __init__(self, function: Callable[[float], Any], domain: tuple[float, float], tolerance: float | None) -> None:
         try:
@@ -59,7 +60,7 @@ class Elementwise:
         self._fits: dict[tuple[DType, bool], dict[str, Any]] = {}
 
     def error(self, dtype: DType) -> float:
-        """The most by which a result is off, times max(1, |true value|), at the points that the fit has tried."""
+        """Return the largest error at the points that the fit has tried, relative to max(1, abs(true value))."""
         if dtype.is_integer:
             return 0.5
         if dtype.is_fixedpoint:
@@ -69,6 +70,7 @@ class Elementwise:
         return max(self._tolerance or default, least, 1e-12)
 
     def _fit(self, dtype: DType, as_table: bool) -> dict[str, Any]:
+        """Return the attributes of a `piecewise` node: polynomial pieces, a table of all values, or both."""
         grid = Grid(self.function, self.domain, dtype)
         as_table = as_table or dtype.is_integer
         if as_table and grid.size > MOST_TABLE_ROWS:
@@ -92,5 +94,23 @@ class Elementwise:
 
 
 def elementwise(fn: Callable[[float], Any], domain: tuple[float, float], tolerance: float | None = None) -> Elementwise:
-    """An op that computes `fn` within `domain`, and outside it gives the value at the nearer end."""
+    """Make an op from any Python function of one variable.
+
+    The function is fitted by polynomials or a table while tracing, and the fit is a public part of the graph. Outside
+    `domain` the op gives the value at the nearer end.
+
+    Args:
+        fn: A function from a float to a number.
+        domain: The lowest and the highest input.
+        tolerance: The error allowed, times the result's magnitude where that is above 1. In fixed point it is 32 steps
+            by default, and at least 4.
+
+    Returns:
+        An op of one tensor, whose `error(dtype)` gives the tolerance that holds for a dtype.
+
+    Example:
+        >>> cube_root = pm.elementwise(np.cbrt, domain=(1, 30))
+        >>> pm.evaluate(cube_root, [8.0, 27.0, 1000.0]).round(3)
+        array([2.   , 3.   , 3.107])
+    """
     return Elementwise(fn, domain, tolerance)

@@ -1,4 +1,4 @@
-"""Decrypting inputs, on a host or under a key that no party holds."""
+"""`decrypt` turns encrypted inputs into tensors, on a host or under a key that no party holds."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ __all__ = ["decrypt"]
 
 
 def _decrypt(key: Tensor, ciphertext: Tensor, dtype: DType) -> Tensor:
+    """XOR each ciphertext's bits with the keystream, and read them as a number that must fit `dtype`."""
     shape, size = ciphertext.shape[1:], size_of(dtype)
     counter = literal(np.reshape(np.arange(32) == 30, (32, *[1] * len(shape))), bool_)
     blocks = concatenate([ciphertext[:NONCE_BITS], broadcast_to(counter, (32, *shape))])
@@ -43,7 +44,25 @@ register_pure(Op("decrypt", _plaintext_type, _decrypt, traits=[Trait.ON_BITS]))
 
 @op(accepts=BOOLEAN, reference=ciphers.decrypt, departure="PyMoose's. It gives the ciphertext's fixed dtype.")
 def decrypt(key: Any, ciphertext: Any) -> Tensor:
-    """The values under AES-128-GCM ciphertexts. No tag is checked."""
+    """Return the numbers under AES-128-GCM ciphertexts, in the ciphertexts' fixed dtype.
+
+    No tag is checked. A shared key can only be used on shares, where no party learns the key or the numbers.
+
+    Args:
+        key: An argument or a stored value of `AesKeyType()`.
+        ciphertext: An argument of `AesTensorType(dtype)`, as `encrypt` makes it.
+
+    Example:
+        >>> alice, dtype, secret = pm.host_placement("alice"), pm.fixed(14, 23), b"sixteen byte key"
+        >>> @pm.computation
+        ... def read(
+        ...     key: pm.Argument(alice, vtype=pm.AesKeyType()),
+        ...     x: pm.Argument(alice, vtype=pm.AesTensorType(dtype)),
+        ... ):
+        ...     return pm.decrypt(key, x, placement=alice)
+        >>> pm.LocalMooseRuntime([alice]).run(read, secret, pm.encrypt(secret, [1.5, -2.0], dtype)).outputs
+        {'output_0': array([ 1.5, -2. ])}
+    """
     if not isinstance(key, AesKey) or not isinstance(ciphertext, AesTensor):
         raise TraceError("`decrypt` takes a value of AesKeyType(), and then one of AesTensorType(dtype).")
     if key.bits.placement.is_secret and not get_current_placement().is_secret:

@@ -1,4 +1,4 @@
-"""Softmax, its relatives, and layer norm."""
+"""These ops normalize along axes: softmax, its relatives, and layer norm."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ __all__ = ["layer_norm", "log_softmax", "logsumexp", "softmax"]
 
 
 def _normalized_type(x: Type, *, axis: Axes, upmost_index: int | None = None, epsilon: float = 0) -> Type:
+    """Check the options of an op that normalizes along axes, whose result has the type of `x`."""
     nonempty_reduction(x, axis=axis, keepdims=True)
     reductions.check_length(x.shape, axis, upmost_index)
     if not 0 <= epsilon < math.inf:
@@ -32,7 +33,7 @@ def _normalized_type(x: Type, *, axis: Axes, upmost_index: int | None = None, ep
 
 
 def _exponentials(x: Tensor, axis: Axes) -> tuple[Tensor, Tensor, Tensor]:
-    """The largest element, e to each element's distance below it, and their sum."""
+    """Return the largest element along the axes, `exp(x - largest)`, and the sum of that."""
     largest = reductions.max(x, axis, keepdims=True)
     if x.dtype.is_float:
         largest = where(abs(largest) < math.inf, largest, 0)
@@ -45,6 +46,7 @@ def _exponentials(x: Tensor, axis: Axes) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _log_of_total(total: Tensor, like: Tensor) -> Tensor:
+    """Return the logarithm of a sum of exponentials, in the dtype of `like`."""
     return functions.log(total) if total.dtype.is_float else exponential.log(total, like.dtype)
 
 
@@ -56,7 +58,19 @@ def _logsumexp(x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
 
 @op(_normalized_type, accepts=REAL, reference=lambda x, axis=-1: np.exp(x - _logsumexp(x, axis, True)), nonlinear=True)
 def softmax(x: Tensor, axis: Axes = -1, upmost_index: int | None = None) -> Tensor:
-    """Exponentials along `axis`, scaled to sum to one."""
+    """Return the exponentials of `x` along `axis`, scaled to sum to one.
+
+    In fixed point the error is at most 32 + n/4 steps for n elements.
+
+    Args:
+        x: A fixed or float tensor.
+        axis: The axis or axes to normalize over.
+        upmost_index: The length of the axis, which PyMoose needed. It may be left out.
+
+    Example:
+        >>> pm.evaluate(pm.softmax, [1.0, 2.0, 3.0]).round(3)
+        array([0.09 , 0.245, 0.665])
+    """
     _, weights, total = _exponentials(x, axis)
     if x.dtype.is_float:
         return weights / total
@@ -67,14 +81,39 @@ def softmax(x: Tensor, axis: Axes = -1, upmost_index: int | None = None) -> Tens
 
 @op(_normalized_type, accepts=REAL, reference=lambda x, axis=-1: x - _logsumexp(x, axis, True), nonlinear=True)
 def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
-    """log(softmax(x)), which stays accurate where softmax is tiny."""
+    """Return `log(softmax(x))`, which stays accurate where the softmax is tiny.
+
+    In fixed point the error is at most 32 + n/4 steps for n elements, times the result's magnitude where that is above
+    1.
+
+    Args:
+        x: A fixed or float tensor.
+        axis: The axis or axes to normalize over.
+
+    Example:
+        >>> pm.evaluate(pm.log_softmax, [1.0, 2.0, 3.0]).round(3)
+        array([-2.408, -1.408, -0.408])
+    """
     largest, _, total = _exponentials(x, axis)
     return rescale(rescale(x, largest.dtype) - largest - _log_of_total(total, largest), x.dtype, approximate=True)
 
 
 @op(nonempty_reduction, accepts=REAL, reference=_logsumexp, nonlinear=True)
 def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """log(sum(exp(x))), without overflow."""
+    """Return `log(sum(exp(x)))`, without overflow.
+
+    In fixed point the error is at most 32 + n/4 steps for n elements, times the result's magnitude where that is above
+    1.
+
+    Args:
+        x: A fixed or float tensor.
+        axis: The axis or axes to reduce; by default, all.
+        keepdims: Whether the reduced axes stay, with length 1.
+
+    Example:
+        >>> pm.evaluate(pm.logsumexp, [1000.0, 1000.0]).round(2)
+        np.float64(1000.69)
+    """
     largest, _, total = _exponentials(x, axis)
     result = rescale(largest + _log_of_total(total, largest), x.dtype, approximate=True)
     return reshape(result, reduction(x.node.type, axis=axis, keepdims=keepdims).shape)
@@ -90,7 +129,20 @@ _NO_WEIGHTS = "`jax.nn.standardize`; it has no weights."
 
 @op(_normalized_type, accepts=REAL, reference=_layer_norm, nonlinear=True, departure=_NO_WEIGHTS)
 def layer_norm(x: Tensor, axis: Axes = -1, epsilon: float = 1e-5) -> Tensor:
-    """(x - mean) / sqrt(variance + epsilon), along `axis`."""
+    """Return `(x - mean) / sqrt(variance + epsilon)` along `axis`.
+
+    Like `jax.nn.standardize` it has no weights, so multiply and add them afterwards. In fixed point the error is at
+    most 32 steps, times the result's magnitude where that is above 1.
+
+    Args:
+        x: A fixed or float tensor.
+        axis: The axis or axes to normalize over.
+        epsilon: What is added to the variance. It is not negative.
+
+    Example:
+        >>> pm.evaluate(pm.layer_norm, [1.0, 2.0, 6.0]).round(3)
+        array([-0.926, -0.463,  1.389])
+    """
     if x.dtype.is_fixedpoint:
         return moments.standardized(x, axes_of(axis, x.ndim), epsilon)
     spread = functions.sqrt(reductions.var(x, axis, keepdims=True) + epsilon)

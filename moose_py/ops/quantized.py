@@ -1,4 +1,4 @@
-"""Between integer sums, quantized values and real numbers. The front ends use these."""
+"""These ops convert between integer sums, quantized values and real numbers. Only the front ends use them."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ __all__: list[str] = []  # none of these ops is public
 
 
 def _requantize(x: Tensor, zero: Array, integ: int, frac: int, even: bool, low: int, high: int, dtype: DType) -> Tensor:
-    """clip(round(x / 2^frac) + zero, low, high), where that sum and its distance from each limit are below 2^integ.
+    """Return clip(round(x / 2^frac) + zero, low, high).
 
-    The quotient goes straight into a narrow ring, and the choice is made in the result's own, to send few bits.
+    That sum, and its distance from each limit, must be below 2^integ. The quotient goes straight into a narrow ring,
+    and the choice is made in the result's own, to send few bits.
     """
     real, ring = relabel(x, inner(integ, frac)), next(each for each in (int16, int32, int64) if each.bits > integ)
     if even and frac:  # a tie then rounds down unless the whole part is odd
@@ -32,7 +33,7 @@ def _requantize(x: Tensor, zero: Array, integ: int, frac: int, even: bool, low: 
 
 
 def _dequantize(x: Tensor, factor: Array, integ: int, dtype: DType) -> Tensor:
-    """x * factor, where |x| < 2^integ, which may be more than `dtype` holds."""
+    """Return x * factor, where |x| < 2^integ, which may be more than `dtype` holds."""
     return scale(relabel(x, inner(integ, 0)), factor, dtype)
 
 

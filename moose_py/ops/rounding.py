@@ -1,4 +1,4 @@
-"""Rounding to whole numbers, which is exact under either rounding of the target."""
+"""These ops round to whole numbers, which is exact under either rounding of the target."""
 
 from __future__ import annotations
 
@@ -16,25 +16,49 @@ __all__ = ["ceil", "floor", "round", "trunc"]
 
 
 def _just_below(x: Tensor, fraction_bits: int) -> Tensor:
-    """One step less than 2^fraction_bits steps."""
+    """Return the constant of 2^fraction_bits - 1 steps in the dtype of `x`."""
     return primitives.steps((1 << fraction_bits) - 1, x.dtype)
 
 
 @op(elementwise, accepts=NUMERIC, reference=np.floor, kernel="numpy.floor", traits=[Trait.JUMPS])
 def floor(x: Tensor) -> Tensor:
-    """Down."""
+    """Round `x` down to whole numbers, exactly.
+
+    Args:
+        x: A tensor of numbers.
+
+    Example:
+        >>> pm.evaluate(pm.floor, [-1.5, 2.25])
+        array([-2.,  2.])
+    """
     return rounded_down(x) if x.dtype.frac else x
 
 
 @op(elementwise, accepts=NUMERIC, reference=np.ceil, kernel="numpy.ceil", traits=[Trait.JUMPS])
 def ceil(x: Tensor) -> Tensor:
-    """Up."""
+    """Round `x` up to whole numbers, exactly.
+
+    Args:
+        x: A tensor of numbers.
+
+    Example:
+        >>> pm.evaluate(pm.ceil, [-1.5, 2.25])
+        array([-1.,  3.])
+    """
     return rounded_down(x, _just_below(x, x.dtype.frac)) if x.dtype.frac else x
 
 
 @op(elementwise, accepts=NUMERIC, reference=np.trunc, kernel="numpy.trunc", traits=[Trait.JUMPS])
 def trunc(x: Tensor) -> Tensor:
-    """Toward zero."""
+    """Round `x` toward zero, exactly.
+
+    Args:
+        x: A tensor of numbers.
+
+    Example:
+        >>> pm.evaluate(pm.trunc, [-1.5, 2.25])
+        array([-1.,  2.])
+    """
     return rounded_down(x, primitives.mask(_just_below(x, x.dtype.frac), x < 0)) if x.dtype.frac else x
 
 
@@ -43,7 +67,17 @@ _NO_DECIMALS = "Takes no `decimals`."
 
 @op(elementwise, accepts=NUMERIC, reference=np.round, kernel="numpy.rint", departure=_NO_DECIMALS, traits=[Trait.JUMPS])
 def round(x: Tensor) -> Tensor:
-    """To the nearest, and from a half to the even one."""
+    """Round `x` to the nearest whole numbers, exactly, and a half to the even one.
+
+    Unlike NumPy's, it takes no `decimals`.
+
+    Args:
+        x: A tensor of numbers.
+
+    Example:
+        >>> pm.evaluate(pm.round, [1.5, 2.5, -2.75])
+        array([ 2.,  2., -3.])
+    """
     if not x.dtype.frac:
         return x
     odd = primitives.inject(primitives.sign_bit(x, x.dtype.frac + 1), x.dtype)

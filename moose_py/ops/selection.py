@@ -1,4 +1,4 @@
-"""Reading and writing at indices, which may be secret."""
+"""These ops read and write at indices, which may be secret."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ def _take_type(table: Type, index: Type) -> Type:
 
 
 def _take(table: Tensor, index: Tensor) -> Tensor:
+    """Return the rows of `table` at an index that is not a constant."""
     if table.dtype.is_boolean:
         return cast(_take(cast(table, uint8), index), bool_)
     if primitives.modulus(len(table), index.dtype.is_signed) > 2**index.dtype.bits:
@@ -52,7 +53,19 @@ register_pure(Op("take", _take_type, _take, traits=[Trait.SELECTS]))
 
 @op(accepts=ANY, reference=np.take, departure="On shares, an index out of range gives some other row, or zeros.")
 def take(x: Tensor, indices: Index, axis: int | None = None) -> Tensor:
-    """The slices at `indices` along an axis, or the elements of the flattened tensor."""
+    """Return the slices of `x` at `indices` along an axis.
+
+    On shares, a secret index out of range gives some other slice, or zeros.
+
+    Args:
+        x: A tensor.
+        indices: Integers: a tensor, which may be secret, or a public number, list or array.
+        axis: The axis to take along; by default, `x` is flattened first.
+
+    Example:
+        >>> pm.evaluate(pm.take, [10, 20, 30], [2, 0])
+        array([30, 10])
+    """
     x, axis = (movement.reshape(x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.ndim))
     if (known := value_of(indices)) is not None:
         if known.dtype == np.uint64:  # so that no index wraps to a negative one
@@ -64,7 +77,17 @@ def take(x: Tensor, indices: Index, axis: int | None = None) -> Tensor:
 
 @op(accepts=ANY, reference=lambda table, index: table[index], departure="`table[index]`.")
 def lookup(table: Any, index: Index, dtype: Any = None) -> Tensor:
-    """The rows of a table. One that is not a tensor is public, and takes `dtype` if that is given."""
+    """Return `table[index]`, the rows of a table at indices that may be secret.
+
+    Args:
+        table: A tensor, or a list or an array, which is public.
+        index: Integers: a tensor, which may be secret, or a public number, list or array.
+        dtype: The dtype of the result; by default, the table's. A table of floats needs a fixed dtype on shares.
+
+    Example:
+        >>> pm.evaluate(lambda index: pm.lookup([1, 10, 100], index), [2, 0])
+        array([100,   1])
+    """
     table = table if isinstance(table, Tensor) else constant(table, dtype)
     return take(table if dtype is None else cast(table, dtype), index, 0)
 
@@ -76,7 +99,10 @@ def _one_hot_type(x: Type, *, count: int) -> Type:
 
 
 def _one_hot_flags(x: Tensor, count: int) -> Tensor:
-    """Each bit of the index, from the top, splits every flag in two: about one AND for each class."""
+    """Return a boolean for each class, along a new first axis, that is true where `x` is that class.
+
+    Each bit of the index, from the top, splits every flag in two. That takes about one AND for each class.
+    """
     x = x if count < 2 ** (x.dtype.bits - 1) else cast(x, int64)
     flags, planes = (cast(x, f"uint{x.dtype.bits}") < count)[None], primitives.bits(x, max(bits_for(count), 1))
     for bit in reversed(range(len(planes))):
@@ -94,12 +120,25 @@ def _one_hot(x: Array, num_classes: int, dtype: Any = bool_, axis: int = -1) -> 
 
 @op(accepts=INTEGER, reference=_one_hot, departure="Gives bool unless `dtype` says otherwise.")
 def one_hot(x: Index, num_classes: int, dtype: Any = bool_, axis: int = -1) -> Tensor:
-    """A new axis that is 1 at each index. An index outside 0 to `num_classes` - 1 gives all zeros."""
+    """Return `x` with a new axis that is 1 at each index, and 0 elsewhere.
+
+    An index outside 0 to `num_classes` - 1 gives all zeros.
+
+    Args:
+        x: Integers: a tensor, which may be secret, or a public number, list or array.
+        num_classes: The length of the new axis.
+        dtype: The dtype of the result. Unlike in JAX, it is bool by default.
+        axis: The position of the new axis.
+
+    Example:
+        >>> pm.evaluate(pm.one_hot, 1, num_classes=3)
+        array([False,  True, False])
+    """
     return moveaxis(cast(emit("one_hot", x, count=num_classes), dtype), 0, axis)
 
 
 def _route(hits: Tensor, rows: Tensor) -> Tensor:
-    """For each column of the boolean matrix `hits`, the sum of the rows that it marks."""
+    """Return, for each column of the boolean matrix `hits`, the sum of the rows that it marks."""
     if rows.dtype.is_boolean:
         return reductions.any(hits[:, :, None] & rows[:, None], 0)
     if rows.dtype.is_float:
@@ -124,6 +163,7 @@ register_pure(Op("segment_sum", _segment_sum_type, _segment_sum, "numpy.segment_
 
 
 def _scatter_public(x: Tensor, indices: Array, updates: Tensor, mode: str) -> Tensor:
+    """Write or add the rows of `updates` to the matrix `x`, at indices that are known while tracing."""
     if ((indices < -len(x)) | (indices >= len(x))).any():
         raise TraceError(f"An index lies outside an axis of length {len(x)}.")
     if mode == "add":
@@ -135,6 +175,7 @@ def _scatter_public(x: Tensor, indices: Array, updates: Tensor, mode: str) -> Te
 
 
 def _scatter_secret(x: Tensor, indices: Tensor, updates: Tensor, mode: str) -> Tensor:
+    """Write or add the rows of `updates` to the matrix `x`, by a one-hot matrix of the indices."""
     if indices.dtype.is_signed:
         indices = cast(indices, int64)
         indices = where(indices < 0, indices + len(x), indices)
@@ -158,7 +199,22 @@ def _scatter(x: Array, indices: Array, updates: Array, axis: int = 0, mode: str 
 
 @op(accepts=ANY, reference=_scatter, departure="`x.at[indices].set(updates)` or `.add`, along `axis`.")
 def scatter(x: Tensor, indices: Index, updates: Operand, axis: int = 0, mode: str = "set") -> Tensor:
-    """`x` with `updates` written or added at `indices`. The last write wins; a tensor's stray index is dropped."""
+    """Return `x` with `updates` written or added at `indices`, as JAX's `x.at[indices].set` and `.add` do.
+
+    Of several writes to one place, the last wins. An index out of range is dropped if it comes from a tensor, and
+    refused if it is a constant. With n secret indices into N rows, the cost grows as n times N.
+
+    Args:
+        x: A tensor.
+        indices: Integers: a tensor, which may be secret, or a public number, list or array.
+        updates: A tensor of the same dtype, or a number, that broadcasts to the slices that `indices` pick.
+        axis: The axis that `indices` count along.
+        mode: "set" to write, or for numbers "add".
+
+    Example:
+        >>> pm.evaluate(pm.scatter, [0, 0, 0], [2, 0, 2], [5, 7, 1], mode="add")
+        array([7, 0, 6])
+    """
     if mode not in ("set", "add") or (mode == "add" and x.dtype.is_boolean):
         raise TraceError(f'The mode is "set", or for numbers "add"; not {mode!r}.')
     axis = axis_of(axis, x.ndim)
@@ -178,7 +234,7 @@ _CHANGED = "The mask of `select` has changed since it was counted. Run the compu
 
 
 def _counted_type(x: Type, total: Type, *, count: int) -> Type:
-    """Passes its first operand on. The second is a count that an earlier stage made public."""
+    """Return the type of `x`, which `counted` passes on if `total` is still the count of an earlier stage."""
     if total != Type(int64, ()):
         raise TraceError(f"A count is one int64, not {total}.")
     return x
@@ -188,7 +244,7 @@ register(Op("counted", _counted_type, lambda x, total, count: primitives.require
 
 
 def _true_positions(mask: Tensor) -> Tensor:
-    """The positions where `mask` holds, worked out on its own placement."""
+    """Return the positions where `mask` holds, on its own placement. An earlier run makes their count public."""
     tracer, placement = current_tracer(), mask.placement
     with placement:
         total = reductions.sum(cast(mask, int64))
@@ -205,7 +261,20 @@ def _select(x: Array, axis: int, index: Array) -> Array:
 
 @op(accepts=ANY, reference=_select, departure="`compress`. The count is public.")
 def select(x: Tensor, axis: int, index: Any) -> Tensor:
-    """The slices along `axis` where the boolean vector `index` is true."""
+    """Return the slices along `axis` where a mask is true, as NumPy's `compress` does.
+
+    How many are true becomes public, since it is the result's length. If the mask depends on data, a first run counts
+    it while the computation is traced.
+
+    Args:
+        x: A tensor.
+        axis: The axis to select along.
+        index: The mask: a bool tensor, or public booleans, with the length of that axis.
+
+    Example:
+        >>> pm.evaluate(lambda x: pm.select(x, 0, x > 15), [10, 20, 30])
+        array([20, 30])
+    """
     mask = index if isinstance(index, Tensor) else literal(index, bool_)
     if mask.node.type != (wanted := Type(bool_, (x.shape[axis_of(axis, x.ndim)],))):
         raise TraceError(f"The index of `select` must be {wanted}, not {mask.node.type}.")

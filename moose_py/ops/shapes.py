@@ -1,4 +1,4 @@
-"""Ops that make tensors of a shape, or rearrange one."""
+"""These ops make tensors of a shape, or rearrange their elements."""
 
 from __future__ import annotations
 
@@ -29,7 +29,16 @@ __all__ = [
 
 
 def shape(x: Tensor, placement: Placement | None = None) -> TensorShape:
-    """The shape, which is public and known while tracing."""
+    """Return the shape of `x`, which is public and known while tracing.
+
+    Args:
+        x: A tensor.
+        placement: Ignored, since every host knows a shape. PyMoose takes it.
+
+    Example:
+        >>> pm.evaluate(lambda x: pm.ones(pm.shape(x), x.dtype), [7, 8, 9])
+        array([1, 1, 1])
+    """
     if not isinstance(x, Tensor):
         raise TraceError(f"A tensor is needed here, not {type(x).__name__}.")
     return TensorShape(x.shape)
@@ -37,25 +46,63 @@ def shape(x: Tensor, placement: Placement | None = None) -> TensorShape:
 
 @op(accepts=ANY, reference=lambda x: x)
 def identity(x: Tensor) -> Tensor:
-    """`x`, moved to this placement."""
+    """Return `x`, moved to the op's placement.
+
+    A move to a replicated placement shares a value, and a move from one reveals it.
+
+    Args:
+        x: A tensor.
+
+    Example:
+        >>> pm.evaluate(pm.identity, [1, 2])
+        array([1, 2])
+    """
     return x
 
 
 @op(accepts=ANY, reference=lambda shape, dtype: np.zeros(shape, as_dtype(dtype).numpy_dtype))
 def zeros(shape: Sequence[int], dtype: Any) -> Tensor:
-    """A public tensor of zeros."""
+    """Return a public tensor of zeros.
+
+    Args:
+        shape: Its shape.
+        dtype: Its dtype.
+
+    Example:
+        >>> pm.evaluate(lambda: pm.zeros((3,), pm.int64))
+        array([0, 0, 0])
+    """
     return movement.broadcast_to(literal(0, as_dtype(dtype)), as_shape(shape))
 
 
 @op(accepts=ANY, reference=lambda shape, dtype: np.ones(shape, as_dtype(dtype).numpy_dtype))
 def ones(shape: Sequence[int], dtype: Any) -> Tensor:
-    """A public tensor of ones."""
+    """Return a public tensor of ones.
+
+    Args:
+        shape: Its shape.
+        dtype: Its dtype.
+
+    Example:
+        >>> pm.evaluate(lambda: pm.ones((3,), pm.int64))
+        array([1, 1, 1])
+    """
     return movement.broadcast_to(literal(1, as_dtype(dtype)), as_shape(shape))
 
 
 @op(accepts=ANY, reference=np.reshape)
 def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
-    """The same elements in another shape, of which one length may be -1."""
+    """Return the elements of `x` in another shape.
+
+    Args:
+        x: A tensor.
+        shape: The new shape. One length may be -1, which stands for what is left.
+
+    Example:
+        >>> pm.evaluate(pm.reshape, [1, 2, 3, 4], shape=(2, -1))
+        array([[1, 2],
+               [3, 4]])
+    """
     sizes = list(shape) if isinstance(shape, Sequence) else [shape]
     if sizes.count(-1) == 1:
         others = math.prod(as_shape([size for size in sizes if size != -1]))
@@ -67,26 +114,64 @@ def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
 
 @op(accepts=ANY, reference=np.transpose)
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    """The axes in the given order, or reversed."""
+    """Return `x` with its axes in another order.
+
+    Args:
+        x: A tensor.
+        axes: The old axes in their new order; by default, reversed.
+
+    Example:
+        >>> pm.evaluate(pm.transpose, [[1, 2], [3, 4]])
+        array([[1, 3],
+               [2, 4]])
+    """
     return movement.transpose(x, range(x.ndim)[::-1] if axes is None else [axis_of(axis, x.ndim) for axis in axes])
 
 
 @op(accepts=ANY, reference=np.broadcast_to)
 def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """`x` repeated to fill `shape`."""
+    """Return `x` repeated to fill a shape.
+
+    Args:
+        x: A tensor.
+        shape: A shape that `x` broadcasts to.
+
+    Example:
+        >>> pm.evaluate(pm.broadcast_to, [1, 2], shape=(2, 2))
+        array([[1, 2],
+               [1, 2]])
+    """
     return movement.broadcast_to(x, as_shape(shape))
 
 
 @op(accepts=ANY, reference=np.expand_dims)
 def expand_dims(x: Tensor, axis: int | Sequence[int]) -> Tensor:
-    """`x` with new axes of length 1."""
+    """Return `x` with new axes of length 1.
+
+    Args:
+        x: A tensor.
+        axis: The position of each new axis in the result.
+
+    Example:
+        >>> pm.evaluate(pm.expand_dims, [1, 2], axis=0)
+        array([[1, 2]])
+    """
     ndim, sizes = x.ndim + np.size(axis), iter(x.shape)
     return movement.reshape(x, [1 if each in axes_of(axis, ndim) else next(sizes) for each in range(ndim)])
 
 
 @op(accepts=ANY, reference=np.squeeze)
 def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
-    """`x` without the given axes of length 1, or without all such."""
+    """Return `x` without axes of length 1.
+
+    Args:
+        x: A tensor.
+        axis: The axis or axes to drop; by default, all of length 1.
+
+    Example:
+        >>> pm.evaluate(pm.squeeze, [[1, 2]])
+        array([1, 2])
+    """
     axes = axes_of(axis, x.ndim)
     if axis is not None and any(x.shape[each] != 1 for each in axes):
         raise TraceError(f"Axis {axis} of shape {x.shape} does not have length 1.")
@@ -95,48 +180,125 @@ def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
 
 @op(accepts=ANY, reference=np.atleast_2d)
 def atleast_2d(x: Tensor, to_column_vector: bool = False) -> Tensor:
-    """A scalar or a vector as a matrix of one row, or of one column."""
+    """Return a scalar or a vector as a matrix, and any other tensor as it is.
+
+    Args:
+        x: A tensor.
+        to_column_vector: Whether a vector becomes one column, and not one row.
+
+    Example:
+        >>> pm.evaluate(pm.atleast_2d, [1, 2])
+        array([[1, 2]])
+    """
     return x if x.ndim > 1 else movement.reshape(x, (x.size, 1) if to_column_vector else (1, x.size))
 
 
 @op(accepts=ANY, reference=np.concatenate)
 def concatenate(arrays: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """The tensors joined along an existing axis."""
+    """Join tensors along an existing axis.
+
+    Args:
+        arrays: Tensors of one dtype, whose shapes differ only along `axis`.
+        axis: The axis to join along.
+
+    Example:
+        >>> pm.evaluate(lambda x, y: pm.concatenate([x, y]), [1, 2], [3])
+        array([1, 2, 3])
+    """
     return movement.concatenate(arrays, axis_of(axis, arrays[0].ndim))
 
 
 @op(accepts=ANY, reference=np.stack)
 def stack(arrays: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """The tensors joined along a new axis."""
+    """Join tensors along a new axis.
+
+    Args:
+        arrays: Tensors of one dtype and shape.
+        axis: The position of the new axis.
+
+    Example:
+        >>> pm.evaluate(lambda x, y: pm.stack([x, y]), [1, 2], [3, 4])
+        array([[1, 2],
+               [3, 4]])
+    """
     return movement.stack(arrays, axis_of(axis, arrays[0].ndim + 1))
 
 
 @op(accepts=ANY, reference=lambda x, key: x[key])
 def getitem(x: Tensor, key: Any) -> Tensor:
-    """x[key]."""
+    """Return `x[key]`, by NumPy's rules of indexing.
+
+    Args:
+        x: A tensor.
+        key: Public integers, slices, arrays and the like, or else one tensor of integers, which may be secret.
+
+    Example:
+        >>> pm.evaluate(pm.getitem, [10, 20, 30], key=slice(None, None, -1))
+        array([30, 20, 10])
+    """
     return indexing.index(x, key)
 
 
 @op(accepts=ANY, reference=lambda x, axis, index: np.take(x, index, axis))
 def index_axis(x: Tensor, axis: int, index: int | slice) -> Tensor:
-    """The slice at `index` along `axis`, without that axis."""
+    """Return the slice of `x` at one position along an axis, without that axis.
+
+    Args:
+        x: A tensor.
+        axis: The axis to index.
+        index: The position, which is public. A slice keeps the axis.
+
+    Example:
+        >>> pm.evaluate(pm.index_axis, [[1, 2], [3, 4]], axis=1, index=0)
+        array([1, 3])
+    """
     return x[(*[slice(None)] * axis_of(axis, x.ndim), index)]
 
 
 def sliced(x: Any, begin: int, end: int, placement: Placement | None = None) -> Any:
-    """x[begin:end], of a tensor or a shape."""
+    """Return `x[begin:end]`.
+
+    Args:
+        x: A tensor or a shape.
+        begin: The first position to keep.
+        end: The position after the last to keep.
+        placement: Where the op runs; by default, the placement of the innermost `with` block.
+
+    Example:
+        >>> pm.evaluate(pm.sliced, [10, 20, 30], begin=1, end=3)
+        array([20, 30])
+    """
     return x[begin:end] if isinstance(x, tuple) else getitem(x, slice(begin, end), placement=placement)
 
 
 @op(accepts=ANY, reference=lambda x, slices: x[tuple(slices)])
 def strided_slice(x: Tensor, slices: Sequence[slice]) -> Tensor:
-    """x[slices[0], slices[1], ...]."""
+    """Return `x[slices[0], slices[1], ...]`.
+
+    Args:
+        x: A tensor.
+        slices: A slice for each of the first axes.
+
+    Example:
+        >>> pm.evaluate(pm.strided_slice, [10, 20, 30], slices=[slice(0, None, 2)])
+        array([10, 30])
+    """
     return x[slices]
 
 
 @op(accepts=ANY, reference=np.moveaxis)
 def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
-    """One axis in another position."""
+    """Return `x` with one axis in another position.
+
+    Args:
+        x: A tensor.
+        source: The axis to move.
+        destination: Its position in the result.
+
+    Example:
+        >>> pm.evaluate(pm.moveaxis, np.zeros((2, 3, 4)), source=0, destination=-1).shape
+        (3, 4, 2)
+    """
     axes = list(range(x.ndim))
     axes.insert(axis_of(destination, x.ndim), axes.pop(axis_of(source, x.ndim)))
     return movement.transpose(x, axes)
@@ -144,7 +306,16 @@ def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
 
 @op(accepts=ANY, reference=np.flip)
 def flip(x: Tensor, axis: Axes = None) -> Tensor:
-    """The elements in reverse order along the given axes, or along all."""
+    """Return `x` in reverse order along the given axes.
+
+    Args:
+        x: A tensor.
+        axis: The axis or axes to reverse; by default, all.
+
+    Example:
+        >>> pm.evaluate(pm.flip, [1, 2, 3])
+        array([3, 2, 1])
+    """
     for each in axes_of(axis, x.ndim):
         x = movement.sliced(x, each, slice(None, None, -1))
     return x
@@ -152,7 +323,16 @@ def flip(x: Tensor, axis: Axes = None) -> Tensor:
 
 @op(accepts=ANY, reference=np.tile)
 def tile(x: Tensor, reps: int | Sequence[int]) -> Tensor:
-    """`x` repeated along each axis."""
+    """Return `x` repeated along each axis.
+
+    Args:
+        x: A tensor.
+        reps: The number of copies along each of the last axes.
+
+    Example:
+        >>> pm.evaluate(pm.tile, [1, 2], reps=2)
+        array([1, 2, 1, 2])
+    """
     ndim = max(x.ndim, len(counts := as_shape(reps)))
     pairs = list(zip((1,) * (ndim - len(counts)) + counts, (1,) * (ndim - x.ndim) + x.shape, strict=True))
     x = movement.reshape(x, [each for _, size in pairs for each in (1, size)])
@@ -162,7 +342,17 @@ def tile(x: Tensor, reps: int | Sequence[int]) -> Tensor:
 
 @op(accepts=ANY, reference=np.split)
 def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """Into so many equal parts, or at the given positions."""
+    """Split `x` along an axis into a list of tensors.
+
+    Args:
+        x: A tensor.
+        indices_or_sections: The number of equal parts, or the positions to cut at.
+        axis: The axis to split along.
+
+    Example:
+        >>> pm.evaluate(pm.split, [1, 2, 3, 4], indices_or_sections=[1])
+        (array([1]), array([2, 3, 4]))
+    """
     axis, cuts = axis_of(axis, x.ndim), indices_or_sections
     if isinstance(cuts, int):
         if cuts < 1 or x.shape[axis] % cuts:
@@ -177,7 +367,18 @@ _PAD_DEPARTURE = "Has the modes constant (with one value), edge, reflect, symmet
 
 @op(accepts=ANY, reference=np.pad, departure=_PAD_DEPARTURE)
 def pad(x: Tensor, pad_width: int | Sequence[Any], mode: str = "constant", constant_values: Any = 0) -> Tensor:
-    """More elements before and after, along each axis."""
+    """Return `x` with more elements before and after it along each axis.
+
+    Args:
+        x: A tensor.
+        pad_width: One width, one pair (before, after), or such a pair for each axis.
+        mode: "constant", "edge", "reflect", "symmetric" or "wrap", as in NumPy.
+        constant_values: The one value that the mode "constant" fills in.
+
+    Example:
+        >>> pm.evaluate(pm.pad, [1, 2, 3], pad_width=(1, 2), mode="edge")
+        array([1, 1, 2, 3, 3, 3])
+    """
     try:
         widths = [as_shape(pair) for pair in np.broadcast_to(np.asarray(pad_width), (x.ndim, 2)).tolist()]
     except ValueError:

@@ -1,4 +1,4 @@
-"""Convolution and pooling, on tensors of shape (batch, channels, *space)."""
+"""These ops slide a window over tensors of shape (batch, channels, *space): convolution and pooling."""
 
 from __future__ import annotations
 
@@ -26,16 +26,20 @@ Padding = int | str | Sequence[Any]  # "valid", "same", one width, or for each a
 
 
 class _SlidingAxis(NamedTuple):
+    """One axis of space, and the positions that the windows cover along it."""
+
     length: int
     padding: tuple[int, int]
     taps: Array  # for each position in the window and each output, a position in the padded axis
 
     @property
     def inside(self) -> Array:
+        """Whether each of `taps` lies in the tensor, and not in its padding."""
         return (self.taps >= self.padding[0]) & (self.taps < self.padding[0] + self.length)
 
 
 def _per_axis(value: Any, count: int, what: str) -> list[Any]:
+    """Return an option as a list of `count` entries. A single value stands for all of them."""
     values = list(value) if isinstance(value, list | tuple) else [value] * count
     if len(values) != count:
         raise TraceError(f"{what}={value} does not have an entry for each of {count} axes.")
@@ -43,6 +47,7 @@ def _per_axis(value: Any, count: int, what: str) -> list[Any]:
 
 
 def _sliding_axes(shape: Shape, window: Sizes, stride: Sizes, padding: Padding, dilation: Sizes) -> list[_SlidingAxis]:
+    """Check the options of a convolution or a pooling, and work out the windows along each axis of space."""
     if (count := len(shape) - 2) < 1:
         raise TraceError(f"The shape is {shape}, and (batch, channels, *space) is needed.")
     options = {"window": window, "stride": stride, "dilation": dilation, "padding": padding}
@@ -70,7 +75,7 @@ def _sliding_axes(shape: Shape, window: Sizes, stride: Sizes, padding: Padding, 
 
 
 def _windows(x: Tensor, axes: Sequence[_SlidingAxis]) -> Tensor:
-    """Of shape (batch, channels, *window, *outputs), with zeros for padding."""
+    """Return every window of `x`, in the shape (batch, channels, *window, *outputs), with zeros for padding."""
     x = pad(x, [(0, 0), (0, 0), *(axis.padding for axis in axes)])
     for number, axis in reversed(list(enumerate(axes, 2))):
         x = gather(x, number, axis.taps)
@@ -78,7 +83,7 @@ def _windows(x: Tensor, axes: Sequence[_SlidingAxis]) -> Tensor:
 
 
 def _window_views(x: Array, axes: Sequence[_SlidingAxis], fill: float) -> dict[Shape, Array]:
-    """For the references: what each position of the window sees."""
+    """Return, for each position in the window, the elements of `x` that it covers. The references use this."""
     x = np.pad(x, [(0, 0), (0, 0), *(axis.padding for axis in axes)], constant_values=fill)
     offsets = np.ndindex(*(len(axis.taps) for axis in axes))
     return {at: x[(..., *np.ix_(*(axis.taps[i] for axis, i in zip(axes, at, strict=True))))] for at in offsets}
@@ -95,7 +100,22 @@ def _conv(x: Array, w: Array, stride: Sizes = 1, padding: Padding = 0, dilation:
 
 @op(accepts=NUMERIC, reference=_conv, departure="As PyTorch's `conv1d` to `conv3d`, without the bias.")
 def conv(x: Tensor, w: Tensor, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1, groups: int = 1) -> Tensor:
-    """Cross-correlation with filters of shape (out channels, channels / groups, *window), rounded once."""
+    """Return the cross-correlation of `x` with filters, as PyTorch's `conv1d` to `conv3d` do without a bias.
+
+    It is one matrix product, so in fixed point each element is rounded once.
+
+    Args:
+        x: A tensor of shape `(batch, channels, *space)`.
+        w: The filters, of shape `(out channels, channels / groups, *window)`.
+        stride: The distance between windows, as one number or one for each axis of space.
+        padding: "valid", "same", one width, or for each axis of space a width or a pair (before, after).
+        dilation: The distance between a window's elements, as one number or one for each axis.
+        groups: The number of groups of channels, each with filters of its own.
+
+    Example:
+        >>> pm.evaluate(pm.conv, [[[1, 2, 3, 4]]], [[[10, 1]]])
+        array([[[12, 23, 34]]])
+    """
     if x.ndim != w.ndim or x.ndim < 3 or groups < 1 or x.shape[1] != w.shape[1] * groups or len(w) % groups:
         raise TraceError(f"Filters of shape {w.shape} in {groups} groups do not fit an input of shape {x.shape}.")
     axes = _sliding_axes(x.shape, w.shape[2:], stride, padding, dilation)
@@ -107,6 +127,7 @@ def conv(x: Tensor, w: Tensor, stride: Sizes = 1, padding: Padding = 0, dilation
 def _pooling_axes(
     shape: Shape, window: Sizes, stride: Sizes | None, padding: Padding, dilation: Sizes
 ) -> list[_SlidingAxis]:
+    """Return the axes of a pooling, whose stride is the window unless given, and whose windows may not be empty."""
     axes = _sliding_axes(shape, window, window if stride is None else stride, padding, dilation)
     if not all(axis.inside.any(0).all() for axis in axes):
         raise TraceError("A window lies wholly in the padding.")
@@ -122,7 +143,19 @@ def _max_pool(x: Array, window: Sizes, stride: Sizes | None = None, padding: Pad
 def max_pool(
     x: Tensor, window: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1
 ) -> Tensor:
-    """The largest element of each window. The stride is the window unless given."""
+    """Return the largest element of each window, as PyTorch's `max_pool1d` to `max_pool3d` do.
+
+    Args:
+        x: A tensor of shape `(batch, channels, *space)`.
+        window: The window's length, as one number or one for each axis of space.
+        stride: The distance between windows, likewise; by default, the window's length.
+        padding: "valid", "same", one width, or for each axis of space a width or a pair (before, after).
+        dilation: The distance between a window's elements, as one number or one for each axis.
+
+    Example:
+        >>> pm.evaluate(pm.max_pool, [[[1, 5, 4, 2]]], window=2)
+        array([[[5, 4]]])
+    """
     for number, axis in enumerate(_pooling_axes(x.shape, window, stride, padding, dilation), 2):
         substitute = np.where(axis.inside, axis.taps, 0).max(0)  # padding repeats an element of its own window
         x = reductions.max(gather(x, number, np.where(axis.inside, axis.taps, substitute) - axis.padding[0]), number)
@@ -150,7 +183,20 @@ def avg_pool(
     dilation: Sizes = 1,
     count_include_pad: bool = True,
 ) -> Tensor:
-    """The mean of each window. The stride is the window unless given."""
+    """Return the mean of each window, as PyTorch's `avg_pool1d` to `avg_pool3d` do.
+
+    Args:
+        x: A tensor of shape `(batch, channels, *space)`.
+        window: The window's length, as one number or one for each axis of space.
+        stride: The distance between windows, likewise; by default, the window's length.
+        padding: "valid", "same", one width, or for each axis of space a width or a pair (before, after).
+        dilation: The distance between a window's elements, as one number or one for each axis.
+        count_include_pad: Whether the zeros of the padding count among a window's elements.
+
+    Example:
+        >>> pm.evaluate(pm.avg_pool, [[[1.0, 4.0, 5.0, 2.0]]], window=2).round(3)
+        array([[[2.5, 3.5]]])
+    """
     axes = _pooling_axes(x.shape, window, stride, padding, dilation)
     result = reductions.mean(_windows(x, axes), range(2, x.ndim))
     if count_include_pad or all(axis.inside.all() for axis in axes):

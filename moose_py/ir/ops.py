@@ -11,6 +11,7 @@ from typing import Any
 from moose_py.errors import TraceError
 from moose_py.ir.limits import check_shape
 from moose_py.ir.placements import Placement
+from moose_py.ir.rules import elementwise, predicate
 from moose_py.ir.types import Type
 from moose_runtime.values import Attributes
 
@@ -41,6 +42,8 @@ class Trait(StrEnum):
     ON_BITS = auto()  # It works on the bits of its operands' dtype, so it means something else in another dtype.
     SELECTS = auto()  # Each element of its result is an element of some operand, which values choose.
     RANKS = auto()  # Its result is a position or a sign, which tells little of its operand's values.
+    COMMUTATIVE = auto()  # Its two operands may change places.
+    ELEMENTWISE = auto()  # Each element of its result depends only on the operands' elements at that position.
     JUMPS = auto()  # It has steps, so the least error in an operand can change its result by much.
 
 
@@ -93,5 +96,6 @@ def register(op: Op) -> Op:
 
 
 def register_pure(op: Op) -> Op:
-    """Add an op to the table with the trait `PURE`, which every op that only computes has."""
-    return register(replace(op, traits=(*op.traits, Trait.PURE)))
+    """Add an op that only computes, with the trait `PURE`, and with `ELEMENTWISE` if its type rule says so."""
+    implied = [Trait.PURE, Trait.ELEMENTWISE] if op.rule in (elementwise, predicate) else [Trait.PURE]
+    return register(replace(op, traits=(*op.traits, *implied)))

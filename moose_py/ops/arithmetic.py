@@ -21,7 +21,11 @@ __all__ = [
     "square", "sub", "subtract",
 ]  # fmt: skip
 
-register_pure(Op("cast", lambda x, *, dtype: Type(dtype, x.shape), casts.cast, traits=[Trait.KEEPS_LABELS]))
+_SYMMETRIC = Trait.COMMUTATIVE, Trait.KEEPS_LABELS
+_DIVIDES_EXACTLY = Trait.TAKES_COUNT, Trait.JUMPS
+_CONVERTS = Trait.ELEMENTWISE, Trait.KEEPS_LABELS
+
+register_pure(Op("cast", lambda x, *, dtype: Type(dtype, x.shape), casts.cast, traits=_CONVERTS))
 
 
 @op(
@@ -46,7 +50,7 @@ def cast(x: Tensor, dtype: Any) -> Tensor:
     return x if as_dtype(dtype) == x.dtype else emit("cast", x, dtype=as_dtype(dtype))
 
 
-@op(elementwise, accepts=NUMERIC, reference=np.add, kernel="numpy.add", traits=[Trait.KEEPS_LABELS])
+@op(elementwise, accepts=NUMERIC, reference=np.add, kernel="numpy.add", traits=_SYMMETRIC)
 def add(lhs: Operand, rhs: Operand) -> Tensor:
     """Return `lhs + rhs`, element by element.
 
@@ -76,7 +80,7 @@ def sub(lhs: Operand, rhs: Operand) -> Tensor:
     return primitives.sub(lhs, rhs, lhs.dtype)
 
 
-@op(elementwise, accepts=NUMERIC, reference=np.multiply, kernel="numpy.multiply", traits=[Trait.KEEPS_LABELS])
+@op(elementwise, accepts=NUMERIC, reference=np.multiply, kernel="numpy.multiply", traits=_SYMMETRIC)
 def mul(lhs: Operand, rhs: Operand) -> Tensor:
     """Return `lhs * rhs`, element by element.
 
@@ -124,9 +128,6 @@ def negative(x: Tensor) -> Tensor:
         array([-1.5,  2. ])
     """
     return comparison.negated(x)
-
-
-_DIVIDES_EXACTLY = Trait.TAKES_COUNT, Trait.JUMPS
 
 
 def _with_nonzero_divisor(function: Callable[[Tensor, Tensor], Tensor], lhs: Tensor, rhs: Tensor) -> Tensor:

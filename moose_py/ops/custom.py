@@ -14,7 +14,7 @@ from moose_py.errors import TraceError
 from moose_py.fixedpoint import piecewise
 from moose_py.fixedpoint.custom_fit import Grid, fit_pieces
 from moose_py.ir.dtypes import DType, int64
-from moose_py.ir.ops import Op, register_pure
+from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.placements import Placement
 from moose_py.ops import reductions
 from moose_py.ops.arithmetic import cast
@@ -40,7 +40,16 @@ def _on_floats(x: Tensor, pieces: Array, table: Array | None, low: float, high: 
     return where(x == x, result, x)  # NaN stays NaN
 
 
-register_pure(Op("piecewise", lambda x, **fit: x, piecewise.evaluate, floats=_on_floats, nonlinear=True))
+register_pure(
+    Op(
+        "piecewise",
+        lambda x, **fit: x,
+        piecewise.evaluate,
+        floats=_on_floats,
+        nonlinear=True,
+        traits=[Trait.ELEMENTWISE],
+    )
+)
 
 
 class Elementwise:

@@ -83,7 +83,7 @@ def greater_equal(lhs: Operand, rhs: Operand) -> Tensor:
     return rhs <= lhs
 
 
-@op(predicate, accepts=ANY, reference=np.equal, kernel="numpy.equal")
+@op(predicate, accepts=ANY, reference=np.equal, kernel="numpy.equal", traits=[Trait.COMMUTATIVE])
 def equal(lhs: Operand, rhs: Operand) -> Tensor:
     """Return `lhs == rhs` as booleans, element by element.
 
@@ -113,7 +113,7 @@ def not_equal(lhs: Operand, rhs: Operand) -> Tensor:
     return ~equal(lhs, rhs)
 
 
-@op(elementwise, accepts=BOOLEAN, reference=np.logical_and)
+@op(elementwise, accepts=BOOLEAN, reference=np.logical_and, traits=[Trait.COMMUTATIVE])
 def logical_and(lhs: Operand, rhs: Operand) -> Tensor:
     """Return where both operands are true.
 
@@ -128,7 +128,7 @@ def logical_and(lhs: Operand, rhs: Operand) -> Tensor:
     return primitives.mul(lhs, rhs, bool_)
 
 
-@op(elementwise, accepts=BOOLEAN, reference=np.logical_xor)
+@op(elementwise, accepts=BOOLEAN, reference=np.logical_xor, traits=[Trait.COMMUTATIVE])
 def logical_xor(lhs: Operand, rhs: Operand) -> Tensor:
     """Return where exactly one operand is true.
 
@@ -143,7 +143,7 @@ def logical_xor(lhs: Operand, rhs: Operand) -> Tensor:
     return primitives.add(lhs, rhs, bool_)
 
 
-@op(elementwise, accepts=BOOLEAN, reference=np.logical_or, kernel="numpy.logical_or")
+@op(elementwise, accepts=BOOLEAN, reference=np.logical_or, kernel="numpy.logical_or", traits=[Trait.COMMUTATIVE])
 def logical_or(lhs: Operand, rhs: Operand) -> Tensor:
     """Return where either operand is true.
 
@@ -178,7 +178,7 @@ def _where_type(condition: Type, x: Type, y: Type) -> Type:
     return Type(elementwise(x, y).dtype, common_shape(condition.shape, x.shape, y.shape))
 
 
-@op(_where_type, accepts=ANY, reference=np.where, kernel="numpy.where", traits=[Trait.SELECTS])
+@op(_where_type, accepts=ANY, reference=np.where, kernel="numpy.where", traits=[Trait.SELECTS, Trait.ELEMENTWISE])
 def where(condition: Condition, x: Operand, y: Operand) -> Tensor:
     """Return `x` where the condition holds, and `y` elsewhere.
 
@@ -212,7 +212,7 @@ def mux(selector: Condition, x: Operand, y: Operand) -> Tensor:
     return where(selector, x, y)
 
 
-_PICKS_ONE = Trait.COMPARES, Trait.SELECTS, Trait.KEEPS_LABELS
+_PICKS_ONE = Trait.COMMUTATIVE, Trait.COMPARES, Trait.SELECTS, Trait.KEEPS_LABELS
 register_pure(Op("maximum", elementwise, lambda x, y: where(x < y, y, x), "numpy.maximum", traits=_PICKS_ONE))
 register_pure(Op("minimum", elementwise, lambda x, y: where(y < x, y, x), "numpy.minimum", traits=_PICKS_ONE))
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.compiler.target import NETWORKS, Network
+from moose_py.compiler.target import NETWORKS
+from moose_py.ir.costs import Network
 from tests.placements import alice, evaluate, on, rep
 from tests.repeats import repeat
 
@@ -57,7 +58,7 @@ def test_a_wide_area_network_trades_bytes_for_rounds(function, shape):
     job = on(rep, lambda x: function(x, 0), [pm.fixed(14, 23)])
 
     def compiled(network):  # the comparisons themselves are those of a local network
-        with mock.patch.dict(NETWORKS, lan=NETWORKS[network]):
+        with mock.patch.dict(NETWORKS, lan=NETWORKS[network]._replace(is_wide_area=False)):
             return pm.compile(job, {"x0": np.zeros(shape)})
 
     lan, wan = compiled("lan"), compiled("wan")

@@ -1,4 +1,4 @@
-"""The rules under which something that a private model has learned may be public, and the record of each use of one."""
+"""The rules under which a private model may make something public, and a record of each time that it does."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+
+from moose_py.compiler.passes.algebra import is_small_exponent
 
 Rule = Literal["shape", "index", "setting", "client", "labels", "trees", "form", "precision", "ranges", "code"]
 
@@ -25,7 +27,6 @@ RULES: dict[Rule, str] = {
 }
 
 _MOST_SHOWN = 12
-_MOST_FACTORS = 8
 
 
 class PublicValue(NamedTuple):
@@ -67,4 +68,4 @@ def summary(values: Any) -> str:
 
 def is_plain_exponent(exponent: Any) -> bool:
     """Return whether a power is a few products or a square root, which the compiler then spells out."""
-    return np.size(exponent) == 1 and abs(np.asarray(exponent).item()) in (0.5, *range(_MOST_FACTORS + 1))
+    return np.size(exponent) == 1 and is_small_exponent(np.asarray(exponent).item())

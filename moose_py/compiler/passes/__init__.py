@@ -1,1 +1,6 @@
-"""The rewriter, and the patterns that it applies to logical graphs."""
+"""One rewriter, and the lists of rules that it applies to logical graphs.
+
+`patterns` and `rewriter` are the machinery. The compiler applies `folding`, `algebra` and `sums_of_products` to every
+program. A model from another framework first goes through `importing`, which applies `simplification`, `idioms` and
+`normalizations`, and then removes infinities (`guards`, `infinities`, `extended`).
+"""

@@ -1,36 +1,139 @@
-"""Patterns that keep constants visible, so that products with them can take the precise, cheap path."""
+"""Public values in a graph: reading them, making them, and the rules that work them out ahead of the run.
+
+The compiler applies only `FOLDING`, which keeps constants visible so that products with them take the precise, cheap
+path. Arithmetic on a program's constants is left to its dtype. An imported model's is done in floats, by `fold`.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from moose_py.compiler.passes.patterns import rule
 from moose_py.dsl.boundary import constant
-from moose_py.dsl.constants import literal, value_of
-from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.constants import literal
+from moose_py.dsl.define import CATALOGUE
+from moose_py.dsl.movement import broadcast_to
+from moose_py.dsl.tensor import Tensor, emit
+from moose_py.ir.dtypes import DType
 from moose_py.ir.graph import Node
-from moose_py.ir.ops import Trait
+from moose_py.ir.ops import OPS, Trait
 from moose_runtime import kernels
+from moose_runtime.values import Array
+
+MOST_FOLDED = 1 << 26  # elements. A larger public tensor is left for the parties to compute.
 
 
-def moved_constant(node: Node) -> Tensor | None:
-    """A constant is public, so every placement has it already."""
-    if node.op == "move" and (value := value_of(Tensor(node))) is not None:
-        return literal(value, node.type.dtype)
-    return None
+def unbroadcast(node: Node) -> Node:
+    """Return what a broadcast repeats, or any other node itself."""
+    return node.inputs[0] if node.op == "broadcast_to" else node
 
 
-def encoded_constant(node: Node) -> Tensor | None:
-    if node.op != "cast" or not (node.type.dtype.is_fixedpoint and node.inputs[0].type.dtype.is_float):
+def known(x: Tensor | Node) -> Array | None:
+    """Return the values of a constant or of a broadcast one, and otherwise None."""
+    node = x.node if isinstance(x, Tensor) else x
+    source = unbroadcast(node)
+    return np.broadcast_to(source.attributes["value"], node.type.shape) if source.op == "constant" else None
+
+
+def number(x: Tensor | Node) -> Any:
+    """Return the one public number that all elements repeat, and otherwise None."""
+    source = unbroadcast(x.node if isinstance(x, Tensor) else x)
+    return source.attributes["value"].item() if source.op == "constant" and source.type.size == 1 else None
+
+
+def public(value: Any, dtype: DType) -> Tensor:
+    """Return a constant, which may be infinite, and takes no memory along the axes that it is broadcast over."""
+    value = np.asarray(value)
+    distinct = value[(*(slice(None) if stride else slice(1) for stride in value.strides), ...)]
+    with np.errstate(all="ignore"):
+        array = np.array(distinct, dtype.numpy_dtype, order="C")
+    array.flags.writeable = False
+    return broadcast_to(emit("constant", value=array, dtype=dtype), value.shape)
+
+
+def extreme(dtype: DType, side: int) -> Any:
+    """Return the value that nothing lies above, or for a negative `side` below."""
+    if dtype.is_integer:
+        return np.iinfo(dtype.name).max if side > 0 else np.iinfo(dtype.name).min
+    return side > 0 if dtype.is_boolean else side * math.inf
+
+
+def _saturating_cast(x: Array, dtype: DType) -> Array:
+    if x.dtype.kind == "f" and dtype.is_integer:  # as in XLA
+        low, high = extreme(dtype, -1), extreme(dtype, 1)
+        inside = np.where((x > low) & (x < high), x, 0).astype(dtype.name)
+        return np.where(x <= low, low, np.where(x >= high, high, inside))
+    return x
+
+
+_EVALUATORS: dict[str, Callable[..., Any]] = {
+    "bits": lambda x, width: np.stack([x >> bit & 1 for bit in range(width)]),
+    "cast": _saturating_cast,
+    "one_hot": lambda x, count: np.equal.outer(np.arange(count), x),
+    "softmax": lambda x, axis, upmost_index: CATALOGUE["softmax"].reference(x, axis),
+    "take": lambda table, index: table[index],
+}
+
+
+def evaluate(node: Node, *values: Array) -> Array | None:
+    """Return what the node's op makes of these operands in NumPy, or None if NumPy has no such op."""
+    kernel = OPS[node.op].kernel
+    with np.errstate(all="ignore"):
+        if node.has(Trait.MOVEMENT):
+            return np.asarray(kernels.load()[node.op].run(*values, **node.attributes))
+        if node.op in _EVALUATORS:
+            return np.asarray(_EVALUATORS[node.op](*values, **node.options))
+        if kernel is not None:
+            dtype = np.dtype(node.type.dtype.numpy_dtype).name
+            return np.asarray(kernels.load()[kernel].run(*values, **node.options, dtype=dtype))
+        return np.asarray(CATALOGUE[node.op].reference(*values, **node.options)) if node.op in CATALOGUE else None
+
+
+@rule("_")
+def fold(node: Node) -> Tensor | None:
+    """Work out an op on constants, in floats."""
+    if node.op == "broadcast_to" or not node.inputs or any(unbroadcast(x).op != "constant" for x in node.inputs):
         return None
-    value = value_of(Tensor(node.inputs[0]))
-    return None if value is None else constant(value, node.type.dtype)
+    if max(each.type.size for each in (node, *node.inputs)) > MOST_FOLDED:
+        return None
+    result = evaluate(node, *(value for value in map(known, node.inputs) if value is not None))
+    return None if result is None else public(result, node.type.dtype)
 
 
+@rule("constant(value=value, dtype=dtype)")
+def uniform_constant(value: Array, dtype: DType) -> Tensor | None:
+    """Turn a constant whose elements are all alike into one number, which patterns can match."""
+    if not value.ndim or not value.size:
+        return None
+    first = value.flat[0]
+    alike = (value == first).all() or (first != first and np.isnan(value).all())
+    return public(first, dtype) if alike else None
+
+
+@rule("move(constant(value=value, dtype=dtype))")
+def moved_constant(value: Array, dtype: DType) -> Tensor:
+    """Drop the move of a constant, which is public and so on every placement already."""
+    return literal(value, dtype)
+
+
+@rule("cast(constant(value=value, dtype=source), dtype=dtype)", fixed_point=True)
+def encoded_constant(value: Array, source: DType, dtype: DType) -> Tensor | None:
+    """Turn the cast of a float constant into a fixed-point constant."""
+    return constant(value, dtype) if source.is_float else None
+
+
+@rule("_")
 def rearranged_constant(node: Node) -> Tensor | None:
+    """Rearrange constants now, unless that makes a larger one."""
     if not node.has(Trait.MOVEMENT) or any(each.op != "constant" for each in node.inputs):
         return None
     if node.type.size > sum(each.type.size for each in node.inputs):
         return None
-    values = [each.attributes["value"] for each in node.inputs]
-    return literal(kernels.load()[node.op].run(*values, **node.attributes), node.type.dtype)
+    return literal(evaluate(node, *(each.attributes["value"] for each in node.inputs)), node.type.dtype)
 
 
 FOLDING = [moved_constant, encoded_constant, rearranged_constant]

@@ -1,58 +1,69 @@
-"""The machinery of a pass: trace a graph again, and offer each new node to a list of patterns."""
+"""The rewriter: a tracer that offers each new node to a list of rules, and merges equal nodes."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from moose_py.dsl.tensor import Tensor
+from moose_py.compiler.passes.patterns import Replacement, Rule
+from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tracer import Tracer, current_tracer
 from moose_py.ir.graph import Graph, Node, fingerprint
-from moose_py.ir.mapping import Rewritten
+from moose_py.ir.mapping import Rewritten, map_nodes
 from moose_py.ir.placements import OBSERVER
 from moose_runtime.errors import DomainError, RangeError
 
-# Returns a tensor to stand for the node, or None if it does not match. It runs on the node's placement.
-Pattern = Callable[[Node], Tensor | None]
 
+class Rewriter(Tracer):
+    """A tracer in which the first rule that takes a node replaces it.
 
-class _Rewriter(Tracer):
-    def __init__(self, patterns: Sequence[Pattern]) -> None:
+    What a replacement emits is offered to the rules in turn. So a node's operands are always fully rewritten, and since
+    equal nodes are merged, a pattern can compare them by identity.
+    """
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
         super().__init__()
-        self.origin = 0
+        self.origin = 0  # the position of the user's node that is being rewritten
         self.origins: dict[Node, int] = {}
-        self.uses: Counter[Node] = Counter()  # of the nodes that stand for the source's
-        self._patterns = patterns
+        self.uses: Counter[Node] = Counter()  # how often the source graph uses what each node stands for
+        self._rules = rules
+        self._rules_by_op: dict[str, list[Rule]] = {}
         self._seen: dict[Hashable, Node] = {}
 
     def record(self, node: Node) -> Node:
         key = node.op, node.inputs, fingerprint(node.attributes), node.placement
-        if key not in self._seen:
-            self._seen[key] = self._rewrite(node)
-        return self._seen[key]
+        if (result := self._seen.get(key)) is None:
+            result = self._seen[key] = self._replace(node) or self.keep(node)
+        return result
 
-    def _rewrite(self, node: Node) -> Node:
-        with node.placement:
-            for pattern in self._patterns:
-                if (result := pattern(node)) is not None:
-                    if result.node.type != node.type:
-                        raise AssertionError(f"{pattern.__name__} turned {node} into {result.node}")
-                    return result.node
+    def keep(self, node: Node) -> Node:
+        """Add a node that no rule replaces."""
         self.origins[node] = self.origin
         return super().record(node)
 
+    def _replace(self, node: Node) -> Node | None:
+        if node.op not in self._rules_by_op:
+            self._rules_by_op[node.op] = [rule for rule in self._rules if rule.pattern.may_match(node.op)]
+        with node.placement:
+            for rule in self._rules_by_op[node.op]:
+                if (result := rule(node)) is not None:
+                    if result.dtype != node.type.dtype:
+                        raise AssertionError(f"{rule} turned {node} into {result.node}")
+                    return broadcast_to(result, node.type.shape).node
+        return None
+
 
 def used_once(node: Node) -> bool:
-    """Whether the node being rewritten is the only one that needs this operand."""
+    """Return whether the node being rewritten is the only one that needs this operand."""
     rewriter = current_tracer()
-    return isinstance(rewriter, _Rewriter) and rewriter.uses[node] == 1
+    return isinstance(rewriter, Rewriter) and rewriter.uses[node] == 1
 
 
 @contextmanager
 def blaming(origin: int) -> Iterator[None]:
-    """A constant that fails a check while compiling names its node, as a value does in a run."""
+    """Have a constant that fails a check while compiling name its node, as a value does in a run."""
     try:
         yield
     except (RangeError, DomainError) as error:
@@ -60,16 +71,23 @@ def blaming(origin: int) -> Iterator[None]:
         raise
 
 
-def rewrite(source: Rewritten, patterns: Sequence[Pattern]) -> Rewritten:
-    """Apply the patterns, to what they emit too. Equal nodes are merged, and dead ones dropped."""
-    rewriter = _Rewriter(patterns)
-    new: dict[Node, Node] = {}
+def rewrite(source: Rewritten, rules: Sequence[Rule | Replacement]) -> Rewritten:
+    """Return the graph with the rules applied, equal nodes merged and dead ones dropped."""
+    rewriter = Rewriter([each if isinstance(each, Rule) else Rule("_", each) for each in rules])
     # Looking at a value must not change how the others are computed.
     uses = Counter(operand for node in source.graph.nodes if node.placement != OBSERVER for operand in node.inputs)
-    with rewriter.active():
-        for node in source.graph.nodes:
-            rewriter.origin = source.origins[node]
-            with rewriter.at(node.location), blaming(rewriter.origin):
-                new[node] = rewriter.record(replace(node, inputs=tuple(new[each] for each in node.inputs)))
-            rewriter.uses[new[node]] += uses[node]
+
+    def record(node: Node, inputs: tuple[Node, ...]) -> Node:
+        rewriter.origin = source.origins[node]
+        with rewriter.at(node.location):
+            result = rewriter.record(replace(node, inputs=inputs))
+        rewriter.uses[result] += uses[node]
+        return result
+
+    try:
+        with rewriter.active():
+            map_nodes(source.graph.nodes, record)
+    except (RangeError, DomainError) as error:
+        error.origin = rewriter.origin  # a constant that fails a check names its node, as a value does in a run
+        raise
     return Rewritten(Graph.live(rewriter.nodes), rewriter.origins)

@@ -1,4 +1,4 @@
-"""ONNX's casts."""
+"""The handlers of ONNX's casts."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ def _rounded_to_half(x: Tensor) -> Tensor:
 
 
 def _to_half(x: Tensor) -> Tensor:
+    """Round as a cast to float16 does. In fixed point a mask stays as it is, and any other overflow is refused."""
+
     def rounded(x: Tensor) -> Tensor:
         return ops.cast(_rounded_to_half(ops.cast(x, _HOLDS_STEPS if x.dtype.is_fixedpoint else float64)), x.dtype)
 
-    if x.dtype.is_fixedpoint and x.dtype.integ < _HALF.maxexp:
-        return rounded(x)
     overflows = abs(x) >= _HALF_OVERFLOW
     if not x.dtype.is_fixedpoint:
         return ops.where(overflows, x * np.inf, rounded(x))

@@ -1,4 +1,4 @@
-"""ONNX's elementwise ops."""
+"""The handlers of ONNX's elementwise ops."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx import exact
 from moose_py.frontends.onnx.table import HUGE, HandlerContext, Value, handles, within
-from moose_py.ir.dtypes import bool_
 
 
 def _power(x: Tensor, y: Tensor) -> Tensor:
+    """Raise x to an exponent of any dtype. A constant one stays a constant, so that the compiler sees it."""
     known = value_of(y)
     return ops.power(x, ops.cast(y, x.dtype) if known is None else literal(known, x.dtype))
 
@@ -63,7 +63,7 @@ _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min")
 
 
 def _comparing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A private bound may lie beyond the dtype, as a public one may."""
+    """Return the handler of a comparison. A private bound may lie beyond the dtype, as a public one may."""
 
     def operand(context: HandlerContext, x: Value) -> Tensor:
         if context.private and isinstance(x, np.ndarray) and x.dtype.kind == "f":
@@ -74,6 +74,7 @@ def _comparing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _direct(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Return the handler of an op that the DSL has as it is."""
     return lambda context, *inputs: function(*map(context.tensor, inputs))
 
 
@@ -122,7 +123,9 @@ def divide(context: HandlerContext, a: Value, b: Value) -> Tensor:
             raise ModelError("The node divides by zero.")
         return context.quotient(a, b)
     x, y = context.tensor(a), context.tensor(b)
-    return x // y + ops.cast(((x < 0) ^ (y < 0)) & (x % y != 0), x.dtype) if x.dtype.is_integer else x / y
+    if not x.dtype.is_integer:
+        return x / y
+    return x // y + ops.cast(((x < 0) ^ (y < 0)) & (x % y != 0), x.dtype)  # ONNX rounds toward zero
 
 
 @handles("Mod")
@@ -160,4 +163,4 @@ def hard_sigmoid(context: HandlerContext, x: Tensor, *, alpha: float = 0.2, beta
 
 
 handles("HardSwish")(lambda context, x: x * hard_sigmoid(context, x, alpha=1 / 6))
-handles("IsNaN")(lambda context, x: x != x if x.dtype.is_float else ops.zeros(x.shape, bool_))
+handles("IsNaN")(lambda context, x: x != x)

@@ -1,7 +1,8 @@
-"""Running a model's steps through their handlers, on the current placement."""
+"""Translates a model's steps through their handlers, on the current placement, and has the result rewritten."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.dsl.tracer import current_tracer
+from moose_py import ops
+from moose_py.compiler.passes.importing import import_model, trace_apart
+from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import Tracer, current_tracer
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.clear import in_the_clear
 from moose_py.frontends.onnx.client import Feed, blaming
@@ -17,17 +21,18 @@ from moose_py.frontends.onnx.dataflow import TREES, following, needed_for
 from moose_py.frontends.onnx.deferred import Deferred
 from moose_py.frontends.onnx.integer_rules import REARRANGING, in_integers
 from moose_py.frontends.onnx.learned import EXTRACTOR, GATHERS, Uses, settings
-from moose_py.frontends.onnx.nonfinite import Flagged, flagged_values, with_flags
+from moose_py.frontends.onnx.nonfinite import SOURCES, apply_ieee, require_finite, values_before_imputers
 from moose_py.frontends.onnx.reading import Step
 from moose_py.frontends.onnx.sizes import ElementBudget, check_results
 from moose_py.frontends.onnx.split import Split
 from moose_py.frontends.onnx.support import unsupported
-from moose_py.frontends.onnx.table import HANDLERS, HandlerContext, Value
+from moose_py.frontends.onnx.table import HANDLERS, HUGE, HandlerContext, Labels, Value, finite_infinity
 from moose_py.frontends.public import PublicValue, publish
 from moose_py.frontends.trees.forest import Codes
 from moose_py.ir.dtypes import DType
 from moose_py.ir.graph import Location
 
+_LEAST_MASK = 1e9  # a smaller constant that the dtype does not hold is a weight that needs a wider one
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 # The ops whose handlers take no array as their first operand.
 _OF_TENSORS = (
@@ -37,10 +42,10 @@ _OF_TENSORS = (
 
 
 def _keeping_size(step: Step) -> Sequence[str]:
-    """The inputs whose magnitude passes to the result."""
+    """Return the inputs whose magnitude passes to the result."""
     if step.op in ("Add", "Concat", "Sub", "Where"):
         return step.inputs
-    return step.inputs[: step.op in (*REARRANGING, EXTRACTOR, "Cast", "Clip", "Imputer", "Split")]
+    return step.inputs[:1] if step.op in (*REARRANGING, EXTRACTOR, "Cast", "Clip", "Imputer", "Split") else ()
 
 
 def _publish(values: Iterable[PublicValue]) -> None:
@@ -49,6 +54,8 @@ def _publish(values: Iterable[PublicValue]) -> None:
 
 
 class _Emitter:
+    """Runs steps one by one, and keeps their results by name."""
+
     def __init__(self, split: Split, steps: Sequence[Step], given: Mapping[Feed, Any], context: HandlerContext) -> None:
         self._split, self._given, self._context = split, given, context
         self._values: dict[str, Any] = {
@@ -58,12 +65,15 @@ class _Emitter:
         self._reals: dict[str, Value] = {}
         self._uses = Uses(steps, split.weights, [feed.name for feed in given])
         self._unscaled = following(split.shared_steps, (feed.name for feed in given), _keeping_size)
-        self._flagged = flagged_values(steps)
+        self._before_imputers = values_before_imputers(steps) if context.dtype.is_fixedpoint else set()
+        self._nonfinite: set[str] = set()  # those of them that may be NaN or infinite
         self._budget = ElementBudget(split.weights.values())
 
     def value(self, name: str) -> Any:
-        if isinstance(value := self._values.get(name), Flagged):
-            return value.finite()
+        """Return a result as a plain handler takes it: finite, and with any deferred integers made real."""
+        value = self._values.get(name)
+        if name in self._nonfinite:
+            return require_finite(self._values[name])
         if not isinstance(value, Deferred):
             return value
         if name not in self._reals:
@@ -71,6 +81,7 @@ class _Emitter:
         return self._reals[name]
 
     def run(self, step: Step) -> None:
+        """Compute a step's results, and check their sizes."""
         unscaled = not self._unscaled.isdisjoint(step.inputs)
         context = replace(self._context, outputs=len(step.outputs), unscaled=unscaled, label=step.label)
         with current_tracer().at(Location(self._split.model.name, 0, step.label)):
@@ -85,6 +96,7 @@ class _Emitter:
             self._note_exceptions(step)
 
     def _note_exceptions(self, step: Step) -> None:
+        """Record what a private model's step makes public."""
         for position, name in self._uses.operands(step):
             if rule := self._uses.rule(step, position):
                 _publish(self._uses.published(name, rule))
@@ -98,7 +110,15 @@ class _Emitter:
             return index
         return context.public(index) if self._uses.rule(step, 1) else context.tensor(index)
 
+    def _may_be_nonfinite(self, step: Step, inputs: Sequence[Any]) -> bool:
+        """Return whether a step can make or pass on a NaN or an infinity that an imputer is to replace."""
+        if step.outputs[0] not in self._before_imputers:
+            return False
+        is_real = all(x.dtype == self._context.dtype for x in inputs if isinstance(x, Tensor))
+        return (is_real and step.op in SOURCES) or not self._nonfinite.isdisjoint(step.inputs)
+
     def _apply(self, context: HandlerContext, step: Step) -> Any:
+        """Compute a step in integers, in the clear or by its handler, whichever its inputs call for."""
         handler, clear = HANDLERS.get(step.key), partial(in_the_clear, step, self._split.model.opsets)
         inputs: list[Any] = [self._values.get(name) for name in step.inputs]
         if handler and step.op in _QUANTIZERS:
@@ -109,7 +129,7 @@ class _Emitter:
         if has_integers and (result := in_integers(context, step, inputs, clear)):
             return result
         pairs = zip(step.inputs, inputs, strict=True)
-        inputs = [self.value(name) if isinstance(x, Deferred | Flagged) else x for name, x in pairs]
+        inputs = [self.value(name) if isinstance(x, Deferred) else x for name, x in pairs]
         if step.op in TREES and (feed := Feed(step.inputs[0], True)) in self._given:
             inputs = [Codes(self._given[feed], self._split.rising.get(feed.name), *inputs[1:])]
         constant = all(isinstance(each, np.ndarray | None) for each in inputs)
@@ -120,22 +140,21 @@ class _Emitter:
             raise ModelError("This node works only on a client's own rows, through `predict`.")
         if step.op in _OF_TENSORS and isinstance(inputs[0], np.ndarray):
             inputs[0] = context.tensor(inputs[0])
-        if step.outputs[0] in self._flagged:
-            held = map(self._values.get, step.inputs)
-            operands = [own if isinstance(own, Flagged) else x for own, x in zip(held, inputs, strict=True)]
-            if flagged := with_flags(context, step, operands):
-                return flagged
-        for position, x in enumerate(inputs):
-            if context.private and isinstance(x, np.ndarray) and self._uses.is_setting(step, position, x):
-                _publish(self._uses.published(step.inputs[position], "setting"))
+        if self._may_be_nonfinite(step, inputs):
+            self._nonfinite.add(step.outputs[0])
+            return apply_ieee(context, step, inputs)
+        for position, (name, x) in enumerate(zip(step.inputs, inputs, strict=False)):
+            if name in self._nonfinite and isinstance(x, Tensor):
+                inputs[position] = require_finite(x)
+            elif context.private and isinstance(x, np.ndarray) and self._uses.is_setting(step, position, x):
+                _publish(self._uses.published(name, "setting"))
                 inputs[position] = context.public(x)
         return handler(context, *inputs, **step.attributes)
 
 
-def emit(
-    split: Split, given: Mapping[Feed, Any], dtype: DType, padding: tuple[int, int] | None = None, whole: bool = False
+def _translate(
+    split: Split, given: Mapping[Feed, Any], dtype: DType, padding: tuple[int, int] | None, whole: bool
 ) -> dict[str, Value]:
-    """The outputs of the shared steps, or of the `whole` model, with its floats in `dtype`."""
     names = [port.name for port in split.model.outputs]
     steps: Sequence[Step] = needed_for(split.model.steps, names) if whole else split.shared_steps
     context = HandlerContext(
@@ -147,3 +166,44 @@ def emit(
     if split.private:
         _publish(split.model.special_forms if whole else split.exceptions)
     return {name: emitter.value(name) for name in names}
+
+
+def _with_finite_masks(y: Tensor) -> Tensor:
+    """Return a mask in a result as a large number, as a private model does. This folds away if no mask reaches y."""
+    if not y.dtype.is_fixedpoint:
+        return y
+    # Between the range and the mask, which a scale may have made smaller.
+    threshold, large = (
+        max(math.sqrt(HUGE * 2.0**y.dtype.integ) / 16, 2.0 ** (y.dtype.integ + 1)),
+        finite_infinity(y.dtype),
+    )
+    return ops.where(y < -threshold, -large, ops.where(y > threshold, large, y))
+
+
+def emit(
+    split: Split,
+    given: Mapping[Feed, Tensor],
+    dtype: DType,
+    padding: tuple[int, int] | None = None,
+    whole: bool = False,
+) -> dict[str, Value]:
+    """Return the outputs of the shared steps, or of the `whole` model, with its floats in `dtype`."""
+    if not dtype.is_fixedpoint:  # floats are computed as the model spells them out
+        return _translate(split, given, dtype, padding, whole)
+    outputs: dict[str, Value] = {}
+
+    def translate(*inputs: Tensor) -> list[Tensor]:
+        outputs.update(_translate(split, dict(zip(given, inputs, strict=True)), dtype, padding, whole))
+        tensors = (each.index if isinstance(each, Labels) else each for each in outputs.values())
+        return [_with_finite_masks(each) for each in tensors if isinstance(each, Tensor)]
+
+    # Handlers read their constants as they made them, so the rules see the graph only once it is whole.
+    results = iter(
+        import_model(
+            lambda *inputs: trace_apart(Tracer(), translate, inputs), [*given.values()], least_mask=_LEAST_MASK
+        )
+    )
+    for name, value in outputs.items():
+        if isinstance(value, Tensor | Labels):
+            outputs[name] = replace(value, index=next(results)) if isinstance(value, Labels) else next(results)
+    return outputs

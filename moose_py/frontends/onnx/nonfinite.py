@@ -1,15 +1,14 @@
-"""NaN and infinity on shares, on the way to an imputer that replaces them.
+"""ONNX's ops as IEEE 754 has them, for the steps that lead to an imputer of NaN.
 
 A power transform computes both of its branches for every value, and imputes away the NaN of the branch that does not
-apply. Shares hold neither NaN nor infinity, so the steps before such an imputer carry a secret flag for each.
+apply. Fixed-point ops make neither NaN nor infinity, so these versions choose such a constant outside their domain.
+The pass that removes infinities then follows it with flags.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -18,116 +17,83 @@ from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint.primitives import require
 from moose_py.frontends.onnx.reading import Step
-from moose_py.frontends.onnx.table import HandlerContext
-from moose_py.ir.dtypes import bool_
+from moose_py.frontends.onnx.table import HandlerContext, Value
 
 
-@dataclass(frozen=True, eq=False)
-class Flagged:
-    """Where `infinite` is set only the sign of `value` counts, and where `nan` is set nothing else does."""
-
-    value: Tensor
-    nan: Tensor
-    infinite: Tensor
-
-    def finite(self) -> Tensor:
-        """The value, for a step that takes no flags."""
-        fits = ops.broadcast_to(~(self.nan | self.infinite), self.value.shape)
-        return require(self.value, fits, "A value is NaN or infinite, which no fixed dtype holds.")
+def _is_finite(x: Tensor) -> Tensor:
+    return (x < math.inf) & (x > -math.inf)
 
 
-def _add(a: Flagged, b: Flagged) -> Flagged:
-    opposed = a.infinite & b.infinite & ((a.value < 0) ^ (b.value < 0))
-    value = ops.where(a.infinite, a.value, ops.where(b.infinite, b.value, a.value + b.value))
-    return Flagged(value, a.nan | b.nan | opposed, a.infinite | b.infinite)
+def _is_infinite(x: Tensor) -> Tensor:
+    return (x == math.inf) | (x == -math.inf)
 
 
-def _neg(a: Flagged) -> Flagged:
-    return Flagged(-a.value, a.nan, a.infinite)
+def _infinity_or_nan(infinite: Tensor, negative: Tensor, like: Tensor) -> Tensor:
+    return ops.where(infinite, ops.where(negative, -math.inf, literal(math.inf, like.dtype)), math.nan)
 
 
-def _mul(a: Flagged, b: Flagged) -> Flagged:
-    undefined = (a.infinite & (b.value == 0)) | (b.infinite & (a.value == 0))
-    return Flagged(a.value * b.value, a.nan | b.nan | undefined, a.infinite | b.infinite)
+def _mul(a: Tensor, b: Tensor) -> Tensor:
+    return ops.where((_is_infinite(a) & (b == 0)) | (_is_infinite(b) & (a == 0)), math.nan, a * b)
 
 
-def _div(a: Flagged, b: Flagged) -> Flagged:
-    by_zero = b.value == 0
-    undefined = (by_zero & (a.value == 0)) | (a.infinite & b.infinite)
-    value = ops.where(b.infinite, 0, a.value / ops.where(by_zero | b.nan, 1, b.value))
-    return Flagged(value, a.nan | b.nan | undefined, a.infinite | by_zero)
+def _div(a: Tensor, b: Tensor) -> Tensor:
+    return ops.where((b != 0) & (b == b), a / b, _infinity_or_nan((b == 0) & (a != 0) & (a == a), a < 0, a))
 
 
-def _log(a: Flagged) -> Flagged:
-    zero, negative = a.value == 0, a.value < 0
-    value = ops.log(ops.where(zero, 0.5, ops.where(negative | a.infinite, 2, a.value)))
-    return Flagged(value, a.nan | negative, a.infinite | zero)
+def _log(a: Tensor) -> Tensor:
+    return ops.where(a > 0, ops.log(a), ops.where(a == 0, -math.inf, literal(math.nan, a.dtype)))
 
 
-def _sqrt(a: Flagged) -> Flagged:
-    return Flagged(ops.sqrt(abs(a.value)), a.nan | (a.value < 0), a.infinite)
-
-
-def _pow(a: Flagged, b: Flagged) -> Flagged:
-    exponent, zero, negative = b.finite(), a.value == 0, a.value < 0
+def _pow(a: Tensor, exponent: Tensor) -> Tensor:
+    exponent, zero, infinite = require_finite(exponent), a == 0, _is_infinite(a)
     whole = ops.floor(exponent) == exponent
-    odd = whole & (ops.floor(exponent * 0.5) * 2 != exponent)
-    undefined = a.nan | (negative & ~a.infinite & ~whole)
-    size = ops.power(ops.where(undefined | zero | a.infinite, 1, abs(a.value)), exponent)
-    value = ops.where(negative & odd, -size, size)
-    vanishes = (zero & (exponent > 0)) | (a.infinite & (exponent < 0))
-    infinite = (zero & (exponent < 0)) | (a.infinite & (exponent > 0))
-    return Flagged(ops.where(vanishes, 0, value), undefined & (exponent != 0), infinite)
+    negative = (a < 0) & whole & (ops.floor(exponent * 0.5) * 2 != exponent)
+    size = abs(a) ** exponent
+    vanishes = (zero & (exponent > 0)) | (infinite & (exponent < 0))
+    special = ops.where(vanishes, 0, _infinity_or_nan(zero | infinite, negative, a))
+    is_usual = _is_finite(a) & ~zero & (whole | ~(a < 0))
+    return ops.where(is_usual, ops.where(negative, -size, size), ops.where(exponent == 0, 1, special))
 
 
-def _imputer(a: Flagged, fills: Flagged, replaced: float) -> Flagged:
-    if math.isnan(replaced):
-        return Flagged(ops.where(a.nan, fills.value, a.value), literal(False, bool_), a.infinite & ~a.nan)
-    missing = a.infinite & ((a.value < 0) if replaced < 0 else (a.value > 0))
-    return Flagged(ops.where(missing, fills.value, a.value), a.nan, a.infinite & ~missing)
-
-
-_RULES: dict[str, Callable[..., Flagged]] = {
-    "Add": _add,
+_IEEE: dict[str, Callable[..., Tensor]] = {
+    "Add": ops.add,
     "Div": _div,
     "Log": _log,
     "Mul": _mul,
-    "Neg": _neg,
+    "Neg": ops.negative,
     "Pow": _pow,
-    "Sqrt": _sqrt,
-    "Sub": lambda a, b: _add(a, _neg(b)),
+    "Sqrt": lambda a: ops.where(a >= 0, ops.sqrt(a), math.nan),
+    "Sub": ops.sub,
 }
-_SOURCES = ("Div", "Log", "Pow", "Sqrt")  # the ops that make NaN or infinity of finite operands
+SOURCES = ("Div", "Log", "Pow", "Sqrt")  # the ops that make NaN or infinity of finite operands
 
 
 def _replaced(step: Step) -> float:
+    """Return the value that an imputer replaces, or 0 for another step."""
     return float(step.attributes.get("replaced_value_float", 0)) if step.op == "Imputer" else 0
 
 
-def flagged_values(steps: Sequence[Step]) -> set[str]:
-    """The names of the values that an imputer of NaN gives, and of those that lead to it through ops with a rule."""
+def values_before_imputers(steps: Sequence[Step]) -> set[str]:
+    """Name the results of the imputers of NaN, and the values that lead to one through the ops of this module."""
     found, wanted = set[str](), set[str]()
     for step in reversed(steps):
-        passes_flags = step.op in _RULES or math.isinf(_replaced(step))
-        if math.isnan(_replaced(step)) or (passes_flags and step.outputs[0] in wanted):
+        passes_on = step.op in _IEEE or math.isinf(_replaced(step))
+        if math.isnan(_replaced(step)) or (passes_on and step.outputs[0] in wanted):
             found.add(step.outputs[0])
             wanted.update(step.inputs)
     return found
 
 
-def with_flags(context: HandlerContext, step: Step, inputs: Sequence[Any]) -> Flagged | None:
-    """Apply the step's rule. Return None if its result is finite in any case, and its handler will do."""
-    real = context.dtype.is_fixedpoint and all(
-        each.dtype == context.dtype for each in inputs if isinstance(each, Tensor)
-    )
-    if not any(isinstance(each, Flagged) for each in inputs) and not (real and step.op in _SOURCES):
-        return None
+def apply_ieee(context: HandlerContext, step: Step, inputs: Sequence[Value]) -> Tensor:
+    """Compute one of those values."""
+    operands = [ops.cast(context.tensor(x), context.dtype) for x in inputs]
+    if step.op != "Imputer":
+        return _IEEE[step.op](*operands)
+    [x], replaced = operands, _replaced(step)
+    fills = context.tensor(np.array(step.attributes["imputed_value_floats"]))
+    return ops.where(x != x if math.isnan(replaced) else x == replaced, fills, x)
 
-    def flagged(x: Any) -> Flagged:
-        if isinstance(x, Flagged):
-            return x
-        return Flagged(ops.cast(context.tensor(x), context.dtype), literal(False, bool_), literal(False, bool_))
 
-    if step.op == "Imputer":
-        return _imputer(inputs[0], flagged(np.array(step.attributes["imputed_value_floats"])), _replaced(step))
-    return _RULES[step.op](*map(flagged, inputs))
+def require_finite(x: Tensor) -> Tensor:
+    """Return one of those values for any other use, with a check in the clear that it is finite."""
+    return require(x, _is_finite(x), "A value is NaN or infinite, which no fixed dtype holds.")

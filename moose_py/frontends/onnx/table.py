@@ -23,12 +23,12 @@ from moose_runtime.values import Array, Shape
 
 ML = "ai.onnx.ml"
 
-HUGE = np.float64(1e37)
+HUGE = np.float64(1e37)  # exporters write infinity, or the largest float32, for a mask
 
 
 @dataclass(frozen=True)
 class Labels:
-    """`names[index]`. Whoever learns the index looks the name up, so names may be strings."""
+    """Class labels, as `names[index]`. Whoever learns the index looks the name up, so names may be strings."""
 
     index: Tensor
     names: Array
@@ -44,6 +44,8 @@ Value = Tensor | Labels | Array
 
 @dataclass(frozen=True)
 class HandlerContext:
+    """What a handler is told of its model and its node, and the ways in which it turns arrays into tensors."""
+
     dtype: DType  # of every float in the model
     opset: int
     outputs: int = 1  # of the node at hand
@@ -54,6 +56,7 @@ class HandlerContext:
     label: str = ""  # of the node at hand
 
     def dtype_for(self, numpy_dtype: Any) -> DType:
+        """Return the dtype in which the model's values of a NumPy dtype are computed."""
         return self.dtype if np.dtype(numpy_dtype).kind == "f" else as_dtype(numpy_dtype)
 
     def publish(self, rule: Rule, fact: str) -> None:
@@ -62,11 +65,11 @@ class HandlerContext:
             publish(self.label, rule, fact)
 
     def public(self, value: Any) -> Tensor:
-        """As `tensor`, for an array that the graph holds even if the model is private."""
+        """Return an array as a constant, which the graph holds even if the model is private."""
         return replace(self, private=False).tensor(value)
 
     def tensor(self, value: Any) -> Tensor:
-        """Every array becomes a weight, whatever its size and dtype."""
+        """Return a value as a tensor. Every array becomes a weight, whatever its size and dtype."""
         if isinstance(value, Tensor):
             return value
         if isinstance(value, Labels):
@@ -74,15 +77,15 @@ class HandlerContext:
                 raise ModelError("Strings can be reshaped, cast and returned, but not computed with.")
             return ops.take(self.tensor(value.names), ops.cast(value.index, int64))
         array = np.asarray(value)
-        return self.weight(self._finite(array) if array.dtype.kind == "f" else array, self.dtype_for(array.dtype))
+        return self.weight(self._sharable(array) if array.dtype.kind == "f" else array, self.dtype_for(array.dtype))
 
-    def _finite(self, array: Array) -> Array:
-        """A mask's "minus infinity" keeps its meaning, and leaves room for a sum."""
-        if array.dtype == np.float16:  # which cannot hold the number below
+    def _sharable(self, array: Array) -> Array:
+        """Put a large number for each infinity of a private weight. Flags in the graph would tell that it has one."""
+        if array.dtype == np.float16:  # which cannot hold that number
             array = array.astype(np.float32)
-        if not self.dtype.is_fixedpoint:
+        if not (self.private and self.dtype.is_fixedpoint):
             return array
-        return np.where(np.abs(array) >= HUGE, np.sign(array) * 2.0 ** (self.dtype.integ - 2), array)
+        return np.where(np.abs(array) >= HUGE, np.sign(array) * finite_infinity(self.dtype), array)
 
     def limit(self, value: Any, dtype: DType) -> Any:
         """Return a bound for `ops.clip`. A private one that lies beyond the dtype moves to its end."""
@@ -92,17 +95,19 @@ class HandlerContext:
         return self.weight(within(np.array(number), dtype), dtype) if self.private else number
 
     def weight(self, array: Array, dtype: DType) -> Tensor:
+        """Return an array as a secret if the model is private, and otherwise as a constant."""
         return parameter(array, dtype) if self.private else literal(array, dtype)
 
     def product(self, times: Callable[[Tensor, Tensor], Tensor], x: Value, w: Value) -> Tensor:
-        """By `ops.mul` or `ops.matmul`. Values near 1e9 meet weights near 1e-9, of which the dtype keeps few digits.
+        """Multiply x and w by `times`, which is `ops.mul` or `ops.matmul`, keeping the digits of small weights.
 
-        So the digits that it drops go into further products: for private weights always, lest the graph tell of them.
+        Values near 1e9 meet weights near 1e-9, of which the dtype keeps few digits. So the digits that it drops go into
+        further products: for private weights always, or else the graph would tell of their values.
         """
         x, frac = self.tensor(x), self.dtype.frac
         if not (isinstance(w, np.ndarray) and w.dtype.kind == "f" and self.dtype.is_fixedpoint):
             return times(x, self.tensor(w))
-        exact = np.asarray(self._finite(w), np.float64)
+        exact = np.asarray(self._sharable(w), np.float64)
         if times is ops.mul:  # which keeps the digits of a public constant by itself
             return self._times_hidden(x, exact) if self.private else x * self.tensor(w)
         high = _rounded(exact, frac)
@@ -118,7 +123,7 @@ class HandlerContext:
         reciprocals = np.asarray(1 / exact)
         pairs = zip(exact.flat, reciprocals.flat, strict=True)
         lost = [float(1 / Fraction(b) - Fraction(r)) if np.isfinite([b, r]).all() else 0.0 for b, r in pairs]
-        return self._times_hidden(self.tensor(x), self._finite(reciprocals), np.reshape(lost, exact.shape))
+        return self._times_hidden(self.tensor(x), self._sharable(reciprocals), np.reshape(lost, exact.shape))
 
     def _times_hidden(self, x: Tensor, factors: Array, lost: Array | float = 0.0) -> Tensor:
         """Multiply by the digits of hidden factors in base 2^frac, so that their rounding moves no result by a step.
@@ -139,7 +144,13 @@ class HandlerContext:
         return reduce(lambda lower, term: term + lower * 2.0**-frac, reversed(terms))
 
 
+def finite_infinity(dtype: DType) -> float:
+    """Return the number that stands for infinity in a private weight or a result. It leaves room for a sum."""
+    return 2.0 ** (dtype.integ - 2)
+
+
 def _rounded(array: Array, frac: int) -> Array:
+    """Round to multiples of 2^-frac."""
     return np.asarray(np.ldexp(np.rint(np.ldexp(array, frac)), -frac))
 
 
@@ -152,6 +163,7 @@ def within(array: Array, dtype: DType) -> Array:
 
 
 def known(value: Any, what: str) -> Array:
+    """Return a value as an array, or refuse the model if the value depends on the inputs."""
     if isinstance(value, Tensor | Labels):
         raise ModelError(f"The {what} must not depend on the values of the inputs.")
     return np.asarray(value)
@@ -159,10 +171,10 @@ def known(value: Any, what: str) -> Array:
 
 @dataclass(frozen=True)
 class Handler:
-    """How an op runs on shares.
+    """The function that runs an op on shares, and the attributes that it knows.
 
-    `function` takes a Context, the node's inputs by position (None where left out), and by name the attributes that
-    are read. It never sees those that have no effect.
+    `function` takes a HandlerContext, the node's inputs by position (None where left out), and by name the attributes
+    that are read. It never sees those that have no effect.
     """
 
     function: Callable[..., Any]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import extreme, known, public
+from moose_py.compiler.passes.scratch import depth_first, placeholder
 from moose_py.dsl.tensor import Tensor
 from moose_py.frontends.stablehlo.interpreter import OpCall
-from moose_py.frontends.stablehlo.simplification import extreme
-from moose_py.frontends.stablehlo.sketch import in_order, known, placeholder, public
 from moose_py.ir.dtypes import REAL, DType, fixed, int64
 from moose_py.ir.graph import Node
 from moose_py.ir.types import Type
@@ -85,7 +85,7 @@ def search_of(site: OpCall) -> str | None:
     """
     dtypes = (_NUMBERS, int64) * 2
     results = _tried(site, 0, [placeholder(Type(each, ())) for each in dtypes])
-    if results is None or any(each.op not in _ORDER_ONLY.split() for each in in_order(results)):
+    if results is None or any(each.op not in _ORDER_ONLY.split() for each in depth_first(results)):
         return None
     a, i = np.array([0, 1, 2] * 2), np.repeat([0, 2], 3)
     b, j = np.ones_like(a), np.ones_like(i)

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import number, public
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.fixedpoint import primitives
 from moose_py.frontends.stablehlo.interpreter import OpCall, Value, handles
-from moose_py.frontends.stablehlo.sketch import number, public
 from moose_py.ir.dtypes import bool_
 
 MOST_ITERATIONS = 10_000  # of one loop

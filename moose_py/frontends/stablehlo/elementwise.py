@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import extreme, known, public
 from moose_py.dsl.movement import broadcast_to, reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
@@ -15,8 +16,6 @@ from moose_py.fixedpoint.trees import scan
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.frontends.stablehlo.rounding import rounded_by_constant
 from moose_py.frontends.stablehlo.shapes import spread
-from moose_py.frontends.stablehlo.simplification import extreme
-from moose_py.frontends.stablehlo.sketch import known, public
 from moose_py.ir.dtypes import REAL, DType, as_dtype, bool_, int64, uint64
 
 Function = Callable[..., Tensor]
@@ -140,7 +139,7 @@ _FUNCTIONS: dict[str, Function] = {
     "sine": ops.sin,
     "subtract": ops.sub,
 }
-_ALSO_ON_BOOLEANS = {
+_ALSO_ON_BOOLEANS: dict[str, tuple[Function, Function]] = {
     "add": (ops.add, ops.logical_or),
     "and": (ops.bitwise_and, ops.logical_and),
     "maximum": (ops.maximum, ops.logical_or),

@@ -11,10 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import known, public
 from moose_py.dsl.tensor import Tensor
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.frontends.stablehlo.rounding import last_place
-from moose_py.frontends.stablehlo.sketch import known, public
 from moose_py.frontends.stablehlo.syntax import MlirType, Operation, Region
 
 

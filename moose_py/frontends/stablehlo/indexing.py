@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import extreme, known, public
+from moose_py.compiler.passes.scratch import is_in_range
 from moose_py.dsl import movement
 from moose_py.dsl.movement import broadcast_to, concatenate, reshape, transpose
 from moose_py.dsl.tensor import Tensor, emit
@@ -21,8 +23,6 @@ from moose_py.fixedpoint.trees import scan
 from moose_py.frontends.stablehlo.bodies import MONOIDS, operator_of
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles, needed
 from moose_py.frontends.stablehlo.shapes import counting, ordered_as
-from moose_py.frontends.stablehlo.simplification import extreme
-from moose_py.frontends.stablehlo.sketch import is_ordinary, known, public
 from moose_py.ir.dtypes import bool_, int64, uint32, uint64
 from moose_runtime.values import Array, Shape
 
@@ -92,7 +92,7 @@ def _marked_sums(marks: Tensor, x: Tensor) -> Tensor:
     """marks @ x, for stacks of boolean matrices."""
     if x.dtype.is_boolean:
         return ops.any(ops.logical_and(marks[..., None], x[:, None]), 2)
-    if x.shape[-1] == 1 or not is_ordinary(x):  # a product with zero would not drop an infinity
+    if x.shape[-1] == 1 or not is_in_range(x):  # a product with zero would not drop an infinity
         return ops.sum(ops.where(marks[..., None], x[:, None], 0), 2)
     return ops.cast(marks, x.dtype) @ x
 

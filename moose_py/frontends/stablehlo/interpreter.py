@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from moose_py.compiler.passes.folding import known, public, unbroadcast
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError
-from moose_py.frontends.stablehlo.sketch import known, public, unbroadcast
 from moose_py.frontends.stablehlo.syntax import MlirType, Operation, ParsedModule, Region
 from moose_py.ir.dtypes import REAL, DType, as_dtype
 from moose_py.ir.graph import Location

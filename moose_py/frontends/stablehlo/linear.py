@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import public
 from moose_py.dsl.movement import broadcast_to, concatenate, reshape, transpose
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles
-from moose_py.frontends.stablehlo.sketch import public
 from moose_py.ir.dtypes import bool_, uint32
 
 

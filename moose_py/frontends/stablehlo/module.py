@@ -8,21 +8,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.idioms import GRADIENT_IDIOMS
+from moose_py.compiler.passes.importing import IMPORT_RULES, import_model
+from moose_py.compiler.passes.patterns import rule
 from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.tensor import Tensor, here
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError, TraceError
-from moose_py.frontends.stablehlo import normalizations, support  # noqa: F401
-from moose_py.frontends.stablehlo.guards import made_finite, passes_checks
-from moose_py.frontends.stablehlo.idioms import IDIOMS
+from moose_py.frontends.stablehlo import support
 from moose_py.frontends.stablehlo.interpreter import Interpreter
-from moose_py.frontends.stablehlo.simplification import SIMPLIFICATION
-from moose_py.frontends.stablehlo.sketch import Sketch, copied, placeholder, public
-from moose_py.frontends.stablehlo.syntax import MlirType, ParsedModule, leaves
+from moose_py.frontends.stablehlo.syntax import MOST_ELEMENTS, MlirType, ParsedModule, check_size, leaves
 from moose_py.ir.dtypes import REAL, DType, as_dtype, fixed, float64
+from moose_py.ir.graph import Node
 from moose_py.ir.placements import get_current_placement
 
 NOT_A_TENSOR = "An array is not a tensor. Pass it to the computation, or make it public with `pm.constant`."
+
+
+@rule("_")
+def _size_limit(node: Node) -> None:
+    """Refuse a step that is too large, before another rule works on it."""
+    check_size("A step of this op", node.type.shape, MOST_ELEMENTS)
+
+
+_RULES = [_size_limit, *IMPORT_RULES, *GRADIENT_IDIOMS]
 
 
 class Options(NamedTuple):
@@ -89,14 +98,13 @@ class Module:
             here(self._argument(position, x, interpreter.dtype_for(self.inputs[position])))
             for position, x in enumerate(arguments)
         ]
-        patterns = [*SIMPLIFICATION, *IDIOMS]
+
+        def translate(*inputs: Tensor) -> list[Tensor]:
+            nested = _nested(list(self._program.main.types), iter(inputs))
+            return list(leaves(interpreter.run(self._program.main, nested, {})))
+
         try:
-            with Sketch(patterns).active():
-                inputs = [placeholder(x.node.type) if (v := value_of(x)) is None else public(v, x.dtype) for x in given]
-                nested = _nested(list(self._program.main.types), iter(inputs))
-                results = made_finite(list(leaves(interpreter.run(self._program.main, nested, {}))))
-                results += [passes_checks(results)] if self._options.checked else []
+            results = import_model(translate, given, _RULES, self._options.checked)
         except RecursionError:
             raise ModelError(f"{self.name} cannot be imported: {support.TOO_DEEP}.") from None
-        results = copied(results, {x.node: y for x, y in zip(inputs, given, strict=True) if x.node.op == "argument"})
         return (arranged(results[:-1]), results[-1]) if self._options.checked else arranged(results)

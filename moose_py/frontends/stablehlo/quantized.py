@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import known, public
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends import quantization
 from moose_py.frontends.quantization import ScaledIntegers
 from moose_py.frontends.stablehlo.interpreter import HANDLERS, OpCall, handles
 from moose_py.frontends.stablehlo.linear import contracted
-from moose_py.frontends.stablehlo.sketch import known, public
 from moose_py.frontends.stablehlo.syntax import MlirType, Quantization, Region
 from moose_py.frontends.stablehlo.windows import convolved
 from moose_py.ir.dtypes import DType, fixed, int64

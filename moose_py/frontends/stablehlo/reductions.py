@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import known, number
 from moose_py.dsl.movement import broadcast_to, concatenate, reshape, to_front
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint.trees import Columns, tournament
 from moose_py.frontends.stablehlo.bodies import MONOIDS, operator_of, search_of
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.frontends.stablehlo.shapes import counting
-from moose_py.frontends.stablehlo.sketch import known, number
 
 
 def promoted(site: OpCall, operands: Sequence[Tensor]) -> tuple[Columns, Columns]:

@@ -7,11 +7,12 @@ import math
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import number, public
+from moose_py.compiler.passes.patterns import Pattern
+from moose_py.compiler.passes.scratch import is_in_range
 from moose_py.dsl.movement import broadcast_to, reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles
-from moose_py.frontends.stablehlo.simplification import both_orders
-from moose_py.frontends.stablehlo.sketch import is_ordinary, number, public
 from moose_py.ir.graph import Node
 
 _LEAST_ROUNDING_CONSTANT = 1 << 10  # a float16 of this size is the first to hold only whole numbers
@@ -52,14 +53,16 @@ def reduce_precision(site: OpCall, x: Tensor) -> Tensor:
     return ops.where(x < 0, -size, size)
 
 
+_SHIFTED = Pattern("term + number(constant) | term - number(constant)")
+
+
 def _term_and_constant(node: Node) -> tuple[Tensor, float] | None:
-    """Match x + constant, also under the reshapes and broadcasts that the sketch puts off."""
+    """Match x + constant, also under the reshapes and broadcasts that the rewriter puts off."""
     if node.op in ("reshape", "broadcast_to") and (inner := _term_and_constant(node.inputs[0])):
         x = broadcast_to(inner[0], node.inputs[0].type.shape)
         return (reshape if node.op == "reshape" else broadcast_to)(x, node.type.shape), inner[1]
-    for term, other in both_orders(node) if node.op == "add" else [node.inputs] if node.op == "sub" else ():
-        if (constant := number(other)) is not None:
-            return Tensor(term), constant if node.op == "add" else -constant
+    for found in _SHIFTED.matches(node):
+        return found["term"], found["constant"] if node.op == "add" else -found["constant"]
     return None
 
 
@@ -84,5 +87,5 @@ def rounded_by_constant(site: OpCall, x: Tensor, y: Tensor) -> Tensor | None:
     if unit > 2.0**-dtype.frac:
         odd = added % (2 * unit)  # it is the sum whose ties go to the even multiple
         rounded = _nearest_multiple(term + odd, unit) - odd
-        term = rounded if is_ordinary(term) else ops.where(abs(term) < 2.0 ** (dtype.integ - 1), rounded, term)
+        term = rounded if is_in_range(term) else ops.where(abs(term) < 2.0 ** (dtype.integ - 1), rounded, term)
     return broadcast_to(term + left, x.shape)

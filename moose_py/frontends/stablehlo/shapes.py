@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import MOST_FOLDED, public
 from moose_py.dsl import movement
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.stablehlo.interpreter import OpCall, Value, handles, needed
-from moose_py.frontends.stablehlo.simplification import MOST_FOLDED
-from moose_py.frontends.stablehlo.sketch import public
 from moose_py.frontends.stablehlo.syntax import check_size
 from moose_runtime.values import Array, Shape
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import known, public
 from moose_py.dsl.movement import concatenate, gather, sliced
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint.trees import Columns
 from moose_py.frontends.stablehlo.bodies import key_of
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.frontends.stablehlo.shapes import counting
-from moose_py.frontends.stablehlo.sketch import known, public
 from moose_py.ir.dtypes import int16, int32
 from moose_runtime.values import Array
 

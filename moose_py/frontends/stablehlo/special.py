@@ -9,9 +9,9 @@ import mpmath
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import public
 from moose_py.dsl.tensor import Tensor
 from moose_py.frontends.stablehlo.elementwise import Function, pointwise
-from moose_py.frontends.stablehlo.sketch import public
 from moose_py.ops.custom import elementwise
 
 _LN_2 = math.log(2)

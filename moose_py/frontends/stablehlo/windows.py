@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import number, public
 from moose_py.dsl.movement import broadcast_to, concatenate, gather, reshape, transpose
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint.trees import Columns, scan
@@ -17,7 +18,6 @@ from moose_py.frontends.stablehlo.indexing import Places, scattered
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles, needed
 from moose_py.frontends.stablehlo.reductions import by_body, promoted
 from moose_py.frontends.stablehlo.shapes import ordered_as, padded
-from moose_py.frontends.stablehlo.sketch import number, public
 from moose_py.frontends.stablehlo.syntax import check_size
 from moose_py.ir.dtypes import bool_
 from moose_runtime.values import Array

@@ -1,7 +1,7 @@
-"""Keeps the checks of a host away from values that a `where` throws away.
+"""The pass that removes infinities, and keeps a host's checks away from values that a `where` throws away.
 
-JAX computes both sides of `where(x > 0, log(x), 0)` and counts on a NaN doing no harm. On shares it does none. In the
-clear the logarithm would be an error, so there its operand is replaced wherever the result will not be chosen.
+A model computes both sides of `where(x > 0, log(x), 0)` and counts on a NaN doing no harm. On shares it does none. In
+the clear the logarithm would be an error, so there its operand is replaced wherever the result will not be chosen.
 """
 
 from __future__ import annotations
@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from moose_py import ops
+from moose_py.compiler.passes import infinities
+from moose_py.compiler.passes.extended import Extended, ExtendedOp, as_result, from_values
+from moose_py.compiler.passes.folding import known, public
+from moose_py.compiler.passes.scratch import depth_first, is_elementwise, is_factor, is_in_range, reapply
 from moose_py.dsl.movement import concatenate, reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_tracer
 from moose_py.fixedpoint import primitives
-from moose_py.frontends.stablehlo import infinities
-from moose_py.frontends.stablehlo.extended import Extended, ExtendedOp, of_constant, returned
-from moose_py.frontends.stablehlo.simplification import again, is_elementwise
-from moose_py.frontends.stablehlo.sketch import in_order, is_factor, is_ordinary, known, public
 from moose_py.ir.dtypes import bool_
 from moose_py.ir.graph import Node
 from moose_runtime.values import Shape
@@ -32,7 +32,7 @@ _COMPARISONS = ("less", "less_equal", "equal")
 
 @dataclass(frozen=True, eq=False)
 class _Guard:
-    """A value matters only where `condition` is `wanted`, and the guard around this one holds."""
+    """The condition under which a value matters: `condition` is `wanted`, and the `outer` guard holds."""
 
     outer: _Guard | None
     condition: Node
@@ -48,10 +48,18 @@ class _Guard:
 
 
 def _covers(shape: Shape, inner: Shape) -> bool:
+    """Return whether `inner` broadcasts to `shape`."""
     return len(inner) <= len(shape) and all(n in (1, full) for n, full in zip(inner[::-1], shape[::-1], strict=False))
 
 
+def one_unless(x: Tensor, matters: Tensor) -> Tensor:
+    """Return x, with 1 in the clear where it does not matter, so that it passes as a divisor or under a logarithm."""
+    return primitives.assume(x, matters) + (1 - primitives.assume(public(1, x.dtype), matters))
+
+
 class _Guards:
+    """The guard of each node: what all of its uses have in common. None stands for a value that always matters."""
+
     def __init__(self, nodes: Sequence[Node], roots: Sequence[Node]) -> None:
         self._made: dict[tuple[_Guard | None, Node, bool], _Guard] = {}
         self.of: dict[Node, _Guard | None] = dict.fromkeys(roots)
@@ -71,7 +79,7 @@ class _Guards:
         return outer
 
     def _common(self, a: _Guard | None, b: _Guard | None) -> _Guard | None:
-        """The conditions that both have."""
+        """Return the guard of the conditions that both have."""
         of_a, of_b = [], set()
         while a is not b:
             if a is not None and (b is None or a.depth >= b.depth):
@@ -83,37 +91,45 @@ class _Guards:
         return self._chained(a, [each for each in of_a if (each.condition, each.wanted) in of_b])
 
     def on(self, node: Node, position: int) -> _Guard | None:
-        """Under which an operand matters to this node. Only its conditions that line up with the operand count."""
+        """Return the guard under which an operand matters to a node. Only conditions that line up with it count."""
+        if node.op == "move":  # or the condition would have to go to the operand's host
+            return None
         guard, operand = self.of[node], node.inputs[position]
         if node.op == "where" and position:
             guard = self._within(guard, node.inputs[0], position == 1)
         lined_up, kept = is_elementwise(node), []
         while guard is not None and not guard.is_scalar:
             of = guard.condition.type
-            kept += [guard] if of.size == 1 or (lined_up and _covers(operand.type.shape, of.shape)) else []
+            if of.size == 1 or (lined_up and _covers(operand.type.shape, of.shape)):
+                kept.append(guard)
             guard = guard.outer
         return self._chained(guard, kept)
 
 
 class _Pass:
+    """Computes each node again, on extended operands where it has them, and on harmless ones under a guard."""
+
     def __init__(self, roots: Sequence[Node]) -> None:
-        self.nodes = in_order(roots)
+        self.nodes = depth_first(roots)
         self.guards = _Guards(self.nodes, roots)
         self.values: dict[Node, Tensor | Extended] = {}
         self._flags: dict[_Guard | None, Tensor] = {None: public(True, bool_)}
 
     def matters(self, guard: _Guard | None) -> Tensor:
+        """Return the flags that are true where a guard holds."""
         pending, outer = [], guard
         while outer is not None and outer not in self._flags:
             pending.append(outer)
             outer = outer.outer
         for each in reversed(pending):
             flag = self.values[each.condition]
-            flag = reshape(flag, ()) if isinstance(flag, Tensor) and flag.size == 1 else flag
+            assert isinstance(flag, Tensor)  # only fixed-point values are extended
+            flag = reshape(flag, ()) if flag.size == 1 else flag
             self._flags[each] = ops.logical_and(self._flags[each.outer], flag if each.wanted else ops.logical_not(flag))
         return self._flags[guard]
 
     def _harmless(self, node: Node, position: int, x: Tensor) -> Tensor:
+        """Return an operand with 0, or 1 if the op needs that, wherever the result does not matter."""
         guard, source, needs_one = self.guards.on(node, position), node.inputs[position], _FALLIBLE[node.op] == position
         if guard is None or not x.dtype.is_fixedpoint or known(x) is not None:
             return x
@@ -122,53 +138,55 @@ class _Pass:
         matters = self.matters(guard)
         if known(matters) is not None:
             return ops.where(matters, x, int(needs_one))
-        return primitives.assume(x - 1, matters) + 1 if needs_one else primitives.assume(x, matters)
+        return one_unless(x, matters) if needs_one else primitives.assume(x, matters)
 
     def value(self, node: Node) -> Tensor | Extended:
+        """Return what stands for a node, once its operands have their `values`."""
         if not node.inputs:
-            return Tensor(node) if is_ordinary(node) or node.type.dtype.is_float else of_constant(node)
+            is_plain = is_in_range(node) or node.type.dtype.is_float
+            return Tensor(node) if is_plain else from_values(node.attributes["value"], node.type.dtype)
         operands = [Tensor(each) if is_factor(node, at) else self.values[each] for at, each in enumerate(node.inputs)]
+        guard = self.guards.of[node]
 
-        def ordinary(*inputs: Tensor) -> Tensor:
+        def apply(*inputs: Tensor) -> Tensor:
             if node.op == "require":
-                return again(node, inputs[0], ops.logical_or(inputs[1], ops.logical_not(self.matters(guard))))
+                return reapply(node, inputs[0], ops.logical_or(inputs[1], ops.logical_not(self.matters(guard))))
             if node.op in _FALLIBLE:
                 inputs = tuple(self._harmless(node, position, x) for position, x in enumerate(inputs))
-            return again(node, *inputs)
+            return Tensor(node) if tuple(x.node for x in inputs) == node.inputs else reapply(node, *inputs)
 
-        guard = self.guards.of[node]
         if all(isinstance(x, Tensor) for x in operands):
-            return ordinary(*operands)  # type: ignore[arg-type]
-        return infinities.applied(ExtendedOp(node, ordinary, self.matters(guard)), operands)
+            return apply(*operands)  # type: ignore[arg-type]
+        return infinities.apply_extended(ExtendedOp(node, apply, self.matters(guard)), operands)
 
 
 def _checks(nodes: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if node.op == "require"]
 
 
-def passes_checks(results: Sequence[Tensor]) -> Tensor:
-    """Whether a host would let these results through, as far as the importer's own checks go."""
-    conditions = dict.fromkeys(check.inputs[1] for check in _checks(in_order(x.node for x in results)))
+def checks_hold(results: Sequence[Tensor]) -> Tensor:
+    """Return a flag for whether a host would let these results through, as far as the importer's own checks go."""
+    conditions = dict.fromkeys(check.inputs[1] for check in _checks(depth_first(x.node for x in results)))
     flags = [reshape(Tensor(each), (each.type.size,)) for each in conditions]
     return ops.all(concatenate(flags)) if flags else public(True, bool_)
 
 
-def made_finite(results: Sequence[Tensor]) -> list[Tensor]:
-    """The same results of the current sketch, from no value that fixed point cannot hold."""
-    roots, sketch = [x.node for x in results], current_tracer()
+def remove_infinities(results: Sequence[Tensor]) -> list[Tensor]:
+    """Return the same results of the current scratch graph, computed from no value that fixed point cannot hold."""
+    roots, tracer = [x.node for x in results], current_tracer()
     work = _Pass(roots)
     for node in work.nodes:
-        with sketch.at(node.location):
+        with tracer.at(node.location):
             work.values[node] = work.value(node)
     finished = []
     for node in roots:
-        with sketch.at(node.location):
-            finished.append(returned(work.values[node]))
+        with tracer.at(node.location):
+            finished.append(as_result(work.values[node]))
     # A test such as `isinf` reads the flags alone, and would drop the check that they were not lost on the way.
-    kept = set(in_order(x.node for x in finished))
+    kept = set(depth_first(x.node for x in finished))
     tested = [work.values[x] for node in work.nodes if node.op in _COMPARISONS for x in node.inputs]
-    for check in _checks(in_order((x if isinstance(x, Tensor) else x.value).node for x in tested)):
+    for check in _checks(depth_first((x if isinstance(x, Tensor) else x.value).node for x in tested)):
         if check not in kept and check.attributes["overflow"]:
-            with sketch.at(check.location):
-                finished[0] = again(check, finished[0], ops.all(Tensor(check.inputs[1])))
+            with tracer.at(check.location):
+                finished[0] = reapply(check, finished[0], ops.all(Tensor(check.inputs[1])))
     return finished

@@ -1,7 +1,7 @@
-"""Infinity, NaN and numbers beyond the range, for a dtype that has none of them.
+"""Extended values: fixed-point tensors that can also be infinite, NaN or beyond the range.
 
-They come only from constants, and are followed by flags beside the values. Where the flags are public, as for the
-start of a maximum or a causal mask, they are worked out while tracing and cost nothing.
+Such values come only from constants, and are followed by flags beside the values. Where the flags are public, as for
+the start of a maximum or a causal mask, they are worked out while tracing and cost nothing.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from moose_py import ops
+from moose_py.compiler.passes.folding import number, public
+from moose_py.compiler.passes.scratch import is_elementwise
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.frontends.stablehlo.simplification import is_elementwise
-from moose_py.frontends.stablehlo.sketch import number, public
 from moose_py.ir.dtypes import DType, bool_
 from moose_py.ir.graph import Node
 from moose_runtime.values import Array
@@ -35,12 +35,14 @@ def both(*flags: Tensor) -> Tensor:
 
 
 def largest(dtype: DType) -> float:
+    """Return the largest value of a fixed dtype that a float64 also holds."""
     return math.ldexp(1 - 2.0 ** -min(dtype.integ + dtype.frac, 52), dtype.integ)
 
 
 class Extended(NamedTuple):
-    """`value` is at the end of the range where it is `high` or `low`, and those are from `least` to `most` in size.
+    """A tensor with flags for the elements that lie above the range (`high`), below it (`low`), or are NaN.
 
+    There `value` is at the end of the range, and the true magnitude is from `least` to `most`.
     `least` may lie within the range, as for a mask of -1e5 that was scaled. Such values cannot be put in order.
     """
 
@@ -58,30 +60,36 @@ class Extended(NamedTuple):
 
     @property
     def beyond(self) -> Tensor:
+        """The flags of the elements that lie beyond either end of the range."""
         return either(self.high, self.low)
 
     @property
     def finite(self) -> Tensor:
+        """The value, with zeros for the elements beyond the range."""
         return ops.where(self.beyond, 0, self.value)
 
 
 class ExtendedOp(NamedTuple):
-    node: Node
-    ordinary: Callable[..., Tensor]  # the node's op, on values within the range
-    matters: Tensor
+    """A node that has an extended operand."""
 
-    def refusing(self, x: Tensor, flags: Tensor, message: str | None = None) -> Tensor:
-        """In the clear, an error if a flag is set where it matters."""
+    node: Node
+    apply: Callable[..., Tensor]  # the node's op, on values within the range
+    matters: Tensor  # false where a `where` will throw the result away
+
+    def refuse_where(self, x: Tensor, flags: Tensor, message: str | None = None) -> Tensor:
+        """Return x, with a check in the clear that no flag is set where the result matters."""
         text = message or f"An infinite value, or a constant beyond {x.dtype}, has no meaning in `{self.node.op}`."
         matters = self.matters if is_elementwise(self.node) or not self.matters.ndim else ops.any(self.matters)
         return primitives.require(x, ops.logical_not(both(flags, matters)), text, overflow=message is None)
 
 
-def lifted(x: Tensor | Extended) -> Extended:
+def as_extended(x: Tensor | Extended) -> Extended:
+    """Give a plain tensor flags that are all false."""
     return x if isinstance(x, Extended) else Extended.of([x, *[ops.zeros(x.shape, bool_)] * 3])
 
 
-def of_values(values: Array, dtype: DType) -> Extended:
+def from_values(values: Array, dtype: DType) -> Extended:
+    """Return public floats as an extended value, whose flags are public too."""
     end, nan = largest(dtype), np.isnan(values)
     high, low = values >= 2.0**dtype.integ, values <= -(2.0**dtype.integ)
     sizes, value = np.abs(values[high | low]), np.where(nan, 0, np.clip(values, -end, end))
@@ -89,40 +97,40 @@ def of_values(values: Array, dtype: DType) -> Extended:
     return Extended.of(parts, float(sizes.min(initial=math.inf)), float(sizes.max(initial=0)))
 
 
-def of_constant(node: Node) -> Extended:
-    return of_values(node.attributes["value"], node.type.dtype)
-
-
-def lost(step: ExtendedOp, x: Extended) -> Extended:
-    """Shares cannot refuse, so they get a value that still serves as a mask."""
+def without_beyond(step: ExtendedOp, x: Extended) -> Extended:
+    """Refuse the elements beyond the range. Shares cannot refuse, so they get a value that still serves as a mask."""
     half = largest(x.value.dtype) / 2
     value = ops.where(x.high, half, ops.where(x.low, -half, x.value))
-    return lifted(step.refusing(value, x.beyond))._replace(nan=x.nan)
+    return as_extended(step.refuse_where(value, x.beyond))._replace(nan=x.nan)
 
 
-def made(
+def with_flags(
     step: ExtendedOp, finite: Tensor, high: Tensor, low: Tensor, nan: Tensor, least: float, most: float
 ) -> Extended:
-    """What has come back into the range is an ordinary value if its size is known, and is lost if it may be small."""
+    """Return the result of an op from its finite part and its flags.
+
+    What has come back into the range is a plain value if its magnitude is known, and is refused if it may be small.
+    """
     end = largest(finite.dtype)
     if least == most <= end:
-        return lifted(ops.where(high, least, ops.where(low, -least, finite)))._replace(nan=nan)
+        return as_extended(ops.where(high, least, ops.where(low, -least, finite)))._replace(nan=nan)
     may_be_a_mask = least > NEGLIGIBLE and number(either(high, low)) is not True
     if not (least > end or may_be_a_mask):
-        return lost(step, Extended(finite, high, low, nan))
+        return without_beyond(step, Extended(finite, high, low, nan))
     return Extended(ops.where(high, end, ops.where(low, -end, finite)), high, low, nan, least, most)
 
 
-def joint_sizes(*operands: Extended) -> tuple[float, float]:
+def joint_magnitudes(*operands: Extended) -> tuple[float, float]:
+    """Return the least and the most magnitude of all the operands' elements beyond the range."""
     return min(x.least for x in operands), max(x.most for x in operands)
 
 
-def returned(x: Tensor | Extended) -> Tensor:
-    """Infinity leaves as the end of the range. In the clear a NaN is an error, as is a number beyond the range."""
+def as_result(x: Tensor | Extended) -> Tensor:
+    """Return infinity as the end of the range. In the clear a NaN is an error, as is a number beyond the range."""
     if isinstance(x, Tensor):
         return x
     value, dtype = primitives.require(x.value, ops.logical_not(x.nan), NO_NAN), x.value.dtype
+    if x.least == math.inf:
+        return value
     message = f"A value lies outside {dtype}, which ends at ±{2**dtype.integ}."
-    return (
-        value if x.least == math.inf else primitives.require(value, ops.logical_not(x.beyond), message, overflow=True)
-    )
+    return primitives.require(value, ops.logical_not(x.beyond), message, overflow=True)

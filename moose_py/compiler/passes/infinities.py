@@ -1,4 +1,4 @@
-"""What each op makes of infinity, NaN and numbers beyond the range."""
+"""The rule of each op for operands that may be infinite, NaN or beyond the range (see `extended`)."""
 
 from __future__ import annotations
 
@@ -9,24 +9,24 @@ from functools import partial, reduce
 import numpy as np
 
 from moose_py import ops
-from moose_py.dsl.movement import broadcast_to
-from moose_py.dsl.tensor import Tensor
-from moose_py.frontends.stablehlo.extended import (
+from moose_py.compiler.passes.extended import (
     NEGLIGIBLE,
     NO_NAN,
     Extended,
     ExtendedOp,
+    as_extended,
     both,
     either,
-    joint_sizes,
+    from_values,
+    joint_magnitudes,
     largest,
-    lifted,
-    lost,
-    made,
-    of_values,
+    with_flags,
+    without_beyond,
 )
-from moose_py.frontends.stablehlo.simplification import again, evaluated, is_elementwise
-from moose_py.frontends.stablehlo.sketch import known, number, public
+from moose_py.compiler.passes.folding import evaluate, known, number, public
+from moose_py.compiler.passes.scratch import is_elementwise, reapply
+from moose_py.dsl.movement import broadcast_to
+from moose_py.dsl.tensor import Tensor
 from moose_py.ir.dtypes import REAL, bool_
 from moose_py.ir.graph import Node
 from moose_py.ir.ops import Trait
@@ -35,13 +35,13 @@ _not = ops.logical_not
 
 
 def _are_alike(a: Extended, b: Extended) -> bool:
-    """Whether all their values beyond the range are one mask, which in floats absorbs whatever is added to it."""
-    least, most = joint_sizes(a, b)
+    """Return whether all their values beyond the range are one mask, which in floats absorbs what is added to it."""
+    least, most = joint_magnitudes(a, b)
     return most <= least * 1.001
 
 
 def _absorbs_everywhere(x: Extended) -> bool:
-    """Whether a constant in every element may be taken to absorb its sum, which a smaller float32 would keep part of.
+    """Return whether a constant that is added to every element absorbs it, where a smaller float32 would keep a part.
 
     It does if it dwarfs the range, or is a usual mask such as -1e9, which may cover a whole block of scores.
     """
@@ -49,7 +49,7 @@ def _absorbs_everywhere(x: Extended) -> bool:
 
 
 def _is_only_shifted(x: Extended) -> bool:
-    """Whether every element is beyond the range, by so little that floats would still tell the elements apart."""
+    """Return whether every element is beyond the range, by so little that floats would still tell them apart."""
     return number(x.beyond) is True and not _absorbs_everywhere(x)
 
 
@@ -58,25 +58,26 @@ def _negative(step: ExtendedOp, x: Extended) -> Extended:
 
 
 def _add(step: ExtendedOp, a: Extended, b: Extended) -> Extended:
-    finite, end = step.ordinary(a.finite, b.finite), largest(a.value.dtype)
+    """Add or subtract. A value beyond the range absorbs the other term, and opposite infinities make NaN."""
+    finite, end = step.apply(a.finite, b.finite), largest(a.value.dtype)
     b = b._replace(high=b.low, low=b.high) if step.node.op == "sub" else b
     opposed, nan = either(both(a.high, b.low), both(a.low, b.high)), either(a.nan, b.nan)
-    least, most = joint_sizes(a, b)
+    least, most = joint_magnitudes(a, b)
     large, small = (a, b) if a.most > b.most else (b, a)
     if small.most and large.least > 2**24 * small.most:  # as when a running maximum from -inf meets a mask
         high, low = both(small.high, _not(large.low)), both(small.low, _not(large.high))
-        return made(step, finite, either(large.high, high), either(large.low, low), nan, least - end, most + end)
+        return with_flags(step, finite, either(large.high, high), either(large.low, low), nan, least - end, most + end)
     if least == math.inf:
         nan = either(nan, opposed)
     elif not _are_alike(a, b) or (number(opposed) is True and not _absorbs_everywhere(a)):
-        finite = step.refusing(finite, opposed)
+        finite = step.refuse_where(finite, opposed)
     high, low = (both(either(*pair), _not(opposed)) for pair in ((a.high, b.high), (a.low, b.low)))
     most = a.most + b.most if number(either(both(a.high, b.high), both(a.low, b.low))) is not False else most
-    return made(step, finite, high, low, nan, least - end, most + end)
+    return with_flags(step, finite, high, low, nan, least - end, most + end)
 
 
 def _is_whole(node: Node, depth: int = 4) -> bool:
-    """Whether it plainly holds integers, as `1 - keep` does."""
+    """Return whether a node plainly holds integers, as `1 - keep` does."""
     if (values := known(node)) is not None:
         return bool((values == np.round(values)).all())
     if node.op == "cast":
@@ -86,7 +87,7 @@ def _is_whole(node: Node, depth: int = 4) -> bool:
 
 
 def _mul(step: ExtendedOp, a: Extended, b: Extended) -> Extended:
-    """Zero times anything is zero, so that `(1 - keep) * -1e9` is a mask."""
+    """Multiply. Zero times anything is zero, so that `(1 - keep) * -1e9` is a mask."""
     a, b = (a, b) if a.most else (b, a)
     dtype, factors, least = a.value.dtype, None if b.most else known(b.value), min(a.least, b.least)
     if factors is not None:
@@ -105,32 +106,34 @@ def _mul(step: ExtendedOp, a: Extended, b: Extended) -> Extended:
     if factors is None and constants and np.abs(constants[0]).max() < 2.0 ** (dtype.integ + dtype.frac - 1):
         finite = ops.where(either(high, low), 0, b.value) * public(constants[0], dtype)
     else:
-        finite = step.refusing(finite, both(beyond, _not(either(high, low)), a.value != 0, b.value != 0))
-    return made(step, finite, high, low, either(a.nan, b.nan), least * small, a.most * large if large else 0)
+        finite = step.refuse_where(finite, both(beyond, _not(either(high, low)), a.value != 0, b.value != 0))
+    return with_flags(step, finite, high, low, either(a.nan, b.nan), least * small, a.most * large if large else 0)
 
 
 def _div(step: ExtendedOp, a: Extended, b: Extended) -> Extended | None:
+    """Divide, or return None if the quotient may be an ordinary number that the flags cannot tell."""
     dtype, nan = a.value.dtype, either(a.nan, b.nan)
     if not b.most and (divisors := known(b.value)) is not None and divisors.all():
-        return _mul(step, a, lifted(public(1 / divisors, dtype))._replace(nan=b.nan)) if a.most else None
+        return _mul(step, a, as_extended(public(1 / divisors, dtype))._replace(nan=b.nan)) if a.most else None
     if not a.most and b.least < largest(dtype) * 2.0**dtype.frac:
         return None
     if min(a.least, b.least) < math.inf and a.most and (b.most or known(a.value) is not None or number(a.beyond)):
         return None
-    finite = ops.where(b.beyond, 0, step.ordinary(a.finite, ops.where(b.beyond, 1, b.value)))
+    finite = ops.where(b.beyond, 0, step.apply(a.finite, ops.where(b.beyond, 1, b.value)))
     if a.least < math.inf:  # as by a temperature. After a larger divisor, a mask is not sure to be one.
         large = min(largest(dtype), math.sqrt(a.least / NEGLIGIBLE))
-        finite = step.refusing(finite, both(a.beyond, abs(b.value) > large))
+        finite = step.refuse_where(finite, both(a.beyond, abs(b.value) > large))
         a = a._replace(least=a.least / large, most=a.most * 2.0**dtype.frac)
     flipped, kept = b.value < 0, _not(b.beyond)
     high, low = both(kept, ops.where(flipped, a.low, a.high)), both(kept, ops.where(flipped, a.high, a.low))
-    return made(step, finite, high, low, either(nan, both(a.beyond, b.beyond)), a.least, a.most)
+    return with_flags(step, finite, high, low, either(nan, both(a.beyond, b.beyond)), a.least, a.most)
 
 
 def _compare(step: ExtendedOp, a: Extended, b: Extended) -> Tensor:
+    """Compare. Two values beyond the same end are equal if they are one mask, and else need distinct magnitudes."""
     name, within = step.node.op, both(_not(a.beyond), _not(b.beyond))
     both_high, both_low = both(a.high, b.high), both(a.low, b.low)
-    results = [both(within, step.ordinary(a.value, b.value))]
+    results = [both(within, step.apply(a.value, b.value))]
     if name != "equal":
         results += [both(a.low, _not(b.low)), both(b.high, _not(a.high))]
     are_equal = _are_alike(a, b) and not (_is_only_shifted(a) and _is_only_shifted(b))
@@ -140,108 +143,122 @@ def _compare(step: ExtendedOp, a: Extended, b: Extended) -> Tensor:
         results += [both_high if a.most < b.least else both_low] if name != "equal" else []
     else:
         message = f"Two different constants beyond {a.value.dtype} cannot be compared."
-        results[0] = step.refusing(results[0], either(both_high, both_low), message)
+        results[0] = step.refuse_where(results[0], either(both_high, both_low), message)
     return both(either(*results), _not(either(a.nan, b.nan)))
 
 
 def _extreme(step: ExtendedOp, *operands: Extended) -> Extended:
-    """`maximum` and `minimum`, and their reductions."""
+    """Apply `maximum` or `minimum`, or one of their reductions."""
     some: Callable[..., Tensor] = either if len(operands) == 2 else partial(ops.any, **step.node.attributes)
     every: Callable[..., Tensor] = both if len(operands) == 2 else partial(ops.all, **step.node.attributes)
     up, down = (some, every) if step.node.op.startswith("max") else (every, some)
     values, highs, lows, nans, *_ = zip(*operands, strict=True)
-    least, most = joint_sizes(*operands)
+    least, most = joint_magnitudes(*operands)
     if all(number(flag) is False for flag in (highs if up is some else lows)):  # the one nearer to zero wins
         most = min(x.most for x in operands)
-    return Extended(step.ordinary(*values), up(*highs), down(*lows), some(*nans), least, most)
+    return Extended(step.apply(*values), up(*highs), down(*lows), some(*nans), least, most)
 
 
 def _sum(step: ExtendedOp, x: Extended) -> Extended:
+    """Apply a sum, a mean, or a running or segmented sum. A result is flagged if one of its terms is."""
     node = step.node
     if node.op in ("sum", "mean"):
         high, low, nan = (ops.any(flag, **node.attributes) for flag in (x.high, x.low, x.nan))
     else:
-        high, low, nan = (again(node, ops.cast(flag, "int32")) != 0 for flag in (x.high, x.low, x.nan))
+        high, low, nan = (reapply(node, ops.cast(flag, "int32")) != 0 for flag in (x.high, x.low, x.nan))
     count, end, opposed = x.value.size // max(high.size, 1), largest(x.value.dtype), both(high, low)
     count = count if node.op in ("sum", "mean") else x.value.size
-    finite = step.ordinary(x.finite) if x.least == math.inf else step.refusing(step.ordinary(x.finite), opposed)
+    finite = step.apply(x.finite) if x.least == math.inf else step.refuse_where(step.apply(x.finite), opposed)
     least = (x.least - count * end) / (count if node.op == "mean" else 1)
     high, low = both(high, _not(opposed)), both(low, _not(opposed))
-    return made(step, finite, high, low, either(nan, opposed), least, x.most * count)
+    return with_flags(step, finite, high, low, either(nan, opposed), least, x.most * count)
 
 
 def _where(condition: Tensor, a: Extended, b: Extended) -> Extended:
     if (decided := number(condition)) is not None:
         return a if decided else b
-    return Extended.of((ops.where(condition, *pair) for pair in zip(a[:4], b[:4], strict=True)), *joint_sizes(a, b))
+    chosen = (ops.where(condition, *pair) for pair in zip(a[:4], b[:4], strict=True))
+    return Extended.of(chosen, *joint_magnitudes(a, b))
 
 
 def _function(step: ExtendedOp, x: Extended) -> Extended | None:
-    """Of one variable, if it has a limit that it has all but reached, or stays beyond the range."""
+    """Apply a function of one variable, if beyond the range it has all but reached a limit, or stays beyond."""
     dtype, end = x.value.dtype, largest(x.value.dtype)
-    result = lifted(step.ordinary(ops.where(x.beyond, 1, x.value)))
+    result = as_extended(step.apply(ops.where(x.beyond, 1, x.value)))
     for flag, side in ((x.high, 1), (x.low, -1)):
         if number(flag) is False:
             continue
-        limits = evaluated(step.node, side * np.array([x.least, x.most]))
+        limits = evaluate(step.node, side * np.array([x.least, x.most]))
         if limits is None or (step.node.op in ("sin", "cos") and x.least < math.inf):
             return None
         if not (
             np.isnan(limits).all() or (np.abs(limits) > end).all() or abs(limits[0] - limits[1]) < 2.0**-dtype.frac
         ):
             return None
-        ends = of_values(limits, dtype)
-        result = _where(flag, of_values(limits[0, ...], dtype)._replace(least=ends.least, most=ends.most), result)
+        ends = from_values(limits, dtype)
+        result = _where(flag, from_values(limits[0, ...], dtype)._replace(least=ends.least, most=ends.most), result)
     return result._replace(nan=either(result.nan, x.nan))
 
 
+def _refuse_false_ties(step: ExtendedOp, x: Extended, winners: Tensor) -> Extended:
+    """Refuse a row that several constants beyond the range would win together, although they may differ."""
+    if _are_alike(x, x) or known(winners) is None:
+        return x
+    tied = ops.sum(ops.cast(winners, "int32"), step.node.attributes["axis"], keepdims=True) > 1
+    return x._replace(value=step.refuse_where(x.value, both(winners, tied)))
+
+
 def _softmax(step: ExtendedOp, x: Extended) -> Tensor | Extended:
-    """The end of the range serves as a mask. A row that is all masked comes out uniform."""
+    """Apply softmax or a relative, with the end of the range as a mask. A row that is all masked comes out uniform."""
     node, axes = step.node, step.node.attributes["axis"]
     if x.least <= largest(x.value.dtype):
         near = both(_not(x.beyond), ops.max(x.value, axes, keepdims=True) < NEGLIGIBLE / 2 - x.least)
-        x = x._replace(value=step.refusing(x.value, either(x.high, both(near, ops.any(x.low, axes, keepdims=True)))))
+        unsure = either(x.high, both(near, ops.any(x.low, axes, keepdims=True)))
+        x = x._replace(value=step.refuse_where(x.value, unsure))
+    x = _refuse_false_ties(step, x, x.high)
     if node.op == "softmax":
-        return step.ordinary(step.refusing(x.value, x.nan, NO_NAN))
+        return step.apply(step.refuse_where(x.value, x.nan, NO_NAN))
     total, nan = ops.logsumexp(x.value, axes, keepdims=True), ops.any(x.nan, axes, keepdims=True)
-    total, empty = step.refusing(total, x.high), ops.all(x.low, axes, keepdims=True)
+    total, empty = step.refuse_where(total, x.high), ops.all(x.low, axes, keepdims=True)
     if node.op == "logsumexp":
-        return made(step, total, ops.zeros(total.shape, bool_), empty, nan, x.least, x.most)
+        return with_flags(step, total, ops.zeros(total.shape, bool_), empty, nan, x.least, x.most)
     masked, end = both(x.low, _not(empty)), largest(total.dtype)
     finite = ops.where(masked, total, x.value) - total
-    return made(step, finite, x.high, masked, nan, x.least - end, x.most + end)
+    return with_flags(step, finite, x.high, masked, nan, x.least - end, x.most + end)
 
 
 def _sorted(step: ExtendedOp, x: Extended) -> Tensor | Extended:
-    """NaN counts as the largest value, as in NumPy."""
+    """Sort, or find the position of an extreme. NaN counts as the largest value, as in NumPy."""
     node, end = step.node, largest(x.value.dtype)
+    if node.op in ("argmax", "argmin"):
+        x = _refuse_false_ties(step, x, x.high if node.op == "argmax" else x.low)
     keys, side = x.value, -1 if node.op == "argmin" else 1
     if number(x.nan) is not False:
         last_but_one = side * (end - max(2.0**-keys.dtype.frac, math.ulp(end)))
         keys = ops.where(x.nan, side * end, ops.where(x.high if side > 0 else x.low, last_but_one, keys))
     if node.op != "ordered":
-        return step.ordinary(keys)
+        return step.apply(keys)
     count, length = node.attributes["count"], len(keys)
     ranks = np.arange(length)[:: -1 if node.attributes["descending"] else 1][:count]
     rank = public(ranks.reshape(-1, *[1] * (keys.ndim - 1)), ops.cast(x.nan, "int32").dtype)
     highs, lows, nans = (ops.sum(ops.cast(flag, "int32"), 0, keepdims=True) for flag in (x.high, x.low, x.nan))
     nan = rank >= length - nans
     high = both(rank >= length - nans - highs, _not(nan))
-    value = step.ordinary(keys) if keys is x.value else ops.where(nan, 0, ops.where(high, end, step.ordinary(keys)))
+    value = step.apply(keys) if keys is x.value else ops.where(nan, 0, ops.where(high, end, step.apply(keys)))
     return x._replace(value=value, high=high, low=rank < lows, nan=nan)
 
 
 def _otherwise(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tensor | Extended:
-    """Nothing beyond the range may matter. A NaN is passed on where it is plain what it reaches."""
+    """Apply an op that has no rule. It refuses values beyond the range, and passes a NaN on where it plainly can."""
     node, special = step.node, [x for x in operands if isinstance(x, Extended)]
-    inputs = [step.refusing(x.finite, x.beyond) if isinstance(x, Extended) else x for x in operands]
-    result = step.ordinary(*inputs)
+    inputs = [step.refuse_where(x.finite, x.beyond) if isinstance(x, Extended) else x for x in operands]
+    result = step.apply(*inputs)
     if result.dtype.is_fixedpoint and is_elementwise(node):
-        return lifted(result)._replace(nan=either(*(x.nan for x in special)))
+        return as_extended(result)._replace(nan=either(*(x.nan for x in special)))
     if node.op == "matmul":
-        a, b = map(lifted, operands)
-        return lifted(result)._replace(nan=either(ops.any(a.nan, -1, True), ops.any(b.nan, -2, True)))
-    return reduce(lambda y, x: step.refusing(y, x.nan, NO_NAN), special, result)
+        a, b = map(as_extended, operands)
+        return as_extended(result)._replace(nan=either(ops.any(a.nan, -1, True), ops.any(b.nan, -2, True)))
+    return reduce(lambda y, x: step.refuse_where(y, x.nan, NO_NAN), special, result)
 
 
 _RULES: dict[str, Callable[..., Tensor | Extended | None]] = {
@@ -258,35 +275,38 @@ _RULES: dict[str, Callable[..., Tensor | Extended | None]] = {
 
 
 def _taken(node: Node, flags: Tensor, index: Tensor) -> Tensor:
-    return again(node, flags, index) if (value := number(flags)) is None else public(value, bool_)
+    """Look up flags as the node looks up values."""
+    return reapply(node, flags, index) if (value := number(flags)) is None else public(value, bool_)
 
 
 def _by_rule(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tensor | Extended | None:
+    """Apply the op's own rule, or return None if it has none for these operands."""
     node, first = step.node, operands[0]
+    if node.op == "cast" and node.type.dtype.is_boolean and isinstance(first, Extended):
+        return either(step.apply(first.value), first.nan)
     if node.op == "where" and isinstance(first, Tensor):
-        return _where(first, *map(lifted, operands[1:]))
+        return _where(first, *map(as_extended, operands[1:]))
     if node.op in ("take", "require") and isinstance(first, Extended) and isinstance(other := operands[1], Tensor):
         flags = [flag if node.op == "require" else _taken(node, flag, other) for flag in first[1:4]]
-        return Extended.of([step.ordinary(first.value, other), *flags], first.least, first.most)
-    extended = list(map(lifted, operands))
+        return Extended.of([step.apply(first.value, other), *flags], first.least, first.most)
+    extended = list(map(as_extended, operands))
     if node.has(Trait.MOVEMENT):
-        return Extended.of(
-            (again(node, *parts) for parts in zip(*(x[:4] for x in extended), strict=True)), *joint_sizes(*extended)
-        )
+        moved = (reapply(node, *parts) for parts in zip(*(x[:4] for x in extended), strict=True))
+        return Extended.of(moved, *joint_magnitudes(*extended))
     if node.op == "mul" and not any(x.most for x in extended):
         return None
     if _RULES.get(node.op) in (_compare, _extreme, _sorted):
-        extended = [x if x.least > largest(x.value.dtype) else lost(step, x) for x in extended]
+        extended = [x if x.least > largest(x.value.dtype) else without_beyond(step, x) for x in extended]
     if _RULES.get(node.op) in (_softmax, _sorted) and node.op not in ("logsumexp", "ordered"):
-        extended = [lost(step, x) if _is_only_shifted(x) else x for x in extended]
+        extended = [without_beyond(step, x) if _is_only_shifted(x) else x for x in extended]
     if node.op in _RULES:
         return _RULES[node.op](step, *extended)
     is_function = is_elementwise(node) and len(extended) == 1 and node.type.dtype == extended[0].value.dtype
     return _function(step, *extended) if is_function else None
 
 
-def applied(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tensor | Extended:
-    """The node's op, on operands of which some may not be numbers within the range."""
+def apply_extended(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tensor | Extended:
+    """Apply the node's op to operands of which some are extended. The result is plain if no flag can be set."""
     result = _by_rule(step, operands)
     result = _otherwise(step, operands) if result is None else result
     if isinstance(result, Tensor):

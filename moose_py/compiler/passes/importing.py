@@ -1,0 +1,57 @@
+"""The way into a graph for a model from another framework, whose front end then only has to translate its ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from moose_py.compiler.passes.folding import public
+from moose_py.compiler.passes.guards import checks_hold, remove_infinities
+from moose_py.compiler.passes.idioms import IDIOMS
+from moose_py.compiler.passes.normalizations import NORMALIZATIONS
+from moose_py.compiler.passes.patterns import Rule
+from moose_py.compiler.passes.scratch import ScratchGraph, copy_results, placeholder
+from moose_py.compiler.passes.simplification import SIMPLIFICATION
+from moose_py.dsl.constants import value_of
+from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import Tracer, current_tracer
+
+Translation = Callable[..., Sequence[Tensor]]  # emits a model's ops on its arguments, and returns its results
+
+IMPORT_RULES = [*SIMPLIFICATION, *IDIOMS, *NORMALIZATIONS]
+
+
+def trace_apart(tracer: Tracer, translate: Translation, arguments: Sequence[Tensor]) -> list[Tensor]:
+    """Run `translate` in another tracer, and copy what its results need into the current one.
+
+    Private weights enter as arguments, and their values go straight to the current tracer. So no rule can see one.
+    """
+    tracer.parameters, stand_ins = current_tracer().parameters, []
+    with tracer.active():
+        for x in arguments:
+            with x.placement:
+                value = value_of(x)
+                stand_ins.append(placeholder(x.node.type) if value is None else public(value, x.dtype))
+        results = translate(*stand_ins)
+    pairs = zip(stand_ins, arguments, strict=True)
+    return copy_results(results, {inner.node: x for inner, x in pairs if inner.node.op == "argument"})
+
+
+def import_model(
+    translate: Translation,
+    arguments: Sequence[Tensor],
+    rules: Sequence[Rule] = IMPORT_RULES,
+    checked: bool = False,
+    least_mask: float = 0,
+) -> list[Tensor]:
+    """Return a model's results, with its constants folded, its idioms found and its infinities removed.
+
+    The rules apply while `translate` runs, so it can read what has become a constant, as a loop must to know when it
+    ends. With `checked`, one more result tells whether the values passed the checks that importing added.
+    Constants beyond the range are followed as masks from a magnitude of `least_mask` on.
+    """
+
+    def finite(*stand_ins: Tensor) -> list[Tensor]:
+        results = remove_infinities(translate(*stand_ins))
+        return [*results, checks_hold(results)] if checked else results
+
+    return trace_apart(ScratchGraph(rules, least_mask), finite, arguments)

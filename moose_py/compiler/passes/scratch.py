@@ -1,0 +1,130 @@
+"""The scratch graph in which an imported model is rewritten, before what is left of it goes into the user's graph.
+
+It has the same nodes as any other graph, but its fixed-point constants may be infinite, NaN or beyond the range.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from moose_py.compiler.passes.folding import known, number
+from moose_py.compiler.passes.patterns import Rule
+from moose_py.compiler.passes.rewriter import Rewriter
+from moose_py.dsl.constants import literal
+from moose_py.dsl.tensor import Tensor, emit, here
+from moose_py.dsl.tracer import current_tracer
+from moose_py.ir import rules
+from moose_py.ir.graph import Location, Node
+from moose_py.ir.ops import OPS
+from moose_py.ir.placements import get_current_placement
+from moose_py.ir.types import Type
+
+# A product with a constant beyond the range makes a mask, if that is as large as masks are.
+_LEAST_MASK, _LEAST_MASK_IN_AN_ARRAY = 1e4, 1e9
+_MOST_WRITTEN_OUT = 1 << 22  # elements of a matrix that repeats one number
+
+
+class ScratchGraph(Rewriter):
+    """A rewriter that notes which fixed-point values may be infinite, NaN or beyond the range.
+
+    A constant below `least_mask` is not noted. If it lies beyond the range, ops treat it as they do in any program.
+    """
+
+    def __init__(self, rules: Sequence[Rule], least_mask: float = 0) -> None:
+        super().__init__(rules)
+        self._least_mask = least_mask
+        self.unbounded: set[Node] = set()
+
+    def keep(self, node: Node) -> Node:
+        if node.type.dtype.is_fixedpoint and self._is_unbounded(node):
+            self.unbounded.add(node)
+        return super().keep(node)
+
+    def _is_unbounded(self, node: Node) -> bool:
+        if node.op == "constant":
+            return not (np.abs(node.attributes["value"]) < max(2.0**node.type.dtype.integ, self._least_mask)).all()
+        sources = (each for at, each in enumerate(node.inputs) if each in self.unbounded and not is_factor(node, at))
+        return node.op != "softmax" and any(sources)
+
+
+def is_factor(node: Node, position: int) -> bool:
+    """Return whether an operand is a constant that a product or a quotient takes as it is, even beyond the range."""
+    if (node.op != "mul" and (node.op, position) != ("div", 1)) or (value := known(node.inputs[position])) is None:
+        return False
+    limit = _LEAST_MASK_IN_AN_ARRAY if node.op == "mul" else math.inf
+    if node.op == "mul" and node.type.dtype.is_fixedpoint and number(node.inputs[position]) is not None:
+        limit = min(limit, max(_LEAST_MASK, 2.0**node.type.dtype.integ))
+    return bool((np.abs(value) < limit).all())
+
+
+def is_in_range(x: Tensor | Node) -> bool:
+    """Return whether all values are sure to be numbers within the range of their dtype, which floats never are."""
+    node, graph = x.node if isinstance(x, Tensor) else x, current_tracer()
+    return not node.type.dtype.is_float and isinstance(graph, ScratchGraph) and node not in graph.unbounded
+
+
+def is_elementwise(node: Node) -> bool:
+    """Return whether each element of the result depends only on the operands' elements at its own position."""
+    return OPS[node.op].rule in (rules.elementwise, rules.predicate) or node.op in ("where", "cast", "piecewise")
+
+
+def reapply(node: Node, *operands: Tensor) -> Tensor:
+    """Emit the node's op, with its attributes, on other operands."""
+    return emit(node.op, *operands, **node.attributes)
+
+
+def placeholder(of: Type) -> Tensor:
+    """Return a tensor of unknown value, which is equal to no other."""
+    tracer = current_tracer()
+    attributes = {"name": str(len(tracer.nodes))}
+    return Tensor(tracer.record(Node("argument", (), attributes, of, get_current_placement(), Location())))
+
+
+def depth_first(roots: Iterable[Node]) -> list[Node]:
+    """List the roots and all that they depend on. The condition of a `where` comes before all of its branches."""
+    done: dict[Node, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, ready = pending.pop()
+        if ready:
+            done[node] = None
+        elif node not in done:
+            pending += [(node, True), *((each, False) for each in reversed(node.inputs))]
+    return list(done)
+
+
+def _written_out(x: Tensor) -> Tensor:
+    """Return a matrix that repeats one number as a plain constant: a product with whole numbers then sends nothing."""
+    is_repeated = x.node.op == "broadcast_to" and number(x) is not None and x.size <= _MOST_WRITTEN_OUT
+    return literal(known(x), x.dtype) if is_repeated and x.dtype.is_fixedpoint else x
+
+
+def copy_results(results: Sequence[Tensor], arguments: Mapping[Node, Tensor]) -> list[Tensor]:
+    """Emit the results of another graph in the current one, with `arguments` for that graph's placeholders."""
+    nodes, tracer, new = depth_first(x.node for x in results), current_tracer(), dict(arguments)
+    uses = Counter([*(each for node in nodes for each in node.inputs), *(x.node for x in results)])
+    # A loop that stacks its results joins them one by one, which would copy the first n times.
+    spliced = {
+        each
+        for node in nodes
+        for each in node.inputs
+        if node.op == each.op == "concatenate" and node.attributes == each.attributes and uses[each] == 1
+    }
+    for node in nodes:
+        if node in new or node in spliced:
+            continue
+        operands, pending = [], list(reversed(node.inputs))
+        while pending:
+            if (each := pending.pop()) in spliced:
+                pending += reversed(each.inputs)
+            else:
+                operands.append(new[each])
+        with tracer.at(node.location), node.placement:
+            if node.op == "matmul":
+                operands = list(map(_written_out, operands))
+            new[node] = here(*operands) if node.op == "move" else reapply(node, *operands)
+    return [new[x.node] for x in results]

@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""Gathers the commands of `moose`, and runs the one that is asked for."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _show_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
 ) -> None:
-    pass
+    """Take the options that come before a command."""
 
 
 @app.command()
@@ -72,6 +72,7 @@ def _exit_on_signal(number: int, frame: object) -> None:
 
 
 def main() -> None:
+    """Run `moose`. An error that moose-py raises on purpose is printed without a traceback."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a failed connection is reported once, as our own error
     gc.set_threshold(50_000)  # imports and compiling make many objects, and little garbage
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -1,4 +1,4 @@
-"""`moose status` and `moose submit`."""
+"""`moose status` reports on workers and jobs, and `moose submit` queues a job."""
 
 from __future__ import annotations
 
@@ -22,13 +22,16 @@ _THREADS = 16
 _MOST_PROBLEMS_SHOWN = 5  # for each worker
 
 
-def _line(event: Presence | Progress) -> str:
+def _describe(event: Presence | Progress) -> str:
+    """Return one line for an event on the broker."""
     if isinstance(event, Presence):
         return printable(f"{event.host}, lane {event.lane}: {event.state}")
-    return printable(f"job {event.job} at {event.host}: {event.state}{event.detail and '. '}{event.detail}")
+    detail = f". {event.detail}" if event.detail else ""
+    return printable(f"job {event.job} at {event.host}: {event.state}{detail}")
 
 
 def _ping(lane: GrpcMooseRuntime, host: str) -> list[str]:
+    """Return why a worker cannot take runs, or an empty list if it can."""
     try:
         lane.ping(host)
     except MooseError as error:
@@ -37,6 +40,8 @@ def _ping(lane: GrpcMooseRuntime, host: str) -> list[str]:
 
 
 class _LaneStatus(NamedTuple):
+    """What a check has found on the workers of one lane."""
+
     problems: dict[str, list[str]]  # by host
     findings: list[Finding]
     withholding: list[str]  # the hosts that have told the caller only of what it may use
@@ -61,6 +66,7 @@ def _check_lane(lane: GrpcMooseRuntime) -> _LaneStatus:
 
 
 def _show_unrefreshed(items: list[Item], where: str) -> None:
+    """List the secrets and models whose shares an earlier release has saved, and say what to do."""
     if not items:
         return
     print(f"These still need a refresh{where}, since an earlier release saved them and one party's file may give them:")
@@ -89,6 +95,7 @@ def _old_versions(lane: GrpcMooseRuntime, findings: list[Finding]) -> list[str]:
 
 
 def _show_workers(runtime: GrpcMooseRuntime) -> bool:
+    """Print the state of every worker on every lane, and say whether all are ready."""
     lanes = [runtime.on_lane(lane) for lane in range(len(runtime.lanes))]
     with ThreadPoolExecutor(_THREADS) as pool:
         by_lane = list(pool.map(_check_lane, lanes))
@@ -112,18 +119,20 @@ def _show_workers(runtime: GrpcMooseRuntime) -> bool:
 
 
 def run(cluster: Path, job: str | None, watch: bool) -> bool:
+    """Follow one job, or the whole broker, or else check the workers. Return whether all is well."""
     with connect(cluster) as runtime:
         if job:
-            runtime.job(job).wait(on_progress=lambda event: print(_line(event), flush=True))
+            runtime.job(job).wait(on_progress=lambda event: print(_describe(event), flush=True))
         elif watch:
             for event in runtime.board.watch():
-                print(_line(event), flush=True)
+                print(_describe(event), flush=True)
         else:
             return _show_workers(runtime)
     return True
 
 
 def submit(source: str, cluster: Path, expires: float, timeout: float | None, wait: bool) -> None:
+    """Queue a computation or a program as a job, and print its id."""
     from moose_py.artifacts.program import Program
     from moose_py.cli.request import Request
     from moose_py.cli.sources import load
@@ -136,4 +145,4 @@ def submit(source: str, cluster: Path, expires: float, timeout: float | None, wa
         job = runtime.submit(what, expires=expires, timeout=timeout)
         print(job.id, flush=True)
         if wait:
-            job.wait(on_progress=lambda event: say(_line(event)))
+            job.wait(on_progress=lambda event: say(_describe(event)))

@@ -1,4 +1,4 @@
-"""Worker processes on this machine, for trying things out."""
+"""Starts worker processes on this machine, for trying things out."""
 
 from __future__ import annotations
 
@@ -22,13 +22,15 @@ _STOP_SECONDS = 10
 
 
 def parties_among(identities: Sequence[str]) -> Sequence[str]:
-    """The three hosts that hold a predictor's shares."""
-    if len(parties := PARTIES if set(PARTIES) <= set(identities) else identities) != 3:
+    """Return the three hosts that hold a predictor's shares."""
+    parties = PARTIES if set(PARTIES) <= set(identities) else identities
+    if len(parties) != 3:
         raise ConfigurationError(f"A predictor needs three hosts: any three, or {', '.join(PARTIES)}.")
     return parties
 
 
 def _toml(value: Any) -> str:
+    """Return a setting as a TOML value. All but tables are written as in JSON."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_toml(key)} = {_toml(each)}" for key, each in value.items()) + "}"
     return json.dumps(value, default=os.fspath, ensure_ascii=False)
@@ -39,11 +41,24 @@ def _cores() -> int:
 
 
 class LocalWorkers:
-    """A process for each name, on loopback. They start in the background, and stop when this process does.
+    """A worker process for each name, on loopback. They start in the background, and stop when this process does.
 
-    `certs` is a folder from `moose certs`. `storage` gives a folder to any of the names, and `settings` gives each
-    what a configuration file could, such as {"policy": "policy.toml", "limits": {"runs": 2}}. Without `direct`,
-    they have no port for direct links, and all goes over gRPC.
+    Args:
+        names: The hosts to start.
+        certs: A folder from `moose certs`, for mutual TLS. Without it the workers speak plain text.
+        storage: A storage folder for any of the names. The others keep their values in memory.
+        settings: For any of the names, what its settings file would hold, such as
+            `{"policy": "policy.toml", "limits": {"runs": 2}}`.
+        direct: Whether the workers offer direct links. Without them, all goes over gRPC.
+
+    Raises:
+        ConfigurationError: If `storage` or `settings` has a name that is not in `names`.
+
+    Example:
+        >>> with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses) as runtime:
+        ...     runtime.ping("bob")
+        ...     list(workers.addresses)
+        ['alice', 'bob', 'carole']
     """
 
     def __init__(
@@ -55,21 +70,27 @@ class LocalWorkers:
         settings: Mapping[str, Mapping[str, Any]] | None = None,
         direct: bool = True,
     ) -> None:
-        self._options = {name: [f"--certs={certs}"] if certs else [] for name in names}
-        if unknown := {*(storage or ()), *(settings or ())} - set(names):
+        storage, settings = storage or {}, settings or {}
+        if unknown := {*storage, *settings} - set(names):
             raise ConfigurationError(f"{min(unknown)} is not among {', '.join(names)}.")
-        for name, folder in (storage or {}).items():
-            self._options[name].append(f"--storage={folder}")
-        self._settings = {name: (settings or {}).get(name, {}) for name in names if certs or name in (settings or ())}
         self._folder = tempfile.TemporaryDirectory()
         self._needs_peers = bool(certs)
-        for name in names:
-            self._options[name] += [] if "listen" in self._settings.get(name, ()) else ["--listen=127.0.0.1:0"]
-            self._options[name] += [] if direct or "direct" in self._settings.get(name, ()) else ["--no-direct"]
-            self._options[name] += [f"--config={self._configure(name, {})}"] if name in self._settings else []
+        self._settings = {name: settings.get(name, {}) for name in names}
+        self._flags: dict[str, list[str]] = {name: [] for name in names}
+        for name, flags in self._flags.items():
+            if certs:
+                flags.append(f"--certs={certs}")
+            if name in storage:
+                flags.append(f"--storage={storage[name]}")
+            if "listen" not in self._settings[name]:
+                flags.append("--listen=127.0.0.1:0")
+            if not direct and "direct" not in self._settings[name]:
+                flags.append("--no-direct")
+            if certs or name in settings:
+                flags.append(f"--config={self._write_settings(name, {})}")
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed by `close`)
         self._group = subprocess.Popen(
-            [sys.executable, "-P", "-m", "moose_runtime.worker.group", json.dumps(self._options)],
+            [sys.executable, "-P", "-m", "moose_runtime.worker.group", json.dumps(self._flags)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -78,41 +99,44 @@ class LocalWorkers:
             start_new_session=True,
         )
 
-    def _configure(self, name: str, peers: Mapping[str, str]) -> Path:
+    def _write_settings(self, name: str, peers: Mapping[str, str]) -> Path:
         fields = {"version": 1, "peers": peers, **self._settings[name]}
-        fields |= {
-            key: os.path.abspath(value) for key, value in self._settings[name].items() if key in ("policy", "audit")
-        }
+        for key in fields.keys() & {"policy", "audit"}:  # since a file's paths are relative to its own folder
+            fields[key] = os.path.abspath(fields[key])
         path = Path(self._folder.name, f"{name}.toml")
         path.write_text("".join(f"{key} = {_toml(value)}\n" for key, value in fields.items()), "utf-8")
         return path
 
     @cached_property
     def _announcements(self) -> list[list[str]]:
+        """The words of each line that the workers print as they start. Reading them waits until all have."""
         return [line.split() for line in self._group.stdout or ()]
 
     @cached_property
     def addresses(self) -> dict[str, str]:
-        """Waits until all are listening."""
+        """The address of each worker, by name. Reading this waits until all are listening."""
         found = {words[0]: words[-1] for words in self._announcements if words[2] == "listening"}
-        for name in self._options:
+        for name in self._flags:
             if name not in found:
                 raise UnreachableError(f"The worker did not start: {self.log.strip()}", party=name)
-        for name in self._settings if self._needs_peers else ():  # which the workers read again, now that they change
-            self._configure(name, found)
-        return {name: found[name] for name in self._options}
+        if self._needs_peers:
+            for name in self._flags:
+                self._write_settings(name, found)  # which the worker reads again, now that it has changed
+        return {name: found[name] for name in self._flags}
 
     @property
     def pids(self) -> dict[str, int]:
+        """The process id of each worker, by name."""
         return {words[0]: int(words[-1]) for words in self._announcements if words[1] == "has"}
 
     @property
     def log(self) -> str:
-        """What all of them have logged."""
+        """The text that all the workers have logged so far."""
         self._log.seek(0)
         return self._log.read()
 
     def close(self) -> None:
+        """Stop the workers, and cancel any runs that they have."""
         with self._folder, self._group, self._log:
             if self._group.stdin and "_announcements" in vars(self):
                 self._group.stdin.close()

@@ -1,4 +1,4 @@
-"""For tests of whole clusters: ports, a link that can be cut, a broker, and parties with their own authorities."""
+"""Tests of whole clusters use these ports, links that can be cut, brokers, and parties with their own authorities."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tls.issuing import issue
 
 PARTIES = ("alice", "bob", "carole")
 PROXY_HOST = "127.0.0.2"
@@ -23,7 +23,7 @@ _ports = iter(range(10_000 + os.getpid() % 100 * 200, 32_000))
 
 
 def free_address():
-    """Below the ports that the kernel hands out, so that it stays free while its server restarts."""
+    """Return an address below the ports that the kernel hands out, so it stays free while its server restarts."""
     for port in _ports:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return f"127.0.0.1:{port}"
@@ -96,7 +96,7 @@ class Link:
 
 
 class Mosquitto:
-    """On loopback, and forgetting all when it restarts."""
+    """A broker on loopback, which forgets all when it restarts."""
 
     def __init__(self, folder, settings=""):
         self.address, self._config = free_address(), folder / "mosquitto.conf"
@@ -115,7 +115,7 @@ class Mosquitto:
 
 
 def separate_authorities(root, names):
-    """A folder of certificates for each name under `root`, from an authority of its own that the others trust."""
+    """Give each name a folder of certificates under `root`, from an authority of its own that the others trust."""
     for name in names:
         issue(root / "authorities" / name, [name])
         shutil.copytree(root / "authorities" / name / name, root / name)

@@ -42,7 +42,7 @@ def argument_parser(program: str) -> argparse.ArgumentParser:
     links.add_argument("--no-direct", dest="direct", action="store_const", const=False, help="use gRPC alone")
     parser.add_argument("--storage", metavar="DIR", help="a folder for values, models and records (default: memory)")
     security = parser.add_mutually_exclusive_group()
-    security.add_argument("--certs", metavar="DIR", help="use mutual TLS, with a folder from `moose certs`")
+    security.add_argument("--certs", metavar="DIR", help="use mutual TLS, with a folder of certificates")
     security.add_argument("--insecure", action="store_true", help="allow plain text beyond loopback")
     parser.add_argument("--policy", metavar="FILE", help="who may do what; under TLS, all else is refused")
     parser.add_argument("--backend", choices=["cpu", "xla"], help="xla runs large products through JAX, on any GPU")
@@ -76,9 +76,11 @@ def _serve(flags: dict[str, Any], on_ready: Callable[[], object]) -> None:
         log.info("serving direct links on port %d", worker.direct_port)
     kernels.load(lambda: log.info("compiling the kernels for this machine, which happens once"))
     if settings.backend == "xla":
-        from moose_runtime.kernels.matmul import use_xla
+        from moose_runtime import backends
+        from moose_runtime.backends import xla
 
-        log.info("large products run through XLA on %s", use_xla())
+        backends.use(xla.XlaBackend())
+        log.info("large products run through XLA on %s", xla.device())
     gc.freeze()  # collections need not walk Numba's many objects
 
     stopping, hurried = threading.Event(), threading.Event()  # set by the first signal, and by the second

@@ -1,4 +1,4 @@
-"""Certificates as other tools than `moose certs` make them, and handshakes that show which of them work."""
+"""Makes certificates as other tools than `moose certs` do, and shows by a handshake which of them work."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

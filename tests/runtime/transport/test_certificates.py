@@ -10,7 +10,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 
 import moose_py as pm
-from moose_runtime.transport.tls.certificates import Credentials, issue
+from moose_runtime.transport.tls.certificates import Credentials
+from moose_runtime.transport.tls.issuing import issue
 from tests.runtime.sites import eventually
 from tests.runtime.transport.pki import CLIENT, SERVER, authority, grpc_connects, key_usage, leaf, write_folder
 

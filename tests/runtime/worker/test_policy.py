@@ -20,7 +20,7 @@ from moose_runtime.jobs import Order
 from moose_runtime.launch import Launcher
 from moose_runtime.protos import jobs_pb2
 from moose_runtime.transport.broker import Broker
-from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tls.issuing import issue
 from moose_runtime.transport.tls.signing import sign
 from tests.placements import alice, bob, carole, on, rep
 from tests.runtime.sites import (

@@ -16,7 +16,7 @@ import pytest
 
 import moose_py as pm
 from moose_runtime.transport.addresses import listen_on_all
-from moose_runtime.worker.listener import _listen
+from moose_runtime.transport.direct.listener import open_listener
 from moose_runtime.worker.server import Worker
 from moose_runtime.worker.settings import Settings
 from tests.runtime.sites import eventually, free_address, listens
@@ -81,7 +81,7 @@ def test_all_ports_answer_wherever_grpc_does(host, stack):
 def test_a_name_with_several_addresses_gets_one_port_on_those_of_this_machine(stack, monkeypatch):
     found = [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (each, 0)) for each in ("192.0.2.1", "127.0.0.1", "127.0.0.2")]
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
-    servers, port = listen_on_all("several", 0, _listen)
+    servers, port = listen_on_all("several", 0, open_listener)
     assert [stack.enter_context(each).getsockname() for each in servers] == [("127.0.0.1", port), ("127.0.0.2", port)]
 
 

@@ -67,10 +67,10 @@ def words_of(line):
     """Return the words of a command, or of a synopsis with all its options and an example for each placeholder."""
     line = re.sub(r"\[--cluster FILE\]|--cluster FILE \||\[FILE\.\.\.\]", "", line)
     words = shlex.split(re.sub(r"[\[\]]|\.\.\.|^moose|\s[&|>].*", "", line), comments=True)
-    return [
-        OPTION_VALUES.get(before) or EXAMPLES.get(word, "1") if PLACEHOLDER.fullmatch(word) else word
-        for before, word in zip(["", *words], words, strict=False)
-    ]
+    for at, word in enumerate(words):
+        if PLACEHOLDER.fullmatch(word):
+            words[at] = OPTION_VALUES.get(words[at - 1]) or EXAMPLES.get(word, "1")
+    return words
 
 
 def spans_of(text):
@@ -158,22 +158,23 @@ def starts_workers(words):
     return words[0] in ("worker", "demo") or (words[0] in ("run", "predict") and "--on-host" not in words)
 
 
-def write_files():
+def write_files(commands):
+    """Write the files that the docs' commands name, and that they do not make themselves."""
     shutil.copy(MODEL, "model.onnx")
     shutil.copy(MODEL, "credit.onnx")
     pd.read_csv(ROWS, nrows=3).rename_axis("customer").to_excel("applicants.xlsx")
     Path("rows.csv").write_text("".join(ROWS.read_text().splitlines(keepends=True)[:4]))
     Path("job.py").write_text(JOB)
     Path("model.mlir").write_text(MODULE)
-    Path("policy.toml").write_text("version = 1\n")
-    Path("worker.toml").write_text(f'version = 1\nname = "alice"\nlisten = "{free_address()}"\nstorage = "data"\n')
+    if not any(words[0] == "init" for words in commands):
+        Path("policy.toml").write_text("version = 1\n")
+        Path("worker.toml").write_text(f'version = 1\nname = "alice"\nlisten = "{free_address()}"\nstorage = "data"\n')
     Path("data").mkdir()
     for name in "ab":
         np.save(name, np.arange(3, dtype=np.float32))
 
 
 def serve(words):
-    words = [free_address() if re.fullmatch(r"[\d.]+:\d+", word) else word for word in words]
     worker = moose_process(*words, "--until-stdin-closes", input="")
     assert worker.returncode == 0 and "is listening" in worker.stdout, (words, worker.stderr)
 
@@ -191,8 +192,9 @@ def test_the_commands_that_need_no_cluster_run(commands, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", [*sys.path])
     monkeypatch.delenv("MOOSE_CLUSTER", raising=False)
     monkeypatch.setattr("moose_py.cli.approve.confirmed", lambda question: True)
-    write_files()
-    for words in commands:
+    write_files(commands)
+    for written in commands:
+        words = [free_address() if re.fullmatch(r"([\d.]+|\w+\.example):\d+", word) else word for word in written]
         if words[0] == "worker":
             serve(words)
         else:

@@ -1,15 +1,64 @@
-"""The commands that parties run a cluster with, and their options."""
+"""Declares the commands with which organisations set up and operate a cluster."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from moose_py.cli.options import RequiredCluster
 
 app = typer.Typer()
+
+SiteFolder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The organisation's folder.")]
+Days = Annotated[int, typer.Option(min=1, max=3650, help="How long a certificate lasts.")]
+
+
+def _grant_option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"Let NAME {text}.")
+
+
+@app.command()
+def init(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The organisation's name, in a-z, 0-9, '-' and '_'.")],
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where the others reach its worker. A caller has none.")
+    ] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="By default, that port on 0.0.0.0.")] = None,
+    direct: Annotated[int | None, typer.Option(metavar="PORT", min=1, max=65535, help="For direct links.")] = None,
+    folder: SiteFolder = Path(),
+    days: Days = 365,
+    renew: Annotated[bool, typer.Option("--renew", help="Replace the certificate. The card stays the same.")] = False,
+    new_keys: Annotated[bool, typer.Option("--new-keys", help="Replace the authority too, and so the card.")] = False,
+) -> None:
+    """Make an organisation's keys and settings, and a card to send to the others."""
+    from moose_py.cli.onboarding.init import Endpoint, Renewal, run
+
+    run(name, folder, Endpoint(address, listen, direct), Renewal(renew, new_keys, days))
+
+
+@app.command()
+def join(
+    cards: Annotated[list[Path] | None, typer.Argument(metavar="[CARD...]", help="From each `moose init`.")] = None,
+    folder: SiteFolder = Path(),
+    deploy: Annotated[list[str] | None, _grant_option("NAME=MODEL", "deploy, replace and remove a model")] = None,
+    labels: Annotated[list[str] | None, _grant_option("NAME=MODEL", "get only labels from a model")] = None,
+    scores: Annotated[list[str] | None, _grant_option("NAME=MODEL", "get scores and labels from a model")] = None,
+    rows: Annotated[int | None, typer.Option(metavar="N", min=0, help="Limit each of those two to N rows.")] = None,
+    run: Annotated[list[str] | None, _grant_option("NAME", "run the programs that you approve")] = None,
+    load: Annotated[list[str] | None, _grant_option("NAME=KEY", "run those, and have them load a key")] = None,
+    save: Annotated[list[str] | None, _grant_option("NAME=KEY", "run those, and have them save a key")] = None,
+    repair: Annotated[list[str] | None, _grant_option("NAME", "repair and refresh shares")] = None,
+    replace: Annotated[list[str] | None, _grant_option("NAME", "have another card, or other terms for a model")] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+) -> None:
+    """Take in the others' cards, and grant them rights at this party's worker. A card alone grants none."""
+    from moose_py.cli.onboarding import grants, join
+
+    models = {"deploy": deploy, "labels": labels, "scores": scores}
+    flags = {**models, "run": run, "load": load, "save": save, "repair": repair}
+    join.run(cards or [], folder, grants.parse_grants(flags), rows, replace or [], yes)
 
 
 @app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -24,10 +73,10 @@ def worker(context: typer.Context) -> None:
 def certs(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Holds the authority, and a folder for each party.")],
     names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The workers and the clients.")],
-    days: Annotated[int, typer.Option(min=1, max=3650, help="How long a certificate lasts.")] = 365,
+    days: Days = 365,
     renew: Annotated[bool, typer.Option("--renew", help="Replace certificates that exist.")] = False,
 ) -> None:
-    """Issue keys and certificates for mutual TLS."""
+    """Issue keys and certificates for several names under one authority."""
     from moose_runtime.transport.tls.issuing import issue
     from moose_runtime.transport.tls.pem import AUTHORITY_KEY
 

@@ -1,4 +1,4 @@
-"""The workers that a command runs on."""
+"""Commands talk to the terminal, and reach the workers that they run on, through these functions."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moose_py.client.processes import LocalWorkers
+from moose_runtime.errors import RefusedError
 
 if TYPE_CHECKING:
     from moose_py.client.dry_runs import DryRun
@@ -16,7 +17,15 @@ if TYPE_CHECKING:
 
 
 def say(message: str) -> None:
+    """Print a message to standard error, where it does not mix with a command's results."""
     print(message, file=sys.stderr, flush=True)
+
+
+def confirmed(question: str) -> bool:
+    """Ask the operator a question, and say whether the answer is yes."""
+    if not sys.stdin.isatty():
+        raise RefusedError("There is no terminal to ask at. Read the above, and then add --yes.")
+    return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
 
 
 def report(dry_run: DryRun) -> None:
@@ -27,12 +36,14 @@ def report(dry_run: DryRun) -> None:
 
 
 def print_rows(rows: Sequence[Sequence[str]]) -> None:
+    """Print a table with its columns aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def compile_kernels() -> None:
+    """Load the kernels, and tell the user if they must be compiled first."""
     from moose_runtime import kernels
 
     kernels.load(lambda: say("Compiling the kernels for this machine. This happens once, and takes a while."))
@@ -40,7 +51,10 @@ def compile_kernels() -> None:
 
 @contextmanager
 def workers(cluster: Path | None) -> Iterator[Callable[[], GrpcMooseRuntime]]:
-    """Gives a function that connects. Until it is called, local workers start while the command does other work."""
+    """Yield a function that connects to the cluster, or else to three local workers.
+
+    Local workers start at once, so the command can do other work before it calls the function.
+    """
     with ExitStack() as stack:
         local = None if cluster else stack.enter_context(LocalWorkers())
 
@@ -55,7 +69,8 @@ def workers(cluster: Path | None) -> Iterator[Callable[[], GrpcMooseRuntime]]:
 
 
 def in_bytes(count: int) -> str:
-    unit, size = next(
-        (unit, size) for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 0)) if count >= size
-    )
-    return f"{count / size:.1f} {unit}" if size else f"{count} {unit}"
+    """Return a number of bytes as people read it, such as "1.5 MB"."""
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} bytes"

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from msgspec import Meta, field
 
-from moose_py.client.remote import GrpcMooseRuntime
-from moose_py.compiler.target import Target
 from moose_runtime import config
 from moose_runtime.config import BrokerTable, Count, Seconds, Table, Text
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.transport.broker import Broker
 
-Connected = TypeVar("Connected", bound=GrpcMooseRuntime)
+if TYPE_CHECKING:
+    from moose_py.client.remote import GrpcMooseRuntime
+    from moose_py.compiler.target import Target
+
+Connected = TypeVar("Connected", bound="GrpcMooseRuntime")
 
 _Address = Annotated[str, Meta(description="an address of the form HOST:PORT")]
 _Lanes = Annotated[list[str], Meta(description="a list with one for each lane")]
@@ -63,4 +65,6 @@ def connect_as(cls: type[Connected], path: str | os.PathLike[str], target: Targe
 
 def connect(path: str | os.PathLike[str], *, target: Target | None = None) -> GrpcMooseRuntime:
     """Return a runtime for the workers in a cluster file, without importing what deployed models need."""
+    from moose_py.client.remote import GrpcMooseRuntime  # which `moose join` does without
+
     return connect_as(GrpcMooseRuntime, path, target)

@@ -49,7 +49,7 @@ class Credentials:
 
         `serves` says that the party is a worker, whose certificate must also do for a server.
         """
-        folder = _own_folder(Path(folder), name)
+        folder = own_folder(Path(folder), name)
         authorities, chain = pem.read_certificates(folder / AUTHORITY), pem.read_certificates(folder / CERTIFICATE)
         trusted = {path: pem.read_certificates(path) for path in _pem_files(folder / TRUSTED)}
         own, key = chain[0], pem.read_key(folder / KEY)
@@ -97,7 +97,7 @@ class Credentials:
         Files that do not fit together, as in the middle of a renewal, leave the earlier key in use. Trust is always as
         the files now say, and a faulty or missing file vouches for nobody.
         """
-        own = _own_folder(Path(folder), name).absolute()
+        own = own_folder(Path(folder), name).absolute()
 
         def read() -> Credentials:
             nonlocal name
@@ -130,7 +130,7 @@ class Credentials:
         return name
 
 
-def _own_folder(folder: Path, name: str | None) -> Path:
+def own_folder(folder: Path, name: str | None) -> Path:
     """Return the folder with a party's key, given either that or the authority's folder above it."""
     below = folder / (name or "client")
     return below if not (folder / CERTIFICATE).exists() and below.is_dir() else folder
@@ -153,6 +153,12 @@ def _name_problem(names: Sequence[str], wanted: str | None) -> str | None:
         found = ", ".join(names) or "none"
         return f"needs one name, as a DNS entry of its subject alternative names, and has {found}"
     return None if wanted in (None, names[0]) else f"belongs to {names[0]}, not to {wanted}"
+
+
+def check_owner(folder: Path, name: str) -> None:
+    """Refuse a folder whose certificate is for another name. Unlike `Credentials.load`, this takes an expired one."""
+    if problem := _name_problem(_names(pem.read_certificates(folder / CERTIFICATE)[0]), name):
+        raise ConfigurationError(f"The certificate in {folder} {problem}.")
 
 
 def _trust_in(path: Path) -> bytes:

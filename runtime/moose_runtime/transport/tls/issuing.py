@@ -30,9 +30,13 @@ def check_name(name: str) -> None:
         raise ConfigurationError(f"{name!r:.80} cannot go in a certificate: use a-z, 0-9, '-' and '_'.")
 
 
+def is_private_key(path: Path) -> bool:
+    return path.name in (KEY, AUTHORITY_KEY)
+
+
 def mode_of(path: Path) -> int:
     """Return the permissions for a new file. Only its owner may read a private key."""
-    return 0o600 if path.name in (KEY, AUTHORITY_KEY) else 0o666
+    return 0o600 if is_private_key(path) else 0o666
 
 
 def _subject(name: str) -> x509.Name:

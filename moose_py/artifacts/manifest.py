@@ -1,4 +1,4 @@
-"""What the workers publish of a deployed model, as JSON. Its SHA-256 is the model's version."""
+"""The manifest: what the workers publish of a deployed model, as JSON. Its SHA-256 is the model's version."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from moose_py.frontends.onnx.reading import Step
 from moose_py.ir.dtypes import as_dtype
 from moose_runtime.values import Array
 
-FORMAT_VERSION = 2  # which has the fields of version 1, and tells that its deploy kept to the rules of what is public
+# Version 2 has the fields of version 1, and tells that its deploy kept to the rules of what may be public.
+FORMAT_VERSION = 2
 
 
 def _write_array(array: Array) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def _read_ports(ports: Sequence[Mapping[str, Any]]) -> list[Port]:
 
 
 def _write_step(step: Step) -> dict[str, Any]:
-    """Leave out an exporter's notes, which may say anything of how the model was trained."""
+    """Return a step's ONNX node as JSON, without the exporter's notes, which may say how the model was trained."""
     fields = json_format.MessageToDict(step.node)
     tensors = (each["t"] for each in fields.get("attribute", ()) if "t" in each)
     for part in (fields, *fields.get("attribute", ()), *tensors):
@@ -53,6 +54,7 @@ def _write_step(step: Step) -> dict[str, Any]:
 
 
 def _read_interface(fields: Mapping[str, Any]) -> Interface:
+    """Return the interface that a manifest's fields describe. A client runs its steps, so they must be plain."""
     steps = [Step.of(number, json_format.ParseDict(each, NodeProto())) for number, each in enumerate(fields["steps"])]
     if not all(step.is_plain for step in steps):
         raise ValueError
@@ -72,6 +74,8 @@ def _read_interface(fields: Mapping[str, Any]) -> Interface:
 
 @dataclass(frozen=True)
 class Manifest:
+    """All that a client needs of one version of a deployed model, apart from the graphs, which it names by digest."""
+
     interface: Interface
     graphs: Mapping[int, str]  # for each batch size, the SHA-256 of the logical graph
     private: bool
@@ -82,6 +86,7 @@ class Manifest:
 
     @cached_property
     def encoded(self) -> bytes:
+        """The bytes that the workers store."""
         interface, client = self.interface, self.interface.client
         fields = {
             "version": self.format_version,
@@ -102,10 +107,12 @@ class Manifest:
 
     @property
     def version(self) -> str:
+        """The name of this version of the model: the SHA-256 of its manifest."""
         return sha256(self.encoded).hexdigest()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Manifest:
+        """Parse a manifest of any release. Its deployer is not trusted, so every fault is a `ModelError`."""
         try:
             fields = json.loads(data)
             if fields["version"] not in (1, FORMAT_VERSION):
@@ -113,7 +120,8 @@ class Manifest:
             graphs = {int(size): str(digest) for size, digest in fields["graphs"].items()}
             if min(graphs) < 1:
                 raise ValueError
-            options = bool(fields["private"]), bool(fields["pads"]), str(fields["created"]), str(fields["nonce"])
-            return cls(_read_interface(fields), graphs, *options, fields["version"])
+            private, pads = bool(fields["private"]), bool(fields["pads"])
+            created, nonce = str(fields["created"]), str(fields["nonce"])
+            return cls(_read_interface(fields), graphs, private, pads, created, nonce, fields["version"])
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError, json_format.Error):
             raise ModelError("The model's manifest is malformed.") from None

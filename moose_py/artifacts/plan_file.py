@@ -1,4 +1,4 @@
-"""A model's programs, without its weights, for other parties to approve: an uncompressed ZIP of program files."""
+"""The plan file: a model's programs without its weights, for the parties to approve. It is an uncompressed ZIP."""
 
 from __future__ import annotations
 
@@ -47,8 +47,11 @@ def write(path: Path, model: str, programs: Iterable[Program], columns: Sequence
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
 
-def _checked(archive: zipfile.ZipFile, path: Path, count: int | None) -> Iterator[Opened]:
-    """No checksum covers the archive's directory, so only the `count`, which older plans lack, shows a lost entry."""
+def _open_programs(archive: zipfile.ZipFile, path: Path, count: int | None) -> Iterator[Opened]:
+    """Yield each program of the archive, compiled again.
+
+    No checksum covers the archive's directory, so only the `count`, which older plans lack, shows a lost entry.
+    """
     members = [each for each in archive.infolist() if each.filename != _INDEX]
     if not 0 < len(members) <= _MOST_PROGRAMS or count not in (None, len(members)):
         raise ValueError
@@ -60,7 +63,7 @@ def _checked(archive: zipfile.ZipFile, path: Path, count: int | None) -> Iterato
 
 
 def read(path: Path) -> tuple[str, list[Opened]]:
-    """The model's name, and the programs, each compiled again from its logical graph."""
+    """Return the model's name, and its programs, each compiled again from its logical graph."""
     try:
         with zipfile.ZipFile(path) as archive:
             if any(each.compress_type != zipfile.ZIP_STORED for each in archive.infolist()):
@@ -68,7 +71,7 @@ def read(path: Path) -> tuple[str, list[Opened]]:
             index = json.loads(archive.read(_INDEX))
             if index["version"] != FORMAT_VERSION:
                 raise ProgramError(f"{path.name} is not in format version {FORMAT_VERSION}, which this release reads.")
-            return check_name(index["model"]), list(_checked(archive, path, index.get("programs")))
+            return check_name(index["model"]), list(_open_programs(archive, path, index.get("programs")))
     except (zipfile.BadZipFile, OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError):
         raise ProgramError(f"{path.name} is not a whole plan, as `moose deploy --plan` writes it.") from None
 

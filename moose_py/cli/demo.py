@@ -1,4 +1,4 @@
-"""`moose demo`."""
+"""`moose demo`, which classifies tumours on shares and compares the results with the model in the clear."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ TOLERANCE = 1e-4
 
 
 def run(cluster: Path | None, rows: Path | None, deployed: str | None = None) -> bool:
-    """Returns whether the secret predictions agree with the plaintext model's."""
+    """Run the demo, print its report, and return whether the secret predictions agree with the plaintext model's."""
     if deployed and not cluster:
         raise ConfigurationError("A deployed model needs --cluster.")
     say(f"Using the workers in {cluster}." if cluster else "Starting three worker processes.")

@@ -1,21 +1,19 @@
-"""`moose deploy` and `moose models`."""
+"""`moose deploy` and `moose models`, which put models on a cluster and manage their versions."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from moose_py.cli.files import read_inputs
+from moose_py.cli.files import RowFile, check_not_an_input
 from moose_py.cli.notices import saying_warnings
-from moose_py.cli.predict import load_predictor
 from moose_py.cli.scripts import file_of
+from moose_py.cli.sources import load_predictor
 from moose_py.cli.workers import compile_kernels, print_rows, say
 from moose_py.deployment.old_versions import CURE
 from moose_py.ir.text import printable
 from moose_py.predictors import connect
-from moose_runtime.errors import InputError
 
 
 def run(
@@ -26,21 +24,20 @@ def run(
     dtype: str | None,
     sample: Path | None,
     columns: list[str] | None,
-    carried: str | None,
-    sizes: Mapping[str, Any],
+    id_column: str | None,
+    last_row_is_data: bool,
     plan: Path | None,
-    last_row_is_data: bool = False,
+    **sizes: Any,
 ) -> None:
-    if (
-        plan
-        and plan.exists()
-        and any(each and each.exists() and plan.samefile(each) for each in (file_of(model), sample, cluster))
-    ):
-        raise InputError(f"{plan} is one of the inputs, and would be lost.")
+    """Deploy a model, or write its plan, and print what that makes public. `sizes` are `pad` and `batch_sizes`."""
+    if plan:
+        check_not_an_input(plan, file_of(model), sample, cluster)
     with connect(cluster) as runtime, saying_warnings():
         predictor = load_predictor(model, dtype, private)
         predictor = predictor.variant(columns=columns) if columns else predictor
-        rows = read_inputs(sample, predictor.interface.client, None, carried, last_row_is_data)[0] if sample else None
+        rows = (
+            RowFile(sample, predictor.interface.client, None, id_column, last_row_is_data).read().x if sample else None
+        )
         compile_kernels()
         show = partial(print, flush=True)
         deployment = runtime.deploy(predictor, name, private=private, sample=rows, plan=plan, review=show, **sizes)
@@ -48,6 +45,7 @@ def run(
 
 
 def manage(cluster: Path, action: str, name: str, version: str | None) -> None:
+    """Carry out `moose models rollback` or `remove`, or else list the models."""
     with connect(cluster) as runtime:
         if action == "rollback":
             print(f"Version {runtime.rollback(name, version)[:8]} of {name} is live.")

@@ -1,4 +1,4 @@
-"""`moose compile`, `moose inspect` and `moose debug`."""
+"""`moose compile`, `moose inspect` and `moose debug`, which look at a source without running it on workers."""
 
 from __future__ import annotations
 
@@ -16,46 +16,53 @@ from moose_py.cli.workers import in_bytes, say
 from moose_py.compiler.listing import after
 from moose_py.debug import Inspection, compare
 from moose_py.debug.page import Presentable
-from moose_py.debug.subject import Bench, first_batch, from_predictor
+from moose_py.debug.subject import Bench, around_model, first_batch, from_predictor
 from moose_py.errors import PrivacyError
 from moose_py.predictors import Predictor
 from moose_runtime.errors import ConfigurationError, InputError
 
 
 def _compiled(request: Request, cluster: Path | None = None) -> tuple[LoadedSource, Program]:
+    """Load and compile a source, for the workers of `cluster` if one is given. What its code prints goes to stderr."""
     with redirect_stdout(sys.stderr):
-        job = load(request)
-        if isinstance(job.what, Program):
+        source = load(request)
+        if isinstance(source.what, Program):
             if cluster:
                 raise ConfigurationError("--cluster is not for a program, which is compiled already.")
-            request.check_hosts(job.what.graphs)
-            return job, job.what
-        if isinstance(job.what, Predictor):
-            rows, part = first_batch(job.what, job.arguments)
-            (what, arguments), job = from_predictor(job.what, rows), replace(job, name=job.name + part)
+            request.check_hosts(source.what.graphs)
+            return source, source.what
+        if isinstance(source.what, Predictor):
+            rows, remark = first_batch(source.what, source.arguments)
+            if source.is_real:
+                what, arguments = from_predictor(source.what, rows)
+            else:
+                what, arguments = source.what.blank_computation(rows)
+                what = around_model(what, source.name)
+            source = replace(source, name=source.name + remark)
         else:
-            what, arguments = job.what, job.arguments
+            what, arguments = source.what, source.arguments
         if cluster is None:
-            program = Bench(request.folders, job.target).compile(what, **arguments)
+            program = Bench(request.folders, source.target).compile(what, **arguments)
         else:
             from moose_py.client.cluster import connect
 
-            with connect(cluster, target=job.target) as runtime:
-                program = runtime.compile(for_hosts(job, what, runtime.identities), **arguments)
+            with connect(cluster, target=source.target) as runtime:
+                program = runtime.compile(for_hosts(source, what, runtime.identities), **arguments)
     request.check_hosts(program.graphs)
-    if not job.is_real and any(node.op == "counted" for node in program.logical.nodes):
+    if not source.is_real and any(node.op == "counted" for node in program.logical.nodes):
         raise InputError("`select` makes the program depend on the inputs' values, so give their files.")
-    return job, program
+    return source, program
 
 
 def compile_(request: Request, cluster: Path | None, output: Path | None, passes: Sequence[str], strip: bool) -> None:
+    """Write a source's program to a file, and print its graph after each of the `passes`."""
     if cluster and request.storage:
         raise ConfigurationError("A cluster's workers have their own storage, so --storage is not for them.")
     if output is None and not passes:
         file, name = request.file_and_name
         output = Path(f"{name or file.stem}.moose")
     request.check_destination(output, ".moose")
-    job, program = _compiled(request, cluster)
+    source, program = _compiled(request, cluster)
     for name in passes:
         print(f"# after {name}\n{after(program, name)}")
     if output is None:
@@ -64,11 +71,11 @@ def compile_(request: Request, cluster: Path | None, output: Path | None, passes
     say(f"Wrote {output}: {program.rounds} rounds, {in_bytes(program.bytes_sent)}, digest {program.digest.hex()}")
     if program.logical.parameters:
         say("The private weights are not in it. Its caller supplies them, as `parameter 0` and so on.")
-    if isinstance(job.what, Predictor):
+    if isinstance(source.what, Predictor):
         say("It is the secret part alone: `moose predict` also encodes columns, checks ranges and names labels.")
 
 
-def _check_pictures(request: Request, html: Path | None, dot: Path | None) -> None:
+def _check_report_files(request: Request, html: Path | None, dot: Path | None) -> None:
     request.check_destination(html, ".html", ".htm")
     request.check_destination(dot, ".dot", ".gv")
 
@@ -88,11 +95,13 @@ def inspect(
     html: Path | None,
     dot: Path | None,
 ) -> None:
-    _check_pictures(request, html, dot)
-    job, program = _compiled(request)
-    inspection = Inspection(program, job.name, milliseconds and milliseconds / 1e3, megabits and megabits * 1e6)
+    """Print what a source's program costs and discloses, and raise `PrivacyError` if it fails the verifier."""
+    _check_report_files(request, html, dot)
+    source, program = _compiled(request)
+    inspection = Inspection(program, source.name, milliseconds and milliseconds / 1e3, megabits and megabits * 1e6)
     hosts = program.graphs if "all" in parties and "all" not in program.graphs else parties
-    print("\n\n".join([*([inspection.logical()] if graph else []), *map(inspection.physical, hosts), str(inspection)]))
+    sections = [inspection.logical()] if graph else []
+    print(*sections, *map(inspection.physical, hosts), inspection, sep="\n\n")
     _save(inspection, html, dot)
     if isinstance(inspection.proof, PrivacyError):
         raise inspection.proof
@@ -101,21 +110,21 @@ def inspect(
 def debug(
     request: Request, tolerance: float, headroom: int, every_op: bool, html: Path | None, dot: Path | None
 ) -> bool:
-    """Returns whether no op diverges."""
-    _check_pictures(request, html, dot)
+    """Compare each op in fixed point with the same in floats, print the report, and return whether none diverges."""
+    _check_report_files(request, html, dot)
     with redirect_stdout(sys.stderr), saying_warnings():
-        job = load(request)
-        check_storage_hosts(request, job)
+        source = load(request)
+        check_storage_hosts(request, source)
         report = compare(
-            job.what,
-            job.arguments,
+            source.what,
+            source.arguments,
             request.folders,
             tolerance=tolerance,
             headroom=headroom,
-            target=job.target,
-            rebuild=job.rebuild,
+            target=source.target,
+            rebuild=source.rebuild,
         )
-        report.name = report.name if isinstance(job.what, Predictor) else job.name
+        report.name = report.name if isinstance(source.what, Predictor) else source.name
         text = report.text(every_op)
     print(text)
     _save(report, html, dot)

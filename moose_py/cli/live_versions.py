@@ -37,7 +37,8 @@ class _Coverage:
     """What a party's policy promises of its models, and what its approvals allow."""
 
     def __init__(self, policy: Path) -> None:
-        self._policy, self._records = Policy.read(policy), Records(file := approvals.beside(policy))
+        file = approvals.beside(policy)
+        self._policy, self._records = Policy.read(policy), Records(file)
         in_force = approvals.read(file).values()
         self._models_with_labels = {approval.model for approval in in_force if approval.labels_only}
         self._approved = {  # each as its model, the digest of its logical graph, and that of a published graph

@@ -18,10 +18,11 @@ _MODEL = "An ONNX file, XGBoost's JSON, or FILE.py:PREDICTOR"
 DTypeOption = Annotated[str | None, typer.Option(metavar="'fixed(I, F)'", help="What to compute in.")]
 Sample = Annotated[Path | None, typer.Option(metavar="FILE", help="Typical rows, to choose the dtype and ranges by.")]
 Columns = Annotated[str | None, typer.Option(metavar="A,B,...", help="The columns that the model takes.")]
-Carried = Annotated[str | None, typer.Option("--id", metavar="COLUMN", help="A column that identifies the rows.")]
+IdColumn = Annotated[str | None, typer.Option("--id", metavar="COLUMN", help="A column that identifies the rows.")]
 
 
 def _numbers(text: str | None, option: str) -> list[int] | None:
+    """Parse an option's list of whole numbers."""
     try:
         return None if text is None else [int(each) for each in text.split(",")]
     except ValueError:
@@ -39,7 +40,7 @@ def predict(
     sample: Sample = None,
     private: Annotated[bool, typer.Option("--private", help="Keep the weights from the workers too.")] = False,
     columns: Columns = None,
-    carried: Carried = None,
+    id_column: IdColumn = None,
     last_row_is_data: LastRowIsData = False,
     on_host: Annotated[bool, typer.Option("--on-host", help="Compute in the clear, here, checking each op.")] = False,
     numbers: Annotated[Numbers | None, typer.Option(help="With --on-host; fixed by default.")] = None,
@@ -53,8 +54,10 @@ def predict(
         raise typer.BadParameter("It goes with --on-host.", param_hint="--numbers")
     if on_host and getattr(context.get_parameter_source("cluster"), "name", None) == "ENVIRONMENT":
         cluster = None
-    job = PredictionTask(model, rows, output, column_list(columns), carried, labels_only, last_row_is_data, dry_run)
-    run(job, cluster, dtype, sample, private, ("float" if numbers == "float" else "fixed") if on_host else None)
+    task = PredictionTask(model, rows, output, cluster, dtype, sample, private, column_list(columns), id_column)
+    if on_host:
+        task = task._replace(on_host="float" if numbers == "float" else "fixed")
+    run(task._replace(labels_only=labels_only, last_row_is_data=last_row_is_data, is_dry_run=dry_run))
 
 
 @app.command()
@@ -66,7 +69,7 @@ def deploy(
     dtype: DTypeOption = None,
     sample: Sample = None,
     columns: Columns = None,
-    carried: Carried = None,
+    id_column: IdColumn = None,
     last_row_is_data: LastRowIsData = False,
     pad: Annotated[str | None, typer.Option(metavar="TREES,NODES", help="Hide a forest's shape in this size.")] = None,
     batch_sizes: Annotated[str | None, typer.Option(metavar="N,N,...", help="The rows that go at once.")] = None,
@@ -76,7 +79,8 @@ def deploy(
     from moose_py.cli.deploy import run
 
     sizes = {"pad": _numbers(pad, "--pad"), "batch_sizes": _numbers(batch_sizes, "--batch-sizes")}
-    run(model, name, cluster, not public, dtype, sample, column_list(columns), carried, sizes, plan, last_row_is_data)
+    names = column_list(columns)
+    run(model, name, cluster, not public, dtype, sample, names, id_column, last_row_is_data, plan, **sizes)
 
 
 @app.command()

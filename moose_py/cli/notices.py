@@ -1,4 +1,4 @@
-"""Warnings about a command's input, as lines on standard error."""
+"""Printing the warnings about a command's input as lines on standard error."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from moose_py.cli.workers import say
 
 @contextmanager
 def saying_warnings() -> Iterator[None]:
-    """Say each warning about the input once, after success. Unknown categories are counted over a whole file."""
+    """Print each warning about the input once, if the block succeeds. Unknown categories are counted over all of it."""
     from moose_py.predictors.notices import InputWarning, UnknownCategoryWarning
 
     found: dict[Hashable, Any] = {}

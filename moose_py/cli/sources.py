@@ -1,4 +1,4 @@
-"""The kinds of file that can be run, compiled, inspected and debugged."""
+"""Loading what a command names: a computation in Python, a program, a StableHLO module or a model."""
 
 from __future__ import annotations
 
@@ -15,21 +15,23 @@ import numpy as np
 from moose_py.artifacts.program import Program
 from moose_py.artifacts.program_file import MAGIC
 from moose_py.cli.arguments import Slot, read_arguments, read_shape
-from moose_py.cli.files import read_inputs
+from moose_py.cli.files import RowFile
 from moose_py.cli.notices import saying_warnings
-from moose_py.cli.predict import as_stated
 from moose_py.cli.request import Request, assignments, column_list
-from moose_py.cli.scripts import python_names
+from moose_py.cli.scripts import python_names, python_object
 from moose_py.cli.workers import compile_kernels
 from moose_py.compiler.target import Target
 from moose_py.debug.subject import Bench, Subject, around_model
-from moose_py.dsl.boundary import CALLER, output
+from moose_py.dsl.boundary import CALLER
 from moose_py.dsl.computation import Argument, Computation
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.vtypes import ShapeType, StringType
+from moose_py.errors import ModelError
+from moose_py.frontends.onnx.client import ClientSide
 from moose_py.frontends.stablehlo import from_stablehlo
 from moose_py.ir.dtypes import DType, as_dtype
 from moose_py.predictors import Predictor, from_onnx
+from moose_py.predictors.running import prediction_function
 from moose_runtime.errors import ConfigurationError, InputError
 from moose_runtime.storage import formats
 
@@ -41,37 +43,65 @@ _MLIR = re.compile(rb"ML\xefR|(\xef\xbb\xbf)?\s*(//|#|\"?(builtin\.)?module|\"?f
 
 @dataclass(frozen=True)
 class LoadedSource:
+    """Something to run, compile, inspect or debug, with its arguments and the compiler's options."""
+
     name: str
     what: Computation | Program | Predictor
     arguments: Any  # a dict by name, or a predictor's rows
     target: Target
-    is_real: bool = True  # or else zeros stand for some arguments
-    rebuild: Callable[[DType], Computation] | None = None  # for a module
+    is_real: bool = True  # false if zeros stand for some arguments
+    rebuild: Callable[[DType], Computation] | None = None  # imports a StableHLO module again, in another dtype
 
     @property
     def is_imported(self) -> bool:
-        """Whether its parties are just any three."""
+        """Whether it is a model or a module, which any three hosts may run."""
         return self.rebuild is not None or isinstance(self.what, Predictor)
 
 
-def _refuse(request: Request, kind: str, *options: str) -> None:
+def _is_predictor(found: object) -> bool:
+    return isinstance(found, Predictor) or (isinstance(found, type) and issubclass(found, Predictor))
+
+
+def _predictor(model: Any, dtype: str | None, private: bool) -> Predictor:
+    """Return the predictor for a model's file, a predictor or its class, with --dtype and --private applied."""
+    if not _is_predictor(model):
+        return from_onnx(model, dtype, private=private)
+    predictor: Predictor = model() if isinstance(model, type) else model
+    predictor = predictor.variant(private=private or predictor.private)  # first, since this may choose another dtype
+    return predictor.variant(dtype=dtype) if dtype else predictor
+
+
+def load_predictor(source: str, dtype: str | None, private: bool) -> Predictor:
+    """Load the predictor that a command names: a model's file, or FILE.py:NAME."""
+    if ".py:" not in source:
+        return _predictor(source, dtype, private)
+    if not _is_predictor(found := python_object(source)):
+        raise ModelError(f"{source} is not a Predictor.")
+    return _predictor(found, dtype, private)
+
+
+def _refuse_options(request: Request, kind: str, *options: str) -> None:
+    """Refuse any of these options that the user has given, since they mean nothing for this `kind` of source."""
     if given := [option for option in options if getattr(request, option)]:
         flag = "shape" if given[0] == "shapes" else given[0].replace("_", "-")
         raise ConfigurationError(f"--{flag} is not for {kind}.")
 
 
 def _arguments(request: Request, slots: Mapping[str, Slot]) -> tuple[dict[str, Any], bool]:
+    """Read the arguments from the command line, and return them and whether all are real values."""
     return read_arguments(slots, request.inputs, request.shapes, request.last_row_is_data, request.is_dry_run)
 
 
-def _function(request: Request, path: Path, name: str, target: Target) -> LoadedSource:
+def _load_python(request: Request, path: Path, name: str, target: Target) -> LoadedSource:
+    """Load the computation or the predictor that a Python file defines under `name`, or its only computation."""
     names = python_names(path)
-    if isinstance(model := names.get(name), Predictor) or (isinstance(model, type) and issubclass(model, Predictor)):
-        model = model() if isinstance(model, type) else model
-        return _model(request, name, as_stated(model, request.dtype, request.private), target)
-    _refuse(request, "a computation, which sets its own dtypes and owners", *_FOR_IMPORTS)
+    if _is_predictor(names.get(name)):
+        return _load_model(request, name, names[name], target)
+    _refuse_options(request, "a computation, which sets its own dtypes and owners", *_FOR_IMPORTS)
     found = {key: each for key, each in names.items() if isinstance(each, Computation)}
-    if (name := name or (next(iter(found)) if len(found) == 1 else "")) not in found:
+    if not name and len(found) == 1:
+        [name] = found
+    if name not in found:
         has = f"Write {path.name}:NAME, with one of {', '.join(found)}." if found else "It has no @pm.computation."
         raise InputError(f"{path.name} has no computation {name!r}. {has}" if name else f"{path.name}: {has}")
     computation = found[name]
@@ -87,53 +117,46 @@ def _function(request: Request, path: Path, name: str, target: Target) -> Loaded
     return LoadedSource(f"{path.name}:{name}", computation, arguments, target, is_real)
 
 
-def _program(request: Request, path: Path) -> LoadedSource:
-    _refuse(request, "a program, which is compiled already", *_FOR_IMPORTS, "rounding", "network", "shapes")
+def _load_program(request: Request, path: Path) -> LoadedSource:
+    _refuse_options(request, "a program, which is compiled already", *_FOR_IMPORTS, "rounding", "network", "shapes")
     program = Program.load(path)
     slots = {name: Slot(node.type.shape) for name, node in program.logical.named("argument").items()}
     arguments, _ = _arguments(request, slots)
     return LoadedSource(path.name, program, arguments, program.target)
 
 
-def _wrapped(path: Path, max_iterations: int | None, dtype: DType) -> Computation:
-    """The caller shares the module's inputs, and alone learns its results."""
+def _module_computation(path: Path, max_iterations: int | None, dtype: DType) -> Computation:
+    """Return the computation in which the caller shares a StableHLO module's inputs, and alone learns its results."""
     module = from_stablehlo(path, dtype=dtype, max_iterations=max_iterations)
 
-    def function(**inputs: Tensor) -> Any:
-        with Predictor.replicated:
-            results = module(*inputs.values())
+    def outputs(*inputs: Tensor) -> dict[str, Tensor]:
+        results = module(*inputs)
         several = results if isinstance(results, tuple | list) else [results]
-        return [output(f"output_{number}", value, CALLER) for number, value in enumerate(several)]
+        return {f"output_{number}": value for number, value in enumerate(several)}
 
     arguments = [
         Argument(CALLER, port.dtype if np.dtype(port.dtype).kind in "biu" else dtype, shape=port.shape)
         for port in module.inputs
     ]
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    parameters = [inspect.Parameter(f"input_{n}", keyword, annotation=each) for n, each in enumerate(arguments)]
-    vars(function)["__signature__"] = inspect.Signature(parameters)
-    return around_model(Computation(function), path.name)
+    return around_model(Computation(prediction_function(outputs, Predictor.replicated, arguments)), path.name)
 
 
-def _module(request: Request, path: Path, target: Target) -> LoadedSource:
-    _refuse(request, "a StableHLO module", "private", "columns", "storage")
+def _load_module(request: Request, path: Path, target: Target) -> LoadedSource:
+    _refuse_options(request, "a StableHLO module", "private", "columns", "storage")
     if not (dtype := as_dtype(request.dtype or Predictor.dtype)).is_fixedpoint:
         raise ConfigurationError(
             f"Shares hold a dtype such as fixed(24, 40), not {dtype}. Try --on-host --numbers float."
         )
-    rebuild = partial(_wrapped, path, request.max_iterations)
+    rebuild = partial(_module_computation, path, request.max_iterations)
     computation = rebuild(dtype)
     slots = {name: Slot(each.shape) for name, each in computation.arguments.items()}
     arguments, is_real = _arguments(request, slots)
     return LoadedSource(path.name, computation, arguments, target, is_real, rebuild)
 
 
-def _blank_rows(predictor: Predictor, shapes: Sequence[str]) -> dict[str, Any]:
-    """One row, or as many as the model was exported for, unless a shape is given."""
-    given, ports = (
-        assignments(shapes, "--shape NAME=4,3"),
-        {port.name: port for port in predictor.interface.client.inputs},
-    )
+def _blank_rows(client: ClientSide, shapes: Sequence[str]) -> dict[str, Any]:
+    """Return blank inputs of the shapes that --shape gives; or else one row, or as many as the model is made for."""
+    given, ports = assignments(shapes, "--shape NAME=4,3"), {port.name: port for port in client.inputs}
     if unknown := given.keys() - ports.keys():
         raise InputError(f"The model has no input {min(unknown)!r}. It has {', '.join(map(repr, ports))}.")
     rows = {}
@@ -145,27 +168,29 @@ def _blank_rows(predictor: Predictor, shapes: Sequence[str]) -> dict[str, Any]:
     return rows
 
 
-def _model(request: Request, name: str, predictor: Predictor, target: Target) -> LoadedSource:
-    _refuse(request, "a model", "storage", "max_iterations")
-    ports = [port.name for port in predictor.interface.client.inputs]
+def _load_model(request: Request, name: str, model: Any, target: Target) -> LoadedSource:
+    """Load a predictor with its rows: one file of them, a file for each input, or blanks if only shapes are needed."""
+    predictor = _predictor(model, request.dtype, request.private)
+    _refuse_options(request, "a model", "storage", "max_iterations")
+    client = predictor.interface.client
+    slots = {port.name: Slot(port.shape) for port in client.inputs}
     if not request.inputs and request.shapes is not None:
-        return LoadedSource(name, predictor, _blank_rows(predictor, request.shapes), target, False)
+        return LoadedSource(name, predictor, _blank_rows(client, request.shapes), target, False)
     if len(request.inputs) == 1 and not request.shapes:
         port, _, file = request.inputs[0].partition("=")
-        takes_table = len(ports) == 1 and len(predictor.interface.client.inputs[0].shape or (0, 0)) == 2
-        if port not in ports or (takes_table and file.lower().endswith(_TABLE_SUFFIXES)):
-            path = Path(file if port in ports else request.inputs[0])
-            client, columns = predictor.interface.client, column_list(request.columns)
+        takes_table = len(slots) == 1 and len(client.inputs[0].shape or (0, 0)) == 2
+        if port not in slots or (takes_table and file.lower().endswith(_TABLE_SUFFIXES)):
+            path = Path(file if port in slots else request.inputs[0])
             with saying_warnings():
-                rows, _ = read_inputs(path, client, columns, None, request.last_row_is_data)
+                rows = RowFile(path, client, column_list(request.columns), None, request.last_row_is_data).read().x
             return LoadedSource(name, predictor, rows, target)
-    _refuse(request, "several inputs", "columns")
-    slots = {port.name: Slot(port.shape) for port in predictor.interface.client.inputs}
+    _refuse_options(request, "several inputs", "columns")
     rows, is_real = _arguments(request, slots)
     return LoadedSource(name, predictor, rows, target, is_real)
 
 
 def load(request: Request) -> LoadedSource:
+    """Load a command's source and its arguments. The kind of file is told by its suffix and its first bytes."""
     path, name = request.file_and_name
     try:
         with path.open("rb") as file:
@@ -176,28 +201,28 @@ def load(request: Request) -> LoadedSource:
     chosen: dict[str, Any] = {key: str(each) for key in ("rounding", "network") if (each := getattr(request, key))}
     suffix, target = path.suffix.lower(), Target(**chosen)
     if suffix == ".py":
-        return _function(request, path, name, target)
+        return _load_python(request, path, name, target)
     if start.startswith(MAGIC) or suffix == ".moose":
-        return _program(request, path)
+        return _load_program(request, path)
     if suffix in _MLIR_SUFFIXES or (suffix != ".onnx" and _MLIR.match(start)):
-        return _module(request, path, target)
+        return _load_module(request, path, target)
     if path.name.lower().endswith((*_TABLE_SUFFIXES, ".npy", ".npz")):
         raise InputError(f"{path.name} is data. The computation, model or program comes first, and then its inputs.")
-    return _model(request, path.name, from_onnx(path, request.dtype, private=request.private), target)
+    return _load_model(request, path.name, path, target)
 
 
-def check_storage_hosts(request: Request, job: LoadedSource) -> None:
-    """Before anything runs, since what is saved for a misspelt host would be lost."""
+def check_storage_hosts(request: Request, source: LoadedSource) -> None:
+    """Refuse --storage for a host that takes no part, since what is saved for a misspelt host would be lost."""
     if request.storage:
-        graph = Subject.of(job.what, job.arguments, Bench(request.folders, job.target)).graph
+        graph = Subject.of(source.what, source.arguments, Bench(request.folders, source.target)).graph
         request.check_hosts({host for placement in graph.placements for host in placement.hosts})
 
 
-def for_hosts(job: LoadedSource, computation: Computation, identities: Sequence[str]) -> Computation:
-    """An imported model takes any three workers for its parties."""
+def for_hosts(source: LoadedSource, computation: Computation, identities: Sequence[str]) -> Computation:
+    """Return the computation with a cluster's three workers as its parties, if it is an imported model."""
     ours = Predictor.replicated.hosts
-    if not job.is_imported or set(ours) <= set(identities):
+    if not source.is_imported or set(ours) <= set(identities):
         return computation
     if len(identities) != 3:
-        raise ConfigurationError(f"{job.name} needs a cluster of three workers, or one that has {', '.join(ours)}.")
+        raise ConfigurationError(f"{source.name} needs a cluster of three workers, or one that has {', '.join(ours)}.")
     return computation.with_role_map(dict(zip(ours, identities, strict=True)))

@@ -19,7 +19,7 @@ from moose_py.compiler.target import Target
 from moose_py.deployment import dry_runs, old_versions, plans
 from moose_py.deployment.deployed import DeployedModel, Version
 from moose_py.deployment.labels import client_graphs
-from moose_py.deployment.notice import DeployNotice, describe
+from moose_py.deployment.notice import DeployNotice, deploy_notice
 from moose_py.deployment.old_versions import OldVersion
 from moose_py.deployment.plans import Plan
 from moose_py.deployment.registry import Registry, State
@@ -35,47 +35,117 @@ from moose_runtime.storage.models import MANIFEST, check_name
 
 
 class Deployment(NamedTuple):
+    """What `Cluster.deploy` has done.
+
+    Args:
+        name: The model's name.
+        version: The SHA-256 of the new version's manifest; empty if only a plan was written.
+        disclosure: The text of what is public. Its `exceptions` list what a private model shows, each with its rule.
+
+    Example:
+        >>> from tempfile import mkdtemp
+        >>> storage = {name: mkdtemp(dir=".") for name in ("alice", "bob", "carole")}
+        >>> with pm.LocalWorkers(storage=storage) as workers, pm.predictors.Cluster(workers.addresses) as cluster:
+        ...     deployment = cluster.deploy(pm.predictors.LinearRegressor([2, -1]), "score", batch_sizes=[1])
+        >>> deployment.name, [each.rule for each in deployment.disclosure.exceptions]
+        ('score', ['ranges'])
+    """
+
     name: str
     version: str
-    disclosure: DeployNotice  # what it has made public, in words, and as its list of `exceptions`
+    disclosure: DeployNotice
 
 
 class Listing(NamedTuple):
+    """One version of a deployed model, as `Cluster.models` lists it.
+
+    Args:
+        name: The model's name.
+        version: The SHA-256 of the version's manifest.
+        state: "live", "kept" for a rollback, or "incomplete" if its deploy has not finished.
+        created: When it was deployed, in UTC; empty if it is incomplete.
+        private: Whether its weights are hidden; None if it is incomplete.
+
+    Example:
+        >>> from tempfile import mkdtemp
+        >>> storage = {name: mkdtemp(dir=".") for name in ("alice", "bob", "carole")}
+        >>> with pm.LocalWorkers(storage=storage) as workers, pm.predictors.Cluster(workers.addresses) as cluster:
+        ...     deployment = cluster.deploy(pm.predictors.LinearRegressor([2, -1]), "score", batch_sizes=[1])
+        ...     [(each.name, each.state, each.private) for each in cluster.models()]
+        [('score', 'live', True)]
+    """
+
     name: str
     version: str
     state: State
-    created: str  # in UTC; empty if the deploy is incomplete
+    created: str
     private: bool | None
 
 
 class Cluster(GrpcMooseRuntime):
-    """Takes the arguments of `GrpcMooseRuntime`, and does all that it does."""
+    """A `GrpcMooseRuntime` on whose workers models are deployed and found by name. `connect` makes one from a file.
+
+    Args:
+        identities: The address of each worker by its host, or a list with an address for each lane.
+        local: The host that runs in this process; by default the one that the certificate names, or "client".
+        certs: The folder of this host's key and of the certificates that it trusts.
+        insecure: Whether to connect without TLS to addresses other than this machine's.
+        target: The options of the compiler.
+        storage: The local host's storage: a dict of values, or the path of a folder.
+        timeout: The most seconds that a run may take.
+        wait: How many seconds to keep trying a worker that is not there.
+        lane: The lane that runs go to.
+        broker: The MQTT broker through which jobs are submitted.
+        direct: Whether runs may use direct links, and not gRPC alone.
+
+    Example:
+        >>> from tempfile import mkdtemp
+        >>> storage = {name: mkdtemp(dir=".") for name in ("alice", "bob", "carole")}
+        >>> with pm.LocalWorkers(storage=storage) as workers, pm.predictors.Cluster(workers.addresses) as cluster:
+        ...     for weight in (2, 3):
+        ...         _ = cluster.deploy(pm.predictors.LinearRegressor([weight]), "score", batch_sizes=[1])
+        ...     _ = cluster.rollback("score")
+        ...     cluster.model("score").predict([[10]])["variable"].round(6)
+        array([[20.]])
+    """
 
     @property
     def _registry(self) -> Registry:
-        """Changes go to every lane."""
+        """The models on every lane, since a change must reach them all."""
         return Registry(list(map(self.on_lane, range(len(self.lanes)))), parties_among(self.identities))
 
     def model(self, name: str, *, labels_only: bool = False) -> DeployedModel:
-        """The model on this lane. With `labels_only`, its scores are not revealed."""
+        """Return a deployed model, whose predictions run on this lane.
+
+        Args:
+            name: The name that it was deployed under.
+            labels_only: Whether to get one label for each row, and no scores.
+
+        Raises:
+            ModelError: No model is deployed under that name.
+        """
         return DeployedModel(Registry([self], parties_among(self.identities)), name, labels_only)
 
     def dry_run_model(self, model: str | Predictor, x: Any, *, labels_only: bool = False) -> DryRun:
-        """Find all that would stop a prediction by a deployed model, or by a predictor, as `dry_run` does.
+        """Find all that would stop a prediction, as `dry_run` does. No row is sent, and none counts against a limit.
 
-        No row is sent, and none counts against a limit. `labels_only` is for a deployed model.
+        Args:
+            model: The name of a deployed model, or a predictor.
+            x: The rows, as `predict` takes them.
+            labels_only: Whether a deployed model is to give only labels.
         """
         if isinstance(model, Predictor):
             return dry_runs.of_predictor(model, [x], self)
-        return dry_runs.of_deployed(
-            self,
-            model,
-            lambda: self.model(model, labels_only=labels_only).live(),
-            lambda _: [x],
-            lambda _: dry_runs.rows_in(x),
-        )
+        return dry_runs.of_deployed(self, model, labels_only, lambda _: [x], lambda _: dry_runs.rows_in(x))
 
     def version(self, name: str, version: str, labels_only: bool = False) -> Version:
+        """Return one version of a deployed model, whether or not it is live.
+
+        Args:
+            name: The model's name.
+            version: All the digits of the version.
+            labels_only: Whether to get one label for each row, and no scores.
+        """
         return Version(Registry([self], parties_among(self.identities)), name, version, labels_only)
 
     def _plan(self, model: Any, private: bool, sample: Any, pad: Any, batch_sizes: Sequence[int] | None) -> Plan:
@@ -87,7 +157,7 @@ class Cluster(GrpcMooseRuntime):
         return plans.plan(predictor, parties_among(self.identities), private, sample, batch_sizes)
 
     def _programs(self, planned: Plan) -> Iterator[Program]:
-        """All that clients may run."""
+        """Yield every program that clients may run, compiled from the graphs as they will be published."""
         for graph in planned.graphs.values():
             for each in client_graphs(proto.from_bytes(proto.to_bytes(graph, locations=False))):
                 yield compile_program(each, self.target)
@@ -104,27 +174,38 @@ class Cluster(GrpcMooseRuntime):
         plan: str | os.PathLike[str] | None = None,
         review: Callable[[DeployNotice], object] | None = None,
     ) -> Deployment:
-        """Share a predictor, or what `from_onnx` takes, and make it the live version of `name`.
+        """Share a model among the workers, and make it the live version of `name`.
 
-        `pad` gives the trees, and the nodes of each, that a forest is to seem to have. With `plan`, nothing is
-        deployed: that file gets the model's programs, for the parties to approve. `review` is told what will be public
-        before any of it is sent or written, and stops the deploy if it raises an error.
+        Args:
+            model: A predictor, or what `from_onnx` takes.
+            name: The name by which clients will find it.
+            private: Whether the weights are kept from the workers and the clients.
+            sample: Typical rows, from which to choose the dtype and the ranges of the rows that are accepted.
+            pad: The trees, and the nodes of each, that a private forest is to seem to have.
+            batch_sizes: The numbers of rows that go through at once. By default they are powers of 8.
+            plan: A file to write the model's programs to, for the parties to approve. Nothing is then deployed.
+            review: A function that is told what will be public before any of it is sent or written. It stops the
+                deploy by raising an error.
+
+        Raises:
+            ModelError: The model cannot be deployed as it is.
+            RefusedError: A party's policy does not allow the deploy, or its approval is missing.
         """
         check_name(name)
-        approvers = [] if plan else self._registry.unapproving(name)  # so that a refusal comes before the slow work
+        lacking = [] if plan else self._registry.lacking_approval(name)  # so that a refusal comes before the slow work
         planned = self._plan(model, private, sample, pad, batch_sizes)
-        disclosure = describe(planned)
+        disclosure = deploy_notice(planned)
         if review:
             review(disclosure)
         if plan:
             columns = plan_file.columns_taken(planned.manifest.interface.client)
             plan_file.write(Path(plan), name, self._programs(planned), columns)
             return Deployment(name, "", disclosure)
-        if approvers and (
-            missing := self._registry.unapproving(name, [each.digest for each in self._programs(planned)])
-        ):
+        if lacking:
+            lacking = self._registry.lacking_approval(name, [each.digest for each in self._programs(planned)])
+        if lacking:
             raise RefusedError(
-                f"The approval of {' and '.join(missing)} is missing for the programs of {name!r}. Send them the file "
+                f"The approval of {' and '.join(lacking)} is missing for the programs of {name!r}. Send them the file "
                 "that the same command writes with --plan FILE, for `moose approve`."
             )
         version = planned.manifest.version
@@ -137,6 +218,7 @@ class Cluster(GrpcMooseRuntime):
         return Deployment(name, version, disclosure)
 
     def _stage(self, name: str, planned: Plan) -> None:
+        """Send the workers a version's public files and its shares. It is not live until it is activated."""
         version = planned.manifest.version
         self._registry.upload(name, version, MANIFEST, planned.manifest.encoded)
         for size, graph in planned.graphs.items():
@@ -144,21 +226,28 @@ class Cluster(GrpcMooseRuntime):
         share_weights(planned.weights, [lane.for_model(name, version) for lane in self._registry.lanes])
 
     def models(self, name: str = "") -> list[Listing]:
-        """Every version of every model, or of one, from the oldest on."""
+        """List the versions of the deployed models, from the oldest on.
+
+        Args:
+            name: The model's name. By default all models count.
+        """
         listings = []
         for each, versions in self._registry.survey(name).items():
             for version, state in versions.items():
-                manifest = (
-                    None if state == "incomplete" else Manifest.from_bytes(self._registry.manifest(each, version))
-                )
-                details = (manifest.created, manifest.private) if manifest else ("", None)
-                listings.append(Listing(each, version, state, *details))
+                if state == "incomplete":
+                    listings.append(Listing(each, version, state, "", None))
+                else:
+                    manifest = Manifest.from_bytes(self._registry.manifest(each, version))
+                    listings.append(Listing(each, version, state, manifest.created, manifest.private))
         return listings
 
     def old_versions(self, name: str = "") -> list[OldVersion]:
-        """List the versions, of every model or of one, that release 0.1.0 deployed and that may publish too much.
+        """List the versions that release 0.1.0 deployed, and that may publish too much.
 
-        Each has a `name`, a `version`, and says what it `may_publish`. Deploy the model again, and remove them.
+        Each has a `name` and a `version`, and says what it `may_publish`. Deploy the model again, and remove them.
+
+        Args:
+            name: The model's name. By default all models count.
         """
         found = (
             old_versions.examine_deployed(self._registry, each, version)
@@ -169,15 +258,29 @@ class Cluster(GrpcMooseRuntime):
         return list(filter(None, found))
 
     def model_faults(self, name: str = "") -> list[StorageFault]:
-        """Say why a model, or any, has no live version, where that is because a party has lost it."""
+        """Say why a model has no live version, where that is because a party has lost it.
+
+        Args:
+            name: The model's name. By default all models count.
+        """
         return self._registry.faults(name)
 
     def rollback(self, name: str, version: str | None = None) -> str:
-        """Make another version live: by default, the one deployed before the live one. Returns it."""
+        """Make another version of a model live, and return that version.
+
+        Args:
+            name: The model's name.
+            version: The version's first digits. By default it is the one that was deployed before the live one.
+        """
         return self._registry.rollback(name, version)
 
     def remove(self, name: str, version: str | None = None) -> None:
-        """Delete a model's shares, or those of one version that is not live. A version's first digits will do."""
+        """Delete a model, or one of its versions that is not live, with its shares.
+
+        Args:
+            name: The model's name.
+            version: The version's first digits. By default all versions go.
+        """
         self._registry.remove(name, version)
 
     def storage_faults(self) -> list[StorageFault]:
@@ -188,22 +291,53 @@ class Cluster(GrpcMooseRuntime):
         return find_faults(self)
 
     def repair(self, party: str) -> list[str]:
-        """Rebuild all that `party` has lost, on every lane, from the other two parties. Nothing is revealed.
+        """Rebuild all that a party has lost, on every lane, from the other two parties. Nothing is revealed.
 
-        Returns what was repaired, in words. Raises `RefusedError` unless all policies allow it. If some item cannot
-        be rebuilt, its error is raised after the rest are repaired.
+        If some item cannot be rebuilt, its error is raised after the rest are repaired.
+
+        Args:
+            party: The host whose storage is to be repaired.
+
+        Returns:
+            What was repaired, in words.
+
+        Raises:
+            RefusedError: Some party's policy does not allow it.
         """
         return list(repairs.repair(self, party))
 
     def refresh(self, *keys: str, models: Sequence[str] = ()) -> list[str]:
-        """Give these stored secrets and models new shares on every lane; or all of them, if none is named.
+        """Give stored secrets and models new shares on every lane; or all of them, if none is named.
 
-        The values stay the same, and shares from before are of no use with those from after. Returns what was
-        refreshed, in words, and raises as `repair` does.
+        The values stay the same, and old shares are of no use together with new ones. It raises as `repair` does.
+
+        Args:
+            *keys: The keys of stored secrets.
+            models: The names of deployed models.
+
+        Returns:
+            What was refreshed, in words.
         """
         return list(repairs.refresh(self, keys, models))
 
 
 def connect(path: str | os.PathLike[str], *, target: Target | None = None) -> Cluster:
-    """The workers in a cluster file. Its `certs` folder is relative to the file."""
+    r"""Return a `Cluster` of the workers that a cluster file names.
+
+    Args:
+        path: The cluster file. Its `certs` folder is relative to it.
+        target: The options of the compiler.
+
+    Raises:
+        ConfigurationError: The file cannot be read, or is not a cluster file.
+
+    Example:
+        >>> from pathlib import Path
+        >>> with pm.LocalWorkers() as workers:
+        ...     lines = [f'{name} = "{address}"' for name, address in workers.addresses.items()]
+        ...     _ = Path("cluster.toml").write_text("\n".join(["version = 1", "[workers]", *lines]))
+        ...     with pm.connect("cluster.toml") as cluster:
+        ...         cluster.identities
+        ['alice', 'bob', 'carole']
+    """
     return cluster.connect_as(Cluster, path, target)

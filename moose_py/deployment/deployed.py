@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -11,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.analysis.ranges import admits_only, range_check, run_range_check
+from moose_py.analysis.ranges import RangeCheck
 from moose_py.artifacts.interface import as_arguments
 from moose_py.artifacts.manifest import Manifest
 from moose_py.artifacts.program import Program, compile_program
 from moose_py.client.runtime import Result
+from moose_py.deployment.allowed_graphs import check_graph
 from moose_py.deployment.labels import only_labels
-from moose_py.deployment.plans import check_graph
 from moose_py.deployment.registry import Registry
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.ir import proto
@@ -27,7 +26,7 @@ from moose_py.predictors.inputs import checked_inputs
 from moose_runtime.errors import InputError, MooseError, SupersededError
 from moose_runtime.values import Array
 
-_MOST_SMALL_BATCHES = 4  # beyond which one of the next size takes their place
+_MOST_SMALL_BATCHES = 4  # beyond which a batch of the next size takes their place
 
 
 class Version:
@@ -36,19 +35,22 @@ class Version:
     def __init__(self, registry: Registry, name: str, version: str, labels_only: bool = False) -> None:
         self.name, self.version, self._registry = name, version, registry
         self.manifest = Manifest.from_bytes(registry.manifest(name, version))
-        self._labels_only = labels_only
-        self._programs: dict[int, tuple[Program, Program | None]] = {}
+        self.interface, self._labels_only = self.manifest.interface, labels_only
+        self._programs: dict[int, tuple[Program, RangeCheck | None]] = {}
         self._lock = threading.Lock()
-        self._runtime = lru_cache(2)(partial(registry.lanes[0].for_model, name, version))  # by `latest`
+        self._runtime = lru_cache(2)(partial(registry.lanes[0].for_model, name, version))  # takes `latest`
 
     @property
     def client(self) -> ClientSide:
-        return self.manifest.interface.client
+        """The inputs that the model takes, and the steps that a client does in the clear."""
+        return self.interface.client
 
     def program(self, size: int) -> Program:
+        """Return the program for batches of this size."""
         return self._compiled(size)[0]
 
-    def _compiled(self, size: int) -> tuple[Program, Program | None]:
+    def _compiled(self, size: int) -> tuple[Program, RangeCheck | None]:
+        """Return the program for a batch size, and the check of its rows. The first call fetches and verifies it."""
         with self._lock:
             if size not in self._programs:
                 data = self._registry.file(self.name, self.version, f"graph-{size}", self.manifest.graphs[size])
@@ -56,16 +58,17 @@ class Version:
                 graph = only_labels(graph) if self._labels_only else graph
                 program = compile_program(graph, self._registry.lanes[0].target)
                 program.verify()
-                self._programs[size] = program, self._rehearsal(graph)
+                self._programs[size] = program, self._range_check(graph)
             return self._programs[size]
 
-    def _rehearsal(self, graph: Graph) -> Program | None:
-        """None where it would only repeat what `Interface.feeds` checks, as with most private models."""
+    def _range_check(self, graph: Graph) -> RangeCheck | None:
+        """Return the check for overflow, or None if it only repeats `Interface.feeds`, as for most private models."""
         plain = [name for name, feed in as_arguments(self.client.feeds).items() if not feed.coded]
-        check = range_check(graph)
-        return None if check and admits_only(check, plain, self.manifest.interface.dtype.integ) else check
+        check = RangeCheck(graph)
+        return None if check.only_bounds(plain, self.interface.dtype.integ) else check
 
     def batch_rows(self, count: int | None) -> int:
+        """Return the batch size in which so many rows go through."""
         sizes = sorted(self.manifest.graphs)
         if not count:
             raise InputError("The inputs need the same number of rows, and at least one.")
@@ -77,56 +80,79 @@ class Version:
             )
         return count if count in sizes else sizes[0]
 
+    def divides(self, x: Any) -> bool:
+        """Return whether rows like these give the same results in several calls as in one, as a predictor does."""
+        return self.manifest.pads or bool(self.client.inputs[0].fixed_rows)
+
     def run(self, x: Any, *, first_row: int = 0, latest: int = 0) -> Result:
-        """With `latest`, the first batch runs only if the model's history ends with this version under that number."""
+        """Predict with this version. Errors count the rows from `first_row`.
+
+        With `latest`, the first batch runs only if the model's history ends with this version under that number.
+        """
         inputs = checked_inputs(self.client, x, first_row)
         size = self.batch_rows(batches.row_count(inputs))
-        return batches.in_batches(inputs, size, partial(self._batch, first_row, latest))
+        return batches.in_batches(inputs, size, partial(self._run_batch, first_row, latest))
 
     def prepared(self, inputs: batches.Inputs, first_row: int) -> tuple[Program, batches.Inputs]:
         """Check one batch, and return its program and arguments."""
-        interface, (program, check) = self.manifest.interface, self._compiled(batches.row_count(inputs) or 0)
-        arguments = as_arguments(interface.feeds(inputs, first_row))
+        program, check = self._compiled(batches.row_count(inputs) or 0)
+        arguments = as_arguments(self.interface.feeds(inputs, first_row))
         for name, node in program.logical.named("argument").items():
             if (shape := np.shape(arguments[name])) != node.type.shape:
                 raise InputError(f"The model is deployed for rows of shape {node.type.shape[1:]}, not {shape[1:]}.")
-        run_range_check(check, arguments)
+        if check:
+            check.run(arguments)
         return program, arguments
 
-    def _batch(self, first_row: int, latest: int, inputs: batches.Inputs, start: int) -> Result:
+    def _run_batch(self, first_row: int, latest: int, inputs: batches.Inputs, start: int) -> Result:
         program, arguments = self.prepared(inputs, first_row + start)
         if latest and program.graphs.keys().isdisjoint(self._registry.parties):
             raise SupersededError("No worker takes part, who could tell whether the version is still the latest.")
         result = self._runtime(0 if start else latest).run(program, **arguments)
-        return replace(result, outputs=self.finished(result.outputs))
-
-    def finished(self, results: Mapping[str, Array]) -> dict[str, Array]:
-        return self.manifest.interface.finished(results)
+        return replace(result, outputs=self.interface.finished(result.outputs))
 
 
 class DeployedModel:
-    """Each call uses the version that is live as it begins, for all its rows.
+    """A model that is deployed under a name, as `Cluster.model` returns it.
 
-    To spare a request to each worker, it tries the version that was live before, which they refuse if their history
-    of the model has changed.
+    Each call uses the version that is live as it begins, for all its rows. To spare a request to each worker, it first
+    tries the version that was live before, which they refuse if their history of the model has changed.
+
+    Args:
+        registry: The connection to the workers.
+        name: The model's name.
+        labels_only: Whether to get one label for each row, and no scores.
+
+    Example:
+        >>> from tempfile import mkdtemp
+        >>> storage = {name: mkdtemp(dir=".") for name in ("alice", "bob", "carole")}
+        >>> with pm.LocalWorkers(storage=storage) as workers, pm.predictors.Cluster(workers.addresses) as cluster:
+        ...     deployment = cluster.deploy(pm.predictors.LinearRegressor([2, -1]), "score", batch_sizes=[1])
+        ...     cluster.model("score").predict([[3, 1], [0, 4]])["variable"].ravel().round(6)
+        array([ 5., -4.])
     """
 
     def __init__(self, registry: Registry, name: str, labels_only: bool = False) -> None:
         self.name, self._registry, self._labels_only = name, registry, labels_only
         version, number = registry.live(name)
-        self._seen = Version(registry, name, version, labels_only), number
+        self._last_seen = Version(registry, name, version, labels_only), number
 
     def live(self) -> Version:
-        """Asks the workers."""
-        (version, number), (known, _) = self._registry.live(self.name), self._seen
+        """Ask the workers which version is live, and return it."""
+        version, number = self._registry.live(self.name)
+        known, _ = self._last_seen
         if version != known.version:
             known = Version(self._registry, self.name, version, self._labels_only)
-        self._seen = known, number
+        self._last_seen = known, number
         return known
 
     def run(self, x: Any) -> Result:
-        """As `predict`, with the time, the traffic and the program."""
-        known, number = self._seen
+        """Predict, and return the outputs together with the time, the traffic and the program.
+
+        Args:
+            x: The rows, as `predict` takes them.
+        """
+        known, number = self._last_seen
         if number:  # or a deploy was unfinished, and any worker's next entry could finish it
             try:
                 with suppress(SupersededError):
@@ -138,5 +164,17 @@ class DeployedModel:
         return self.live().run(x)
 
     def predict(self, x: Any) -> dict[str, Array]:
-        """Arrays by output name, as the predictor that was deployed gives them."""
+        """Share the rows with the workers, and return the model's results.
+
+        Args:
+            x: An array or a data frame, or a dict of them for a model with several inputs.
+
+        Returns:
+            An array for each output, by name, as the predictor that was deployed gives them.
+
+        Raises:
+            InputError: The rows do not have the columns or the form that the model takes.
+            RangeError: A value lies outside the model's ranges.
+            RefusedError: A party's policy does not allow the prediction.
+        """
         return self.run(x).outputs

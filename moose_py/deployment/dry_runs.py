@@ -13,7 +13,8 @@ from moose_py.client.dry_runs import Checklist, DryRun
 from moose_py.client.processes import parties_among
 from moose_py.client.remote import GrpcMooseRuntime
 from moose_py.client.runtime import Runtime
-from moose_py.deployment.deployed import Version
+from moose_py.deployment.deployed import DeployedModel, Version
+from moose_py.deployment.registry import Registry
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.predictors.base import Predictor
 from moose_py.predictors.batches import Inputs, padded_batches, row_count
@@ -42,6 +43,7 @@ def _batches(
 
 @contextmanager
 def _noting_batch(checklist: Checklist) -> Iterator[None]:
+    """Add the error that stops the checks of one batch to the checklist, and go on."""
     try:
         yield
     except MooseError as error:
@@ -86,17 +88,17 @@ def _rows_by_size(version: Version, count: int) -> Counter[int]:
 def of_deployed(
     cluster: GrpcMooseRuntime,
     name: str,
-    live: Callable[[], Version],
+    labels_only: bool,
     read: Callable[[Version], Iterable[Any]],
     count: Callable[[Version], int | None],
 ) -> DryRun:
-    """Find what would stop a deployed model on the inputs that `read` gives, once `live` has found its version.
+    """Find what would stop the live version of a deployed model on the inputs that `read` gives.
 
     If the model does not take those inputs, `count` gives the number of their rows, to hold against the caller's limit.
     """
     parties = parties_among(cluster.identities)
     try:
-        version = live()
+        version = DeployedModel(Registry([cluster], parties), name, labels_only).live()
     except MooseError as error:
         checklist = cluster.for_model(name, "").checklist()
         checklist.add(error)

@@ -1,6 +1,6 @@
 """Ranges for the inputs of a private model, whose clients cannot follow their rows through it to look for overflow.
 
-The owner follows the corners of the ranges instead. That is a test, and no proof, so they are first moved outward.
+The owner follows the corners of the ranges instead. That is a test and no proof, so they are first moved outward.
 """
 
 from __future__ import annotations
@@ -11,41 +11,46 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from moose_py.analysis import coarse
-from moose_py.analysis.ranges import range_check, run_range_check
+from moose_py.analysis.ranges import RangeCheck
 from moose_py.artifacts.interface import Ranges, as_arguments
 from moose_py.frontends.onnx.client import Feed
 from moose_py.ir.graph import Graph, Node
+from moose_py.ir.mapping import map_nodes
 from moose_runtime.errors import DomainError, RangeError
 from moose_runtime.values import Array
 
-WIDEST = 2.0**30  # past 1e9
-_STEP = 8  # between two ranges, which are public and so are kept coarse
+WIDEST = 2.0**30  # the end of the widest range, just past 1e9
+_STEP = 8  # the ratio between two ranges, which are public and so are kept coarse
 _MOST_COLUMNS = 512  # that each get a range of their own without a sample
 _FEWEST_CORNERS = 8
 _FACTORS = (2**coarse.HEADROOM_BITS, 2, 1)  # by which a range may reach beyond the sample
 _GRID_BITS = (4, 8, 12, 16, 20)
 
 
-def _indices(graph: Graph) -> set[str]:
-    """The integer arguments that look up rows. Clients check those against the tables' lengths."""
-    found, weighted = set[Node](), set[Node]()  # a client cannot check an index that weights go into
-    for node in graph.nodes:
-        if not weighted.isdisjoint(node.inputs) or (
-            node.op == "argument" and node.attributes["name"] in graph.parameters
-        ):
-            weighted.add(node)
+def _index_arguments(graph: Graph) -> set[str]:
+    """Return the integer arguments that look up rows. They need no range, since clients check them against lengths."""
+    weights = {node for name, node in graph.named("argument").items() if name in graph.parameters}
+    uses_weights: dict[Node, bool] = map_nodes(graph.nodes, lambda node, operands: node in weights or any(operands))
+    found: set[Node] = set()
     for node in reversed(graph.nodes):
-        found.update(set(node.inputs[1:]) - weighted if node.op == "take" else ())
-        found.update(each for each in node.inputs if node in found and each.type.dtype.is_integer)
+        if node.op == "take":  # a client cannot check an index that weights go into
+            found.update(each for each in node.inputs[1:] if not uses_weights[each])
+        if node in found:
+            found.update(each for each in node.inputs if each.type.dtype.is_integer)
     return {name for name, node in graph.named("argument").items() if node in found}
 
 
-class Prober:
+class RangeProber:
+    """Searches for ranges of a graph's feeds that "hold": at whose corners nothing overflows.
+
+    `example` has an array for each feed, of the shape that the graph takes.
+    """
+
     def __init__(self, graph: Graph, feeds: Sequence[Feed], example: Sequence[Array]) -> None:
-        """`example` has an array for each feed, of the shape that the graph takes."""
-        self._rehearsal, self.example, indices = range_check(graph), example, _indices(graph)
+        self._check, self.example = RangeCheck(graph), example
         self.fault: Exception | None = None  # why the last ranges that failed did so
-        self._bounded = [
+        indices = _index_arguments(graph)
+        self._bounded = [  # whether each feed needs a range
             not feed.coded and (array.dtype.kind == "f" or array.itemsize > 1) and name not in indices
             for feed, (name, array) in zip(feeds, as_arguments(example).items(), strict=True)
         ]
@@ -53,6 +58,7 @@ class Prober:
         self._margin = min(2 * math.sqrt(width), 8)  # random corners reach 1 / sqrt(width) of what the worst one does
 
     def holds(self, ranges: Ranges, margin: float | None = None) -> bool:
+        """Return whether nothing overflows at random corners of the ranges, moved outward by the factor `margin`."""
         rng, rows = np.random.default_rng(0), len(self.example[0])
         for start in range(0, max(rows, _FEWEST_CORNERS), rows):
             feeds = []
@@ -61,31 +67,30 @@ class Prober:
                 for row in range(start, min(start + rows, 2)):  # the first two are all low and all high
                     high[row - start] = row
                 scale = (margin or self._margin) if array.dtype.kind == "f" else 1
-                feeds.append(array if ends is None else np.where(high, ends[1], ends[0]) * scale)
+                corner = array if ends is None else np.where(high, ends[1], ends[0]) * scale
+                feeds.append(np.asarray(corner, array.dtype))
             try:
-                run_range_check(
-                    self._rehearsal,
-                    as_arguments([np.asarray(x, e.dtype) for x, e in zip(feeds, self.example, strict=True)]),
-                )
+                self._check.run(as_arguments(feeds))
             except (RangeError, DomainError) as error:
                 self.fault = error
                 return False
         return True
 
-    def _each(self, ranges: Sequence[Array]) -> Ranges:
+    def _where_bounded(self, ranges: Sequence[Array]) -> Ranges:
+        """Return the ranges, with None for each feed that needs none."""
         return [ends if bounded else None for ends, bounded in zip(ranges, self._bounded, strict=True)]
 
-    def roomy(self, extremes: Sequence[Array]) -> Ranges:
+    def with_headroom(self, extremes: Sequence[Array]) -> Ranges:
         """Return the widest ranges that a sample gets."""
-        return self._each(list(map(coarse.with_headroom, extremes)))
+        return self._where_bounded(list(map(coarse.with_headroom, extremes)))
 
     def around(self, extremes: Sequence[Array]) -> tuple[Ranges, bool]:
         """Return the widest ranges that take a sample and hold, or else plain ones; and whether they hold."""
 
         def each(function: Callable[..., Array], *arguments: int) -> Ranges:
-            return self._each([function(ends, *arguments) for ends in extremes])
+            return self._where_bounded([function(ends, *arguments) for ends in extremes])
 
-        for ranges in (self.roomy(extremes), *(each(coarse.from_zero, factor) for factor in _FACTORS)):
+        for ranges in (self.with_headroom(extremes), *(each(coarse.from_zero, factor) for factor in _FACTORS)):
             if self.holds(ranges):
                 return ranges, True
         tight = [(each(coarse.off_zero, factor), None) for factor in _FACTORS]
@@ -110,22 +115,27 @@ class Prober:
                     own[:, columns] = wide[:, columns]
                     if len(columns) and not self.holds(result, margin):
                         own[:] = before
-                        groups += np.array_split(columns, 2) if len(columns) > 1 else []
+                        if len(columns) > 1:
+                            groups += np.array_split(columns, 2)
         return result
 
     def widest(self, integ: int) -> Ranges | None:
-        """Without a sample: each column's range is cut until it holds by itself, and then all until they hold."""
+        """Return wide ranges around zero for a model without a sample, or None if none hold.
+
+        Each column's range is cut until it holds by itself, and then all are cut until they hold together.
+        """
         widest = min(WIDEST, 2.0 ** (integ - 4))
         by_column = sum(array[0].size for array in self.example) <= _MOST_COLUMNS
         limits = [np.full(array.shape[1:] if array.ndim == 2 and by_column else (), widest) for array in self.example]
         limits = [np.minimum(x, 2 ** (8 * e.itemsize - 2), out=x) for x, e in zip(limits, self.example, strict=True)]
 
         def ranges(each: Sequence[Array]) -> Ranges:
-            return self._each([np.array([-limit, limit]) for limit in each])
+            return self._where_bounded([np.array([-limit, limit]) for limit in each])
 
         if self.holds(ranges(limits)):
             return ranges(limits)
-        if not self.holds(ranges(alone := [np.zeros_like(limit) for limit in limits])):
+        alone = [np.zeros_like(limit) for limit in limits]  # in which one column at a time gets a range
+        if not self.holds(ranges(alone)):
             return None
         for limit, single in zip(limits, alone, strict=True):
             for column in np.ndindex(limit.shape):

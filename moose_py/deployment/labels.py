@@ -29,7 +29,6 @@ _LABEL_NAMES = ("label", "output_label")  # the second is that of scikit-learn's
 _WHAT_A_LABEL_IS = "A label is one comparison, argmax or the like for each row; a rounded score or a count is none."
 
 _PASSING_ON = ("output", "move", "reshape")
-_ELEMENTWISE = ("cast", "negative", "abs", "add", "sub", "mul", "maximum", "minimum")
 
 
 def _origin(node: Node) -> Node:
@@ -50,7 +49,7 @@ class _Decisions:
         for node in graph.nodes:
             if node.op == "argument" or not self._from_rows.isdisjoint(node.inputs):
                 self._from_rows.add(node)
-            elif node.op != "load_shares" and self._public.issuperset(node.inputs):
+            elif not node.has(Trait.INPUT) and self._public.issuperset(node.inputs):
                 self._public.add(node)
             bounds = [self._count_by_op(node), 2 if node.type.dtype.is_boolean else None]
             if node not in self._from_rows:
@@ -59,6 +58,7 @@ class _Decisions:
                 self._counts[node] = count
 
     def _count_by_op(self, node: Node) -> int | None:
+        """Return a bound on how many values a node's elements take, from its op and its operands, or None."""
         if node.op == "constant":
             value = node.attributes["value"]
             return 1 if value.size and (value == value.flat[0]).all() else None
@@ -77,12 +77,12 @@ class _Decisions:
             return sum(counts)
         if node.op == "take" and (table := node.inputs[0]) not in self._from_rows:
             return counts[1] * math.prod(table.type.shape[1:])
-        if node.op in _ELEMENTWISE and math.prod(counts) == max(counts):  # so all operands but one are fixed numbers
+        if node.has(Trait.KEEPS_LABELS) and math.prod(counts) == max(counts):  # so all operands but one are fixed
             return max(counts)
         return None
 
     def is_label(self, node: Node) -> bool:
-        """Tell whether a node is one decision for each row."""
+        """Return whether a node is one decision for each row."""
         shape = node.type.shape
         is_one_per_row = self._rows != () and shape[:1] == self._rows and math.prod(shape[1:]) == 1
         return is_one_per_row and node in self._from_rows and node in self._counts
@@ -121,6 +121,7 @@ def _last_secret(node: Node) -> Node:
 
 
 def _labels_among(outputs: dict[str, Node], decisions: _Decisions) -> dict[str, Node]:
+    """Return the outputs that are labels: one decision for each row, and no float."""
     return {name: node for name, node in outputs.items() if decisions.is_label(node) and not node.type.dtype.is_float}
 
 
@@ -143,12 +144,12 @@ def _masked(graph: Graph, label: Node, flag: Node) -> Graph:
         raise ModelError(f"The model gives no labels, since its label and `{VALID}` are not shares of one placement.")
     dtype, shape = secret.type
 
-    def added(op: str, inputs: tuple[Node, ...], result: Type, **attributes: object) -> Node:
+    def on_shares(op: str, inputs: tuple[Node, ...], result: Type, **attributes: object) -> Node:
         return Node(op, inputs, attributes, result, secret.placement, secret.location)
 
-    zero = added("constant", (), Type(dtype, ()), value=np.zeros((), dtype.numpy_dtype), dtype=dtype)
-    aligned = added("reshape", (condition,), Type(condition.type.dtype, shape), shape=shape)
-    choice = added("where", (aligned, secret, zero), secret.type)
+    zero = on_shares("constant", (), Type(dtype, ()), value=np.zeros((), dtype.numpy_dtype), dtype=dtype)
+    aligned = on_shares("reshape", (condition,), Type(condition.type.dtype, shape), shape=shape)
+    choice = on_shares("where", (aligned, secret, zero), secret.type)
     reveal = replace(label, op="move", inputs=(choice,), attributes={})
     nodes = [node for node in graph.nodes if node.op != "output" or node is flag]
     return verify(Graph.live([*nodes, zero, aligned, choice, reveal, replace(label, inputs=(reveal,))]))

@@ -1,4 +1,4 @@
-"""What a deploy makes known to the workers and to clients, in words."""
+"""The notice that tells a model's owner, in words, what a deploy makes known to the workers and to clients."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _WIDTH = 120
 
 
 class DeployNotice(str):
-    """What a deploy makes public, as text. `exceptions` lists each that a private model needs, with its rule."""
+    """The text of what a deploy makes public. Its `exceptions` list what a private model shows, each with its rule."""
 
     exceptions: Sequence[PublicValue] = ()
 
@@ -29,12 +29,14 @@ def _printable(text: str) -> str:
 
 
 def _listed(items: Iterable[Any]) -> str:
+    """Return the first few items with commas between them, and how many are left out."""
     words = [_printable(str(each)) for each in items]
     more = f", and {len(words) - _MOST_LISTED} more" if len(words) > _MOST_LISTED else ""
     return ", ".join(words[:_MOST_LISTED]) + more
 
 
 def _categories(client: ClientSide) -> list[Any]:
+    """Return the categories and the other text that the client's steps hold."""
     lists = [
         value for step in client.steps for key, value in step.attributes.items() if key.startswith(("cats", "keys"))
     ]
@@ -42,14 +44,13 @@ def _categories(client: ClientSide) -> list[Any]:
     return list(dict.fromkeys(each for values in lists for each in np.ravel(values).tolist()))
 
 
-def _public(plan: Plan) -> Iterator[tuple[str, str]]:
+def _public_facts(plan: Plan) -> Iterator[tuple[str, str]]:
+    """Yield each topic that the manifest and the graphs make public, with its text."""
     interface, graph = plan.manifest.interface, plan.graphs[min(plan.graphs)]
     client = interface.client
     shapes = {port.name: ["any" if n is None else n for n in (port.shape or ())[1:]] for port in client.inputs}
-    yield (
-        "Inputs",
-        _listed(f"{name} ({' x '.join(map(str, shape))})" if shape else name for name, shape in shapes.items()),
-    )
+    inputs = [f"{name} ({' x '.join(map(str, shape))})" if shape else name for name, shape in shapes.items()]
+    yield "Inputs", _listed(inputs)
     yield "Columns", _listed(client.columns or ())
     yield "Categories", _listed(_categories(client))
     yield "Client's steps", _listed(Counter(step.op for step in client.steps))
@@ -67,8 +68,8 @@ def _public(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "Weights", f"all of them, among {sum(each.size for each in arrays)} numbers in the graph"
 
 
-def _exceptions(exceptions: Sequence[PublicValue]) -> Iterator[str]:
-    """List them all, by rule. Those with the same value share a line, as a network's many axes do."""
+def _exception_lines(exceptions: Sequence[PublicValue]) -> Iterator[str]:
+    """Yield the lines that list the exceptions by rule. Those of one value share a line, as a network's axes do."""
     for rule, statement in RULES.items():
         names: dict[str, list[str]] = {}
         for each in exceptions:
@@ -81,16 +82,20 @@ def _exceptions(exceptions: Sequence[PublicValue]) -> Iterator[str]:
             yield textwrap.fill(line, _WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 6, break_long_words=False)
 
 
-def describe(plan: Plan) -> DeployNotice:
-    lines = ["The workers and every client learn:", *(f"  {topic:<17}{text}" for topic, text in _public(plan) if text)]
+def deploy_notice(plan: Plan) -> DeployNotice:
+    """Return what deploying this plan makes public, with the warnings for its owner."""
+    lines = [
+        "The workers and every client learn:",
+        *(f"  {topic:<17}{text}" for topic, text in _public_facts(plan) if text),
+    ]
     if plan.exceptions:
-        lines += ["All that the model has learned is hidden, except:", *_exceptions(plan.exceptions)]
+        lines += ["All that the model has learned is hidden, except:", *_exception_lines(plan.exceptions)]
     if plan.weights:
         count = sum(each.array.size for each in plan.weights.values())
         lines.append(f"The workers hold shares of {count} weights. A client learns what its own results say of them.")
     lines += [f"Warning: {each}" for each in plan.warnings]
     if not plan.ranges_hold:
         lines.append("Warning: rows within these ranges but unlike the sample can overflow, and give wrong results.")
-    disclosure = DeployNotice("\n".join(lines))
-    disclosure.exceptions = tuple(plan.exceptions)
-    return disclosure
+    notice = DeployNotice("\n".join(lines))
+    notice.exceptions = tuple(plan.exceptions)
+    return notice

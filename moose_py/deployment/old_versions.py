@@ -26,6 +26,8 @@ CURE = (
 
 
 class OldVersion(NamedTuple):
+    """A version of a model from release 0.1.0, and what it may publish."""
+
     name: str
     version: str
     may_publish: str  # in words
@@ -41,6 +43,7 @@ def unreadable(name: str, version: str, error: MooseError) -> OldVersion:
 
 
 def _risks(manifest: Manifest, read_graph: Callable[[int], bytes]) -> Iterator[str]:
+    """Yield each kind of private value that the public files of an old version may hold, in words."""
     interface, client = manifest.interface, manifest.interface.client
     if manifest.private:
         graph = proto.from_bytes(read_graph(min(manifest.graphs)))
@@ -50,7 +53,8 @@ def _risks(manifest: Manifest, read_graph: Callable[[int], bytes]) -> Iterator[s
         else:
             yield "learned indices or settings in the steps of its graph, which has no constants"
     if any(ends is not None for ends in interface.ranges):
-        yield "the extremes of its sample in its ranges" + ", if it had one" * manifest.private
+        condition = ", if it had one" if manifest.private else ""  # a private model has ranges even without a sample
+        yield f"the extremes of its sample in its ranges{condition}"
     if client.columns and may_be_a_row(client.columns):
         yield "a row of its sample as the names of its columns"
     if any(step.node.doc_string or step.node.metadata_props for step in client.steps):
@@ -71,7 +75,7 @@ def examine_deployed(registry: Registry, name: str, version: str) -> OldVersion 
 
 
 def examine_stored(store: ModelStore, name: str, version: str) -> OldVersion | None:
-    """Do the same from one party's storage. A version whose files are damaged is left to a repair."""
+    """Say from one party's storage what a version may publish. One whose files are damaged is left to a repair."""
     if not (store.has_old_manifest(name, version) and (files := store.public_files(name, version))):
         return None
     manifest = Manifest.from_bytes(files[MANIFEST].read_bytes())

@@ -1,4 +1,4 @@
-"""Scoring a Dask data frame over a cluster's lanes. Dask's processes are the data owner's, and are no party's."""
+"""Scoring a Dask data frame over a cluster's lanes. Dask's processes belong to the data's owner, and to no party."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _lock = threading.Lock()
 
 @lru_cache(8)
 def _connected(file: str, state: tuple[Any, ...]) -> Cluster:
+    """Return this process's connection for a cluster file. `state` only makes the cache notice a changed file."""
     return connect(file)
 
 
@@ -38,7 +39,10 @@ def _version(cluster: Cluster, lane: int, name: str, version: str, labels_only: 
 
 
 def _score(rows: Any, file: str, model: tuple[str, str, bool], empty: Any, partition_info: Any = None) -> Any:
-    """A lost partition leaves no trace, so another lane can take it from the start."""
+    """Return the predictions for one partition, with the columns of the data frame `empty`.
+
+    A partition that fails leaves no trace on the workers, so the next lane can take it from the start.
+    """
     if not len(rows):
         return empty.set_axis(rows.index)
     first = (partition_info or {}).get("number", 0)
@@ -56,6 +60,7 @@ def _score(rows: Any, file: str, model: tuple[str, str, bool], empty: Any, parti
 
 
 def _live(cluster: Cluster, name: str, labels_only: bool) -> Version:
+    """Return the model's live version, from the first lane that answers."""
     for lane in range(len(cluster.lanes) - 1):
         try:
             return cluster.on_lane(lane).model(name, labels_only=labels_only).live()
@@ -66,20 +71,42 @@ def _live(cluster: Cluster, name: str, labels_only: bool) -> Version:
 
 
 def predict_dask(cluster_file: str | os.PathLike[str], name: str, frame: Any, *, labels_only: bool = False) -> Any:
-    """A lazy data frame of predictions, with the index of `frame`, all by the version that is live now.
+    r"""Return a lazy Dask data frame of predictions, all by the version of a deployed model that is live now.
 
-    Each of Dask's processes reads the cluster file and its certificates at the same path, and follows their changes.
+    The partitions are spread over the cluster's lanes, and the result has the index of `frame`.
+
+    Args:
+        cluster_file: The cluster file. Each of Dask's processes reads it and its certificates at the same path, and
+            follows their changes.
+        name: The model's name.
+        frame: A Dask data frame of rows.
+        labels_only: Whether to get one label for each row, and no scores.
+
+    Example:
+        >>> import dask.dataframe as dd
+        >>> from pathlib import Path
+        >>> rows = dd.from_dict({"a": [3.0, 0.0], "b": [1.0, 4.0]}, npartitions=2)
+        >>> model = pm.predictors.LinearRegressor([2, -1], columns=["a", "b"])
+        >>> from tempfile import mkdtemp
+        >>> storage = {name: mkdtemp(dir=".") for name in ("alice", "bob", "carole")}
+        >>> with pm.LocalWorkers(storage=storage) as workers, pm.predictors.Cluster(workers.addresses) as cluster:
+        ...     _ = cluster.deploy(model, "score", batch_sizes=[1])
+        ...     lines = [f'{name} = "{address}"' for name, address in workers.addresses.items()]
+        ...     _ = Path("cluster.toml").write_text("\n".join(["version = 1", "[workers]", *lines]))
+        ...     pm.predictors.predict_dask("cluster.toml", "score", rows).compute()["variable"].round(6).tolist()
+        [5.0, -4.0]
     """
     if not hasattr(frame, "map_partitions") or not hasattr(frame, "columns"):
         raise ConfigurationError(f"A Dask data frame is needed, from the `dask` extra; not {type(frame).__name__}.")
     import pandas
 
-    with connect(file := Path(cluster_file).absolute()) as cluster:
+    file = Path(cluster_file).absolute()
+    with connect(file) as cluster:
         version = _live(cluster, name, labels_only)
         nodes = version.program(min(version.manifest.graphs)).logical.named("output")
     if not version.manifest.pads:
         raise ConfigurationError(f"{name!r} takes only whole batches, so it cannot score partitions.")
     blank = {output: np.zeros((0, *node.type.shape[1:]), node.type.dtype.numpy_dtype) for output, node in nodes.items()}
-    empty = pandas.DataFrame(as_columns(version.finished(blank).items()), frame._meta.index)
+    empty = pandas.DataFrame(as_columns(version.interface.finished(blank).items()), frame._meta.index)
     empty = empty.astype({column: "string" for column, dtype in empty.dtypes.items() if dtype.kind == "O"})
     return frame.map_partitions(_score, str(file), (name, version.version, labels_only), empty, meta=empty)

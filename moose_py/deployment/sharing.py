@@ -1,22 +1,73 @@
-"""How a deploy hands a model's weights to the workers, as stored shares."""
+"""The weights of a deployed private model: how they leave its graph, and reach the workers as stored shares."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from moose_py.artifacts.program import compile_program
 from moose_py.client.runtime import CLIENT, Runtime
-from moose_py.deployment.plans import Weight
 from moose_py.dsl.boundary import parameter, save
 from moose_py.dsl.computation import Computation
+from moose_py.errors import ModelError
+from moose_py.ir.dtypes import DType
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.mapping import map_graph
+from moose_py.ir.placements import Placement
+from moose_runtime.values import Array
 
 _WEIGHTS_AT_ONCE = 1 << 22
 
 
+class Weight(NamedTuple):
+    """An array that the workers are to store as shares."""
+
+    array: Array
+    dtype: DType
+    placement: Placement
+
+
+def _add_weight(weights: dict[str, Weight], name: str, weight: Weight) -> str:
+    """Return the key under which a weight is stored. The graph for another batch size may have used its name."""
+    known = weights.get(name, weight)
+    is_same = known[1:] == weight[1:] and np.array_equal(known.array, weight.array)
+    key = name if is_same else f"{name}, {len(weights)}"
+    weights.setdefault(key, weight)
+    return key
+
+
+def with_stored_weights(graph: Graph, weights: dict[str, Weight]) -> Graph:
+    """Return the graph that loads stored shares where this one shares its parameters, and add those to `weights`."""
+    unshared: dict[Node, str] = {}  # the parameters as their owner has them, with their names
+
+    def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node.op == "argument":
+            name = node.attributes["name"]
+        else:
+            name = next((unshared[each] for each in inputs if each in unshared), None)
+        if name not in graph.parameters:
+            return replace(node, inputs=inputs)
+        if node.op in ("argument", "cast"):
+            unshared[node] = name
+            return node
+        if node.op != "move" or not node.placement.is_secret:
+            raise ModelError(f"A private parameter is used on {node.placement}, where it would not stay private.")
+        dtype, shape = node.type
+        key = _add_weight(weights, name, Weight(graph.parameters[name], dtype, node.placement))
+        return replace(node, op="load_shares", inputs=(), attributes={"key": key, "dtype": dtype, "shape": shape})
+
+    return Graph(tuple(node for node in map_graph(graph, rule).graph.nodes if node not in unshared))
+
+
 def _groups(weights: Mapping[str, Weight]) -> Iterator[dict[str, Weight]]:
+    """Yield the weights in groups that each fit in one run."""
     group, size = dict[str, Weight](), 0
     for key, weight in weights.items():
-        group[key], size = weight, size + weight.array.size
+        group[key] = weight
+        size += weight.array.size
         if size >= _WEIGHTS_AT_ONCE:
             yield group
             group, size = {}, 0
@@ -25,6 +76,8 @@ def _groups(weights: Mapping[str, Weight]) -> Iterator[dict[str, Weight]]:
 
 
 def _sharing(weights: Mapping[str, Weight]) -> Computation:
+    """Return the computation that shares these weights, and saves each under its key."""
+
     def share() -> None:
         for key, (array, dtype, placement) in weights.items():
             with placement:
@@ -34,7 +87,7 @@ def _sharing(weights: Mapping[str, Weight]) -> Computation:
 
 
 def share_weights(weights: Mapping[str, Weight], lanes: Sequence[Runtime]) -> None:
-    """Give each lane shares of its own."""
+    """Share the weights among the workers of each lane, with fresh shares for each."""
     for sharing in map(_sharing, _groups(weights)):
         for lane in lanes:
             # A deployer may store any weights that it likes, so no guard would keep it from anything.

@@ -196,6 +196,17 @@ class Predictor:
         feeds = model.interface.feeds(model_inputs(model.interface.client, x))
         return self._runner.computation(model, feeds), as_arguments(feeds)
 
+    def blank_computation(self, inputs: Inputs) -> tuple[Computation, dict[str, Array]]:
+        """Return what `computation` would, but with blank arguments. No value is checked, since none is used.
+
+        Args:
+            inputs: For each of the model's inputs, an array of the wanted shape.
+        """
+        model = self._snapshot()
+        ports = [port._replace(shape=inputs[port.name].shape) for port in model.interface.client.inputs]
+        feeds = replace(model.interface.client, inputs=ports).blank(0) or model.interface.feeds(inputs)
+        return self._runner.computation(model, feeds), as_arguments(feeds)
+
     def trace(self, feeds: Sequence[Array], parties: Sequence[str] = PARTIES, caller: str = CLIENT) -> Graph:
         """Return the logical graph of a prediction.
 

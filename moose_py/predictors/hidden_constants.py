@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from moose_py import ops
-from moose_py.analysis.ranges import evaluated
+from moose_py.analysis.ranges import constant_values
 from moose_py.dsl.boundary import CALLER, parameter
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
@@ -20,14 +20,12 @@ from moose_py.errors import ModelError
 from moose_py.frontends.onnx.table import HandlerContext, within
 from moose_py.frontends.public import Rule, is_plain_exponent, publish, summary
 from moose_py.ir.graph import Graph, Node
+from moose_py.ir.mapping import map_nodes
+from moose_py.ir.ops import Trait
 from moose_runtime.values import Array
 
-_SOURCES = ("argument", "load", "load_shares")
-_COMPARING = ("less", "less_equal", "maximum", "minimum")
-_COUNTING = ("floor_divide", "remainder", "left_shift", "right_shift")  # by a modulus, or a number of bits
 
-
-def _unspread(node: Node) -> Node:
+def _before_broadcast(node: Node) -> Node:
     """Return the value that a constant repeats, so that no weight grows with the batch."""
     while node.op in ("move", "broadcast_to"):
         node = node.inputs[0]
@@ -35,7 +33,7 @@ def _unspread(node: Node) -> Node:
 
 
 def _epsilons(nodes: Sequence[Node]) -> set[Node]:
-    """Find each sum of a variance and a number under a root, of which the compiler makes a layer norm."""
+    """Return each sum of a variance and a number under a root, of which the compiler makes a layer norm."""
 
     def is_variance(node: Node) -> bool:
         return (node.inputs[0] if node.op == "reshape" else node).op in ("mean", "var")
@@ -45,45 +43,52 @@ def _epsilons(nodes: Sequence[Node]) -> set[Node]:
 
 
 def _publish_attributes(node: Node) -> None:
+    """Note that the node's arrays and real numbers are public, since the graph holds its attributes."""
     for name, value in node.attributes.items():
         if isinstance(value, np.ndarray | float):
             publish(str(node.location), "code", f"{name} of `{node.op}`: {summary(value)}")
 
 
-class _Hider:
+class _ConstantHider:
+    """Finds the nodes that depend on no input, and makes weights of those that other nodes use."""
+
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.constants: set[Node] = set()
         for node in nodes:
-            if node.op not in _SOURCES and self.constants.issuperset(node.inputs):
+            if not node.has(Trait.INPUT) and self.constants.issuperset(node.inputs):
                 self.constants.add(node)
         used = [each for node in nodes if node not in self.constants for each in node.inputs]
-        wanted = {_unspread(each) for each in (*used, nodes[-1]) if each in self.constants}
-        self._values = evaluated([node for node in nodes if node in self.constants], wanted)
+        wanted = {_before_broadcast(each) for each in (*used, nodes[-1]) if each in self.constants}
+        self._values = constant_values([node for node in nodes if node in self.constants], wanted)
         self._epsilons = _epsilons(nodes)
         self._weights: dict[tuple[Node, bool], Tensor] = {}
 
     def _value(self, constant: Node) -> Array:
-        return self._values[_unspread(constant)]
+        return self._values[_before_broadcast(constant)]
 
-    def _rule(self, node: Node, position: int) -> Rule | None:
+    def _public_by(self, node: Node, position: int) -> Rule | None:
+        """Return the rule under which a constant operand stays public, or None if it is to be hidden."""
         value = self._value(node.inputs[position])
         if not node.placement.is_secret:
             return "client" if node.placement == CALLER else "code"
         if (node.op, position) == ("power", 1) and is_plain_exponent(value):
             return "setting"
-        is_count = node.op in _COUNTING and position == 1
+        is_count = node.has(Trait.TAKES_COUNT) and position == 1
         return "setting" if value.size == 1 and (is_count or node in self._epsilons) else None
 
     def weight(self, constant: Node, is_bound: bool = False) -> Tensor:
         """Return a constant as a secret. A bound in a comparison may lie beyond its dtype."""
-        (dtype, shape), key = constant.type, (_unspread(constant), is_bound)
+        dtype, shape = constant.type
+        key = _before_broadcast(constant), is_bound
         if key not in self._weights:
             value = self._value(constant)
-            self._weights[key] = parameter(self._fitting(within(value, dtype) if is_bound else value, constant), dtype)
+            self._weights[key] = parameter(
+                self._checked_to_fit(within(value, dtype) if is_bound else value, constant), dtype
+            )
         return broadcast_to(self._weights[key], shape)
 
     @staticmethod
-    def _fitting(value: Array, constant: Node) -> Array:
+    def _checked_to_fit(value: Array, constant: Node) -> Array:
         dtype = constant.type.dtype
         if dtype.is_fixedpoint and not (np.abs(value) < 2.0**dtype.integ).all():
             raise ModelError(
@@ -94,7 +99,8 @@ class _Hider:
 
     def _product(self, node: Node, operands: Sequence[Node]) -> Tensor:
         """Multiply or divide by a hidden constant, which keeps the digits that it would have in public."""
-        side, dtype = 1 if node.inputs[1] in self.constants else 0, node.type.dtype
+        dtype = node.type.dtype
+        side = 1 if node.inputs[1] in self.constants else 0  # on which the constant stands
         x, value = Tensor(operands[1 - side]), np.asarray(self._value(node.inputs[side]), np.float64)
         steps = 2.0 ** (dtype.integ + dtype.frac)
         if not (np.abs(value) > 1 / steps if node.op == "div" else np.abs(value) < steps).all():
@@ -103,34 +109,39 @@ class _Hider:
         y = context.quotient(x, value) if node.op == "div" else context.product(ops.mul, x, value)
         return broadcast_to(y, node.type.shape)
 
-    def rewritten(self, node: Node, operands: list[Node]) -> Node:
+    def rewrite(self, node: Node, operands: list[Node]) -> Node:
         """Return a node that depends on the rows or on a secret, on its new operands and with its constants hidden."""
         hidden = []
-        for position in (position for position, each in enumerate(node.inputs) if each in self.constants):
-            if rule := self._rule(node, position):
-                publish(str(node.location), rule, summary(self._value(node.inputs[position])))
+        for position, operand in enumerate(node.inputs):
+            if operand not in self.constants:
+                continue
+            if rule := self._public_by(node, position):
+                publish(str(node.location), rule, summary(self._value(operand)))
             else:
                 hidden.append(position)
         _publish_attributes(node)
         if node.type.dtype.is_fixedpoint and ((node.op == "mul" and hidden) or (node.op == "div" and hidden == [1])):
             return self._product(node, operands).node
         for position in hidden:
-            operands[position] = self.weight(node.inputs[position], node.op in _COMPARING).node
+            operands[position] = self.weight(node.inputs[position], node.has(Trait.COMPARES)).node
         if tuple(operands) == node.inputs:
             return node
         return current_tracer().record(replace(node, inputs=tuple(operands)))
 
 
 def with_hidden_constants(y: Tensor) -> Tensor:
-    """Return a tensor that is computed as `y` is, with weights in place of constants. It notes those that stay."""
+    """Return a tensor that is computed as `y` is, with weights in place of constants, and note those that stay."""
     tracer = current_tracer()
     nodes = Graph.live(tracer.nodes, y.node).nodes
-    hider, new = _Hider(nodes), dict[Node, Node]()
+    hider = _ConstantHider(nodes)
     publish("predictor_fn", "code", "the ops that it emits")
     if y.node in hider.constants:
         return hider.weight(y.node)
-    for node in nodes:
-        if node not in hider.constants:
-            with tracer.at(node.location), node.placement:
-                new[node] = hider.rewritten(node, [new.get(each, each) for each in node.inputs])
-    return Tensor(new[y.node])
+
+    def rule(node: Node, operands: tuple[Node, ...]) -> Node:
+        if node in hider.constants:
+            return node
+        with tracer.at(node.location), node.placement:
+            return hider.rewrite(node, list(operands))
+
+    return Tensor(map_nodes(nodes, rule)[y.node])

@@ -13,7 +13,7 @@ import pytest
 
 import moose_py as pm
 from moose_py.cli import predict
-from moose_py.cli.files import read_inputs
+from moose_py.cli.files import RowFile
 from moose_py.demo import MODEL, ROWS
 from moose_py.predictors import LinearRegressor
 from tests.cli.commands import MOOSE
@@ -23,13 +23,11 @@ SUM = LinearRegressor([1, 1], columns=["2020", "b"])
 
 
 @pytest.fixture
-def score(tmp_path, monkeypatch):
-    monkeypatch.setattr(predict, "_VALUES_AT_ONCE", 512)
-
-    def run(path, predictor=SUM, carried=None):
-        job = predict.PredictionTask("", path, tmp_path / "out.csv", None, carried)
-        predict._score(job, predictor.interface.client, predictor.run, predictor.divides)
-        return job.output
+def score(tmp_path):
+    def run(path, predictor=SUM, id_column=None):
+        task = predict.PredictionTask("", path, tmp_path / "out.csv", id_column=id_column, values_at_once=512)
+        predict.score(task, predictor)
+        return task.output
 
     return run
 
@@ -44,7 +42,7 @@ def test_ten_times_the_rows_take_the_same_memory(score, tmp_path):
     for count in (700, 700, 7000):
         rows = write(tmp_path / "rows.csv", ["id;b;2020", *(f"r{n};{n},5;1" for n in range(count))])
         tracemalloc.start()
-        output = score(rows, carried="id")
+        output = score(rows, id_column="id")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert output.read_text().split() == ["id,variable", *(f"r{n},{n + 1.5}" for n in range(count))]
@@ -87,7 +85,7 @@ def test_a_table_of_words_alone(tmp_path):
         }
     """)
     client = pm.predictors.from_onnx(model).interface.client
-    x, _ = read_inputs(write(tmp_path / "rows.csv", ["Cars", "Colour", "blue", "red"]), client, None, None)
+    x, *_ = RowFile(write(tmp_path / "rows.csv", ["Cars", "Colour", "blue", "red"]), client).read()
     assert x.tolist() == [["blue"], ["red"]]
 
 

@@ -14,8 +14,11 @@ from sklearn import compose, datasets, ensemble, impute, linear_model, preproces
 from sklearn.pipeline import make_pipeline
 
 import moose_py as pm
+from moose_py.client.processes import PARTIES
+from moose_py.deployment.registry import Registry
 from moose_py.dsl.boundary import CALLER
 from moose_py.predictors import Cluster, LinearRegressor
+from moose_runtime.protos import worker_pb2 as pb
 from tests.placements import client, rep
 from tests.predictors.oracle import assert_agrees, plaintext
 
@@ -238,7 +241,8 @@ def test_a_rollback_takes_effect_when_two_workers_have_confirmed_it(cluster, nam
     model, seen = cluster.model(name), []
     for step in ("activate", "confirm"):
         for host in ("bob", "alice", "carole"):
-            cluster._registry._ask((cluster, host), name, first, **{step: 3})
+            version = pb.ModelVersion(name=name, version=first)
+            cluster.ask_about_models(pb.ModelRequest(host=host, model=version, **{step: 3}))
             seen.append({factor_of(model), factor_of(model)})
     assert seen == [{2}, {2}, {2}, {2}, {1}, {1}]
 
@@ -347,7 +351,7 @@ def test_changes_between_two_requests_never_bring_an_old_version_back(cluster, n
     first, second = (deploy(cluster, name, factor) for factor in (1, 2))
     with Overtaken(workers.addresses) as slow:
         slow.moment, slow.changes = ("list", "bob"), [lambda: (deploy(cluster, name, 3), cluster.remove(name, second))]
-        assert slow.model(name)._seen[0].version != first
+        assert Registry([slow], PARTIES).live(name)[0] != first
         slow.moment, slow.changes = ("withdraw", "bob"), [lambda: cluster.rollback(name, first)]
         with pytest.raises(pm.StorageError, match="changed by someone else"):
             slow.remove(name, first)

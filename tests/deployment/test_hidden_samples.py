@@ -10,7 +10,7 @@ import pytest
 import moose_py as pm
 from moose_py.analysis import coarse
 from moose_py.client.processes import PARTIES
-from moose_py.deployment.notice import describe
+from moose_py.deployment.notice import deploy_notice
 from moose_py.deployment.plans import plan
 from moose_py.ir import proto
 from moose_py.predictors import LinearRegressor
@@ -23,7 +23,7 @@ privacy = pytest.mark.parametrize("private", [False, True], ids=["public", "priv
 def published(predictor, private, sample):
     result = plan(predictor, PARTIES, private, np.array(sample, float), [4])
     manifest = json.loads(result.manifest.encoded) | {"nonce": "", "created": ""}
-    return manifest, proto.to_bytes(result.graphs[4], locations=False), describe(result)
+    return manifest, proto.to_bytes(result.graphs[4], locations=False), deploy_notice(result)
 
 
 def ranges_of(predictor, sample):

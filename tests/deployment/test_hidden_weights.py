@@ -14,7 +14,7 @@ from sklearn import ensemble
 
 import moose_py as pm
 from moose_py.client.processes import PARTIES
-from moose_py.deployment.notice import describe
+from moose_py.deployment.notice import deploy_notice
 from moose_py.deployment.plans import plan
 from moose_py.frontends.onnx import SUPPORTED
 from moose_py.frontends.public import RULES, recording
@@ -348,7 +348,7 @@ def test_the_docs_state_every_rule():
 
 def test_the_text_has_every_exception_under_its_rule():
     result = planned(two_of("mixed columns")[0].predictor)
-    text = describe(result)
+    text = deploy_notice(result)
     assert (
         list(text.exceptions) == result.exceptions
         and PublicValue("output_label", "labels", "['bad', 'good']") in text.exceptions

@@ -11,9 +11,9 @@ from sklearn.pipeline import make_pipeline
 
 import moose_py as pm
 from moose_py.artifacts import plan_file
-from moose_py.cli.files import read_inputs
+from moose_py.cli.files import RowFile
 from moose_py.client.processes import PARTIES
-from moose_py.deployment.notice import describe
+from moose_py.deployment.notice import deploy_notice
 from moose_py.deployment.plans import plan
 from moose_py.dsl.boundary import CALLER
 from moose_py.predictors import LinearRegressor, Predictor, from_onnx
@@ -106,14 +106,14 @@ def test_the_disclosure_warns_of_cut_ranges():
         def predictor_fn(self, x, fixedpoint_dtype):
             return x @ self.fixedpoint_constant(np.full((2, 3), 2.0**12), dtype=fixedpoint_dtype)
 
-    text = describe(planned(Steep()))
+    text = deploy_notice(planned(Steep()))
     assert "a, b" in text and "shares of 6 weights" in text and "ranges were cut" in text
 
 
 def test_the_columns_are_the_samples_if_the_model_names_none(tmp_path):
     predictor, frame = LinearRegressor([1.0, 2.0]), pd.DataFrame({"x": [1.0, 2], "y": [3.0, 4]})
     frame.assign(key=["a", "b"]).to_csv(tmp_path / "rows.csv", index=False)
-    for sample in (frame, read_inputs(tmp_path / "rows.csv", predictor.interface.client, None, "key")[0]):
+    for sample in (frame, RowFile(tmp_path / "rows.csv", predictor.interface.client, id_column="key").read().x):
         interface = planned(predictor, sample).manifest.interface
         assert interface.client.columns == ["x", "y"]
     with pytest.raises(pm.RangeError, match=r"row 1, column 2 \('y'\).*--sample"):
@@ -133,7 +133,7 @@ def test_a_sample_chooses_how_the_bits_are_split():
 @pytest.mark.exhaustive
 def test_tiny_columns_get_a_warning_or_more_fraction_bits():
     tiny = from_onnx(to_onnx(cluster.KMeans(8, random_state=0).fit(TINY / 4), TINY[:1]))
-    assert "does not suit rows of values near 1e-6" in describe(plan(tiny, PARTIES, True, None, [64]))
+    assert "does not suit rows of values near 1e-6" in deploy_notice(plan(tiny, PARTIES, True, None, [64]))
     assert planned(tiny, TINY / 4).manifest.interface.dtype.frac > 43
 
 

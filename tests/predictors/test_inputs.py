@@ -19,11 +19,11 @@ from typer.testing import CliRunner
 import moose_py as pm
 from moose_py.artifacts.manifest import Manifest
 from moose_py.cli import inspect, predict, sources
-from moose_py.cli.files import read_inputs
+from moose_py.cli.files import RowFile
 from moose_py.cli.main import app
 from moose_py.cli.request import Request, column_list
 from moose_py.client.processes import PARTIES
-from moose_py.deployment.notice import describe
+from moose_py.deployment.notice import deploy_notice
 from moose_py.deployment.plans import plan
 from moose_py.predictors import InputWarning, LinearRegressor, UnknownCategoryWarning, from_onnx
 from moose_py.predictors.inputs import checked_inputs
@@ -59,10 +59,10 @@ def notices(client, x):
     return [str(each.message) for each in caught]
 
 
-def score(path, predictor, columns=None, carried=None):
-    job = predict.PredictionTask("", path, path.with_name("out.csv"), columns, carried)
-    predict._score(job, predictor.interface.client, predictor.run, predictor.divides)
-    return pd.read_csv(job.output, dtype={"id": str})
+def score(path, predictor, columns=None, **options):
+    task = predict.PredictionTask("", path, path.with_name("out.csv"), columns=columns, **options)
+    predict.score(task, predictor)
+    return pd.read_csv(task.output, dtype={"id": str})
 
 
 @pytest.mark.parametrize("word", ["zürich", unicodedata.normalize("NFD", "Zürich")])
@@ -136,10 +136,9 @@ def test_a_command_is_told_that_the_last_row_is_data(tmp_path):
         assert pd.read_csv(tmp_path / "out.csv")["variable"].tolist() == (rows @ [1, 2]).tolist()
 
 
-def test_a_file_gets_one_count_of_its_unknown_categories(lenient, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(predict, "_VALUES_AT_ONCE", 12)
+def test_a_file_gets_one_count_of_its_unknown_categories(lenient, tmp_path, capsys):
     CITIES.to_csv(tmp_path / "rows.csv", index=False, encoding="mac_roman")
-    score(tmp_path / "rows.csv", from_onnx(lenient))
+    score(tmp_path / "rows.csv", from_onnx(lenient), values_at_once=12)
     [warning] = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
     assert warning.startswith("Warning: 8 rows of the input have an unknown category in column 'city'.")
 
@@ -147,7 +146,7 @@ def test_a_file_gets_one_count_of_its_unknown_categories(lenient, tmp_path, monk
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_predictions_from_each_format(suffix, lenient, tmp_path, capsys):
     rows = CITIES.assign(id=[f"00{n}" for n in range(12)])[["income", "id", "city", "age"]]
-    scores = score(save(rows, tmp_path / f"rows{suffix}"), from_onnx(lenient), carried="id")
+    scores = score(save(rows, tmp_path / f"rows{suffix}"), from_onnx(lenient), id_column="id")
     expected = plaintext(lenient, {name: CITIES[[name]].to_numpy() for name in CITIES})["variable"]
     np.testing.assert_allclose(scores[["variable"]], expected, atol=1e-4)
     assert scores["id"].tolist() == rows["id"].tolist() and "Warning" not in capsys.readouterr().err
@@ -211,7 +210,7 @@ def test_lightgbm_takes_the_codes_of_a_categorical(private, branches, tmp_path):
     for attempt in (
         lambda: predictor.predict(frame),
         lambda: checked_inputs(published, frame),
-        lambda: read_inputs(save(frame, tmp_path / "rows.parquet"), published, None, None),
+        lambda: RowFile(save(frame, tmp_path / "rows.parquet"), published).read(),
     ):
         with pytest.raises(pm.InputError, match=r"'branch' is a pandas Categorical.*\.codes"):
             attempt()
@@ -220,7 +219,7 @@ def test_lightgbm_takes_the_codes_of_a_categorical(private, branches, tmp_path):
         assert predictor.predict(codes)["label"].tolist() == trained.predict(frame).tolist() == y
     some = frame.assign(branch=pd.Categorical([1, 2] * 45, categories=[1, 2, 3]))
     with pytest.raises(pm.InputError, match="'branch' is a pandas Categorical"):
-        read_inputs(save(some, tmp_path / "rows.parquet"), published, None, None)
+        RowFile(save(some, tmp_path / "rows.parquet"), published).read()
 
 
 def test_scikit_learn_takes_the_values_of_a_categorical(branches):
@@ -250,7 +249,7 @@ def test_a_stated_dtype_holds_for_a_predictor_in_a_python_file(tmp_path):
 
 
 def test_ranges_have_their_columns_names_and_order(lenient):
-    lines = describe(plan(from_onnx(lenient), PARTIES, True, CITIES, [1])).splitlines()
+    lines = deploy_notice(plan(from_onnx(lenient), PARTIES, True, CITIES, [1])).splitlines()
     assert "  Inputs           age (1), city (1), income (1)" in lines
     # Each is eight times the column's largest value, rounded up to a power of two.
     assert "  Ranges           age: ±128, city (encoded): ±16, income: ±8.19e+03" in lines

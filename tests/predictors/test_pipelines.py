@@ -13,9 +13,9 @@ from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 
 import moose_py as pm
-from moose_py.cli.files import read_inputs
+from moose_py.cli.files import RowFile
 from moose_py.demo import MODEL, ROWS
-from moose_py.deployment.notice import describe
+from moose_py.deployment.notice import deploy_notice
 from moose_py.deployment.plans import plan
 from moose_py.ir import proto
 from tests.cli.commands import assert_demo_predictions, moose
@@ -100,7 +100,7 @@ def test_a_deploy_lists_ranges_by_column_in_the_order_of_the_inputs():
     frame = pd.DataFrame({"age": [20, 60], "income": [1e3, 1e5], "rate": [0.1, 0.2]}, dtype=np.float32)
     columns = compose.make_column_transformer((SCALER, [2]), (make_pipeline(impute.SimpleImputer(), SCALER), [1, 0]))
     model = to_onnx(make_pipeline(columns, linear_model.Ridge()).fit(frame, [0, 1]), frame[:1])
-    text = describe(plan(pm.predictors.from_onnx(model), ["a", "b", "c"], True, frame, [2]))
+    text = deploy_notice(plan(pm.predictors.from_onnx(model), ["a", "b", "c"], True, frame, [2]))
     assert "age: ±512, income: ±1.05e+06, rate: ±2\n" in text
 
 
@@ -173,7 +173,7 @@ def test_missing_words_and_flags_in_a_file_are_read_as_in_the_frame(tmp_path):
     pipeline = make_pipeline(columns, linear_model.Ridge()).fit(numeric, np.arange(27) % 3 * 5.0)
     predictor = pm.predictors.from_onnx(to_onnx(pipeline, numeric[:1]))
     frame.to_csv(tmp_path / "rows.csv", index=False)
-    for x in (read_inputs(tmp_path / "rows.csv", predictor.model, None, None)[0], frame):
+    for x in (RowFile(tmp_path / "rows.csv", predictor.interface.client).read().x, frame):
         np.testing.assert_allclose(predictor.predict(x)["variable"][:, 0], pipeline.predict(numeric), atol=1e-4)
 
 

@@ -1,0 +1,54 @@
+"""What the graph of a deployed model may do.
+
+Its deployer is not trusted, so each client and each approving party makes this check too. It allows only what it knows:
+an op that reads, writes or discloses anything in a new way is refused until it is given a rule here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from moose_py.analysis.disclosures.listing import disclosures_of
+from moose_py.dsl.boundary import CALLER
+from moose_py.errors import ModelError
+from moose_py.ir.dtypes import float64
+from moose_py.ir.graph import Graph, Node
+from moose_py.ir.ops import Trait
+
+# The only ops that may do more than compute: they take the rows, load the weights, share, reveal and return.
+_ALLOWED_IMPURE_OPS = ("argument", "load_shares", "move", "output")
+
+
+def _check_node(node: Node, parties: Sequence[str]) -> None:
+    hosts = node.placement.hosts
+    is_known = node.has(Trait.PURE) or node.op in _ALLOWED_IMPURE_OPS
+    if not is_known or not set(hosts) <= {CALLER.name, *parties}:
+        raise ModelError(f"A deployed model cannot use `{node.op}` on {node.placement}.")
+    if CALLER.name in hosts and len(hosts) > 1:
+        raise ModelError(f"A deployed model cannot make its client one of {node.placement}.")
+    if node.has(Trait.NAMED) and node.placement != CALLER:
+        raise ModelError(f"A deployed model has no {node.op} on {node.placement}.")
+
+
+def _check_reveals_are_last(graph: Graph) -> None:
+    """Refuse any work on a revealed value. Whether it fails would tell the workers a fact of the model's choosing."""
+    revealed: set[Node] = set()
+    for node in graph.nodes:
+        if not revealed.isdisjoint(node.inputs):
+            if node.placement != CALLER or not (node.op == "output" or (node.op, node.type.dtype) == ("cast", float64)):
+                raise ModelError(f"A deployed model only returns what it reveals, and this one goes on to `{node.op}`.")
+            revealed.add(node)
+        elif node.placement == CALLER and any(each.placement != CALLER for each in node.inputs):
+            revealed.add(node)
+
+
+def check_graph(graph: Graph, parties: Sequence[str]) -> Graph:
+    """Return the graph if it keeps a client's rows among `parties` and reveals to the client alone, or else raise."""
+    for node in graph.nodes:
+        _check_node(node, parties)
+    for disclosures in disclosures_of(graph).values():
+        for disclosure in disclosures:
+            if disclosure.host != CALLER.name:
+                raise ModelError(f"A deployed model reveals to its client alone, and in this one {disclosure}.")
+    _check_reveals_are_last(graph)
+    return graph

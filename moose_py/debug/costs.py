@@ -1,14 +1,15 @@
-"""Rounds, bytes and time by source line, read from the parties' graphs."""
+"""Works out the rounds, bytes and time of each source line, from the hosts' physical graphs."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from moose_py.analysis.linking import map_instructions
 from moose_py.artifacts.program import Program
 from moose_py.compiler.schedule import Link
 from moose_py.compiler.target import NETWORKS
@@ -19,6 +20,8 @@ from moose_runtime.graph import Instruction
 
 @dataclass(frozen=True)
 class LineCost:
+    """What one line of the source costs on the network."""
+
     location: Location
     rounds: int  # in which it sends anything; lines that do not depend on each other share rounds
     waited: int  # its rounds on the longest chain of messages. Over all lines, these sum to the program's
@@ -28,46 +31,51 @@ class LineCost:
 
 @dataclass(eq=False, slots=True)
 class _TimedValue:
+    """A value of one host, with the rounds between which it must arrive."""
+
     step: Instruction
-    inputs: list[_TimedValue]
-    link: Link | None  # by which it arrives
+    inputs: tuple[_TimedValue, ...]
+    link: Link | None  # by which it arrives, if it is received
     ready: int  # the first round after which it can be there
-    due: int = field(default=1 << 62)  # the last, which is when the scheduler sends it
+    due: int | None = None  # the last, which is when the scheduler sends it
 
 
-def _values(program: Program) -> list[_TimedValue]:
-    """Of all hosts, each after its inputs, with what is received tied to what was sent."""
-    in_flight: dict[Link, deque[_TimedValue]] = defaultdict(deque)
-    found: list[_TimedValue] = []
+def _timed_values(program: Program) -> list[_TimedValue]:
+    """Return the values of all hosts, each after its inputs."""
+    values: list[_TimedValue] = []
 
-    def play(host: str) -> Iterator[bool]:
-        """Yields while it waits for a message."""
-        own: list[_TimedValue] = []
-        for step in program.graphs[host].instructions:
-            inputs, link = [own[index] for index in step.inputs], None
-            if step.kernel == "receive":
-                link = step.attributes["peer"], host
-                while not in_flight[link]:
-                    yield True
-                inputs = [in_flight[link].popleft()]
-            own.append(_TimedValue(step, inputs, link, max((each.ready for each in inputs), default=0) + bool(link)))
-            if step.kernel == "send":
-                in_flight[host, step.attributes["peer"]].extend(inputs)
-            else:
-                found.append(own[-1])
+    def rule(host: str, position: int, step: Instruction, inputs: tuple[_TimedValue, ...]) -> _TimedValue:
+        value = _TimedValue(step, inputs, None, max((each.ready for each in inputs), default=0))
+        if step.kernel == "receive":
+            value.link, value.ready = (step.attributes["peer"], host), value.ready + 1
+        if step.kernel != "send":
+            values.append(value)
+        return value
 
-    hosts = list(map(play, program.graphs))
-    while hosts:
-        hosts = [host for host in hosts if next(host, False)]
-    for value in reversed(found):
-        value.due = value.ready if value.due == 1 << 62 else value.due
+    map_instructions(program.graphs, rule)
+    for value in reversed(values):
+        if value.due is None:  # nothing uses it
+            value.due = value.ready
+        needed = value.due - 1 if value.link else value.due
         for each in value.inputs:
-            each.due = min(each.due, value.due - bool(value.link))
-    return found
+            each.due = needed if each.due is None else min(each.due, needed)
+    return values
+
+
+def _longest_chain(values: Sequence[_TimedValue]) -> Iterator[_TimedValue]:
+    """Yield the received values on the longest chain of messages, from the last to the first."""
+    while values:
+        last = max(values, key=lambda each: each.ready)
+        if last.link:
+            yield last
+        values = last.inputs
 
 
 class Costs:
-    """A round takes the `latency`, in seconds, and then its busiest link's bytes at `bandwidth` bits a second."""
+    """A program's cost on a network, by line (`lines`), by logical node (`bytes_by_origin`) and in all (`seconds`).
+
+    A round takes the `latency`, in seconds, and then its busiest link's bytes at `bandwidth` bits a second.
+    """
 
     def __init__(self, program: Program, latency: float | None = None, bandwidth: float | None = None) -> None:
         network = NETWORKS[program.target.network]
@@ -78,11 +86,11 @@ class Costs:
         if not isinstance(self.bandwidth, int | float | np.floating) or not self.bandwidth >= 1:
             raise ConfigurationError("The bandwidth is a number, and at least one bit a second.")
 
-        values, nodes = _values(program), program.logical.nodes
+        values, nodes = _timed_values(program), program.logical.nodes
         self.bytes_by_origin = Counter[int]()
-        rounds: dict[Location, set[int]] = defaultdict(set)
-        traffic: dict[int, dict[Link, Counter[Location]]] = defaultdict(lambda: defaultdict(Counter))
-        sent, waited, carried = Counter[Location](), Counter[Location](), Counter[Location]()
+        rounds: dict[Location, set[int | None]] = defaultdict(set)
+        traffic: dict[int | None, dict[Link, Counter[Location]]] = defaultdict(lambda: defaultdict(Counter))
+        sent, on_busiest_link = Counter[Location](), Counter[Location]()
         for value in values:
             if value.link:
                 location, size = nodes[value.step.origin].location, value.step.layout.nbytes
@@ -91,14 +99,11 @@ class Costs:
                 rounds[location].add(value.due)
                 traffic[value.due][value.link][location] += size
         for links in traffic.values():
-            carried.update(max(links.values(), key=lambda each: each.total()))
-        chain = values
-        while (last := max(chain, key=lambda each: each.ready, default=None)) and last.ready:
-            waited[nodes[last.step.origin].location] += bool(last.link)
-            chain = last.inputs
+            on_busiest_link.update(max(links.values(), key=lambda each: each.total()))
+        waited = Counter(nodes[value.step.origin].location for value in _longest_chain(values))
 
         def seconds(line: Location) -> float:
-            return waited[line] * self.latency + 8 * carried[line] / self.bandwidth
+            return waited[line] * self.latency + 8 * on_busiest_link[line] / self.bandwidth
 
         lines = [line for line in dict.fromkeys(node.location for node in nodes) if line in sent]
         self.lines = [LineCost(line, len(rounds[line]), waited[line], sent[line], seconds(line)) for line in lines]

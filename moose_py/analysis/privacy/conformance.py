@@ -1,4 +1,4 @@
-"""Holds everything but the messages to the logical graph: what is read, disclosed, output and saved, and what can fail.
+"""Checks the physical graphs against the logical one: what they read, disclose, output and save, and what can fail.
 
 A message is not the only way out. The caller sees outputs, later runs see what is saved, and everyone sees a failure.
 So none of these may be computed from shares, and none may depend on an input that its logical node does not.
@@ -13,12 +13,11 @@ from operator import or_
 
 from moose_py.analysis.privacy.dataflow import Dataflow, Term, Use
 from moose_py.ir.graph import Node
-from moose_py.ir.placements import ReplicatedPlacement
 from moose_runtime.values import Attributes, Layout
 
 # The logical op that each way into or out of a physical graph serves.
 _INPUTS = {"argument": "argument", "load": "load", "load_share": "load_shares", "load_tag": "load_shares"}
-_OUTPUTS = {"output": "output", "save": "save", "save_share": "save_shares"}
+_LOGICAL_OPS = _INPUTS | {"output": "output", "save": "save", "save_share": "save_shares"}
 
 # These kernels never fail on a value. Any other might, so it may only take values that are in the clear.
 _TOTAL = frozenset(
@@ -36,6 +35,7 @@ _INPUTS_AT_ONCE = 4096
 
 
 def _address(op: str, host: str, attributes: Attributes) -> Hashable:
+    """Return what identifies an input or an output, in the logical graph and in a physical one alike."""
     return op, host, attributes.get("name"), attributes.get("key"), attributes.get("query")
 
 
@@ -53,13 +53,14 @@ def _opens_as(node: Node, layout: Layout) -> bool:
 
 
 def _check_disclosures(flow: Dataflow) -> None:
+    """Check that each `disclose` serves a logical move to its host, and that no move serves a host twice."""
     seen = set()
     for host, step, _ in flow.disclosures:
         node = flow.node_at(step.origin)
         if (
             node is None
             or node.op != "move"
-            or isinstance(node.placement, ReplicatedPlacement)
+            or node.placement.is_secret
             or host not in node.placement.hosts
             or not _opens_as(node, step.layout)
             or (host, step.origin) in seen
@@ -70,12 +71,14 @@ def _check_disclosures(flow: Dataflow) -> None:
 
 def _match_inputs_and_outputs(flow: Dataflow) -> tuple[dict[Term, Hashable], list[tuple[Term, Node]]]:
     """Return the address of each input, and each output or save with the logical node that it serves."""
-    served = {*_INPUTS.values(), *_OUTPUTS.values()}
+    served = set(_LOGICAL_OPS.values())
     nodes = {address: node for node in flow.logical.nodes if node.op in served for address in _addresses(node)}
     inputs, outputs = {}, []
     for term in flow.terms:
-        if op := _INPUTS.get(kernel := term.step.kernel) or _OUTPUTS.get(kernel):
-            if (address := _address(op, term.host, term.step.attributes)) not in nodes:
+        kernel = term.step.kernel
+        if kernel in _LOGICAL_OPS:
+            address = _address(_LOGICAL_OPS[kernel], term.host, term.step.attributes)
+            if address not in nodes:
                 raise flow.error(term.step.origin, f"{term.host} has a `{kernel}` that the logical graph lacks.")
             if kernel in _INPUTS:
                 inputs[term] = address
@@ -105,6 +108,7 @@ def _dependencies(
 
 
 def _check_inputs_and_outputs(flow: Dataflow) -> None:
+    """Check that no disclosure, output or save depends on an input on which its logical node does not."""
     inputs, outputs = _match_inputs_and_outputs(flow)
     results: list[tuple[Term | Use, Node]] = [(use, flow.logical.nodes[use.step.origin]) for use in flow.disclosures]
     results += outputs
@@ -118,19 +122,20 @@ def _check_inputs_and_outputs(flow: Dataflow) -> None:
 
 
 def _check_keys(flow: Dataflow) -> None:
-    """Streams are only known to look random while nothing else is computed from their key."""
+    """Check that a key is used only to draw streams, or to be compared by its digest.
 
-    def is_key(term: Term) -> bool:
-        return term in flow.holders or (term.step.kernel == "check.digest" and term.operands[0] in flow.holders)
-
+    Streams are only known to look random while nothing else is computed from their key.
+    """
+    digests = (term for term in flow.terms if term.step.kernel == "check.digest" and term.operands[0] in flow.holders)
+    keys = {*flow.holders, *digests}
     uses: list[Term | Use] = [*flow.terms, *flow.disclosures]
     for use in uses:
-        if any(map(is_key, use.operands)) and not (isinstance(use, Term) and is_key(use)):
+        if not keys.isdisjoint(use.operands) and not (isinstance(use, Term) and use in keys):
             raise flow.error(use.step.origin, f"{use.host} gives a key to `{use.step.kernel}`.")
 
 
 def _check_comparisons(flow: Dataflow) -> None:
-    """A comparison that hosts who follow their graphs could fail would tell everyone a bit of what it compares."""
+    """Check that hosts compare only copies of one value. A comparison that could fail would tell everyone a bit."""
     for host, step, operands in flow.comparisons:
         if step.kernel == "load_share":
             is_harmless = all(each.step.kernel == "load_tag" for each in operands)
@@ -146,11 +151,10 @@ def _clear_uses(flow: Dataflow) -> Iterator[tuple[Term | Use, tuple[Term, ...]]]
     for term in flow.terms:
         if term.operands and term.step.kernel not in _TOTAL:
             yield term, term.operands[1:] if term.step.kernel in _TOTAL_IN_FIRST_OPERAND else term.operands
-    trios = [set(each.hosts) for each in flow.logical.placements if isinstance(each, ReplicatedPlacement)]
     for use in flow.disclosures:
         source = flow.logical.nodes[use.step.origin].inputs[0].placement
         # Parties also open a value that they have in shares from an outside host, who might send another in the clear.
-        if not isinstance(source, ReplicatedPlacement) and not any(trio.isdisjoint(source.hosts) for trio in trios):
+        if not source.is_secret and not any(trio.isdisjoint(source.hosts) for trio in flow.trios):
             yield use, use.operands
 
 

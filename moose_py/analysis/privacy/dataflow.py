@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
+from moose_py.analysis.linking import map_instructions
 from moose_py.errors import PrivacyError
 from moose_py.ir.graph import Graph, Node
+from moose_py.ir.placements import ReplicatedPlacement
 from moose_runtime.errors import ProgramError
 from moose_runtime.graph import Instruction, PhysicalGraph
 from moose_runtime.layouts import check_layouts
@@ -61,6 +63,12 @@ class Dataflow:
     keys: dict[Term, Term] = field(default_factory=dict)  # of each stream
     overlapping: set[Term] = field(default_factory=set)  # streams that have one key and nonce, and different layouts
 
+    @cached_property
+    def trios(self) -> list[frozenset[str]]:
+        """The three parties of each Replicated placement, of whom at most one may be corrupt."""
+        placements = (each for each in self.logical.placements if isinstance(each, ReplicatedPlacement))
+        return list(dict.fromkeys(frozenset(each.hosts) for each in placements))
+
     def node_at(self, origin: int | None) -> Node | None:
         """Return the logical node that an instruction's origin names, if there is one."""
         return self.logical.nodes[origin] if origin is not None and 0 <= origin < len(self.logical.nodes) else None
@@ -73,60 +81,34 @@ class Dataflow:
         return error
 
 
-class _Linker:
-    def __init__(self, logical: Graph, graphs: Mapping[str, PhysicalGraph]) -> None:
+class _DataflowBuilder:
+    """Fills a `Dataflow`, one instruction at a time."""
+
+    def __init__(self, logical: Graph) -> None:
         self.flow = Dataflow(logical)
-        self._graphs = graphs
-        self._values: dict[str, list[Term]] = {host: [] for host in graphs}  # for each instruction that is done
-        self._in_flight: dict[tuple[str, str], deque[Term]] = defaultdict(deque)  # by sender and receiver
-        self._ready = deque(graphs)
         self._streams: dict[tuple[Term, int], Term] = {}  # by key and nonce
         self._disclosed: dict[Hashable, Term] = {}
 
-    def link(self) -> Dataflow:
-        while self._ready:
-            self._advance(self._ready.popleft())
-        for host, graph in self._graphs.items():
-            if waiting := graph.instructions[len(self._values[host]) :]:
-                raise self.flow.error(waiting[0].origin, f"{host} waits for a message that is never sent.")
-        for (sender, receiver), terms in self._in_flight.items():
-            if terms:
-                message = f"{sender} sends {receiver} a value that the graph of {receiver} does not receive."
-                raise self.flow.error(terms[0].step.origin, message)
-        return self.flow
-
-    def _advance(self, host: str) -> None:
-        """Follow a host's graph to its end, or until it needs a message that has not been sent yet."""
-        values, steps = self._values[host], self._graphs[host].instructions
-        while len(values) < len(steps):
-            step = steps[len(values)]
-            if step.kernel != "receive":
-                values.append(self._compute(host, step, tuple([values[index] for index in step.inputs])))
-            elif self._in_flight[step.attributes["peer"], host]:
-                values.append(self._receive(host, step))
-            else:
-                return
-
-    def _receive(self, host: str, step: Instruction) -> Term:
+    def _receive(self, host: str, position: int, step: Instruction, term: Term) -> Term:
         sender = step.attributes["peer"]
-        term = self._in_flight[sender, host].popleft()
         if term.step.layout != step.layout:
             raise self.flow.error(step.origin, f"{sender} sends {term.step.layout}, and {host} expects {step.layout}.")
         if term in self.flow.holders:
             self.flow.holders[term].add(host)
-        self.flow.messages.append(Message(sender, host, len(self._values[host]), term, step.origin))
+        self.flow.messages.append(Message(sender, host, position, term, step.origin))
         return term
 
-    def _compute(self, host: str, step: Instruction, operands: tuple[Term, ...]) -> Term:
+    def term_of(self, host: str, position: int, step: Instruction, operands: tuple[Term, ...]) -> Term:
+        """Record one instruction, and return the term that stands for its result."""
         match step.kernel:
+            case "receive":
+                return self._receive(host, position, step, operands[0])
             case "send":
-                self._in_flight[host, step.attributes["peer"]].extend(operands)
-                if step.attributes["peer"] in self._graphs:
-                    self._ready.append(step.attributes["peer"])
                 return self._new(host, step)
             case "random.key":
-                self.flow.holders[fresh := self._new(host, step)] = {host}
-                return fresh
+                key = self._new(host, step)
+                self.flow.holders[key] = {host}
+                return key
             case "random.draw" if operands[0] in self.flow.holders:
                 return self._stream(host, step, operands[0])
             case "disclose":
@@ -143,7 +125,10 @@ class _Linker:
         return self._new(host, step, operands)
 
     def _disclosed_value(self, use: Use) -> Term:
-        """Two marks are of one value if their moves take the same logical node, or if they mark the same term."""
+        """Return the term for the value that a `disclose` marks.
+
+        Two marks are of one value if their moves take the same logical node, or if they mark the same term.
+        """
         self.flow.disclosures.append(use)
         move = self.flow.node_at(use.step.origin)
         names = [(move and move.inputs, use.step.layout), use.operands[0]]
@@ -155,6 +140,7 @@ class _Linker:
         return value
 
     def _stream(self, host: str, step: Instruction, key: Term) -> Term:
+        """Return the term for a `random.draw`, which is the same for all hosts that make the same draw."""
         first = self._streams.get((key, step.attributes["nonce"]))
         if first and first.step.layout == step.layout:
             return first
@@ -174,12 +160,19 @@ class _Linker:
 
 def link(logical: Graph, graphs: Mapping[str, PhysicalGraph]) -> Dataflow:
     """Join the graphs. Raises `PrivacyError` unless each is well formed, and all that is sent is received as it is."""
-    linker = _Linker(logical, graphs)
+    builder = _DataflowBuilder(logical)
+    flow = builder.flow
     for host, graph in graphs.items():
         if graph.host != host:
             raise PrivacyError(f"The graph that the program gives to {host} is that of {graph.host}.")
         try:
             check_layouts(graph)
         except ProgramError as error:
-            raise linker.flow.error(error.origin, error.message) from None
-    return linker.link()
+            raise flow.error(error.origin, error.message) from None
+    waiting, unreceived = map_instructions(graphs, builder.term_of)
+    for host, step in waiting.items():
+        raise flow.error(step.origin, f"{host} waits for a message that is never sent.")
+    for (sender, receiver), term in unreceived.items():
+        message = f"{sender} sends {receiver} a value that the graph of {receiver} does not receive."
+        raise flow.error(term.step.origin, message)
+    return flow

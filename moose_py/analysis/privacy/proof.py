@@ -14,7 +14,7 @@ from moose_py.analysis.privacy.openings import openings
 from moose_py.analysis.privacy.simulation import Simulator
 from moose_py.errors import PrivacyError
 from moose_py.ir.graph import Graph
-from moose_py.ir.placements import MirroredPlacement, ReplicatedPlacement
+from moose_py.ir.placements import MirroredPlacement
 from moose_runtime.graph import PhysicalGraph
 from moose_runtime.storage.agreement import listed
 
@@ -25,7 +25,22 @@ _ROUNDING = ("shift", "digit")  # the primitives that round integers as all ops 
 
 @dataclass(frozen=True)
 class Proof:
-    """What `Program.verify` has proved of a program, and what it has assumed, as sentences."""
+    """A statement of what `Program.verify` has proved of a program, and what it has assumed. It prints as two lists.
+
+    Args:
+        proved: Sentences that hold of the hosts' graphs.
+        assumed: Sentences on which those rest.
+
+    Example:
+        >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+        >>> rep = pm.replicated_placement("rep", [alice, bob, carole])
+        >>> @pm.computation
+        ... def square(x: pm.Argument(alice, pm.int64)):
+        ...     return pm.identity(pm.mul(x, x, placement=rep), placement=bob)
+        >>> proof = pm.compile(square, {"x": [3]}).verify()
+        >>> proof.assumed[0]
+        'alice, bob and carole follow the protocol, and no two of them collude.'
+    """
 
     proved: tuple[str, ...]
     assumed: tuple[str, ...]
@@ -66,13 +81,12 @@ def _corrupt_parties(trios: Sequence[frozenset[str]]) -> list[frozenset[str]]:
     return sorted(sets, key=len)
 
 
-def _views(
-    simulator: Simulator, graphs: Mapping[str, PhysicalGraph], trios: Sequence[frozenset[str]]
-) -> Iterator[_CoalitionView]:
+def _views(simulator: Simulator, graphs: Mapping[str, PhysicalGraph]) -> Iterator[_CoalitionView]:
     """Yield the view of each set of corrupt parties, and then that of whoever reads one party's share files."""
     flow, opened = simulator.flow, {host: list(openings(graph.instructions)) for host, graph in graphs.items()}
 
     def received(parties: frozenset[str]) -> list[_Seen]:
+        """List the messages that tell the coalition anything new, less one for each value that it opens."""
         watchers = parties | simulator.outsiders
         seen = {
             (each.receiver, each.position): _Seen(time, each.term, each.origin, each.receiver, each.sender)
@@ -87,7 +101,7 @@ def _views(
                     del seen[host, candidates[0]]
         return list(seen.values())
 
-    for parties in _corrupt_parties(trios):
+    for parties in _corrupt_parties(flow.trios):
         yield _CoalitionView(parties, received(parties))
     files: dict[str, list[_Seen]] = {}
     for save in flow.terms:
@@ -120,10 +134,10 @@ def _first_leak(simulator: Simulator, view: _CoalitionView) -> tuple[int, Privac
     return seen.time, simulator.flow.error(seen.origin, message)
 
 
-def _statement(flow: Dataflow, trios: Sequence[frozenset[str]], rounds_exactly: bool) -> Proof:
+def _statement(flow: Dataflow, rounds_exactly: bool) -> Proof:
     """Return the proof in words for whoever approves the program."""
     proved = ["The messages that anyone receives tell them nothing beyond what the program lists for them."]
-    assumed = []
+    assumed, trios = [], flow.trios
     if trios:
         proved.append("That holds too if one of each three holders of shares colludes with anyone who holds none.")
     for trio in trios:
@@ -149,15 +163,13 @@ def _statement(flow: Dataflow, trios: Sequence[frozenset[str]], rounds_exactly: 
 
 def prove_privacy(logical: Graph, graphs: Mapping[str, PhysicalGraph], rounds_exactly: bool) -> Proof:
     """Return what holds of `graphs`, by host, or raise `PrivacyError` for the first thing that does not."""
-    placements = (each for each in logical.placements if isinstance(each, ReplicatedPlacement))
-    trios = list(dict.fromkeys(frozenset(each.hosts) for each in placements))
     flow = link(logical, graphs)
-    simulator = Simulator(flow, frozenset(graphs).difference(*trios), check_conformance(flow))
+    simulator = Simulator(flow, frozenset(graphs).difference(*flow.trios), check_conformance(flow))
     leaks = [
         _first_leak(simulator, view)
-        for view in _views(simulator, graphs, trios)
+        for view in _views(simulator, graphs)
         if simulator.exposed(view.parties, (each.term for each in view.seen))
     ]
     if leaks:
         raise min(leaks, key=lambda leak: leak[0])[1]
-    return _statement(flow, trios, rounds_exactly)
+    return _statement(flow, rounds_exactly)

@@ -29,7 +29,7 @@ def hides(mask: Term, term: Term) -> bool:
 
 
 class Simulator:
-    """What the passes for all coalitions have in common."""
+    """Judges views of one dataflow. It works out once which terms are secrets or masks, and who knows each term."""
 
     def __init__(self, flow: Dataflow, outsiders: frozenset[str], shown: set[Term]) -> None:
         """`shown` are streams that some result may give away, so that they mask nothing."""
@@ -75,7 +75,7 @@ class Simulator:
 
 
 class _Reduction:
-    """One view, from which masks take away one term after another."""
+    """One coalition's view, in which one masked term after another is replaced by a fresh mask."""
 
     def __init__(self, simulator: Simulator, parties: frozenset[str], view: Iterable[Term]) -> None:
         self._users, terms = simulator.users, simulator.flow.terms
@@ -107,6 +107,7 @@ class _Reduction:
         return self._uses
 
     def _drop_operands(self, root: Term) -> None:
+        """Take from the view the uses that `root` makes of its operands, and then the terms that have no use left."""
         uses, stack = self._uses, [root]
         while stack:
             term = stack.pop()

@@ -1,1 +1,1 @@
-"""What can be found out about a program without running it."""
+"""Finds things out about a graph without its parties: by reading it, or by replaying it in this process."""

@@ -1,4 +1,4 @@
-"""Choosing a dtype from typical rows, and the ranges outside which rows are far from typical."""
+"""Chooses a dtype from a sample of typical rows."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MOST_VALUES = 1 << 16  # of the sample that are run
 
 
 def extremes(sample: Array) -> Array:
-    """The least and the greatest: of each column of a table, or else of the whole."""
+    """Return the least and the greatest value of each column of a table of floats, or else of the whole array."""
     if not sample.size:
         raise InputError("The sample is empty.")
     axis = 0 if sample.ndim == 2 and sample.dtype.kind == "f" else None
@@ -24,19 +24,24 @@ def extremes(sample: Array) -> Array:
 
 
 def some_rows(inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """Evenly spread."""
+    """Return evenly spread rows of the sample, few enough to run quickly."""
     step = max(sum(each.size for each in inputs.values()) // _MOST_VALUES, 1)
     return {name: each[::step] if each.ndim and step > 1 else each for name, each in inputs.items()}
 
 
 def agree(result: Array, expected: Array) -> bool:
+    """Return whether labels are equal, or scores are within the tolerance."""
     if expected.dtype.kind != "f":
         return np.array_equal(result, expected)
     return bool(np.all(np.abs(result - expected) <= _TOLERANCE * np.maximum(1, np.abs(expected))))
 
 
 def narrower(outputs: Callable[[DType], dict[str, Array]], wide: DType, holds: Callable[[DType], bool]) -> DType:
-    """The most precise 64-bit dtype that `holds`, with room over the sample, if it gives the results of `wide`."""
+    """Return the most precise dtype of the 64-bit ring that suits a sample, or else `wide`.
+
+    `outputs` runs the sample in a dtype, and `holds` is the caller's own condition. A dtype suits if it leaves integer
+    bits to spare over the sample, and gives the results that `wide` gives.
+    """
     expected = outputs(wide)
     for integ in range(8, 27, 2):
         frac = (62 - integ) // 2

@@ -1,4 +1,4 @@
-"""Coarse ranges around a sample's extremes, which may be published in their place.
+"""Makes coarse ranges around a sample's extremes, which may be published in their place.
 
 Each end moves strictly outward, to the next number of a grid. So an extreme that lies on the grid gives the same end as
 its neighbours do. Zero is an end only where other samples, which do not reach it, would get it too.

@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from moose_py.dsl.watches import needed_by
 from moose_py.ir.dtypes import float64
-from moose_py.ir.graph import Graph, Node
+from moose_py.ir.graph import Graph, Node, needed_by
 from moose_py.ir.ops import Trait
 from moose_py.ir.placements import OBSERVER
 from moose_py.ir.types import Type

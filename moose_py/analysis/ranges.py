@@ -54,7 +54,7 @@ def _round(x: Tensor, frac: int) -> Tensor:
 
 def _is_rounded_weight(operand: Node, op: str) -> bool:
     """Return whether an operand is a weight that the op rounds to the dtype. `*` keeps a constant's own precision."""
-    while operand.op in ("move", "cast") or operand.has(Trait.MOVEMENT):
+    while operand.op in ("move", "cast", "assume") or operand.has(Trait.MOVEMENT):
         operand = operand.inputs[0]
     is_private = operand.op == "argument" and operand.attributes["name"].startswith("parameter ")
     return is_private or (operand.op == "constant" and op == "matmul")

@@ -1,4 +1,4 @@
-"""A dry run: all that would stop a run, from every host at once, with no input sent and no budget spent."""
+"""A dry run asks every host at once for all that would stop a run. It sends no input and spends no budget."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from moose_py.client.ports import Ports
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.ir.graph import Graph, Node
+from moose_py.ir.ops import Trait
 from moose_py.ir.text import printable
 from moose_runtime.errors import (
     DomainError,
@@ -29,11 +30,11 @@ from moose_runtime.errors import (
 from moose_runtime.protos.storage_pb2 import Holding
 from moose_runtime.protos.worker_pb2 import DryRunReply, Needs
 from moose_runtime.storage import Storage, shares
-from moose_runtime.storage.agreement import last_committed, listed, secret_faults, secret_name
+from moose_runtime.storage.agreement import last_committed, secret_faults, secret_name
 from moose_runtime.storage.base import read_query
 from moose_runtime.values import Array, Layout
+from moose_runtime.wording import counted, joined
 
-_LOADS, _SAVES = ("load", "load_shares"), ("save", "save_shares")
 _GUESSED_LENGTH = 2  # of an axis, where tracing must go on without the real one
 
 # What a dry run has left out, each for the hosts whose names take the place of the braces.
@@ -50,12 +51,30 @@ _CUT_SHORT = "What follows at {}, where there are more problems than one answer 
 
 @dataclass(frozen=True)
 class DryRun:
-    """What a dry run found. Printing it gives a report."""
+    """What a dry run found. Printing it gives a report.
 
-    problems: list[MooseError]  # each as a run would raise it, with its `party` if it is a host's
-    unchecked: list[str]  # what could not be looked at, and why
-    programs: list[Program] = field(repr=False)  # that would run, as far as they are known
-    knows_programs: bool = field(default=True, repr=False)  # whether that is all of them
+    Args:
+        problems: Each error as a run would raise it, with its `party` if it is a host's.
+        unchecked: Sentences that say what could not be looked at, and why.
+        programs: The programs that would run, as far as they are known.
+        knows_programs: Whether that is all of them.
+
+    Example:
+        >>> alice = pm.host_placement("alice")
+        >>> @pm.computation
+        ... def double(x: pm.Argument(alice, pm.fixed(4, 10))):
+        ...     return pm.add(x, x, placement=alice)
+        >>> runtime = pm.LocalMooseRuntime([alice])
+        >>> print(runtime.dry_run(double, [1.0]))
+        Nothing was found that would stop this run.
+        >>> [type(each).__name__ for each in runtime.dry_run(double, [100.0]).problems]
+        ['RangeError']
+    """
+
+    problems: list[MooseError]
+    unchecked: list[str]
+    programs: list[Program] = field(repr=False)
+    knows_programs: bool = field(default=True, repr=False)
 
     @property
     def passed(self) -> bool:
@@ -63,21 +82,25 @@ class DryRun:
         return not self.problems
 
     def __str__(self) -> str:
-        parties = defaultdict[tuple[str, str, str], list[str]](list)
+        parties: dict[tuple[str, str, str], list[str]] = {}  # of each problem, which several may have
         for error in self.problems:
-            parties[error.message, error.private, error.where] += [error.party] if error.party else []
-        count = f"{len(parties)} problem{'s' * (len(parties) != 1)}"
+            names = parties.setdefault((error.message, error.private, error.where), [])
+            if error.party:
+                names.append(error.party)
+        count = counted(len(parties), "problem")
         lines = [f"{count} would stop this run:" if parties else "Nothing was found that would stop this run."]
         for (message, private, where), names in parties.items():
-            lines.append(f"  {f'{listed(names)}: ' if names else ''}{message} {private}".rstrip())
-            lines += [f"      {where}"] if where else []
+            who = f"{joined(sorted(names))}: " if names else ""
+            lines.append(f"  {who}{message} {private}".rstrip())
+            if where:
+                lines.append(f"      {where}")
         if self.unchecked:
             lines += ["Not checked:", *(f"  {each}" for each in self.unchecked)]
         return "\n".join(map(printable, lines))
 
 
 class Answer(NamedTuple):
-    """One host's part of a dry run."""
+    """What one host says in a dry run."""
 
     problems: Sequence[MooseError]
     extent: int = DryRunReply.GRAPH  # how far it has looked
@@ -86,7 +109,7 @@ class Answer(NamedTuple):
 
 
 class Hosts(NamedTuple):
-    """How a runtime reaches its hosts."""
+    """The hosts of a runtime, and its methods by which a dry run reaches them."""
 
     names: Sequence[str]
     local: str | None  # the host in this process
@@ -102,9 +125,10 @@ def _needs(graph: Graph) -> dict[str, Needs]:
     needs = defaultdict[str, Needs](Needs)
     for node in graph.nodes:
         for host in node.placement.hosts:
-            needs[host].acts_for_host |= node.op in ("argument", "output")
-            if node.op in (*_LOADS, *_SAVES):
-                (needs[host].loads if node.op in _LOADS else needs[host].saves).append(node.attributes["key"])
+            needs[host].acts_for_host |= node.has(Trait.NAMED)
+            if node.has(Trait.STORAGE):
+                keys = needs[host].loads if node.has(Trait.INPUT) else needs[host].saves
+                keys.append(node.attributes["key"])
     return needs
 
 
@@ -150,10 +174,12 @@ class Checklist:
             self.add(error)
 
     def result(self) -> DryRun:
-        unchecked = [each.format(listed(hosts)) if hosts else each for each, hosts in self._unchecked.items()]
+        """Return all that has been found so far."""
+        unchecked = [each.format(joined(sorted(hosts))) if hosts else each for each, hosts in self._unchecked.items()]
         return DryRun(list(self._problems.values()), unchecked, self._programs, self._knows_programs)
 
     def _can_ask(self, host: str) -> bool:
+        """Return whether the runtime has the host and has not failed to reach it. A missing host is a problem."""
         if host not in self._absent:
             try:
                 self._hosts.check([host])
@@ -163,6 +189,7 @@ class Checklist:
         return host not in self._absent
 
     def _ask(self, host: str, needs: Needs, program: Program | None) -> Answer:
+        """Ask one host what would stop the run, and keep the problems that it names."""
         answer = Answer([], DryRunReply.NOTHING)
         if self._can_ask(host):
             with self.noting():
@@ -203,6 +230,7 @@ class Checklist:
                 self._check_holdings(node)
 
     def _check_own_values(self, program: Program, values: Mapping[str, Any], refused: Collection[str]) -> None:
+        """Check the arguments' types and shapes, and then the ranges of all that this process can compute."""
         arguments: dict[str, Array] = {}
         for name, found in Ports(program).each_argument({**values, **program.logical.parameters}):
             if name in refused or isinstance(found, InputError):
@@ -225,10 +253,12 @@ class Checklist:
         answer = self._ask(host, needs, program)
         if answer.extent == DryRunReply.NOTHING:
             return
-        loads = [node for node in program.logical.nodes if node.op in _LOADS and host in node.placement.hosts]
+        own_nodes = (node for node in program.logical.nodes if host in node.placement.hosts)
+        loads = [node for node in own_nodes if node.has(Trait.STORAGE) and node.has(Trait.INPUT)]
         is_partial, describes = answer.extent < DryRunReply.GRAPH, answer.describes and not self._model
-        for node in loads if describes and (is_partial or answer.problems) else ():
-            self._check_shape(host, node)
+        if describes and (is_partial or answer.problems):
+            for node in loads:
+                self._check_shape(host, node)
         if answer.extent < DryRunReply.APPROVAL:
             self._unchecked[_APPROVALS].add(host)
         if is_partial and loads:
@@ -239,7 +269,10 @@ class Checklist:
             self._unchecked[_RANGES].add(host)
 
     def _check_shape(self, host: str, node: Node) -> None:
-        """A caller that acts for a host may ask for shapes, and so needs no approval to hear of a wrong one."""
+        """Check that a stored value has the type that `node` loads.
+
+        A caller that acts for a host may ask for shapes, and so needs no approval to hear of a wrong one.
+        """
         key, (dtype, shape) = node.attributes["key"], node.type
         try:
             stored = self._hosts.describe(host, key, node.attributes.get("query", shares.QUERY))
@@ -255,9 +288,10 @@ class Checklist:
                 self.add(error)
 
     def _check_holdings(self, node: Node) -> None:
-        """Whether each player has its share of the last save, which all tell a caller that may load the secret."""
+        """Check that each player has its share of the last save. They tell this to a caller that may load it."""
         key, players = node.attributes["key"], node.placement.hosts
-        what, asked = secret_name(key, self._model), players if self._absent.isdisjoint(players) else ()
+        what = secret_name(key, self._model)
+        asked = players if self._absent.isdisjoint(players) else ()
         holdings = {host: holding for host in asked if (holding := self._hosts.holding(host, key)) is not None}
         if len(holdings) < len(players):
             self.leave_unchecked(f"Whether each player has its share of {what}, since not all three would say.")
@@ -270,10 +304,10 @@ class Checklist:
             self.add(error)
 
     def check_computation(self, computation: Computation, arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
-        """Trace past a missing argument or stored value with a guess, so as to find the next one too."""
+        """Trace and check a computation. A guess stands in for what is missing, so that the next fault is found too."""
         graph = None
         try:
-            values, abstract, refused = self._bound(computation, arguments, named)
+            values, abstract, refused = self._bind(computation, arguments, named)
             graph = computation.trace(abstract, self._describe, partial(self._count, values, refused), self._caller)
             if not self._is_guessing:
                 self.check_program(compile_program(graph, self._target), values, refused=refused)
@@ -283,9 +317,11 @@ class Checklist:
                 self.add(error)
         if graph is None:
             self.leave_unchecked("The rest of the computation and the rights that it needs, since tracing has stopped.")
-        self.check_rights(_needs(graph) if graph else self._described or {host: Needs() for host in self._hosts.names})
+            self.check_rights(self._described or {host: Needs() for host in self._hosts.names})
+        else:
+            self.check_rights(_needs(graph))
 
-    def _bound(
+    def _bind(
         self, computation: Computation, arguments: Sequence[Any], named: Mapping[str, Any]
     ) -> tuple[dict[str, Any], list[Any], set[str]]:
         """Return the arguments by name, what tracing needs of each, and the names of those that have a problem."""
@@ -308,6 +344,7 @@ class Checklist:
         return values, abstract, refused
 
     def _describe(self, host: str, key: str, query: str) -> Layout:
+        """Return the layout of a stored value for tracing, or a guess if the host cannot tell it."""
         self._described[host].loads.append(key)
         is_secret = query == shares.QUERY
         if self._can_ask(host):
@@ -321,7 +358,7 @@ class Checklist:
         return Layout(guess.dtype, (*guess.shape[:1], len(columns))) if columns else guess
 
     def _count(self, values: Mapping[str, Any], refused: Collection[str], stage: Graph) -> int:
-        """Only a run can count what `select` keeps. The program that would count it is checked in its place."""
+        """Check the program that would count the rows which a `select` keeps, and return a guess at their number."""
         if not self._is_guessing:
             self.check_program(compile_stage(stage, self._target, self._hosts.local), values, refused=refused)
             self.leave_unchecked("What follows a `select`, since only a run can count the rows that it keeps.")

@@ -1,16 +1,18 @@
-"""What both runtimes share: compiling on demand, checking arguments, and presenting results."""
+"""The base of the local and the remote runtime, which compiles on demand, checks arguments, and presents results."""
 
 from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
+
+from cachetools import LRUCache
 
 from moose_py.analysis.disclosures.listing import Disclosure
 from moose_py.artifacts.program import Program, compile_program, compile_stage
@@ -22,8 +24,9 @@ from moose_py.dsl.computation import Computation
 from moose_py.dsl.current import get_current_runtime, set_current_runtime
 from moose_py.errors import TraceError
 from moose_py.ir.graph import Graph
+from moose_py.ir.ops import Trait
 from moose_py.ir.placements import Placement, host_name, is_stand_in
-from moose_runtime.config import SECONDS
+from moose_runtime.config import is_seconds
 from moose_runtime.errors import ConfigurationError, InputError, MooseError, RefusedError, SecretTypeError, StorageError
 from moose_runtime.executor import Executor
 from moose_runtime.launch import Outcome
@@ -42,7 +45,23 @@ _MOST_RETRACES = 16
 
 @dataclass(frozen=True)
 class Stats:
-    """`seconds` leaves out compiling. The bytes are payload, as counted by the transport."""
+    """The time and the traffic of a run.
+
+    Args:
+        seconds: How long the run took, without compiling.
+        rounds: The length of its longest chain of messages.
+        bytes_by_link: The payload that the transport has counted, by sender and receiver.
+        microseconds_by_host: How long each host took for its graph.
+
+    Example:
+        >>> alice, bob = pm.host_placement("alice"), pm.host_placement("bob")
+        >>> @pm.computation
+        ... def send(x: pm.Argument(alice, pm.int64)):
+        ...     return pm.identity(x, placement=bob)
+        >>> stats = pm.LocalMooseRuntime([alice, bob]).run(send, [1, 2, 3]).stats
+        >>> stats.rounds, stats.bytes_by_link
+        (1, {('alice', 'bob'): 24})
+    """
 
     seconds: float
     rounds: int
@@ -51,10 +70,16 @@ class Stats:
 
     @property
     def bytes_sent(self) -> int:
+        """The payload on all links together."""
         return sum(self.bytes_by_link.values())
 
     @classmethod
     def total(cls, runs: Sequence[Stats]) -> Stats:
+        """Return the sum of several runs that were made one after another.
+
+        Args:
+            runs: The stats of each run.
+        """
         traffic = sum((Counter(each.bytes_by_link) for each in runs), Counter[Link]())
         times = sum((Counter(each.microseconds_by_host) for each in runs), Counter[str]())
         return cls(sum(each.seconds for each in runs), sum(each.rounds for each in runs), dict(traffic), dict(times))
@@ -62,15 +87,38 @@ class Stats:
 
 @dataclass(frozen=True)
 class Result:
+    """What a run returns.
+
+    Args:
+        outputs: The outputs by name. One that the computation does not name is called `output_0`, `output_1` and so on.
+        stats: The run's time and traffic.
+        program: The program that ran.
+        caller: The host that ran in the calling process, if any.
+
+    Example:
+        >>> alice, bob = pm.host_placement("alice"), pm.host_placement("bob")
+        >>> @pm.computation
+        ... def send(x: pm.Argument(alice, pm.int64)):
+        ...     return pm.identity(x, placement=bob)
+        >>> result = pm.LocalMooseRuntime([alice, bob]).run(send, [1, 2, 3])
+        >>> result.outputs
+        {'output_0': array([1, 2, 3])}
+        >>> print(result.disclosures[0])
+        bob learns int64[3], sent by alice
+    """
+
     outputs: dict[str, Any]
     stats: Stats
     program: Program
-    caller: str | None  # the host that ran in the calling process
+    caller: str | None
 
     @property
     def disclosures(self) -> list[Disclosure]:
-        """The program's, and the other hosts' arguments and outputs, which the caller has handled."""
-        nodes = [node for node in self.program.logical.nodes if node.op in ("argument", "output")]
+        """Who has learnt what: the program's disclosures, and the other hosts' arguments and outputs.
+
+        The caller has learnt those, since it has handled them.
+        """
+        nodes = [node for node in self.program.logical.nodes if node.has(Trait.NAMED)]
         foreign = [node for node in nodes if node.placement.name != self.caller]
         handled = [
             Disclosure(self.caller or "the caller", each.type, each.placement, each.location) for each in foreign
@@ -78,41 +126,42 @@ class Result:
         return [*self.program.disclosures, *handled]
 
 
-Ran = TypeVar("Ran", bound=Result)
+class _CachedProgram(NamedTuple):
+    """A program, with the facts besides its arguments' shapes on which its trace depended."""
 
-
-class _Compiled(NamedTuple):
     program: Program
-    stored: dict[tuple[str, str, str], Layout]  # what tracing was told of stored values
-    counts: dict[Program, int]  # and what the earlier stages gave
+    stored: dict[tuple[str, str, str], Layout]  # the layouts of stored values, by host, key and query
+    counts: dict[Program, int]  # the rows that each `select` kept, by the program that counted them
 
 
 def as_computation(computation: Any) -> Computation:
+    """Return a user's argument if it is a computation, and otherwise raise an error that says what is needed."""
     if not isinstance(computation, Computation):
         raise TraceError(f"A function decorated with @pm.computation is needed here, not {type(computation).__name__}.")
     return computation
 
 
 def as_timeout(seconds: Any) -> float | None:
-    if seconds is not None and not (SECONDS.accepts(seconds) and seconds):
+    """Return a user's timeout as a float, or None for no limit."""
+    if seconds is not None and not (is_seconds(seconds) and seconds):
         raise ConfigurationError(f"A timeout is a positive number of seconds, not {seconds!r}.")
     return None if seconds is None else float(seconds)
 
 
-def timeout_among(computation: Computation | Program, named: dict[str, Any]) -> dict[str, Any]:
-    """Takes `timeout=` out of the named arguments, unless the computation has one of that name."""
+def _has_timeout_option(computation: Computation | Program, named: Mapping[str, Any]) -> bool:
+    """Return whether `timeout=` is given, and is not one of the computation's own arguments."""
     if "timeout" not in named:
-        return {}
-    own = (
-        computation.logical.named("argument")
-        if isinstance(computation, Program)
-        else as_computation(computation).arguments
-    )
-    return {} if "timeout" in own else {"timeout": named.pop("timeout")}
+        return False
+    if isinstance(computation, Program):
+        return "timeout" not in computation.logical.named("argument")
+    return "timeout" not in as_computation(computation).arguments
 
 
 class Runtime(ABC):
-    """Any number of threads may use one."""
+    """A way to run computations on a set of hosts. Any number of threads may use one.
+
+    A subclass says how the hosts are reached, in `_execute`, `_describe`, `_holding` and `_own_storage`.
+    """
 
     timeout: float | None = None  # in seconds, for each run that states none
 
@@ -124,13 +173,14 @@ class Runtime(ABC):
             raise ConfigurationError(f"target= takes a pm.Target, not {target!r}.")
         self.local = None if local is None else host_name(local)
         self.target = target or Target()
-        self._compiled: WeakKeyDictionary[Computation, dict[Hashable, _Compiled]] = WeakKeyDictionary()
+        self._compiled: WeakKeyDictionary[Computation, LRUCache[Hashable, _CachedProgram]] = WeakKeyDictionary()
         self._executors: WeakKeyDictionary[Program, dict[str, Executor]] = WeakKeyDictionary()
         self._ports: WeakKeyDictionary[Program, Ports] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     @abstractmethod
-    def _describe(self, host: str, key: str, query: str) -> Layout: ...
+    def _describe(self, host: str, key: str, query: str) -> Layout:
+        """Return the dtype and shape of a value that a host has stored."""
 
     @abstractmethod
     def _holding(self, host: str, key: str) -> Holding | None:
@@ -152,31 +202,36 @@ class Runtime(ABC):
     def _execute(
         self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None
     ) -> Outcome:
-        """`arguments` are by host."""
+        """Run each host's graph of the program, on that host's arguments."""
 
     def compile(self, computation: Computation, /, *arguments: Any, **named: Any) -> Program:
-        """The program for these arguments' shapes. The function is traced once for each set of them.
+        """Return the program for these arguments' shapes. The function is traced once for each set of shapes.
 
         If it uses `select` by a mask that depends on data, this runs the stage that counts the mask.
+
+        Args:
+            computation: A function decorated with `pm.computation`.
+            *arguments: Its arguments by position.
+            **named: Its arguments by name.
         """
         values = as_computation(computation).bind(*arguments, **named)
         abstract = computation.abstract(values)
         with self._lock:
-            programs = self._compiled.setdefault(computation, {})
+            if (programs := self._compiled.get(computation)) is None:
+                programs = self._compiled[computation] = LRUCache(_PROGRAMS_KEPT)
             entry = programs.get(abstract)
         if entry is None or not self._still_holds(entry, values):
             entry = self._trace(computation, abstract, values)
-        with self._lock:
-            programs.pop(abstract, None)
-            programs[abstract] = entry
-            if len(programs) > _PROGRAMS_KEPT:
-                del programs[next(iter(programs))]
+            with self._lock:
+                programs[abstract] = entry
         return entry.program
 
-    def _trace(self, computation: Computation, abstract: Sequence[Any], values: Mapping[str, Any]) -> _Compiled:
+    def _trace(self, computation: Computation, abstract: Sequence[Any], values: Mapping[str, Any]) -> _CachedProgram:
+        """Trace and compile a computation, and note what tracing has asked of storage and of earlier stages."""
         stored: dict[tuple[str, str, str], Layout] = {}
         counts: dict[Program, int] = {}
         secrets: list[str] = []
+        target = self.target
 
         def describe(host: str, key: str, query: str) -> Layout:
             self._check_hosts([host])
@@ -185,7 +240,9 @@ class Runtime(ABC):
             return stored.setdefault((host, key, query), self._describe(host, key, query))
 
         def count(graph: Graph) -> int:
-            stage = compile_stage(graph, next(reversed(counts)).target if counts else self.target, self.local)
+            nonlocal target
+            stage = compile_stage(graph, target, self.local)
+            target = stage.target  # which may have become exact, so that later stages find the same count
             return counts.setdefault(stage, self._count(stage, values))
 
         try:
@@ -194,26 +251,30 @@ class Runtime(ABC):
             if fault := self._storage_fault(secrets, error.where):
                 raise fault from None
             raise
-        return _Compiled(
-            compile_program(graph, next(reversed(counts)).target if counts else self.target), stored, counts
-        )
+        return _CachedProgram(compile_program(graph, target), stored, counts)
 
     def _storage_fault(self, keys: Sequence[str], where: str) -> StorageError | None:
-        """Tracing asks one player for a secret's type. If it then fails, that player's share may be old or gone."""
+        """Return the error for the first of these secrets of which some player's share is old or gone.
+
+        Tracing asks only one player for a secret's type, so that may be why it has failed.
+        """
         for key in dict.fromkeys(keys):
             asked = {host: self._holding(host, key) for host in (*self.identities, self.local) if host}
             holdings = {host: holding for host, holding in asked.items() if holding is not None}
             if (last := last_committed(holdings)) and set(last.players) <= holdings.keys():
                 for fault in secret_faults(repr(key), {host: holdings[host] for host in last.players}):
-                    (error := fault.error()).where = where
+                    error = fault.error()
+                    error.where = where
                     return error
         return None
 
     def _count(self, stage: Program, values: Mapping[str, Any]) -> int:
+        """Run the program that counts the rows which a `select` keeps."""
         [total] = self.run(stage, **values).outputs.values()
         return int(total)
 
-    def _still_holds(self, entry: _Compiled, values: Mapping[str, Any]) -> bool:
+    def _still_holds(self, entry: _CachedProgram, values: Mapping[str, Any]) -> bool:
+        """Return whether the stored values and the counts are still as they were when the program was traced."""
         try:
             return all(self._describe(*where) == layout for where, layout in entry.stored.items()) and all(
                 self._count(stage, values) == count for stage, count in entry.counts.items()
@@ -222,21 +283,30 @@ class Runtime(ABC):
             return False
 
     def run(self, computation: Computation | Program, /, *arguments: Any, **named: Any) -> Result:
-        """Run a computation, or a compiled program, whose arguments then go by name. `timeout=` is in seconds."""
-        timeout = as_timeout(timeout_among(computation, named).get("timeout", self.timeout))
+        """Run a computation or a compiled program, and return its outputs and its stats.
+
+        Args:
+            computation: A function decorated with `pm.computation`, or a `Program`.
+            *arguments: A computation's arguments by position. A program takes them only by name.
+            **named: Its arguments by name, and `timeout` in seconds unless an argument has that name.
+        """
+        timeout = as_timeout(named.pop("timeout") if _has_timeout_option(computation, named) else self.timeout)
         if isinstance(computation, Program):
             if arguments:
                 raise InputError("A compiled program takes its arguments by name.")
             return self._run_program(computation, named, timeout)
-        named = as_computation(computation).bind(*arguments, **named)
-        return self._run_traced(computation, named, lambda program: self._run_program(program, named, timeout))
+        return self._run_traced(computation, as_computation(computation).bind(*arguments, **named), timeout)
 
     def dry_run(self, computation: Computation | Program, /, *arguments: Any, **named: Any) -> DryRun:
         """Find all that would stop `run` with these arguments, without running anything or spending any budget.
 
         Every host is asked, so the result lists each missing right, approval, argument, stored value and column, each
-        wrong shape, each save that would fail, and each of the caller's own values that is out of range. It has
-        `.problems`, `.unchecked` and `.passed`, and prints as a report.
+        wrong shape, each save that would fail, and each of the caller's own values that is out of range.
+
+        Args:
+            computation: A function decorated with `pm.computation`, or a `Program`.
+            *arguments: A computation's arguments by position.
+            **named: Its arguments by name.
         """
         checklist = self.checklist()
         if isinstance(computation, Program):
@@ -244,7 +314,8 @@ class Runtime(ABC):
                 raise InputError("A compiled program takes its arguments by name.")
             checklist.check_program(computation, named)
         else:
-            timeout_among(computation, named)  # which is no argument
+            if _has_timeout_option(computation, named):
+                del named["timeout"]
             checklist.check_computation(as_computation(computation), arguments, named)
         return checklist.result()
 
@@ -266,26 +337,28 @@ class Runtime(ABC):
         """The deployed model whose shares this runtime's programs load, if any."""
         return ""
 
-    def _run_traced(self, computation: Computation, named: Mapping[str, Any], run: Callable[[Program], Ran]) -> Ran:
-        """Another run may save a secret in a new shape after it was traced here. It is then traced and run again.
+    def _run_traced(self, computation: Computation, named: Mapping[str, Any], timeout: float | None) -> Result:
+        """Compile and run a computation; and again, if another run has meanwhile saved a secret in a new shape.
 
         That is safe only if the failed run has saved nothing, so only if every save needed the party whose load failed.
         """
         program = self.compile(computation, **named)
         for _ in range(_MOST_RETRACES):
             try:
-                return run(program)
+                return self._run_program(program, named, timeout)
             except SecretTypeError as error:
-                saves, failed = [node for node in program.logical.nodes if node.op in ("save", "save_shares")], program
-                if any(node.op == "save" or error.party not in node.placement.hosts for node in saves):
+                saves = [node for node in program.logical.nodes if node.has(Trait.STORAGE) and node.has(Trait.EFFECT)]
+                if not all(node.placement.is_secret and error.party in node.placement.hosts for node in saves):
                     raise
+                failed = program
                 with suppress(MooseError):
                     program = self.compile(computation, **named)
                 if program.digest == failed.digest:
                     raise
-        return run(program)
+        return self._run_program(program, named, timeout)
 
     def _run_program(self, program: Program, named: Mapping[str, Any], timeout: float | None) -> Result:
+        """Run a program once. An error gets the user's line."""
         self._check_hosts(program.graphs)
         if (ports := self._ports.get(program)) is None:
             ports = self._ports[program] = Ports(program)
@@ -302,17 +375,20 @@ class Runtime(ABC):
         return Result(outputs, stats, program, self.local)
 
     def _check_hosts(self, hosts: Iterable[str]) -> None:
-        if any(map(is_stand_in, hosts := list(hosts))):
+        """Raise unless this runtime has all these hosts."""
+        hosts = list(hosts)
+        if any(map(is_stand_in, hosts)):
             raise RefusedError(
                 "A computation that was moved to Host runs only on LocalMooseRuntime, on data that you hold."
             )
         if missing := [host for host in hosts if host not in self.identities and host != self.local]:
-            known = dict.fromkeys([*self.identities, *([self.local] if self.local else [])])
+            known = dict.fromkeys(host for host in (*self.identities, self.local) if host)
             raise ConfigurationError(
                 f"The computation needs {', '.join(missing)}, and this runtime has {', '.join(known)}."
             )
 
     def _executor(self, program: Program, host: str) -> Executor:
+        """Return the executor of a host's graph, which is kept as long as the program is."""
         with self._lock:
             executors = self._executors.setdefault(program, {})
             if host not in executors:
@@ -320,10 +396,11 @@ class Runtime(ABC):
             return executors[host]
 
     def set_default(self) -> None:
-        """Make calling a computation evaluate it here."""
+        """Make this the default runtime, on which a computation runs when it is called like a function."""
         set_current_runtime(self)
 
     def close(self) -> None:
+        """Stop being the default runtime. Leaving a `with` block calls this."""
         if get_current_runtime() is self:
             set_current_runtime(None)
 

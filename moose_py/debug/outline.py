@@ -1,19 +1,15 @@
-"""A graph as a person reads it: one step for each source line, or node of a model, on each placement."""
+"""Outlines a graph as a person reads it: one step for each source line, or node of a model, on each placement."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import cycle
 
-from moose_py.dsl.movement import MOVEMENTS
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.ops import Trait
 from moose_py.ir.placements import Placement
 from moose_py.ir.types import Type
-
-_ENTRIES = ("argument", "load", "load_shares")
 
 # Dark enough for white text. Placements of one kind take related colours.
 _COLOURS = {
@@ -25,6 +21,8 @@ _COLOURS = {
 
 @dataclass(eq=False)
 class OutlineStep:
+    """Consecutive nodes that have one source line and one placement."""
+
     location: Location
     placement: Placement
     nodes: dict[int, Node] = field(default_factory=dict)  # by position in the graph
@@ -32,19 +30,22 @@ class OutlineStep:
 
     @property
     def ops(self) -> str:
-        every = Counter(node.op for node in self.nodes.values())
-        return ", ".join([op for op in every if op != "move" and op not in MOVEMENTS] or every)
+        """The names of its ops. Those that only move values are left out, unless it has no others."""
+        computing = [node for node in self.nodes.values() if node.op != "move" and not node.has(Trait.MOVEMENT)]
+        return ", ".join(dict.fromkeys(node.op for node in computing or self.nodes.values()))
 
     @property
     def type(self) -> Type:
+        """The type of its last value."""
         return next(reversed(self.nodes.values())).type
 
 
 def _in_reading_order(graph: Graph) -> Iterator[Node]:
-    """Without constants, and with each input and each move just before its first use, so that few edges are long."""
+    """Yield the nodes without constants. Each input and move comes just before its first use, so few edges are long."""
     public, waiting = set[Node](), set[Node]()
 
-    def released(node: Node) -> list[Node]:
+    def release(node: Node) -> list[Node]:
+        """Return the waiting nodes that lead to `node`, in order, and stop them waiting."""
         chain = []
         while node in waiting:
             waiting.remove(node)
@@ -56,10 +57,10 @@ def _in_reading_order(graph: Graph) -> Iterator[Node]:
         operands = [each for each in node.inputs if each not in public]
         if not operands and not node.has(Trait.INPUT) and not node.has(Trait.EFFECT):
             public.add(node)
-        elif node.op in (*_ENTRIES, "move") or (node.op == "cast" and operands[0] in waiting):
+        elif node.has(Trait.INPUT) or node.op == "move" or (node.op == "cast" and operands[0] in waiting):
             waiting.add(node)
         else:
-            links = [link for each in operands for link in released(each)]
+            links = [link for each in operands for link in release(each)]
             needed = {source for link in links for source in link.inputs}
             # An operand's last move goes with the op, unless another operand is made from it.
             yield from sorted(links, key=lambda link: link.op == "move" and link not in needed)
@@ -67,6 +68,7 @@ def _in_reading_order(graph: Graph) -> Iterator[Node]:
 
 
 def outline(graph: Graph) -> list[OutlineStep]:
+    """Return the steps of a graph, each after its inputs."""
     positions = {node: position for position, node in enumerate(graph.nodes)}
     steps, made_by = list[OutlineStep](), dict[Node, OutlineStep]()
     for node in _in_reading_order(graph):
@@ -79,5 +81,6 @@ def outline(graph: Graph) -> list[OutlineStep]:
 
 
 def colours(graph: Graph) -> dict[Placement, str]:
+    """Return the colour in which to draw each placement."""
     palettes = {kind: cycle(each) for kind, each in _COLOURS.items()}
     return {placement: next(palettes[placement.kind]) for placement in graph.placements}

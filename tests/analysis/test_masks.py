@@ -78,6 +78,7 @@ def test_the_programs_reach_every_function_of_every_protocol():
     defined = {
         (str(path), node.name)
         for path in folder.glob("*.py")
+        if path.name != "costs.py"  # which estimates, and emits no kernel
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.FunctionDef)
     }

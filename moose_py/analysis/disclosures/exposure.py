@@ -1,4 +1,4 @@
-"""Who learns what, and which of it is doubtful. `moose inspect`, `moose debug` and `moose approve` all show these."""
+"""Says who learns what, and which of it is doubtful. `moose inspect`, `moose debug` and `moose approve` show this."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moose_py.analysis.disclosures.fates import Fates
-from moose_py.analysis.disclosures.lineage import INPUTS, Lineage
+from moose_py.analysis.disclosures.lineage import Lineage
 from moose_py.analysis.disclosures.listing import EVERYONE, disclosures_of
-from moose_py.analysis.disclosures.naming import THE_CALLER, Names, host_words, joined
+from moose_py.analysis.disclosures.naming import THE_CALLER, Names, host_words
 from moose_py.analysis.disclosures.rounding import randomly_rounded
 from moose_py.compiler.compilation import Compilation
 from moose_py.dsl.boundary import CALLER
-from moose_py.ir.graph import Graph, Location, Node
+from moose_py.ir.graph import Graph, Location, Node, needed_by
+from moose_py.ir.ops import Trait
 from moose_py.ir.placements import HostPlacement, MirroredPlacement, Placement
 from moose_py.ir.text import printable
+from moose_runtime.wording import joined
 
 # The ops that look as if they bound or checked a value, with what the reader would call each.
 _SAFEGUARDS = {
@@ -29,6 +31,8 @@ _SAFEGUARDS = {
 
 @dataclass(frozen=True)
 class Exposure:
+    """Something that some hosts learn from a program, or a safeguard that a host is trusted to apply."""
+
     hosts: tuple[str, ...]
     what: str
     location: Location
@@ -40,10 +44,12 @@ class Exposure:
 
     @property
     def headline(self) -> str:
+        """Who learns what, and which value of the line it is."""
         return f"{self}: {self.operand}" if self.operand else str(self)
 
     @property
     def warning(self) -> str:
+        """The doubt and the advice, or "" if nothing is doubtful."""
         return f"{self.doubt} {self.advice}".strip()
 
     def __str__(self) -> str:
@@ -52,17 +58,25 @@ class Exposure:
 
 
 class _Doubt(NamedTuple):
+    """Why an exposure may be a mistake, and what its author could do."""
+
     reason: str
     advice: str = ""
 
 
-def _described(node: Node) -> str:
-    """Name a value by the argument, the stored key or the op that it comes from."""
+def _original(node: Node) -> Node:
+    """Return the value as it was before any moves and casts."""
     while node.op in ("move", "cast"):
         node = node.inputs[0]
+    return node
+
+
+def _described(node: Node) -> str:
+    """Name a value by the argument, the stored key or the op that it comes from."""
+    node = _original(node)
     if node.op == "argument":
         return f"argument `{node.attributes['name']}`"
-    if node.op in ("load", "load_shares"):
+    if node.has(Trait.INPUT):
         return f"the stored {node.attributes['key']!r}"
     where = str(node.location._replace(text="") if node.location.line else node.location.text)
     return f"the result of `{node.op}`" + (f" at {where}" if where else "")
@@ -80,9 +94,9 @@ def _operand_names(disclosing: Iterable[Node], positions: Mapping[Node, int]) ->
     return {node: printable(name) for node, name in names.items()}
 
 
-def _count_moves(counted: Node) -> list[Node] | None:
+def _count_moves(node: Node) -> list[Node] | None:
     """Return the moves that make the count of a `select` public; or None if the node's number is no count of flags."""
-    moves, total = [], counted.inputs[1]
+    moves, total = [], node.inputs[1]
     while total.op == "move" and len(total.placement.hosts) > 1:
         moves.append(total)
         total = total.inputs[0]
@@ -91,19 +105,19 @@ def _count_moves(counted: Node) -> list[Node] | None:
 
 
 def _constants(graph: Graph) -> list[Exposure]:
-    """A line each for arrays and for what is off shares, since their placement may suggest that they are hidden."""
+    """List the constants as public, since their placement may suggest otherwise. Scalars on shares are left out."""
     values = Counter[tuple[Location, Placement]]()
     for node in graph.nodes:
         if node.op == "constant" and (node.type.size > 1 or not node.placement.is_secret):
             values[node.location, node.placement] += node.type.size
     return [
-        Exposure((EVERYONE,), f"{count} constant value{'s' * (count != 1)} on {place.name}", location)
+        Exposure((EVERYONE,), f"{count} constant {'value' if count == 1 else 'values'} on {place.name}", location)
         for (location, place), count in values.items()
     ]
 
 
 class Review:
-    """The exposures of one program. Their doubts name things by `names`."""
+    """Finds the `exposures` of one program. Their doubts speak of inputs in the words of `names`."""
 
     def __init__(self, program: Compilation, names: Names | None = None) -> None:
         self._graph, self._names = program.logical, names or Names()
@@ -114,7 +128,7 @@ class Review:
         self._reported = set[tuple[str, Node]]()  # each host with the inputs that it is said to learn
         self._never_shared = set[Node]()  # the values that come from an input by steps in the clear alone
         for node in self._graph.nodes:
-            is_private = node.op in INPUTS or not self._never_shared.isdisjoint(node.inputs)
+            is_private = node.has(Trait.INPUT) or not self._never_shared.isdisjoint(node.inputs)
             if is_private and not node.placement.is_secret:
                 self._never_shared.add(node)
         self.exposures = [*self._moves(), *self._outputs(), *self._safeguards(), *_constants(self._graph)]
@@ -125,6 +139,7 @@ class Review:
         return Exposure(hosts, what, node.location, self._positions[node], reasons, operand, advice)
 
     def _moves(self) -> Iterator[Exposure]:
+        """Yield an exposure for each disclosure. The moves that make one count public are listed as one."""
         disclosed = disclosures_of(self._graph)
         operands = _operand_names(disclosed, self._positions)
         counts = {
@@ -144,13 +159,14 @@ class Review:
                 yield self._exposure(hosts, what, node, doubts, operands.get(node, ""))
 
     def _is_public_count(self, move: Node) -> bool:
-        """`select` opens its count to the players. A move to anyone else is listed, and so is a count that is data."""
+        """Return whether a move only opens the count of a `select` to the players, and shows them no input."""
         hosts, [count] = move.placement.hosts, move.inputs
         is_opening = isinstance(move.placement, MirroredPlacement) and hosts == count.placement.hosts
         return is_opening and not any(self._readable(host, count) for host in hosts)
 
     def _doubts(self, node: Node, hosts: tuple[str, ...]) -> Iterator[_Doubt]:
-        value, fates = node.inputs[0] if node.op == "move" else node, self.fates
+        """Yield each reason for which the move `node`, which shows a value to `hosts`, may be a mistake."""
+        value, fates = node.inputs[0], self.fates
         is_revealed = value.placement.is_secret
         move_to_shares = f"Should this line be on {value.placement.name if is_revealed else 'a Replicated placement'}?"
         if value in self._never_shared:
@@ -185,10 +201,8 @@ class Review:
         return self._readers[host](value)
 
     def _gives_away(self, value: Node, inputs: list[Node]) -> _Doubt:
-        original = value
-        while original.op in ("move", "cast"):
-            original = original.inputs[0]
-        if original.op in INPUTS:
+        """Return the doubt that these inputs can be worked out from the value."""
+        if _original(value).has(Trait.INPUT):
             return _Doubt("It is the original data, unchanged or merely rounded.")
         which = f"Single values of {self._names.inputs(inputs)}"
         if self._names.model:  # whose weights have no names, so that only their number tells a layer from a few labels
@@ -196,7 +210,7 @@ class Review:
         return _Doubt(f"{which} can be read from it, or worked out.")
 
     def _outputs(self) -> Iterator[Exposure]:
-        """The caller supplies every host's arguments and receives every host's outputs, so it may learn the most."""
+        """Yield the outputs that give an input away to the caller, who handles every host's arguments and outputs."""
         for node in self._graph.named("output").values():
             host, value = node.placement.name, node.inputs[0]
             foreign = [each for each in self._readable(THE_CALLER, value) if each.placement != CALLER]
@@ -233,12 +247,11 @@ class Review:
         """Return the values that go into anything that also depends on an input of someone other than `host`."""
         with_others = set[Node]()
         for node in self._graph.nodes:
-            if (node.op in INPUTS and node.placement.hosts != (host,)) or not with_others.isdisjoint(node.inputs):
+            if (node.has(Trait.INPUT) and node.placement.hosts != (host,)) or not with_others.isdisjoint(node.inputs):
                 with_others.add(node)
-        for node in reversed(self._graph.nodes):
-            with_others.update(node.inputs if node in with_others else ())
-        return with_others
+        return set(needed_by(with_others, self._graph.nodes))
 
 
 def exposures(program: Compilation) -> list[Exposure]:
+    """List who learns what from a program, with the doubts about each."""
     return Review(program).exposures

@@ -1,4 +1,4 @@
-"""What becomes of each value that a host holds in the clear."""
+"""Follows what becomes of each value that a host holds in the clear."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from moose_py.ir.graph import Graph, Node
 from moose_py.ir.ops import Trait
 
 
-def _keeps(node: Node, operand: Node) -> bool:
-    """Whether the op's result tells all that its operand does."""
+def _loses_nothing(node: Node, operand: Node) -> bool:
+    """Return whether the op's result tells all that its operand does."""
     old, new = operand.type.dtype, node.type.dtype
     if node.op == "cast":
         if new.is_float or old.is_boolean or new.is_boolean:
@@ -30,6 +30,8 @@ def _keeps(node: Node, operand: Node) -> bool:
 
 
 class Fates:
+    """Which values in the clear are `delivered` as results, `shared` afterwards, or `relayed` to another host."""
+
     def __init__(self, graph: Graph) -> None:
         # For each value that its holder returns or saves whole, those outputs and saves, from the last to the first.
         delivered = defaultdict[Node, dict[Node, None]](dict)
@@ -37,14 +39,16 @@ class Fates:
         self.relayed = set[Node]()  # those that are sent on whole
         for node in reversed(graph.nodes):
             if node.placement.is_secret:
-                self.shared.update(node.inputs if node.op == "move" else ())
+                if node.op == "move":
+                    self.shared.update(node.inputs)
                 continue
-            self.shared.update(node.inputs if node in self.shared else ())
+            if node in self.shared:
+                self.shared.update(node.inputs)
             for each in node.inputs:
                 if node.has(Trait.EFFECT):
                     delivered[each][node] = None
-                elif node in delivered and _keeps(node, each):
+                elif node in delivered and _loses_nothing(node, each):
                     delivered[each].update(delivered[node])
-                elif node.op == "move" or (node in self.relayed and _keeps(node, each)):
+                elif node.op == "move" or (node in self.relayed and _loses_nothing(node, each)):
                     self.relayed.add(each)
         self.delivered = {node: list(reversed(effects)) for node, effects in delivered.items()}

@@ -1,4 +1,4 @@
-"""Which inputs each value of a graph comes from, and which of them could be worked out from it.
+"""Finds which inputs each value of a graph comes from, and which of them could be worked out from it.
 
 The first is exact. The second is a judgement from the ops and their sizes, which finds the common mistakes and the
 plain ways to cheat. No such rule can find every way in which a result carries an input.
@@ -6,6 +6,7 @@ plain ways to cheat. No such rule can find every way in which a result carries a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from operator import or_
@@ -14,18 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from moose_py.dsl.constants import value_of
-from moose_py.dsl.movement import MOVEMENTS
 from moose_py.dsl.tensor import Tensor
 from moose_py.ir.graph import Graph, Node
+from moose_py.ir.ops import Trait
 
-INPUTS = ("argument", "load", "load_shares")
-
-# Each element of the result is an element of some operand, as it was.
-_SELECTING = {*MOVEMENTS, "move", "where", "maximum", "minimum", "ordered", "take", "lookup", "mask", "assume"}
 # The result is the first operand, once a check on the second has passed.
 _CHECKING = ("counted", "require")
-# The result is a position or a sign, and tells little of the operand's values.
-_COARSE = ("argmax", "argmin", "order", "sign")
+# The position of the condition or the index by which an op selects.
+_CHOOSING_OPERAND = {"where": 0, "take": 1, "lookup": 1, "mask": 1}
 _PRODUCTS = ("mul", "ring_mul")
 _MATRIX_PRODUCTS = ("matmul", "ring_matmul")
 _FLAGS_THAT_GIVE_A_NUMBER = 8
@@ -59,15 +56,18 @@ def _used_fraction(node: Node, position: int) -> float:
 
 
 def _is_coarse(node: Node, operand: Node) -> bool:
+    """Return whether the result tells little of the operand's values: it is a few flags, a position or a sign."""
     if node.type.dtype.is_boolean and not operand.type.dtype.is_boolean and node.op != "one_hot":
         return node.type.size < _FLAGS_THAT_GIVE_A_NUMBER * operand.type.size
-    return node.op in _COARSE
+    return node.has(Trait.RANKS)
 
 
 class Lineage:
+    """The `inputs` of a graph, and how each value depends on them. A set of inputs is an integer's bits."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self.inputs = [node for node in graph.nodes if node.op in INPUTS]
+        self.inputs = [node for node in graph.nodes if node.has(Trait.INPUT)]
         self._bits = {node: 1 << position for position, node in enumerate(self.inputs)}
         self._sources: dict[Node, int] = {}
         for node in graph.nodes:
@@ -92,7 +92,7 @@ class Lineage:
                 views[node] = _LearnerView(
                     is_steered=node.op == "argument" or any(each.is_steered for each in operands)
                 )
-            elif node.op in INPUTS:
+            elif node.has(Trait.INPUT):
                 views[node] = _LearnerView(node.type.size, self._bits[node])
             elif node.op in _CHECKING:
                 views[node] = operands[0]
@@ -101,12 +101,14 @@ class Lineage:
         return lambda node: self._members(views[node].readable)
 
     def _view(self, node: Node, operands: Sequence[_LearnerView]) -> _LearnerView:
+        """Return how the learner would find an op's result, from how it would find the operands."""
         is_steered = any(each.is_steered for each in operands)
         takes_factors = node.op in (*_PRODUCTS, *_MATRIX_PRODUCTS, "where", "mask")
         is_weighted = takes_factors and any(each.is_steered and not each.unknowns for each in operands)
         hidden = {}
         for position, view in enumerate(operands):
-            if unknowns := view.unknowns and int(np.ceil(view.unknowns * _used_fraction(node, position))):
+            unknowns = math.ceil(view.unknowns * _used_fraction(node, position)) if view.unknowns else 0
+            if unknowns:
                 hidden[position] = view._replace(unknowns=unknowns, is_weighted=view.is_weighted or is_weighted)
         kept = [view for position, view in hidden.items() if view.readable and self._survives(node, position, hidden)]
         return _LearnerView(
@@ -121,9 +123,8 @@ class Lineage:
         operand, view = node.inputs[position], hidden[position]
         if node.op == "decrypt":
             return position == 1  # the ciphertext stands for the plain values, and the key stays hidden
-        if node.op in _SELECTING:
-            is_choice = position == 0 if node.op == "where" else position == 1 and node.op in ("take", "lookup", "mask")
-            return not is_choice or len(hidden) == 1
+        if node.has(Trait.SELECTS) or node.has(Trait.MOVEMENT) or node.op in ("move", "lookup", "mask", "assume"):
+            return position != _CHOOSING_OPERAND.get(node.op) or len(hidden) == 1
         if _is_coarse(node, operand):
             return False
         if view.unknowns > node.type.size and not view.is_weighted:  # it is summed up

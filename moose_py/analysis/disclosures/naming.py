@@ -1,4 +1,4 @@
-"""Words for a program's hosts, inputs and results, for a reader who has not seen its code.
+"""Names a program's hosts, inputs and results, for a reader who has not seen its code.
 
 The program's author chose every name in it, and may cheat. So each name is shown in double quotes, with an escape for
 anything that could end the quotes, move the cursor, or not be seen.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moose_py.dsl.boundary import CALLER
@@ -17,6 +17,8 @@ from moose_py.ir.graph import Node
 from moose_py.ir.types import Type
 from moose_runtime.errors import StorageError
 from moose_runtime.storage.base import read_query
+from moose_runtime.wording import counted as counted
+from moose_runtime.wording import joined as joined
 
 THE_CALLER = "the caller"
 
@@ -50,16 +52,6 @@ def is_deceptive(name: str) -> bool:
     return is_hidden or len(name) > _MOST_CHARACTERS or ".." in name.split("/")
 
 
-def joined(phrases: Iterable[str]) -> str:
-    """Return "a, b and c", in which each phrase stands once."""
-    *most, last = dict.fromkeys(phrases)
-    return f"{', '.join(most)} and {last}" if most else last
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def host_words(host: str) -> str:
     """Name a host. Certificates have names in ASCII, so any other letter could only pass for one of those."""
     return THE_CALLER if host in (CALLER.name, THE_CALLER) else f'"{ascii(host)[1:-1]}"'
@@ -74,7 +66,7 @@ def columns_of(node: Node) -> list[str]:
 
 
 def _argument_or_output(name: str, noun: str) -> str:
-    """An importer numbers what has no name, from zero."""
+    """Name an argument or an output. One that an importer has numbered from zero is counted from one."""
     if numbered := _NUMBERED.fullmatch(name):
         return f"{_NUMBERED_NOUNS[numbered[1]]} no. {int(numbered[2]) + 1}"
     return f"the {noun} {quoted(name)}"
@@ -82,7 +74,7 @@ def _argument_or_output(name: str, noun: str) -> str:
 
 @dataclass(frozen=True)
 class Names:
-    """The words for one program. For a deployed model, they are the same in each of its batch sizes."""
+    """Names the values of one program. A deployed model gets the same words in each of its batch sizes."""
 
     model: str = ""
     rows: int = 0  # in a batch of the model
@@ -101,9 +93,10 @@ class Names:
             case "load_shares" | "save_shares":
                 return f"the stored secret {quoted(node.attributes['key'])}"
         file = f"the file {quoted(node.attributes['key'])}"
-        if columns := node.op == "load" and columns_of(node):
-            return f"the column{'s' * (len(columns) > 1)} {joined(map(quoted, columns))} of {file}"
-        return file
+        columns = columns_of(node) if node.op == "load" else []
+        if not columns:
+            return file
+        return f"the {'column' if len(columns) == 1 else 'columns'} {joined(map(quoted, columns))} of {file}"
 
     def inputs(self, nodes: Sequence[Node]) -> str:
         """Name some inputs, each with its owner."""
@@ -118,7 +111,9 @@ class Names:
         """Say how many values a tensor holds, and of what kind."""
         if of.dtype == text:
             return "text"
-        noun = "yes-or-no value" if of.dtype.is_boolean else "whole number" if of.dtype.is_integer else "number"
+        noun = "whole number" if of.dtype.is_integer else "number"
+        if of.dtype.is_boolean:
+            noun = "yes-or-no value"
         if self.model and of.shape[:1] == (self.rows,):
             return f"{counted(math.prod(of.shape[1:]), noun)} for each row"
         if len(of.shape) == 2:

@@ -1,4 +1,4 @@
-"""Finding a result that is rounded at random to a coarse step, and then revealed.
+"""Finds a result that is rounded at random to a coarse step, and then revealed.
 
 Stochastic rounding is unbiased, so the mean of many such results gives back the digits that were rounded away. Every
 product is rounded so in its last bit. That matters where the step is coarse enough to look like a way to hide digits.
@@ -9,16 +9,17 @@ from __future__ import annotations
 from moose_py.compiler.compilation import Compilation
 from moose_py.compiler.legalize import Legalizer
 from moose_py.compiler.pipeline import simplify
-from moose_py.dsl.movement import MOVEMENTS
 from moose_py.ir.graph import Node
+from moose_py.ir.ops import Trait
 
 _COARSE_FRACTION_BITS = 10  # or fewer, which is a step of about 0.001
 
-# The primitives after which a random last digit is still there to be averaged.
-_LINEAR = {*MOVEMENTS, "move", "shift", "ring_add", "ring_sub", "ring_mul", "mask", "assume", "require"}
+# Besides movements, the primitives after which a random last digit is still there to be averaged.
+_LINEAR = {"move", "shift", "ring_add", "ring_sub", "ring_mul", "mask", "assume", "require"}
 
 
 def _is_coarse(node: Node) -> bool:
+    """Return whether a value is a secret with few fraction bits."""
     dtype = node.type.dtype
     return node.placement.is_secret and dtype.is_fixedpoint and dtype.frac <= _COARSE_FRACTION_BITS
 
@@ -45,6 +46,6 @@ def randomly_rounded(program: Compilation) -> dict[Node, int]:
                 reveals[logical[legal.origins[node]]] = min(inherited)
         elif _rounds_at_random(node) and _is_coarse(node) and _is_coarse(logical[legal.origins[node]]):
             fraction_bits[node] = node.type.dtype.frac
-        elif inherited and node.op in _LINEAR:
+        elif inherited and (node.has(Trait.MOVEMENT) or node.op in _LINEAR):
             fraction_bits[node] = min(inherited)
     return reveals

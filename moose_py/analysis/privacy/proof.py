@@ -16,7 +16,7 @@ from moose_py.errors import PrivacyError
 from moose_py.ir.graph import Graph
 from moose_py.ir.placements import MirroredPlacement
 from moose_runtime.graph import PhysicalGraph
-from moose_runtime.storage.agreement import listed
+from moose_runtime.wording import joined
 
 MOST_COALITIONS = 4**6  # as many as six placements have that share no party
 
@@ -128,7 +128,7 @@ def _first_leak(simulator: Simulator, view: _CoalitionView) -> tuple[int, Privac
     if seen.sender is None:
         who, what = f"Whoever reads the files of {seen.host}", f"a saved {layout}"
     else:
-        who, what = listed(view.parties | {seen.host}), f"a {layout} that {seen.sender} sends to {seen.host}"
+        who, what = joined(sorted(view.parties | {seen.host})), f"a {layout} that {seen.sender} sends to {seen.host}"
     reason = why_not_hidden(simulator, view.parties, seen.term)
     message = f"{who} may learn of {name_of(exposed(first)[0])} from {what}, which nothing discloses. {reason}"
     return seen.time, simulator.flow.error(seen.origin, message)
@@ -141,11 +141,11 @@ def _statement(flow: Dataflow, rounds_exactly: bool) -> Proof:
     if trios:
         proved.append("That holds too if one of each three holders of shares colludes with anyone who holds none.")
     for trio in trios:
-        assumed.append(f"{listed(trio)} follow the protocol, and no two of them collude.")
+        assumed.append(f"{joined(sorted(trio))} follow the protocol, and no two of them collude.")
     mirrors = (each for each in flow.logical.placements if isinstance(each, MirroredPlacement))
     for hosts in dict.fromkeys(frozenset(each.hosts) for each in mirrors):
         if hosts not in trios:
-            assumed.append(f"{listed(hosts)} pass on faithfully what they compute together in the clear.")
+            assumed.append(f"{joined(sorted(hosts))} pass on faithfully what they compute together in the clear.")
     if any(term.step.kernel == "save_share" for term in flow.terms):
         proved.append("The shares that one party saves say nothing of any secret, its own included.")
     if flow.holders:

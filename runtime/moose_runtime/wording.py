@@ -1,0 +1,16 @@
+"""Puts lists and counts into words, for messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def joined(phrases: Iterable[str]) -> str:
+    """Return "a, b and c", in which each phrase stands once."""
+    *most, last = dict.fromkeys(phrases)
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def counted(count: int, noun: str) -> str:
+    """Return "1 row" or "1,200 rows"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

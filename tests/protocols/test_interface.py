@@ -104,7 +104,7 @@ def test_it_shares_computes_and_reveals(runtime):
 
 
 def test_it_stores_shares(runtime):
-    runtime.run(on(additive, lambda x: (pm.save("kept", x), x)[1], [pm.uint64]), X)
+    runtime.run(on(additive, lambda x: (pm.save("kept", x), x)[1], [pm.uint64], client=alice), X)
     stored = [runtime.read_value_from_storage(host, "kept") for host in (alice, bob, carole)]
     assert np.array_equal(reduce(add, stored), X) and not any(np.array_equal(each, X) for each in stored)
     job = on(additive, lambda y: y + pm.load("kept", dtype=pm.uint64, shape=(3,)), [pm.uint64], client=alice)

@@ -1,4 +1,4 @@
-"""A compiled computation, and all that is known of it before it runs."""
+"""A program is a compiled computation, with all that is known of it before it runs."""
 
 from __future__ import annotations
 
@@ -30,40 +30,95 @@ from moose_runtime.protos.physical_pb2 import Manifest
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Program(Compilation):
-    """A compilation that users hold: it says who learns what, proves that, and is saved to a file."""
+    """A compiled computation. It says what a run costs and who learns what, proves that, and can be saved to a file.
+
+    `pm.compile`, a runtime's `compile` and `Program.load` make programs, and a runtime's `run` takes one.
+
+    Args:
+        logical: The graph that was traced.
+        target: The options under which it was compiled.
+        graphs: The physical graph of each host.
+        rounds: The number of messages in the longest chain of a run.
+        bytes_by_link: The bytes of payload in one run, by sender and receiver.
+        choices: The method that was chosen for each nonlinear op.
+
+    Example:
+        >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+        >>> @pm.computation
+        ... def product(x: pm.Argument(alice, pm.int64), y: pm.Argument(bob, pm.int64)):
+        ...     with pm.replicated_placement("rep", [alice, bob, carole]):
+        ...         z = x * y
+        ...     return pm.identity(z, placement=carole)
+        >>> program = pm.compile(product, {"x": np.array([2, 3]), "y": np.array([4, 5])})
+        >>> print(*program.disclosures)
+        carole learns int64[2], revealed by rep
+        >>> program.save("product.moose")
+        >>> pm.Program.load("product.moose").digest == program.digest
+        True
+    """
 
     @cached_property
     def disclosures(self) -> list[Disclosure]:
-        """Who learns what. Beyond this, everyone may know the graph, its shapes and its constants."""
+        """Return who learns what. Beyond this, everyone may know the graph, its shapes and its constants."""
         return [each for some in self.disclosures_by_node.values() for each in some]
 
     @cached_property
     def disclosures_by_node(self) -> dict[Node, list[Disclosure]]:
+        """Return the disclosures that each node of the logical graph causes."""
         return disclosures_of(self.logical)
 
     def verify(self) -> Proof:
         """Prove that the hosts' graphs show each of them no more than `disclosures` lists.
 
-        Returns what was proved and what was assumed. Raises `PrivacyError` with the first cause and its line, if the
-        proof fails. It takes time in proportion to the program's size.
+        This takes time in proportion to the program's size.
+
+        Returns:
+            What was proved, and what was assumed.
+
+        Raises:
+            PrivacyError: If the proof fails. It gives the first cause and its line.
         """
         judged = (self.logical, *self.graphs.values())
-        if (key := (*self.graphs, *map(id, judged))) not in self._proofs:
-            self._proofs[key] = prove_privacy(self.logical, self.graphs, self.target.rounding == "exact"), judged
+        key = (*self.graphs, *map(id, judged))
+        if key not in self._proofs:
+            self._proofs[key] = prove_privacy(self.logical, self.graphs, self.target.is_exact), judged
         return self._proofs[key][0]
 
     @cached_property
     def _proofs(self) -> dict[Hashable, tuple[Proof, object]]:
-        """Proofs by the identities of the graphs that they judge. Each keeps its graphs, so no identity is reused."""
+        """Return the proofs so far, by the ids of the graphs that they judge.
+
+        Each keeps its graphs, so no id is reused.
+        """
         return {}
 
     def save(self, path: str | os.PathLike[str], source: bool = True) -> None:
-        """Write a program file. It holds no private parameter, and without `source` no line of the user's code."""
+        """Write a program file, which holds no private parameter.
+
+        Args:
+            path: The file to write or replace.
+            source: Whether to keep the lines of the user's code that errors and listings show.
+
+        Raises:
+            InputError: If the file cannot be written.
+        """
         program_file.write(self, Path(path), source)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Program:
-        """Read a program file of this release or an earlier one, by compiling its logical graph again."""
+        """Read a program file of this release or an earlier one, by compiling its logical graph again.
+
+        Args:
+            path: The file to read.
+
+        Returns:
+            The program, which has been verified.
+
+        Raises:
+            InputError: If the file cannot be read.
+            ProgramError: If it is damaged or altered.
+            PrivacyError: If its privacy cannot be proved.
+        """
         return open_program(Path(path)).program
 
     def __repr__(self) -> str:
@@ -76,7 +131,7 @@ def compile_program(graph: Graph, target: Target, *, guard_outsiders: bool = Tru
 
 
 def compile_stage(graph: Graph, target: Target, receiver: str | None) -> Program:
-    """A program that gives the graph's last value to `receiver`, or else to a host that has it.
+    """Compile a program that gives the graph's last value to `receiver`, or else to a host that has it.
 
     The next stage computes that value again, so if rounding could change it, the target becomes an exact one.
     """
@@ -90,11 +145,14 @@ def compile_stage(graph: Graph, target: Target, receiver: str | None) -> Program
 
 
 class Opened(NamedTuple):
+    """A program file's sections, and the program that they stand for."""
+
     stored: Contents
     program: Program  # as this release compiles it
 
 
-def _checked(stored: Contents) -> Program:
+def _recompiled(stored: Contents) -> Program:
+    """Compile a file's logical graph, check the result against the file's other sections, and verify it."""
     manifest = Manifest.FromString(stored.manifest)
     is_whole = proto.digest_of_bytes(stored.logical) == manifest.logical_digest and all(
         digest_of(stored.graphs[party.host]) == party.graph_digest for party in manifest.parties
@@ -103,9 +161,8 @@ def _checked(stored: Contents) -> Program:
         raise ProgramError("Its graphs do not match its manifest: it is damaged or altered.")
     is_of_this_lowering = stored.lowering == LOWERING_VERSION
     try:
-        program = compile_program(
-            program_file.relocated(proto.from_bytes(stored.logical)), Target.from_text(manifest.target)
-        )
+        logical = program_file.relocated(proto.from_bytes(stored.logical))
+        program = compile_program(logical, Target.from_text(manifest.target))
     except MooseError as error:
         if error.message == NO_MEMORY:
             raise
@@ -123,7 +180,8 @@ def open_program(path: Path) -> Opened:
     """Read a program file, compile its logical graph again, and verify the result."""
     try:
         with within_memory():
-            return Opened(stored := program_file.contents(path), _checked(stored))
+            stored = program_file.contents(path)
+            return Opened(stored, _recompiled(stored))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     except PrivacyError as error:

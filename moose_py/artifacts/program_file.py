@@ -1,4 +1,4 @@
-"""The program file.
+"""Reads and writes program files.
 
 After the line `moose program 2` come sections, each with its length in eight bytes, least significant first: JSON with
 the release and the lowering that wrote it, the manifest, the logical graph, and the physical graph of each party that
@@ -48,7 +48,7 @@ class Contents(NamedTuple):
 
 
 def relocated(graph: Graph) -> Graph:
-    """Without the folders of the author's machine, and with text that is safe to print."""
+    """Return the graph with source locations that name no folder, and whose text is safe to print."""
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
         file, line, text = node.location
@@ -58,6 +58,7 @@ def relocated(graph: Graph) -> Graph:
 
 
 def write(program: Compilation, path: Path, source: bool = True) -> None:
+    """Write a program file in one step. Without `source` it holds no line of the user's code."""
     logical = proto.to_bytes(relocated(program.logical), locations=source)
     writer = json.dumps({"release": __version__, "lowering": LOWERING_VERSION}).encode()
     sections = [writer, program.manifest, logical, *(program.encoded_graphs[host] for host in sorted(program.graphs))]
@@ -73,7 +74,8 @@ def write(program: Compilation, path: Path, source: bool = True) -> None:
         raise InputError(f"{path} cannot be written: {getattr(error, 'strerror', 'it names no file')}.") from None
 
 
-def _writer(section: bytes) -> tuple[str, int]:
+def _release_and_lowering(section: bytes) -> tuple[str, int]:
+    """Parse the JSON section, which says what wrote the file."""
     try:
         fields = json.loads(section)
         return str(fields["release"])[:32], int(fields["lowering"])
@@ -82,24 +84,29 @@ def _writer(section: bytes) -> tuple[str, int]:
 
 
 def contents(path: Path) -> Contents:
+    """Return the sections of a program file. Only their lengths and the manifest's syntax are checked."""
     with path.open("rb") as file:
         size = path.stat().st_size
 
         def section(most: int = MOST_GRAPH_BYTES) -> bytes:
-            length = int.from_bytes(prefix := file.read(8), "little")
+            prefix = file.read(8)
+            length = int.from_bytes(prefix, "little")
             if len(prefix) < 8 or length > size - file.tell():
                 raise ProgramError("It is cut short.")
             if length > most:
                 raise ProgramError(f"A section takes more than {most} bytes.")
             return file.read(length)
 
-        if not (header := _HEADER.fullmatch(file.readline(len(MAGIC) + 10))):
+        header = _HEADER.fullmatch(file.readline(len(MAGIC) + 10))
+        if not header:
             raise ProgramError("It is not a program file, or was changed by being copied as text.")
-        if (version := int(header[1])) not in range(1, FORMAT_VERSION + 1):
+        version = int(header[1])
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ProgramError(f"It has format version {version}, and this release reads up to {FORMAT_VERSION}.")
-        release, lowering = _writer(section(_MOST_HEAD_BYTES)) if version > 1 else (None, None)
+        release, lowering = _release_and_lowering(section(_MOST_HEAD_BYTES)) if version > 1 else (None, None)
+        manifest = section(_MOST_HEAD_BYTES)
         try:
-            message = Manifest.FromString(manifest := section(_MOST_HEAD_BYTES))
+            message = Manifest.FromString(manifest)
         except DecodeError:
             raise ProgramError("Its manifest is not valid protobuf.") from None
         logical, graphs = section(), {party.host: section() for party in message.parties}

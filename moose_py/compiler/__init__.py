@@ -1,1 +1,1 @@
-"""From one logical graph to a physical graph for each party. `pipeline` lists the passes."""
+"""The compiler turns one logical graph into a physical graph for each host. `pipeline` lists its passes."""

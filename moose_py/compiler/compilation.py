@@ -1,4 +1,4 @@
-"""What the compiler makes of a logical graph."""
+"""A compilation is what the compiler makes of a logical graph."""
 
 from __future__ import annotations
 
@@ -28,22 +28,25 @@ class Compilation:
 
     @property
     def bytes_sent(self) -> int:
-        """The payload that the hosts send each other in one run."""
+        """Return the bytes of payload that the hosts send each other in one run."""
         return sum(self.bytes_by_link.values())
 
     @cached_property
     def layouts(self) -> dict[str, Boundary]:
+        """Return the layouts of each host's arguments and outputs."""
         return {host: Boundary(each.layouts("argument"), each.layouts("output")) for host, each in self.graphs.items()}
 
     @cached_property
     def encoded_graphs(self) -> dict[str, bytes]:
+        """Return each host's physical graph as protobuf."""
         return {host: graph.to_bytes() for host, graph in self.graphs.items()}
 
     @cached_property
     def manifest(self) -> bytes:
+        """Return the manifest, which holds the target and the digest of every graph."""
         return write_manifest(str(self.target), proto.to_bytes(self.logical, locations=False), self.encoded_graphs)
 
     @cached_property
     def digest(self) -> bytes:
-        """Names the program. It is the same on every machine, and does not depend on source locations."""
+        """Return the program's name, a SHA-256. It is the same on every machine, and ignores source locations."""
         return digest_of(self.manifest)

@@ -1,4 +1,4 @@
-"""The graph after each pass, as text."""
+"""Writes out the graph after each pass, as text."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.compiler.compilation import Compilation
 from moose_py.compiler.legalize import Legalizer
 from moose_py.compiler.lower import lower
+from moose_py.compiler.compilation import Compilation
 from moose_py.compiler.pipeline import simplify
 from moose_py.ir.graph import Graph
 from moose_py.ir.text import printable, to_text
@@ -23,16 +23,19 @@ _MOST_VALUES = 16  # of an array that is written out
 
 
 def logical_listing(graph: Graph) -> str:
-    """The text form, under a comment for each source line."""
+    """Return the graph's text form, with a comment for each source line."""
     lines, above = to_text(graph, most_values=_MOST_VALUES).split("\n")[:-1], None
     listing = lines[: len(lines) - len(graph.nodes)]
     for node, line in zip(graph.nodes, lines[len(listing) :], strict=True):
-        listing += [f"# {printable(str(node.location))}", line] if node.location != above else [line]
+        if node.location != above:
+            listing.append(f"# {printable(str(node.location))}")
+        listing.append(line)
         above = node.location
     return "\n".join(listing)
 
 
 def _call(position: int, kernel: str, inputs: Iterable[int], attributes: Mapping[str, Any], layout: Layout) -> str:
+    """Return one kernel call as a line of text."""
     words = [f"%{index}" for index in inputs]
     words += [
         f"{key}={Layout.of(each) if isinstance(each, np.ndarray) else repr(each)}" for key, each in attributes.items()
@@ -41,22 +44,23 @@ def _call(position: int, kernel: str, inputs: Iterable[int], attributes: Mapping
 
 
 def physical_listing(program: Compilation, host: str) -> str:
-    """Each instruction, with the logical node that it serves."""
+    """Return each instruction of `host`, with the logical node that it serves."""
     if host not in program.graphs:
         raise ConfigurationError(f"The program has no party {host!r}. It has {', '.join(program.graphs)}.")
     steps = program.graphs[host].instructions
-    return "\n".join(
-        [f"host {host}", *(f"{_call(n, *step[:4])}  # for %{step.origin}" for n, step in enumerate(steps))]
-    )
+    lines = [f"{_call(n, *step[:4])}  # for %{step.origin}" for n, step in enumerate(steps)]
+    return "\n".join([f"host {host}", *lines])
 
 
 def _circuit_listing(circuit: Circuit) -> str:
-    """Each wire that an output or a save needs, with the hosts that know it."""
+    """Return each wire that an output or a save needs, with the hosts that know it."""
     names, lines, stack = dict[Wire, int](), ["circuit"], circuit.effects[::-1]
     while stack:
-        if pending := [each for each in stack[-1].inputs if each not in names]:
-            stack += reversed(pending)
-        elif (wire := stack.pop()) not in names:
+        wire = stack.pop()
+        pending = [each for each in wire.inputs if each not in names]
+        if pending:
+            stack += [wire, *reversed(pending)]
+        elif wire not in names:
             names[wire] = len(names)
             call = _call(names[wire], wire.kernel, [names[each] for each in wire.inputs], wire.attributes, wire.layout)
             lines.append(f"{call} @{'everyone' if wire.hosts is None else ','.join(sorted(wire.hosts))}")
@@ -64,7 +68,7 @@ def _circuit_listing(circuit: Circuit) -> str:
 
 
 def after(program: Compilation, name: str) -> str:
-    """What the pass of this name made."""
+    """Return what the pass of this name made, as text."""
     if name not in PASSES:
         raise ConfigurationError(f"The passes are {', '.join(PASSES)}; there is no {name!r}.")
     if name == "trace":

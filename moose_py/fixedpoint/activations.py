@@ -1,4 +1,4 @@
-"""Functions that are a step or a ramp, corrected by a tail that dies away on both sides of zero."""
+"""Computes activations as a step or a ramp, corrected by a tail that dies away on both sides of zero."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives, segments
 from moose_py.fixedpoint.approximation import approximate
-from moose_py.fixedpoint.arithmetic import in_ring, loose, relabel, rescale, times_power_of_two, working, wrapping
-from moose_py.fixedpoint.comparison import below, choose, is_negative, roughly_below
+from moose_py.fixedpoint.arithmetic import in_ring, loose, relabel, rescale, times_power_of_two, working_dtype, wrapping
+from moose_py.fixedpoint.comparison import choose, is_below, is_negative, is_roughly_below
 from moose_py.fixedpoint.fitting import GUARD, Curve, RealFunction, exact_math, fit_segments
 from moose_py.ir.dtypes import inner
 
 
 @cache
-def _reach(tail: RealFunction, frac: int) -> float:
-    """Where the tail falls to 2^-frac."""
+def _tail_length(tail: RealFunction, frac: int) -> float:
+    """Return the argument at which the tail falls to 2^-frac."""
     mp, low, high = exact_math(), 1.0, 65.0
     for _ in range(12):
         middle = (low + high) / 2
@@ -28,24 +28,24 @@ def _reach(tail: RealFunction, frac: int) -> float:
     return low
 
 
-def _parts(x: Tensor, tail: RealFunction) -> tuple[Tensor, Tensor, Tensor]:
-    """Whether x is negative, max(x, 0), and tail(|x|)."""
-    if working(x.dtype).frac <= x.dtype.frac:  # the 64-bit ring has no guard bit left for the series
+def _sign_ramp_and_tail(x: Tensor, tail: RealFunction) -> tuple[Tensor, Tensor, Tensor]:
+    """Return whether x is negative, max(x, 0), and tail(|x|)."""
+    if working_dtype(x.dtype).frac <= x.dtype.frac:  # the 64-bit ring has no guard bit left for the series
         x = in_ring(x, 128)
-    dtype, work, negative = x.dtype, working(x.dtype), is_negative(x)
+    dtype, work, negative = x.dtype, working_dtype(x.dtype), is_negative(x)
     ramp = primitives.mask(x, ~negative)
     size = primitives.add(ramp, primitives.sub(ramp, x, loose(dtype)), loose(dtype))
     size = rescale(size, dtype, approximate=True)
-    reach = _reach(tail, work.frac - 5)  # up to there the tail exceeds the fit's error, so its sign is right
-    near, bits = below(size, reach), math.frexp(reach)[1]
+    reach = _tail_length(tail, work.frac - 5)  # up to there the tail exceeds the fit's error, so its sign is right
+    near, bits = is_below(size, reach), math.frexp(reach)[1]
     t = times_power_of_two(primitives.assume(size, near), 1 - bits, work) - 1
     value = rescale(approximate(Curve(tail, 0, 2**bits), t, dtype), inner(2, dtype.frac, dtype.bits))
     return negative, ramp, primitives.mask(value, near)
 
 
 @dataclass(frozen=True)
-class _Whole:
-    """A step from `lowest`, or without one a ramp, on both sides of zero."""
+class _Activation:
+    """An activation on both sides of zero: a step from `lowest` up to 1, or without `lowest` a ramp."""
 
     tail: RealFunction
     lowest: int | None = None
@@ -56,13 +56,13 @@ class _Whole:
         return self.lowest + self.tail(mp, -x) if x < 0 else 1 - self.tail(mp, x)
 
 
-def _from_table(x: Tensor, function: _Whole) -> tuple[Tensor, Tensor]:
-    """The function, and whether x lies above the table, where a ramp is left as 0.
+def _from_table(x: Tensor, function: _Activation) -> tuple[Tensor, Tensor]:
+    """Return the function's value, and whether x lies above the table, where a ramp's value is left as 0.
 
     The first and last rows are constants, to which the index is clamped. That is cheap, since it has few bits.
     """
     dtype, whole, frac = x.dtype, wrapping(x.dtype), segments.precision(x.dtype)
-    reach = min(_reach(function.tail, frac + 1), 2.0 ** (dtype.integ + 1))
+    reach = min(_tail_length(function.tail, frac + 1), 2.0 ** (dtype.integ + 1))
     half = 2 ** (segments.index_bits(Curve(function, -reach, reach), dtype) - 1) - 1
     least = reach / (half - 3)  # the rows beyond are for x that the comparisons let through
     low = max(math.frexp(least)[1] + 5 + dtype.frac, 1)
@@ -73,7 +73,7 @@ def _from_table(x: Tensor, function: _Whole) -> tuple[Tensor, Tensor]:
     first, last = ([limit << frac + GUARD] + [0] * (len(fit.rows[0]) - 1) for limit in limits)
 
     bound = float(end * (half - 2) / half)
-    under, over = roughly_below(x, -bound, least), ~roughly_below(x, bound, least)
+    under, over = is_roughly_below(x, -bound, least), ~is_roughly_below(x, bound, least)
     position = primitives.mul(relabel(x, whole), primitives.steps(rate, whole), whole)
     index = primitives.mask(segments.index_of(position, low) + half, ~(under ^ over))
     index += primitives.mask(literal(2 * half + 1, index.dtype), over)
@@ -82,24 +82,25 @@ def _from_table(x: Tensor, function: _Whole) -> tuple[Tensor, Tensor]:
 
 
 def step(x: Tensor, tail: RealFunction, lowest: int) -> Tensor:
-    """1 - tail(x), and `lowest` + tail(-x) for negative x."""
+    """Return 1 - tail(x), or `lowest` + tail(-x) for a negative x."""
     if current_strategy().method == "table":
-        return rescale(_from_table(x, _Whole(tail, lowest))[0], x.dtype, approximate=True)
-    negative, _, value = _parts(x, tail)
+        return rescale(_from_table(x, _Activation(tail, lowest))[0], x.dtype, approximate=True)
+    negative, _, value = _sign_ramp_and_tail(x, tail)
     return rescale(choose(negative, value + lowest, 1 - value), x.dtype, approximate=True)
 
 
 def ramp(x: Tensor, tail: RealFunction) -> Tensor:
-    """max(x, 0) + tail(|x|)."""
+    """Return max(x, 0) + tail(|x|)."""
     if current_strategy().method == "table":
-        value, over = _from_table(x, _Whole(tail))
+        value, over = _from_table(x, _Activation(tail))
         positive, value = primitives.mask(x, over), rescale(value, x.dtype, approximate=True)
     else:
-        _, positive, value = _parts(x, tail)
+        _, positive, value = _sign_ramp_and_tail(x, tail)
     return rescale(primitives.add(positive, value, loose(positive.dtype)), x.dtype, approximate=True)
 
 
 def logistic_tail(mp: Any, a: Any) -> Any:
+    """Return 1 - sigmoid(a). Like every tail, it takes an mpmath context and a number a >= 0."""
     return 1 / (1 + mp.exp(a))
 
 

@@ -1,9 +1,10 @@
-"""Sums, products and changes of scale, on fixed-point and integer tensors."""
+"""Adds, multiplies and rescales fixed-point and integer tensors, and finds the dtypes that hold the results."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -20,32 +21,32 @@ from moose_runtime.values import Array, Shape
 
 Product = Callable[[Tensor, Tensor, DType], Tensor]
 
-_LEAST_ROOM = 8
+_LEAST_ROOM = 8  # bits for a factor, without which a value moves to the larger ring
 
 
 def room(dtype: DType) -> int:
-    """How many more bits a value could take and still be truncated."""
+    """Return how many more bits a value of `dtype` could take and still be truncated in its ring."""
     return dtype.bits - 2 - dtype.integ - dtype.frac
 
 
 def size_of(dtype: DType) -> int:
-    """The bits of the largest magnitude, in steps."""
+    """Return the bits of the largest magnitude of `dtype`, counted in steps."""
     return dtype.integ + dtype.frac if dtype.is_fixedpoint else dtype.bits
 
 
 def wider(dtype: DType, extra: int) -> DType:
-    """`dtype` with `extra` more integer bits. Integers wrap instead."""
+    """Return `dtype` with `extra` more integer bits. An integer dtype stays as it is, and wraps instead."""
     return inner(dtype.integ + extra, dtype.frac, dtype.bits) if dtype.is_fixedpoint else dtype
 
 
 def widest(dtype: DType) -> DType:
-    """With all the bits that the 128-bit ring has for a product, shared between range and precision."""
+    """Return the dtype that shares the 128-bit ring's bits for a product between range and precision."""
     integ = dtype.integ + min(dtype.integ + 4, (126 - dtype.integ - 2 * dtype.frac) // 3)
     return inner(integ, (126 - integ) // 2, 128)
 
 
-def working(dtype: DType) -> DType:
-    """The dtype in which to approximate a function of values near 1, for a result in `dtype`.
+def working_dtype(dtype: DType) -> DType:
+    """Return the dtype in which to approximate a function of values near 1, for a result in `dtype`.
 
     It stays in the 64-bit ring while that leaves three guard bits, whatever the ring of `dtype`.
     """
@@ -53,17 +54,17 @@ def working(dtype: DType) -> DType:
 
 
 def wrapping(dtype: DType) -> DType:
-    """The integers of its ring, which claim no range."""
+    """Return the integer dtype of the same ring, which wraps and so claims no range."""
     return DType(Kind.INTEGER, dtype.bits)
 
 
 def rescale(x: Tensor, dtype: DType, rounding: Rounding = "target", approximate: bool = False) -> Tensor:
-    """The same number in another dtype."""
+    """Return the same number in another dtype, rounded if that has fewer fraction bits."""
     return primitives.shift(x, dtype.frac - x.dtype.frac, dtype, rounding, approximate)
 
 
 def relabel(x: Tensor, dtype: DType) -> Tensor:
-    """The same number of steps in another dtype."""
+    """Return the same number of steps in another dtype, whose steps may be of another size."""
     return primitives.shift(x, 0, dtype)
 
 
@@ -71,38 +72,39 @@ def times_power_of_two(x: Tensor, exponent: int, dtype: DType, approximate: bool
     return primitives.shift(x, exponent + dtype.frac - x.dtype.frac, dtype, approximate=approximate)
 
 
-def whole(x: Tensor, extra: int = 0) -> Tensor:
-    """The steps of `x` as a whole number that is checked and does not wrap, with `extra` bits to spare."""
+def as_whole_number(x: Tensor, extra: int = 0) -> Tensor:
+    """Return the steps of `x` as a whole number that is checked and does not wrap, with `extra` bits to spare."""
     if x.dtype.is_boolean:
         return primitives.inject(x, inner(1 + extra, 0))
     return relabel(x, inner(size_of(x.dtype) + extra, 0, x.dtype.bits))
 
 
 def from_bits(planes: Tensor, dtype: DType, signed: bool = False) -> Tensor:
-    """The inverse of `primitives.bits`."""
+    """Return the number whose bits, lowest first, are the rows of `planes`. This undoes `primitives.bits`."""
     weights = [1 << bit for bit in range(len(planes))]
-    weights[-1] *= -1 if signed else 1
+    if signed:
+        weights[-1] *= -1
     return weighted_bits(planes, weights, dtype)
 
 
 def weighted_bits(planes: Tensor, weights: Sequence[int], dtype: DType) -> Tensor:
-    """The sum of the weights, in steps, of the rows that are set."""
+    """Return the sum of the weights, in steps, of the rows that are set."""
     column = primitives.steps(np.array(weights, object).reshape(-1, *[1] * (planes.ndim - 1)), dtype)
     return primitives.total(primitives.mask(column, planes), (0,), dtype)
 
 
 def in_ring(x: Tensor, bits: int) -> Tensor:
-    """`x` in a ring of `bits`, if it fits there."""
+    """Return `x` in a ring of `bits`, or in a larger one if it does not fit there."""
     return rescale(x, inner(x.dtype.integ, x.dtype.frac, bits))
 
 
 def with_room(x: Tensor) -> Tensor:
-    """`x`, in the larger ring if its own leaves too few bits for a factor."""
+    """Return `x`, in the larger ring if its own leaves too few bits for a factor."""
     return x if room(x.dtype) >= _LEAST_ROOM else in_ring(x, 128)
 
 
 def bits_for(count: int) -> int:
-    """The integer bits that a sum of `count` terms adds."""
+    """Return log2(count), rounded up, which is the number of integer bits that a sum of `count` terms adds."""
     return max(count - 1, 0).bit_length()
 
 
@@ -111,12 +113,15 @@ def zeros(shape: Shape, dtype: DType) -> Tensor:
 
 
 def loose(dtype: DType) -> DType:
-    """`dtype` with a bit for a difference. That takes no truncation, so it may use the ring's spare bit."""
-    return DType(dtype.kind, dtype.bits, dtype.is_signed, dtype.integ + dtype.is_fixedpoint, dtype.frac)
+    """Return `dtype` with a bit for a difference. That takes no truncation, so it may use the ring's spare bit."""
+    return replace(dtype, integ=dtype.integ + 1) if dtype.is_fixedpoint else dtype
 
 
 def difference(x: Tensor, y: Tensor) -> Tensor:
-    """Rounding may take each operand just past its end of the range, so this has a second bit where one is left."""
+    """Return x - y in a dtype that holds it.
+
+    Rounding may take each operand just past its end of the range, so there is a second extra bit where one is left.
+    """
     return primitives.sub(x, y, loose(loose(x.dtype) if room(x.dtype) > 0 else x.dtype))
 
 
@@ -126,19 +131,20 @@ def sum_of_products(
     product: Product = primitives.mul,
     approximate: bool = False,
 ) -> Tensor:
-    """With one truncation. Every product has the same scale, and every partial sum fits `dtype`."""
+    """Return the sum of the pairs' products, truncated once. All have one scale, and every partial sum fits `dtype`."""
     if not dtype.is_fixedpoint:
         exact = dtype
     else:
         ring = max(factor.dtype.bits for pair in pairs for factor in pair)
-        exact = inner(dtype.integ + approximate, pairs[0][0].dtype.frac + pairs[0][1].dtype.frac, ring)
+        integ = dtype.integ + 1 if approximate else dtype.integ
+        exact = inner(integ, pairs[0][0].dtype.frac + pairs[0][1].dtype.frac, ring)
         pairs = [(in_ring(x, exact.bits), in_ring(y, exact.bits)) for x, y in pairs]
     total = reduce(lambda a, b: primitives.add(a, b, exact), (product(x, y, exact) for x, y in pairs))
     return rescale(total, dtype, approximate=approximate)
 
 
 def without_fraction(x: Tensor) -> Tensor:
-    """A constant of whole numbers drops its fraction bits, so that a product with it needs no truncation."""
+    """Drop the fraction bits of a constant of whole numbers, so that a product with it needs no truncation."""
     value = value_of(x) if x.dtype.frac else None
     if value is None or not np.array_equal(value, np.rint(value)):
         return x
@@ -146,6 +152,7 @@ def without_fraction(x: Tensor) -> Tensor:
 
 
 def multiply(x: Tensor, y: Tensor, dtype: DType, approximate: bool = False) -> Tensor:
+    """Return x * y in `dtype`. A constant factor keeps its relative precision, by `scale`."""
     for tensor, other in ((x, y), (y, x)):
         if dtype.is_fixedpoint and (factors := value_of(other)) is not None:
             return scale(tensor, factors, dtype)
@@ -153,26 +160,24 @@ def multiply(x: Tensor, y: Tensor, dtype: DType, approximate: bool = False) -> T
 
 
 def _exact_bits(values: Array) -> int:
-    """The fraction bits that hold all of `values` exactly."""
+    """Return the number of fraction bits that hold all of `values` exactly."""
     mantissas, exponents = np.frexp(values[values != 0])
     whole = np.ldexp(np.abs(mantissas), 53).astype(np.int64)
     return int(np.max(53 - exponents - np.bitwise_count((whole & -whole) - 1), initial=0))
 
 
 def scale(x: Tensor, factors: Array | float, dtype: DType) -> Tensor:
-    """`x` times public numbers, each kept to the relative precision of `dtype`, however small it is.
+    """Return `x` times public numbers, each kept to the relative precision of `dtype`, however small it is.
 
-    The ring leaves only so many bits for a factor. Where the factors differ widely in size, what the first
-    product rounds off goes into further ones.
+    The ring leaves only so many bits for a factor. Where the factors differ widely in size, what the first product
+    rounds off goes into further ones.
     """
     rest = factors = np.asarray(factors, np.float64)
     if not np.isfinite(factors).all():
         raise out_of_range(math.inf, dtype.integ, dtype.frac)
     x, total, terms = with_room(x), wider(dtype, 1), []
-    source, enough = (
-        x.dtype,
-        x.dtype.integ + dtype.frac + 1,
-    )  # with these bits a factor errs by a quarter step
+    source = x.dtype
+    enough = source.integ + dtype.frac + 1  # with these bits a factor errs by a quarter step
     negligible = np.maximum(np.ldexp(np.abs(factors), -1 - max(dtype.frac, 12)), 2.0**-enough)
     exactly = True
     while (np.abs(rest) > 2.0**-enough).any():
@@ -181,10 +186,8 @@ def scale(x: Tensor, factors: Array | float, dtype: DType) -> Tensor:
             raise out_of_range(np.max(np.abs(rest)), dtype.integ, dtype.frac)
         integ = min(source.integ + size, dtype.integ) + 1
         frac = max(min(source.bits - 2 - integ - source.frac, enough, _exact_bits(rest)), 1 - size)
-        part, exact = (
-            np.ldexp(np.rint(np.ldexp(rest, frac)), -frac),
-            inner(integ, source.frac + frac, source.bits),
-        )
+        part = np.ldexp(np.rint(np.ldexp(rest, frac)), -frac)
+        exact = inner(integ, source.frac + frac, source.bits)
         weight = literal(part, DType(exact.kind, exact.bits, integ=size + 1, frac=frac))
         terms.append(rescale(primitives.mul(in_ring(x, exact.bits), weight, exact), total))
         exactly &= np.array_equal(part, rest)
@@ -195,6 +198,6 @@ def scale(x: Tensor, factors: Array | float, dtype: DType) -> Tensor:
 
 
 def wide_sum(x: Tensor, axes: Shape) -> Tensor:
-    """The sum, in a dtype that cannot overflow."""
+    """Return the sum along `axes`, in a dtype that cannot overflow."""
     dtype = wider(x.dtype, bits_for(math.prod(x.shape[axis] for axis in axes)))
     return primitives.total(in_ring(x, dtype.bits), axes, dtype)

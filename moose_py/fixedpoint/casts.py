@@ -1,4 +1,4 @@
-"""Every cast between dtypes."""
+"""Casts between any two dtypes."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 
 def _to_integer(x: Tensor, dtype: DType) -> Tensor:
-    """Toward zero, as NumPy rounds floats."""
+    """Cast fixed-point numbers to integers, rounding toward zero as NumPy does with floats."""
     source = x.dtype
     step = literal(2.0**-source.frac, source)
     almost_one = primitives.sub(literal(1, loose(source)), step, source)

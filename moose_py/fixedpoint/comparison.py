@@ -1,4 +1,4 @@
-"""Comparing and selecting, on only as many bits as the dtype needs."""
+"""Compares and selects, on only as many bits as the dtype needs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from moose_py.ir.dtypes import DType, bool_, int64
 
 
 def width(dtype: DType) -> int:
-    """The bits, sign included, of a value that may overshoot its range; integers have none to spare."""
+    """Return the bits, sign included, of a value that may overshoot its range. Integers have none to spare."""
     return min(size_of(dtype) + 2, dtype.bits)
 
 
@@ -23,6 +23,7 @@ def is_negative(x: Tensor) -> Tensor:
 
 
 def less(x: Tensor, y: Tensor) -> Tensor:
+    """Return x < y, for operands of one dtype."""
     if x.dtype.is_boolean:
         return ~x & y
     if y.shape == () and value_of(y) == 0:
@@ -40,16 +41,17 @@ def less(x: Tensor, y: Tensor) -> Tensor:
     return choose(x_top ^ y_top, x_top if x.dtype.is_signed else y_top, negative)
 
 
-def below(x: Tensor, bound: float | Fraction) -> Tensor:
-    """x < bound, for any bound: on the dtype's steps or not, inside its range or not."""
+def is_below(x: Tensor, bound: float | Fraction) -> Tensor:
+    """Return x < bound, for any public bound: on the dtype's steps or not, inside its range or not."""
     if abs(bound) >= 2 ** (x.dtype.integ + 1):
         return literal(bound > 0, bool_)
-    dtype = wider(x.dtype, abs(bound) >= 2**x.dtype.integ or math.ceil(bound) >= 2**x.dtype.integ)
+    is_outside = abs(bound) >= 2**x.dtype.integ or math.ceil(bound) >= 2**x.dtype.integ
+    dtype = wider(x.dtype, 1 if is_outside else 0)
     return less(rescale(x, dtype), primitives.steps(math.ceil(bound * 2**dtype.frac), dtype))
 
 
-def roughly_below(x: Tensor, bound: float | Fraction, slack: float | Fraction) -> Tensor:
-    """x < bound, but perhaps false within `slack` of it, which spares comparing the lowest bits."""
+def is_roughly_below(x: Tensor, bound: float | Fraction, slack: float | Fraction) -> Tensor:
+    """Return x < bound, but perhaps wrongly within `slack` of it, which spares comparing the lowest bits."""
     dtype, whole = x.dtype, wrapping(x.dtype)
     if abs(bound) >= 2 ** (dtype.integ + 1):
         return broadcast_to(literal(bound > 0, bool_), x.shape)
@@ -65,6 +67,7 @@ def equal(x: Tensor, y: Tensor) -> Tensor:
 
 
 def choose(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Return `x` where `condition` holds, and `y` elsewhere."""
     if x.dtype.is_boolean:
         return y ^ (condition & (x ^ y))
     return primitives.add(y, primitives.mask(difference(x, y), condition), x.dtype)

@@ -1,4 +1,4 @@
-"""Fitting a user's function with polynomials, each on as long a piece as the tolerance allows."""
+"""Fits a user's function with polynomials, each on as long a piece as the tolerance allows."""
 
 from __future__ import annotations
 
@@ -39,6 +39,7 @@ class Grid:
             raise TraceError(f"The domain {domain} holds no value of {dtype}, or integers past 2^53.")
 
     def _value(self, point: int) -> float:
+        """Call the function at a point, check the result and remember it."""
         x = point if self._dtype.is_integer else point * self.step
         try:
             y = float(exact := self._function(x))
@@ -51,29 +52,33 @@ class Grid:
         return self._known.setdefault(point, y)
 
     def values(self, points: Iterable[int]) -> Array:
+        """Return the function's values at these points."""
         return np.array([self._known[point] if point in self._known else self._value(point) for point in points])
 
     def table(self) -> Array:
+        """Return the function's value at every point."""
         return self.values(range(self.first, self.last + 1))
 
 
-def _held(point: int, first: int, last: int) -> int:
-    """A point nearby that a float holds, as it does `first`."""
+def _nearest_float(point: int, first: int, last: int) -> int:
+    """Return a point near `point`, from `first` to `last`, that a float holds exactly. It holds `first`."""
     near = float(min(point, last))
     return max(int(near if near <= last else math.nextafter(near, -math.inf)), first)
 
 
-def _next(point: int) -> int:
-    """The first point after it that a float holds."""
+def _next_float(point: int) -> int:
+    """Return the first point after `point` that a float holds exactly."""
     near = float(point + 1)
     return int(near if near > point else math.nextafter(near, math.inf))
 
 
-def _piece(grid: Grid, first: int, last: int, probes: list[int], degree: int, tolerance: float) -> Array | None:
+def _fit_piece(grid: Grid, first: int, last: int, probes: list[int], degree: int, tolerance: float) -> Array | None:
+    """Return the row of `fit_pieces` for the points from `first` to `last`, or None if it misses the tolerance."""
     inside = probes[bisect_left(probes, first) : bisect_right(probes, last)]
-    points = sorted({*inside, *(_held(first + round(each), first, last) for each in _SAMPLES * float(last - first))})
-    centre = _held((first + last) // 2, first, last)
-    bits = max(centre - first, _next(last) - centre).bit_length()
+    samples = (_nearest_float(first + round(each), first, last) for each in _SAMPLES * float(last - first))
+    points = sorted({*inside, *samples})
+    centre = _nearest_float((first + last) // 2, first, last)
+    bits = max(centre - first, _next_float(last) - centre).bit_length()
     y, r = grid.values(points), np.ldexp([float(point - centre) for point in points], -bits)
     weights = 1 / np.maximum(1, np.abs(y))
     powers = np.vander(r, min(degree + 1, len(points)), increasing=True)
@@ -85,11 +90,10 @@ def _piece(grid: Grid, first: int, last: int, probes: list[int], degree: int, to
 
 
 def fit_pieces(grid: Grid, tolerance: float) -> Array:
-    """A row for each piece: its start, its centre, a power of two s, and a polynomial in (x - centre) * s."""
+    """Return a row for each piece: its start, its centre, a power of two s, and a polynomial in (x - centre) * s."""
     degree = min(max(round(-math.log2(tolerance) / 4), 2), 9)
-    probes = sorted(
-        {_held(grid.first + (grid.size - 1) * n // _PROBES, grid.first, grid.last) for n in range(_PROBES + 1)}
-    )
+    spread = (grid.first + (grid.size - 1) * n // _PROBES for n in range(_PROBES + 1))
+    probes = sorted({_nearest_float(point, grid.first, grid.last) for point in spread})
     rows: list[Array | None] = []
     first = grid.first
     while first <= grid.last:
@@ -98,9 +102,12 @@ def fit_pieces(grid: Grid, tolerance: float) -> Array:
                 f"The function needs over {MOST_PIECES} pieces. Narrow its domain, or raise the tolerance."
             )
         good, bad = first, grid.last + 1
-        while _next(good) < bad:
+        while _next_float(good) < bad:
             last = (good + bad) // 2
-            good, bad = (good, last) if _piece(grid, first, last, probes, degree, tolerance) is None else (last, bad)
-        rows.append(_piece(grid, first, good, probes, degree, tolerance))
-        first = _next(good)
+            if _fit_piece(grid, first, last, probes, degree, tolerance) is None:
+                bad = last
+            else:
+                good = last
+        rows.append(_fit_piece(grid, first, good, probes, degree, tolerance))
+        first = _next_float(good)
     return np.array(rows)

@@ -1,4 +1,4 @@
-"""Division, over the whole range of both operands."""
+"""Divides fixed-point numbers, over the whole range of both operands."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from moose_py.fixedpoint.arithmetic import (
     times_power_of_two,
     wider,
     with_room,
-    working,
+    working_dtype,
 )
-from moose_py.fixedpoint.exponents import normalize, scaled
+from moose_py.fixedpoint.exponents import normalize, times_entry
 from moose_py.fixedpoint.fitting import Curve
 from moose_py.ir.dtypes import DType, inner
 from moose_py.ir.rules import common_shape
@@ -30,10 +30,10 @@ _RECIPROCAL = Curve(lambda mp, m: 1 / m, 0.5, 1)
 
 
 def _inverse(t: Tensor, like: DType) -> Tensor:
-    """1/m for the mantissa m = (t + 3)/4: from a table, or by Goldschmidt's iteration."""
+    """Return 1/m for the mantissa m = (t + 3)/4, from a table or by Goldschmidt's iteration."""
     if current_strategy().method == "table":
         return approximate(_RECIPROCAL, t, like)
-    m = times_power_of_two(t, -2, working(like)) + 0.75
+    m = times_power_of_two(t, -2, working_dtype(like)) + 0.75
     estimate = 3 - 2 * m
     error, correct_bits = 1 - m * estimate, 3
     while correct_bits < m.dtype.frac - 2:
@@ -43,30 +43,33 @@ def _inverse(t: Tensor, like: DType) -> Tensor:
 
 
 def times_mantissa(x: Tensor, m: Tensor, dtype: DType) -> Tensor:
-    """x * m for an approximate m of at most 2, keeping as many of its bits as the ring has room for."""
+    """Return x * m for an approximate m of at most 2, keeping as many of its bits as the ring has room for."""
     x = with_room(x)
     spare = room(inner(dtype.integ + 1, x.dtype.frac, x.dtype.bits))
-    m = rescale(m, inner(2, min(m.dtype.frac, working(dtype).frac, spare), x.dtype.bits))
+    m = rescale(m, inner(2, min(m.dtype.frac, working_dtype(dtype).frac, spare), x.dtype.bits))
     return sum_of_products([(x, m)], dtype, approximate=True)
 
 
-def number(x: Tensor) -> float | None:
-    """The value of a single constant, which can go into a table and so keeps its precision, however large or small."""
+def constant_scalar(x: Tensor) -> float | None:
+    """Return the value of a single finite constant, or else None. It can go into a table, and so keep its precision."""
     value = value_of(x) if x.size == 1 else None
     return None if value is None or not np.isfinite(value).all() else value.item()
 
 
 def divide(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
-    """The reciprocal stays a mantissa and an exponent, in the divisor's shape. On shares, x / 0 is 0."""
+    """Return x / y in `dtype`. On shares, x / 0 is 0.
+
+    The reciprocal stays a mantissa and an exponent, in the divisor's shape, until it has been applied.
+    """
     if (divisors := value_of(y)) is not None:
         if not divisors.all():
             raise DomainError("Division by a constant zero.")
         return scale(x, 1 / divisors, dtype)
-    parts = normalize(y, signed=True)
-    inverse = _inverse(primitives.require(parts.t, ~parts.zero, "Division by zero."), dtype)
-    if (factor := number(x)) is not None:
-        result = scaled(inverse, parts.powers(-parts.exponents, factor), parts.index, dtype)
+    split = normalize(y, signed=True)
+    inverse = _inverse(primitives.require(split.t, ~split.zero, "Division by zero."), dtype)
+    if (factor := constant_scalar(x)) is not None:
+        result = times_entry(inverse, split.powers(-split.exponents, factor), split.index, dtype)
         return broadcast_to(result, common_shape(x.shape, y.shape))
     x = with_room(x)
-    shifted = parts.shifted(x, -parts.exponents, wider(inner(dtype.integ, dtype.frac, x.dtype.bits), 1))
+    shifted = split.shifted(x, -split.exponents, wider(inner(dtype.integ, dtype.frac, x.dtype.bits), 1))
     return times_mantissa(shifted, inverse, dtype)

@@ -1,4 +1,4 @@
-"""Exponentials and logarithms."""
+"""Computes exponentials, logarithms and powers of fixed-point numbers."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from moose_py.fixedpoint.arithmetic import (
     size_of,
     sum_of_products,
     wider,
-    working,
+    working_dtype,
     wrapping,
 )
-from moose_py.fixedpoint.comparison import below, choose, roughly_below
-from moose_py.fixedpoint.exponents import Normalized, normalize, picked, scaled
+from moose_py.fixedpoint.comparison import choose, is_below, is_roughly_below
+from moose_py.fixedpoint.exponents import Normalized, normalize, table_entry, times_entry
 from moose_py.fixedpoint.fitting import Curve, exact_math, in_steps
 from moose_py.ir.dtypes import DType, bool_, inner, uint8
 from moose_py.ir.rules import common_shape
@@ -45,53 +45,53 @@ def exp(
     like: DType | None = None,
     slack: float = 0,
 ) -> Tensor:
-    """2^(x log2_base) as 2^n 2^r, with n whole and |r| < 1. Say if `x` cannot be `positive`.
+    """Return 2^(x log2_base) as 2^n 2^r, with n whole and |r| < 1. `positive` says whether `x` may be above 0.
 
-    Its relative error is about a step of `like`, or else of `dtype`. A result below a quarter of a step is 0.
-    On shares, one that `dtype` cannot hold saturates. It does so in the clear too, with no error, if `x` is too large
-    by no more than its own error, `slack`.
+    Its relative error is about a step of `like`, or else of `dtype`. A result below a quarter of a step is 0. On
+    shares, one that `dtype` cannot hold saturates. It does so in the clear too, with no error, if `x` is too large by
+    no more than its own error, `slack`.
     """
     like, top = like or dtype, dtype.integ if positive else 0
-    vanishes = roughly_below(x, -(dtype.frac + 1) / log2_base, 1 / log2_base)
-    fits = below(x, Fraction(top, log2_base)) if positive else literal(True, bool_)
+    vanishes = is_roughly_below(x, -(dtype.frac + 1) / log2_base, 1 / log2_base)
+    fits = is_below(x, Fraction(top, log2_base)) if positive else literal(True, bool_)
     exponents = range(-dtype.frac - 3, top + 2)
 
     # The product wraps where x does not matter, and its digits need no truncation.
     kept = max(math.frexp(max(top, 1) / log2_base)[1] + like.frac + 2, 0)
     point = x.dtype.frac + min(kept, 120 - x.dtype.frac)
     has_slack = slack and not x.placement.is_secret  # shares check nothing
-    x = require_fit(x, below(x, top / log2_base + slack) if has_slack else fits, dtype)
+    x = require_fit(x, is_below(x, top / log2_base + slack) if has_slack else fits, dtype)
     x = x if point + len(exponents).bit_length() <= x.dtype.bits else in_ring(x, 128)
     whole = wrapping(x.dtype)
     rate = primitives.steps(round(log2_base * 2 ** (point - x.dtype.frac)), whole)
     y = primitives.mul(relabel(x, whole), rate, whole)
-    work = working(like)
+    work = working_dtype(like)
     frac = min(point, max(work.frac, like.frac))
     r = primitives.digit(y, point - frac, point, inner(1, frac, work.bits))
     index = primitives.mask(primitives.digit(y, point, whole.bits, uint8) + -exponents.start, fits ^ vanishes)
     index += primitives.mask(literal(len(exponents), uint8), ~fits)
     factors = [0, *(math.ldexp(1, n) for n in exponents[1:])]
-    return scaled(approximate(_EXP2, r, like), factors, index, dtype, saturates=positive)
+    return times_entry(approximate(_EXP2, r, like), factors, index, dtype, saturates=positive)
 
 
 def unit(dtype: DType) -> DType:
-    """For values from 0 to 1, with the precision of `working(dtype)`."""
-    return inner(1, working(dtype).frac, working(dtype).bits)
+    """Return the dtype for values from 0 to 1 that has the working precision of `dtype`."""
+    return inner(1, working_dtype(dtype).frac, working_dtype(dtype).bits)
 
 
-def _logarithm(parts: Normalized, curve: Curve, like: DType, dtype: DType) -> Tensor:
-    """Of the magnitude, to a step of `like`, by the curve of one base. It is 0 where the sign is."""
+def _logarithm(split: Normalized, curve: Curve, like: DType, dtype: DType) -> Tensor:
+    """Return the logarithm of the magnitude, to a step of `like`, in the base of `curve`. A sign of 0 gives 0."""
     mp = exact_math()
-    whole = [curve.function(mp, 2) * int(each) for each in abs(parts.signs) * (parts.exponents - 1)]
-    return rescale(approximate(curve, parts.t, like), dtype) + picked(whole, parts.index, dtype)
+    whole = [curve.function(mp, 2) * int(each) for each in abs(split.signs) * (split.exponents - 1)]
+    return rescale(approximate(curve, split.t, like), dtype) + table_entry(whole, split.index, dtype)
 
 
 def log(x: Tensor, dtype: DType, natural: bool = True) -> Tensor:
-    """Or else to base 2. On shares, it is 0 where x is not positive."""
-    parts = normalize(x, signed=False)
-    result = _logarithm(parts, _LOG if natural else _LOG2, dtype, inner(8, dtype.frac, dtype.bits))
+    """Return the natural logarithm, or else that to base 2. On shares, it is 0 where x is not positive."""
+    split = normalize(x, signed=False)
+    result = _logarithm(split, _LOG if natural else _LOG2, dtype, inner(8, dtype.frac, dtype.bits))
     result = primitives.require(
-        result, ~(parts.negative ^ parts.zero), "The logarithm of a value that is not positive."
+        result, ~(split.negative ^ split.zero), "The logarithm of a value that is not positive."
     )
     return rescale(result, dtype, approximate=True)
 
@@ -112,15 +112,15 @@ def _times_logarithm(y: Tensor, logarithm: Tensor) -> Tensor:
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:
-    """2^(y log2 |x|), with the sign that a whole y gives it. On shares it is 0 where that is not defined."""
-    dtype, work = x.dtype, working(x.dtype)
+    """Return x^y as 2^(y log2 |x|), with the sign that a whole y gives it. On shares it is 0 where undefined."""
+    dtype, work = x.dtype, working_dtype(x.dtype)
     if x.size == 1 and (base := value_of(x)) is not None and 0 < base.item() < math.inf and base.item() != 1:
         rate = Fraction(in_steps(exact_math().log(base.item(), 2), _RATE_BITS), 1 << _RATE_BITS)
         y = rescale(y, wider(dtype, 1))
         return broadcast_to(exp(y if rate > 0 else -y, dtype, abs(rate)), common_shape(x.shape, y.shape))
-    parts = normalize(x, signed=True)
-    negative, zero = parts.negative, parts.zero
-    logarithm = _logarithm(parts, _LOG2, inner(0, dtype.frac + 2, work.bits), inner(8, work.frac, work.bits))
+    split = normalize(x, signed=True)
+    negative, zero = split.negative, split.zero
+    logarithm = _logarithm(split, _LOG2, inner(0, dtype.frac + 2, work.bits), inner(8, work.frac, work.bits))
     is_whole = primitives.is_zero(y, dtype.frac) if dtype.frac else literal(True, bool_)
     defined = ~(negative & ~is_whole) & ~(zero & (y < 0))
     logarithm = primitives.require(logarithm, defined, "A negative value to a fraction, or zero to a negative power.")

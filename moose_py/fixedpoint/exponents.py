@@ -1,4 +1,4 @@
-"""Numbers as a mantissa and a secret exponent, after Catrina and Saxena (Financial Cryptography 2010).
+"""Splits numbers into a mantissa and a secret exponent, after Catrina and Saxena (Financial Cryptography 2010).
 
 The exponent stays an index, and whatever depends on it is looked up.
 """
@@ -21,15 +21,16 @@ from moose_py.ir.dtypes import DType, bool_, inner, uint8
 from moose_runtime.values import Array
 
 
-def picked(values: Sequence[Any], index: Tensor, dtype: DType) -> Tensor:
-    """values[index], of public numbers."""
+def table_entry(values: Sequence[Any], index: Tensor, dtype: DType) -> Tensor:
+    """Return values[index], for public `values`."""
     return primitives.polynomial([[in_steps(each, dtype.frac)] for each in values], index, [], dtype)
 
 
-def scaled(m: Tensor, factors: Sequence[Any], index: Tensor, dtype: DType, saturates: bool = False) -> Tensor:
-    """m * factors[index], for an approximate m from 1/2 to 2. If it `saturates`, the next index gives the range's end.
+def times_entry(m: Tensor, factors: Sequence[Any], index: Tensor, dtype: DType, saturates: bool = False) -> Tensor:
+    """Return m * factors[index], for an approximate m from 1/2 to 2.
 
-    The product keeps as many bits of m as the ring has room for, and then up to two more of the factors.
+    If it `saturates`, the index after the last gives the end of the range. The product keeps as many bits of m as the
+    ring has room for, and then up to two more of the factors.
     """
     end = 2 ** (dtype.integ + 2)  # a larger factor overflows no more surely
     factors = [min(max(each, -end), end) for each in factors]
@@ -48,7 +49,7 @@ def scaled(m: Tensor, factors: Sequence[Any], index: Tensor, dtype: DType, satur
 
 @dataclass(frozen=True)
 class Normalized:
-    """x = signs[index] * (t + 3)/4 * 2^exponents[index], with |t| <= 1. Where the sign is 0, t is -1."""
+    """A number as x = signs[index] * (t + 3)/4 * 2^exponents[index], with |t| <= 1. Where the sign is 0, t is -1."""
 
     t: Tensor
     index: Tensor
@@ -58,15 +59,15 @@ class Normalized:
     zero: Tensor
 
     def powers(self, exponents: Array, factor: Any = 1) -> list[Any]:
-        """For each index, its sign times `factor` times 2^exponents[index]."""
+        """Return, for each index, its sign times `factor` times 2^exponents[index]."""
         mp = exact_math()
         return [int(sign) * factor * mp.power(2, float(each)) for sign, each in zip(self.signs, exponents, strict=True)]
 
     def shifted(self, value: Tensor, exponents: Array, dtype: DType) -> Tensor:
-        """signs[index] * value * 2^exponents[index], which the caller expects to fit `dtype`.
+        """Return signs[index] * value * 2^exponents[index], which the caller expects to fit `dtype`.
 
-        One product can shift right only by the ring's spare bits. Where that is too few, the exponents are
-        cut into bands, and `value` is shifted beforehand for the lower ones.
+        One product can shift right only by the ring's spare bits. Where that is too few, the exponents are cut into
+        bands, and `value` is shifted beforehand for the lower ones.
         """
         product = inner(dtype.integ, value.dtype.frac, max(dtype.bits, value.dtype.bits))
         down = min(room(inner(product.integ + 1, product.frac, product.bits)) + 1, max(-int(exponents.min()), 1))
@@ -82,7 +83,10 @@ class Normalized:
 
 
 def _combined(columns: Sequence[Array], index: Tensor, terms: Sequence[Tensor], exact: DType) -> Tensor:
-    """The sum of each term times its column's entry. Terms of another shape share entries that are looked up once."""
+    """Return the sum of each term times its column's entry at `index`.
+
+    Terms of another shape than the index share entries that are looked up once.
+    """
     if terms[0].shape == index.shape:
         rows = [[0, *row] for row in zip(*columns, strict=True)]
         return primitives.polynomial(rows, index, [(term, 1) for term in terms], exact)
@@ -95,17 +99,18 @@ def _combined(columns: Sequence[Array], index: Tensor, terms: Sequence[Tensor], 
 
 
 def _last_set(flags: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether any row is set, and the binary digits of the last that is, or of 0. About two ANDs for each row."""
+    """Return whether any row is set, and the binary digits of the last such row, or of 0. About two ANDs a row."""
     blocks = flags[:, None]
     while len(blocks) > 1:
-        blocks = concatenate([blocks, zeros((1, *blocks.shape[1:]), bool_)]) if len(blocks) % 2 else blocks
+        if len(blocks) % 2:
+            blocks = concatenate([blocks, zeros((1, *blocks.shape[1:]), bool_)])
         lower, upper = blocks[0::2], blocks[1::2]
         blocks = concatenate([choose(upper[:, :1], upper, lower), upper[:, :1]], 1)
     return blocks[0, 0], blocks[0, 1:]
 
 
 def normalize(x: Tensor, signed: bool) -> Normalized:
-    """Unless `signed`, a negative x has the sign 0, which halves the tables."""
+    """Split `x` into sign, mantissa and exponent. Unless `signed`, a negative x has the sign 0."""
     size = size_of(x.dtype) + 1  # with a bit for an approximation that overshoots
     planes = primitives.bits(x, size + 1)
     negative = planes[size]

@@ -1,4 +1,4 @@
-"""Fitting polynomials to the built-in functions, in integers, so that every machine gets the same coefficients."""
+"""Fits polynomials to the built-in functions, in integers, so that every machine gets the same coefficients."""
 
 from __future__ import annotations
 
@@ -26,13 +26,14 @@ class Curve(NamedTuple):
     pinned: int = -1
 
     def at(self, t: Any, bits: int) -> int:
+        """Return the function's value at `t`, in steps of 2^-bits."""
         mp = exact_math()
         return in_steps(self.function(mp, self.low + (self.high - self.low) * (mp.one + t) / 2), bits)
 
 
 @cache
 def exact_math() -> Any:
-    """mpmath computes on integers, so unlike libm it does not depend on the machine."""
+    """Return an mpmath context. It computes on integers, so unlike libm it does not depend on the machine."""
     import mpmath
 
     context = mpmath.mp.clone()
@@ -41,18 +42,18 @@ def exact_math() -> Any:
 
 
 def rounded(value: int, bits: int) -> int:
-    """value / 2^bits, to the nearest whole number."""
+    """Return value / 2^bits, to the nearest whole number."""
     return (value + (1 << bits - 1)) >> bits if bits > 0 else value << -bits
 
 
 def in_steps(value: Any, frac: int) -> int:
-    """The nearest whole number of steps of 2^-frac."""
+    """Return the whole number of steps of 2^-frac that is nearest to `value`."""
     return rounded(exact_math().convert(value).to_fixed(frac + 1), 1)
 
 
 @cache
-def _nodes(count: int) -> tuple[list[Any], list[list[int]]]:
-    """Chebyshev's nodes, and each polynomial's values at them in steps of 2^-128."""
+def _chebyshev_nodes(count: int) -> tuple[list[Any], list[list[int]]]:
+    """Return Chebyshev's nodes, and each polynomial's values at them in steps of 2^-128."""
     mp = exact_math()
     cosines = [mp.cospi(mp.mpf(turn) / (2 * count)) for turn in range(4 * count)]
     scaled, odd = [int(mp.ldexp(each, 128)) for each in cosines], range(1, 2 * count, 2)
@@ -60,21 +61,21 @@ def _nodes(count: int) -> tuple[list[Any], list[list[int]]]:
 
 
 def _series(values: Sequence[int]) -> list[int]:
-    """The Chebyshev coefficients that interpolate `values` at the nodes."""
-    rows = _nodes(len(values))[1]
+    """Return the Chebyshev coefficients that interpolate `values` at the nodes."""
+    rows = _chebyshev_nodes(len(values))[1]
     return [sum(map(mul, row, values)) // (len(values) << (127 if k else 128)) for k, row in enumerate(rows)]
 
 
 def _terms_needed(series: Sequence[int]) -> int:
-    """To come within four steps."""
+    """Return how many terms of a series it takes to come within four steps."""
     return next(n for n in range(2, len(series) + 1) if sum(map(abs, series[n:])) <= 4 << GUARD)
 
 
 @cache
 def fit_series(curve: Curve, frac: int) -> list[int]:
-    """The coefficients of one Chebyshev series, in steps of 2^-frac."""
+    """Return the coefficients of one Chebyshev series for the whole curve, in steps of 2^-frac."""
     for count in (32, 64, 128, 256):
-        series = _series([curve.at(t, frac + GUARD) for t in _nodes(count)[0]])
+        series = _series([curve.at(t, frac + GUARD) for t in _chebyshev_nodes(count)[0]])
         if (terms := _terms_needed(series)) < count - 4:
             break
     kept = [rounded(each, GUARD) for each in series[:terms]]
@@ -84,6 +85,7 @@ def fit_series(curve: Curve, frac: int) -> list[int]:
 
 
 def _monomials(series: Sequence[int]) -> list[int]:
+    """Rewrite a Chebyshev series as the coefficients of powers, lowest first."""
     total, term, following = [0] * len(series), [1] + [0] * len(series), [0, 1] + [0] * (len(series) - 1)
     for weight in series:
         total = [a + weight * b for a, b in zip(total, term, strict=False)]
@@ -100,36 +102,44 @@ class Segments(NamedTuple):
 
 
 def degree_for(sizes: Sequence[int]) -> int:
-    """To come within two steps. An even term counts twice, since a segment is made exact at its centre."""
-    errors = [size * (2 - n % 2) for n, size in enumerate(sizes)]
+    """Return the degree that comes within two steps. An even term counts twice, as a segment's centre is exact."""
+    errors = [size if n % 2 else 2 * size for n, size in enumerate(sizes)]
     return next(n for n in range(1, len(sizes)) if sum(errors[n + 1 :]) <= 2 << GUARD)
 
 
 @cache
-def _stand_in(curve: Curve, frac: int) -> Array:
-    """Long polynomials, eight bits better than a step, on 20 pieces of t from -5/4 to 5/4."""
+def _fine_fit(curve: Curve, frac: int) -> Array:
+    """Return long polynomials, eight bits better than a step, on 20 pieces of t from -5/4 to 5/4."""
     terms = frac // 2 + 6
     while True:
-        pieces = [_series([curve.at((n + r) / 16, frac + GUARD) for r in _nodes(terms)[0]]) for n in range(-19, 20, 2)]
+        pieces = [
+            _series([curve.at((n + r) / 16, frac + GUARD) for r in _chebyshev_nodes(terms)[0]])
+            for n in range(-19, 20, 2)
+        ]
         if max(abs(each) for piece in pieces for each in piece[-2:]) < 1 << GUARD - 8:
             return np.array([_monomials(piece) for piece in pieces], object)
         terms += terms // 2
 
 
 def _sampled(curve: Curve, t: Array, frac: int) -> Array:
-    """For t in steps of 2^-128. Evaluating the stand-in takes a small part of the time that mpmath would."""
+    """Return the curve at each t, in steps of 2^-128, from `_fine_fit`, which is far quicker than mpmath."""
     position, one = 8 * t + (10 << 128), 1 << 128
-    pieces, r = _stand_in(curve, frac)[(position // one).astype(np.int64)], position % one * 2 - one
+    pieces, r = _fine_fit(curve, frac)[(position // one).astype(np.int64)], position % one * 2 - one
     values: Array = reduce(lambda total, term: (total * r >> 128) + term, np.moveaxis(pieces, -1, 0)[::-1])
     return values
 
 
 @cache
 def fit_segments(curve: Curve, count: int, frac: int) -> Segments:
-    """Rows 0 to an even `count` of at least 10, where row n is in r from -1 to 1, for t = 2 (n + r) / count - 1."""
+    """Fit rows 0 to `count`, which is even and at least 10.
+
+    Row n is a polynomial in r from -1 to 1, for t = 2 (n + r) / count - 1.
+    """
     bits, centres = frac + GUARD, np.arange(-count, count + 1, 2).astype(object)[:, None] << 128
     for terms in range(frac // 5 + 3 | 1, 64, 4):  # an odd number, so that the centre is a node
-        values = _sampled(curve, (centres + 2 * np.array(_nodes(terms)[1][1], object)) // count, frac).tolist()
+        values = _sampled(
+            curve, (centres + 2 * np.array(_chebyshev_nodes(terms)[1][1], object)) // count, frac
+        ).tolist()
         series = [_series(row) for row in values]
         sizes = [max((abs(row[n]) << bits) // max(abs(row[0]), 1 << bits) for row in series) for n in range(terms)]
         if (degree := degree_for(sizes)) < terms - 2:

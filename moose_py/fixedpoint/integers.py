@@ -1,4 +1,4 @@
-"""Exact operations on the steps of a number: bitwise logic, shifts, rounding, division and powers."""
+"""Computes exactly on the steps of a number: bitwise logic, shifts, rounding, division and powers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.movement import broadcast_to, concatenate, reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import from_bits, relabel, rescale, size_of, whole, wider, zeros
+from moose_py.fixedpoint.arithmetic import as_whole_number, from_bits, relabel, rescale, size_of, wider, zeros
 from moose_py.fixedpoint.comparison import choose, is_negative
 from moose_py.fixedpoint.trees import fold
 from moose_py.ir.dtypes import bool_, inner
@@ -21,28 +21,28 @@ _SMALL_DIVISOR = 1 << 30
 
 
 def _planes(x: Tensor, count: int, shape: Shape) -> Tensor:
-    """The bits of `x`, ready to broadcast with those of a tensor of `shape`."""
+    """Return the lowest `count` bits of `x`, ready to broadcast with those of a tensor of `shape`."""
     return primitives.bits(reshape(x, (1,) * (len(shape) - x.ndim) + x.shape), count)
 
 
 def bitwise(x: Tensor, y: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Apply a boolean function to each pair of bits of two integers."""
     shape = common_shape(x.shape, y.shape)
     return from_bits(combine(*(_planes(each, x.dtype.bits, shape) for each in (x, y))), x.dtype)
 
 
 def shifted(x: Tensor, amount: Tensor, left: bool) -> Tensor:
-    """An amount that is negative, or at least the width, shifts every bit out."""
+    """Shift integers left or right. An amount that is negative, or at least the width, shifts every bit out."""
     dtype, k, shape = x.dtype, x.dtype.bits, common_shape(x.shape, amount.shape)
     extends = dtype.is_signed and not left
     if amount.size == 1 and (known := value_of(amount)) is not None:
-        count = known.item() if 0 <= known.item() < k else k - extends
-        result = zeros(x.shape, dtype) if count == k else primitives.shift(x, count if left else -count, dtype, "floor")
+        all_bits = k - 1 if extends else k
+        count = known.item() if 0 <= known.item() < k else all_bits
+        distance = count if left else -count
+        result = zeros(x.shape, dtype) if count == k else primitives.shift(x, distance, dtype, "floor")
         return broadcast_to(result, shape)
-    planes, digits, levels = (
-        broadcast_to(_planes(x, k, shape), (k, *shape)),
-        _planes(amount, k, shape),
-        k.bit_length() - 1,
-    )
+    planes = broadcast_to(_planes(x, k, shape), (k, *shape))
+    digits, levels = _planes(amount, k, shape), k.bit_length() - 1
     fill = planes[-1:] if extends else literal(False, bool_)
     for level in range(levels):
         entering = broadcast_to(fill, (1 << level, *shape))
@@ -52,20 +52,21 @@ def shifted(x: Tensor, amount: Tensor, left: bool) -> Tensor:
 
 
 def rounded_down(x: Tensor, raised_by: Tensor | None = None) -> Tensor:
+    """Return the floor of `x`, or of `x` + `raised_by`, in the dtype of `x`."""
     dtype, wide = x.dtype, wider(x.dtype, 1)
     x = x if raised_by is None else rescale(x, wide) + rescale(raised_by, wide)
     return rescale(rescale(x, inner(dtype.integ + 2, 0, dtype.bits), "floor"), dtype)
 
 
 def _small_quotient(n: Tensor, divisors: Array) -> Tensor:
-    """n // d for 0 <= n < 2^62 and a quotient below 2^33, by one product (Granlund and Montgomery, PLDI 1994)."""
+    """Return n // d by one product, for 0 <= n < 2^62 and n / d < 2^33 (Granlund and Montgomery, PLDI 1994)."""
     product = inner(126, 0)
     multipliers = primitives.steps(-(-(1 << 92) // divisors), product)
     return primitives.shift(primitives.mul(relabel(n, product), multipliers, product), -92, n.dtype, "floor")
 
 
 def _by_small_constants(n: Tensor, divisors: Array) -> Tensor:
-    """Floor division of a whole number of at most 64 bits, as two digits of 32."""
+    """Divide a whole number of at most 64 bits, as two digits of 32, by public divisors, rounding down."""
     if divisors.size == 1 and (divisor := int(divisors.flat[0])).bit_count() == 1:
         return primitives.shift(n, 1 - divisor.bit_length(), n.dtype, "floor")
     dtype = inner(100, 0)
@@ -80,7 +81,7 @@ def _by_small_constants(n: Tensor, divisors: Array) -> Tensor:
 
 
 def _long_division(n: Tensor, d: Tensor, size: int) -> Tensor:
-    """Floor division by a positive whole number, a bit at a time. For negative n, n // d is ~(~n // d)."""
+    """Return n // d for a positive whole d, a bit at a time. For negative n, n // d is ~(~n // d)."""
     dtype, planes = n.dtype, primitives.bits(n, size + 1)
     negative = planes[size]
     digits = primitives.inject(planes[:size] ^ negative, dtype)
@@ -94,22 +95,21 @@ def _long_division(n: Tensor, d: Tensor, size: int) -> Tensor:
 
 
 def floor_quotient(x: Tensor, y: Tensor) -> Tensor:
-    """x // y as a whole number that does not wrap. It is 0 where y is."""
-    shape, size, n = common_shape(x.shape, y.shape), size_of(x.dtype), whole(x, 1)
+    """Return x // y as a whole number that does not wrap. It is 0 where y is 0."""
+    shape, size, n = common_shape(x.shape, y.shape), size_of(x.dtype), as_whole_number(x, 1)
     if (known := value_of(y)) is not None and size <= 64 and np.all(np.abs(known.astype(float)) < _SMALL_DIVISOR):
         divisors = np.rint(np.ldexp(known.astype(float), y.dtype.frac)).astype(np.int64)
         if divisors.all() and np.all(np.abs(divisors) < _SMALL_DIVISOR):
             n = primitives.mul(n, primitives.steps(np.sign(divisors), n.dtype), n.dtype)
             return relabel(_by_small_constants(n, np.asarray(np.abs(divisors)).astype(object)), n.dtype)
-    d, flipped, defined = whole(y, 1), is_negative(y), y != 0
+    d, flipped, defined = as_whole_number(y, 1), is_negative(y), y != 0
     n, d = broadcast_to(choose(flipped, -n, n), shape), choose(flipped, -d, d)
-    return primitives.mask(
-        _long_division(primitives.assume(n, defined), d + primitives.inject(~defined, d.dtype), size), defined
-    )
+    quotient = _long_division(primitives.assume(n, defined), d + primitives.inject(~defined, d.dtype), size)
+    return primitives.mask(quotient, defined)
 
 
 def remainder(x: Tensor, y: Tensor) -> Tensor:
-    """With the sign of y. It is 0 where y is."""
+    """Return x % y, which has the sign of y. It is 0 where y is 0."""
     quotient = floor_quotient(x, y)
     dtype = inner(size_of(x.dtype) + 2, 0, quotient.dtype.bits) if x.dtype.is_fixedpoint else x.dtype
     rest = relabel(x, dtype) - primitives.mul(relabel(quotient, dtype), relabel(y, dtype), dtype)
@@ -117,7 +117,7 @@ def remainder(x: Tensor, y: Tensor) -> Tensor:
 
 
 def repeated_product(x: Tensor, count: int) -> Tensor:
-    """x^count, for a positive count. No partial product is further from 1 than the result."""
+    """Return x^count, for a positive count. No partial product is further from 1 than the result."""
     if count == 1:
         return x
     half = 1 << (count - 1).bit_length() - 1
@@ -126,7 +126,7 @@ def repeated_product(x: Tensor, count: int) -> Tensor:
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:
-    """Of integers, by squaring. On shares a negative exponent is read as unsigned."""
+    """Return x^y for integers, by repeated squaring. On shares a negative exponent is read as unsigned."""
     x = primitives.require(x, ~is_negative(y), "An integer to a negative power.")
     shape, squares = common_shape(x.shape, y.shape), [x]
     for _ in range(x.dtype.bits - 1):

@@ -1,4 +1,4 @@
-"""The inverse of a matrix."""
+"""Inverts fixed-point matrices."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from moose_py.ir.dtypes import bool_
 from moose_py.ir.limits import check_public
 
 
-def _largest(column: Tensor) -> Tensor:
-    """For each row, whether it holds the first entry of the largest magnitude."""
+def _pivot_row(column: Tensor) -> Tensor:
+    """Return, for each row, whether it holds the first entry of the largest magnitude."""
 
     def play(earlier: Columns, later: Columns) -> Columns:
         wins = earlier[0] < later[0]
@@ -29,7 +29,7 @@ def _largest(column: Tensor) -> Tensor:
 
 
 def inverse(x: Tensor) -> Tensor:
-    """Gauss-Jordan elimination with partial pivoting, in as wide a dtype as the 128-bit ring allows."""
+    """Invert by Gauss-Jordan elimination with partial pivoting, in as wide a dtype as the 128-bit ring allows."""
     dtype, size, batch = x.dtype, x.shape[-1], range(x.ndim - 2)
     # Each step of the elimination has an identity matrix of the rows that are left.
     check_public(f"The constants for an inverse of {size:,} rows", size**3 // 3)
@@ -38,7 +38,7 @@ def inverse(x: Tensor) -> Tensor:
     identity = literal(np.eye(size).reshape(size, size, *[1] * len(batch)), work)
     rows = concatenate([matrix, broadcast_to(identity, matrix.shape)], 1)
     for done in range(size):
-        chosen = _largest(rows[done:, 0])[:, None]
+        chosen = _pivot_row(rows[done:, 0])[:, None]
         pivot = primitives.total(primitives.mask(rows[done:], chosen), (0,), work)
         pivot = primitives.require(pivot, pivot[0] != 0, "The matrix is singular.")
         others = concatenate([rows[:done], choose(chosen[1:], rows[done], rows[done + 1 :])])

@@ -1,4 +1,4 @@
-"""Variance, standard deviation and layer norm, from an exact sum of squares."""
+"""Computes variance, standard deviation and layer norm from an exact sum of squares."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from moose_py.dsl.movement import reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import bits_for, rescale, scale, times_power_of_two, wider
-from moose_py.fixedpoint.comparison import below, choose
+from moose_py.fixedpoint.comparison import choose, is_below
 from moose_py.fixedpoint.roots import times_root
 from moose_py.ir.dtypes import inner
 from moose_runtime.values import Shape
@@ -21,7 +21,7 @@ _MOST_BITS = 122  # of a sum that can still take an epsilon, and be normalized
 
 @dataclass(frozen=True)
 class _Spread:
-    """n (x - mean), and the sum of its squares.
+    """The deviations n (x - mean) of n values, and the sum of their squares.
 
     Where that sum might leave the ring, rows that are not `small` have been scaled by 2^-dropped.
     """
@@ -32,8 +32,8 @@ class _Spread:
     small: Tensor | None = None
     dropped: int = 0
 
-    def either(self, function: Callable[[Tensor, int], Tensor]) -> Tensor:
-        """`function` takes the sum, and by how many bits the deviations were scaled down."""
+    def of_squares(self, function: Callable[[Tensor, int], Tensor]) -> Tensor:
+        """Apply `function` to the sum of squares. It also takes the bits by which the deviations were scaled down."""
         if self.small is None:
             return function(self.squares, 0)
         fine, coarse = (primitives.assume(self.squares, rows) for rows in (self.small, ~self.small))
@@ -58,7 +58,7 @@ def _spread(x: Tensor, axes: Shape) -> _Spread:
         return _Spread(count, deviations, sum_of_squares(deviations))
     dropped = -(-(needed - _MOST_BITS) // 2)
     coarse = times_power_of_two(deviations, -dropped, wide)
-    small = below(sum_of_squares(coarse), 2.0 ** (squared.integ - 2 * dropped - 2))
+    small = is_below(sum_of_squares(coarse), 2.0 ** (squared.integ - 2 * dropped - 2))
     deviations = choose(small, deviations, coarse)
     return _Spread(count, deviations, sum_of_squares(deviations), small, dropped)
 
@@ -70,22 +70,25 @@ def variance(x: Tensor, axes: Shape, ddof: int) -> Tensor:
     def scaled(squares: Tensor, dropped: int) -> Tensor:
         return times_power_of_two(squares, exponent + 2 * dropped, inner(dtype.integ + 1, dtype.frac + 1, dtype.bits))
 
-    return scale(spread.either(scaled), fraction, dtype)
+    return scale(spread.of_squares(scaled), fraction, dtype)
 
 
 def deviation(x: Tensor, axes: Shape, ddof: int) -> Tensor:
+    """Return the standard deviation along `axes`."""
     spread, wide = _spread(x, axes), wider(x.dtype, 1)
     divisor = spread.count**2 * (spread.count - ddof)
-    result = spread.either(lambda squares, dropped: times_root(None, squares, 1, wide, (1 << 2 * dropped) / divisor))
+    result = spread.of_squares(
+        lambda squares, dropped: times_root(None, squares, 1, wide, (1 << 2 * dropped) / divisor)
+    )
     return rescale(result, x.dtype, approximate=True)
 
 
 def standardized(x: Tensor, axes: Shape, epsilon: float) -> Tensor:
-    """(x - mean) / sqrt(variance + epsilon)."""
+    """Return (x - mean) / sqrt(variance + epsilon)."""
     spread, dtype = _spread(x, axes), x.dtype
     squared = spread.squares.dtype
-    floor = epsilon and max(epsilon * spread.count**3, 2.0**-squared.frac)
+    floor = max(epsilon * spread.count**3, 2.0**-squared.frac) if epsilon else 0.0
     total = inner(max(squared.integ, math.frexp(floor)[1]) + 1, squared.frac, squared.bits)
-    squares = spread.either(lambda each, dropped: rescale(each, total) + math.ldexp(floor, -2 * dropped))
+    squares = spread.of_squares(lambda each, dropped: rescale(each, total) + math.ldexp(floor, -2 * dropped))
     narrow = inner(min(dtype.integ, bits_for(spread.count) // 2 + 2), dtype.frac, dtype.bits)
     return rescale(times_root(spread.deviations, squares, -1, narrow, spread.count), dtype, approximate=True)

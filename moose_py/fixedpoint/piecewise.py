@@ -1,4 +1,4 @@
-"""Evaluating what `pieces` has fitted."""
+"""Evaluates a user's function from the pieces or the table that `custom_fit` has made."""
 
 from __future__ import annotations
 
@@ -11,25 +11,27 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_strategy
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import in_ring, relabel, rescale, sum_of_products, whole
+from moose_py.fixedpoint.arithmetic import as_whole_number, in_ring, relabel, rescale, sum_of_products
 from moose_py.ir.dtypes import DType, Kind, inner
 from moose_runtime.values import Array
 
-_GUARD = 5
+_GUARD = 5  # fraction bits that coefficients keep beyond the dtype's
 
 
 def _steps(values: Array | float, frac: int) -> Array:
+    """Return floats as Python integers, in steps of 2^-frac."""
     return np.asarray(np.frompyfunc(int, 1, 1)(np.rint(np.ldexp(values, frac))), object)
 
 
 def _clamped(x: Tensor, low: float, high: float) -> Tensor:
-    """The steps of `x`, with both comparisons in the same rounds."""
-    n = whole(x, 2)
+    """Return the steps of `x`, clamped to [low, high]. Both comparisons take the same rounds."""
+    n = as_whole_number(x, 2)
     first, last = (primitives.steps(_steps(each, x.dtype.frac), n.dtype) for each in (low, high))
     return n + primitives.mask(first - n, n < first) + primitives.mask(last - n, last < n)
 
 
 def _by_pieces(x: Tensor, pieces: Array, low: float, high: float) -> Tensor:
+    """Count the pieces that start at or below `x`, look up that piece's polynomial, and apply Horner's rule."""
     dtype, n = x.dtype, _clamped(x, low, high)
     frac, size = dtype.frac + _GUARD, max(math.frexp(np.abs(pieces[:, 3:]).sum(1).max())[1], 0) + 1
     scales = np.ldexp(pieces[:, 2], -dtype.frac)
@@ -38,7 +40,7 @@ def _by_pieces(x: Tensor, pieces: Array, low: float, high: float) -> Tensor:
     ring = max(n.dtype.bits, inner(size, frac + kept).bits)
 
     starts = primitives.steps(_steps(pieces[1:, 0], dtype.frac), n.dtype)
-    passed = whole(x, 2) >= reshape(starts, (len(starts), *[1] * x.ndim))
+    passed = as_whole_number(x, 2) >= reshape(starts, (len(starts), *[1] * x.ndim))
     index = primitives.total(primitives.inject(passed, inner(10, 0)), (0,), inner(10, 0))
     table = np.column_stack([_steps(pieces[:, 1], dtype.frac), _steps(scales, exact), _steps(pieces[:, 3:], frac)])
     row = primitives.lookup(primitives.steps(table, DType(Kind.INTEGER, ring)), index)
@@ -53,6 +55,7 @@ def _by_pieces(x: Tensor, pieces: Array, low: float, high: float) -> Tensor:
 
 
 def evaluate(x: Tensor, pieces: Array | None, table: Array | None, low: float, high: float) -> Tensor:
+    """Return the fitted function at `x`, by the method that the compiler has chosen."""
     method = current_strategy().method
     if method == "table" and table is not None:
         n = _clamped(x, low, high)

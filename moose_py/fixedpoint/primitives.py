@@ -1,4 +1,4 @@
-"""The ops that are left after legalization. They act on ring elements, or on booleans as the ring of two.
+"""The primitives are the ops left after legalization. They act on ring elements, or on booleans as the ring of two.
 
 Each states its result's dtype, which is a claim about its range. In the clear the claim is checked, so a
 host finds every overflow that shares would suffer in silence.
@@ -24,79 +24,74 @@ Rounding = Literal["target", "nearest", "floor"]
 SUMS = ("ring_sum", "ring_cumsum", "ring_segment_sum")
 
 
-def _primitive(name: str, rule: Rule, *traits: Trait) -> None:
-    register_pure(Op(name, rule, traits=traits))
-
-
-def _in_ring(dtype: DType, *types: Type) -> DType:
+def _check_ring(dtype: DType, *types: Type) -> DType:
+    """Return `dtype`, or raise if one of `types` is not in its ring."""
     if any(each.dtype.bits != dtype.bits or each.dtype.is_float for each in types):
         raise TraceError(f"{', '.join(map(str, types))} are not in the ring of {dtype}.")
     return dtype
 
 
-def _summed(*types: Type, dtype: DType) -> Type:
+def _sum_type(*types: Type, dtype: DType) -> Type:
     if any(each.dtype.frac != dtype.frac for each in types):
         raise TraceError("Terms of a sum need the same scale.")
-    return Type(_in_ring(dtype, *types), common_shape(*(each.shape for each in types)))
+    return Type(_check_ring(dtype, *types), common_shape(*(each.shape for each in types)))
 
 
-def _multiplied(shape: Callable[[Shape, Shape], Shape]) -> Rule:
+def _product_type(shape: Callable[[Shape, Shape], Shape]) -> Rule:
     def rule(x: Type, y: Type, *, dtype: DType) -> Type:
         if x.dtype.frac + y.dtype.frac != dtype.frac:
             raise TraceError("A product's scale is the sum of its factors'.")
-        return Type(_in_ring(dtype, x, y), shape(x.shape, y.shape))
+        return Type(_check_ring(dtype, x, y), shape(x.shape, y.shape))
 
     return rule
 
 
-def _retyped(x: Type, *, dtype: DType, **options: Any) -> Type:
-    return Type(dtype, x.shape)
-
-
-def _to_ring(x: Type, *, dtype: DType, **options: Any) -> Type:
+def _ring_type(x: Type, *, dtype: DType, **options: Any) -> Type:
     if not (dtype.is_fixedpoint or dtype.is_integer):
         raise TraceError(f"This primitive gives integers or fixed-point numbers, not {dtype}.")
     return Type(dtype, x.shape)
 
 
-def _evaluated(table: Type, index: Type, *factors: Type, powers: Shape) -> Type:
+def _polynomial_type(table: Type, index: Type, *factors: Type, powers: Shape) -> Type:
     if table.shape != (modulus(table.shape[0], False), len(powers) + 1) or len(factors) != len(powers):
         raise TraceError("A polynomial's table has a power of two of rows, and a column more than it has factors.")
     if any(each.shape != index.shape for each in factors):
         raise TraceError("A polynomial's factors have the shape of its index.")
-    return Type(_in_ring(table.dtype, *factors), index.shape)
+    return Type(_check_ring(table.dtype, *factors), index.shape)
 
 
-def _conditional(x: Type, condition: Type, **options: Any) -> Type:
+def _lookup_type(table: Type, index: Type, *, signed: bool) -> Type:
+    return Type(table.dtype, index.shape + table.shape[1:])
+
+
+def _masked_type(x: Type, condition: Type, **options: Any) -> Type:
     return Type(x.dtype, common_shape(x.shape, condition.shape))
 
 
-_primitive("ring_add", _summed, Trait.ON_BITS)
-_primitive("ring_sub", _summed, Trait.ON_BITS)
-_primitive("ring_mul", _multiplied(common_shape), Trait.ON_BITS)
-_primitive("ring_matmul", _multiplied(matmul_shape), Trait.ON_BITS)
-_primitive(
-    "ring_sum", lambda x, *, axis, dtype: reduction(_summed(x, dtype=dtype), axis=axis, keepdims=False), Trait.ON_BITS
-)
-_primitive("ring_cumsum", lambda x, *, axis, dtype: _summed(x, dtype=dtype), Trait.ON_BITS)
-_primitive(
-    "ring_segment_sum",
-    lambda x, *, indices, count, dtype: Type(_in_ring(dtype, x), (count, *x.shape[1:])),
-    Trait.ON_BITS,
-)
-_primitive("ring_constant", lambda *, words, dtype: Type(dtype, words.shape[:-1]), Trait.ON_BITS)
-_primitive("lookup", lambda table, index, *, signed: Type(table.dtype, index.shape + table.shape[1:]), Trait.SELECTS)
-_primitive("polynomial", _evaluated)
-_primitive("digit", _to_ring)
-_primitive("shift", _to_ring, Trait.ON_BITS)
-_primitive("inject", _to_ring, Trait.ON_BITS)
-_primitive("convert", _retyped, Trait.ON_BITS)
-_primitive("sign_bit", lambda x, *, width: Type(bool_, x.shape), Trait.ON_BITS)
-_primitive("is_zero", lambda x, *, width: Type(bool_, x.shape), Trait.ON_BITS)
-_primitive("bits", lambda x, *, width: Type(bool_, (width, *x.shape)), Trait.ON_BITS)
-_primitive("mask", _conditional, Trait.SELECTS)
-_primitive("assume", _conditional, Trait.SELECTS)
-_primitive("require", lambda x, condition, **options: x)
+_ON_BITS: dict[str, Rule] = {
+    "ring_add": _sum_type,
+    "ring_sub": _sum_type,
+    "ring_mul": _product_type(common_shape),
+    "ring_matmul": _product_type(matmul_shape),
+    "ring_sum": lambda x, *, axis, dtype: reduction(_sum_type(x, dtype=dtype), axis=axis, keepdims=False),
+    "ring_cumsum": lambda x, *, axis, dtype: _sum_type(x, dtype=dtype),
+    "ring_segment_sum": lambda x, *, indices, count, dtype: Type(_check_ring(dtype, x), (count, *x.shape[1:])),
+    "ring_constant": lambda *, words, dtype: Type(dtype, words.shape[:-1]),
+    "shift": _ring_type,
+    "inject": _ring_type,
+    "convert": lambda x, *, dtype, **options: Type(dtype, x.shape),
+    "sign_bit": lambda x, *, width: Type(bool_, x.shape),
+    "is_zero": lambda x, *, width: Type(bool_, x.shape),
+    "bits": lambda x, *, width: Type(bool_, (width, *x.shape)),
+}
+for _name, _rule in _ON_BITS.items():
+    register_pure(Op(_name, _rule, traits=[Trait.ON_BITS]))
+register_pure(Op("lookup", _lookup_type, traits=[Trait.SELECTS]))
+register_pure(Op("mask", _masked_type, traits=[Trait.SELECTS]))
+register_pure(Op("assume", _masked_type, traits=[Trait.SELECTS]))
+register_pure(Op("polynomial", _polynomial_type))
+register_pure(Op("digit", _ring_type))
+register_pure(Op("require", lambda x, condition, **options: x))
 
 
 def add(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
@@ -108,33 +103,34 @@ def sub(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
 
 
 def mul(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
-    """The product, not truncated."""
+    """Return x * y, not truncated."""
     return emit("ring_mul", x, y, dtype=dtype)
 
 
 def matmul(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
-    """The product, not truncated, of operands with at least two axes."""
+    """Return x @ y, not truncated, for operands with at least two axes."""
     return emit("ring_matmul", x, y, dtype=dtype)
 
 
 def total(x: Tensor, axis: Shape, dtype: DType) -> Tensor:
+    """Return the sum along `axis`. Of booleans, that is their XOR."""
     return emit("ring_sum", x, axis=axis, dtype=dtype)
 
 
 def steps(integers: Any, dtype: DType) -> Tensor:
-    """A constant from its ring elements, which are Python integers. A float would hold only 53 bits of each."""
+    """Return a constant from its ring elements, as Python integers. A float would hold only 53 bits of each."""
     elements = np.array(integers, object)
     data = b"".join((int(each) % (1 << 128)).to_bytes(16, "little") for each in elements.flat)
     return emit("ring_constant", words=np.frombuffer(data, np.uint64).reshape(*elements.shape, 2), dtype=dtype)
 
 
 def lookup(table: Tensor, index: Tensor, signed: bool = False) -> Tensor:
-    """table[index], for a table that is not boolean, and an index whose ring holds `modulus(len(table), signed)`."""
+    """Return table[index]. The table is not boolean, and the index's ring holds `modulus(len(table), signed)`."""
     return emit("lookup", table, index, signed=signed)
 
 
 def modulus(rows: int, signed: bool) -> int:
-    """The power of two modulo which shares take an index: one under which no two rows meet."""
+    """Return the power of two modulo which shares take an index, which is one under which no two rows meet."""
     size = 1 << max(rows - 1, 0).bit_length()
     return 2 * size if signed and size != rows else size
 
@@ -142,7 +138,7 @@ def modulus(rows: int, signed: bool) -> int:
 def polynomial(
     rows: Sequence[Sequence[int]], index: Tensor, terms: Sequence[tuple[Tensor, int]], dtype: DType
 ) -> Tensor:
-    """row[0] + row[1] x^m + row[2] y^n + ... for `terms` (x, m), (y, n), ..., all in steps, and not truncated.
+    """Return row[0] + row[1] x^m + row[2] y^n + ... for `terms` (x, m), (y, n), ..., in steps and not truncated.
 
     The row is the one at `index`, modulo the power of two up to which zeros pad the rows.
     """
@@ -152,17 +148,16 @@ def polynomial(
 
 
 def digit(x: Tensor, low: int, high: int, dtype: DType) -> Tensor:
-    """The digit of x from bit `low` up to bit `high`, as steps of `dtype`.
+    """Return the digit of x from bit `low` up to bit `high`, as steps of `dtype`.
 
-    Unless rounding is exact, a protocol may pass no borrow between digits.
-    A digit is then less than 2^(high - low) in size,
-    and of either sign, and the digits of one x still add up to it. The top one holds only modulo 2^(high - low).
+    Unless rounding is exact, a protocol may pass no borrow between digits. A digit is then less than 2^(high - low) in
+    size, and of either sign, and the digits of one x still add up to it. The top one holds only modulo 2^(high - low).
     """
     return emit("digit", x, low=low, high=high, dtype=dtype)
 
 
 def shift(x: Tensor, left: int, dtype: DType, rounding: Rounding = "target", approximate: bool = False) -> Tensor:
-    """The ring element times 2^left, in the ring of `dtype`: a truncation, a widening, or just a new label.
+    """Return the ring element times 2^left, in the ring of `dtype`: a truncation, a widening, or just a new label.
 
     An `approximate` result may overshoot its dtype's range by as much as an approximation errs.
     """
@@ -172,37 +167,37 @@ def shift(x: Tensor, left: int, dtype: DType, rounding: Rounding = "target", app
 
 
 def inject(flags: Tensor, dtype: DType) -> Tensor:
-    """Booleans as the ring elements 0 and 1."""
+    """Return booleans as the ring elements 0 and 1."""
     return emit("inject", flags, dtype=dtype)
 
 
 def convert(x: Tensor, dtype: DType) -> Tensor:
-    """To or from a float, in the clear."""
+    """Convert to or from a float, in the clear."""
     return emit("convert", x, dtype=dtype)
 
 
 def sign_bit(x: Tensor, width: int) -> Tensor:
-    """Bit `width` - 1."""
+    """Return bit `width` - 1 as a boolean."""
     return emit("sign_bit", x, width=width)
 
 
 def is_zero(x: Tensor, width: int) -> Tensor:
-    """Whether the lowest `width` bits are all zero."""
+    """Return whether the lowest `width` bits are all zero."""
     return emit("is_zero", x, width=width)
 
 
 def bits(x: Tensor, width: int) -> Tensor:
-    """The lowest `width` bits along a new first axis, least significant first."""
+    """Return the lowest `width` bits along a new first axis, least significant first."""
     return emit("bits", x, width=width)
 
 
 def mask(x: Tensor, keep: Tensor) -> Tensor:
-    """`x` where `keep`, and zero elsewhere."""
+    """Return `x` where `keep` is set, and zero elsewhere."""
     return emit("mask", x, keep)
 
 
 def assume(x: Tensor, matters: Tensor) -> Tensor:
-    """`x`, for results that will be masked out except where `matters`.
+    """Return `x`, for results that will be masked out except where `matters` is set.
 
     Shares need not wait for the condition. In the clear the other elements become zero, and so pass checks.
     """
@@ -210,5 +205,8 @@ def assume(x: Tensor, matters: Tensor) -> Tensor:
 
 
 def require(x: Tensor, condition: Tensor, message: str, overflow: bool = False) -> Tensor:
-    """`x`. In the clear, a DomainError (or a RangeError) unless `condition` holds; nothing if that is secret."""
+    """Return `x`, and in the clear raise an error with `message` unless `condition` holds everywhere.
+
+    The error is a RangeError for an `overflow`, and otherwise a DomainError. A secret condition is not checked.
+    """
     return emit("require", x, condition, message=message, overflow=overflow)

@@ -1,4 +1,4 @@
-"""A smooth function as a table of short polynomials, one for each segment of its interval.
+"""Evaluates a smooth function from a table of short polynomials, one for each segment of its interval.
 
 A position's upper digit picks the segment, and its lower digit r, from -1 to 1, is the polynomial's variable.
 Segments overlap, so neither digit needs to be exact, which would take a comparison.
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import relabel, sum_of_products, working, wrapping
+from moose_py.fixedpoint.arithmetic import relabel, sum_of_products, working_dtype, wrapping
 from moose_py.fixedpoint.fitting import GUARD, Curve, Segments, degree_for, fit_segments, rounded
 from moose_py.ir.costs import CostModel
 from moose_py.ir.dtypes import DType, inner, uint16
@@ -23,19 +23,22 @@ _SURVEYED = 62  # segments, from whose fit those of other sizes are predicted
 
 
 def precision(like: DType) -> int:
-    """The fraction bits to which a table is fitted, for a result in `like`."""
+    """Return the fraction bits to which a table is fitted, for a result in `like`."""
     return max(like.frac, 10)
 
 
 class _PowerWidths(NamedTuple):
-    """For each power of r, the bits of r that it takes. Powers that are `truncated` all have as many as r."""
+    """The bits of r that each power of it takes. Powers that are `truncated` all have as many as r."""
 
     widths: list[int]
     truncated: bool
 
     @property
     def scales(self) -> list[int]:
-        return [0] + [width * (1 if self.truncated else n) for n, width in enumerate(self.widths, 1)]
+        """Return the fraction bits of each power, from r^0 up."""
+        if self.truncated:
+            return [0, *self.widths]
+        return [0, *(width * n for n, width in enumerate(self.widths, 1))]
 
     def elements(self, costs: CostModel) -> int:
         """Return the ring elements that are sent. Each digit of r costs as much as its highest power."""
@@ -43,8 +46,11 @@ class _PowerWidths(NamedTuple):
         return costs.power_elements(sum(highest_powers.values()), self.truncated)
 
 
-def _plan(sizes: Sequence[int], spare: int, costs: CostModel) -> _PowerWidths:
-    """Higher powers matter less, so where the `spare` bits cannot hold one, it takes a coarser r."""
+def _power_widths(sizes: Sequence[int], spare: int, costs: CostModel) -> _PowerWidths:
+    """Choose the cheapest way to take the powers of r, for terms of these `sizes`.
+
+    Higher powers matter less, so where the `spare` bits cannot hold one, it takes a coarser r.
+    """
     needed = [(n * sizes[n] << n - 1 >> GUARD).bit_length() + 1 for n in range(1, degree_for(sizes) + 1)]
     widths = [max(needed)]
     for n in range(2, len(needed) + 1):
@@ -53,30 +59,34 @@ def _plan(sizes: Sequence[int], spare: int, costs: CostModel) -> _PowerWidths:
     return exact if max(exact.scales) <= spare and exact.elements(costs) <= truncated.elements(costs) else truncated
 
 
-def _spare(fit: Segments, like: DType) -> int:
-    """The bits that a coefficient leaves for a power of r."""
-    return working(like).bits - 2 - fit.integ - precision(like) - 1
+def _bits_for_powers(fit: Segments, like: DType) -> int:
+    """Return the bits of the ring that a coefficient leaves for a power of r."""
+    return working_dtype(like).bits - 2 - fit.integ - precision(like) - 1
 
 
 def index_bits(curve: Curve, like: DType) -> int:
-    """Of the table that costs least. Halving a segment divides the nth term of its polynomial by 2^n."""
+    """Return the bits of an index into the table that costs least. Halving a segment divides its nth term by 2^n."""
     fit, costs = fit_segments(curve, _SURVEYED, precision(like)), current_strategy().costs
 
     def bits_sent(bits: int) -> int:
         sizes = [size * _SURVEYED**n // (2**bits - 2) ** n for n, size in enumerate(fit.sizes)]
-        return costs.query_bits(1 << bits) + working(like).bits * _plan(sizes, _spare(fit, like), costs).elements(costs)
+        widths = _power_widths(sizes, _bits_for_powers(fit, like), costs)
+        return costs.query_bits(1 << bits) + working_dtype(like).bits * widths.elements(costs)
 
     return min(range(4, MOST_INDEX_BITS + 1), key=bits_sent)
 
 
 def index_of(position: Tensor, low: int) -> Tensor:
-    """The segment of a position that has `low` bits within it."""
+    """Return the segment of a position whose lowest `low` bits lie within the segment."""
     return primitives.digit(position, low, position.dtype.bits, uint16)
 
 
 def evaluate(fit: Segments, index: Tensor, position: Tensor, low: int, like: DType) -> Tensor:
-    """The polynomial of row `index`, at the lowest bits of `position`. The result is not truncated."""
-    ring, plan = working(like).bits, _plan(fit.sizes, _spare(fit, like), current_strategy().costs)
+    """Return the polynomial of row `index` at the lowest `low` bits of `position`, not truncated."""
+    ring, plan = (
+        working_dtype(like).bits,
+        _power_widths(fit.sizes, _bits_for_powers(fit, like), current_strategy().costs),
+    )
     plan = plan._replace(widths=[min(width, low) for width in plan.widths])
     digits = [primitives.digit(position, low - width, low, inner(1, width, ring)) for width in plan.widths]
     terms = [(r, n) for n, r in enumerate(digits, 1)]
@@ -92,7 +102,7 @@ def evaluate(fit: Segments, index: Tensor, position: Tensor, low: int, like: DTy
 
 
 def on_interval(curve: Curve, t: Tensor, like: DType) -> Tensor:
-    """For |t| <= 1 in a ring with `MOST_INDEX_BITS` to spare. The count of segments is even, so 0 is a centre."""
+    """Return the curve at |t| <= 1, in a ring with `MOST_INDEX_BITS` to spare. One segment has its centre at 0."""
     count, whole = 2 ** index_bits(curve, like) - 2, wrapping(t.dtype)
     raised = primitives.add(relabel(t, whole), primitives.steps(1 << t.dtype.frac, whole), whole)
     position, low = primitives.mul(raised, primitives.steps(count, whole), whole), t.dtype.frac + 1

@@ -1,4 +1,4 @@
-"""Sorting along the first axis, by steps that do not depend on the data.
+"""Sorts along the first axis, by steps that do not depend on the data.
 
 The network is Batcher's merge exchange (Knuth, volume 3, algorithm 5.2.2M). Rows whose positions are equal modulo a
 stride form a class. With every class in order, merging them in pairs halves the stride.
@@ -15,26 +15,27 @@ from moose_py.dsl.movement import broadcast_to, concatenate, reshape, stack
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import bits_for, difference, from_bits, relabel, size_of, whole
+from moose_py.fixedpoint.arithmetic import as_whole_number, bits_for, difference, from_bits, relabel, size_of
 from moose_py.fixedpoint.comparison import width
 from moose_py.fixedpoint.tournament import duels, level_cost
 from moose_py.ir.dtypes import int64, uint8
 from moose_py.ir.limits import check_public
 
-_MOST_RANKED = 128
+_MOST_RANKED = 128  # rows of a class whose pairs are all compared at once
 
 
 def _joined(*parts: Tensor) -> Tensor:
+    """Concatenate blocks of rows, of which some may be empty."""
     return concatenate([part for part in parts if len(part)] or parts[:1])
 
 
 def _precedes(x: Tensor, y: Tensor) -> Tensor:
-    """x < y, for keys, whose spare bit holds a difference."""
+    """Return x < y for keys, whose spare bit holds a difference."""
     return primitives.sign_bit(difference(x, y), width(x.dtype))
 
 
-def _exchanged(lower: Tensor, upper: Tensor, skipped: int) -> tuple[Tensor, Tensor]:
-    """Row i of `lower` becomes the smaller, and row `skipped` + i of `upper` the larger, wherever both exist."""
+def _compare_exchange(lower: Tensor, upper: Tensor, skipped: int) -> tuple[Tensor, Tensor]:
+    """Put the smaller value in row i of `lower` and the larger in row `skipped` + i of `upper`, wherever both exist."""
     count = min(len(lower), len(upper) - skipped)
     low, high = lower[:count], upper[skipped : skipped + count]
     change = primitives.mask(difference(high, low), _precedes(high, low))
@@ -43,24 +44,27 @@ def _exchanged(lower: Tensor, upper: Tensor, skipped: int) -> tuple[Tensor, Tens
 
 
 def _distances(length: int, stride: int) -> list[int]:
-    """By which a merge's later layers skip ahead among the even rows."""
+    """Return the distances by which the later layers of a merge skip ahead among the even rows."""
     return [1 << power for power in reversed(range(bits_for(stride), bits_for(length) - 1))]
 
 
-def _merged(x: Tensor, stride: int) -> Tensor:
-    """From classes modulo 2 * `stride`. With even and odd blocks kept apart, each layer compares two plain slices."""
+def _merge_classes(x: Tensor, stride: int) -> Tensor:
+    """Merge sorted classes modulo 2 * `stride` into sorted classes modulo `stride`.
+
+    With even and odd blocks kept apart, each layer compares two plain slices.
+    """
     rest, blocks = x.shape[1:], len(x) // (2 * stride)
     pairs, left_over = reshape(x[: 2 * stride * blocks], (blocks, 2, stride, *rest)), x[2 * stride * blocks :]
     even, odd = (reshape(pairs[:, side], (blocks * stride, *rest)) for side in (0, 1))
-    even, odd = _exchanged(_joined(even, left_over[:stride]), _joined(odd, left_over[stride:]), 0)
+    even, odd = _compare_exchange(_joined(even, left_over[:stride]), _joined(odd, left_over[stride:]), 0)
     for distance in _distances(len(x), stride):
-        odd, even = _exchanged(odd, even, distance)
+        odd, even = _compare_exchange(odd, even, distance)
     pairs = stack([reshape(side[: blocks * stride], (blocks, stride, *rest)) for side in (even, odd)], 1)
     return _joined(reshape(pairs, (2 * stride * blocks, *rest)), even[blocks * stride :], odd[blocks * stride :])
 
 
-def _ranked(x: Tensor, stride: int, count: int) -> Tensor:
-    """With each class in order as far as its first `count` rows, by comparing all its pairs at once."""
+def _sort_classes(x: Tensor, stride: int, count: int) -> Tensor:
+    """Sort each class as far as its first `count` rows, by comparing all its pairs at once to find their ranks."""
     rest, size = x.shape[1:], -(-len(x) // stride)
     largest = primitives.steps((1 << size_of(x.dtype)) - 1, x.dtype)
     classes = reshape(_joined(x, broadcast_to(largest, (size * stride - len(x), *rest))), (size, stride, *rest))
@@ -71,7 +75,7 @@ def _ranked(x: Tensor, stride: int, count: int) -> Tensor:
 
 
 def _first_stride(x: Tensor, count: int) -> int:
-    """The one whose classes it is cheapest to rank before merging."""
+    """Return the stride at which it is cheapest to sort classes by ranks, and to merge from there on."""
     costs, lanes = current_strategy().costs, math.prod(x.shape[1:])
     totals, merging = {}, 0
     for stride in (1 << power for power in range(bits_for(len(x)) + 1)):
@@ -90,24 +94,28 @@ def _first_stride(x: Tensor, count: int) -> int:
 
 
 def _smallest(x: Tensor, count: int) -> Tensor:
-    """Only the first `count` rows of a class can be among them, so each merge may leave fewer for the next."""
+    """Return the `count` smallest keys in order. Each merge keeps only the first `count` rows of a class."""
     if not count or not x.size:
         return x[:count]
     stride = _first_stride(x, count)
-    x = _ranked(x, stride, count) if stride < len(x) else x
-    while stride := stride // 2:
-        x = _merged(x, stride)[: count * stride]
+    x = _sort_classes(x, stride, count) if stride < len(x) else x
+    while stride > 1:
+        stride //= 2
+        x = _merge_classes(x, stride)[: count * stride]
     return x
 
 
 def _keys(x: Tensor, descending: bool, extra: int) -> Tensor:
-    """With a bit to spare, for filling rows that lie above every value, even one that overshoots."""
-    keys = whole(x, extra + 1)
+    """Return keys that sort as `x` is to, with `extra` bits to spare.
+
+    One more bit is for filling rows that lie above every value, even one that overshoots.
+    """
+    keys = as_whole_number(x, extra + 1)
     return -keys if descending else keys
 
 
 def _with_positions(x: Tensor, count: int, descending: bool) -> tuple[Tensor, int]:
-    """Sorted keys that carry their position in their lowest bits, which also breaks ties; and how many bits."""
+    """Return sorted keys whose lowest bits hold their position, which also breaks ties, and the count of those bits."""
     bits = max(bits_for(len(x)), 1)
     keys = _keys(x, descending, bits)
     check_public("The positions along the axis", len(x))
@@ -116,12 +124,13 @@ def _with_positions(x: Tensor, count: int, descending: bool) -> tuple[Tensor, in
 
 
 def order(x: Tensor, count: int, descending: bool) -> Tensor:
+    """Return the positions of the first `count` rows in sorted order. Equal rows keep their order."""
     keys, bits = _with_positions(x, count, descending)
     return from_bits(primitives.bits(keys, bits), int64)
 
 
 def ordered(x: Tensor, count: int, descending: bool, keyed: bool) -> Tensor:
-    """If `keyed`, from the network of `order`, for a caller who wants both."""
+    """Return the first `count` rows in sorted order. If `keyed`, share the network of `order`, for a caller of both."""
     if keyed:
         keys, bits = _with_positions(x, count, descending)
         keys = primitives.shift(keys, -bits, keys.dtype, "floor")

@@ -1,4 +1,4 @@
-"""The largest or smallest row, and its position, by a tournament whose groups are as wide as pays.
+"""Finds the largest or smallest row, and its position, by a tournament whose groups are as wide as pays.
 
 Comparing all pairs of a group at once takes more bytes than comparing neighbours level by level, but fewer rounds.
 """
@@ -23,9 +23,9 @@ from moose_py.ir.costs import CostModel
 from moose_py.ir.dtypes import DType, Kind, uint16, uint32, uint64
 from moose_py.ir.limits import check_public
 
-Beats = Callable[[Tensor, Tensor], Tensor]
+Beats = Callable[[Tensor, Tensor], Tensor]  # says where its first operand wins over its second
 
-_WIDEST = 16
+_WIDEST = 16  # rows in a group
 
 
 def level_cost(costs: CostModel, dtype: DType, rounds: int, comparisons: int, elements: int) -> int:
@@ -36,7 +36,7 @@ def level_cost(costs: CostModel, dtype: DType, rounds: int, comparisons: int, el
 
 
 def duels(x: Tensor, beats: Beats) -> Tensor:
-    """Whether row i beats its jth rival among the other rows, at [j, i]. The earlier row wins a tie."""
+    """Return, at [j, i], whether row i beats the jth of the other rows. The earlier row wins a tie."""
     count = len(x)
     earlier, later = np.triu_indices(count, 1)
     upsets = beats(gather(x, 0, later), gather(x, 0, earlier))
@@ -46,7 +46,7 @@ def duels(x: Tensor, beats: Beats) -> Tensor:
 
 
 def _group_sizes(x: Tensor, columns: int) -> tuple[int, ...]:
-    """For each level of the cheapest tournament."""
+    """Return the size of the groups at each level of the cheapest tournament."""
     costs, lanes = current_strategy().costs, math.prod(x.shape[1:])
 
     def level(count: int, size: int) -> int:
@@ -69,15 +69,13 @@ def _group_sizes(x: Tensor, columns: int) -> tuple[int, ...]:
 
 
 def _winners(columns: Columns, size: int, beats: Beats) -> Columns:
-    """Of each group of `size` neighbours."""
+    """Return the winner of each group of `size` neighbouring rows, judged by the first column."""
     count = len(columns[0])
     if size == 2:
         even = count - count % 2
         wins = beats(columns[0][1:even:2], columns[0][0:even:2])
-        chosen = (choose(wins, x[1:even:2], x[0:even:2]) for x in columns)
-        return tuple(
-            concatenate([won, x[even:]]) if count > even else won for won, x in zip(chosen, columns, strict=True)
-        )
+        chosen = ((choose(wins, x[1:even:2], x[0:even:2]), x) for x in columns)
+        return tuple(concatenate([won, x[even:]]) if count > even else won for won, x in chosen)
     # Copies of the last row fill the last group, and lose their ties.
     check_public("The positions along the axis", count)
     members = np.minimum(np.arange(size)[:, None] + np.arange(0, count, size), count - 1)
@@ -87,14 +85,17 @@ def _winners(columns: Columns, size: int, beats: Beats) -> Columns:
 
 
 def best(columns: Columns, beats: Beats) -> Columns:
-    """The first row that no other beats in the first column."""
+    """Return, of each column, the first row that no other beats in the first column."""
     for size in _group_sizes(columns[0], len(columns)):
         columns = _winners(columns, size, beats)
     return tuple(x[0] for x in columns)
 
 
 def position_of_best(x: Tensor, beats: Beats) -> Tensor:
-    """Positions stay in a narrow ring where that saves more than the two rounds of widening the result."""
+    """Return the position of the first row that no other beats.
+
+    Positions stay in a narrow ring where that saves more than the rounds of widening the result.
+    """
     fitting = (each for each in (uint16, uint32) if bits_for(len(x)) + 2 <= each.bits)
     costs = current_strategy().costs
     saved_bytes = 4 * costs.selection_elements(1) * x.size  # a narrow ring is at least four bytes shorter

@@ -1,4 +1,4 @@
-"""Reductions and scans along the first axis, in a number of steps that grows with the logarithm of its length."""
+"""Reduces and scans along the first axis, in a number of steps that grows with the logarithm of its length."""
 
 from __future__ import annotations
 
@@ -26,14 +26,15 @@ def tournament(columns: Columns, combine: Callable[[Columns, Columns], Columns])
 
 
 def fold(x: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Reduce the rows of `x` to one by an associative function."""
     return tournament((x,), lambda a, b: (combine(a[0], b[0]),))[0]
 
 
 def sklansky(count: int) -> Iterator[tuple[Array, Array, Array]]:
-    """The levels of Sklansky's prefix circuit (1960).
+    """Yield the levels of Sklansky's prefix circuit (1960).
 
-    Each gives the earlier rows, the later rows that absorb them, and where to find every row afterwards among
-    the old rows followed by the new ones.
+    Each gives the earlier rows, the later rows that absorb them, and where to find every row afterwards among the old
+    rows followed by the new ones.
     """
     check_public("The positions along the axis", count)
     rows = np.arange(count)
@@ -45,7 +46,7 @@ def sklansky(count: int) -> Iterator[tuple[Array, Array, Array]]:
 
 
 def scan(x: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Row i becomes the combination of rows 0 to i."""
+    """Return the tensor whose row i combines rows 0 to i of `x`."""
     for earlier, later, merged in sklansky(len(x)):
         x = gather(concatenate([x, combine(gather(x, 0, earlier), gather(x, 0, later))]), 0, merged)
     return x

@@ -26,6 +26,8 @@ class ClearProtocol(Protocol[Wire]):
     It is given the cost model of a secret protocol, and so follows the algorithms that shares would.
     """
 
+    rules = _RULES
+
     def share(self, site: Site, x: Wire, owner: str, guarded: bool) -> Wire:
         hosts = site.hosts
         if not guarded:
@@ -43,7 +45,7 @@ class ClearProtocol(Protocol[Wire]):
     def apply(self, site: Site, *operands: Wire) -> Wire:
         if site.node.has(Trait.MOVEMENT):
             return site.circuit.rearrange(site.node.op, operands, site.layout.shape, **site.node.attributes)
-        return _RULES.get(site.node.op, _numpy_kernel)(site, *operands)
+        return self.rules.get(site.node.op, _numpy_kernel)(site, *operands)
 
     def load(self, site: Site) -> Wire:
         return _input(site)

@@ -84,9 +84,8 @@ class Protocol(ABC, Generic[Held]):
     operand may be one. A primitive whose operands are all wires goes to the clear protocol.
     """
 
-    # For each primitive, a function that takes the protocol, the site and the operands, and returns the result.
-    rules: ClassVar[Mapping[str, Callable[..., Any]]]
-    cost_model: ClassVar[type[CostModel]]
+    rules: Mapping[str, Callable[..., Any]]  # for each primitive, a function of the site and the operands
+    cost_model: ClassVar[type[CostModel]]  # of a secret protocol; the registry makes one for each compilation
 
     def __init__(self, costs: CostModel) -> None:
         self.costs = costs
@@ -110,7 +109,7 @@ class Protocol(ABC, Generic[Held]):
         """Compute the site's primitive."""
         if site.node.op not in self.rules:
             raise TraceError(f"`{site.user_node.op}` needs `{site.node.op}`, which {site.node.placement} lacks.")
-        result: Held | Wire = self.rules[site.node.op](self, site, *operands)
+        result: Held | Wire = self.rules[site.node.op](site, *operands)
         return result
 
     @abstractmethod

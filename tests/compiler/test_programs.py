@@ -1,3 +1,5 @@
+"""Whole programs: moves between placements, costs, digests and checks of range."""
+
 import itertools
 import os
 import subprocess

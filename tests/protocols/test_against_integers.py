@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import moose_py as pm
+from moose_py.analysis.in_process import run_in_process
+from moose_runtime.executor import Executor
 from moose_py.compiler.schedule import schedule
 from moose_py.compiler.target import NETWORKS
 from moose_py.ir.dtypes import DType, Kind
@@ -23,7 +25,6 @@ from tests.integers import from_ring, numbers, to_ring
 from tests.repeats import only
 
 TRIO = Trio("alice", "bob", "carole")
-HOSTS = [*TRIO, "dave", "erin", "client"]
 COUNT = 300
 COSTS = ReplicatedCosts(NETWORKS["lan"])
 
@@ -34,6 +35,7 @@ pytestmark = [
 
 
 def play(protocol, arrays, owner, receiver="dave"):
+    """Share the arrays, run `protocol` on the shares, and return what `receiver` gets by a reveal."""
     circuit, names = Circuit(), [f"x{i}" for i in range(len(arrays))]
     secrets = []
     for name, array in zip(names, arrays, strict=True):
@@ -41,10 +43,9 @@ def play(protocol, arrays, owner, receiver="dave"):
         secrets.append(share(TRIO, owner, wire.packed(0) if array.dtype == bool else wire))
     opened = reveal(protocol(*secrets), receiver)
     circuit.effects.append(circuit.wire("output", [opened], opened.layout, frozenset([receiver]), name="y"))
-    plan = schedule(circuit)
-    program = pm.Program(Graph(()), pm.Target(), plan.graphs, plan.rounds, plan.bytes_by_link)
-    arguments = {host: dict(zip(names, arrays, strict=True)) for host in HOSTS}
-    return pm.LocalMooseRuntime(HOSTS)._execute(program, arguments).outputs["y"]
+    executors = {host: Executor(graph) for host, graph in schedule(circuit).graphs.items()}
+    arguments = {host: dict(zip(names, arrays, strict=True)) for host in executors}
+    return run_in_process(executors, arguments).outputs["y"]
 
 
 def signed(bits, seed=0, count=COUNT):

@@ -2,6 +2,7 @@
 
 from functools import reduce
 from operator import add, sub
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -49,10 +50,19 @@ def masked_terms(site, x, owner, hosts):
     return [term.only(host) for term, host in zip(terms, hosts, strict=True)]
 
 
+def add_terms(site, x, y):
+    return [x[0] + y, *x[1:]] if isinstance(y, Wire) else list(map(add, x, y))
+
+
+def scale_terms(site, x, public):
+    return [term * public for term in x]
+
+
 class AdditiveProtocol(Protocol):
     """3-out-of-3 sharing among honest owners, with linear ops only. A secret is a list of one wire for each host."""
 
     cost_model = AdditiveCosts
+    rules = MappingProxyType({"ring_add": add_terms, "ring_mul": scale_terms})
 
     def share(self, site, x, owner, guarded):
         assert not guarded
@@ -73,14 +83,6 @@ class AdditiveProtocol(Protocol):
             effect = site.circuit.wire("save", [term], term.layout, frozenset([host]), **site.node.attributes)
             site.circuit.effects.append(effect)
         return x
-
-    def add(self, site, x, y):
-        return [x[0] + y, *x[1:]] if isinstance(y, Wire) else list(map(add, x, y))
-
-    def scale(self, site, x, public):
-        return [term * public for term in x]
-
-    rules = {"ring_add": add, "ring_mul": scale}  # noqa: RUF012
 
 
 additive = AdditivePlacement("sums", (alice, bob, carole))

@@ -1,3 +1,5 @@
+"""No party, nor a party with an outside owner, can tell two secrets apart by what it sees in real runs."""
+
 import itertools
 from contextlib import nullcontext
 from unittest import mock

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from moose_py.fixedpoint.arithmetic import size_of
 from moose_py.fixedpoint.primitives import SUMS
@@ -63,6 +63,27 @@ class ReplicatedProtocol(Protocol[Shares]):
 
     cost_model = ReplicatedCosts
     costs: ReplicatedCosts
+
+    def __init__(self, costs: ReplicatedCosts) -> None:
+        super().__init__(costs)
+        self.rules = {
+            "ring_add": self._add,
+            "ring_sub": self._subtract,
+            "ring_mul": self._multiply,
+            "ring_matmul": self._matmul,
+            **dict.fromkeys(SUMS, self._rearrange),
+            "shift": self._shift,
+            "digit": self._digit,
+            "mask": self._mask,
+            "assume": self._assume,
+            "require": self._require,
+            "sign_bit": self._sign_bit,
+            "is_zero": self._is_zero,
+            "bits": self._bits,
+            "inject": self._inject,
+            "lookup": self._lookup,
+            "polynomial": self._polynomial,
+        }
 
     def share(self, site: Site, x: Wire, owner: str, guarded: bool) -> Shares:
         trio = Trio(*site.hosts)
@@ -181,22 +202,3 @@ class ReplicatedProtocol(Protocol[Shares]):
     def _polynomial(self, site: Site, table: Wire, index: Wire | Shared, *factors: Wire | Shared) -> Shared:
         terms = zip((_as_shares(site, x) for x in factors), site.node.attributes["powers"], strict=True)
         return retrieval.polynomial(table, _as_shares(site, index), list(terms))
-
-    rules: ClassVar[Mapping[str, Callable[..., Any]]] = {
-        "ring_add": _add,
-        "ring_sub": _subtract,
-        "ring_mul": _multiply,
-        "ring_matmul": _matmul,
-        **dict.fromkeys(SUMS, _rearrange),
-        "shift": _shift,
-        "digit": _digit,
-        "mask": _mask,
-        "assume": _assume,
-        "require": _require,
-        "sign_bit": _sign_bit,
-        "is_zero": _is_zero,
-        "bits": _bits,
-        "inject": _inject,
-        "lookup": _lookup,
-        "polynomial": _polynomial,
-    }

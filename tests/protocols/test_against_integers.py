@@ -7,18 +7,16 @@ from functools import partial
 import numpy as np
 import pytest
 
-import moose_py as pm
 from moose_py.analysis.in_process import run_in_process
-from moose_runtime.executor import Executor
 from moose_py.compiler.schedule import schedule
 from moose_py.compiler.target import NETWORKS
 from moose_py.ir.dtypes import DType, Kind
-from moose_py.ir.graph import Graph
 from moose_py.protocols.circuit import Circuit
 from moose_py.protocols.replicated import binary, products, truncation
 from moose_py.protocols.replicated.costs import ReplicatedCosts
 from moose_py.protocols.replicated.opening import reshare, reveal
 from moose_py.protocols.replicated.shares import Trio, share, stacked
+from moose_runtime.executor import Executor
 from moose_runtime.kernels.bits import pack, unpack
 from moose_runtime.values import Layout
 from tests.integers import from_ring, numbers, to_ring

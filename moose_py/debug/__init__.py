@@ -1,4 +1,4 @@
-"""Finding the line at which a secret computation goes wrong, on data that you hold."""
+"""Finds the line at which a secret computation goes wrong, on data that you hold."""
 
 from moose_py.debug.comparison import Report, compare
 from moose_py.debug.hosting import HostRuntime, on_host

@@ -1,4 +1,4 @@
-"""Finding the first op that diverges."""
+"""Finds the first op at which fixed point diverges from floats, and says why."""
 
 from __future__ import annotations
 
@@ -14,20 +14,22 @@ import numpy as np
 from moose_py.analysis.faults import explain, largest
 from moose_py.analysis.replay import ReplayFailure, Values, replay
 from moose_py.analysis.retarget import in_floats
-from moose_py.debug.measuring import Measures
+from moose_py.debug.measuring import Measurements
 from moose_py.debug.shadow import distance
 from moose_py.debug.subject import Subject
 from moose_py.ir.graph import Location, Node
+from moose_py.ir.ops import Trait
 from moose_py.ir.text import printable
 from moose_runtime.errors import DomainError
 
 _CANCELLED_BITS = 8  # of a difference, at the least
 _MOST_SUSPECTS = 8  # among sums, each of which takes two runs to try
-_STEPS = ("ceil", "floor", "floor_divide", "remainder", "round", "sign", "trunc")  # and all that give no real number
 
 
 @dataclass(frozen=True)
 class Divergence:
+    """The op at which a computation goes wrong in fixed point, and a message that says how."""
+
     kind: Literal["overflow", "domain", "precision", "cancellation"]
     op: str
     location: Location
@@ -43,13 +45,14 @@ class Divergence:
         return f"{self.headline}\n  {printable(str(self.location))}\n{self.message}"
 
 
-def _place(node: Node) -> str:
+def _op_at_line(node: Node) -> str:
     where = node.location._replace(text="") if node.location.line else node.location.text
     return f"`{node.op}` ({printable(str(where))})"
 
 
-def _failed(failure: ReplayFailure, subject: Subject, measures: Measures) -> Divergence:
-    error, origin = failure.error, measures.origins[failure.node]
+def _failed_check(failure: ReplayFailure, subject: Subject, measured: Measurements) -> Divergence:
+    """Return the divergence for an overflow or a domain error."""
+    error, origin = failure.error, measured.origins[failure.node]
     error.origin, node = origin, subject.graph.nodes[origin]
     explain(error, subject.graph, subject.data)
     kind: Literal["domain", "overflow"] = "domain" if isinstance(error, DomainError) else "overflow"
@@ -57,6 +60,7 @@ def _failed(failure: ReplayFailure, subject: Subject, measures: Measures) -> Div
 
 
 def _descendants(source: Node, nodes: Sequence[Node]) -> list[Node]:
+    """Return `source` and the nodes that depend on it, in order."""
     found = {source: None}
     for node in nodes:
         if not found.keys().isdisjoint(node.inputs):
@@ -64,66 +68,68 @@ def _descendants(source: Node, nodes: Sequence[Node]) -> list[Node]:
     return list(found)
 
 
-def _harm(measures: Measures, given: Values) -> float:
-    """The results' error, if the first ops give these values and all that follows is done in floats."""
+def _harm(measured: Measurements, given: Values) -> float:
+    """Return the results' error, if the first ops give these values and all that follows is done in floats."""
     try:
-        return max(measures.errors(measures.shadow.after(given) | given).values())
+        return max(measured.errors(measured.shadow.after(given) | given).values())
     except ReplayFailure:
         return math.inf
 
 
 def _cancellation(
-    nodes: Sequence[Node], subject: Subject, measures: Measures, fixed: Values, tolerance: float
+    nodes: Sequence[Node], subject: Subject, measured: Measurements, fixed: Values, tolerance: float
 ) -> tuple[Node, float] | None:
-    """The first sum whose terms are accurate, and whose result is not because they cancel; and the bits lost.
+    """Return the first sum whose terms are accurate and whose result is not, because they cancel; and the bits lost.
 
     A few elements of any large sum cancel by chance, so it counts only if mending those mends the results.
     """
     sums = [node for node in nodes if node.op in ("add", "sub", "sum") and not node.type.dtype.is_integer]
-    terms = replay(measures.graph, [node.inputs[0] for node in sums], subject.data, in_floats)
+    terms = replay(measured.graph, [node.inputs[0] for node in sums], subject.data, in_floats)
     suspects = {}
     for node in sums:
-        size, term = np.abs(measures.floats[node]), np.abs(terms[node.inputs[0]])
+        size, term = np.abs(measured.floats[node]), np.abs(terms[node.inputs[0]])
         term = np.broadcast_to(largest(term) if node.op == "sum" else term, size.shape)
-        error = np.abs(fixed[node] - measures.floats[node])
+        error = np.abs(fixed[node] - measured.floats[node])
         lost = (size * 2**_CANCELLED_BITS < term) & (tolerance * size < error) & (error < tolerance * term)
         if lost.any():
             suspects[node] = lost, float(np.median(np.log2(term[lost] / np.maximum(size, error)[lost])))
     likeliest = sorted(suspects, key=lambda node: -suspects[node][0].mean())[:_MOST_SUSPECTS]
     for node in (each for each in suspects if each in likeliest):
-        (lost, bits), given = suspects[node], _first(measures.nodes.index(node) + 1, measures, fixed)
-        mended = given | {node: np.where(lost, measures.floats[node], fixed[node])}
-        if 2 * _harm(measures, mended) < _harm(measures, given):
+        (lost, bits), given = suspects[node], _first_values(measured.nodes.index(node) + 1, measured, fixed)
+        mended = given | {node: np.where(lost, measured.floats[node], fixed[node])}
+        if 2 * _harm(measured, mended) < _harm(measured, given):
             return node, bits
     return None
 
 
-def _first(count: int, measures: Measures, fixed: Values) -> Values:
-    return {node: fixed[node] for node in measures.nodes[:count]}
+def _first_values(count: int, measured: Measurements, fixed: Values) -> Values:
+    """Return the values in fixed point of the first `count` measured nodes."""
+    return {node: fixed[node] for node in measured.nodes[:count]}
 
 
-def on_a_step(measures: Measures, tolerance: float) -> str:
-    """Words that say so, if the error first passes the tolerance at an op that jumps."""
-    node = next((node for node, row in measures.rows.items() if (row.error or 0) > tolerance), None)
-    if node is None or not (node.op in _STEPS or node.type.dtype.is_boolean or node.type.dtype.is_integer):
+def step_remark(measured: Measurements, tolerance: float) -> str:
+    """Return a remark if the error first passes the tolerance at a step function, such as a comparison."""
+    node = next((node for node, row in measured.rows.items() if (row.error or 0) > tolerance), None)
+    if node is None or not (node.has(Trait.JUMPS) or node.type.dtype.is_boolean or node.type.dtype.is_integer):
         return ""
-    return f"a value lies on a step of {_place(node)}, where the least rounding can tip it either way"
+    return f"a value lies on a step of {_op_at_line(node)}, where the least rounding can tip it either way"
 
 
-def _imprecise(subject: Subject, measures: Measures, fixed: Values, tolerance: float) -> Divergence:
-    """Bisects for the op after which the results miss the tolerance even if all that follows is done in floats."""
-    harm = cache(lambda count: _harm(measures, _first(count, measures, fixed)))
-    count = bisect_left(range(len(measures.nodes)), True, lo=1, key=lambda each: harm(each) > tolerance)
-    source = measures.nodes[count - 1]
-    later = [node for node in _descendants(source, measures.graph.nodes) if node in measures.rows]
-    off = largest(fixed[source].astype(float) - measures.floats[source].astype(float))
-    rounding = f"values of up to {largest(measures.floats[source]):.3g} are off by up to {off:.2g}"
+def _lost_precision(subject: Subject, measured: Measurements, fixed: Values, tolerance: float) -> Divergence:
+    """Bisect for the op after which the results miss the tolerance even if all that follows is done in floats."""
+    harm = cache(lambda count: _harm(measured, _first_values(count, measured, fixed)))
+    count = bisect_left(range(len(measured.nodes)), True, lo=1, key=lambda each: harm(each) > tolerance)
+    source = measured.nodes[count - 1]
+    later = [node for node in _descendants(source, measured.graph.nodes) if node in measured.rows]
+    off = largest(fixed[source].astype(float) - measured.floats[source].astype(float))
+    rounding = f"values of up to {largest(measured.floats[source]):.3g} are off by up to {off:.2g}"
     kind: Literal["cancellation", "precision"] = "precision"
-    if cancelled := _cancellation([each for each in later if each is not source], subject, measures, fixed, tolerance):
+    cancelled = _cancellation([each for each in later if each is not source], subject, measured, fixed, tolerance)
+    if cancelled:
         kind, (node, bits) = "cancellation", cancelled
         message = (
             f"Its terms are nearly equal and opposite, so it loses about {bits:.0f} leading bits, and what is left is "
-            f"swamped by earlier rounding: after {_place(source)}, {rounding}. Rearrange the formula, or use more "
+            f"swamped by earlier rounding: after {_op_at_line(source)}, {rounding}. Rearrange the formula, or use more "
             "fraction bits."
         )
     else:
@@ -132,23 +138,24 @@ def _imprecise(subject: Subject, measures: Measures, fixed: Values, tolerance: f
             f"In {source.type.dtype}, its {rounding}. Even with all later ops in floats, that leaves the results "
             f"off by {harm(count):.2g}; the ops before it account for {harm(count - 1):.2g}."
         )
-        shows = next((each for each in later if distance(fixed[each], measures.floats[each]) > tolerance), source)
-        if step := on_a_step(measures, tolerance):
+        shows = next((each for each in later if distance(fixed[each], measured.floats[each]) > tolerance), source)
+        if step := step_remark(measured, tolerance):
             message += f" The error shows because {step}."
         elif shows is not source:
-            message += f" The error first passes the tolerance at {_place(shows)}."
-    origin = measures.origins[node]
+            message += f" The error first passes the tolerance at {_op_at_line(shows)}."
+    origin = measured.origins[node]
     return Divergence(kind, subject.graph.nodes[origin].op, node.location, origin, message)
 
 
-def first_fault(subject: Subject, measures: Measures, tolerance: float) -> Divergence | None:
-    if measures.failure:
-        return _failed(measures.failure, subject, measures)
-    if failure := measures.shadow.failure:  # as where `select` keeps other rows in floats
-        node, origin = failure.node, measures.origins[failure.node]
+def first_fault(subject: Subject, measured: Measurements, tolerance: float) -> Divergence | None:
+    """Return the first op that fails, or whose error puts a result past the tolerance; or None if there is none."""
+    if measured.failure:
+        return _failed_check(measured.failure, subject, measured)
+    if failure := measured.shadow.failure:  # as where `select` keeps other rows in floats
+        node, origin = failure.node, measured.origins[failure.node]
         message = f"It succeeds in fixed point only because of rounding. In floats: {failure.error.message}"
         return Divergence("precision", node.op, node.location, origin, message)
-    for fixed in (measures.on_host, measures.on_shares):
-        if max(measures.errors(fixed).values(), default=0) > tolerance:
-            return _imprecise(subject, measures, fixed, tolerance)
+    for fixed in (measured.on_host, measured.on_shares):
+        if max(measured.errors(fixed).values(), default=0) > tolerance:
+            return _lost_precision(subject, measured, fixed, tolerance)
     return None

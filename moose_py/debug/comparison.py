@@ -1,4 +1,4 @@
-"""Float@Host, Fixed@Host and Fixed@Replicated, op by op."""
+"""Compares Float@Host, Fixed@Host and Fixed@Replicated op by op, and reports where they part."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from moose_py.analysis.probes import watches
 from moose_py.analysis.replay import replay_until_fault
 from moose_py.analysis.retarget import in_floats, on_hosts
 from moose_py.compiler.target import Target
-from moose_py.debug.blame import first_fault, on_a_step
+from moose_py.debug.blame import first_fault, step_remark
+from moose_py.debug.chart import Chart
 from moose_py.debug.graphviz import to_dot
 from moose_py.debug.inspection import Inspection
-from moose_py.debug.measuring import Measures, OpMeasurement
-from moose_py.debug.page import Chart, Presentable, prose, scrolling, section
+from moose_py.debug.measuring import Measurements, OpMeasurement
+from moose_py.debug.page import Presentable
 from moose_py.debug.recommending import Recommendation, recommend
 from moose_py.debug.subject import Bench, Debuggable, Subject
-from moose_py.debug.tables import ReportTable, clipped, escaped, figure, in_bytes
+from moose_py.debug.tables import ReportTable, clipped, figure, in_bytes
 from moose_py.dsl.computation import Computation
 from moose_py.dsl.watches import Watched
 from moose_py.ir.dtypes import DType
@@ -33,24 +34,49 @@ _LEAST_TOLERANCE = 1e-18  # about the last bit of the finest dtype
 _SMALL = 100  # tolerances: a result below that may be off by more than 1% of its size
 
 
-class Sight(NamedTuple):
-    """A watched value on Host. Past a fault it is None."""
+class WatchedValue(NamedTuple):
+    """A watched value on Host, in floats and in fixed point. Past a fault it is None."""
 
     floats: Array | None
     fixed: Array | None
 
 
-def _watched(subject: Subject) -> dict[str, Sight]:
+def _watched(subject: Subject) -> dict[str, WatchedValue]:
     if not isinstance(subject.graph, Watched):
         return {}
     graph = subject.graph.watching
     nodes = watches(graph)
     runs = [replay_until_fault(graph, nodes.values(), subject.data, change).values for change in (in_floats, on_hosts)]
-    return {label: Sight(*(values.get(node) for values in runs)) for label, node in nodes.items()}
+    return {label: WatchedValue(*(values.get(node) for values in runs)) for label, node in nodes.items()}
 
 
 class Report(Presentable):
-    """`rows` has each op that computes, `errors` the worst of each result, and `fault` is None if all is well."""
+    """What `compare` has found. It prints as a table of ops with a verdict, and shows as a page in a notebook.
+
+    `fault` is the first op that diverges, or None if all is well. `rows` has the range and the errors of each op that
+    computes, `errors` the worst error of each result, and `watched` the watched values by label.
+
+    Args:
+        subject: The graph with its data, which `compare` prepares.
+        tolerance: How far a result may be off, as a fraction of `max(1, abs(true value))`.
+        headroom: How many integer bits the recommended dtype leaves unused.
+
+    Example:
+        >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+        >>> rep = pm.replicated_placement("rep", [alice, bob, carole])
+        >>> @pm.computation
+        ... def square(x: pm.Argument(alice, pm.fixed(14, 23))):
+        ...     with rep:
+        ...         y = x * x
+        ...     return pm.cast(y, pm.float64, placement=bob)
+        >>> report = pm.debug.compare(square, {"x": [1.5]})
+        >>> report.fault is None, report.errors
+        (True, {'output_0': 0.0})
+        >>> [(row.op, row.high) for row in report.rows]
+        [('cast', 1.5), ('mul', 2.25), ('cast', 2.25)]
+    """
+
+    _template = "report.html"
 
     def __init__(self, subject: Subject, tolerance: float, headroom: int) -> None:
         is_number = isinstance(tolerance, int | float | np.integer | np.floating) and not isinstance(tolerance, bool)
@@ -60,39 +86,42 @@ class Report(Presentable):
             raise ConfigurationError(f"The headroom is a count of bits from 0 to 64, not {headroom!r}.")
         tolerance, headroom = float(tolerance), int(headroom)
         self.name, self.tolerance, self._subject, self._headroom = subject.name, tolerance, subject, headroom
-        measures = Measures(subject)
-        self.rows: list[OpMeasurement] = list(measures.rows.values())
-        self.fault = first_fault(subject, measures, tolerance)
-        on_shares = measures.errors(measures.on_shares)
-        self.errors = {name: max(x, on_shares.get(name, 0)) for name, x in measures.errors(measures.on_host).items()}
+        measured = Measurements(subject)
+        self.rows: list[OpMeasurement] = list(measured.rows.values())
+        self.fault = first_fault(subject, measured, tolerance)
+        on_shares = measured.errors(measured.on_shares)
+        self.errors = {name: max(x, on_shares.get(name, 0)) for name, x in measured.errors(measured.on_host).items()}
         self.watched = _watched(subject)
-        complete = measures.shadow.failure is None
-        self._true = {label: measures.floats[node] for label, node in measures.results.items()} if complete else {}
-        self._step = on_a_step(measures, tolerance)
-        sizes = {label: largest(x) for label, x in self._true.items() if x.dtype.kind == "f" and subject.dtypes}
+        complete = measured.shadow.failure is None
+        self._true_results = (
+            {label: measured.floats[node] for label, node in measured.results.items()} if complete else {}
+        )
+        self._step_remark = step_remark(measured, tolerance)
+        sizes = {label: largest(x) for label, x in self._true_results.items() if x.dtype.kind == "f" and subject.dtypes}
         self.small_results = {label: size for label, size in sizes.items() if 0 < size < min(_SMALL * tolerance, 1)}
-        self._undefined = any(
-            node.type.dtype.is_fixedpoint and not np.isfinite(value).all() for node, value in measures.floats.items()
+        self._has_nonfinite = any(
+            node.type.dtype.is_fixedpoint and not np.isfinite(value).all() for node, value in measured.floats.items()
         )
 
     @cached_property
     def recommendation(self) -> Recommendation | None:
         """The cheapest dtype that meets the tolerance on the sample, if any does. Finding it takes further runs."""
-        if self._undefined:
+        if self._has_nonfinite:
             return None
         rows = [row for row in self.rows if row.type.dtype in self._subject.dtypes]
         magnitude = max((abs(end or 0) for row in rows for end in (row.low, row.high)), default=0)
-        return recommend(self._subject, self._true, magnitude, self.tolerance, self._headroom)
+        return recommend(self._subject, self._true_results, magnitude, self.tolerance, self._headroom)
 
     @cached_property
     def inspection(self) -> Inspection | None:
-        """Of the secret program. None if a constant that does not fit keeps it from compiling."""
+        """The inspection of the secret program, or None if a constant that does not fit keeps it from compiling."""
         try:
             return Inspection(self._subject.compiled(), self.name)
         except (RangeError, DomainError):
             return None
 
     def dot(self) -> str:
+        """Return the graph in Graphviz's DOT language, with a red frame around the step that diverges."""
         return to_dot(self._subject.graph, [self.fault.origin] if self.fault else [])
 
     @property
@@ -102,6 +131,7 @@ class Report(Presentable):
 
     @property
     def _caution(self) -> str:
+        """A warning if some result is so small that the tolerance says little of it, and otherwise empty."""
         if not self.small_results:
             return ""
         label, size = min(self.small_results.items(), key=lambda pair: pair[1])
@@ -113,16 +143,22 @@ class Report(Presentable):
         )
 
     @property
+    def _why_no_dtype(self) -> str:
+        if not self._true_results:
+            return "it fails in floats too"
+        if self._has_nonfinite:
+            return "a value is NaN or infinite in floats too"
+        return f"{self._step_remark}. Move it off the step" if self._step_remark else "rescale or rearrange the values"
+
+    @property
     def _advice(self) -> str:
+        """The recommended dtype with its cost, or why there is none."""
         if not self._subject.dtypes:
             return "Nothing is in fixed point, so there is no dtype to choose."
         if (found := self.recommendation) is None:
-            cause = f"{self._step}. Move it off the step" if self._step else "rescale or rearrange the values"
-            cause = "a value is NaN or infinite in floats too" if self._undefined else cause
-            cause = cause if self._true else "it fails in floats too"
-            return f"No fixed dtype was found that meets the tolerance: {cause}."
+            return f"No fixed dtype was found that meets the tolerance: {self._why_no_dtype}."
         now = self.inspection and self.inspection.program
-        change = f" in place of {' and '.join(map(str, found.replaces))}" * (found.replaces != (found.dtype,))
+        change = "" if found.replaces == (found.dtype,) else f" in place of {' and '.join(map(str, found.replaces))}"
         return (
             f"Recommended: `{found.dtype}`{change}. On this sample it is the cheapest that meets {self.tolerance:g} "
             f"with {self._headroom} integer bits to spare: error {figure(found.error)}, {found.rounds} rounds and "
@@ -133,7 +169,7 @@ class Report(Presentable):
         head = ["", "op", "low", "high", "spare", "made", "inherited", "on Host", "on shares", "source"]
         cells = [
             [
-                ">" * bool(self.fault and self.fault.origin == row.origin),
+                ">" if self.fault and self.fault.origin == row.origin else "",
                 row.op,
                 *(figure(each, 4) for each in (row.low, row.high, row.spare_bits)),
                 *map(figure, (row.made, row.inherited, row.error, row.secret_error)),
@@ -143,58 +179,50 @@ class Report(Presentable):
         ]
         return ReportTable(head, cells, range(2, 9))
 
-    def _sights(self) -> ReportTable:
+    def _watched_table(self) -> ReportTable:
         def brief(x: Array | None) -> str:
             return "-" if x is None else np.array2string(x.ravel(), 999, precision=6, threshold=4, edgeitems=2)
 
-        rows = [[label, *map(brief, sight)] for label, sight in self.watched.items()]
+        rows = [[label, *map(brief, values)] for label, values in self.watched.items()]
         return ReportTable(["watched", "in floats", "in fixed point"], rows)
 
     def text(self, every_op: bool = False) -> str:
-        """A long table is cut to the ops around the fault, or to the last ones, unless `every_op` is wanted."""
-        origin, shown = self.fault.origin if self.fault else math.inf, len(self.rows) if every_op else _ROWS_SHOWN
-        centre = sum(row.origin < origin for row in self.rows)
-        start = max(min(centre - shown // 2, len(self.rows) - shown), 0)
-        rows = self.rows[start : start + shown]
-        part = f"ops {start + 1} to {start + len(rows)} of " * (len(rows) < len(self.rows))
+        """Return the report as text. A long table is cut to the ops around the fault, or else to the last ones.
+
+        Args:
+            every_op: Whether to show the whole table.
+        """
+        count = len(self.rows)
+        shown = count if every_op else min(_ROWS_SHOWN, count)
+        centre = sum(row.origin < self.fault.origin for row in self.rows) if self.fault else count
+        start = max(min(centre - shown // 2, count - shown), 0)
+        extent = f"ops {start + 1} to {start + shown} of {count}" if shown < count else f"{count} ops"
         doubts = self.inspection.doubts if self.inspection else []
         parts = [
-            f"{clipped(self.name, 100)}: {part}{len(self.rows)}{'' if part else ' ops'} ({self._subject.data.target})",
-            str(self._table(rows)),
-            *[str(self._sights())] * bool(self.watched),
+            f"{clipped(self.name, 100)}: {extent} ({self._subject.data.target})",
+            str(self._table(self.rows[start : start + shown])),
+            str(self._watched_table()) if self.watched else "",
             *(f"{each.headline}. {each.warning}\n  {clipped(each.location, 110)}" for each in doubts),
             str(self.fault or f"No op diverges. {self._agreement}"),
-            *filter(None, [self._caution]),
+            self._caution,
             self._advice,
         ]
-        return "\n\n".join(parts)
+        return "\n\n".join(filter(None, parts))
 
     def __repr__(self) -> str:
         return self.text()
 
-    def _body(self) -> str:
-        fault, inspection = self.fault, self.inspection
-        chart = Chart(self._subject.graph, [fault.origin] if fault else [], self.rows, self.tolerance)
-        verdict = f'<div class="verdict"><p><b>No op diverges.</b> {self._agreement}</p></div>'
-        if fault:
-            link = f' href="#moose-step-{chart.marked[0]}"' if chart.marked else ""
-            verdict = (
-                f'<div class="verdict bad"><p><b>{prose(fault.headline)}</b></p>'
-                f"<p><a{link}><code>{escaped(fault.location)}</code></a></p><p>{prose(fault.message)}</p></div>"
-            )
-        return "".join(
-            [
-                f'<p class="aside">In floats, on Host and on shares; {escaped(self._subject.data.target)}</p>',
-                verdict,
-                f'<div class="verdict bad"><p>{escaped(self._caution)}</p></div>' if self.small_results else "",
-                f'<div class="verdict advice"><p>{prose(self._advice)}</p></div>',
-                inspection.warnings() if inspection else "",
-                chart.plots(),
-                chart.graph(inspection.bytes_by_origin if inspection else {}),
-                section("Watched values", "", scrolling(self._sights().html())) if self.watched else "",
-                inspection.sections() if inspection else "",
-            ]
-        )
+    def _template_values(self) -> dict[str, Any]:
+        return {
+            "target": self._subject.data.target,
+            "fault": self.fault,
+            "agreement": self._agreement,
+            "caution": self._caution,
+            "advice": self._advice,
+            "inspection": self.inspection,
+            "chart": Chart(self._subject.graph, [self.fault.origin] if self.fault else [], self.rows, self.tolerance),
+            "watched": self._watched_table(),
+        }
 
 
 def compare(
@@ -209,12 +237,34 @@ def compare(
 ) -> Report:
     """Run a computation, a predictor or a program on sample data in floats, in fixed point, and on shares.
 
-    All of it happens in this process, and nothing is saved. `arguments` is a dict by name, or a predictor's rows.
-    A result may be off by `tolerance` times max(1, |true value|). The recommended dtype leaves `headroom` integer bits
-    unused. If tracing depends on the dtype, give `rebuild`, which makes the computation for another.
+    All of it happens in this process, and nothing is saved.
+
+    Args:
+        computation: A computation, a predictor or a compiled program.
+        arguments: A dict of arguments by name, or a predictor's rows.
+        storage_mapping: The stored values of each host: a dict by key, or the path of a folder.
+        tolerance: How far a result may be off, as a fraction of `max(1, abs(true value))`.
+        headroom: How many integer bits the recommended dtype leaves unused.
+        target: The choices with which to compile.
+        rebuild: A function that makes the computation for another dtype. Give it if tracing depends on the dtype.
+
+    Returns:
+        A report that names the first op that diverges, and recommends a dtype.
+
+    Example:
+        >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+        >>> rep = pm.replicated_placement("rep", [alice, bob, carole])
+        >>> @pm.computation
+        ... def square(x: pm.Argument(alice, pm.fixed(14, 23))):
+        ...     with rep:
+        ...         y = x * x
+        ...     return pm.cast(y, pm.float64, placement=bob)
+        >>> fault = pm.debug.compare(square, {"x": [200.0]}).fault
+        >>> fault.op, fault.kind
+        ('mul', 'overflow')
     """
     if rebuild is not None and not callable(rebuild):
         raise ConfigurationError(f"rebuild= takes a function from a dtype to a computation, not {rebuild!r}.")
-    bench = Bench(storage_mapping, target)
+    runtime = Bench(storage_mapping, target)
     again = None if rebuild is None else lambda dtype: (rebuild(dtype), arguments or {})
-    return Report(Subject.of(computation, arguments, bench, again), tolerance, headroom)
+    return Report(Subject.of(computation, arguments, runtime, again), tolerance, headroom)

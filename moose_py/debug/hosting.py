@@ -1,4 +1,4 @@
-"""Moving placements to Host, with no change to the user's code."""
+"""Moves placements to Host, with no change to the user's code."""
 
 from __future__ import annotations
 
@@ -25,12 +25,14 @@ Placements = str | Placement | Iterable[str | Placement] | None
 
 
 @dataclass(frozen=True)
-class _Move:
+class _Hosting:
+    """Which placements to move to Host, or None for all, and whether they then compute in floats."""
+
     in_floats: bool
     names: frozenset[str] | None
 
     @classmethod
-    def of(cls, numbers: Numbers, placements: Placements) -> _Move:
+    def of(cls, numbers: Numbers, placements: Placements) -> _Hosting:
         if numbers not in ("fixed", "float"):
             raise ConfigurationError(f'numbers is "fixed" or "float", not {numbers!r}.')
         if placements is None:
@@ -41,13 +43,16 @@ class _Move:
         return cls(numbers == "float", frozenset(each if isinstance(each, str) else each.name for each in listed))
 
     def changes(self, graph: Graph) -> bool:
+        """Return whether the graph has anything to move, or to turn into floats."""
         is_fixed = any(node.type.dtype.is_fixedpoint for node in graph.nodes)
         return (self.in_floats and is_fixed) or not all(isinstance(each, HostPlacement) for each in graph.placements)
 
-    def part(self, graph: Graph) -> Graph:
+    def apply_to_stage(self, graph: Graph) -> Graph:
+        """Move a part of a computation, which need not have all the named placements."""
         return on_hosts(graph, self.in_floats, self.names).graph
 
-    def whole(self, graph: Graph) -> Graph:
+    def apply(self, graph: Graph) -> Graph:
+        """Move a whole computation with its watches. A name that it lacks is an error."""
         movable = [each.name for each in graph.placements if not isinstance(each, HostPlacement)]
         missing = (self.names or frozenset[str]()) - set(movable)
         if unknown := sorted(name for name in missing if stand_in(name) not in graph.placements):
@@ -55,17 +60,19 @@ class _Move:
                 f"The computation has no Replicated or Mirrored placement called {' or '.join(unknown)}. "
                 f"It has {', '.join(movable) or 'none'}."
             )
-        moved = self.part(graph)
-        return Watched.of(moved, self.part(graph.watching)) if isinstance(graph, Watched) else moved
+        moved = self.apply_to_stage(graph)
+        return Watched.of(moved, self.apply_to_stage(graph.watching)) if isinstance(graph, Watched) else moved
 
-    def program(self, program: Program) -> Program:
-        return compile_program(self.whole(program.logical), program.target)
+    def apply_to_program(self, program: Program) -> Program:
+        return compile_program(self.apply(program.logical), program.target)
 
 
 class _HostedComputation(Computation):
-    def __init__(self, source: Computation, move: _Move) -> None:
+    """A computation whose graph is moved to Host each time that it is traced."""
+
+    def __init__(self, source: Computation, hosting: _Hosting) -> None:
         vars(self).update(vars(source))  # and not `source` itself, which a runtime's cache refers to weakly
-        self._moves: tuple[_Move, ...] = (*getattr(source, "_moves", ()), move)
+        self._hostings: tuple[_Hosting, ...] = (*getattr(source, "_hostings", ()), hosting)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if is_tracing():
@@ -74,8 +81,8 @@ class _HostedComputation(Computation):
 
     def with_role_map(self, role_map: RoleMap) -> Computation:
         moved = super().with_role_map(role_map)
-        for move in self._moves:
-            moved = _HostedComputation(moved, move)
+        for hosting in self._hostings:
+            moved = _HostedComputation(moved, hosting)
         return moved
 
     def trace(
@@ -86,13 +93,13 @@ class _HostedComputation(Computation):
         caller: str = CLIENT,
     ) -> Graph:
         def counted(stage: Graph) -> int:
-            for move in self._moves:
-                stage = move.part(stage)
+            for hosting in self._hostings:
+                stage = hosting.apply_to_stage(stage)
             return count(stage)
 
         graph = super().trace(abstract, describe, counted, caller)
-        for move in self._moves:
-            graph = move.whole(graph)
+        for hosting in self._hostings:
+            graph = hosting.apply(graph)
         return graph
 
 
@@ -103,21 +110,58 @@ def on_host(computation: Program, numbers: Numbers = ..., placements: Placements
 def on_host(
     computation: Computation | Program, numbers: Numbers = "fixed", placements: Placements = None
 ) -> Computation | Program:
-    """The same computation, with a host in the place of every Replicated and Mirrored placement, or of those named.
+    """Return the same computation with a host in the place of each Replicated and Mirrored placement.
 
-    With `numbers="fixed"` the host takes the steps that shares would, and checks each. With "float" it uses NumPy.
     Arguments, storage and outputs keep their owners. Only the local runtime runs the result.
+
+    Args:
+        computation: A computation or a compiled program.
+        numbers: With "fixed", a host takes the steps that shares would, and checks each. With "float" it uses NumPy.
+        placements: The placements to move, or their names. By default, every Replicated and Mirrored one.
+
+    Example:
+        >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+        >>> rep = pm.replicated_placement("rep", [alice, bob, carole])
+        >>> @pm.computation
+        ... def square(x: pm.Argument(alice, pm.fixed(14, 23))):
+        ...     with rep:
+        ...         y = x * x
+        ...     return pm.cast(y, pm.float64, placement=bob)
+        >>> runtime = pm.LocalMooseRuntime([alice, bob, carole])
+        >>> runtime.run(pm.debug.on_host(square, "float"), [200.0]).outputs
+        {'output_0': array([40000.])}
+        >>> runtime.run(pm.debug.on_host(square), [200.0])
+        Traceback (most recent call last):
+        moose_runtime.errors.RangeError: ...
     """
-    move = _Move.of(numbers, placements)
-    return (
-        move.program(computation)
-        if isinstance(computation, Program)
-        else _HostedComputation(as_computation(computation), move)
-    )
+    hosting = _Hosting.of(numbers, placements)
+    if isinstance(computation, Program):
+        return hosting.apply_to_program(computation)
+    return _HostedComputation(as_computation(computation), hosting)
 
 
 class HostRuntime(LocalMooseRuntime):
-    """A local runtime that passes all that it runs through `on_host`: `predictor.predict(x, HostRuntime(...))`."""
+    """A local runtime that passes all that it runs through `on_host`, as in `predictor.predict(x, HostRuntime())`.
+
+    Args:
+        identities: The hosts that it plays, as names or as placements.
+        storage_mapping: The storage of each host that has one: a dict of values by key, or the path of a folder.
+        numbers: With "fixed", a host takes the steps that shares would, and checks each. With "float" it uses NumPy.
+        placements: The placements to move, or their names. By default, every Replicated and Mirrored one.
+        local: A further host, which stands for the caller.
+        target: The choices with which it compiles.
+
+    Example:
+        >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+        >>> rep = pm.replicated_placement("rep", [alice, bob, carole])
+        >>> @pm.computation
+        ... def square(x: pm.Argument(alice, pm.fixed(14, 23))):
+        ...     with rep:
+        ...         y = x * x
+        ...     return pm.cast(y, pm.float64, placement=bob)
+        >>> pm.debug.HostRuntime(numbers="float").run(square, [200.0]).outputs
+        {'output_0': array([40000.])}
+    """
 
     def __init__(
         self,
@@ -130,23 +174,40 @@ class HostRuntime(LocalMooseRuntime):
         target: Target | None = None,
     ) -> None:
         super().__init__(identities, storage_mapping, local=local, target=target)
-        self._move = _Move.of(numbers, placements)
+        self._hosting = _Hosting.of(numbers, placements)
         self._computations: WeakKeyDictionary[Computation, Computation] = WeakKeyDictionary()
         self._programs: WeakKeyDictionary[Program, Program] = WeakKeyDictionary()
-        self._ready: WeakSet[Program] = WeakSet()  # which were moved while they were traced
+        self._already_moved: WeakSet[Program] = WeakSet()  # which were moved while they were traced
 
     def compile(self, computation: Computation, /, *arguments: Any, **named: Any) -> Program:
-        moved = self._computations.setdefault(as_computation(computation), _HostedComputation(computation, self._move))
-        self._ready.add(program := super().compile(moved, *arguments, **named))
+        """Return the program for these arguments' shapes, moved to Host.
+
+        Args:
+            computation: A function decorated with `pm.computation`.
+            *arguments: Its arguments by position.
+            **named: Its arguments by name.
+        """
+        moved = self._computations.setdefault(
+            as_computation(computation), _HostedComputation(computation, self._hosting)
+        )
+        program = super().compile(moved, *arguments, **named)
+        self._already_moved.add(program)
         return program
 
     def _count(self, stage: Program, values: Mapping[str, Any]) -> int:
-        self._ready.add(stage)
+        self._already_moved.add(stage)
         return super()._count(stage, values)
 
     def run(self, computation: Computation | Program, /, *arguments: Any, **named: Any) -> LocalResult:
-        if isinstance(computation, Program) and computation not in self._ready:
-            if computation not in self._programs and self._move.changes(computation.logical):
-                self._programs[computation] = self._move.program(computation)
+        """Move a computation or a compiled program to Host, and run it.
+
+        Args:
+            computation: A function decorated with `pm.computation`, or a `Program`.
+            *arguments: A computation's arguments by position.
+            **named: Its arguments by name.
+        """
+        if isinstance(computation, Program) and computation not in self._already_moved:
+            if computation not in self._programs and self._hosting.changes(computation.logical):
+                self._programs[computation] = self._hosting.apply_to_program(computation)
             computation = self._programs.get(computation, computation)
         return super().run(computation, *arguments, **named)

@@ -1,4 +1,4 @@
-"""What can be said of a program without running it."""
+"""Says who learns what from a program, and what each line costs, without running it."""
 
 from __future__ import annotations
 
@@ -13,22 +13,49 @@ from moose_py.analysis.privacy.proof import Proof
 from moose_py.artifacts.program import Program
 from moose_py.compiler.listing import logical_listing, physical_listing
 from moose_py.compiler.target import Target
-from moose_py.debug.costs import Costs
+from moose_py.debug.chart import Chart
+from moose_py.debug.costs import Costs, LineCost
 from moose_py.debug.graphviz import to_dot
-from moose_py.debug.page import Chart, Presentable, prose, scrolling, section
+from moose_py.debug.page import Presentable, render
 from moose_py.debug.subject import Bench, Debuggable, Subject
-from moose_py.debug.tables import ReportTable, clipped, escaped, in_bytes, in_seconds
+from moose_py.debug.tables import ReportTable, clipped, in_bytes, in_seconds
 from moose_py.errors import PrivacyError
 from moose_py.ir.ops import Trait
 from moose_py.ir.placements import is_stand_in
 from moose_py.ir.text import printable
 
 _VERBS = {"argument": "takes", "load": "loads", "output": "gives", "save": "saves"}
-_MOST_WARNINGS = 3  # at the top of a page
 _PUBLIC = "Everyone may also know the graph, its shapes, all its constants, and arguments that are strings or shapes."
 
 
 class Inspection(Presentable):
+    """Who learns what from a program, and what each of its lines costs. It prints as a report.
+
+    `lines` has the rounds, bytes and seconds of each source line that sends anything, and `seconds` is their sum.
+
+    Args:
+        program: The program to look at.
+        name: The title of the report.
+        latency: The seconds that a round takes. By default, those of the program's target.
+        bandwidth: The bits a second that a link carries. By default, those of the program's target.
+
+    Example:
+        >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+        >>> rep = pm.replicated_placement("rep", [alice, bob, carole])
+        >>> @pm.computation
+        ... def square(x: pm.Argument(alice, pm.fixed(14, 23))):
+        ...     with rep:
+        ...         y = x * x
+        ...     return pm.cast(y, pm.float64, placement=bob)
+        >>> inspection = pm.debug.Inspection(pm.compile(square, {"x": [1.5]}))
+        >>> print(inspection.exposures[0])
+        bob learns fixed(14, 23)[1], revealed by rep
+        >>> sum(line.bytes_sent for line in inspection.lines) == inspection.program.bytes_sent
+        True
+    """
+
+    _template = "inspection.html"
+
     def __init__(
         self, program: Program, name: str = "Program", latency: float | None = None, bandwidth: float | None = None
     ) -> None:
@@ -38,7 +65,7 @@ class Inspection(Presentable):
 
     @cached_property
     def exposures(self) -> list[Exposure]:
-        """Who learns what."""
+        """Each thing that a host learns, with the reason if it may be a mistake."""
         return exposures(self.program)
 
     @property
@@ -55,21 +82,30 @@ class Inspection(Presentable):
             return error
 
     def _proof_lists(self) -> dict[str, Sequence[str]]:
+        """Return the sentences of the proof, or of its failure, by heading."""
         if isinstance(proof := self.proof, PrivacyError):
             return {"Privacy could not be proved": [line.strip() for line in str(proof).splitlines()]}
         return {"What was proved": proof.proved, "What was assumed": proof.assumed}
 
     def logical(self) -> str:
+        """Return the logical graph as text, with its source lines."""
         return logical_listing(self.program.logical)
 
     def physical(self, host: str) -> str:
+        """Return the instructions that one host runs, as text.
+
+        Args:
+            host: The name of the host.
+        """
         return physical_listing(self.program, host)
 
     def dot(self) -> str:
+        """Return the graph in Graphviz's DOT language, with a red frame around each doubtful step."""
         return to_dot(self.program.logical, {each.origin for each in self.doubts})
 
     @property
     def summary(self) -> str:
+        """A sentence that gives the rounds, the bytes, and the time that they take on the network."""
         program, costs = self.program, self._costs
         return (
             f"{program.rounds} rounds and {in_bytes(program.bytes_sent)}: about {in_seconds(self.seconds)} on the "
@@ -77,6 +113,7 @@ class Inspection(Presentable):
         )
 
     def _boundary(self) -> ReportTable:
+        """Return the table of the inputs, outputs and saves, without the private parameters."""
         rows, parameters = [], self.program.logical.parameters
         for node in self.program.logical.nodes:
             name = node.attributes.get("name", node.attributes.get("key"))
@@ -84,7 +121,7 @@ class Inspection(Presentable):
                 rows.append([node.placement.name, _VERBS[node.op.removesuffix("_shares")], str(name), str(node.type)])
         return ReportTable(["owner", "", "name", "type"], rows)
 
-    def _cost_table(self) -> ReportTable:
+    def _cost_table(self, lines: Sequence[LineCost]) -> ReportTable:
         rows = [
             [
                 str(each.rounds),
@@ -93,82 +130,68 @@ class Inspection(Presentable):
                 in_seconds(each.seconds),
                 str(each.location),
             ]
-            for each in self.lines
+            for each in lines
         ]
         return ReportTable(["rounds", "waited", "sent", "time", "source"], rows, range(4))
 
     def __str__(self) -> str:
-        program, doubtful, learned = self.program, [], []
+        program = self.program
+        lines = [f"{clipped(self.name, 100)}, for {', '.join(program.graphs)} ({program.target})"]
+        lines.append(f"Digest {program.digest.hex()}")
+        if self.doubts:
+            lines.append("\nDoubtful")
+        for each in self.doubts:
+            warning = textwrap.fill(each.warning, 110, initial_indent="    ! ", subsequent_indent=" " * 6)
+            lines += [f"  {each.headline}", f"    {clipped(each.location, 110)}", warning]
+        lines += ["\nInputs and results", str(self._boundary())]
+        if program.logical.parameters:
+            lines.append(f"  The caller also supplies {len(program.logical.parameters)} private parameters.")
+        lines.append("\nWho learns what")
         for each in self.exposures:
-            lines = [f"  {each.headline}", f"    {clipped(each.location, 110)}"]
-            if each.doubt:
-                doubtful += [
-                    *lines,
-                    textwrap.fill(each.warning, 110, initial_indent="    ! ", subsequent_indent=" " * 6),
-                ]
             if each.verb == "learn":
-                learned += [lines[0] + " (doubtful)" * bool(each.doubt), lines[1]]
-        proof = []
+                lines += [
+                    f"  {each.headline}{' (doubtful)' if each.doubt else ''}",
+                    f"    {clipped(each.location, 110)}",
+                ]
+        lines.append(f"  {_PUBLIC}")
         for title, sentences in self._proof_lists().items():
-            proof += [f"\n{title}", *(f"  {printable(each)}" for each in sentences)]
-        private = len(program.logical.parameters)
-        return "\n".join(
-            [
-                f"{clipped(self.name, 100)}, for {', '.join(program.graphs)} ({program.target})",
-                f"Digest {program.digest.hex()}",
-                *(["\nDoubtful", *doubtful] if doubtful else []),
-                "\nInputs and results",
-                str(self._boundary()),
-                *[f"  The caller also supplies {private} private parameters."] * bool(private),
-                "\nWho learns what",
-                *learned,
-                f"  {_PUBLIC}",
-                *proof,
-                "\nCost by line",
-                *[str(self._cost_table())] * bool(self.lines),
-                f"  {self.summary}",
-            ]
-        )
+            lines += [f"\n{title}", *(f"  {printable(each)}" for each in sentences)]
+        lines.append("\nCost by line")
+        if self.lines:
+            lines.append(str(self._cost_table(self.lines)))
+        return "\n".join([*lines, f"  {self.summary}"])
 
     __repr__ = __str__
 
     def warnings(self) -> str:
         """Return the first doubts as HTML, and how many more there are."""
-        boxes = [
-            f"<p><b>{escaped(each.headline)}.</b> {escaped(each.warning)}</p>"
-            f"<p><code>{escaped(each.location)}</code></p>"
-            for each in self.doubts[:_MOST_WARNINGS]
-        ]
-        if more := len(self.doubts[_MOST_WARNINGS:]):
-            boxes.append(f"<p><b>{more} more</b> under <i>Who learns what</i>.</p>")
-        return "".join(f'<div class="verdict bad">{each}</div>' for each in boxes)
+        return render("warnings.html", doubts=self.doubts)
 
     def sections(self) -> str:
-        """The costs and the disclosures, as HTML."""
-        table, dearest = self._cost_table(), max((each.seconds for each in self.lines), default=0) or 1
-        order = sorted(zip(self.lines, table.rows, strict=True), key=lambda pair: -pair[0].seconds)
-        bars = [each.seconds / dearest for each, _ in order]
-        costs = ReportTable(table.head, [row for _, row in order], table.numeric).html(bars)
-        note = f"{self.summary} Dearest first; <i>waited</i> counts rounds on the longest chain of messages."
+        """Return the costs and the disclosures as HTML."""
+        lines = sorted(self.lines, key=lambda each: -each.seconds)
         rows = [[each.headline, str(each.location), each.warning] for each in self.exposures]
-        learned = ReportTable(["who", "source", ""], rows).html()
-        return section("Cost by line", note, scrolling(costs)) + section("Who learns what", _PUBLIC, scrolling(learned))
-
-    def _body(self) -> str:
-        chart = Chart(self.program.logical, [each.origin for each in self.doubts])
-        about = f'<p class="aside">{escaped(self.program.target)}, digest {self.program.digest.hex()[:16]}</p>'
-        boundary = section("Inputs and results", "", scrolling(self._boundary().html()))
-        kind = "verdict bad" if isinstance(self.proof, PrivacyError) else "verdict"
-        lists = (
-            f"<p><b>{title}</b></p><ul>{''.join(f'<li>{prose(each)}</li>' for each in sentences)}</ul>"
-            for title, sentences in self._proof_lists().items()
+        return render(
+            "sections.html",
+            summary=self.summary,
+            costs=self._cost_table(lines),
+            bars=[each.seconds / (lines[0].seconds or 1) for each in lines],
+            public=_PUBLIC,
+            learned=ReportTable(["who", "source", ""], rows),
         )
-        proof = f'<div class="{kind}">{"".join(lists)}</div>'
-        return about + self.warnings() + proof + chart.graph(self.bytes_by_origin) + self.sections() + boundary
+
+    def _template_values(self) -> dict[str, Any]:
+        return {
+            "inspection": self,
+            "is_proved": isinstance(self.proof, Proof),
+            "proof": self._proof_lists(),
+            "chart": Chart(self.program.logical, [each.origin for each in self.doubts]),
+            "boundary": self._boundary(),
+        }
 
 
 def _trusting_stand_ins(program: Program, exposure: Exposure) -> Exposure:
-    """What goes to or from a placement that was moved to Host is seen by the person who moved it, and on purpose."""
+    """Drop the doubt about a move to or from a stand-in. The person who moved it to Host sees that on purpose."""
     if exposure.origin is None:
         return exposure
     node = program.logical.nodes[exposure.origin]
@@ -185,9 +208,27 @@ def inspect(
     latency: float | None = None,
     bandwidth: float | None = None,
 ) -> Inspection:
-    """Who learns what, and what each line costs, of a computation, a predictor or a program.
+    """Find out who learns what, and what each line costs, without running anything on shares.
 
-    `latency` is in seconds for a round, and `bandwidth` in bits a second for a link. They default to the target's.
+    Args:
+        computation: A computation, a predictor or a compiled program.
+        arguments: A dict of arguments by name, or a predictor's rows.
+        storage_mapping: The stored values of each host: a dict by key, or the path of a folder.
+        target: The choices with which to compile.
+        latency: The seconds that a round takes. By default, those of the target's network.
+        bandwidth: The bits a second that a link carries. By default, those of the target's network.
+
+    Example:
+        >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+        >>> rep = pm.replicated_placement("rep", [alice, bob, carole])
+        >>> @pm.computation
+        ... def square(x: pm.Argument(alice, pm.fixed(14, 23))):
+        ...     with rep:
+        ...         y = x * x
+        ...     return pm.cast(y, pm.float64, placement=bob)
+        >>> [doubt] = pm.debug.inspect(square, {"x": [1.5]}).doubts
+        >>> doubt.doubt
+        'Single values of the input "x" of "alice" can be read from it, or worked out.'
     """
     subject = Subject.of(computation, arguments, Bench(storage_mapping, target))
     program = computation if isinstance(computation, Program) else subject.compiled()

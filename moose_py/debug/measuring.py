@@ -1,4 +1,4 @@
-"""Running a graph three ways, and what each op gave."""
+"""Replays a graph in floats, in fixed point on Host, and on shares, and measures each op's range and error."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from moose_py.analysis.replay import ReplayFailure, Values, replay_until_fault
 from moose_py.analysis.retarget import on_hosts
 from moose_py.compiler.pipeline import simplify
 from moose_py.debug.shadow import Shadow, distance
-from moose_py.debug.subject import Subject, results
+from moose_py.debug.subject import Subject, labelled_results
 from moose_py.ir.dtypes import text
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.mapping import Rewritten, map_graph
@@ -28,19 +28,22 @@ _LEAST_COPIES = 3  # of each result: in floats, on Host and on shares
 
 @dataclass(frozen=True)
 class OpMeasurement:
-    """One op. Errors are against Float@Host, as a fraction of max(1, |true value|), and None past a fault."""
+    """The range and the errors of one op.
+
+    Errors are against Float@Host, as a fraction of max(1, |true value|). Past a fault they are None.
+    """
 
     op: str
     type: Type
     placement: Placement
     location: Location
     origin: int  # the position in the logical graph of the op that the user wrote
-    low: float | None
+    low: float | None  # the least of its values in floats
     high: float | None
     spare_bits: int | None  # of integer bits that the values leave unused; negative if they overflow
     error: float | None  # of Fixed@Host
-    made: float | None  # against the op in floats, on the same rounded operands
-    inherited: float | None  # of that
+    made: float | None  # by the op itself: against the op in floats, on the same rounded operands
+    inherited: float | None  # from its operands: of the op in floats on the rounded operands
     secret_error: float | None  # of Fixed@Replicated
 
 
@@ -55,6 +58,7 @@ def _with_masks(graph: Graph) -> Rewritten:
 
 
 def _check_memory(nodes: Sequence[Node]) -> None:
+    """Refuse at once if the values of these nodes cannot all be held."""
     needed = _LEAST_COPIES * sum(node.type.size * np.dtype(node.type.dtype.numpy_dtype).itemsize for node in nodes)
     if needed > (most := memory_bytes()):
         error = RefusedError(
@@ -65,13 +69,16 @@ def _check_memory(nodes: Sequence[Node]) -> None:
         raise error
 
 
-class Measures:
-    """Of the graph after the compiler's rewrites, since those decide which values exist."""
+class Measurements:
+    """The value of each op in `floats`, `on_host` and `on_shares`, and the `rows` that compare them.
+
+    They are of the graph after the compiler's rewrites, since those decide which values exist.
+    """
 
     def __init__(self, subject: Subject) -> None:
         simplified, data = simplify(subject.graph), subject.data
         self.graph, self.origins = simplified.graph, simplified.origins
-        self.results = results(self.graph)
+        self.results = labelled_results(self.graph)
         ops = {node for node in self.graph.nodes if computes(node) and node.type.dtype != text}
         wanted = {*ops, *self.results.values()}
         self.nodes = [node for node in self.graph.nodes if node in wanted]
@@ -86,18 +93,18 @@ class Measures:
         if any(node.op == "assume" for node in self.graph.nodes):  # the results are still those of the true program
             inner = [node for node in self.on_shares if node not in self.results.values()]
             self._comparable = self.on_shares | replay_until_fault(self.graph, inner, data, _with_masks).values
-        exactly: Values = {}
+        from_rounded: Values = {}  # what each op gives in floats, on the operands that fixed point gave
         with suppress(ReplayFailure):  # floats may refuse what rounding let through, such as a singular matrix
             shadow = Shadow(self.graph, list(self.on_host), data) if self.failure else self.shadow
-            exactly = shadow.after(self.on_host)
-        self.rows = {node: self._row(node, exactly) for node in self.nodes if node in ops}
+            from_rounded = shadow.after(self.on_host)
+        self.rows = {node: self._row(node, from_rounded) for node in self.nodes if node in ops}
 
     def errors(self, values: Values) -> dict[str, float]:
-        """Of each result that both the floats and `values` reached."""
+        """Return the error in `values` of each result that both they and the floats have reached."""
         reached = {label: node for label, node in self.results.items() if node in values and node in self.floats}
         return {label: distance(values[node], self.floats[node]) for label, node in reached.items()}
 
-    def _row(self, node: Node, exactly: Values) -> OpMeasurement:
+    def _row(self, node: Node, from_rounded: Values) -> OpMeasurement:
         true, dtype = self.floats.get(node), node.type.dtype
         low = high = spare = None
         if true is not None and (numbers := true[~np.isnan(true)]).size:
@@ -109,7 +116,7 @@ class Measures:
             reached = true is not None and node in self.on_host and node in a and node in b
             return distance(a[node], b[node], true) if reached else None
 
-        pairs = (self.on_host, self.floats), (self.on_host, exactly), (exactly, self.floats)
+        pairs = (self.on_host, self.floats), (self.on_host, from_rounded), (from_rounded, self.floats)
         error, made, inherited = (between(*pair) for pair in pairs)
         place = node.op, node.type, node.placement, node.location, self.origins[node]
         return OpMeasurement(*place, low, high, spare, error, made, inherited, between(self._comparable, self.floats))

@@ -1,4 +1,4 @@
-"""Searching for the cheapest dtype that meets a tolerance. Every candidate is judged by running it."""
+"""Searches for the cheapest dtype that meets a tolerance. Every candidate is judged by running it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from moose_py.analysis.retarget import infinities, on_hosts
 from moose_py.artifacts.program import Program
 from moose_py.debug.costs import Costs
 from moose_py.debug.shadow import distance
-from moose_py.debug.subject import Subject, results
+from moose_py.debug.subject import Subject, labelled_results
 from moose_py.errors import ModelError, TraceError
 from moose_py.ir.dtypes import DType, fixed
 from moose_py.ir.mapping import Rewritten
@@ -30,6 +30,8 @@ _GUESSES = 4  # before the search falls back on halving
 
 @dataclass(frozen=True)
 class Recommendation:
+    """A dtype to use in the place of the present ones, with the error and the cost that it was seen to have."""
+
     dtype: DType
     replaces: tuple[DType, ...]
     error: float  # the largest that its results showed, on Host and on shares
@@ -37,7 +39,9 @@ class Recommendation:
     bytes_sent: int
 
 
-class _Search:
+class _DtypeSearch:
+    """Tries dtypes on one subject, against its `true` results in floats."""
+
     def __init__(self, subject: Subject, true: Mapping[str, Array], tolerance: float) -> None:
         self._subject, self._true, self._tolerance = subject, true, tolerance
         self._errors: dict[DType, float] = {}
@@ -49,10 +53,11 @@ class _Search:
         self.bound = tolerance / 2 if stochastic else tolerance
 
     def measure(self, dtype: DType, change: Change, runs: int) -> float:
+        """Return the worst error of the results in some runs, or infinity if the subject fails in this dtype."""
         worst, self.overflowed = 0.0, False
         try:
             subject = self._subject.in_dtype(dtype)
-            nodes = results(subject.graph)
+            nodes = labelled_results(subject.graph)
             replay = Replay(subject.graph, nodes.values(), subject.data.target, change)
             for _ in range(runs):
                 values = replay.run(subject.data)
@@ -65,19 +70,20 @@ class _Search:
         return worst
 
     def error(self, dtype: DType) -> float:
+        """Return the worst error on Host in this dtype."""
         if dtype not in self._errors:
             self._errors[dtype] = self.measure(dtype, on_hosts, self._runs)
         return self._errors[dtype]
 
     def confirmed(self, dtype: DType) -> tuple[Recommendation, Program] | None:
-        """If it meets the tolerance on shares too."""
+        """Return a recommendation and its program, if the dtype meets the tolerance on Host and on shares."""
         if self.error(dtype) > self.bound or (on_shares := self.measure(dtype, Rewritten.of, 1)) > self._tolerance:
             return None
         program, error = self._subject.in_dtype(dtype).compiled(), max(on_shares, self.error(dtype))
         return Recommendation(dtype, tuple(self._subject.dtypes), error, program.rounds, program.bytes_sent), program
 
     def narrowest(self, needed: int, least: int) -> tuple[Recommendation, Program] | None:
-        """With at least these integer and fraction bits."""
+        """Return the narrowest dtype that is confirmed, with at least `needed` integer and `least` fraction bits."""
         for integ in (needed + more for more in _MORE_BITS if needed + more <= 126):
             while (frac := self.fewest_fraction_bits(integ, least)) is not None:
                 if found := self.confirmed(fixed(integ, frac)):
@@ -88,7 +94,10 @@ class _Search:
         return None
 
     def fewest_fraction_bits(self, integ: int, least: int) -> int | None:
-        """An error mostly halves with each bit, so a candidate's error says which to try next."""
+        """Return the fewest fraction bits from `least` on that meet the bound on Host, if any do.
+
+        An error mostly halves with each bit, so a candidate's error says which to try next.
+        """
         most = (126 - integ) // 2
         fails, passes, frac = least - 1, most + 1, 4 - bits_to_hold(self.bound)
         for step in count():
@@ -104,7 +113,8 @@ class _Search:
         return passes if passes <= most else None
 
 
-def _integer_bits(subject: Subject, search: _Search, magnitude: float, headroom: int) -> int:
+def _integer_bits(subject: Subject, search: _DtypeSearch, magnitude: float, headroom: int) -> int:
+    """Return the integer bits that hold the constants, and hold the ops' values with `headroom` bits to spare."""
     constants = [node for node in subject.graph.nodes if node.op == "constant" and node.type.dtype in subject.dtypes]
     sizes = [(bits_to_hold(largest(node.attributes["value"])), node.type) for node in constants]
     # A Python scalar that is past the range is a factor or a bound, and need not fit.
@@ -121,23 +131,26 @@ def _integer_bits(subject: Subject, search: _Search, magnitude: float, headroom:
 
 
 def _seconds(program: Program) -> float:
-    return Costs(program, None, None).seconds
+    return Costs(program).seconds
 
 
 def recommend(
     subject: Subject, true: Mapping[str, Array], magnitude: float, tolerance: float, headroom: int
 ) -> Recommendation | None:
-    """`true` holds the results in floats, and `magnitude` is the largest that any op in fixed point gave there.
+    """Return the cheapest dtype that meets the tolerance, if any does.
+
+    `true` holds the results in floats, and `magnitude` is the largest that any op in fixed point gave there.
 
     Traffic grows with the ring and with both counts of bits, so the cheapest dtype is the one with the fewest. The
     present one may still beat it, since stored shares need a cast to any other.
     """
     if not subject.dtypes or not true or not math.isfinite(magnitude):
         return None
-    search = _Search(subject, true, tolerance)
+    search = _DtypeSearch(subject, true, tolerance)
     fitted = [node.type.dtype.frac for node in subject.graph.nodes if node.op == "piecewise"]
     needed, least = _integer_bits(subject, search, magnitude, headroom), max(fitted, default=0)
-    found, (present, *others) = search.narrowest(needed, least), subject.dtypes
+    found = search.narrowest(needed, least)
+    present, *others = subject.dtypes
     if not others and present.integ >= needed and not (found and found[0].dtype == present):
         with suppress(RangeError, DomainError):  # of a constant
             if not found or _seconds(subject.compiled()) < _seconds(found[1]):

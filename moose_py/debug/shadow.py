@@ -1,4 +1,4 @@
-"""A graph in floats, in which the result of any op can be replaced by the one that fixed point gave.
+"""Shadow execution: a replay in floats, in which any op's result can be replaced by the one that fixed point gave.
 
 With none replaced it is Float@Host. With all replaced, each op works exactly on rounded operands, which separates the
 error that it inherits from the error that it makes. With the first few replaced, it shows what harm they do.
@@ -23,7 +23,7 @@ from moose_runtime.values import Array
 
 
 def distance(value: Array, other: Array, true: Array | None = None) -> float:
-    """The largest difference, as a fraction of max(1, |true value|). A NaN is infinitely far from any number."""
+    """Return the largest difference, as a fraction of max(1, |true value|). A NaN is far from any number."""
     with np.errstate(all="ignore"):
         a, b = value.astype(np.float64), other.astype(np.float64)
         scale = np.fmax(np.abs(b if true is None else true.astype(np.float64)), 1)

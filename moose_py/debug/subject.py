@@ -1,4 +1,4 @@
-"""What is being debugged: a graph with its data, whether it came from a function, a predictor or a program."""
+"""Prepares what is to be debugged: a graph with its data, from a function, a predictor or a program."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Bench(LocalMooseRuntime):
             self._storages.setdefault(host, MemoryStorage())
 
     def traced(self, computation: Computation, arguments: Mapping[str, Any]) -> tuple[Graph, RunData]:
-        """Nothing is compiled, so this works even where a constant does not fit."""
+        """Return a computation's graph and its data. Nothing is compiled, so a constant need not fit."""
         values, exact = as_computation(computation).bind(**arguments), replace(self.target, rounding="exact")
 
         def describe(host: str, key: str, query: str) -> Any:
@@ -55,16 +55,16 @@ class Bench(LocalMooseRuntime):
             return self._count(compile_stage(on_hosts(stage).graph, exact, None), values)
 
         graph = computation.trace(computation.abstract(values), describe, count, CLIENT)
-        counts = any(node.op == "counted" for node in graph.nodes)  # which every later run must find again
-        return graph, self.run_data(graph, values, exact if counts else self.target)
+        has_counts = any(node.op == "counted" for node in graph.nodes)  # which every later run must find again
+        return graph, self.run_data(graph, values, exact if has_counts else self.target)
 
     def run_data(self, graph: Graph, values: Mapping[str, Any], target: Target) -> RunData:
         """Return what a replay of `graph` needs to run on these arguments and on this runtime's storage."""
         return RunData({**values, **graph.parameters}, self._own_storage, target)
 
 
-def results(graph: Graph) -> dict[str, Node]:
-    """The numbers that a graph returns or saves, by a label."""
+def labelled_results(graph: Graph) -> dict[str, Node]:
+    """Return the numbers that a graph outputs or saves, by a label."""
     return {
         each.attributes.get("name") or f"{each.placement.name}'s {each.attributes['key']}": each.inputs[0]
         for each in graph.nodes
@@ -78,24 +78,27 @@ def _name(source: Debuggable) -> str:
 
 
 def around_model(computation: Computation, name: str) -> Computation:
-    """A computation that only hands a model its inputs and takes its results, and so has no source lines to show."""
+    """Return a copy of a computation that only wraps a model, with the model's name in place of a source line."""
     computation = copy(computation)
     computation.location = Location(name, 0, "inputs and results")
     return computation
 
 
 def first_batch(predictor: Predictor, x: Any) -> tuple[Inputs, str]:
-    """The rows, or as many as the model was exported for; and words that say so if some are left out."""
-    inputs = model_inputs(client := predictor.interface.client, x)
+    """Return the rows, or as many as the model was exported for; and words that say so if some are left out."""
+    client = predictor.interface.client
+    inputs = model_inputs(client, x)
     count, size = row_count(inputs), client.inputs[0].fixed_rows
     if not count or not size or size == count:
         return inputs, ""
-    return take_rows(inputs, np.minimum(np.arange(size), count - 1)), f", first {size} of {count} rows" * (count > size)
+    remark = f", first {size} of {count} rows" if count > size else ""
+    return take_rows(inputs, np.minimum(np.arange(size), count - 1)), remark
 
 
 def from_predictor(
     predictor: Predictor, rows: Inputs, dtype: DType | None = None
 ) -> tuple[Computation, dict[str, Any]]:
+    """Return the computation that predicts these rows, in `dtype` if one is given, and its arguments."""
     computation, arguments = (predictor if dtype is None else predictor.variant(dtype=dtype)).computation(
         rows if len(rows) > 1 else next(iter(rows.values()))
     )
@@ -104,14 +107,17 @@ def from_predictor(
 
 @dataclass(frozen=True)
 class Subject:
+    """A graph that is being debugged, with the data on which to replay it."""
+
     name: str
     graph: Graph
     data: RunData
-    bench: Bench
+    runtime: Bench
     rebuild: Rebuild | None = None  # traces it anew in another dtype
 
     @classmethod
-    def of(cls, source: Debuggable, arguments: Any, bench: Bench, rebuild: Rebuild | None = None) -> Subject:
+    def of(cls, source: Debuggable, arguments: Any, runtime: Bench, rebuild: Rebuild | None = None) -> Subject:
+        """Trace `source` if need be. `arguments` are a dict by name, or a predictor's rows."""
         name = _name(source)
         if isinstance(source, Predictor):
             rows, part = first_batch(source, checked_inputs(source.interface.client, arguments))
@@ -120,8 +126,8 @@ class Subject:
         if not isinstance(arguments, Mapping | None) or not all(isinstance(key, str) for key in arguments or ()):
             raise InputError(f"The arguments are a dict by name, not {type(arguments).__name__}.")
         if isinstance(source, Program):
-            return cls(name, source.logical, bench.run_data(source.logical, arguments or {}, source.target), bench)
-        return cls(name, *bench.traced(source, arguments or {}), bench, rebuild)
+            return cls(name, source.logical, runtime.run_data(source.logical, arguments or {}, source.target), runtime)
+        return cls(name, *runtime.traced(source, arguments or {}), runtime, rebuild)
 
     @cached_property
     def dtypes(self) -> list[DType]:
@@ -130,9 +136,10 @@ class Subject:
         return [each for each in found if each.frac] or list(found)
 
     def in_dtype(self, dtype: DType) -> Subject:
+        """Return the same subject with `dtype` in the place of its own `dtypes`."""
         if self.rebuild is None:
             return replace(self, graph=retyped(self.graph, self.dtypes, dtype).graph)
-        graph, data = self.bench.traced(*self.rebuild(dtype))
+        graph, data = self.runtime.traced(*self.rebuild(dtype))
         return replace(self, graph=graph, data=data)
 
     def compiled(self) -> Program:

@@ -1,38 +1,38 @@
-"""Figures and tables, as text and as HTML. What comes from the user's code or model is escaped here."""
+"""Formats figures and tables as text. Control characters from the user's code or model are written out."""
 
 from __future__ import annotations
 
-import html
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import starmap
 
 from rich.filesize import decimal as in_bytes
 
 from moose_py.ir.text import printable
 
-__all__ = ["ReportTable", "clipped", "escaped", "figure", "in_bytes", "in_seconds"]
-
-
-def escaped(text: object) -> str:
-    return html.escape(printable(str(text)))
+__all__ = ["ReportTable", "clipped", "figure", "in_bytes", "in_seconds"]
 
 
 def clipped(text: object, width: int) -> str:
+    """Return the text on one line, cut to `width` characters."""
     line = printable(str(text))
     return line if len(line) <= width else line[: width - 3] + "..."
 
 
 def figure(value: float | None, digits: int = 2) -> str:
+    """Return a number with so many significant digits, or a dash for None."""
     return "-" if value is None else f"{value:.{digits}g}"
 
 
 def in_seconds(seconds: float) -> str:
+    """Return a time with its unit, which is seconds or milliseconds."""
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.2f} ms"
 
 
 @dataclass(frozen=True)
 class ReportTable:
+    """A table that prints in aligned columns, and that `templates/parts.html` shows as HTML."""
+
     head: Sequence[str]
     rows: Sequence[Sequence[str]]
     numeric: Sequence[int] = ()  # the columns that are set to the right
@@ -40,16 +40,8 @@ class ReportTable:
     def __str__(self) -> str:
         rows = [[clipped(cell, 100) for cell in row] for row in (self.head, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        layout = "".join(f"  {{:{'>' if n in self.numeric else '<'}{width or ''}}}" for n, width in enumerate(widths))
-        return "\n".join(layout.format(*row).rstrip() for row in rows)
 
-    def html(self, bars: Sequence[float] = ()) -> str:
-        """`bars` gives each row one, of a length from 0 to 1."""
+        def padded(column: int, cell: str) -> str:
+            return cell.rjust(widths[column]) if column in self.numeric else cell.ljust(widths[column])
 
-        def cells(tag: str, row: Sequence[str]) -> str:
-            kinds = ("n" * (number in self.numeric) for number in range(len(row)))
-            return "".join(f'<{tag} class="{kind}">{escaped(x)}</{tag}>' for kind, x in zip(kinds, row, strict=True))
-
-        ends = [f'<td width="25%"><div class="bar" style="width:{each:.1%}"></div></td>' for each in bars]
-        body = "".join(f"<tr>{cells('td', row)}{end}</tr>" for row, end in zip_longest(self.rows, ends, fillvalue=""))
-        return f"<table><thead><tr>{cells('th', self.head)}{'<th></th>' * bool(bars)}</tr></thead>{body}</table>"
+        return "\n".join(("  " + "  ".join(starmap(padded, enumerate(row)))).rstrip() for row in rows)

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moose_py.cli.workers import say
-from moose_py.deployment.dry_runs import rows_in
 from moose_py.frontends.onnx import Port
 from moose_py.frontends.onnx.client import ClientSide
+from moose_py.predictors.batches import row_count
 from moose_py.predictors.categories import check_codes
 from moose_py.predictors.columns import NamedRows, as_columns, check_column_count, match_names, warn_of_unchecked_names
 from moose_runtime.durable import replacing
@@ -114,7 +114,7 @@ class RowFile:
         """Count the rows, whether or not the model takes their columns. Return None if that cannot be done."""
         with suppress(MooseError, OSError):
             if (suffix := self.path.suffix.lower()) in (".npy", ".npz"):
-                return rows_in(map_npy(self.path) if suffix == ".npy" else read_npz(self.path))
+                return row_count(map_npy(self.path) if suffix == ".npy" else read_npz(self.path))
             return sum(len(table.rows) for table in self._tables(CELLS_AT_ONCE))
         return None
 
@@ -169,12 +169,12 @@ class RowFile:
             if number == 0:
                 _say_how_it_is_read(table)
             ids = {self.id_column: table.texts([self.id_column])} if self.id_column else {}
-            x = self._as_one_input(table) if has_one_input else self._as_several_inputs(table)
+            x: Any = self._as_one_input(table) if has_one_input else self._as_several_inputs(table)
             if number == 0 and has_one_input and table.names and not (self.columns or self.client.columns):
                 warn_of_unchecked_names(self.path.name, x.names, "--columns")
             yield Piece(x, ids, 1 if table.is_last else min(table.done, 0.999))
 
-    def _as_one_input(self, table: Table) -> Any:
+    def _as_one_input(self, table: Table) -> NamedRows:
         """Return the model's columns as one array. If it has no names for them, they are all but the ids."""
         [port] = self.client.inputs
         known = columns = self.columns or (self.client.columns if table.names else None)

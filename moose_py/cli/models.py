@@ -1,9 +1,13 @@
-"""The commands that predict with models and deploy them, and their options."""
+"""`moose predict`, `moose deploy` and `moose models`.
+
+Each command imports what is slow when it runs, so that `moose` starts quickly.
+"""
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -76,11 +80,27 @@ def deploy(
     plan: Annotated[Path | None, typer.Option(metavar="FILE", help="Only write its programs, for approval.")] = None,
 ) -> None:
     """Share a model among the workers, under a name."""
-    from moose_py.cli.deploy import run
+    from moose_py.cli.files import RowFile, check_not_an_input
+    from moose_py.cli.notices import saying_warnings
+    from moose_py.cli.scripts import file_of
+    from moose_py.cli.sources import load_predictor
+    from moose_py.cli.workers import compile_kernels
+    from moose_py.predictors import connect
 
-    sizes = {"pad": _numbers(pad, "--pad"), "batch_sizes": _numbers(batch_sizes, "--batch-sizes")}
+    options: dict[str, Any] = {"pad": _numbers(pad, "--pad"), "batch_sizes": _numbers(batch_sizes, "--batch-sizes")}
     names = column_list(columns)
-    run(model, name, cluster, not public, dtype, sample, names, id_column, last_row_is_data, plan, **sizes)
+    if plan:
+        check_not_an_input(plan, file_of(model), sample, cluster)
+    with connect(cluster) as runtime, saying_warnings():
+        predictor = load_predictor(model, dtype, not public)
+        if names:
+            predictor = predictor.variant(columns=names)
+        if sample:
+            options["sample"] = RowFile(sample, predictor.interface.client, None, id_column, last_row_is_data).read().x
+        compile_kernels()
+        show = partial(print, flush=True)
+        deployment = runtime.deploy(predictor, name, private=not public, plan=plan, review=show, **options)
+    print(f"Wrote the programs of {name} to {plan}." if plan else f"Deployed {name}, version {deployment.version[:8]}.")
 
 
 @app.command()
@@ -91,8 +111,27 @@ def models(
     version: Annotated[str | None, typer.Argument(metavar="[VERSION]", help="Its first digits will do.")] = None,
 ) -> None:
     """List the deployed models, roll one back, or remove it or one of its versions."""
-    from moose_py.cli.deploy import manage
+    from moose_py.cli.workers import print_rows, say
+    from moose_py.deployment.old_versions import CURE
+    from moose_py.ir.text import printable
+    from moose_py.predictors import connect
 
     if action not in ("list", "rollback", "remove") or not (name or action == "list"):
         raise typer.BadParameter("Say `list [NAME]`, `rollback NAME [VERSION]` or `remove NAME [VERSION]`.")
-    manage(cluster, action, name, version)
+    with connect(cluster) as runtime:
+        if action == "rollback":
+            print(f"Version {runtime.rollback(name, version)[:8]} of {name} is live.")
+        elif action == "remove":
+            runtime.remove(name, version)
+            print(f"Removed version {version} of {name}." if version else f"Removed {name}.")
+        elif listings := runtime.models(name):
+            weights = {True: "private", False: "public", None: ""}
+            rows = [[each.name, each.version[:8], each.state, each.created, weights[each.private]] for each in listings]
+            print_rows([["name", "version", "state", "deployed (UTC)", "weights"], *rows])
+            for fault in runtime.model_faults(name):
+                say(printable(f"{fault.party}: {fault.message}"))
+            if old := runtime.old_versions(name):
+                for line in (*old, CURE):
+                    say(printable(str(line)))
+        else:
+            print(f"No model is deployed{f' as {name}' if name else ''}.")

@@ -27,6 +27,7 @@ from moose_py.deployment.sharing import share_weights
 from moose_py.errors import ModelError
 from moose_py.ir import proto
 from moose_py.predictors.base import Predictor
+from moose_py.predictors.batches import row_count
 from moose_py.predictors.imported import OnnxPredictor
 from moose_py.predictors.kinds import from_onnx
 from moose_runtime.errors import RefusedError
@@ -136,7 +137,7 @@ class Cluster(GrpcMooseRuntime):
         """
         if isinstance(model, Predictor):
             return dry_runs.of_predictor(model, [x], self)
-        return dry_runs.of_deployed(self, model, labels_only, lambda _: [x], lambda _: dry_runs.rows_in(x))
+        return dry_runs.of_deployed(self, model, labels_only, lambda _: [x], lambda _: row_count(x))
 
     def version(self, name: str, version: str, labels_only: bool = False) -> Version:
         """Return one version of a deployed model, whether or not it is live.
@@ -149,6 +150,7 @@ class Cluster(GrpcMooseRuntime):
         return Version(Registry([self], parties_among(self.identities)), name, version, labels_only)
 
     def _plan(self, model: Any, private: bool, sample: Any, pad: Any, batch_sizes: Sequence[int] | None) -> Plan:
+        """Plan the deploy of a predictor or of a model's file, padded if `pad` is given."""
         predictor = model if isinstance(model, Predictor) else from_onnx(model, private=private)
         if pad is not None:
             if not isinstance(predictor, OnnxPredictor) or not private:

@@ -18,7 +18,6 @@ from moose_py.client.runtime import Result
 from moose_py.deployment.allowed_graphs import check_graph
 from moose_py.deployment.labels import only_labels
 from moose_py.deployment.registry import Registry
-from moose_py.frontends.onnx.client import ClientSide
 from moose_py.ir import proto
 from moose_py.ir.graph import Graph
 from moose_py.predictors import batches
@@ -35,15 +34,11 @@ class Version:
     def __init__(self, registry: Registry, name: str, version: str, labels_only: bool = False) -> None:
         self.name, self.version, self._registry = name, version, registry
         self.manifest = Manifest.from_bytes(registry.manifest(name, version))
-        self.interface, self._labels_only = self.manifest.interface, labels_only
+        self.interface, self.client = self.manifest.interface, self.manifest.interface.client
+        self._labels_only = labels_only
         self._programs: dict[int, tuple[Program, RangeCheck | None]] = {}
         self._lock = threading.Lock()
         self._runtime = lru_cache(2)(partial(registry.lanes[0].for_model, name, version))  # takes `latest`
-
-    @property
-    def client(self) -> ClientSide:
-        """The inputs that the model takes, and the steps that a client does in the clear."""
-        return self.interface.client
 
     def program(self, size: int) -> Program:
         """Return the program for batches of this size."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -65,15 +65,6 @@ def of_predictor(predictor: Predictor, pieces: Iterable[Any], runtime: Runtime) 
     if not programs:
         checklist.check_rights({host: Needs() for host in parties_among(runtime.identities)})
     return checklist.result()
-
-
-def rows_in(x: Any) -> int | None:
-    """Count the rows of an input that the model may not take, or return None if it has no one number of them."""
-    try:
-        counts = {len(each) for each in x.values()} if isinstance(x, Mapping) else {len(x)}
-    except TypeError:
-        return None
-    return counts.pop() if len(counts) == 1 else None
 
 
 def _rows_by_size(version: Version, count: int) -> Counter[int]:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from moose_py import compat
 from moose_py.frontends.public import PublicValue
 from moose_py.predictors.base import DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE, Predictor
-from moose_py.predictors.encrypted import AesWrapper
 from moose_py.predictors.imported import OnnxPredictor
 from moose_py.predictors.kinds import (
+    AesWrapper,
     LinearClassifier,
     LinearRegressor,
     MLPClassifier,

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from moose_py import ops
 from moose_py.analysis.precision import SPLITS
-from moose_py.artifacts.interface import Interface, as_arguments
+from moose_py.artifacts.interface import Interface, Ranges, as_arguments
 from moose_py.artifacts.program import Program
 from moose_py.client.processes import PARTIES
 from moose_py.client.runtime import CLIENT, Result, Runtime
@@ -33,14 +33,23 @@ from moose_py.predictors.calibrating import choose_dtype, ranges_around
 from moose_py.predictors.columns import column_names, header_may_be_a_row
 from moose_py.predictors.hidden_constants import with_hidden_constants
 from moose_py.predictors.inputs import checked_inputs, model_inputs
-from moose_py.predictors.options import ModelSnapshot, Options
-from moose_py.predictors.running import Runner
+from moose_py.predictors.running import ModelSnapshot, Runner
 from moose_runtime.storage import describe
 from moose_runtime.values import Array
 
 DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE = fixed(24, 40), float64  # as in PyMoose
 
 _dtype_of_call: ContextVar[DType] = ContextVar("dtype")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `variant`, `calibrate` and `padded` have settled about a predictor, beside its public attributes."""
+
+    dtype_is_stated: bool = False  # by the user, so that no other dtype is tried
+    calibrated_dtype: DType | None = None  # which a sample has chosen
+    ranges: Ranges = ()  # beyond which rows are refused, as far from the sample
+    padding: tuple[int, int] | None = None  # the trees, and the nodes of each, that a forest seems to have
 
 
 class Predictor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +20,13 @@ _ELEMENTS_AT_ONCE = 1 << 22
 _MOST_ROWS = 1 << 13
 
 
-def row_count(inputs: Inputs) -> int | None:
-    """Return the number of rows that all the arrays have, or None if they differ or one is a scalar."""
-    lengths = {len(each) if each.ndim else None for each in inputs.values()}
-    return lengths.pop() if len(lengths) == 1 else None
+def row_count(x: Any) -> int | None:
+    """Return the number of rows of an array, or of all the arrays in a dict; or None if there is no one number."""
+    try:
+        counts = {len(each) for each in x.values()} if isinstance(x, Mapping) else {len(x)}
+    except TypeError:
+        return None
+    return counts.pop() if len(counts) == 1 else None
 
 
 def take_rows(inputs: Inputs, rows: Sequence[int] | Array | slice) -> dict[str, Array]:

@@ -10,8 +10,7 @@ from moose_py.artifacts.interface import Ranges, as_arguments
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.ir.dtypes import DType
 from moose_py.predictors.batches import Inputs
-from moose_py.predictors.options import ModelSnapshot
-from moose_py.predictors.running import Runner
+from moose_py.predictors.running import ModelSnapshot, Runner
 
 
 def ranges_around(client: ClientSide, sample: Inputs) -> Ranges:

@@ -20,10 +20,9 @@ from moose_py.frontends.onnx.emitting import emit
 from moose_py.frontends.onnx.split import Split
 from moose_py.frontends.onnx.table import ML, HandlerContext
 from moose_py.ir.dtypes import DType, as_dtype, fixed
-from moose_py.predictors.base import Predictor
+from moose_py.predictors.base import Options, Predictor
 from moose_py.predictors.batches import Inputs, is_rowwise, most_rows, row_count, take_rows
 from moose_py.predictors.inputs import check_shape, model_inputs
-from moose_py.predictors.options import Options
 from moose_runtime.errors import InputError, RangeError
 from moose_runtime.values import Array
 

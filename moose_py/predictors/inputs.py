@@ -11,16 +11,7 @@ import numpy as np
 
 from moose_py.frontends.onnx import Port
 from moose_py.frontends.onnx.client import ClientSide
-from moose_py.predictors import categories
-from moose_py.predictors.columns import (
-    NamedRows,
-    check_column_count,
-    column_names,
-    first_few,
-    match_names,
-    simplified,
-    warn_of_unchecked_names,
-)
+from moose_py.predictors import categories, columns
 from moose_py.predictors.notices import InputWarning, warn
 from moose_runtime.errors import InputError
 from moose_runtime.storage import describe, to_layout
@@ -97,15 +88,15 @@ def _as_input(port: Port, value: Any, names: Sequence[Any] | None) -> Array:
 def _check_form(client: ClientSide, x: Any) -> None:
     """Refuse the forms of a table that are not taken, each with the call that converts it."""
     [first, *others] = [port.name for port in client.inputs]
+    remedy = "pandas.DataFrame(rows)"
     if isinstance(x, list | tuple) and x and isinstance(x[0], Mapping):
-        form, remedy = f"a list of records with the keys {first_few(list(x[0]))}", "pandas.DataFrame(rows)"
+        form = f"a list of records with the keys {columns.first_few(list(x[0]))}"
     elif isinstance(x, np.ndarray) and x.dtype.names:
-        form, remedy = f"an array of records with the fields {first_few(x.dtype.names)}", "pandas.DataFrame(rows)"
+        form = f"an array of records with the fields {columns.first_few(x.dtype.names)}"
     elif hasattr(x, "column_names") and hasattr(x, "to_pandas"):
         form, remedy = "an Arrow table", "rows.to_pandas()"
-    elif isinstance(x, Mapping) and not others and simplified(first) not in map(simplified, x):
-        form = f"a dict with the keys {first_few(list(x))}, and the model's one input is {first!r}"
-        remedy = "pandas.DataFrame(rows)"
+    elif isinstance(x, Mapping) and not others and columns.simplified(first) not in map(columns.simplified, x):
+        form = f"a dict with the keys {columns.first_few(list(x))}, and the model's one input is {first!r}"
     else:
         return
     raise InputError(f"The rows are {form}. Give an array, or a data frame such as {remedy}.")
@@ -118,13 +109,13 @@ def model_inputs(client: ClientSide, x: Any) -> dict[str, Array]:
     names: list[Any]  # for each input, the names of its columns
     if is_frame and len(ports) == 1:
         if not client.columns:
-            check_column_count(ports[0], list(x.columns), "rows.drop(columns={name!r})", _NAMING)
-        values = [x[match_names(client.columns, list(x.columns))] if client.columns else x]
+            columns.check_column_count(ports[0], list(x.columns), "rows.drop(columns={name!r})", _NAMING)
+        values = [x[columns.match_names(client.columns, list(x.columns))] if client.columns else x]
         names = [list(values[0].columns)]
     elif is_frame or isinstance(x, Mapping) or len(ports) > 1:
         given = list(x) if isinstance(x, Mapping) else list(getattr(x, "columns", ()))
         wanted = client.columns if is_frame and client.columns and len(client.columns) == len(ports) else None
-        names = [[name] for name in match_names(wanted or [port.name for port in ports], given)]
+        names = [[name] for name in columns.match_names(wanted or [port.name for port in ports], given)]
         values = [x[name] for [name] in names]
     else:
         values, names = [x], [client.columns]
@@ -134,11 +125,11 @@ def model_inputs(client: ClientSide, x: Any) -> dict[str, Array]:
 
 def checked_inputs(client: ClientSide, x: Any, first_row: int = 0, what: str = "the input") -> dict[str, Array]:
     """Return `model_inputs`, and warn of what may make the results other than the caller expects."""
-    inputs, names = model_inputs(client, x), column_names(x)
+    inputs, names = model_inputs(client, x), columns.column_names(x)
     if names and len(client.inputs) == 1 and not client.columns:
         client = replace(client, columns=names)
-        if not isinstance(x, NamedRows):  # or its reader has warned, and named the file
-            warn_of_unchecked_names("the data frame", names, _NAMING)
+        if not isinstance(x, columns.NamedRows):  # or its reader has warned, and named the file
+            columns.warn_of_unchecked_names("the data frame", names, _NAMING)
     if row := totals_in_frame(x):
         warn(InputWarning(f"Row {first_row + row.line} of {what} seems to hold totals, and is taken as data."))
     for unknown in categories.unknown_categories(client, inputs, first_row, what):

@@ -1,4 +1,4 @@
-"""The kinds of predictor. Each is built from arrays, or by `from_onnx`, which also finds the kind of a model."""
+"""The kinds of predictor. Each is built from arrays or by `from_onnx`, and `AesWrapper` gives it encrypted rows."""
 
 from __future__ import annotations
 
@@ -8,10 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from moose_py import ops
+from moose_py.dsl.computation import Argument, Computation
 from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.vtypes import AesKeyType, AesTensorType
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx import Model, Source
 from moose_py.frontends.onnx.dataflow import TREES
+from moose_py.ir.dtypes import DType
+from moose_py.ir.placements import Placement
+from moose_py.predictors.base import DEFAULT_FIXED_DTYPE, Predictor
 from moose_py.predictors.imported import OnnxPredictor, is_tabular
 from moose_py.predictors.onnx_builder import OnnxBuilder, Tree, finite_array
 
@@ -247,6 +253,47 @@ class TreeEnsembleClassifier(OnnxPredictor):
     ) -> None:
         builder = _forest(trees, n_features, base_score, learning_rate, columns)
         super().__init__(builder.classifier(post_transform, classes), **options)
+
+
+def AesWrapper(cls: type[Predictor]) -> type[Any]:
+    """Return a subclass of a predictor's class that takes its rows encrypted.
+
+    Calling an instance gives a computation of `aes_data` and `aes_key`. It decrypts alice's rows on shares, and reveals
+    the scores to bob.
+
+    Args:
+        cls: A subclass of `Predictor`.
+
+    Example:
+        >>> predictor = pm.predictors.AesWrapper(pm.predictors.LinearRegressor)([2, -1])
+        >>> list(predictor().arguments)
+        ['aes_data', 'aes_key']
+    """
+
+    class AesPredictor(cls):  # type: ignore[valid-type,misc]
+        @classmethod
+        def handle_aes_input(cls, aes_key: Any, aes_data: Any, decryptor: Placement) -> Tensor:
+            """Decrypt the rows on the placement `decryptor`."""
+            return ops.decrypt(aes_key, aes_data, placement=decryptor)
+
+        def aes_predictor_factory(self, fixedpoint_dtype: DType = DEFAULT_FIXED_DTYPE) -> Computation:
+            """Return the computation that decrypts the rows, scores them, and reveals the scores to bob."""
+
+            def predictor(aes_data: Any, aes_key: Any) -> Any:
+                x = self.handle_aes_input(aes_key, aes_data, self.replicated)
+                with self.replicated:
+                    return self.handle_output(cls.__call__(self, x), self.bob)
+
+            predictor.__annotations__ = {
+                "aes_data": Argument(self.alice, vtype=AesTensorType(fixedpoint_dtype)),
+                "aes_key": Argument(self.replicated, vtype=AesKeyType()),
+            }
+            return Computation(predictor)
+
+        def __call__(self, fixedpoint_dtype: DType = DEFAULT_FIXED_DTYPE) -> Computation:
+            return self.aes_predictor_factory(fixedpoint_dtype)
+
+    return AesPredictor
 
 
 def _kind(model: Model) -> type[OnnxPredictor]:

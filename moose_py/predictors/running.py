@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from moose_py.analysis.precision import SPLITS, PrecisionCheck, first_suitable
-from moose_py.artifacts.interface import as_arguments
+from moose_py.artifacts.interface import Interface, as_arguments
 from moose_py.artifacts.program import Program
 from moose_py.client.local import LocalMooseRuntime
 from moose_py.client.processes import PARTIES, parties_among
@@ -22,9 +22,21 @@ from moose_py.ir.dtypes import DType
 from moose_py.ir.graph import Graph
 from moose_py.ir.placements import HostPlacement, Placement, is_stand_in
 from moose_py.predictors.batches import Inputs, in_batches
-from moose_py.predictors.options import ModelSnapshot
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.values import Array
+
+
+@dataclass(frozen=True)
+class ModelSnapshot:
+    """A predictor as its attributes stand at one moment, which is all that is needed to trace and run it."""
+
+    interface: Interface
+    private: bool
+    adapts: bool  # whether rows that its dtype does not suit get another
+    placement: Placement  # on which it computes
+    outputs: Callable[..., Mapping[str, Tensor]]  # emits the model on a tensor for each feed
+    batch_rows: Callable[[Inputs], int | None]
+    in_dtype: Callable[[DType], ModelSnapshot]  # gives the same model with that dtype stated
 
 
 def prediction_function(

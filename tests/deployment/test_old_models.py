@@ -12,7 +12,7 @@ import pytest
 
 import moose_py as pm
 from moose_py.artifacts.manifest import Manifest
-from moose_py.cli import approve, deploy, status, upgrade
+from moose_py.cli import approve, models, status, upgrade
 from moose_py.deployment import plans
 from moose_runtime.worker import approvals
 from tests.cli.commands import cluster_file
@@ -80,7 +80,7 @@ def test_an_old_private_version_is_named_until_it_is_replaced_and_removed(site, 
         for command in (
             lambda: upgrade.run(None, None, site.root / "bob", [], yes=False),
             lambda: status.run(owners_file(site), None, False),
-            lambda: deploy.manage(owners_file(site), "list", "", None),
+            lambda: models.models(owners_file(site)),
         ):
             command()
             yield "".join(capsys.readouterr())

@@ -136,6 +136,15 @@ def test_a_command_is_told_that_the_last_row_is_data(tmp_path):
         assert pd.read_csv(tmp_path / "out.csv")["variable"].tolist() == (rows @ [1, 2]).tolist()
 
 
+@pytest.mark.parametrize(
+    "options", [[], ["--private"], ["--shape", "age=4,1", "--shape", "city=4,1", "--shape", "income=4,1"]]
+)
+def test_a_model_that_refuses_unknown_categories_is_inspected_without_rows(options, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(exported(preprocessing.OneHotEncoder()).SerializeToString())
+    done = CliRunner().invoke(app, ["inspect", str(tmp_path / "m.onnx"), *options])
+    assert done.exit_code == 0 and f"[{4 if '--shape' in options else 1}, 1]" in done.output
+
+
 def test_a_file_gets_one_count_of_its_unknown_categories(lenient, tmp_path, capsys):
     CITIES.to_csv(tmp_path / "rows.csv", index=False, encoding="mac_roman")
     score(tmp_path / "rows.csv", from_onnx(lenient), values_at_once=12)

@@ -111,7 +111,7 @@ def command_reference() -> str:
     sections = []
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         if name == "worker":
-            parser = process._parser("moose worker")
+            parser = process.argument_parser("moose worker")
             parser.formatter_class = partial(argparse.HelpFormatter, width=110)
             text = parser.format_help()
         else:

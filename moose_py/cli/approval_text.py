@@ -22,16 +22,15 @@ from moose_py.analysis.disclosures.naming import (
     THE_CALLER,
     Names,
     columns_of,
-    counted,
     host_words,
     is_deceptive,
-    joined,
     quoted,
 )
 from moose_py.artifacts.program import Program
 from moose_py.cli.workers import in_bytes
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir.graph import Node
+from moose_runtime.wording import counted, joined
 from moose_runtime.worker.approvals import Approval
 from moose_runtime.worker.policy import Policy, Rights
 

@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moose_py.analysis.disclosures.listing import DISCLOSURES_VERSION
-from moose_py.analysis.disclosures.naming import counted
 from moose_py.artifacts.approval_records import Record, Records, Source, who_learns_what
 from moose_py.artifacts.program import Program, compile_program
 from moose_py.artifacts.program_file import Contents
 from moose_py.cli import approve
 from moose_py.cli.approval_text import doubts_of, show
 from moose_py.cli.approve import NEW_PLAN, Published, approval_of, with_earlier_classes, with_earlier_notes, with_graphs
+from moose_py.cli.workers import confirmed
 from moose_py.compiler.target import NETWORKS, ROUNDINGS, Target
 from moose_py.deployment.labels import client_graphs
 from moose_py.ir import proto
@@ -33,6 +33,7 @@ from moose_py.ir.text import printable
 from moose_runtime.durable import clear_partial_files
 from moose_runtime.errors import MooseError
 from moose_runtime.storage.models import MANIFEST, ModelStore
+from moose_runtime.wording import counted
 from moose_runtime.worker import approvals
 from moose_runtime.worker.approvals import DEFAULT_CLASSES, Approval
 
@@ -172,7 +173,7 @@ class ApprovalsUpgrade:
     def _ask(self, why: str, proposals: Sequence[_Proposal], yes: bool) -> bool:
         tell(why)
         show(proposals)
-        return yes or (sys.stdin.isatty() and approve.confirmed(f"Approve {counted(len(proposals), 'program')}?"))
+        return yes or (sys.stdin.isatty() and confirmed(f"Approve {counted(len(proposals), 'program')}?"))
 
     def _carry_over(self) -> None:
         """Approve what each recorded program now compiles to, if it means the same or the party agrees."""

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from moose_py.analysis.disclosures.naming import counted, joined, quoted
+from moose_py.analysis.disclosures.naming import quoted
 from moose_py.artifacts import plan_file
 from moose_py.artifacts.approval_records import Record, Records
 from moose_py.artifacts.program import Opened, Program, open_program
 from moose_py.artifacts.program_file import Contents
 from moose_py.cli.approval_text import show
-from moose_py.cli.workers import compile_kernels
+from moose_py.cli.workers import compile_kernels, confirmed
 from moose_py.deployment.labels import client_graphs, count_answers
 from moose_py.deployment.plans import check_graph
 from moose_py.dsl.boundary import CALLER
@@ -23,6 +22,7 @@ from moose_py.ir.graph import Graph
 from moose_py.ir.text import printable
 from moose_runtime.errors import InputError, RefusedError
 from moose_runtime.program import digest_of
+from moose_runtime.wording import counted, joined
 from moose_runtime.worker import approvals
 from moose_runtime.worker.approvals import DEFAULT_CLASSES, Approval, Approvals
 from moose_runtime.worker.policy import Policy
@@ -108,13 +108,6 @@ def approval_of(program: Program, model: str, note: str) -> Approval:
     [(rows,)] = arguments
     answers = count_answers(graph) or 0
     return Approval(program.digest.hex(), note, model, rows, bool(answers), answers, (graph_digest(graph),))
-
-
-def confirmed(question: str) -> bool:
-    """Ask a yes-or-no question at the terminal."""
-    if not sys.stdin.isatty():
-        raise RefusedError("There is no terminal to ask at. Read the above, and then add --yes.")
-    return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
 
 
 def _print_revoked(found: Sequence[Approval], file_name: str) -> None:

@@ -9,7 +9,6 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from moose_py.analysis.disclosures.naming import counted, joined
 from moose_py.cli.approval_upgrade import ApprovalsUpgrade, tell
 from moose_py.cli.live_versions import unusable_versions
 from moose_py.cli.workers import compile_kernels
@@ -19,6 +18,7 @@ from moose_runtime.errors import ConfigurationError, MooseError, StorageError
 from moose_runtime.storage import FolderStorage, old_shares
 from moose_runtime.storage.models import ModelStore
 from moose_runtime.storage.share_store import ShareStore
+from moose_runtime.wording import counted, joined
 from moose_runtime.worker import approvals
 from moose_runtime.worker.policy import Policy
 from moose_runtime.worker.settings import read_fields

@@ -1,4 +1,4 @@
-"""The state of one host's part in one run, which the executor hands to effects."""
+"""A run's context holds the state of one host's part in it. The executor hands it to effects."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from moose_runtime.values import Array
 
 @dataclass
 class RunContext:
-    """What one host's part in one run can reach."""
+    """The storage, arguments, links and outputs that one host's part in one run can reach."""
 
     storage: Storage
     arguments: Mapping[str, Array] = field(default_factory=dict)

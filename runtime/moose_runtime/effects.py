@@ -1,4 +1,4 @@
-"""The instructions that reach outside the graph, each with its layout rule.
+"""The effects, which are the instructions that reach outside the graph, each with its layout rule.
 
 An effect takes its own stated layout and the run's context, and then operands and attributes as a kernel does. What
 enters a run here has the stated layout, or the run fails.
@@ -15,8 +15,8 @@ from moose_runtime import kernels
 from moose_runtime.context import RunContext
 from moose_runtime.errors import InputError, SecretTypeError, StorageError
 from moose_runtime.graph import NOTHING
-from moose_runtime.kernels.rules import NATIVE, RINGS, AllowedLayouts, Result, Rule, need, need_within, one_of
-from moose_runtime.kernels.table import Function, Kernel
+from moose_runtime.kernels.rules import NATIVE, RINGS, AllowedLayouts, ResultRule, Rule, need, need_within, one_of
+from moose_runtime.kernels.table import Function, Kernel, KernelTrait
 from moose_runtime.storage import Storage, to_layout
 from moose_runtime.storage.shares import TAG, Share
 from moose_runtime.values import DTYPES, Array, Layout, array_to_text, normalised
@@ -34,9 +34,11 @@ def all_definitions() -> dict[str, Kernel]:
     return kernels.load() | EFFECT_TABLE
 
 
-def _effect(kernel: str, result: Result) -> Callable[[Function], Function]:
+def _effect(name: str, result: ResultRule, *traits: KernelTrait) -> Callable[[Function], Function]:
+    """Register an effect, as `kernel` registers a kernel."""
+
     def register(function: Function) -> Function:
-        EFFECT_TABLE[kernel] = Kernel(function, False, Rule(function, result, skipped=2))
+        EFFECT_TABLE[name] = Kernel(function, False, Rule(function, result, skipped=2), (KernelTrait.EFFECT, *traits))
         return function
 
     return register
@@ -44,6 +46,7 @@ def _effect(kernel: str, result: Result) -> Callable[[Function], Function]:
 
 @_effect("argument", lambda **_: AllowedLayouts(DTYPES))
 def _argument(layout: Layout, context: RunContext, *, name: str) -> Array:
+    """Return the argument that the caller has given under `name`."""
     value = context.arguments.get(name)
     if value is None or value.shape != layout.shape or value.dtype != DTYPES[layout.dtype]:
         raise InputError(f"The argument {name!r:.200} is missing, or is not {layout}.")
@@ -52,6 +55,7 @@ def _argument(layout: Layout, context: RunContext, *, name: str) -> Array:
 
 @_effect("output", lambda x, **_: x)
 def _output(layout: Layout, context: RunContext, x: Array, *, name: str) -> Array:
+    """Hand `x` to the caller under `name`."""
     context.outputs[name] = x
     return x
 
@@ -66,13 +70,15 @@ def stored_value(
         raise StorageError(error.message, private=error.private) from None
 
 
-@_effect("load", lambda **_: AllowedLayouts(_STORED))
+@_effect("load", lambda **_: AllowedLayouts(_STORED), KernelTrait.LOADS)
 def _load(layout: Layout, context: RunContext, *, key: str, query: str) -> Array:
+    """Return the plain value that the host stores under `key`."""
     return normalised(stored_value(context.storage, layout, key, query))
 
 
-@_effect("save", lambda x, **_: Layout(one_of(_STORED, x.dtype), x.shape))
+@_effect("save", lambda x, **_: Layout(one_of(_STORED, x.dtype), x.shape), KernelTrait.SAVES)
 def _save(layout: Layout, context: RunContext, x: Array, *, key: str) -> Array:
+    """Store `x` in the clear under `key`."""
     try:
         value = array_to_text(x) if layout.dtype == "text" else x
     except UnicodeDecodeError:
@@ -87,7 +93,7 @@ def _save_share_rule(first: Layout, second: Layout, tag: Layout, *, ring: str, *
     return NOTHING
 
 
-@_effect("save_share", _save_share_rule)
+@_effect("save_share", _save_share_rule, KernelTrait.SAVES)
 def _save_share(
     layout: Layout,
     context: RunContext,
@@ -101,12 +107,14 @@ def _save_share(
     holder: str,
     ring: str,
 ) -> Array:
+    """Draft this host's two parts of a secret. They are saved when the run's transaction commits."""
     context.transaction.save(key, Share(tag.tobytes().hex(), dtype, players, holder, ring, (first, second)))
     return _NOTHING
 
 
-@_effect("load_tag", lambda **_: TAG)
+@_effect("load_tag", lambda **_: TAG, KernelTrait.LOADS)
 def _load_tag(layout: Layout, context: RunContext, *, key: str) -> Array:
+    """Return the tag of a stored share, which is the same for all the shares that one save made."""
     return np.frombuffer(bytes.fromhex(context.transaction.load(key).tag), np.uint64)
 
 
@@ -125,7 +133,7 @@ def _load_share_rule(*tags: Layout, part: int, **_: Any) -> AllowedLayouts:
     return AllowedLayouts(_SHARED)
 
 
-@_effect("load_share", _load_share_rule)
+@_effect("load_share", _load_share_rule, KernelTrait.LOADS)
 def _load_share(
     layout: Layout,
     context: RunContext,
@@ -136,6 +144,7 @@ def _load_share(
     holder: str,
     part: int,
 ) -> Array:
+    """Return one of this host's two parts of a stored secret, provided that each of `tags` is the share's own."""
     share = context.transaction.load(key)
     if any(tag.tobytes().hex() != share.tag for tag in tags):
         raise StorageError(f"A share of {key!r} was replaced during the run, by something other than a run.")
@@ -145,10 +154,12 @@ def _load_share(
 
 @_effect("send", lambda *values, **_: NOTHING)
 def _send(layout: Layout, context: RunContext, *values: Array, peer: str) -> Array:
+    """Send the bytes of `values` to `peer`, one after another."""
     context.outboxes[peer].send(values)
     return _NOTHING
 
 
 @_effect("receive", lambda **_: AllowedLayouts(DTYPES))
 def _receive(layout: Layout, context: RunContext, *, peer: str) -> Array:
+    """Wait for the next array from `peer`."""
     return normalised(context.inboxes[peer].receive(layout))

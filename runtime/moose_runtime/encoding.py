@@ -1,4 +1,4 @@
-"""Checks on the size of a graph's protobuf form, which the library has no option for."""
+"""These checks bound the size of a graph's protobuf form, which the protobuf library has no option for."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ def has_more_fields(data: bytes, most: int) -> bool:
             tag, position = _varint(data, position)
             if (wire_type := tag & 7) in (_VARINT, _LENGTH_DELIMITED):
                 number, position = _varint(data, position)
-                position += number if wire_type == _LENGTH_DELIMITED else 0
+                if wire_type == _LENGTH_DELIMITED:
+                    position += number
             else:
                 position += _FIXED_BYTES.get(wire_type, 0)
     except IndexError:  # it has ended, or is cut short, which decoding reports

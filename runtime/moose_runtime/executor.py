@@ -15,12 +15,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from moose_runtime import backends
-from moose_runtime.backends.interface import CONTEXT, Backend, Step
+from moose_runtime.backends.interface import CONTEXT, Backend, Definitions, PlanStep
 from moose_runtime.context import RunContext
 from moose_runtime.effects import all_definitions
 from moose_runtime.errors import MooseError, ProgramError, RefusedError
 from moose_runtime.graph import Instruction, PhysicalGraph, as_stated
 from moose_runtime.kernels.randomness import forget_keys
+from moose_runtime.kernels.table import KernelTrait, names_with
 from moose_runtime.layouts import check_layouts
 from moose_runtime.memory import memory_bytes
 from moose_runtime.storage import Storage
@@ -29,16 +30,14 @@ from moose_runtime.transaction import Secret, Transaction, claim_for, secrets_of
 from moose_runtime.transport.channel import corking
 from moose_runtime.transport.peers import Peers
 
-_STORAGE = ("load", "load_tag", "load_share", "save", "save_share")
-_VIEWS = ("broadcast_to", "disclose", "reshape", "slice", "transpose", "view", "zeros")  # which may take no memory
 _ALWAYS_FITS_BYTES = 1 << 26
 _WORTH_CORKING_BYTES = 1 << 20  # at the run's peak
 
-# The fields of a `Step`, and then the values that no later step reads.
+# The fields of a `PlanStep`, and then the values that no later step reads.
 _FreeingStep: TypeAlias = tuple[Instruction, Callable[..., Any], tuple[int, ...], int | tuple[int, ...], list[int]]
 
 
-def _with_last_uses(plan: Sequence[Step]) -> list[_FreeingStep]:
+def _with_last_uses(plan: Sequence[PlanStep]) -> list[_FreeingStep]:
     """Add to each step the values that can be freed after it."""
     steps: list[_FreeingStep] = [(*step, []) for step in plan]
     freed_by = {}
@@ -63,6 +62,14 @@ def _peak_bytes(instructions: Sequence[Instruction], sizes: Sequence[int]) -> in
     return max(accumulate(changes))
 
 
+def _storage_keys(instructions: Sequence[Instruction], definitions: Definitions) -> list[tuple[str, str]]:
+    """Return each distinct use of the host's storage, as "load" or "save" and the key. Policies judge these."""
+    verbs = dict.fromkeys(names_with(KernelTrait.LOADS, definitions), "load")
+    verbs |= dict.fromkeys(names_with(KernelTrait.SAVES, definitions), "save")
+    uses = ((verbs[each.kernel], each.attributes["key"]) for each in instructions if each.kernel in verbs)
+    return list(dict.fromkeys(uses))
+
+
 class Executor:
     """A checked graph that can run any number of times, from any number of threads.
 
@@ -77,16 +84,12 @@ class Executor:
         self._secrets = [*secrets_of(graph), *secrets]
         players = {player for secret in self._secrets for player in secret.players} - {graph.host}
         self.senders, self.receivers = graph.peers("receive") | players, graph.peers("send") | players
-        self.keys = list(
-            dict.fromkeys(
-                (step.kernel[:4], step.attributes["key"]) for step in graph.instructions if step.kernel in _STORAGE
-            )
-        )
+        self.keys = _storage_keys(graph.instructions, self._definitions)
         sizes = [instruction.layout.nbytes for instruction in graph.instructions]
         self.peak_bytes = _peak_bytes(graph.instructions, sizes)  # as if no array were a view of another
         self._least_bytes = 0  # that a run needs, if that is worth a look at this machine's memory
         if self.peak_bytes > _ALWAYS_FITS_BYTES:
-            views = _VIEWS
+            views = names_with(KernelTrait.VIEW, self._definitions)
             allocated = [0 if each.kernel in views else each.layout.nbytes for each in graph.instructions]
             self._least_bytes = max(_peak_bytes(graph.instructions, allocated), *sizes)
         self._lock = threading.Lock()

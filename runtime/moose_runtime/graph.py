@@ -1,4 +1,4 @@
-"""The physical graph: a straight line of instructions for one party."""
+"""A physical graph is a straight line of instructions for one party. This module defines it and its protobuf form."""
 
 from __future__ import annotations
 
@@ -32,16 +32,17 @@ EFFECTS = {
 
 
 class Instruction(NamedTuple):
-    """Computes one array from the results of earlier instructions."""
+    """A call of one kernel or effect, which computes one array from the results of earlier instructions."""
 
     kernel: str
-    inputs: tuple[int, ...]
+    inputs: tuple[int, ...]  # positions in the graph
     attributes: Attributes
-    layout: Layout
-    origin: int
+    layout: Layout  # of its result
+    origin: int  # the number of the logical node that it comes from, by which an error finds its source line
 
 
 def as_stated(result: Any, step: Instruction) -> Array:
+    """Return a kernel's result as an array, or raise `ProgramError` if it lacks the layout that `step` states."""
     value = np.asarray(result)
     if value.shape != step.layout.shape or value.dtype != DTYPES[step.layout.dtype]:
         raise ProgramError(f"`{step.kernel}` did not give the {step.layout} that the graph states.")
@@ -49,7 +50,7 @@ def as_stated(result: Any, step: Instruction) -> Array:
 
 
 class Boundary(NamedTuple):
-    """What one host takes and gives, by name, in the order in which it travels."""
+    """The arguments that one host takes and the outputs that it gives, by name, in the order in which they travel."""
 
     arguments: dict[str, Layout]
     outputs: dict[str, Layout]
@@ -57,15 +58,17 @@ class Boundary(NamedTuple):
 
 @dataclass(frozen=True)
 class PhysicalGraph:
+    """The part of a program that one host runs."""
+
     host: str
     instructions: tuple[Instruction, ...]
 
     def layouts(self, kernel: str) -> dict[str, Layout]:
-        """The arguments or the outputs, by name, in the order in which they travel."""
+        """Return the layout of each "argument" or each "output" by name, in the order in which they travel."""
         return {step.attributes["name"]: step.layout for step in self.instructions if step.kernel == kernel}
 
     def peers(self, kernel: str) -> set[str]:
-        """The hosts that this one will `send` to, or `receive` from."""
+        """Return the hosts that this one will "send" to, or "receive" from."""
         return {step.attributes["peer"] for step in self.instructions if step.kernel == kernel}
 
     def __str__(self) -> str:
@@ -77,6 +80,7 @@ class PhysicalGraph:
         return "\n".join(lines)
 
     def to_bytes(self) -> bytes:
+        """Encode the graph. Equal graphs give equal bytes, which a program's digest relies on."""
         check_encodable(step.attributes for step in self.instructions)
         graph = physical_pb2.PhysicalGraph(host=self.host)
         for step in self.instructions:
@@ -88,6 +92,7 @@ class PhysicalGraph:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> PhysicalGraph:
+        """Decode a graph, or raise `ProgramError`. Its kernels and attributes are unchecked until `check_layouts`."""
         if has_more_fields(data, MOST_INSTRUCTIONS + 1):  # and the host
             raise ProgramError(f"The physical graph has more than the limit of {MOST_INSTRUCTIONS:,} instructions.")
         try:
@@ -96,12 +101,8 @@ class PhysicalGraph:
             raise ProgramError("The physical graph is not valid protobuf, or nests it over 100 deep.") from None
         steps = []
         for position, message in enumerate(graph.instructions):
-            attributes = read_attributes(message.attributes)
             if any(index >= position for index in message.inputs):
                 raise ProgramError(f"Instruction {position} uses a value that is not yet computed.")
-            address = EFFECTS.get(message.kernel)
-            if address and not isinstance(attributes.get(address), str):
-                raise ProgramError(f"Instruction {position} lacks its `{address}`.")
-            layout = Layout.from_proto(message.layout)
+            attributes, layout = read_attributes(message.attributes), Layout.from_proto(message.layout)
             steps.append(Instruction(message.kernel, tuple(message.inputs), attributes, layout, message.origin))
         return cls(graph.host, tuple(steps))

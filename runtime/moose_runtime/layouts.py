@@ -1,17 +1,21 @@
-"""The check that every layout in a physical graph is true, which is made before the graph runs."""
+"""This module checks that every layout in a physical graph is true, before the graph runs."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from weakref import WeakValueDictionary
 
-from moose_runtime import kernels
-from moose_runtime.effects import EFFECT_TABLE
+from moose_runtime.effects import all_definitions
 from moose_runtime.errors import ProgramError
-from moose_runtime.graph import EFFECTS, Instruction, PhysicalGraph
+from moose_runtime.graph import Instruction, PhysicalGraph
 from moose_runtime.kernels.rules import need
+from moose_runtime.kernels.table import KernelTrait, names_with
 from moose_runtime.values import Layout
 
 _MOST_OPERANDS_SHOWN = 4
+
+# By `id`. A program that is both verified and run is checked once, since a graph never changes.
+_checked_graphs = WeakValueDictionary[int, PhysicalGraph]()
 
 
 def check_layouts(graph: PhysicalGraph) -> None:
@@ -21,24 +25,27 @@ def check_layouts(graph: PhysicalGraph) -> None:
     draw is uniform over its whole layout, and no kernel reads outside its operands. The time is linear in the graph's
     size. The error's `origin` is that of the first instruction at fault.
     """
-    rules = {name: each.rule for table in (kernels.load(), EFFECT_TABLE) for name, each in table.items()}
+    if _checked_graphs.get(id(graph)) is graph:
+        return
+    definitions = all_definitions()
+    effects = names_with(KernelTrait.EFFECT, definitions)
     layouts: list[Layout] = []
-    passed: set[Hashable] = set()
+    passed: set[Hashable] = set()  # the calls that are known to obey their rules, since most repeat
     names: set[tuple[str, str]] = set()
     for position, step in enumerate(graph.instructions):
         kernel, inputs, attributes, layout, origin = step
         if inputs and not 0 <= min(inputs) <= max(inputs) < position:
             raise ProgramError(f"Instruction {position} uses a value that is not yet computed.")
-        if (rule := rules.get(kernel)) is None:
+        if kernel not in definitions:
             raise ProgramError(f"This release has no kernel {kernel!r:.64}.")
-        operands = [layouts[index] for index in inputs]
+        rule, operands = definitions[kernel].rule, [layouts[index] for index in inputs]
         # As text, the attributes 1, 1.0 and True differ. An array's text would leave out most of its elements.
         signature = position if rule.takes_arrays else (kernel, repr(attributes), layout, *operands)
         try:
             if signature not in passed:
                 rule.check(operands, attributes, layout.checked())
                 passed.add(signature)
-            if kernel in EFFECTS:
+            if kernel in effects:
                 _check_address(step, graph.host, names)
         except ProgramError as cause:
             where = f"Instruction {position} of the graph of {graph.host:.128}, {_described(kernel, operands)},"
@@ -46,6 +53,7 @@ def check_layouts(graph: PhysicalGraph) -> None:
             error.origin = origin
             raise error from None
         layouts.append(layout)
+    _checked_graphs[id(graph)] = graph
 
 
 def _check_address(step: Instruction, host: str, names: set[tuple[str, str]]) -> None:
@@ -53,11 +61,13 @@ def _check_address(step: Instruction, host: str, names: set[tuple[str, str]]) ->
     need(step.attributes.get("peer") != host, "Its peer is its own host.")
     need(step.attributes.get("holder", host) == host, "Its `holder` is another host.")
     if "name" in step.attributes:
-        need((name := (step.kernel, step.attributes["name"])) not in names, "An earlier one has the same name.")
+        name = step.kernel, step.attributes["name"]
+        need(name not in names, "An earlier one has the same name.")
         names.add(name)
 
 
 def _described(kernel: str, operands: Sequence[Layout]) -> str:
+    """Return an instruction as an error shows it, with the layouts of its first operands."""
     shown = [str(each) for each in operands[:_MOST_OPERANDS_SHOWN]]
     if len(operands) > len(shown):
         shown.append("...")

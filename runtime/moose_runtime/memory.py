@@ -1,4 +1,4 @@
-"""How much memory this process can have."""
+"""This module finds how much memory the process can have."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The manifest, whose digest names a program, and the check that a graph belongs to it."""
+"""A program is named by the digest of its manifest, which lets each host check that a graph belongs to it."""
 
 from __future__ import annotations
 
@@ -20,10 +20,12 @@ _COMPILER_VERSION = "0.1.0"
 
 
 def digest_of(data: bytes) -> bytes:
+    """Return the SHA-256 of `data`."""
     return sha256(data).digest()
 
 
 def write_manifest(target: str, logical: bytes, graphs: Mapping[str, bytes]) -> bytes:
+    """Return the encoded manifest of a program, from its encoded logical graph and each host's encoded graph."""
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         compiler_version=_COMPILER_VERSION,

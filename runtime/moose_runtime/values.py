@@ -1,4 +1,4 @@
-"""Arrays as parties hold them, and their protobuf form."""
+"""This module describes arrays as parties hold them, and gives layouts and attributes their protobuf form."""
 
 from __future__ import annotations
 
@@ -22,21 +22,22 @@ UINT128 = np.dtype("V16")
 _NATIVE = ["bool", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))]
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NATIVE} | {
     "uint128": UINT128,
-    "bits": np.dtype(np.uint64),
-    "text": np.dtype(np.uint8),
+    "bits": np.dtype(np.uint64),  # 64 booleans in each word
+    "text": np.dtype(np.uint8),  # UTF-8
 }
 MOST_AXES = 48  # NumPy takes 64, and kernels add axes of their own
 _MOST_ELEMENTS = 1 << 56
 
 
 class Layout(NamedTuple):
-    """The dtype, by its name in `DTYPES`, and the shape of an array."""
+    """The type of an array: its dtype, by its name in `DTYPES`, and its shape."""
 
     dtype: str
     shape: Shape
 
     @classmethod
     def of(cls, array: Array) -> Layout:
+        """Return the layout of an array. Its dtype is never "bits" or "text", which an array does not show."""
         return cls("uint128" if array.dtype == UINT128 else array.dtype.name, array.shape)
 
     @property
@@ -88,6 +89,7 @@ def write_attributes(attributes: Attributes, messages: Any) -> None:
 
 
 def read_attributes(messages: Iterable[values_pb2.Attribute]) -> dict[str, Any]:
+    """Return the attributes in a repeated Attribute field, by name."""
     return {message.name: _read_value(message.value) for message in messages}
 
 

@@ -12,15 +12,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from moose_runtime.graph import EFFECTS, Instruction
-from moose_runtime.kernels.table import Kernel
+from moose_runtime.graph import Instruction
+from moose_runtime.kernels.table import Kernel, KernelTrait
 
 CONTEXT = -1  # the number of the value that holds the run's `RunContext`
 
 Definitions: TypeAlias = Mapping[str, Kernel]  # every kernel and effect, by name
 
 
-class Step(NamedTuple):
+class PlanStep(NamedTuple):
     """One call in a plan. It reads and writes the run's values, which the back end numbers as it likes."""
 
     instruction: Instruction  # which an error of the call is blamed on
@@ -29,22 +29,22 @@ class Step(NamedTuple):
     result: int | tuple[int, ...]  # a single result is checked against the instruction's layout
 
 
-def kernel_step(position: int, instruction: Instruction, definitions: Definitions) -> Step:
+def kernel_step(position: int, instruction: Instruction, definitions: Definitions) -> PlanStep:
     """Return the step that calls an instruction's own kernel or effect, with values numbered by position."""
     name, inputs, attributes, layout, _ = instruction
     definition = definitions[name]
-    if name in EFFECTS:
-        return Step(instruction, partial(definition.run, layout, **attributes), (CONTEXT, *inputs), position)
-    return Step(instruction, partial(definition.run, **attributes), inputs, position)
+    if KernelTrait.EFFECT in definition.traits:
+        return PlanStep(instruction, partial(definition.run, layout, **attributes), (CONTEXT, *inputs), position)
+    return PlanStep(instruction, partial(definition.run, **attributes), inputs, position)
 
 
 class Backend(ABC):
     """A way to run physical graphs. It may assume that the instructions have passed `check_layouts`."""
 
     @abstractmethod
-    def plan(self, instructions: Sequence[Instruction], definitions: Definitions) -> list[Step]:
+    def plan(self, instructions: Sequence[Instruction], definitions: Definitions) -> list[PlanStep]:
         """Return the steps that run the instructions, any number of times."""
 
-    def first_plan(self, instructions: Sequence[Instruction], definitions: Definitions) -> list[Step] | None:
+    def first_plan(self, instructions: Sequence[Instruction], definitions: Definitions) -> list[PlanStep] | None:
         """Return steps for the first run alone, if `plan` would take longer than it saves in one run."""
         return None

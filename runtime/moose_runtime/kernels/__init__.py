@@ -1,4 +1,4 @@
-"""The functions that physical graphs call.
+"""The kernels are the pure functions on arrays that physical graphs call by name.
 
 Importing this package is cheap. `load` brings in Numba and the compiled loops.
 """
@@ -15,21 +15,21 @@ _MODULES = ("bits", "checks", "fixed", "lookup", "machine", "matmul", "movement"
 
 
 def load(on_compile: Callable[[], object] = lambda: None) -> dict[str, Kernel]:
-    """Every kernel by name. Calls `on_compile` once if the loops are not yet in this machine's cache."""
+    """Return every kernel by name. Call `on_compile` once if the loops are not yet in this machine's cache."""
     from numba.core import event
 
-    class Listener(event.Listener):  # type: ignore[misc]
-        told = False
+    class CompileListener(event.Listener):  # type: ignore[misc]
+        has_called = False
 
         def on_start(self, _: Any) -> None:
-            if not self.told:
-                self.told = True
+            if not self.has_called:
+                self.has_called = True
                 on_compile()
 
         def on_end(self, _: Any) -> None:
             pass
 
-    with event.install_listener("numba:compile", Listener()):
+    with event.install_listener("numba:compile", CompileListener()):
         for module in _MODULES:
             import_module(f"{__name__}.{module}")
     return KERNELS

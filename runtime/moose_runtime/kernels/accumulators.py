@@ -1,4 +1,4 @@
-"""Running sums that stay in vector registers, for the loops that `vectors` writes."""
+"""These running sums stay in vector registers, in the loops that `vectors` writes."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from moose_runtime.kernels.vectors import HALVES, LANES, WORDS, Variable, Vector
 
 
 class RunningSum:
-    """A running sum of vectors. If `pairs` is 1, their lanes are the low and high words of 128-bit elements."""
+    """A running sum of vectors. If `is_128` is 1, their lanes are the low and high words of 128-bit elements."""
 
-    def __init__(self, initial: VectorValue, pairs: VectorValue) -> None:
-        self._code, self._pairs = initial.code, pairs
+    def __init__(self, initial: VectorValue, is_128: VectorValue) -> None:
+        self._code, self._is_128 = initial.code, is_128
         self._words, self._carries = Variable(initial), Variable(initial.code.spread(0))
 
     def add(self, vector: VectorValue) -> None:
@@ -22,17 +22,18 @@ class RunningSum:
         self._carries.set(self._code.where(self._words.get().below(vector), carries + 1, carries))
 
     def get(self) -> VectorValue:
-        is_high = self._code.spread(0) - (self._code.lanes() & self._pairs)
+        """Return the sum, with the carries of each low word added to its high word."""
+        is_high = self._code.spread(0) - (self._code.lanes() & self._is_128)
         return self._words.get() + (self._carries.get().shuffled(partial(xor, 1)) & is_high)
 
     def folded(self) -> VectorValue:
-        """A vector whose first element is the sum of all."""
+        """Return a vector whose first element is the sum of all the elements."""
         total = self.get()
         for bit in range(1, LANES.bit_length() - 1):
-            halves = RunningSum(total, self._pairs)
+            halves = RunningSum(total, self._is_128)
             halves.add(total.shuffled(partial(xor, 1 << bit)))
             total = halves.get()
-        return total + (total.shuffled(partial(xor, 1)) & self._pairs - 1)
+        return total + (total.shuffled(partial(xor, 1)) & self._is_128 - 1)
 
 
 class SumOfProducts:
@@ -59,5 +60,5 @@ class SumOfProducts:
     def get(self) -> VectorValue:
         if self._crossed is None:
             return self._straight.get()
-        pairs = VectorValue(self._code, self._code.builder.bitcast(self._crossed.get().raw, WORDS))
-        return self._straight.get() + (pairs + (pairs >> 32) << 32)
+        crossed = VectorValue(self._code, self._code.builder.bitcast(self._crossed.get().raw, WORDS))
+        return self._straight.get() + (crossed + (crossed >> 32) << 32)

@@ -1,4 +1,4 @@
-"""Booleans packed 64 to a word, and ring elements cut into planes of such words."""
+"""These kernels work on booleans packed 64 to a word, and cut ring elements into planes of such words."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import numpy as np
 from numba import int64, uint64
 
-from moose_runtime.kernels import ring, wide
+from moose_runtime.kernels import ring, ring128
 from moose_runtime.kernels.jit import array, compiled, inlined
 from moose_runtime.kernels.rules import (
     BOOLEANS,
@@ -20,24 +20,27 @@ from moose_runtime.kernels.rules import (
     reduced_shape,
     words_for,
 )
-from moose_runtime.kernels.table import kernel
+from moose_runtime.kernels.table import KernelTrait, kernel
 from moose_runtime.values import UINT128, Array, Layout, Shape
 
 _LANES = 40  # 64x64 blocks that are transposed side by side, so that every step is a vector instruction
 
 
-@kernel("bits.xor", elementwise(BOOLEANS))
+@kernel("bits.xor", elementwise(BOOLEANS), KernelTrait.INFALLIBLE)
 def xor(x: Array, y: Array) -> Array:
     return np.asarray(np.bitwise_xor(x, y))
 
 
-@kernel("bits.and", elementwise(BOOLEANS))
-def conjoin(x: Array, y: Array) -> Array:
+@kernel("bits.and", elementwise(BOOLEANS), KernelTrait.INFALLIBLE)
+def and_(x: Array, y: Array) -> Array:
     return np.asarray(np.bitwise_and(x, y))
 
 
-@kernel("bits.parity", lambda x, *, axis: Layout(one_of(BOOLEANS, x.dtype), reduced_shape(x, axis)))
+@kernel(
+    "bits.parity", lambda x, *, axis: Layout(one_of(BOOLEANS, x.dtype), reduced_shape(x, axis)), KernelTrait.INFALLIBLE
+)
 def parity(x: Array, *, axis: Shape) -> Array:
+    """Return the XOR of the elements along the axes."""
     return np.asarray(np.bitwise_xor.reduce(x, axis))
 
 
@@ -48,7 +51,7 @@ def _pack_rule(x: Layout, *, leading: int) -> Layout:
     return Layout("bits", (*x.shape[:leading], words_for(math.prod(x.shape[leading:]))))
 
 
-@kernel("bits.pack", _pack_rule)
+@kernel("bits.pack", _pack_rule, KernelTrait.INFALLIBLE)
 def pack(x: Array, *, leading: int) -> Array:
     """Pack all but the `leading` axes of a boolean array into one axis of words."""
     count = math.prod(x.shape[leading:])
@@ -58,14 +61,14 @@ def pack(x: Array, *, leading: int) -> Array:
 
 
 def _unpack_rule(x: Layout, *, shape: Shape) -> Layout:
-    """If it has no words to unpack, NumPy returns whatever its result's memory held before."""
+    """Require exactly the words of `shape`. Given no words to unpack, NumPy would return uninitialised memory."""
     one_of(["bits"], x.dtype)
     need_few_axes(len(x.shape))
     need(x.shape[-1:] == (words_for(math.prod(shape)),), "Its operand's last axis is not the words of its `shape`.")
     return Layout("bool", x.shape[:-1] + shape)
 
 
-@kernel("bits.unpack", _unpack_rule)
+@kernel("bits.unpack", _unpack_rule, KernelTrait.INFALLIBLE)
 def unpack(x: Array, *, shape: Shape) -> Array:
     """Unpack the last axis into booleans of `shape`."""
     octets = np.ascontiguousarray(x).view(np.uint8)
@@ -75,6 +78,7 @@ def unpack(x: Array, *, shape: Shape) -> Array:
 
 @inlined
 def _swap_quadrants(tile: Array, size: int, mask: int) -> None:
+    """Swap the top right and bottom left blocks of `size` by `size` bits, throughout a tile of bit matrices."""
     span = size * _LANES
     for corner in range(0, tile.size, 2 * span):
         upper, lower = tile[corner : corner + span], tile[corner + span : corner + 2 * span]
@@ -86,7 +90,7 @@ def _swap_quadrants(tile: Array, size: int, mask: int) -> None:
 
 @compiled(array("uint64"), int64, int64, array("uint64", 2, written=True))
 def _transpose(x: Array, offset: int, step: int, out: Array) -> None:
-    """Row j of `out` gets bit j of each of x[offset::step], by the recursive 64x64 bit transpose."""
+    """Fill row j of `out` with bit j of each of x[offset::step], by the recursive 64x64 bit transpose."""
     count, words = x.size // step, out.shape[1]
     tile = np.empty((64, _LANES), np.uint64)
     flat = tile.reshape(-1)
@@ -111,11 +115,11 @@ def _planes_rule(x: Layout, *, count: int) -> Layout:
     return Layout("bits", (count, words_for(math.prod(x.shape))))
 
 
-@kernel("bits.planes", _planes_rule)
+@kernel("bits.planes", _planes_rule, KernelTrait.INFALLIBLE)
 def planes(x: Array, *, count: int) -> Array:
-    """The lowest `count` bits of ring elements: row j holds bit j of every element, packed."""
+    """Return the lowest `count` bits of ring elements. Row j holds bit j of every element, packed."""
     step = 2 if x.dtype == UINT128 else 1
-    flat = wide.words(x if step == 2 else ring.resize(x, dtype="uint64"))
+    flat = ring128.words(x if step == 2 else ring.resize(x, dtype="uint64"))
     out = np.empty((count, words_for(x.size)), np.uint64)
     for half in range(words_for(count)):
         _transpose(flat, half, step, out[64 * half : 64 * half + 64])

@@ -1,4 +1,4 @@
-"""Kernels that pass a value on unchanged: the mark of a disclosure, and the comparison of two parties' copies."""
+"""These kernels mark a disclosure, and let two parties compare their copies of a value by its digest."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import numpy as np
 
 from moose_runtime.errors import InputError
 from moose_runtime.kernels.rules import need
-from moose_runtime.kernels.table import kernel
+from moose_runtime.kernels.table import KernelTrait, kernel
 from moose_runtime.values import Array, Layout
 
 DIGEST = Layout("uint8", (32,))
 
 
-@kernel("disclose", lambda x: x)
+@kernel("disclose", lambda x: x, KernelTrait.VIEW)
 def disclose(x: Array) -> Array:
     """Mark `x` as the value that this host learns by the logical move at the instruction's origin."""
     return x

@@ -1,4 +1,4 @@
-"""Floats to and from fixed point, and the checks that a host makes on values in the clear."""
+"""These kernels convert floats to and from fixed point, and check the values that a host has in the clear."""
 
 from __future__ import annotations
 
@@ -8,28 +8,29 @@ import numpy as np
 from numba import float64, int64, uint64
 
 from moose_runtime.errors import DomainError, RangeError, out_of_range
-from moose_runtime.kernels import ring, wide
+from moose_runtime.kernels import ring, ring128
 from moose_runtime.kernels.jit import array, compiled
+from moose_runtime.kernels.ring128 import subtract_words
 from moose_runtime.kernels.rules import FLOATS, INTEGERS, NATIVE, RINGS, need, need_within, one_of
 from moose_runtime.kernels.table import kernel
-from moose_runtime.kernels.wide import subtract_words
 from moose_runtime.values import DTYPES, UINT128, Array, Layout
 
 _MOST_BITS = 256  # in any attribute that counts them, so that its power of two is a float and a small integer
 
 
 def _need_bit_counts(**counts: int) -> None:
+    """Require each of these attributes to be a plausible number of bits."""
     for name, count in counts.items():
         need_within(name, count, -_MOST_BITS, _MOST_BITS)
 
 
-def _largest(x: Array) -> float:
+def _largest_magnitude(x: Array) -> float:
     return float(np.maximum(np.max(x, initial=0).astype(float), -np.min(x, initial=0).astype(float)))
 
 
 @compiled(array("float64"), float64, float64, array("uint64", written=True))
-def _round(x: Array, bound: float, scale: float, out: Array) -> bool:
-    """Into one word or two for each value. Returns whether all lay below `bound`."""
+def _round_to_steps(x: Array, bound: float, scale: float, out: Array) -> bool:
+    """Write each value times `scale` as an integer of one word or two. Return whether all lay below `bound`."""
     largest, inside = bound * scale - 1, True  # where floats are too coarse to hold this, nothing rounds up to it
     if out.size == x.size:
         for i in range(x.size):
@@ -39,7 +40,10 @@ def _round(x: Array, bound: float, scale: float, out: Array) -> bool:
         for i in range(x.size):
             inside &= abs(x[i]) < bound
             steps = min(np.rint(abs(x[i]) * scale), largest)
-            upper, sign = np.floor(steps * 2.0**-64), uint64(-int64(x[i] < 0))
+            upper, sign = (
+                np.floor(steps * 2.0**-64),
+                uint64(-int64(x[i] < 0)),
+            )  # the sign is a mask of all ones, or none
             low, high = uint64(steps - upper * 2.0**64), uint64(upper)
             out[2 * i], out[2 * i + 1] = subtract_words(low ^ sign, high ^ sign, sign, sign)
     return inside
@@ -57,8 +61,8 @@ def encode(x: Array, *, integ: int, frac: int, dtype: str) -> Array:
     """Round to the nearest step that fixed(integ, frac) holds."""
     flat = np.ascontiguousarray(x, np.float64).reshape(-1)
     steps = np.empty(x.shape, UINT128 if dtype == "uint128" or integ + frac > 63 else np.uint64)
-    if not _round(flat, 2.0**integ, 2.0**frac, wide.words(steps)):
-        raise out_of_range(_largest(flat), integ, frac)
+    if not _round_to_steps(flat, 2.0**integ, 2.0**frac, ring128.words(steps)):
+        raise out_of_range(_largest_magnitude(flat), integ, frac)
     return ring.resize(steps, dtype=dtype)
 
 
@@ -70,14 +74,14 @@ def _admit_rule(x: Layout, *, integ: int, frac: int, dtype: str) -> Layout:
 @kernel("fixed.admit", _admit_rule)
 def admit(x: Array, *, integ: int, frac: int, dtype: str = "float64") -> Array:
     """Pass floats on if fixed(integ, frac) holds them."""
-    if not (magnitude := _largest(x)) < 2.0**integ:
+    if not (magnitude := _largest_magnitude(x)) < 2.0**integ:
         raise out_of_range(magnitude, integ, frac)
     return x
 
 
 @compiled(array("uint64"), float64, array("float64", written=True))
-def _scale(x: Array, step: float, out: Array) -> None:
-    """From signed numbers of one word or two."""
+def _to_floats(x: Array, step: float, out: Array) -> None:
+    """Write each signed integer of one word or two, times `step`, as a float."""
     if x.size == out.size:
         for i in range(out.size):
             out[i] = int64(x[i]) * step
@@ -96,16 +100,17 @@ def _decode_rule(x: Layout, *, frac: int, signed: bool) -> Layout:
 
 @kernel("fixed.decode", _decode_rule)
 def decode(x: Array, *, frac: int, signed: bool = True) -> Array:
+    """Return the floats that ring elements with `frac` fractional bits stand for."""
     if x.itemsize < 8 or not (signed or x.dtype == UINT128):
         return np.asarray((ring.as_signed(x) if signed else x) * 2.0**-frac)
     out = np.empty(x.shape)
-    _scale(wide.words(x), 2.0**-frac, out.reshape(-1))
+    _to_floats(ring128.words(x), 2.0**-frac, out.reshape(-1))
     return out
 
 
 @compiled(array("uint64"), array("uint64"))
-def _within(x: Array, window: Array) -> bool:
-    """Whether all lie at most `window[1]` past `window[0]`, going round the ring. Each is one word or two."""
+def _all_within(x: Array, window: Array) -> bool:
+    """Say whether all of `x` lie at most `window[1]` past `window[0]`, round the ring. Each is one word or two."""
     inside = True
     if window.size == 2:
         for i in range(x.size):
@@ -117,14 +122,15 @@ def _within(x: Array, window: Array) -> bool:
     return inside
 
 
-def _below(x: Array, limit: int, signed: bool) -> bool:
-    """Whether |x| < limit everywhere, exactly."""
+def _is_below(x: Array, limit: int, signed: bool) -> bool:
+    """Say whether |x| < limit everywhere, exactly."""
     if x.itemsize < 8:
         x = ring.resize(x, dtype="uint64", signed=signed)
-    size, lowest = 1 << 8 * x.itemsize, 1 - limit if signed or x.dtype == UINT128 else 0
+    size = 1 << 8 * x.itemsize
+    lowest = 1 - limit if signed or x.dtype == UINT128 else 0
     ends = lowest % size, min(limit - 1 - lowest, size - 1)
     window = np.frombuffer(b"".join(each.to_bytes(x.itemsize, "little") for each in ends), np.uint64)
-    return bool(_within(wide.words(x), window))
+    return bool(_all_within(ring128.words(x), window))
 
 
 def _check_rule(
@@ -153,15 +159,17 @@ def check(
     An approximation of a value in range may overshoot by the fraction 2^-leeway.
     """
     bits = integ + frac
-    limit = (1 << max(bits, 0)) + (0 if leeway is None else 1 << max(bits - leeway, 0))
-    wrapped = estimate is not None and _largest(estimate) > 0.75 * 2.0 ** (8 * x.itemsize)
-    if wrapped or not _below(x, limit, signed):
+    limit = 1 << max(bits, 0)
+    if leeway is not None:
+        limit += 1 << max(bits - leeway, 0)
+    wrapped = estimate is not None and _largest_magnitude(estimate) > 0.75 * 2.0 ** (8 * x.itemsize)
+    if wrapped or not _is_below(x, limit, signed):
         if revealed:  # the value has wrapped, so its magnitude would mislead
             raise RangeError(
                 f"A revealed value lies outside fixed{nominal}, so an op on shares has overflowed. "
                 "To find it, run the computation through pm.debug.on_host, or with --on-host."
             )
-        steps = _largest(decode(x, frac=0, signed=signed) if estimate is None else estimate)
+        steps = _largest_magnitude(decode(x, frac=0, signed=signed) if estimate is None else estimate)
         raise out_of_range(steps * 2.0**-frac, *nominal)
     return x
 
@@ -173,7 +181,7 @@ def _require_rule(x: Layout, condition: Layout, **_: Any) -> Layout:
 
 @kernel("fixed.require", _require_rule)
 def require(x: Array, condition: Array, *, message: str, overflow: bool) -> Array:
-    """Pass `x` on if `condition` holds everywhere."""
+    """Pass `x` on if `condition` holds everywhere. Or raise `RangeError` if `overflow`, and else `DomainError`."""
     if not condition.all():
         first = np.unravel_index(np.argmin(condition), condition.shape)
         private = f"The first such value is at index {tuple(map(int, first))}." if first else ""

@@ -1,4 +1,4 @@
-"""How loops are compiled: by Numba, once for each machine, and free of the GIL."""
+"""This module has Numba compile loops, once for each machine and free of the GIL."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ SOURCES = [*sorted(_FOLDER.glob("*.py")), _FOLDER.parent / "errors.py", _FOLDER.
 
 
 def array(dtype: str, dimensions: int = 1, *, written: bool = False) -> Any:
-    """The type of a contiguous array argument."""
+    """Return Numba's type for a contiguous array argument."""
     return types.Array(getattr(types, dtype), dimensions, "C", readonly=not written)
 
 
 def has_feature(name: str) -> bool:
-    """Whether loops are compiled for a CPU feature. Numba's cache is keyed by the same list."""
+    """Say whether loops are compiled for a CPU feature. Numba's cache is keyed by the same list."""
     return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
@@ -67,20 +67,20 @@ def compiled(*arguments: Any) -> Callable[[Loop], Loop]:
 
 
 def inlined(function: Loop) -> Loop:
-    """A helper of compiled loops."""
+    """Make a function a helper that is inlined into compiled loops."""
     helper: Loop = numba.njit(inline="always")(function)
     return helper
 
 
 def intrinsic(function: Loop) -> Loop:
-    """A helper of compiled loops that is written in LLVM's IR."""
+    """Make a function that writes LLVM's IR a helper of compiled loops."""
     helper: Loop = _intrinsic(function)
     return helper
 
 
 @intrinsic
 def multiply_high(typing_context: Any, a: Any, b: Any) -> Any:
-    """The upper 64 bits of a 64 by 64 bit product."""
+    """Return the upper 64 bits of the product of two words."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         wide = ir.IntType(128)

@@ -1,4 +1,4 @@
-"""Rows of a table by index: in the clear, and as one server's answer to a private query."""
+"""These kernels take rows of a table by index: in the clear, and as one server's answer to a private query."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import numpy as np
 from numba import int64
 
 from moose_runtime.errors import DomainError
-from moose_runtime.kernels import ring, subsets, wide
+from moose_runtime.kernels import matmul_bits, ring, ring128
 from moose_runtime.kernels.accumulators import RunningSum
 from moose_runtime.kernels.jit import array, compiled
 from moose_runtime.kernels.rules import RINGS, axis_length, need, one_of, words_for
-from moose_runtime.kernels.table import kernel
+from moose_runtime.kernels.table import KernelTrait, kernel
 from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Variable, VectorValue, emitted
 from moose_runtime.values import UINT128, Array, Layout
 
-_FEWEST_IN_LANES = 48  # queries; for fewer, the sums of subsets cost more than they save
+_FEWEST_FOR_PRODUCT = 48  # queries; for fewer, the sums of subsets cost more than they save
 _MOST_AT_ONCE = 1 << 16  # elements of a table that are transposed, so that a large one is never copied whole
 _VECTOR, _MATRIX, _OUT = array("uint64"), array("uint64", 2), array("uint64", 3, written=True)
 
@@ -27,7 +27,7 @@ def _take_rule(table: Layout, index: Layout, *, signed: bool) -> Layout:
 
 @kernel("lookup.take", _take_rule)
 def take(table: Array, index: Array, *, signed: bool) -> Array:
-    """`index` is in a ring. A negative one counts from the end."""
+    """Return the rows of `table` at `index`, which is in a ring. A negative index counts from the end."""
     positions = ring.resize(index, dtype="uint64", signed=signed)
     positions = ring.as_signed(positions) if signed else positions
     if (outside := (positions < -len(table)) | (positions >= len(table))).any():
@@ -38,6 +38,7 @@ def take(table: Array, index: Array, *, signed: bool) -> Array:
 
 @emitted
 def _emit_point(code: Code, positions: Memory, out: Memory) -> None:
+    """Write the loop that sets one bit in each row of `out`, at that row's position."""
     count, words = out.shape
     with code.range(0, count) as i, code.range(0, words, LANES) as word:
         position = positions[i]
@@ -51,6 +52,7 @@ def _point(positions: Array, out: Array) -> None:
 
 
 def _count_of(positions: Layout) -> int:
+    """Return the number of positions, which must be a vector of uint64."""
     need(positions.dtype == "uint64" and len(positions.shape) == 1, "Its positions are not a vector of uint64.")
     return positions.shape[0]
 
@@ -60,9 +62,9 @@ def _point_rule(positions: Layout, *, count: int) -> Layout:
     return Layout("bits", (_count_of(positions), words_for(count)))
 
 
-@kernel("lookup.point", _point_rule)
+@kernel("lookup.point", _point_rule, KernelTrait.INFALLIBLE)
 def point(positions: Array, *, count: int) -> Array:
-    """For each position modulo `count`, a packed row with that bit alone set."""
+    """Return for each position, modulo `count`, a packed row of `count` bits with that bit alone set."""
     positions = positions & np.uint64(count - 1) if count.bit_count() == 1 else positions % np.uint64(count)
     if count <= 64:
         return np.left_shift(np.uint64(1), positions)[:, None]
@@ -71,8 +73,8 @@ def point(positions: Array, *, count: int) -> Array:
     return rows
 
 
-def _lowest(bits: VectorValue) -> VectorValue:
-    """A mask of 1 to 64 bits."""
+def _low_mask(bits: VectorValue) -> VectorValue:
+    """Return a mask of the lowest `bits` bits, which is from 1 to 64."""
     return bits.code.value(-1) >> bits.code.value(64) - bits
 
 
@@ -84,11 +86,11 @@ def _emit_sum_selected(
     selectors: Memory,
     span: VectorValue,
     modulus: VectorValue,
-    again: VectorValue,
-    pairs: VectorValue,
+    copy_start: VectorValue,
+    is_128: VectorValue,
     out: Memory,
 ) -> None:
-    """The table stands at position 0, and once more at `again`."""
+    """Write the loop of `answer` that visits each set bit. The table stands at 0, and again at `copy_start`."""
     (rows, width), (count, blocks, _), words = table.shape, out.shape, selectors.shape[1]
     with (
         code.range(0, count) as i,
@@ -96,12 +98,12 @@ def _emit_sum_selected(
         code.range(0, words) as word,
         code.range(0, width, LANES) as j,
     ):
-        flags = Variable(selectors[i * words + word] & _lowest(code.least(span, 64)))
+        flags = Variable(selectors[i * words + word] & _low_mask(code.least(span, 64)))
         place = out + (i * blocks + block) * width + j
-        total = RunningSum(code.resumed(place, width - j, word), pairs)
+        total = RunningSum(code.resumed(place, width - j, word), is_128)
         with code.range(0, flags.get().bit_count()):
             position = offsets[i] - block * span - word * 64 - flags.get().trailing_zeros() & modulus - 1
-            row = code.where(position < again, position, position - again)
+            row = code.where(position < copy_start, position, position - copy_start)
             total.add((table + code.least(row, rows - 1) * width + j).load(code.where(row < rows, width - j, 0)))
             flags.set(flags.get() & flags.get() - 1)
         place.store(total.get(), width - j)
@@ -109,20 +111,21 @@ def _emit_sum_selected(
 
 @compiled(_MATRIX, _VECTOR, _MATRIX, int64, int64, int64, int64, _OUT)
 def _sum_selected(
-    table: Array, offsets: Array, selectors: Array, span: int, modulus: int, again: int, pairs: int, out: Array
+    table: Array, offsets: Array, selectors: Array, span: int, modulus: int, copy_start: int, is_128: int, out: Array
 ) -> None:
-    _emit_sum_selected(table, offsets, selectors, span, modulus, again, pairs, out)
+    _emit_sum_selected(table, offsets, selectors, span, modulus, copy_start, is_128, out)
 
 
 @emitted
 def _emit_rotate(code: Code, selectors: Memory, offsets: Memory, span: VectorValue, out: Memory) -> None:
+    """Write the loop of `_rotate`, which gives each query a lane."""
     (count, words), used = selectors.shape, code.least(span, 64)
     with code.range(0, count, LANES) as i:
         offset = (offsets + i).load(count - i) + 1
 
         def flags(word: VectorValue | int) -> VectorValue:
             at = code.lanes() * words + ((offset >> 6) + word & words - 1)
-            return (selectors + i * words).gather(at, count - i) & _lowest(used)
+            return (selectors + i * words).gather(at, count - i) & _low_mask(used)
 
         first, shift = flags(0), offset & used - 1
         lower = Variable(first)
@@ -131,18 +134,21 @@ def _emit_rotate(code: Code, selectors: Memory, offsets: Memory, span: VectorVal
             with code.only_if(word < words - 1):
                 upper.set(flags(word + 1))
             rotated = lower.get() >> shift | upper.get() << 1 << (shift ^ used - 1)
-            (out + word * count + i).store(rotated & _lowest(used), count - i)
+            (out + word * count + i).store(rotated & _low_mask(used), count - i)
             lower.set(upper.get())
 
 
 @compiled(_MATRIX, _VECTOR, int64, _OUT)
 def _rotate(selectors: Array, offsets: Array, span: int, out: Array) -> None:
-    """Column i gets selectors[i], turned so that bit offsets[i] comes last."""
+    """Fill column i of `out` with selectors[i], rotated so that bit offsets[i] comes last."""
     _emit_rotate(selectors, offsets, span, out)
 
 
-def _in_one_block(table: Array, offsets: Array, selectors: Array, span: int, signed: bool) -> Array:
-    """Once the selectors are turned, their bits stand for the rows in reverse, and the sums are one product."""
+def _answer_as_product(table: Array, offsets: Array, selectors: Array, span: int, signed: bool) -> Array:
+    """Compute `answer` where `span` is the whole modulus, as one product of the table by a matrix of bits.
+
+    Once the selectors are rotated by their offsets, their bits stand for the table's rows in reverse.
+    """
     bits = np.empty((1, selectors.shape[1], len(offsets)), np.uint64)
     _rotate(selectors, offsets, span, bits)
     sums, step = [], max(_MOST_AT_ONCE // span, 2 * LINE)
@@ -152,7 +158,7 @@ def _in_one_block(table: Array, offsets: Array, selectors: Array, span: int, sig
         padded[0, :, : len(table)] = columns
         if signed:
             padded[0, :, span - len(table) :] = columns
-        sums.append(subsets.multiply(padded[..., ::-1], bits))
+        sums.append(matmul_bits.multiply(padded[..., ::-1], bits))
     return (sums[0] if len(sums) == 1 else np.concatenate(sums, axis=1)).transpose(2, 0, 1)
 
 
@@ -165,22 +171,23 @@ def _answer_rule(table: Layout, offsets: Layout, selectors: Layout, *, span: int
     return Layout(one_of(RINGS, table.dtype), (count, modulus // span, columns))
 
 
-@kernel("lookup.answer", _answer_rule)
+@kernel("lookup.answer", _answer_rule, KernelTrait.INFALLIBLE)
 def answer(table: Array, offsets: Array, selectors: Array, *, span: int, modulus: int, signed: bool) -> Array:
-    """out[i, h] is the sum of table[offsets[i] - h * span - j] over the set bits j < span of selectors[i].
+    """Return out[i, h], the sum of table[offsets[i] - h * span - j] over the set bits j < span of selectors[i].
 
-    Positions are modulo a power of two. Past the table's end they hold zeros, or if `signed`, the table again
-    at the very end.
+    Positions are modulo `modulus`, a power of two. Past the table's end they hold zeros, or if `signed`, the table
+    again at the very end.
     """
-    (rows, columns), dtype, pairs = table.shape, Layout.of(table).dtype, table.dtype == UINT128
-    offsets, selectors = wide.words(offsets), np.ascontiguousarray(selectors)
+    (rows, columns), dtype, is_128 = table.shape, Layout.of(table).dtype, table.dtype == UINT128
+    offsets, selectors = ring128.words(offsets), np.ascontiguousarray(selectors)
     shape = len(offsets), modulus // span, columns
     if not table.size:
         return np.zeros(shape, table.dtype)
-    table = table if pairs else ring.resize(table, dtype="uint64")
-    if span == modulus and len(offsets) >= _FEWEST_IN_LANES:
-        return ring.resize(_in_one_block(table, offsets, selectors, span, signed), dtype=dtype)
-    out, again = np.empty(shape, table.dtype), modulus - rows if signed else modulus
-    words = wide.words(table).reshape(rows, columns << pairs)
-    _sum_selected(words, offsets, selectors, span, modulus, again, int(pairs), out.view(np.uint64))
+    if not is_128:
+        table = ring.resize(table, dtype="uint64")
+    if span == modulus and len(offsets) >= _FEWEST_FOR_PRODUCT:
+        return ring.resize(_answer_as_product(table, offsets, selectors, span, signed), dtype=dtype)
+    out, copy_start = np.empty(shape, table.dtype), modulus - rows if signed else modulus
+    words = ring128.words(table).reshape(rows, -1)
+    _sum_selected(words, offsets, selectors, span, modulus, copy_start, int(is_128), out.view(np.uint64))
     return ring.resize(out, dtype=dtype)

@@ -1,4 +1,4 @@
-"""A vector machine, which takes a block of elements through many operations while it is in the cache.
+"""The vector machine takes a block of elements through many operations while the block is in the cache.
 
 It works on addresses and checks nothing, so its code must come from `moose_runtime.backends.cpu`.
 """
@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import int64, types
 
 from moose_runtime.kernels.jit import array, compiled, inlined, intrinsic
-from moose_runtime.kernels.loops import OPCODES, MachineOperation, loop
+from moose_runtime.kernels.machine_loops import OPCODES, MachineOperation, loop
 from moose_runtime.values import Array
 
 REGISTER_BYTES = 4096
@@ -26,6 +26,8 @@ _DATA = object.__basicsize__  # NumPy's ABI keeps an array's address right after
 
 @intrinsic
 def _word_at(typing_context: Any, address: Any) -> Any:
+    """Return the 64-bit word at an address."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(builder.inttoptr(arguments[0], ir.IntType(64).as_pointer()))
 
@@ -34,7 +36,10 @@ def _word_at(typing_context: Any, address: Any) -> Any:
 
 @inlined
 def _move(gathers: bool, code: Array, at: int, start: int, count: int, dense: int, spread: int, index: Array) -> None:
-    """Between elements in a row and those from `start` on of a view, which `code[at:]` describes."""
+    """Copy `count` elements between a row at `dense` and a view at `spread`, from the view's element `start` on.
+
+    `code[at:]` describes the view, and `index` is room for a position along each of its axes.
+    """
     log_size, axes = code[at], code[at + 1]
     size, length, step = 1 << log_size, code[at + 2], code[at + 3]
     for axis in range(axes):
@@ -62,17 +67,18 @@ def _move(gathers: bool, code: Array, at: int, start: int, count: int, dense: in
 
 @inlined
 def _address(code: Array, at: int, bases: Array, start: int, first: int) -> int:
+    """Return the address of the element `start` of the operand that `code[at:]` describes."""
     address: int = bases[code[at]] + code[at + 1] + start * code[at + 2] - first * code[at + 3]
     return address
 
 
 @compiled(array("int64"), array("int64"), int64, int64)
 def run(code: Array, identities: Array, first: int, last: int) -> None:
-    """Elements `first` to `last` of each group, on the contiguous arrays that have these `id`s.
+    """Run the elements `first` to `last` of each group of the code, on the contiguous arrays that have these `id`s.
 
-    The code starts with the number of groups and of registers. A group is its size, its block's size, and the
-    length of its operations. An operation is an opcode, a number, and three operands. An operand is an array (0 for
-    the registers), an offset, the bytes for each element, and the same again if the array starts at `first`.
+    The code starts with the number of groups and of registers. A group is its size, its block's size, and the length of
+    its operations. An operation is an opcode, an immediate, and three operands. An operand is an array (0 for the
+    registers), an offset, the bytes for each element, and the same again if the array starts at `first`.
     """
     memory = np.empty(code[1] * (REGISTER_BYTES // 8) + 8 + _MOST_AXES + 1 + len(identities), np.int64)
     index, bases = memory[:_MOST_AXES], memory[_MOST_AXES:]
@@ -85,11 +91,11 @@ def run(code: Array, identities: Array, first: int, last: int) -> None:
         for start in range(first, stop, block):
             count = min(block, stop - start)
             for at in range(group + 3, end, 14):
-                opcode, number = code[at], code[at + 1]
+                opcode, immediate = code[at], code[at + 1]
                 out, a = _address(code, at + 2, bases, start, first), _address(code, at + 6, bases, start, first)
                 if opcode >= 0:
-                    loop(opcode, count, out, a, _address(code, at + 10, bases, start, first), number)
+                    loop(opcode, count, out, a, _address(code, at + 10, bases, start, first), immediate)
                 else:
                     dense, spread = (out, a) if opcode == GATHER else (a, out)
-                    _move(opcode == GATHER, code, len(code) - number, start, count, dense, spread, index)
+                    _move(opcode == GATHER, code, len(code) - immediate, start, count, dense, spread, index)
         group = end

@@ -1,4 +1,4 @@
-"""Matrix products in every ring, with NumPy's rules for batches."""
+"""These kernels multiply matrices in every ring, with NumPy's rules for batches."""
 
 from __future__ import annotations
 
@@ -6,30 +6,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from moose_runtime.kernels import matmul64, matmul128, ring, subsets, threads, wide
+from moose_runtime.kernels import matmul64, matmul128, matmul_bits, ring128, threads
 from moose_runtime.kernels.rules import RINGS, broadcast, common_dtype, need, product_shape
-from moose_runtime.kernels.table import kernel
+from moose_runtime.kernels.table import KernelTrait, kernel
 from moose_runtime.values import UINT128, Array, Layout
 
 Multiply = Callable[[Array, Array], Array]  # (batch, rows, inner) by (batch, inner, columns), none of them 0
 
-_QUARTERED_FROM = 800  # in every dimension; below it, the additions cost more than the eighth product
-_FEWEST_ACCELERATED = 1 << 22  # multiplications; below that, moving the operands takes longer
-
-_accelerated: Multiply | None = None
-
-
-def use_xla() -> str:
-    """For this process's large products, and so its convolutions. Returns the name of the device."""
-    from moose_runtime.backends import xla
-
-    global _accelerated
-    _accelerated = xla.multiply
-    return xla.device()
+_STRASSEN_FROM = 800  # in every dimension; below it, the additions cost more than the eighth product
 
 
 def _quarters(x: Array) -> list[Array]:
-    """Top left, top right, bottom left and bottom right, after zeros have made both sides even."""
+    """Return the top left, top right, bottom left and bottom right of each matrix, padded with zeros to even sides."""
     rows, columns = -(-x.shape[1] // 2), -(-x.shape[2] // 2)
     if x.shape[1:] != (2 * rows, 2 * columns):
         even = np.zeros((len(x), 2 * rows, 2 * columns), x.dtype)
@@ -38,34 +26,36 @@ def _quarters(x: Array) -> list[Array]:
     return [x[:, i : i + rows, j : j + columns] for i in (0, rows) for j in (0, columns)]
 
 
-def _by_quarters(x: Array, y: Array) -> Array:
-    """Seven products of quarters in place of eight, by Winograd's form of Strassen's method."""
-    add, subtract = (wide.add, wide.subtract) if x.dtype == UINT128 else (np.add, np.subtract)
+def strassen(x: Array, y: Array) -> Array:
+    """Multiply batches of matrices by seven products of quarters in place of eight (Strassen, in Winograd's form)."""
+    add, subtract = (ring128.add, ring128.subtract) if x.dtype == UINT128 else (np.add, np.subtract)
     (a, b, c, d), (e, f, g, h) = _quarters(x), _quarters(y)
     rows, columns = a.shape[1], e.shape[2]
     out = np.empty((len(x), 2 * rows, 2 * columns), x.dtype)
     top_left, top_right, bottom_left, bottom_right = _quarters(out)
 
-    common = _on_cpu(a, e)
-    top_left[...] = add(common, _on_cpu(b, g))
+    common = _multiply(a, e)
+    top_left[...] = add(common, _multiply(b, g))
     s, t = add(c, d), subtract(f, e)
-    right = _on_cpu(s, t)
+    right = _multiply(s, t)
     s, t = subtract(s, a), subtract(h, t)
-    common = add(common, _on_cpu(s, t))
-    top_right[...] = add(add(common, right), _on_cpu(subtract(b, s), h))
-    common = add(common, _on_cpu(subtract(a, c), subtract(h, f)))
-    bottom_left[...] = subtract(common, _on_cpu(d, subtract(t, g)))
+    common = add(common, _multiply(s, t))
+    top_right[...] = add(add(common, right), _multiply(subtract(b, s), h))
+    common = add(common, _multiply(subtract(a, c), subtract(h, f)))
+    bottom_left[...] = subtract(common, _multiply(d, subtract(t, g)))
     bottom_right[...] = add(common, right)
     return np.ascontiguousarray(out[:, : x.shape[1], : y.shape[2]])
 
 
-def _on_cpu(x: Array, y: Array) -> Array:
-    if min(*x.shape[1:], y.shape[2]) >= _QUARTERED_FROM * threads.COUNT:  # one thread makes the additions
-        return _by_quarters(x, y)
+def _multiply(x: Array, y: Array) -> Array:
+    """Multiply batches of matrices in the 64-bit or 128-bit ring, by the method that suits their size."""
+    if min(*x.shape[1:], y.shape[2]) >= _STRASSEN_FROM * threads.COUNT:  # one thread makes the additions
+        return strassen(x, y)
     return matmul128.multiply(x, y) if x.dtype == UINT128 else matmul64.multiply(x, y)
 
 
-def _batched(x: Array, y: Array, multiply: Multiply) -> Array:
+def batched(x: Array, y: Array, multiply: Multiply) -> Array:
+    """Return `x @ y`, by broadcasting the batch axes into the single one that `multiply` takes."""
     (rows, inner), columns = x.shape[-2:], y.shape[-1]
     batch = x.shape[:-2] if y.ndim == 2 else broadcast(x.shape[:-2], y.shape[:-2])
     if not x.size or not y.size:
@@ -74,13 +64,14 @@ def _batched(x: Array, y: Array, multiply: Multiply) -> Array:
         left, right = x.reshape(1, -1, inner), y[None]
     else:
         left, right = (np.broadcast_to(z, batch + z.shape[-2:]).reshape(-1, *z.shape[-2:]) for z in (x, y))
-    if _accelerated and left.size * columns >= _FEWEST_ACCELERATED:
-        product = _accelerated(left, right)
-    elif x.itemsize < 8:
-        product = multiply(left.astype(np.uint64), right.astype(np.uint64)).astype(x.dtype)
-    else:
-        product = multiply(left, right)
-    return product.reshape(*batch, rows, columns)
+    return multiply(left, right).reshape(*batch, rows, columns)
+
+
+def _in_words(x: Array, y: Array, multiply: Multiply) -> Array:
+    """Apply `batched` in the 64-bit ring if the operands' own is narrower, since the loops work on words."""
+    if x.itemsize < 8:
+        return batched(x.astype(np.uint64), y.astype(np.uint64), multiply).astype(x.dtype)
+    return batched(x, y, multiply)
 
 
 def _rule(x: Layout, y: Layout) -> Layout:
@@ -88,14 +79,12 @@ def _rule(x: Layout, y: Layout) -> Layout:
     return Layout(common_dtype(RINGS, x, y), product_shape(x.shape, y.shape))
 
 
-@kernel("ring.matmul", _rule)
+@kernel("ring.matmul", _rule, KernelTrait.INFALLIBLE)
 def matmul(x: Array, y: Array) -> Array:
-    return _batched(x, y, _on_cpu)
+    return _in_words(x, y, _multiply)
 
 
-@kernel("ring.matmul_low_bits", _rule)
+@kernel("ring.matmul_low_bits", _rule, KernelTrait.INFALLIBLE)
 def matmul_low_bits(x: Array, y: Array) -> Array:
-    """x @ (y & 1), in about a quarter of the time."""
-    if _accelerated:
-        return matmul(x, ring.resize(ring.resize(y, dtype="uint8") & 1, dtype=Layout.of(y).dtype))
-    return _batched(x, y, lambda left, right: subsets.multiply(left, subsets.low_bits(right)))
+    """Return `x @ (y & 1)`, in about a quarter of the time of a full product."""
+    return _in_words(x, y, lambda left, right: matmul_bits.multiply(left, matmul_bits.low_bits(right)))

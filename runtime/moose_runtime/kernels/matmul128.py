@@ -1,4 +1,4 @@
-"""Batches of matrix products modulo 2^128, each (batch, rows, inner) by (batch, inner, columns) with `inner` above 0.
+"""This module multiplies matrices modulo 2^128, as (batch, rows, inner) by (batch, inner, columns), none of them 0.
 
 With x = a + 2^64 b and y = c + 2^64 d, xy = ac + 2^64 (ad + bc). The bracket is needed only modulo 2^64, and takes one
 multiplication as (a + c)(b + d) - ab - cd, where the last two terms belong to a row or to a column alone. For ac, the
@@ -13,8 +13,8 @@ from numba import uint64
 from moose_runtime.kernels import threads
 from moose_runtime.kernels.accumulators import SumOfProducts
 from moose_runtime.kernels.jit import array, compiled, has_feature
+from moose_runtime.kernels.ring128 import add_words, multiply_words
 from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Variable, VectorValue, emitted
-from moose_runtime.kernels.wide import add_words, multiply_words
 from moose_runtime.values import Array
 
 _DIGIT, _MASK = 22, (1 << 22) - 1
@@ -29,6 +29,7 @@ _IN, _OUT = array("uint64", 3), array("uint64", 3, written=True)
 
 @compiled(_IN, _IN, _OUT)
 def _directly(x: Array, y: Array, out: Array) -> None:
+    """Add the product to `out` by the schoolbook method. Each element is two words of the last axis."""
     inner, one = y.shape[1], uint64(1)
     step = _STREAMS if y.shape[2] > LINE else inner
     for batch in range(x.shape[0]):
@@ -58,7 +59,7 @@ def _take_apart(source: Memory, count: VectorValue, own: SumOfProducts, parts: M
 def _interpolate(
     at_0: VectorValue, at_1: VectorValue, at_minus_1: VectorValue, at_minus_2: VectorValue, c4: VectorValue
 ) -> tuple[VectorValue, VectorValue]:
-    """The two words of the number whose digits are the coefficients of the polynomial with these values."""
+    """Return the two words of the number whose digits are the coefficients of the polynomial with these values."""
     odd = (at_1 - at_minus_1).signed_shift(1)
     c2 = at_minus_1 + odd - at_0 - c4
     c3 = (at_minus_1 - at_0 - (at_minus_2 - at_1) * _THIRD).signed_shift(1) + c4 * 2
@@ -69,7 +70,7 @@ def _interpolate(
 
 
 def _tile(code: Code, rows: Memory, panel: Memory, depth: VectorValue) -> list[tuple[VectorValue, VectorValue]]:
-    """For each row, a vector of low words and one of high words, from which the terms ab and cd are yet to be taken."""
+    """Return the low and the high words of a tile, row by row. The terms ab and cd are yet to be subtracted."""
     totals = [([Variable(code.spread(0)) for _ in range(_POINTS)], SumOfProducts(code.spread(0))) for _ in range(_ROWS)]
     with code.range(0, depth) as k:
         *values, c, d = ((panel + (k * _PARTS + part) * LANES).load() for part in range(_PARTS))
@@ -84,8 +85,9 @@ def _tile(code: Code, rows: Memory, panel: Memory, depth: VectorValue) -> list[t
 
 
 @emitted
-def _emit_in_tiles(code: Code, x: Memory, y: Memory, out: Memory, room: Memory) -> None:
-    (batch, rows, _), (_, inner, width), block = x.shape, y.shape, room.aligned()
+def _emit_in_tiles(code: Code, x: Memory, y: Memory, out: Memory, scratch: Memory) -> None:
+    """Write the blocked product, which takes a block of x and a panel of y apart and then multiplies them by tiles."""
+    (batch, rows, _), (_, inner, width), block = x.shape, y.shape, scratch.aligned()
     panel, row_terms = code.scratch(_DEPTH * _PARTS * LANES), code.scratch(_HEIGHT + _ROWS)
     with code.range(0, batch) as matrix, code.range(0, rows, _HEIGHT) as top, code.range(0, inner, _DEPTH) as start:
         first, height, depth = matrix * rows + top, code.least(rows - top, _HEIGHT), code.least(inner - start, _DEPTH)
@@ -118,11 +120,12 @@ def _emit_in_tiles(code: Code, x: Memory, y: Memory, out: Memory, room: Memory) 
 
 
 @compiled(_IN, _IN, _OUT, array("uint64", written=True))
-def _in_tiles(x: Array, y: Array, out: Array, room: Array) -> None:
-    _emit_in_tiles(x, y, out, room)
+def _in_tiles(x: Array, y: Array, out: Array, scratch: Array) -> None:
+    _emit_in_tiles(x, y, out, scratch)
 
 
 def _band(x: Array, y: Array, out: Array) -> None:
+    """Fill `out` with one thread's part of the product."""
     words = x.view(np.uint64), y.view(np.uint64), out.view(np.uint64)
     if x.shape[1] < 3 or x.shape[2] < 2 or y.shape[2] < 6:  # making the parts would cost more than vectors save
         words[2].fill(0)

@@ -1,4 +1,4 @@
-"""Batches of matrix products modulo 2^64, each (batch, rows, inner) by (batch, inner, columns) with `inner` above 0.
+"""This module multiplies matrices modulo 2^64, as (batch, rows, inner) by (batch, inner, columns), none of them 0.
 
 A multiplication of words costs three additions, so half of them are traded away (Winograd, 1968):
 a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1, where the last two terms belong to a row or to a column alone.
@@ -23,7 +23,7 @@ _IN = array("uint64", 3)
 
 
 def _cut_into_panels(code: Code, y: Memory, depth: VectorValue, columns: VectorValue, panels: Memory) -> None:
-    """Each panel has `depth` rows of one vector, and then the sum of its b0 b1."""
+    """Copy `depth` rows of y into panels that are one vector wide. Each panel ends with the sum of its b0 b1."""
     with (
         code.range(0, depth, _STREAMS) as top,
         code.range(0, columns, LANES) as j,
@@ -38,7 +38,7 @@ def _cut_into_panels(code: Code, y: Memory, depth: VectorValue, columns: VectorV
 
 
 def _own_term(code: Code, row: Memory, depth: VectorValue) -> VectorValue:
-    """The sum of a row's a0 a1."""
+    """Return the sum of a row's a0 a1."""
     total = Variable(code.value(0))
     with code.range(1, depth, 2) as k:
         total.add(row[k - 1] * row[k])
@@ -48,7 +48,7 @@ def _own_term(code: Code, row: Memory, depth: VectorValue) -> VectorValue:
 def _tile(
     code: Code, rows: list[Memory], own_terms: list[VectorValue], panels: list[Memory], depth: VectorValue
 ) -> list[VectorValue]:
-    """A vector for each row and each panel."""
+    """Return the products of each row by each panel, as one vector for each pair."""
     ends = [code.spread(0) - (panel + depth * LANES).load() for panel in panels]
     totals = [SumOfProducts(end - own) for own, end in product(own_terms, ends)]
     with code.range(1, depth, 2) as k:
@@ -61,8 +61,9 @@ def _tile(
 
 
 @emitted
-def _emit_in_tiles(code: Code, x: Memory, y: Memory, out: Memory, room: Memory) -> None:
-    (batch, rows, inner), columns, panels, own_terms = x.shape, y.shape[2], room.aligned(), code.scratch(_HEIGHT)
+def _emit_in_tiles(code: Code, x: Memory, y: Memory, out: Memory, scratch: Memory) -> None:
+    """Write the blocked product, which cuts y into panels and multiplies a few rows of x by them at a time."""
+    (batch, rows, inner), columns, panels, own_terms = x.shape, y.shape[2], scratch.aligned(), code.scratch(_HEIGHT)
     with code.range(0, batch) as matrix, code.range(0, inner, _DEPTH) as start:
         depth = code.least(inner - start, _DEPTH)
         _cut_into_panels(code, y + (matrix * inner + start) * columns, depth, columns, panels)
@@ -91,6 +92,7 @@ def _emit_in_tiles(code: Code, x: Memory, y: Memory, out: Memory, room: Memory) 
 
 @emitted
 def _emit_by_column(code: Code, x: Memory, y: Memory, out: Memory) -> None:
+    """Write the product by a single column, as an inner product for each row."""
     batch, rows, inner = x.shape
     with code.range(0, batch) as matrix, code.range(matrix * rows, (matrix + 1) * rows) as i:
         total = SumOfProducts(code.spread(0))
@@ -101,6 +103,7 @@ def _emit_by_column(code: Code, x: Memory, y: Memory, out: Memory) -> None:
 
 @emitted
 def _emit_by_rows(code: Code, x: Memory, y: Memory, out: Memory) -> None:
+    """Write the product for a few rows of x, as sums of multiples of the rows of y."""
     (batch, rows, inner), columns = x.shape, y.shape[2]
     with (
         code.range(0, batch) as matrix,
@@ -115,16 +118,17 @@ def _emit_by_rows(code: Code, x: Memory, y: Memory, out: Memory) -> None:
 
 
 @compiled(_IN, _IN, array("uint64", 3, written=True), array("uint64", written=True))
-def _multiply(x: Array, y: Array, out: Array, room: Array) -> None:
+def _multiply(x: Array, y: Array, out: Array, scratch: Array) -> None:
     if y.shape[2] == 1:
         _emit_by_column(x, y, out)
     elif x.shape[1] < _ROWS:  # too few to pay for cutting y into panels
         _emit_by_rows(x, y, out)
     else:
-        _emit_in_tiles(x, y, out, room)
+        _emit_in_tiles(x, y, out, scratch)
 
 
 def _band(x: Array, y: Array, out: Array) -> None:
+    """Fill `out` with one thread's part of the product."""
     _multiply(x, y, out, np.empty((y.shape[2] + LANES) * (min(x.shape[2], _DEPTH) + 1) + LINE, np.uint64))
 
 

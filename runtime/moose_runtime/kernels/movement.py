@@ -1,4 +1,4 @@
-"""Kernels that move elements of any dtype about, and never look at them."""
+"""These kernels move elements of any dtype about, and never look at them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from moose_runtime.kernels.rules import AllowedLayouts, axis_length, broadcast, common_dtype, need, need_indices, one_of
-from moose_runtime.kernels.table import kernel
+from moose_runtime.kernels.table import KernelTrait, kernel
 from moose_runtime.values import DTYPES, Array, Layout, Shape, normalised
 
 
@@ -16,17 +16,17 @@ def _with_axis(x: Layout, axis: int, lengths: Shape) -> Layout:
     return Layout(x.dtype, x.shape[:axis] + lengths + x.shape[axis + 1 :])
 
 
-@kernel("zeros", Layout)
+@kernel("zeros", Layout, KernelTrait.CONSTANT, KernelTrait.VIEW)
 def zeros(*, dtype: str, shape: Shape) -> Array:
     return np.broadcast_to(np.zeros((), DTYPES[dtype]), shape)
 
 
 def _constant_rule(*, value: Array) -> AllowedLayouts:
-    """An array does not say whether its words are `bits`, or its bytes `text`."""
+    """Allow any dtype that the array can stand for, since it does not say whether it is `bits` or `text`."""
     return AllowedLayouts([name for name, dtype in DTYPES.items() if dtype == value.dtype], value.shape)
 
 
-@kernel("constant", _constant_rule)
+@kernel("constant", _constant_rule, KernelTrait.CONSTANT)
 def constant(*, value: Array) -> Array:
     return normalised(value)
 
@@ -36,9 +36,9 @@ def _view_rule(x: Layout, *, dtype: str) -> Layout:
     return Layout(dtype, x.shape)
 
 
-@kernel("view", _view_rule)
+@kernel("view", _view_rule, KernelTrait.VIEW)
 def view(x: Array, *, dtype: str) -> Array:
-    """The same bytes, except that every byte but zero becomes the one boolean true."""
+    """Return the same bytes in another dtype. As a boolean, every byte but zero becomes 1."""
     return normalised(x.view(DTYPES[dtype]))
 
 
@@ -47,7 +47,7 @@ def _reshape_rule(x: Layout, *, shape: Shape) -> Layout:
     return Layout(x.dtype, shape)
 
 
-@kernel("reshape", _reshape_rule)
+@kernel("reshape", _reshape_rule, KernelTrait.VIEW)
 def reshape(x: Array, *, shape: Shape) -> Array:
     return x.reshape(shape)
 
@@ -57,7 +57,7 @@ def _transpose_rule(x: Layout, *, axes: Shape) -> Layout:
     return Layout(x.dtype, tuple(x.shape[axis] for axis in axes))
 
 
-@kernel("transpose", _transpose_rule)
+@kernel("transpose", _transpose_rule, KernelTrait.VIEW)
 def transpose(x: Array, *, axes: Shape) -> Array:
     return x.transpose(axes)
 
@@ -67,7 +67,7 @@ def _broadcast_rule(x: Layout, *, shape: Shape) -> Layout:
     return Layout(x.dtype, shape)
 
 
-@kernel("broadcast_to", _broadcast_rule)
+@kernel("broadcast_to", _broadcast_rule, KernelTrait.VIEW)
 def broadcast_to(x: Array, *, shape: Shape) -> Array:
     return np.broadcast_to(x, shape)
 
@@ -79,8 +79,9 @@ def _slice_rule(x: Layout, *, axis: int, start: int, count: int, step: int) -> L
     return _with_axis(x, axis, (count,))
 
 
-@kernel("slice", _slice_rule)
+@kernel("slice", _slice_rule, KernelTrait.VIEW)
 def slice_axis(x: Array, *, axis: int, start: int, count: int, step: int) -> Array:
+    """Return `count` elements along an axis, from `start` on and `step` apart."""
     before = (slice(None),) * axis
     return x[(*before, slice(start, None, step))][(*before, slice(count))]
 
@@ -90,7 +91,7 @@ def _gather_rule(x: Layout, *, axis: int, indices: Array) -> Layout:
     return _with_axis(x, axis, indices.shape)
 
 
-@kernel("gather", _gather_rule)
+@kernel("gather", _gather_rule, KernelTrait.INFALLIBLE)
 def gather(x: Array, *, axis: int, indices: Array) -> Array:
     return np.asarray(np.take(x, indices.astype(np.intp, copy=False), axis))
 

@@ -1,4 +1,4 @@
-"""Keys from the operating system, and AES-128-CTR streams under them."""
+"""These kernels take keys from the operating system, and draw AES-128-CTR streams under them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 
 from moose_runtime.kernels.rules import RINGS, need, need_within, one_of
-from moose_runtime.kernels.table import kernel
+from moose_runtime.kernels.table import KernelTrait, kernel
 from moose_runtime.values import DTYPES, Array, Layout, Shape
 
 KEY = Layout("uint8", (16,))
@@ -20,13 +20,13 @@ _LAST_NONCE = (1 << 64) - 1
 _ZEROS = memoryview(bytes(1 << 17))  # small enough to stay in cache
 
 
-@kernel("random.key", lambda: KEY, exact=False)
+@kernel("random.key", lambda: KEY, KernelTrait.INFALLIBLE, exact=False)
 def fresh_key() -> Array:
     return np.frombuffer(os.urandom(KEY.nbytes), np.uint8)
 
 
 class _Ciphers(threading.local):
-    """Setting up a key costs several times what a small draw does, so a thread keeps those of its run."""
+    """The ciphers of one thread's run, by key. Setting up a key costs several times what a small draw does."""
 
     def __init__(self) -> None:
         self.streams: dict[bytes, CipherContext] = {}
@@ -37,22 +37,23 @@ _ciphers = _Ciphers()
 
 
 def forget_keys() -> None:
+    """Drop this thread's ciphers, so that no key outlives its run."""
     _ciphers.streams.clear()
     _ciphers.blocks.clear()
 
 
 def _counter(nonce: int, block: int) -> bytes:
-    """The nonce is its upper half, so no two streams share a block."""
+    """Return the counter of one block of a stream. The nonce is its upper half, so no two streams share a block."""
     return (nonce << 64 | block).to_bytes(BLOCK_BYTES, "big")
 
 
 def counters_for(nonce: int, size: int) -> bytes:
-    """Of the blocks that hold a stream's first `size` bytes."""
+    """Return the counters of the blocks that hold a stream's first `size` bytes."""
     return b"".join(_counter(nonce, block) for block in range(-(-size // BLOCK_BYTES)))
 
 
 def fill(out: memoryview, key: Array, nonce: int, block: int = 0) -> None:
-    """With a stream, from one of its blocks on."""
+    """Fill `out` with the stream of a key and a nonce, from one of its blocks on."""
     secret, counter = key.tobytes(), _counter(nonce, block)
     if cipher := _ciphers.streams.get(secret):
         cipher.reset_nonce(counter)
@@ -64,7 +65,7 @@ def fill(out: memoryview, key: Array, nonce: int, block: int = 0) -> None:
 
 
 def blocks_at(counters: bytearray, key: Array) -> bytes:
-    """The blocks of any streams, each by its counter. CTR is defined as ECB on the counters."""
+    """Return the blocks of any streams under a key, each by its counter. CTR is defined as ECB on the counters."""
     if (secret := key.tobytes()) not in _ciphers.blocks:
         _ciphers.blocks[secret] = Cipher(algorithms.AES128(secret), modes.ECB()).encryptor()
     return _ciphers.blocks[secret].update(counters)
@@ -78,7 +79,7 @@ def _draw_rule(key: Layout, *, nonce: int, dtype: str, shape: Shape) -> Layout:
 
 @kernel("random.draw", _draw_rule)
 def draw(key: Array, *, nonce: int, dtype: str, shape: Shape) -> Array:
-    """Uniform values."""
+    """Return uniform values from the start of the stream of a key and a nonce."""
     out = np.empty(Layout(dtype, shape).nbytes, np.uint8)
     fill(out.data, key, nonce)
     return out.view(DTYPES[dtype]).reshape(shape)

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic and sums modulo 2^8, 2^16, 2^32, 2^64 and 2^128."""
+"""These kernels do elementwise arithmetic and sums modulo 2^8, 2^16, 2^32, 2^64 and 2^128."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from moose_runtime.kernels import native, sums, wide
+from moose_runtime.kernels import native, ring128, sums
 from moose_runtime.kernels.rules import RINGS, axis_length, elementwise, need, one_of, reduced_shape, segments_shape
-from moose_runtime.kernels.table import kernel
+from moose_runtime.kernels.table import KernelTrait, kernel
 from moose_runtime.values import DTYPES, UINT128, Array, Layout, Shape
 
 _elementwise_rule = elementwise(RINGS)
@@ -19,22 +19,22 @@ def as_signed(x: Array) -> Array:
     return x.view(f"i{x.itemsize}")
 
 
-@kernel("ring.add", _elementwise_rule)
+@kernel("ring.add", _elementwise_rule, KernelTrait.INFALLIBLE)
 def add(x: Array, y: Array) -> Array:
-    return np.asarray(wide.add(x, y) if x.dtype == UINT128 else np.add(x, y))
+    return np.asarray(ring128.add(x, y) if x.dtype == UINT128 else np.add(x, y))
 
 
-@kernel("ring.subtract", _elementwise_rule)
+@kernel("ring.subtract", _elementwise_rule, KernelTrait.INFALLIBLE)
 def subtract(x: Array, y: Array) -> Array:
-    return np.asarray(wide.subtract(x, y) if x.dtype == UINT128 else np.subtract(x, y))
+    return np.asarray(ring128.subtract(x, y) if x.dtype == UINT128 else np.subtract(x, y))
 
 
-@kernel("ring.multiply", _elementwise_rule)
+@kernel("ring.multiply", _elementwise_rule, KernelTrait.INFALLIBLE)
 def multiply(x: Array, y: Array) -> Array:
-    return np.asarray(wide.multiply(x, y) if x.dtype == UINT128 else np.multiply(x, y))
+    return np.asarray(ring128.multiply(x, y) if x.dtype == UINT128 else np.multiply(x, y))
 
 
-@kernel("ring.negate", _elementwise_rule)
+@kernel("ring.negate", _elementwise_rule, KernelTrait.INFALLIBLE)
 def negate(x: Array) -> Array:
     return subtract(np.zeros((), x.dtype), x)
 
@@ -44,41 +44,46 @@ def _shift_rule(x: Layout, *, bits: int, signed: bool = False) -> Layout:
     return _elementwise_rule(x)
 
 
-@kernel("ring.shift_left", _shift_rule)
+@kernel("ring.shift_left", _shift_rule, KernelTrait.INFALLIBLE)
 def shift_left(x: Array, *, bits: int) -> Array:
     if bits >= 8 * x.itemsize:
         return np.zeros(x.shape, x.dtype)
-    return wide.shift(x, bits) if x.dtype == UINT128 else np.asarray(np.left_shift(x, bits))
+    return ring128.shift(x, bits) if x.dtype == UINT128 else np.asarray(np.left_shift(x, bits))
 
 
-@kernel("ring.shift_right", _shift_rule)
+@kernel("ring.shift_right", _shift_rule, KernelTrait.INFALLIBLE)
 def shift_right(x: Array, *, bits: int, signed: bool = False) -> Array:
     if bits >= 8 * x.itemsize:
         return shift_right(x, bits=8 * x.itemsize - 1, signed=True) if signed else np.zeros(x.shape, x.dtype)
     if x.dtype == UINT128:
-        return wide.shift(x, -bits, signed)
+        return ring128.shift(x, -bits, signed)
     return np.asarray(np.right_shift(as_signed(x) if signed else x, bits)).view(x.dtype)
 
 
-@kernel("ring.resize", lambda x, *, dtype, signed: Layout(one_of(RINGS, dtype), _elementwise_rule(x).shape))
+@kernel(
+    "ring.resize",
+    lambda x, *, dtype, signed: Layout(one_of(RINGS, dtype), _elementwise_rule(x).shape),
+    KernelTrait.INFALLIBLE,
+)
 def resize(x: Array, *, dtype: str, signed: bool = False) -> Array:
-    """The same number in another ring: cut down, or extended with zeros or with its sign."""
+    """Return the same number in another ring: cut down, or extended with zeros or with its sign."""
     if x.dtype == DTYPES[dtype]:
         return x
     if x.dtype == UINT128:
-        return wide.halves(x)[0].astype(dtype)
+        return ring128.halves(x)[0].astype(dtype)
     source = as_signed(x) if signed else x
     if dtype != "uint128":
         return source.astype(dtype)
     low = source.astype(np.uint64, copy=False)
-    return wide.from_halves(low, shift_right(low, bits=63, signed=True) if signed else np.zeros_like(low))
+    return ring128.from_halves(low, shift_right(low, bits=63, signed=True) if signed else np.zeros_like(low))
 
 
 def _accumulate(x: Array, summation: Callable[..., Array]) -> Array:
-    return wide.accumulate(x, summation) if x.dtype == UINT128 else np.asarray(summation(x, dtype=x.dtype))
+    """Apply one of NumPy's summations in the ring of `x`."""
+    return ring128.accumulate(x, summation) if x.dtype == UINT128 else np.asarray(summation(x, dtype=x.dtype))
 
 
-@kernel("ring.sum", lambda x, *, axis: Layout(one_of(RINGS, x.dtype), reduced_shape(x, axis)))
+@kernel("ring.sum", lambda x, *, axis: Layout(one_of(RINGS, x.dtype), reduced_shape(x, axis)), KernelTrait.INFALLIBLE)
 def total(x: Array, *, axis: Shape) -> Array:
     return sums.total(x, axis) if x.itemsize >= 8 else np.asarray(np.sum(x, axis, x.dtype))
 
@@ -88,16 +93,21 @@ def _cumsum_rule(x: Layout, *, axis: int) -> Layout:
     return _elementwise_rule(x)
 
 
-@kernel("ring.cumsum", _cumsum_rule)
+@kernel("ring.cumsum", _cumsum_rule, KernelTrait.INFALLIBLE)
 def running_total(x: Array, *, axis: int) -> Array:
     return _accumulate(x, partial(np.cumsum, axis=axis))
 
 
-@kernel("ring.segment_sum", lambda x, **options: Layout(one_of(RINGS, x.dtype), segments_shape(x, **options)))
+@kernel(
+    "ring.segment_sum",
+    lambda x, **options: Layout(one_of(RINGS, x.dtype), segments_shape(x, **options)),
+    KernelTrait.INFALLIBLE,
+)
 def segment_total(x: Array, *, indices: Array, count: int) -> Array:
+    """Return `count` rows, of which row i is the sum of the rows of `x` whose index is i."""
     return _accumulate(x, partial(native.segment_sum, indices=indices, count=count))
 
 
-@kernel("ring.is_zero", lambda x: Layout("bool", _elementwise_rule(x).shape))
+@kernel("ring.is_zero", lambda x: Layout("bool", _elementwise_rule(x).shape), KernelTrait.INFALLIBLE)
 def is_zero(x: Array) -> Array:
-    return np.asarray((np.bitwise_or(*wide.halves(x)) if x.dtype == UINT128 else x) == 0)
+    return np.asarray((np.bitwise_or(*ring128.halves(x)) if x.dtype == UINT128 else x) == 0)

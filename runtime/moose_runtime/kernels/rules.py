@@ -1,4 +1,4 @@
-"""Layout rules, which say what a kernel or an effect takes and gives.
+"""A layout rule says what a kernel or an effect takes and gives.
 
 A function's own signature states how many operands it takes, and the names and types of its attributes. Its rule adds
 a function from the operands' layouts and the attributes to the result's layout, which raises `ProgramError` if they do
@@ -38,7 +38,7 @@ class AllowedLayouts(NamedTuple):
 
 
 def _is_integer(value: object) -> bool:
-    """True and 1.0 equal 1 in Python, and are not integers here."""
+    """Say whether a value is an int itself. True and 1.0 equal 1 in Python, and are not integers here."""
     return type(value) is int
 
 
@@ -63,23 +63,23 @@ _TYPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     ),
 }
 
-Result: TypeAlias = Callable[..., Layout | AllowedLayouts]
+ResultRule: TypeAlias = Callable[..., Layout | AllowedLayouts]
 
 
 class Rule:
-    """The rule of `function`, whose first `skipped` parameters are not operands."""
+    """The layout rule of `function`, whose first `skipped` parameters are not operands."""
 
-    def __init__(self, function: Callable[..., Any], result: Result, skipped: int = 0) -> None:
+    def __init__(self, function: Callable[..., Any], result: ResultRule, skipped: int = 0) -> None:
         parameters = list(inspect.signature(function).parameters.values())[skipped:]
         operands = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.VAR_POSITIONAL)]
         attributes = parameters[len(operands) :]
-        is_variadic = any(each.kind == each.VAR_POSITIONAL for each in operands)
+        named = [each for each in operands if each.kind != each.VAR_POSITIONAL]
         for each in attributes:
             if each.kind != each.KEYWORD_ONLY or each.annotation not in _TYPES:
                 raise TypeError(f"The attribute `{each.name}` of {function.__name__} has no type that a rule knows.")
         self._result = result
-        self._fewest = sum(each.default is each.empty for each in operands) - is_variadic
-        self._most = math.inf if is_variadic else len(operands)
+        self._fewest = len([each for each in named if each.default is each.empty])
+        self._most = len(operands) if named == operands else math.inf
         self._types = {each.name: _TYPES[each.annotation] for each in attributes}
         self._defaults = {each.name: each.default for each in attributes if each.default is not each.empty}
         self.takes_arrays = any(each.annotation == "Array" for each in attributes)
@@ -107,17 +107,19 @@ class Rule:
 
 
 def need(condition: object, sentence: str) -> None:
+    """Raise `ProgramError` with `sentence` unless `condition` holds."""
     if not condition:
         raise ProgramError(sentence)
 
 
 def need_within(name: str, value: int, least: int, most: int) -> None:
+    """Require the attribute `name` to lie from `least` to `most`."""
     if not least <= value <= most:
         raise ProgramError(f"Its `{name}` is {value}, and must be from {least} to {most}.")
 
 
 def need_few_axes(count: int) -> None:
-    """NumPy sorts, packs and unpacks arrays of fewer axes than it can hold."""
+    """Require few enough axes for NumPy to sort, pack and unpack, which is fewer than it can hold."""
     need(count <= _MOST_ITERATED_AXES, f"It works on at most {_MOST_ITERATED_AXES} axes.")
 
 
@@ -157,13 +159,16 @@ def axis_length(x: Layout, axis: int) -> int:
 def axes_of(x: Layout, axis: Axes) -> set[int]:
     """Return the distinct axes that `axis` names, where negative ones count from the end."""
     count = len(x.shape)
-    given = range(count) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    if axis is None:
+        return set(range(count))
+    given = axis if isinstance(axis, tuple) else (axis,)
     axes = {each % count for each in given if -count <= each < count}
     need(len(axes) == len(given), "Its `axis` does not name distinct axes of its operand.")
     return axes
 
 
 def reduced_shape(x: Layout, axis: Axes, keepdims: bool | int = False) -> Shape:
+    """Return the shape that is left by a reduction over `axis`."""
     axes = axes_of(x, axis)
     return tuple(1 if each in axes else length for each, length in enumerate(x.shape) if keepdims or each not in axes)
 

@@ -1,4 +1,4 @@
-"""Sums over axes in the 64-bit and 128-bit rings, in one pass however short the axes are."""
+"""This module sums over axes in the 64-bit and 128-bit rings, in one pass however short the axes are."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 from numba import int64
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from moose_runtime.kernels import wide
+from moose_runtime.kernels import ring128
 from moose_runtime.kernels.accumulators import RunningSum
 from moose_runtime.kernels.jit import array, compiled
 from moose_runtime.kernels.vectors import LANES, Code, Memory, Variable, VectorValue, emitted
@@ -18,37 +18,42 @@ _STREAMS = 16  # rows that are read side by side, few enough for the CPU to fetc
 
 
 @emitted
-def _emit_sum(code: Code, x: Memory, pairs: VectorValue, out: Memory) -> None:
+def _emit_sum(code: Code, x: Memory, is_128: VectorValue, out: Memory) -> None:
+    """Write the sum over the middle axis of x, whose last axis counts words.
+
+    It has three loops: for a few single words, for single elements, and for rows of several elements.
+    """
     outer, count, width = x.shape
-    is_single, is_short = width < pairs + 2, width.equals(1) & (count < 2 * LANES)
+    is_single, is_short = width < is_128 + 2, width.equals(1) & (count < 2 * LANES)
     with code.only_if(is_short), code.range(0, outer) as i:
         word = Variable(code.value(0))
         with code.range(0, count) as k:
             word.add(x[i * count + k])
         out[i] = word.get()
     with code.only_if(is_single ^ is_short), code.range(0, outer) as i:  # a vector spans several terms
-        total, words = RunningSum(code.spread(0), pairs), count * width
+        total, words = RunningSum(code.spread(0), is_128), count * width
         with code.range(0, words, LANES) as k:
             total.add((x + i * words + k).load(words - k))
         (out + i * width).store(total.folded(), width)
     with (
-        code.only_if(pairs + 1 < width),
+        code.only_if(is_128 + 1 < width),
         code.range(0, outer) as i,
         code.range(0, count, _STREAMS) as top,
         code.range(0, width, LANES) as j,
     ):
-        total = RunningSum(code.resumed(out + i * width + j, width - j, top), pairs)
+        total = RunningSum(code.resumed(out + i * width + j, width - j, top), is_128)
         with code.range(top, code.least(count, top + _STREAMS)) as k:
             total.add((x + (i * count + k) * width + j).load(width - j))
         (out + i * width + j).store(total.get(), width - j)
 
 
 @compiled(array("uint64", 3), int64, array("uint64", written=True))
-def _sum(x: Array, pairs: int, out: Array) -> None:
-    _emit_sum(x, pairs, out)
+def _sum(x: Array, is_128: int, out: Array) -> None:
+    _emit_sum(x, is_128, out)
 
 
 def total(x: Array, axis: Shape) -> Array:
+    """Return the sum of `x` over the axes."""
     axes = sorted(normalize_axis_tuple(axis, x.ndim))
     if not x.size:
         return np.zeros([size for each, size in enumerate(x.shape) if each not in axes], x.dtype)
@@ -61,6 +66,6 @@ def total(x: Array, axis: Shape) -> Array:
         if count == 1:
             x = x.reshape(shape)
         else:
-            terms, x = wide.words(x).reshape(math.prod(shape[:start]), count, -1), np.empty(shape, x.dtype)
-            _sum(terms, int(x.dtype == UINT128), wide.words(x))
+            terms, x = ring128.words(x).reshape(math.prod(shape[:start]), count, -1), np.empty(shape, x.dtype)
+            _sum(terms, int(x.dtype == UINT128), ring128.words(x))
     return x

@@ -1,4 +1,4 @@
-"""Large products on several cores."""
+"""This module spreads a large product over several cores."""
 
 from __future__ import annotations
 
@@ -13,19 +13,22 @@ import numpy as np
 from moose_runtime.values import Array
 
 
-def _allowed() -> int:
-    """As many as NumPy's BLAS takes, so that one setting divides a machine among its workers."""
+def allowed_threads() -> int:
+    """Return as many threads as NumPy's BLAS takes, so that one setting divides a machine among its workers."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = (os.environ.get(name, "") for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"))
     return min(cores, next((int(each) for each in asked if each.isdecimal() and int(each)), cores))
 
 
-COUNT = _allowed()
+COUNT = allowed_threads()
 _LEAST_WORK = 1 << 23  # multiplications for each thread, about a millisecond of them
 
 
 def in_bands(multiply: Callable[[Array, Array, Array], object], x: Array, y: Array, work: int) -> Array:
-    """Have `multiply(x, y, out)` fill a batch of matrices, each thread its own matrices or its own rows."""
+    """Return a batch of products, which `multiply(x, y, out)` fills for each thread's own matrices or rows.
+
+    `work` is the cost of all of it, in multiplications of words.
+    """
     x, y, out = np.ascontiguousarray(x), np.ascontiguousarray(y), np.empty((*x.shape[:2], y.shape[2]), x.dtype)
     axis = 0 if len(x) > 1 else 1
     count = min(COUNT, work // _LEAST_WORK, x.shape[axis])

@@ -1,4 +1,4 @@
-"""Inner loops over vectors of 64-bit words, for what Numba would not keep in registers by itself.
+"""This module is a small language for loops over vectors of 64-bit words, which Numba would not keep in registers.
 
 A function under `@emitted` runs once, while its caller is compiled, and writes LLVM's IR through the classes here. So
 a Python loop in it is unrolled, and a loop over `Code.range` remains in the machine code. No bounds are checked.
@@ -28,6 +28,8 @@ _FLOATS = ir.VectorType(ir.DoubleType(), LANES)
 
 
 def _operator(instruction: str, *options: str) -> Callable[[VectorValue, VectorValue | int], VectorValue]:
+    """Return a method of `VectorValue` that writes one of LLVM's binary instructions."""
+
     def apply(self: VectorValue, other: VectorValue | int) -> VectorValue:
         emit = getattr(self.code.builder, instruction)
         return VectorValue(self.code, emit(*options, *self.code.alike(self, other)))
@@ -52,17 +54,18 @@ class VectorValue:
     )
 
     def shuffled(self, source: Callable[[int], int], more: VectorValue | None = None) -> VectorValue:
-        """The vector whose lane i is lane `source(i)` of this one, followed by `more`."""
+        """Return the vector whose lane i is lane `source(i)` of this one, followed by `more`."""
         order = ir.VectorType(_HALF, LANES)([source(lane) for lane in range(LANES)])
         return VectorValue(self.code, self.code.builder.shuffle_vector(self.raw, (more or self).raw, order))
 
     def to_floats(self) -> VectorValue:
-        """The bits of the float64 for each lane, which is a signed number of at most 32 bits."""
+        """Return the bits of the float64 for each lane, which is a signed number of at most 32 bits."""
         builder = self.code.builder
         floats = builder.sitofp(builder.trunc(self.raw, ir.VectorType(_HALF, LANES)), _FLOATS)
         return VectorValue(self.code, builder.bitcast(floats, WORDS))
 
     def from_floats(self) -> VectorValue:
+        """Return the integer for each lane, which holds the bits of a float64."""
         return VectorValue(self.code, self.code.builder.fptosi(self.code.builder.bitcast(self.raw, _FLOATS), WORDS))
 
     def bit_count(self) -> VectorValue:
@@ -72,13 +75,13 @@ class VectorValue:
         return VectorValue(self.code, self.code.builder.cttz(self.raw, cgutils.false_bit))
 
     def total(self) -> VectorValue:
-        """The sum of the lanes."""
+        """Return the sum of the lanes."""
         return VectorValue(self.code, self.code.call(f"llvm.vector.reduce.add.v{LANES}i64", _WORD, self.raw))
 
 
 @dataclass(frozen=True)
 class Memory:
-    """The words of a contiguous array, from some position on."""
+    """A pointer to the words of a contiguous array, from some position on."""
 
     code: Code
     pointer: Any
@@ -94,13 +97,14 @@ class Memory:
         self.code.builder.store(word.raw, (self + index).pointer)
 
     def load(self, count: VectorValue | None = None) -> VectorValue:
-        """A vector. Lanes from `count` on are zero, and their memory is not touched."""
+        """Load a vector. Lanes from `count` on are zero, and their memory is not touched."""
         if count is None:
             return VectorValue(self.code, self.code.builder.load(self._vector(), align=8))
         arguments = self._vector(), _HALF(8), (self.code.lanes() < count).raw, WORDS(None)
         return VectorValue(self.code, self.code.call(f"llvm.masked.load.v{LANES}i64.p0", WORDS, *arguments))
 
     def store(self, vector: VectorValue, count: VectorValue | None = None) -> None:
+        """Store a vector, or only its first `count` lanes."""
         if count is None:
             self.code.builder.store(vector.raw, self._vector(), align=8)
         else:
@@ -108,16 +112,17 @@ class Memory:
             self.code.call(f"llvm.masked.store.v{LANES}i64.p0", ir.VoidType(), *arguments)
 
     def load_halves(self, count: VectorValue) -> tuple[VectorValue, VectorValue]:
-        """The low words and the high words of 128-bit elements."""
+        """Load `count` 128-bit elements, as a vector of low words and one of high words."""
         first, second = self.load(count * 2), (self + LANES).load(count * 2 - LANES)
         return first.shuffled(lambda i: 2 * i, second), first.shuffled(lambda i: 2 * i + 1, second)
 
     def store_halves(self, low: VectorValue, high: VectorValue, count: VectorValue) -> None:
+        """Store `count` 128-bit elements from their low and high words."""
         self.store(low.shuffled(lambda i: i // 2 + i % 2 * LANES, high), count * 2)
         (self + LANES).store(low.shuffled(lambda i: (i + LANES) // 2 + i % 2 * LANES, high), count * 2 - LANES)
 
     def pick(self, indices: VectorValue) -> VectorValue:
-        """For each lane the word at its lowest `PICKING_BITS`, with no address that depends on them."""
+        """Load for each lane the word at its lowest `PICKING_BITS`, with no address that depends on them."""
         code, cast = self.code, self.code.builder.bitcast
         if has_feature("avx512f"):
             arguments = self.load().raw, indices.raw, (self + LANES).load().raw
@@ -131,7 +136,7 @@ class Memory:
         return low ^ (low ^ high) & upper
 
     def gather(self, indices: VectorValue, count: VectorValue) -> VectorValue:
-        """The words at `indices`, in the lanes below `count`."""
+        """Load the words at `indices`, in the lanes below `count`."""
         builder, present = self.code.builder, self.code.lanes() < count
         addresses = self._address() + (indices << 3)
         pointers = builder.inttoptr(addresses.raw, ir.VectorType(self.pointer.type, LANES))
@@ -143,14 +148,14 @@ class Memory:
         self.code.call("llvm.prefetch.p0", ir.VoidType(), self.pointer, _HALF(1), _HALF(3), _HALF(1))
 
     def pinned(self) -> Memory:
-        """The same, in a register of its own. LLVM would give each access an index, which costs x86 a step more."""
+        """Return this pointer in a register of its own. LLVM would index each access, which is slower on x86."""
         kind = self.pointer.type
         return Memory(
             self.code, self.code.builder.asm(ir.FunctionType(kind, [kind]), "", "=r,0", [self.pointer], False)
         )
 
     def aligned(self) -> Memory:
-        """From the next cache line on, which skips fewer than `LINE` words."""
+        """Return a pointer to the start of the next cache line, which skips fewer than `LINE` words."""
         return self + ((self.code.value(0) - self._address() >> 3) & LINE - 1)
 
     def _address(self) -> VectorValue:
@@ -176,7 +181,7 @@ class Variable:
         self.set(self.get() + value)
 
     def add_float_product(self, a: VectorValue, b: VectorValue) -> None:
-        """All three hold the bits of floats."""
+        """Add the product of `a` and `b`, where all three hold the bits of floats."""
         code = self._code
         operands = [code.builder.bitcast(each, _FLOATS) for each in code.alike(a, b, self.get())]
         self.set(
@@ -186,24 +191,26 @@ class Variable:
 
 @dataclass(frozen=True)
 class Code:
-    """The function that is being written."""
+    """The compiled function that is being written. Its methods add instructions to it."""
 
     builder: Any
 
     def value(self, value: VectorValue | int) -> VectorValue:
+        """Return an int as a constant word, and any other value as it is."""
         return value if isinstance(value, VectorValue) else VectorValue(self, _WORD(value))
 
     def spread(self, value: VectorValue | int) -> VectorValue:
-        """A word in every lane."""
+        """Return a vector with the word in every lane."""
         if isinstance((value := self.value(value)).raw.type, ir.VectorType):
             return value
         return VectorValue(self, self.builder.insert_element(WORDS(None), value.raw, _HALF(0))).shuffled(lambda _: 0)
 
     def lanes(self) -> VectorValue:
-        """Each lane's own number."""
+        """Return the vector that holds each lane's own number."""
         return VectorValue(self, WORDS(list(range(LANES))))
 
     def alike(self, *operands: VectorValue | int) -> list[Any]:
+        """Return LLVM's values of the operands, all spread into vectors if any is one."""
         values = [self.value(each) for each in operands]
         any_vector = any(isinstance(each.raw.type, ir.VectorType) for each in values)
         return [(self.spread(each) if any_vector else each).raw for each in values]
@@ -215,34 +222,36 @@ class Code:
         return self.where(x < y, x, y)
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Write a call of one of LLVM's intrinsics, whose return type is `result`."""
         signature = ir.FunctionType(result, [each.type for each in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
 
     def scratch(self, words: int) -> Memory:
-        """Room on the stack, from the start of a cache line."""
+        """Return room on the stack, from the start of a cache line."""
         return Memory(self, cgutils.alloca_once(self.builder, _WORD, words + LINE)).aligned()
 
     def resumed(self, place: Memory, count: VectorValue, start: VectorValue) -> VectorValue:
-        """A sum that is made in blocks: zero in the block at `start` 0, and later what is stored at `place`."""
+        """Return a sum so far that is made in blocks: zero in the block at `start` 0, and later what `place` holds."""
         total = Variable(self.spread(0))
         with self.only_if(self.value(0) < start):
             total.set(place.load(count))
         return total.get()
 
     def only_if(self, condition: VectorValue) -> Any:
-        """A context for code that runs if `condition` holds."""
+        """Return a context for code that runs if `condition` holds."""
         return self.builder.if_then(condition.raw)
 
     @contextmanager
     def range(
         self, start: VectorValue | int, stop: VectorValue | int, step: VectorValue | int = 1
     ) -> Iterator[VectorValue]:
+        """Write a loop around the code of the `with` block, and yield its index."""
         with cgutils.for_range_slice(self.builder, *self.alike(start, stop, step)) as (index, _):
             yield VectorValue(self, index)
 
 
 def emitted(write: Callable[..., None]) -> Loop:
-    """Make a helper of compiled loops.
+    """Make a function that writes code a helper of compiled loops.
 
     `write` gets a `Code`, then `Memory` for each array and a `VectorValue` for each int.
     """

@@ -1,6 +1,7 @@
 """Matrix products against Python's integers, at shapes that reach each kernel and its edges."""
 
 from itertools import product
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from moose_runtime.kernels import matmul, threads
 from moose_runtime.values import DTYPES
 from tests.integers import from_ring, numbers, to_ring
+from tests.repeats import only
 
 rings = pytest.mark.parametrize("k", [8, 32, 64, 128])
 wide_rings = pytest.mark.parametrize("k", [64, 128])
@@ -71,18 +73,30 @@ def test_the_largest_digits_sum_exactly_in_floats():
 
 @wide_rings
 @pytest.mark.parametrize("shapes", [((40, 40), (40, 40)), ((2, 37, 41), (2, 41, 43))])
-def test_by_quarters(k, shapes, rng, monkeypatch):
-    monkeypatch.setattr(matmul, "_QUARTERED_FROM", 10)
+def test_one_level_of_strassen(k, shapes, rng):
+    x, y = (uniform(shape, k, rng) for shape in shapes)
+    assert np.array_equal(from_ring(matmul.batched(x, y, matmul.strassen)), from_ring(x) @ from_ring(y) % 2**k)
+
+
+@pytest.mark.parametrize("k", only([64, 128], 64))
+def test_a_product_that_is_large_enough_for_strassen(k, rng, monkeypatch):
     monkeypatch.setattr(threads, "COUNT", 1)
-    assert_product(*(uniform(shape, k, rng) for shape in shapes), k)
+    x, y = uniform((801, 803), k, rng), uniform((803, 805), k, rng)
+    by_halves = np.concatenate([matmul.matmul(half, y) for half in (x[:400], x[400:])])
+    assert matmul.matmul(x, y).tobytes() == by_halves.tobytes()
 
 
 @wide_rings
-@pytest.mark.parametrize("shapes", [((50, 9), (9, 11)), ((2, 9), (9, 40)), ((2, 30, 9), (2, 9, 11))])
-def test_on_several_threads(k, shapes, monkeypatch):
+@pytest.mark.parametrize("kernel", [matmul.matmul, matmul.matmul_low_bits])
+@pytest.mark.parametrize("shapes", [((500, 470), (470, 450)), ((2, 350, 330), (2, 330, 310))])
+def test_several_threads_give_what_one_does(k, kernel, shapes, rng, monkeypatch):
+    x, y = (uniform(shape, k, rng) for shape in shapes)
+    monkeypatch.setattr(threads, "COUNT", 1)
+    expected = kernel(x, y)
     monkeypatch.setattr(threads, "COUNT", 3)
-    monkeypatch.setattr(threads, "_LEAST_WORK", 20)
-    test_products(k, shapes)
+    with mock.patch.object(threads, "ThreadPoolExecutor", wraps=threads.ThreadPoolExecutor) as pool:
+        assert kernel(x, y).tobytes() == expected.tobytes()
+    assert pool.called
 
 
 @pytest.mark.parametrize(
@@ -92,4 +106,4 @@ def test_threads_follow_the_settings_of_blas(blas, omp, count, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", blas)
     monkeypatch.setenv("OMP_NUM_THREADS", omp)
-    assert threads._allowed() == count
+    assert threads.allowed_threads() == count

@@ -1,3 +1,5 @@
+"""Elementwise kernels on rings, bits and random streams, against Python's integers."""
+
 import operator
 
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from moose_runtime.kernels import bits, randomness, ring
+from moose_runtime.values import UINT128
 from tests.integers import from_ring, numbers, to_ring
 
 rings = pytest.mark.parametrize("k", [8, 32, 64, 128])
@@ -22,6 +25,11 @@ def sample(shape, k, seed=0):
 def test_arithmetic(k, kernel, oracle, shapes):
     x, y = sample(shapes[0], k), sample(shapes[1], k, 1)
     assert np.array_equal(from_ring(kernel(to_ring(x, k), to_ring(y, k))), oracle(x, y) % 2**k)
+
+
+def test_operands_of_two_rings_are_refused():
+    with pytest.raises(ValueError, match="different rings"):
+        ring.add(np.zeros(4, UINT128), np.zeros(4, np.uint64))
 
 
 @rings

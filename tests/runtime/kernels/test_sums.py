@@ -31,20 +31,21 @@ def test_a_point_has_one_bit_set(count):
 @pytest.mark.parametrize(
     ("rows", "columns", "span", "modulus", "signed", "count"),
     [
-        (1, 1, 1, 1, False, 9),
-        (2, 2, 2, 2, True, 9),
-        (5, 3, 16, 16, True, 19),
-        (64, 7, 64, 64, False, 19),
-        (50, 37, 64, 64, False, 9),
-        (200, 2, 512, 512, True, 17),
+        # So many queries on one block are answered by a product.
+        (1, 1, 1, 1, False, 49),
+        (2, 2, 2, 2, True, 49),
+        (5, 3, 16, 16, True, 51),
+        (64, 7, 64, 64, False, 51),
+        (50, 37, 64, 64, False, 49),
+        (200, 2, 512, 512, True, 49),
+        (9, 131, 512, 512, False, 49),  # whose table is transposed in two parts
+        # And these bit by bit.
         (100, 11, 128, 128, False, 3),
         (100, 3, 16, 256, True, 9),
         (256, 1, 128, 256, True, 9),
     ],
 )
-def test_answers(k, rows, columns, span, modulus, signed, count, monkeypatch):
-    monkeypatch.setattr(lookup, "_MOST_AT_ONCE", 1)
-    monkeypatch.setattr(lookup, "_FEWEST_IN_LANES", 8)
+def test_answers(k, rows, columns, span, modulus, signed, count):
     table, offsets = sample((rows, columns), k), sample((count,), 64, 1)
     selectors = sample((count, -(-span // 64)), 64, 2)
     padded = np.zeros((modulus, columns), object)

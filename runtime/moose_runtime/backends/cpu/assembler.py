@@ -1,40 +1,48 @@
-"""Groups of work as code for `kernels.machine.run`, whose docstring gives the format."""
+"""The assembler writes groups of work as code for `kernels.machine.run`, whose docstring gives the format."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
 from moose_runtime.backends.cpu.operations import COPY, DRAW, Work
 from moose_runtime.backends.cpu.views import StridedView
-from moose_runtime.kernels.loops import OPCODES, MachineOperation
 from moose_runtime.kernels.machine import GATHER, REGISTER_BYTES, SCATTER
+from moose_runtime.kernels.machine_loops import OPCODES, MachineOperation
 from moose_runtime.values import Array
 
 Group = list[Work]  # all of one size; it reads its own results only whole and in order
-_Operand = tuple[int, int, int, int]
+_Operand = tuple[int, int, int, int]  # as `machine.run` reads one
 
 _UNUSED = (0, 0, 0, 0)
 
 
 class Assembler:
+    """The writer of one call's code, on the values that `arrays` lists by their bases.
+
+    Any other result passes through a register. The arrays in `windows` hold one chunk at a time.
+    """
+
     def __init__(self, arrays: Sequence[int], windows: Collection[int], itemsizes: Mapping[int, int]) -> None:
-        """The results that are not among `arrays` pass through registers. A window holds one chunk at a time."""
         self._arrays = {base: number for number, base in enumerate(arrays, 1)}
         self._windows, self._itemsizes = windows, itemsizes
         self._views: list[int] = []  # in reverse, since operations count back from the end of the code
         self._most_registers = 0
 
     def code(self, groups: Sequence[Group]) -> Array:
-        body = [word for group in groups for word in self._group(group)]
+        """Return the code that runs the groups in turn."""
+        body = [word for group in groups for word in self._group_code(group)]
         return np.array([len(groups), self._most_registers, *body, *reversed(self._views)], np.int64)
 
     def _in_memory(self, x: StridedView) -> _Operand:
+        """Return the operand that stands for elements in one of the arrays."""
         size = self._itemsizes[x.base]
-        return self._arrays[x.base], x.offset * size, size * (x.strides is None), size * (x.base in self._windows)
+        step = size if x.strides is None else 0  # a gather or a scatter finds the elements by itself
+        return self._arrays[x.base], x.offset * size, step, size if x.base in self._windows else 0
 
-    def _describe(self, x: StridedView) -> int:
+    def _add_view(self, x: StridedView) -> int:
+        """Append the lengths and strides of a view to the code, and return how far from the end they start."""
         size, axes = self._itemsizes[x.base], x.axes
         words = [size.bit_length() - 1, len(axes)]
         for length, stride in axes:
@@ -42,42 +50,43 @@ class Assembler:
         self._views += reversed(words)
         return len(self._views)
 
-    def _group(self, group: Group) -> list[int]:
+    def _group_code(self, group: Group) -> list[int]:
+        """Return the code of one group. A register is free again after its last reader."""
         code: list[int] = []
-        registers: dict[tuple[int, int, object] | int, _Operand] = {}
+        registers: dict[Hashable, _Operand] = {}
         free: list[_Operand] = []
 
-        def name(x: StridedView) -> tuple[int, int, object] | int:
+        def register_key(x: StridedView) -> Hashable:
             return x.base if x.strides is None else (x.base, x.offset, (x.shape, x.strides))
 
         def place(x: StridedView) -> _Operand:
-            """For elements in a row."""
+            """Return an operand with the elements of `x` in a row. A strided view is gathered into a register."""
             if x.strides is None and x.base in self._arrays:
                 return self._in_memory(x)
-            if (key := name(x)) not in registers:
+            if (key := register_key(x)) not in registers:
                 registers[key] = free.pop() if free else (0, len(registers) * REGISTER_BYTES, 0, 0)
                 self._most_registers = max(self._most_registers, len(registers))
                 if x.strides is not None:
-                    code.extend((GATHER, self._describe(x), *registers[key], *self._in_memory(x), *_UNUSED))
+                    code.extend((GATHER, self._add_view(x), *registers[key], *self._in_memory(x), *_UNUSED))
             return registers[key]
 
         group = [work for work in group if work.opcode != DRAW]
-        last_use = {name(x): work for work in group for x in work.operands}
+        last_use = {register_key(x): work for work in group for x in work.operands}
         widest = 1
         for work in group:
-            (opcode, number, out, operands, size), x = work, work.operands[0]
+            (opcode, immediate, out, operands, size), x = work, work.operands[0]
             widest = max(widest, self._itemsizes[out.base], self._itemsizes[x.base])
             if opcode == COPY and out.strides is not None:
-                line = (SCATTER, self._describe(out), *self._in_memory(out), *place(x), *_UNUSED)
+                line = (SCATTER, self._add_view(out), *self._in_memory(out), *place(x), *_UNUSED)
             elif opcode == COPY and x.strides is not None:
-                line = (GATHER, self._describe(x), *place(out), *self._in_memory(x), *_UNUSED)
+                line = (GATHER, self._add_view(x), *place(out), *self._in_memory(x), *_UNUSED)
             else:
                 if opcode == COPY:
                     opcode = OPCODES[MachineOperation("copy", self._itemsizes[x.base], self._itemsizes[x.base])]
                 sources = (*place(x), *place(operands[-1]))
-                line = (opcode, number, *place(out), *sources)
+                line = (opcode, immediate, *place(out), *sources)
             code += line
-            for key in map(name, operands):
+            for key in map(register_key, operands):
                 if last_use[key] is work and key in registers:
                     free.append(registers.pop(key))
         return [size if group else 0, REGISTER_BYTES // widest, len(code), *code]

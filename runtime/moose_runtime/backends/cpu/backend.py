@@ -1,32 +1,66 @@
-"""The default back end, which decides when a graph is fused."""
+"""The CPU back end chooses when a graph is fused, and which allocator it gets."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from moose_runtime.backends.cpu.marks import without_marks
-from moose_runtime.backends.interface import Backend, Definitions, Step, kernel_step
+from moose_runtime.backends.cpu.simplify import join_sends, without_marks
+from moose_runtime.backends.interface import Backend, Definitions, PlanStep
 from moose_runtime.backends.reference import ReferenceBackend
 from moose_runtime.graph import Instruction
+from moose_runtime.kernels.randomness import BLOCK_BYTES
 
-_WORTH_FUSING_BYTES = 1 << 18  # for the average instruction
+_WORTH_FUSING_AT_ONCE_BYTES = 1 << 18  # for the average instruction
 
 
+@dataclass(frozen=True)
 class CpuBackend(Backend):
-    """The back end that fuses elementwise instructions into calls of the vector machine."""
+    """The back end that fuses elementwise instructions. No setting changes a bit of any result.
 
-    def first_plan(self, instructions: Sequence[Instruction], definitions: Definitions) -> list[Step] | None:
-        if sum(each.layout.nbytes for each in instructions) > _WORTH_FUSING_BYTES * len(instructions):
+    Attributes:
+        always_fuses: Whether a graph of small arrays is fused for its first run, and not only from its second on.
+        buffer_bytes: The most bytes of values and messages that a graph may have, to run in one buffer.
+        buffer_mean_bytes: The most that they may average for each instruction. Beyond that, the machine's registers
+            save more than one buffer does.
+        chunk_size: How many random elements are drawn at once, to be used while they are still in the cache.
+        pooled_draw_bytes: The size up to which draws under one key share a call of the cipher.
+        most_pending_work: How many passes of the machine may be put off, which bounds its registers.
+    """
+
+    always_fuses: bool = False
+    buffer_bytes: int = 4 << 20
+    buffer_mean_bytes: int = 1 << 10
+    chunk_size: int = 1 << 14
+    pooled_draw_bytes: int = 1 << 10
+    most_pending_work: int = 512
+
+    def __post_init__(self) -> None:
+        if self.chunk_size <= 0 or self.chunk_size % BLOCK_BYTES:  # or two chunks would share a block of a stream
+            raise ValueError(f"`chunk_size` must be a positive multiple of {BLOCK_BYTES}.")
+
+    def first_plan(self, instructions: Sequence[Instruction], definitions: Definitions) -> list[PlanStep] | None:
+        size = sum(each.layout.nbytes for each in instructions)
+        if self.always_fuses or size > _WORTH_FUSING_AT_ONCE_BYTES * len(instructions):
             return None
         return ReferenceBackend().plan(instructions, definitions)
 
-    def plan(self, instructions: Sequence[Instruction], definitions: Definitions) -> list[Step]:
-        from moose_runtime.backends.cpu.planner import plan  # with Numba, as the kernels are
+    def plan(self, instructions: Sequence[Instruction], definitions: Definitions) -> list[PlanStep]:
+        # These import Numba, as the kernels do.
+        from moose_runtime.backends.cpu import planner
+        from moose_runtime.backends.cpu.array_allocator import ArrayAllocator
+        from moose_runtime.backends.cpu.buffer_allocator import BufferAllocator
 
-        instructions = without_marks(instructions)
-        return [
-            kernel_step(*each, definitions)
-            if isinstance(each, tuple)
-            else Step(instructions[each.position], each, each.inputs, each.results)
-            for each in plan(instructions)
-        ]
+        if not instructions:
+            return []
+        instructions = join_sends(without_marks(instructions), definitions)
+        if self.fits_one_buffer(instructions):
+            return planner.plan(instructions, BufferAllocator(instructions, definitions))
+        limits = self.chunk_size, self.pooled_draw_bytes, self.most_pending_work
+        return planner.plan(instructions, ArrayAllocator(instructions, definitions, *limits))
+
+    def fits_one_buffer(self, instructions: Sequence[Instruction]) -> bool:
+        """Say whether the graph's values and messages are small enough for the buffer allocator."""
+        sizes = [each.layout.nbytes for each in instructions]
+        sent = sum(sizes[index] for each in instructions if each.kernel == "send" for index in each.inputs)
+        return sum(sizes) + sent <= min(self.buffer_bytes, self.buffer_mean_bytes * len(sizes))

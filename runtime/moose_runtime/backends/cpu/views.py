@@ -1,4 +1,4 @@
-"""Where the elements of a value lie, so that slicing, transposing and broadcasting take no work in a run."""
+"""A view says where a value's elements lie, so that slicing, transposing and broadcasting take no work in a run."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from moose_runtime.values import Shape
 
-Axes = tuple[tuple[int, int], ...]  # the length and the stride of each, innermost first
+StridedAxes = tuple[tuple[int, int], ...]  # the length and the stride of each, innermost first
 
 
 def _dense_strides(shape: Shape) -> Shape:
@@ -18,7 +18,8 @@ def _dense_strides(shape: Shape) -> Shape:
 
 
 class StridedView(NamedTuple):
-    """Elements of the contiguous array that the instruction `base` computes. Offset and strides count elements.
+    """A selection of elements of the contiguous array that an allocator calls `base`. Offset and strides count
+    elements.
 
     A method takes what the layout rule of the kernel of its name allows, so a view never reaches outside its base.
     """
@@ -33,8 +34,8 @@ class StridedView(NamedTuple):
         return _dense_strides(self.shape) if self.strides is None else self.strides
 
     @property
-    def axes(self) -> Axes:
-        """As few as describe the same elements in the same order."""
+    def axes(self) -> StridedAxes:
+        """Return the fewest axes that describe the same elements in the same order."""
         merged: list[tuple[int, int]] = []
         for length, stride in zip(reversed(self.shape), reversed(self._strides), strict=True):
             if merged and stride == merged[-1][0] * merged[-1][1]:
@@ -43,7 +44,8 @@ class StridedView(NamedTuple):
                 merged.append((length, stride))
         return tuple(merged)
 
-    def _with(self, offset: int, shape: Shape, strides: Shape) -> StridedView:
+    def _derived(self, offset: int, shape: Shape, strides: Shape) -> StridedView:
+        """Return another view of the same base, without strides if its elements lie in a row."""
         view = StridedView(self.base, offset, shape, strides)
         axes = view.axes
         return view._replace(strides=None) if not axes or (len(axes) == 1 and axes[0][1] == 1) else view
@@ -52,21 +54,21 @@ class StridedView(NamedTuple):
         shape, strides = list(self.shape), list(self._strides)
         offset = self.offset + start * strides[axis]
         shape[axis], strides[axis] = count, strides[axis] * step if count > 1 else 0
-        return self._with(offset, tuple(shape), tuple(strides))
+        return self._derived(offset, tuple(shape), tuple(strides))
 
     def transpose(self, axes: Shape) -> StridedView:
         strides = self._strides
-        return self._with(self.offset, tuple(self.shape[i] for i in axes), tuple(strides[i] for i in axes))
+        return self._derived(self.offset, tuple(self.shape[i] for i in axes), tuple(strides[i] for i in axes))
 
     def broadcast_to(self, shape: Shape) -> StridedView:
         if shape == self.shape:
             return self
         added = len(shape) - len(self.shape)
-        strides = (stride * (length > 1) for length, stride in zip(self.shape, self._strides, strict=True))
-        return self._with(self.offset, shape, (0,) * added + tuple(strides))
+        strides = (stride if length > 1 else 0 for length, stride in zip(self.shape, self._strides, strict=True))
+        return self._derived(self.offset, shape, (0,) * added + tuple(strides))
 
     def reshape(self, shape: Shape) -> StridedView | None:
-        """Return None if it takes a copy."""
+        """Return the same elements in another shape, or None if that takes a copy."""
         if self.strides is None:
             return self._replace(shape=shape)
         axes, strides = list(reversed(self.axes)), []

@@ -1,5 +1,6 @@
 """A graph whose layouts are not true is refused before it runs, and what enters a run is as the graph states."""
 
+import inspect
 import json
 from functools import partial
 from types import SimpleNamespace
@@ -10,19 +11,18 @@ import pytest
 import moose_py as pm
 from moose_py.artifacts import program_file
 from moose_runtime import kernels
-from moose_runtime.backends.cpu import compact
 from moose_runtime.context import RunContext
-from moose_runtime.effects import EFFECT_TABLE
+from moose_runtime.effects import EFFECT_TABLE, all_definitions
 from moose_runtime.executor import Executor
-from moose_runtime.graph import EFFECTS, NOTHING, Instruction, PhysicalGraph
+from moose_runtime.graph import NOTHING, Instruction, PhysicalGraph
 from moose_runtime.kernels import randomness
-from moose_runtime.kernels.table import kernel
+from moose_runtime.kernels.table import KernelTrait, kernel, names_with
 from moose_runtime.layouts import check_layouts
 from moose_runtime.storage import MemoryStorage
 from moose_runtime.storage.shares import Share
 from moose_runtime.values import DTYPES, Layout
 from tests.golden.samples import COMMITS, GOLDEN
-from tests.runtime.backends.test_compact import conversation
+from tests.runtime.backends.graphs import BACKENDS, executor_of, run
 
 
 def layout(text):
@@ -100,6 +100,9 @@ MALFORMED = [
     (call("send", "uint64[2]", "uint64[2]", peer="bob"), "the graph states"),
     (call("send", "uint64[2]", "uint8[0]", peer="alice"), "its own host"),
     (call("receive", "uint64[2]", "uint64[2]", peer="bob"), "does not take 1 operand"),
+    (call("argument", "", "uint8[]"), "lacks its `name`"),
+    (call("send", "uint8[]", "uint8[0]"), "lacks its `peer`"),
+    (call("save", "uint8[]", "uint8[]", key=7), "`key` is not text"),
     (call("load", "", "uint128[2]", key="k", query=""), "cannot give"),
     (call("load_share", "", "uint64[2]", part=-1, **SHARE), "`part` is -1"),
     (call("load_share", "", "uint64[2]", part=0, **SHARE | {"holder": "bob"}), "another host"),
@@ -164,12 +167,29 @@ def test_sums_of_segments_on_more_axes_than_numpy_can_index(dtype):
 
 
 def test_nothing_is_registered_without_a_rule():
-    assert EFFECT_TABLE.keys() == EFFECTS.keys() and EFFECT_TABLE.keys().isdisjoint(kernels.load())
+    assert EFFECT_TABLE.keys().isdisjoint(kernels.load())
     with pytest.raises(TypeError, match="result"):
         kernel("new")
     with pytest.raises(TypeError, match="attribute `options`"):
         kernel("new", lambda x, **_: x)(lambda x, **options: x)
     assert "new" not in kernels.load()
+
+
+def test_every_effect_on_storage_shows_in_the_keys_that_policies_judge():
+    definitions = all_definitions()
+    assert names_with(KernelTrait.EFFECT, definitions) == EFFECT_TABLE.keys()
+    keyed = {name for name, each in EFFECT_TABLE.items() if "key" in inspect.signature(each.run).parameters}
+    assert names_with(KernelTrait.LOADS, definitions) ^ names_with(KernelTrait.SAVES, definitions) == keyed
+    load = Instruction("load", (), {"key": "a", "query": ""}, layout("uint8[]"), 0)
+    save = Instruction("save", (0,), {"key": "b"}, load.layout, 0)
+    assert executor_of([load, load, save]).keys == [("load", "a"), ("save", "b")]
+
+
+def test_a_malformed_graph_is_refused_each_time():
+    graph = call("ring.add", "uint64[3]", "uint64[3]")
+    for _ in range(2):
+        with pytest.raises(pm.ProgramError, match="does not take"):
+            check_layouts(graph)
 
 
 def test_different_nonces_give_streams_with_no_block_in_common():
@@ -200,10 +220,9 @@ def test_a_stored_share_has_its_stated_layout():
             load(layout(stated))
 
 
-@pytest.mark.parametrize("compact_bytes", [0, compact.MOST_BYTES])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("source", ["argument", "receive", "load", "constant", "view"])
-def test_every_byte_but_zero_is_the_same_true_on_every_path(source, compact_bytes, monkeypatch):
-    monkeypatch.setattr(compact, "MOST_BYTES", compact_bytes)
+def test_every_byte_but_zero_is_the_same_true_on_every_back_end(source, backend):
     octets, flags = np.array([0, 1, 2, 254, 255], np.uint8), layout("bool[5]")
     odd, storage = octets.view(bool), MemoryStorage()
     storage.save("x", odd)
@@ -222,7 +241,6 @@ def test_every_byte_but_zero_is_the_same_true_on_every_path(source, compact_byte
         Instruction("bits.and", (1, 2), {}, flags, 0),
         Instruction("send", (1, 3, 4), {"peer": "bob"}, NOTHING, 0),
     ]
-    executor = Executor(PhysicalGraph("alice", tuple(steps)))
-    for _ in range(2):
-        said, _ = conversation(executor, {"x": odd}, {"bob": octets.tobytes() * (source == "receive")}, storage)
-        assert list(said["bob"]) == [0, 1, 1, 1, 1, 1, 0, 0, 1, 0, 0, 1, 1, 0, 1]
+    incoming = {"bob": octets.tobytes() if source == "receive" else b""}
+    sent, _ = run(executor_of(steps, BACKENDS[backend]), {"x": odd}, incoming, storage)
+    assert list(sent["bob"]) == [0, 1, 1, 1, 1, 1, 0, 0, 1, 0, 0, 1, 1, 0, 1]

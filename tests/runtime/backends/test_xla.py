@@ -1,14 +1,18 @@
-"""The xla back end, on XLA's CPU device, bit for bit against the CPU kernels."""
+"""The xla back end, on XLA's CPU device, gives the same bits as the reference."""
+
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import moose_py as pm
 from moose_runtime.backends import xla
+from moose_runtime.graph import Instruction
 from moose_runtime.kernels import matmul
-from moose_runtime.values import DTYPES
+from moose_runtime.values import DTYPES, Layout
 from tests.placements import on, rep
 from tests.repeats import only, repeat
+from tests.runtime.backends.graphs import BACKENDS, executor_of, run
 
 
 @pytest.mark.parametrize("ring", only(["uint8", "uint16", "uint32", "uint64", "uint128"], "uint8", "uint64", "uint128"))
@@ -22,13 +26,21 @@ def test_random_and_extreme_elements_past_one_slab(ring, rng):
     assert xla.multiply(x, y).tobytes() == matmul.matmul(x, y).tobytes()
 
 
-@pytest.mark.parametrize("ring", only(["uint64", "uint128"], "uint64"))
-def test_a_product_by_bits(ring, rng, monkeypatch):
-    x = rng.integers(256, size=(5, 5, DTYPES[ring].itemsize), dtype=np.uint8).view(DTYPES[ring])[..., 0]
-    expected = matmul.matmul_low_bits(x, x)
-    monkeypatch.setattr(matmul, "_accelerated", xla.multiply)
-    monkeypatch.setattr(matmul, "_FEWEST_ACCELERATED", 1)
-    assert matmul.matmul_low_bits(x, x).tobytes() == expected.tobytes()
+@pytest.mark.parametrize("ring", only(["uint8", "uint64", "uint128"], "uint64"))
+@pytest.mark.parametrize("kernel", ["ring.matmul", "ring.matmul_low_bits"])
+@pytest.mark.parametrize(("fewest", "device_calls"), [(250, 2), (251, 0)])
+def test_large_products_go_to_the_device_in_every_run(ring, kernel, fewest, device_calls, rng):
+    x = rng.integers(256, size=(2, 5, 5, DTYPES[ring].itemsize), dtype=np.uint8).view(DTYPES[ring])[..., 0]
+    steps = [
+        Instruction("argument", (), {"name": "x"}, Layout.of(x), 0),
+        Instruction(kernel, (0, 0), {}, Layout.of(x), 0),
+        Instruction("output", (1,), {"name": "y"}, Layout.of(x), 0),
+    ]
+    expected = run(executor_of(steps, BACKENDS["reference"]), {"x": x})
+    executor = executor_of(steps, xla.XlaBackend(fewest))
+    with mock.patch.object(xla, "multiply", wraps=xla.multiply) as device:
+        assert [run(executor, {"x": x}) for _ in range(2)] == [expected] * 2
+    assert device.call_count == device_calls
 
 
 @pytest.mark.parametrize("party", ["bob", repeat("alice")])

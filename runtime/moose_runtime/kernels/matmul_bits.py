@@ -1,4 +1,4 @@
-"""Products of a matrix in the 64-bit or 128-bit ring by a matrix of bits, by the method of the Four Russians.
+"""This module multiplies a matrix in the 64-bit or 128-bit ring by a matrix of bits (the method of the Four Russians).
 
 For every few elements in a row of x, the sums of all their subsets fill one or two vectors, and a permutation within
 those registers picks a sum for each lane. So neither a branch nor an address depends on the bits.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from moose_runtime.kernels import threads, wide
+from moose_runtime.kernels import ring128, threads
 from moose_runtime.kernels.jit import array, compiled
 from moose_runtime.kernels.vectors import LANES, PICKING_BITS, Code, Memory, Variable, VectorValue, emitted
 from moose_runtime.values import UINT128, Array
@@ -20,6 +20,7 @@ _IN, _OUT = array("uint64", 3), array("uint64", 3, written=True)
 
 
 def _tabulate(code: Code, row: Memory, depth: VectorValue, sums: Memory) -> None:
+    """Store in `sums` the sums of all subsets of each `PICKING_BITS` neighbouring elements of a row."""
     with code.range(0, depth, PICKING_BITS) as k:
         terms = [row[code.least(k + bit, depth - 1)] for bit in range(PICKING_BITS)]  # bits past the end are zero
         for first in range(0, _SUBSETS, LANES):
@@ -39,6 +40,7 @@ def _strip(
     out: Memory,
     columns: VectorValue,
 ) -> None:
+    """Add to a few rows of `out` the tabulated sums that the bits pick, for `depth` terms from `start` on."""
     with code.range(0, columns, _VECTORS * LANES) as first:
         lanes = [first + vector * LANES for vector in range(_VECTORS)]
         totals = [
@@ -59,6 +61,7 @@ def _strip(
 
 @emitted
 def _emit_multiply(code: Code, x: Memory, bits: Memory, out: Memory) -> None:
+    """Write the product of words, which tabulates a few rows of x at a time and then passes over the bits."""
     (batch, rows, inner), (_, words, columns) = x.shape, bits.shape
     sums = code.scratch(_DEPTH // PICKING_BITS * _GROUP)
     with code.range(0, batch) as matrix, code.range(0, rows, _ROWS) as top, code.range(0, inner, _DEPTH) as start:
@@ -77,6 +80,7 @@ def _multiply(x: Array, bits: Array, out: Array) -> None:
 
 @emitted
 def _emit_carry(code: Code, sums: Memory, out: Memory) -> None:
+    """Write the loop that makes 128-bit elements from sums of low words, of their upper halves, and of high words."""
     rows, _, columns = sums.shape
     with code.range(0, rows) as i, code.range(0, columns, LANES) as j:
         low, middle, high = ((sums + (i * 3 + part) * columns + j).load(columns - j) for part in range(3))
@@ -90,19 +94,20 @@ def _carry(sums: Array, out: Array) -> None:
 
 
 def multiply(x: Array, bits: Array) -> Array:
-    """(batch, rows, inner) by bits that are packed along `inner`, as (batch, words, columns). None of these is 0."""
+    """Multiply (batch, rows, inner) by bits that are packed along `inner`, as (batch, words, columns). None is 0."""
     if x.dtype != UINT128:
         return threads.in_bands(_multiply, x, bits, x.size * bits.shape[2] // 4)
-    low, high = wide.halves(x)
+    low, high = ring128.halves(x)
     parts = np.stack([low, low >> np.uint64(32), high], axis=2)  # the sum of the middle ones tells the carry
     sums = multiply(parts.reshape(len(x), -1, x.shape[2]), bits)
     out = np.empty((*x.shape[:2], bits.shape[2]), UINT128)
-    _carry(sums.reshape(-1, 3, bits.shape[2]), wide.words(out))
+    _carry(sums.reshape(-1, 3, bits.shape[2]), ring128.words(out))
     return out
 
 
 @emitted
 def _emit_low_bits(code: Code, y: Memory, out: Memory) -> None:
+    """Write the loop of `low_bits`. An element of y is one word or two."""
     (batch, inner, width), (_, words, columns) = y.shape, out.shape
     with code.range(0, batch) as matrix, code.range(0, inner) as k, code.range(0, columns, LANES) as j:
         row, place = y + (matrix * inner + k) * width, out + (matrix * words + (k >> 6)) * columns + j
@@ -118,7 +123,7 @@ def _low_bits(y: Array, out: Array) -> None:
 
 
 def low_bits(y: Array) -> Array:
-    """The lowest bits of a batch of matrices, packed as `multiply` takes them."""
+    """Return the lowest bits of a batch of matrices, packed as `multiply` takes them."""
     out = np.empty((len(y), -(-y.shape[1] // 64), y.shape[2]), np.uint64)
     _low_bits(np.ascontiguousarray(y).view(np.uint64), out)
     return out

@@ -1,4 +1,4 @@
-"""The vector machine's operations, in LLVM's IR, which has integers of every size, and vectorizes them for this CPU."""
+"""The vector machine has a loop for each operation, written in LLVM's IR, which has integers of every size."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _WORD, _POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
 
 
 class MachineOperation(NamedTuple):
+    """An operation of the vector machine on elements of one size. Its index in `OPCODES` is its opcode."""
+
     name: str  # LLVM's, for arithmetic
     size: int  # in bytes, of an element of the result
     source: int  # and of an operand
@@ -32,14 +34,18 @@ _OPERATIONS = [
 OPCODES = {operation: code for code, operation in enumerate(_OPERATIONS)}
 
 
-def _write(builder: Any, operation: MachineOperation, count: Any, out: Any, a: Any, b: Any, number: Any) -> None:
-    """`stride` takes the steps of its result and of its operand, in bytes, in place of the last two."""
+def _emit_loop(builder: Any, operation: MachineOperation, count: Any, out: Any, a: Any, b: Any, immediate: Any) -> None:
+    """Write the loop that applies an operation to `count` elements at the addresses `a` and `b`.
+
+    A shift takes its bits as `immediate`. `stride` takes the steps of its result and of its operand, in bytes, in place
+    of `b` and `immediate`.
+    """
     name, size, source = operation
     operand, result = ir.IntType(8 * source), ir.IntType(8 * size)
     if name == "copy":
         cgutils.raw_memcpy(builder, *(builder.inttoptr(each, _POINTER) for each in (out, a)), count, size)
         return
-    out_step, step = (b, number) if name == "stride" else (_WORD(size), _WORD(source))
+    out_step, step = (b, immediate) if name == "stride" else (_WORD(size), _WORD(source))
     if name == "fill":
         value = builder.load(builder.inttoptr(a, operand.as_pointer()), align=1)
     with cgutils.for_range(builder, count) as element:
@@ -53,15 +59,18 @@ def _write(builder: Any, operation: MachineOperation, count: Any, out: Any, a: A
         if name in _BINARY:
             value = getattr(builder, name)(value, builder.load(pointer(b, step, operand), align=1))
         elif name in _SHIFTS:
-            value = getattr(builder, name)(value, (builder.zext if size > 8 else builder.trunc)(number, result))
+            value = getattr(builder, name)(value, (builder.zext if size > 8 else builder.trunc)(immediate, result))
         elif name == "nonzero":
             value = builder.zext(builder.icmp_unsigned("!=", value, operand(0)), result)
-        elif name not in _MOVES:
-            value = builder.neg(value) if name == "neg" else getattr(builder, name)(value, result)
+        elif name == "neg":
+            value = builder.neg(value)
+        elif name not in _MOVES:  # a change of size
+            value = getattr(builder, name)(value, result)
         builder.store(value, pointer(out, out_step, result), align=1)
 
 
 def _all_loops(module: Any) -> Any:
+    """Return the one function in an LLVM module that switches on an opcode to its loop, and write it if it is new."""
     if function := module.globals.get("moose_loops"):
         return function
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD] * 6), "moose_loops")
@@ -72,7 +81,7 @@ def _all_loops(module: Any) -> Any:
     for operation, code in OPCODES.items():
         builder.position_at_end(function.append_basic_block())
         switch.add_case(_WORD(code), builder.block)
-        _write(builder, operation, *function.args[1:])
+        _emit_loop(builder, operation, *function.args[1:])
         builder.branch(end)
     builder.position_at_end(end)
     builder.ret_void()
@@ -80,8 +89,8 @@ def _all_loops(module: Any) -> Any:
 
 
 @intrinsic
-def loop(typing_context: Any, opcode: Any, count: Any, out: Any, a: Any, b: Any, number: Any) -> Any:
-    """One operation on `count` elements, at these addresses."""
+def loop(typing_context: Any, opcode: Any, count: Any, out: Any, a: Any, b: Any, immediate: Any) -> Any:
+    """Apply one operation to `count` elements at these addresses."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         builder.call(_all_loops(builder.module), arguments)

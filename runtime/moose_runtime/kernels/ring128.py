@@ -1,4 +1,4 @@
-"""Arithmetic modulo 2^128, on arrays of `UINT128`."""
+"""This module does arithmetic modulo 2^128, on arrays of `UINT128`."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ _IN, _OUT = array("uint64"), array("uint64", written=True)
 
 
 def words(x: Array) -> Array:
-    """The elements of `x` as one row of 64-bit words, low word first."""
+    """Return the elements of `x` as one row of 64-bit words, low word first."""
     return np.ascontiguousarray(x).reshape(-1).view(np.uint64)
 
 
 def from_halves(low: Array, high: Array) -> Array:
+    """Return the 128-bit elements that have these low and high words."""
     return np.stack([low, high], axis=-1).view(UINT128)[..., 0]
 
 
 def halves(x: Array) -> tuple[Array, Array]:
+    """Return the low words and the high words of `x`, each in its shape."""
     pairs = words(x)
     return pairs[0::2].reshape(x.shape), pairs[1::2].reshape(x.shape)
 
@@ -47,6 +49,7 @@ _ADD, _SUBTRACT, _MULTIPLY = range(3)
 
 @compiled(int64, _IN, _IN, _OUT)
 def _combine(operation: int, x: Array, y: Array, out: Array) -> None:
+    """Add, subtract or multiply two rows of elements, each of two words."""
     x_step, y_step = uint64(x.size > 2), uint64(y.size > 2)  # a single element stands for all
     one = uint64(1)
     for element in range(out.size // 2):
@@ -61,14 +64,15 @@ def _combine(operation: int, x: Array, y: Array, out: Array) -> None:
 
 
 def _elementwise(operation: int) -> Loop:
+    """Return the function that applies `operation` to two arrays, with broadcasting."""
+
     def apply(x: Array, y: Array) -> Array:
         if not x.dtype == y.dtype == UINT128:
             raise ValueError("the operands are of different rings")
-        if x.shape != y.shape:
+        shape = x.shape
+        if shape != y.shape:
             shape = broadcast(x.shape, y.shape)
             x, y = (z if z.size == 1 else np.broadcast_to(z, shape) for z in (x, y))
-        else:
-            shape = x.shape
         out = np.empty(shape, UINT128)
         _combine(operation, words(x), words(y), words(out))
         return out

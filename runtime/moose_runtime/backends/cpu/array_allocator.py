@@ -1,0 +1,166 @@
+"""The allocator for large arrays, on which passes over memory take the time.
+
+A result that outlives its pass gets an array of its own, which is freed after its last use. Any other result only
+passes through the machine's registers. A view's base is the number of the value that holds its array.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+
+from moose_runtime.backends.cpu.assembler import Group
+from moose_runtime.backends.cpu.batch import Batch, DrawPool
+from moose_runtime.backends.cpu.operations import DRAW, Work
+from moose_runtime.backends.cpu.planner import Allocator
+from moose_runtime.backends.cpu.views import StridedView
+from moose_runtime.backends.interface import Definitions, PlanStep, kernel_step
+from moose_runtime.graph import Instruction
+from moose_runtime.kernels.table import KernelTrait, names_with
+from moose_runtime.values import Layout
+
+_MOST_OVERDUE_BYTES = 32 << 20  # of arrays that would be free by now, had no work been put off
+
+
+def _cut_into_groups(pending: Sequence[Work], layouts: Sequence[Layout]) -> tuple[list[Group], set[int]]:
+    """Cut work into groups that each pass over memory once. Return them in order, and the results that need arrays.
+
+    A group's depth counts the groups that must follow it. Work goes as late as it can: into the group of a reader that
+    takes its whole result in order, and otherwise one deeper.
+    """
+    readers: dict[int, list[tuple[int, int, bool]]] = defaultdict(list)  # depth, size, and whether it reads in order
+    groups: dict[tuple[int, int], Group] = defaultdict(list)
+    stored = set()
+    for work in reversed(pending):
+        base, depth = work.out.base, 0
+        is_whole = work.size == math.prod(layouts[base].shape)
+        for reader_depth, size, in_order in readers[base]:
+            depth = max(depth, reader_depth if is_whole and in_order and size == work.size else reader_depth + 1)
+        if not (is_whole and readers[base]) or any(reader[0] != depth for reader in readers[base]):
+            stored.add(base)
+        groups[-depth, work.size].append(work)
+        for x in work.operands:
+            readers[x.base].append((depth, work.size, x.strides is None))
+    return [groups[key][::-1] for key in sorted(groups)], stored
+
+
+def _last_uses(instructions: Sequence[Instruction], definitions: Definitions) -> list[int]:
+    """Return for each result the position of its last reader, whether that reads it directly or through views."""
+    views, last_use = names_with(KernelTrait.VIEW, definitions), list(range(len(instructions)))
+    for position in reversed(range(len(instructions))):
+        reach = last_use[position] if instructions[position].kernel in views else position
+        for index in instructions[position].inputs:
+            last_use[index] = max(last_use[index], reach)
+    return last_use
+
+
+class ArrayAllocator(Allocator):
+    """An allocator that gives each stored result its own array. `CpuBackend` describes the three limits."""
+
+    def __init__(
+        self,
+        instructions: Sequence[Instruction],
+        definitions: Definitions,
+        chunk_size: int,
+        pooled_draw_bytes: int,
+        most_pending_work: int,
+    ) -> None:
+        self._instructions, self._definitions = instructions, definitions
+        self._chunk_size, self._pooled_draw_bytes, self._most_work = chunk_size, pooled_draw_bytes, most_pending_work
+        self._layouts = [each.layout for each in instructions]  # and then one for each pool
+        self._last_use = _last_uses(instructions, definitions)
+        self._steps: list[PlanStep] = []
+        self._views: dict[int, StridedView] = {}
+        self._virtual: set[int] = set()  # the views and pooled draws that no kernel has needed as arrays
+        self._pools: dict[tuple[int, str], tuple[DrawPool, int]] = {}  # by key and dtype, with the value's number
+        self._forget_pending()
+
+    def _forget_pending(self) -> None:
+        self._unwritten: set[int] = set()  # the results of the pending work
+        self._held: set[int] = set()  # the arrays that it needs in memory
+        self._held_bytes = Counter[int]()  # their sizes, by the position of their last use
+        self._overdue_bytes = self._work_count = 0
+
+    def locate(self, position: int) -> StridedView:
+        return self._views[position]
+
+    def allocate(self, position: int) -> StridedView:
+        self._unwritten.add(position)
+        return self._own_array(position)
+
+    def _own_array(self, position: int) -> StridedView:
+        view = self._views[position] = StridedView(position, 0, self._layouts[position].shape, None)
+        return view
+
+    def alias(self, position: int, view: StridedView) -> None:
+        self._views[position] = view
+        self._virtual.add(position)
+
+    def absorb(self, position: int) -> list[Work] | None:
+        kernel, inputs, attributes, layout, _ = self._instructions[position]
+        if kernel == "send" and not inputs and self._last_use[position] == position:  # `join_sends` has emptied it
+            return []
+        if kernel != "random.draw" or 0 in layout.shape:
+            return None
+        key = self._views[inputs[0]]
+        if key.base != inputs[0] or key.base in self._unwritten:  # a batch draws first, under keys that are arrays
+            return None
+        if layout.nbytes > self._pooled_draw_bytes:
+            return [Work(DRAW, attributes["nonce"], self.allocate(position), (key,), math.prod(layout.shape))]
+        pool, base = self._pool_for(self._instructions[position])
+        self.alias(position, StridedView(base, pool.add(attributes["nonce"], layout), layout.shape, None))
+        return []
+
+    def _pool_for(self, draw: Instruction) -> tuple[DrawPool, int]:
+        """Return a pool with room for a small draw, and the number of the value that holds the pool's array."""
+        name = draw.inputs[0], draw.layout.dtype
+        if name not in self._pools or self._pools[name][0].is_full:
+            pool, base = self._pools[name] = DrawPool(draw.layout.dtype), len(self._layouts)
+            self._layouts.append(draw.layout)  # for its dtype
+            self._steps.append(PlanStep(draw, pool, draw.inputs, (base,)))
+        return self._pools[name]
+
+    def call(self, position: int) -> None:
+        for index in self._instructions[position].inputs:
+            chain = []  # a kernel takes arrays, so the kernels of virtual operands run after all
+            while index in self._virtual:
+                self._virtual.remove(index)
+                chain.append(kernel_step(index, self._instructions[index], self._definitions))
+                (index,) = self._instructions[index].inputs
+            self._steps += reversed(chain)
+        self._own_array(position)
+        self._steps.append(kernel_step(position, self._instructions[position], self._definitions))
+
+    def must_flush_after(self, position: int, work: Sequence[Work]) -> bool:
+        for each in work:
+            for x in (*each.operands, each.out):
+                is_whole = x.strides is None and each.size == math.prod(self._layouts[x.base].shape)
+                if not (is_whole and x.base in self._unwritten):  # which can stay in registers
+                    self._hold(x.base)
+        self._work_count += len(work)
+        self._overdue_bytes += self._held_bytes.pop(position, 0)
+        return self._overdue_bytes > _MOST_OVERDUE_BYTES or self._work_count >= self._most_work
+
+    def _hold(self, base: int) -> None:
+        """Count an array that stays in memory until the pending work is done."""
+        if base not in self._held and base < len(self._instructions):  # a pool is small
+            self._held.add(base)
+            self._held_bytes[self._last_use[base]] += self._layouts[base].nbytes
+
+    def flush(self, work: Sequence[Work], position: int) -> None:
+        groups, stored = _cut_into_groups(work, self._layouts)
+        stored.update(base for base in self._unwritten if self._last_use[base] >= position)
+        begun: set[int] = set()
+        for is_large, neighbours in groupby(groups, lambda group: group[0].size > self._chunk_size):
+            for together in [[group] for group in neighbours] if is_large else [list(neighbours)]:
+                batch = Batch(together, stored, begun, self._layouts, self._chunk_size)
+                self._steps.append(
+                    PlanStep(self._instructions[together[0][0].out.base], batch, batch.inputs, batch.results)
+                )
+                begun.update(batch.results)
+        self._forget_pending()
+
+    def finish(self) -> list[PlanStep]:
+        return self._steps

@@ -15,27 +15,31 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import geometric_mean, median
-from time import perf_counter
 
 import numpy as np
 import psutil
-from floor import WARM_UPS, Link, floor, seconds, timed_runs
-from memory import megabytes
-from workloads import NAMES, PARTIES, RINGS, workload
 
 import moose_py as pm
-from moose_runtime.transport.tls.certificates import issue
+from benchmarks.harness import (
+    PARTIES,
+    WARM_UPS,
+    between_workers,
+    issue_with_policy,
+    median_seconds,
+    megabytes,
+    print_headings,
+    print_row,
+    timed,
+    timed_runs,
+)
+from benchmarks.sum_of_parts import LinkSpeed, sum_of_parts
+from benchmarks.workloads import NAMES, RINGS, workload
 
-PEER = Path(__file__).with_name("spu_peer.py")
 SHORT = ("matmul1", "matmul100")  # which take milliseconds in both systems, and get twenty times the runs
 HEADINGS = (
-    *("Time, ms", "Speed-up", "Floor", "Plain text", "gRPC alone", "First run"),
+    *("Time, ms", "Speed-up", "Sum of parts", "Plain text", "gRPC alone", "First run"),
     *("Rounds", "MB between workers", "Peak MB", "Error", "Compile, s"),
 )
-
-
-def between_workers(program: pm.Program) -> int:
-    return sum(size for link, size in program.bytes_by_link.items() if "client" not in link)
 
 
 def _free_address() -> str:
@@ -43,33 +47,24 @@ def _free_address() -> str:
         return f"127.0.0.1:{server.getsockname()[1]}"
 
 
-class Ours:
+class MooseWorkers:
+    """The workers that moose-py is timed on. Those in plain text and on gRPC alone serve all the workloads."""
+
     def __init__(self, stack: ExitStack) -> None:
         self._certs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        issue(self._certs, [*PARTIES, "client"])
-        (self._certs / "policy.toml").write_text('version = 1\n[identities.client]\nprograms = "any"')
-        self._variants = {
-            "plain": self._start(stack, tls=False)[0],
-            "grpc": self._start(stack, "--no-direct")[0],
-        }
-        self.link = Link.measure(self._variants["plain"])
+        self._policy = issue_with_policy(self._certs)
+        self._variants = {"plain": self._start(stack, tls=False)[0], "grpc": self._start(stack, "--no-direct")[0]}
+        self.link = LinkSpeed.measure(self._variants["plain"])
 
     def _start(self, stack: ExitStack, *flags: str, tls: bool = True) -> tuple[pm.GrpcMooseRuntime, list[int]]:
         """Start three workers as a user would, and return a runtime for them and their process ids."""
         addresses = {name: _free_address() for name in PARTIES}
         peers = {f"MOOSE_WORKER_PEERS_{name.upper()}": address for name, address in addresses.items()}
-        security = [f"--certs={self._certs}", f"--policy={self._certs / 'policy.toml'}"] if tls else []
+        if tls:
+            flags += f"--certs={self._certs}", f"--policy={self._policy}"
         workers = []
         for name, address in addresses.items():
-            command = [
-                sys.executable,
-                "-m",
-                "moose_runtime",
-                f"--name={name}",
-                f"--listen={address}",
-                *security,
-                *flags,
-            ]
+            command = [sys.executable, "-m", "moose_runtime", f"--name={name}", f"--listen={address}", *flags]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
             workers.append(stack.enter_context(subprocess.Popen(command, env=os.environ | peers, **pipes)))
             stack.callback(workers[-1].terminate)
@@ -80,27 +75,29 @@ class Ours:
         return runtime, [worker.pid for worker in workers]
 
     def measure(self, name: str, ring: str, runs: int) -> dict[str, float]:
-        """On new workers, as SPU's are, so that their peak memory is this workload's."""
+        """Return one workload's figures. It gets new workers, as in SPU, so that their peak memory is its own."""
         task = workload(name)
         job, expected = task.computation(RINGS[ring]), task.expected()
         with ExitStack() as stack:
             runtime, pids = self._start(stack)
-            began = perf_counter()
-            program = runtime.compile(job, *task.secret)
-            found, times, errors = {"compile": perf_counter() - began}, [], []
+            compiling, program = timed(runtime.compile, job, *task.secret)
+            found, times, errors = {"compile": compiling}, [], []
             for taken, result in timed_runs(runtime, job, *task.secret, runs=runs):
                 times.append(taken)
                 errors.append((np.abs(result.outputs["output_0"] - expected) / np.maximum(1, np.abs(expected))).max())
             found |= {"first": times[0], "seconds": median(times[WARM_UPS:]), "error": max(errors)}
             found["memory"] = max(map(megabytes, pids))
-        found |= {variant: seconds(each, job, *task.secret, runs=runs) for variant, each in self._variants.items()}
-        found["floor"] = floor(job, task.secret, program, self.link)
+        found |= {
+            variant: median_seconds(each, job, *task.secret, runs=runs) for variant, each in self._variants.items()
+        }
+        found["sum"] = sum_of_parts(job, task.secret, program, self.link)
         return found | {"rounds": program.rounds, "bytes": between_workers(program)}
 
 
 def measure_spu(python: str, name: str, ring: str, runs: int) -> dict[str, float]:
+    """Return one workload's figures from spu_peer.py, which `python` runs, and watch its parties' memory."""
     best = ["--set=fxp_exp_mode=EXP_PADE"] if name == "exp" else []  # its default is 17% off
-    command, memory = [python, PEER, name, f"--field={ring}", f"--runs={runs}", *best], 0.0
+    command, memory = [python, "-m", "benchmarks.spu_peer", name, f"--field={ring}", f"--runs={runs}", *best], 0.0
     with tempfile.TemporaryFile("w+") as output:
         process = psutil.Popen(command, env={**os.environ, "OMP_THREAD_LIMIT": "1"}, stdout=output)
         while process.poll() is None:
@@ -112,13 +109,13 @@ def measure_spu(python: str, name: str, ring: str, runs: int) -> dict[str, float
         output.seek(0)
         found = json.loads(output.readlines()[-1])
     names = {"seconds": "e2e_seconds", "compile": "compile_seconds", "bytes": "bytes_sent", "error": "max_scaled_error"}
-    return {ours: found[theirs] for ours, theirs in names.items()} | {
-        "rounds": max(found["send_actions"]),
-        "memory": memory,
-    }
+    figures = {ours: found[theirs] for ours, theirs in names.items()}
+    return figures | {"rounds": max(found["send_actions"]), "memory": memory}
 
 
 def _cells(ours: dict[str, float], theirs: dict[str, float] | None) -> list[str]:
+    """Return one row of the table, in the order of `HEADINGS`."""
+
     def both(key: str, text) -> str:
         return " / ".join(text(each[key]) for each in (ours, theirs) if each)
 
@@ -128,7 +125,7 @@ def _cells(ours: dict[str, float], theirs: dict[str, float] | None) -> list[str]
     return [
         both("seconds", ms),
         f"{theirs['seconds'] / ours['seconds']:.1f}x" if theirs else "",
-        *(ms(ours[key]) for key in ("floor", "plain", "grpc", "first")),
+        *(ms(ours[key]) for key in ("sum", "plain", "grpc", "first")),
         both("rounds", str),
         both("bytes", lambda size: f"{size / 1e6:.3g}" if size >= 1e3 else f"{size / 1e6:.5f}"),
         both("memory", "{:.0f}".format),
@@ -171,16 +168,17 @@ def main() -> None:
     options, speed_ups = parser.parse_args(), {}
 
     with ExitStack() as stack:
-        system = Ours(stack)
+        system = MooseWorkers(stack)
         print(f"A round takes {system.link[0] * 1e6:.0f} us, and the link carries {system.link[1] / 1e9:.2f} GB/s.")
         for ring in options.ring or RINGS:
-            print(f"\n| {RINGS[ring]} / {ring} | {' | '.join(HEADINGS)} |\n|---|{'--:|' * len(HEADINGS)}")
+            print()
+            print_headings(f"{RINGS[ring]} / {ring}", *HEADINGS)
             rows = {}
             for name in options.names:
                 runs = options.runs * (20 if name in SHORT else 1)
                 ours = system.measure(name, ring, runs)
                 theirs = options.peer_python and measure_spu(options.peer_python, name, ring, runs)
-                print(f"| `{name}` | {' | '.join(_cells(ours, theirs))} |", flush=True)
+                print_row(f"`{name}`", *_cells(ours, theirs))
                 if theirs:
                     rows[name] = ours, theirs
             if rows:

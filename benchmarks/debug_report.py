@@ -12,6 +12,7 @@ WIDTH, SIDE = 8, 32  # ResNet-50 itself has 64 and 224
 
 
 def resnet(broken="layer3.2.conv2", blocks=(3, 4, 6, 3)):
+    """Return an ONNX model with random weights, of which those of the layer `broken` are far too large."""
     rng, nodes, weights = np.random.default_rng(0), [], []
 
     def node(op, name, *inputs, **attributes):
@@ -46,10 +47,8 @@ def resnet(broken="layer3.2.conv2", blocks=(3, 4, 6, 3)):
 
 def main(path):
     model = resnet()
-    predictor, image = (
-        pm.predictors.from_onnx(model, pm.fixed(14, 23)),
-        np.random.default_rng(1).normal(size=(1, 3, SIDE, SIDE)),
-    )
+    predictor = pm.predictors.from_onnx(model, pm.fixed(14, 23))
+    image = np.random.default_rng(1).normal(size=(1, 3, SIDE, SIDE))
     began = time.process_time()
     report = pm.debug.compare(predictor, image, tolerance=1e-3)
     found = time.process_time()

@@ -1,6 +1,6 @@
 """Download ResNet-18 and DistilBERT from Hugging Face, and export each to ONNX with an input and sample inputs.
 
-Run it as `python benchmarks/export_networks.py FOLDER` where torch, transformers, onnx and scikit-learn are installed.
+Run it as `python -m benchmarks.export_networks FOLDER`, with torch, transformers, onnx and scikit-learn.
 """
 
 import sys
@@ -19,6 +19,8 @@ SENTENCES = ["The plot is thin, but the acting makes it a joy to watch.", "A dul
 
 
 class Block(nn.Module):
+    """A residual block of ResNet-18."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, outputs // inputs, 1, bias=False), nn.BatchNorm2d(outputs)
@@ -31,7 +33,7 @@ class Block(nn.Module):
 
 
 def resnet() -> nn.Module:
-    """With timm's names for the layers."""
+    """Return the trained ResNet-18, built with timm's names for the layers."""
     model = nn.Sequential()
     model.conv1, model.bn1, model.relu = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU()
     model.maxpool = nn.MaxPool2d(3, 2, 1)
@@ -43,7 +45,7 @@ def resnet() -> nn.Module:
 
 
 def photographs() -> torch.Tensor:
-    """The middles of scikit-learn's two, a flower and a temple, normalised as for ImageNet."""
+    """Return the middles of scikit-learn's two photographs, a flower and a temple, normalised as for ImageNet."""
     pixels = torch.tensor(np.stack(load_sample_images().images[::-1])[:, :, 106:533]).permute(0, 3, 1, 2) / 255
     small = nn.functional.interpolate(pixels, 224, mode="bilinear", antialias=True)
     return (small - torch.tensor([[[0.485]], [[0.456]], [[0.406]]])) / torch.tensor([[[0.229]], [[0.224]], [[0.225]]])

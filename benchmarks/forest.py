@@ -1,4 +1,4 @@
-"""XGBoost with 500 trees of depth 6 on 100 made-up features, with private weights, on three worker processes."""
+"""Time XGBoost's 500 trees of depth 6 on 100 made-up features, with private weights, on three worker processes."""
 
 import resource
 import tempfile
@@ -7,9 +7,14 @@ from time import perf_counter
 
 import numpy as np
 import xgboost
-from memory import peaks
 
 import moose_py as pm
+from benchmarks.harness import (
+    print_headings,
+    print_row,
+    timed,
+    worker_memory,
+)
 
 
 def main() -> None:
@@ -27,17 +32,14 @@ def main() -> None:
         others, nodes = perf_counter() - began - first.stats.seconds, len(estimator.get_booster().trees_to_dataframe())
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
         print(f"{nodes} nodes. Reading and compiling took {others:.1f} s, and this process {memory:.0f} MB.\n")
-        print("| Rows | Time | Traffic | Peak memory of alice, bob, carole | Labels equal | Largest error |")
-        print("|--:|--:|--:|--:|--:|--:|")
+        print_headings("Rows", "Time", "Traffic", "Peak memory of alice, bob, carole", "Labels equal", "Largest error")
         for rows in (1, 64, 640):
             predictor.run(x[: min(rows, 64)], runtime)
-            began = perf_counter()
-            result = predictor.run(x[:rows], runtime)
-            seconds = perf_counter() - began
+            seconds, result = timed(predictor.run, x[:rows], runtime)
             equal = np.sum(result.outputs["label"] == estimator.predict(x[:rows]))
             error = np.abs(result.outputs["probabilities"] - estimator.predict_proba(x[:rows])).max()
             traffic = result.stats.bytes_sent / 1e6
-            print(f"| {rows} | {seconds:.2f} s | {traffic:.0f} MB | {peaks(workers)} | {equal} | {error:.0e} |")
+            print_row(rows, f"{seconds:.2f} s", f"{traffic:.0f} MB", worker_memory(workers), equal, f"{error:.0e}")
 
 
 if __name__ == "__main__":

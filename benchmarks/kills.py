@@ -1,4 +1,4 @@
-"""SIGKILL at 200 random moments of saves, deploys, repairs, refreshes and upgrades. Exits 1 if anything is lost.
+"""Send SIGKILL at 200 random moments of saves, deploys, repairs, refreshes and upgrades. Exit 1 if anything is lost.
 
 A kill's moment is uniform over the time that its operation took when it was left alone. Its victim is any of the three
 workers, or the process that drives the operation.
@@ -20,30 +20,35 @@ import numpy as np
 import psutil
 
 import moose_py as pm
+from benchmarks.harness import (
+    PARTIES,
+    client,
+    print_headings,
+    print_row,
+    shared,
+)
 from moose_py.cli import upgrade
 from moose_py.predictors import Cluster, LinearRegressor
 from moose_runtime import kernels
 
-PARTIES, KILLS, SIZE = ("alice", "bob", "carole"), 200, 200_000
+KILLS, SIZE = 200, 200_000
 ADDRESSES = {name: f"127.0.0.1:{29_001 + number}" for number, name in enumerate(PARTIES)}
 OLD_RELEASE = Path(__file__).parents[1] / "tests/golden/252116a"
-
-client = pm.host_placement("client")
-rep = pm.replicated_placement("rep", list(map(pm.host_placement, PARTIES)))
 
 
 @pm.computation
 def save_pair(x: pm.Argument(client, pm.int64)):
-    with rep:
+    with shared:
         return pm.save("first", x), pm.save("second", -x)
 
 
 @pm.computation
 def load_pair():
-    return [pm.identity(pm.load(key, placement=rep), placement=client) for key in ("first", "second")]
+    return [pm.identity(pm.load(key, placement=shared), placement=client) for key in ("first", "second")]
 
 
 def upgrade_party(folder: Path) -> None:
+    """Run `moose upgrade` on one party's folder, silently."""
     with open(os.devnull, "w") as silence, redirect_stdout(silence):
         files = [OLD_RELEASE / "owner" / name for name in ("withdraw.moose", "payroll.moose")]
         assert upgrade.run(folder / "worker.toml", None, None, files, yes=True)
@@ -66,7 +71,9 @@ def drive(operation: str, number: int, root: Path, began, ended) -> None:
         ended.value = 1
 
 
-class Site:
+class KillableCluster:
+    """Three workers with storage, each of which is started again after it is killed."""
+
     def __init__(self, root: Path, stack: ExitStack) -> None:
         self.root, self.workers = root, dict[str, pm.LocalWorkers]()
         stack.callback(lambda: [each.close() for each in self.workers.values()])
@@ -83,6 +90,7 @@ class Site:
         self.workers[name].addresses  # noqa: B018 (which waits)
 
     def prepare(self, operation: str, number: int) -> None:
+        """Give a repair something to repair, or an upgrade the files of an old release."""
         if operation == "repair":
             folder = self.root / PARTIES[number % 3]
             shutil.rmtree(folder / ".models")
@@ -114,11 +122,13 @@ class Site:
         return bool(ended.value), seconds
 
     def values(self) -> dict[str, int]:
+        """Return the numbers of the save and of the deploy that are in effect."""
         first, second = self.cluster.run(load_pair).outputs.values()
         [saved] = {*first.tolist(), *(-second).tolist()}
         return {"save": saved, "deploy": round(self.cluster.model("line").predict([[1]])["variable"].item())}
 
     def upgraded(self) -> dict[Path, bytes]:
+        """Return the contents of each file of the upgraded party."""
         return {path: path.read_bytes() for path in (self.root / "upgraded").rglob("*") if path.is_file()}
 
     def tidy(self) -> int:
@@ -130,7 +140,7 @@ class Site:
 
 
 def main(root: Path, stack: ExitStack) -> bool:
-    site, rng, counts = Site(root, stack), np.random.default_rng(0), Counter[tuple[str, str]]()
+    site, rng, counts = KillableCluster(root, stack), np.random.default_rng(0), Counter[tuple[str, str]]()
     operations = ["save", "deploy", "repair", "refresh", "upgrade"]
     seconds = {each: min(site.run(each, number)[1] for number in (1, 2, 3)) for each in operations}
     before, upgraded = site.values(), site.upgraded()
@@ -145,15 +155,18 @@ def main(root: Path, stack: ExitStack) -> bool:
         now, changed = site.values(), before | ({operation: number} if operation in before else {})
         is_right = now in ([changed] if has_succeeded else [before, changed]) and site.upgraded() == upgraded
         counts[operation, "Kills"] += 1
-        counts[operation, "Interrupted"] += not has_succeeded
-        counts[operation, "Of those, took effect"] += not has_succeeded and now != before
-        counts[operation, "Wrong or lost"] += not is_right or bool(site.cluster.storage_faults())
+        if not has_succeeded:
+            counts[operation, "Interrupted"] += 1
+            if now != before:
+                counts[operation, "Of those, took effect"] += 1
+        if not is_right or site.cluster.storage_faults():
+            counts[operation, "Wrong or lost"] += 1
         counts[operation, "Files left over"] += site.tidy()
         before = now
-    columns = list(dict.fromkeys(column for _, column in counts))
-    print(f"| Operation | Takes | {' | '.join(columns)} |\n|---|{'--:|' * (1 + len(columns))}")
+    columns = "Kills", "Interrupted", "Of those, took effect", "Wrong or lost", "Files left over"
+    print_headings("Operation", "Takes", *columns)
     for each in operations:
-        print(f"| {each} | {1000 * seconds[each]:.0f} ms | {' | '.join(str(counts[each, x]) for x in columns)} |")
+        print_row(each, f"{1000 * seconds[each]:.0f} ms", *(counts[each, column] for column in columns))
     return not any(counts[each, column] for each in operations for column in columns[-2:])
 
 

@@ -1,4 +1,4 @@
-"""Dask's local distributed cluster scores a table over two lanes, of which one is killed on the way."""
+"""Have Dask's local distributed cluster score a table over two lanes, of which one is killed on the way."""
 
 import json
 import os
@@ -16,13 +16,17 @@ import pandas as pd
 from distributed import Client, LocalCluster, as_completed
 
 import moose_py as pm
+from benchmarks.harness import (
+    PARTIES,
+    new_storage,
+)
 from moose_py.demo import MODEL, ROWS
 
-PARTIES, COUNT, PARTITIONS = ("alice", "bob", "carole"), 200_000, 40
+COUNT, PARTITIONS = 200_000, 40
 
 
 def main(root: Path, stack: ExitStack) -> bool:
-    storages = [{name: tempfile.mkdtemp(dir=root) for name in PARTIES} for _ in range(2)]
+    storages = [new_storage(root) for _ in range(2)]
     lanes = [stack.enter_context(pm.LocalWorkers(storage=storage)) for storage in storages]
     lines = [f"{name} = {json.dumps([lane.addresses[name] for lane in lanes])}" for name in PARTIES]
     (file := root / "cluster.toml").write_text("\n".join(["version = 1", "[workers]", *lines]))

@@ -1,13 +1,16 @@
-"""A tensor of 2.5 GB, past protobuf's limit: from the client to bob, and on to carole, who sums it."""
+"""Send a tensor of 2.5 GB, which is past protobuf's limit, from the client to bob and on to carole, who sums it."""
 
 import sys
 
 import numpy as np
-from memory import peaks
 
 import moose_py as pm
+from benchmarks.harness import (
+    client,
+    worker_memory,
+)
 
-bob, carole, client = map(pm.host_placement, ("bob", "carole", "client"))
+bob, carole = map(pm.host_placement, ("bob", "carole"))
 
 COUNT = 2_500_000_000 // 8
 
@@ -25,9 +28,8 @@ def main() -> bool:
         result = runtime.run(job, x)
         right = np.array_equal(result.outputs["output_0"], x.reshape(-1, 1000).sum(0))
         links = ", ".join(f"{a} to {b} {n / 1e9:.1f} GB" for (a, b), n in result.stats.bytes_by_link.items() if n > 1e8)
-        print(
-            f"{'Right' if right else 'Wrong'}, in {result.stats.seconds:.1f} s: {links}. Peak memory: {peaks(workers)}."
-        )
+        verdict = "Right" if right else "Wrong"
+        print(f"{verdict}, in {result.stats.seconds:.1f} s: {links}. Peak memory: {worker_memory(workers)}.")
     return right
 
 

@@ -1,57 +1,53 @@
-"""ResNet-18 and DistilBERT with private weights, deployed on three worker processes, against onnxruntime.
+"""Time ResNet-18 and DistilBERT with private weights, deployed on three worker processes, against onnxruntime.
 
-Run it as `python benchmarks/networks.py FOLDER`, on the folder that export_networks.py has filled.
+Run it as `python -m benchmarks.networks FOLDER`, on the folder that export_networks.py has filled.
 """
 
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
-from time import perf_counter
 
 import numpy as np
 import onnxruntime
-from memory import peaks
 
 import moose_py as pm
+from benchmarks.harness import (
+    new_storage,
+    print_headings,
+    print_row,
+    timed,
+    worker_memory,
+)
 from moose_py.predictors import Cluster, from_onnx
 
 DTYPE = pm.fixed(18, 22)
 RUNS = 3
 
 
-def measure(path: Path) -> str:
+def measure(path: Path, root: str) -> None:
+    """Deploy one model with its storage under `root`, and print its row of the table."""
     sample = dict(np.load(path.with_suffix(".npz")))
     x = {name: rows[:1] for name, rows in sample.items()}
     [expected] = onnxruntime.InferenceSession(path).run(None, x)
-    with tempfile.TemporaryDirectory() as root:
-        storage = {name: tempfile.mkdtemp(dir=root) for name in ("alice", "bob", "carole")}
-        with pm.LocalWorkers(storage=storage) as workers, Cluster(workers.addresses) as cluster:
-            began = perf_counter()
-            cluster.deploy(from_onnx(path, DTYPE), path.stem, sample=sample, batch_sizes=[1])
-            deployed, model = perf_counter(), cluster.model(path.stem)
-            model.live().program(1)
-            compiled, times = perf_counter(), []
-            for _ in range(RUNS):
-                start = perf_counter()
-                result = model.run(x)
-                times.append(perf_counter() - start)
-            logits, stats = result.outputs["logits"], result.stats
-            cells = [
-                f"{deployed - began:.0f} s | {compiled - deployed:.0f} s | {median(times):.1f} s | {stats.rounds}",
-                f"{stats.bytes_sent / 1e6:.0f} MB | {peaks(workers)}",
-                f"{logits.argmax()}, {expected.argmax()} | {np.abs(logits - expected).max():.0e}",
-            ]
-    return f"| {path.stem} | {' | '.join(cells)} |"
+    with pm.LocalWorkers(storage=new_storage(root)) as workers, Cluster(workers.addresses) as cluster:
+        deploying, _ = timed(lambda: cluster.deploy(from_onnx(path, DTYPE), path.stem, sample=sample, batch_sizes=[1]))
+        model = cluster.model(path.stem)
+        compiling, _ = timed(lambda: model.live().program(1))
+        times, results = zip(*(timed(model.run, x) for _ in range(RUNS)), strict=True)
+        logits, stats = results[-1].outputs["logits"], results[-1].stats
+        seconds = f"{deploying:.0f} s", f"{compiling:.0f} s", f"{median(times):.1f} s"
+        costs = stats.rounds, f"{stats.bytes_sent / 1e6:.0f} MB", worker_memory(workers)
+        accuracy = f"{logits.argmax()}, {expected.argmax()}", f"{np.abs(logits - expected).max():.0e}"
+        print_row(path.stem, *seconds, *costs, *accuracy)
 
 
 def main(folder: Path, names: list[str]) -> None:
-    headings = (
-        "Deploy | Compile | Predict | Rounds | Traffic | Peak memory of alice, bob, carole | Label, and in the clear"
-    )
-    print(f"| Model | {headings} | Largest error |\n|---|{'--:|' * 8}")
+    costs = "Deploy", "Compile", "Predict", "Rounds", "Traffic", "Peak memory of alice, bob, carole"
+    print_headings("Model", *costs, "Label, and in the clear", "Largest error")
     for name in names or ("resnet18", "distilbert"):
-        print(measure(folder / f"{name}.onnx"), flush=True)
+        with tempfile.TemporaryDirectory() as root:
+            measure(folder / f"{name}.onnx", root)
 
 
 if __name__ == "__main__":

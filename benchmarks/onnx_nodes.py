@@ -1,4 +1,4 @@
-"""ONNX's own test cases for each supported op, on secret inputs. Exits 1 if any gives a wrong result."""
+"""Run ONNX's own test cases for each supported op, on secret inputs. Exit 1 if any gives a wrong result."""
 
 import sys
 import warnings
@@ -15,7 +15,7 @@ from moose_py.frontends.onnx.reading import domain_of
 
 
 def predict(model: onnx.ModelProto, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-    """With every input secret, or if some are shapes or axes, with the first alone."""
+    """Run the model with every input secret, or with the first alone if the others are shapes or axes."""
     try:
         return list(pm.predictors.from_onnx(model).predict(inputs).values())
     except pm.ModelError as error:
@@ -36,7 +36,7 @@ def agree(results: list[np.ndarray], expected: list[np.ndarray]) -> bool:
 
 
 def differ_at_ties(x: np.ndarray, results: list[np.ndarray], expected: list[np.ndarray]) -> bool:
-    """Whether quantized values differ by one step, and only where float32 cannot tell which step is nearer."""
+    """Say whether quantized values differ by one step, and only where float32 cannot tell which step is nearer."""
     steps, at_tie = results[0].astype(int) - expected[0], np.abs(x / np.float64(expected[1]) % 1 - 0.5) < 1e-4
     return agree(results[1:], list(map(as_array, expected[1:]))) and bool(np.all(np.abs(steps) <= at_tie))
 
@@ -48,6 +48,7 @@ def as_array(value: object) -> np.ndarray:
 
 
 def outcome(model: onnx.ModelProto, given: list, expected: list) -> str:
+    """Run one test case, and return the verdict on it."""
     inputs = {port.name: as_array(value) for port, value in zip(model.graph.input, given, strict=True)}
     try:
         results = predict(model, inputs)

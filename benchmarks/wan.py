@@ -1,4 +1,4 @@
-"""Workers and the client in four network namespaces, with 20 ms of delay each way between any two. Needs root.
+"""Time workers and a client in four network namespaces, with 20 ms of delay each way. This needs root.
 
 Each namespace has a TUN device, and a relay holds every packet back, so that the kernel needs no netem.
 """
@@ -14,10 +14,14 @@ import time
 from collections import deque
 from contextlib import ExitStack, suppress
 
-from floor import seconds
-from workloads import PARTIES, RINGS, workload
-
 import moose_py as pm
+from benchmarks.harness import (
+    PARTIES,
+    median_seconds,
+    print_headings,
+    print_row,
+)
+from benchmarks.workloads import RINGS, workload
 
 DELAY = 0.02
 NAMES = ("matmul100", "relu", "sigmoid", "logreg", "softmax", "argmax", "mlp1", "trees")
@@ -27,11 +31,12 @@ _TUNSETIFF, _PLAIN_TUN = 0x400454CA, 0x1001  # from linux/if_tun.h
 
 
 def inside(name: str, *command: str) -> list[str]:
+    """Return the command that runs `command` in a host's namespace."""
     return ["ip", "netns", "exec", f"moose-{name}", *command]
 
 
 def namespace(name: str, stack: ExitStack) -> int:
-    """Returns the descriptor of its device."""
+    """Make a host's namespace, and return the descriptor of its device."""
     subprocess.run(["ip", "netns", "add", f"moose-{name}"], check=True)
     stack.callback(subprocess.run, ["ip", "netns", "delete", f"moose-{name}"])
     device = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
@@ -47,6 +52,7 @@ def namespace(name: str, stack: ExitStack) -> int:
 
 
 def relay(devices: dict[bytes, int]) -> None:
+    """Pass each IPv4 packet on to the device of its destination, after the delay."""
     held: deque[tuple[float, bytes]] = deque()
     while True:
         timeout = max(held[0][0] - time.monotonic(), 0) if held else None
@@ -61,7 +67,7 @@ def relay(devices: dict[bytes, int]) -> None:
 
 
 def measure() -> None:
-    print('| Workload | "lan": time | Rounds | MB | "wan": time | Rounds | MB |\n|---|--:|--:|--:|--:|--:|--:|')
+    print_headings("Workload", '"lan": time', "Rounds", "MB", '"wan": time', "Rounds", "MB")
     workers = {name: f"{ADDRESSES[name]}:50000" for name in PARTIES}
     runtimes = [
         pm.GrpcMooseRuntime(workers, insecure=True, wait=120, target=pm.Target(network=n)) for n in ("lan", "wan")
@@ -70,9 +76,9 @@ def measure() -> None:
         task, cells = workload(name), []
         for runtime in runtimes:
             program = runtime.compile(job := task.computation(RINGS["FM64"]), *task.secret)
-            taken = seconds(runtime, job, *task.secret, runs=3)
+            taken = median_seconds(runtime, job, *task.secret, runs=3)
             cells += [f"{taken:.2f} s", str(program.rounds), f"{program.bytes_sent / 1e6:.1f}"]
-        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+        print_row(f"`{name}`", *cells)
 
 
 def main() -> None:
@@ -87,7 +93,7 @@ def main() -> None:
             )
             quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             stack.enter_context(subprocess.Popen([*command, "--listen", f"{ADDRESSES[name]}:50000"], **quiet))
-        subprocess.run(inside("client", sys.executable, __file__, "--as-client"), check=True)
+        subprocess.run(inside("client", sys.executable, "-m", "benchmarks.wan", "--as-client"), check=True)
 
 
 if __name__ == "__main__":

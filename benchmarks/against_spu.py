@@ -20,18 +20,8 @@ import numpy as np
 import psutil
 
 import moose_py as pm
-from benchmarks.harness import (
-    PARTIES,
-    WARM_UPS,
-    between_workers,
-    issue_with_policy,
-    median_seconds,
-    megabytes,
-    print_headings,
-    print_row,
-    timed,
-    timed_runs,
-)
+from benchmarks import harness
+from benchmarks.harness import PARTIES, WARM_UPS, median_seconds, megabytes, timed, timed_runs
 from benchmarks.sum_of_parts import LinkSpeed, sum_of_parts
 from benchmarks.workloads import NAMES, RINGS, workload
 
@@ -52,7 +42,7 @@ class MooseWorkers:
 
     def __init__(self, stack: ExitStack) -> None:
         self._certs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self._policy = issue_with_policy(self._certs)
+        self._policy = harness.issue_with_policy(self._certs)
         self._variants = {"plain": self._start(stack, tls=False)[0], "grpc": self._start(stack, "--no-direct")[0]}
         self.link = LinkSpeed.measure(self._variants["plain"])
 
@@ -87,11 +77,10 @@ class MooseWorkers:
                 errors.append((np.abs(result.outputs["output_0"] - expected) / np.maximum(1, np.abs(expected))).max())
             found |= {"first": times[0], "seconds": median(times[WARM_UPS:]), "error": max(errors)}
             found["memory"] = max(map(megabytes, pids))
-        found |= {
-            variant: median_seconds(each, job, *task.secret, runs=runs) for variant, each in self._variants.items()
-        }
+        for variant, runtime in self._variants.items():
+            found[variant] = median_seconds(runtime, job, *task.secret, runs=runs)
         found["sum"] = sum_of_parts(job, task.secret, program, self.link)
-        return found | {"rounds": program.rounds, "bytes": between_workers(program)}
+        return found | {"rounds": program.rounds, "bytes": harness.between_workers(program)}
 
 
 def measure_spu(python: str, name: str, ring: str, runs: int) -> dict[str, float]:
@@ -172,13 +161,13 @@ def main() -> None:
         print(f"A round takes {system.link[0] * 1e6:.0f} us, and the link carries {system.link[1] / 1e9:.2f} GB/s.")
         for ring in options.ring or RINGS:
             print()
-            print_headings(f"{RINGS[ring]} / {ring}", *HEADINGS)
+            harness.print_headings(f"{RINGS[ring]} / {ring}", *HEADINGS)
             rows = {}
             for name in options.names:
                 runs = options.runs * (20 if name in SHORT else 1)
                 ours = system.measure(name, ring, runs)
                 theirs = options.peer_python and measure_spu(options.peer_python, name, ring, runs)
-                print_row(f"`{name}`", *_cells(ours, theirs))
+                harness.print_row(f"`{name}`", *_cells(ours, theirs))
                 if theirs:
                     rows[name] = ours, theirs
             if rows:

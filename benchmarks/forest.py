@@ -9,12 +9,7 @@ import numpy as np
 import xgboost
 
 import moose_py as pm
-from benchmarks.harness import (
-    print_headings,
-    print_row,
-    timed,
-    worker_memory,
-)
+from benchmarks.harness import print_headings, print_row, timed, worker_memory
 
 
 def main() -> None:

@@ -3,11 +3,7 @@
 import numpy as np
 
 import moose_py as pm
-from benchmarks.harness import (
-    between_workers,
-    print_headings,
-    print_row,
-)
+from benchmarks.harness import between_workers, print_headings, print_row
 from tests.ops.accuracy import DTYPES, FUNCTIONS, error
 from tests.placements import on, rep
 

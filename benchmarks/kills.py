@@ -20,13 +20,7 @@ import numpy as np
 import psutil
 
 import moose_py as pm
-from benchmarks.harness import (
-    PARTIES,
-    client,
-    print_headings,
-    print_row,
-    shared,
-)
+from benchmarks.harness import PARTIES, client, print_headings, print_row, shared
 from moose_py.cli import upgrade
 from moose_py.predictors import Cluster, LinearRegressor
 from moose_runtime import kernels

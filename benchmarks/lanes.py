@@ -16,10 +16,7 @@ import pandas as pd
 from distributed import Client, LocalCluster, as_completed
 
 import moose_py as pm
-from benchmarks.harness import (
-    PARTIES,
-    new_storage,
-)
+from benchmarks.harness import PARTIES, new_storage
 from moose_py.demo import MODEL, ROWS
 
 COUNT, PARTITIONS = 200_000, 40

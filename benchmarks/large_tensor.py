@@ -5,10 +5,7 @@ import sys
 import numpy as np
 
 import moose_py as pm
-from benchmarks.harness import (
-    client,
-    worker_memory,
-)
+from benchmarks.harness import client, worker_memory
 
 bob, carole = map(pm.host_placement, ("bob", "carole"))
 

@@ -12,13 +12,7 @@ import numpy as np
 import onnxruntime
 
 import moose_py as pm
-from benchmarks.harness import (
-    new_storage,
-    print_headings,
-    print_row,
-    timed,
-    worker_memory,
-)
+from benchmarks.harness import new_storage, print_headings, print_row, timed, worker_memory
 from moose_py.predictors import Cluster, from_onnx
 
 DTYPE = pm.fixed(18, 22)

@@ -9,14 +9,7 @@ from functools import partial
 import numpy as np
 
 import moose_py as pm
-from benchmarks.harness import (
-    client,
-    median_seconds,
-    on_shares,
-    print_headings,
-    print_row,
-    timed,
-)
+from benchmarks.harness import client, median_seconds, on_shares, print_headings, print_row, timed
 from benchmarks.workloads import workload
 from moose_py.artifacts.program import compile_program
 

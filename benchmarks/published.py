@@ -9,15 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import moose_py as pm
-from benchmarks.harness import (
-    PARTIES,
-    issue_with_policy,
-    median_seconds,
-    new_storage,
-    print_headings,
-    print_row,
-    timed,
-)
+from benchmarks.harness import PARTIES, issue_with_policy, median_seconds, new_storage, print_headings, print_row, timed
 from benchmarks.tasks import chain, sigmoid
 from benchmarks.workloads import Workload
 from moose_py.cli import approve

@@ -6,15 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import moose_py as pm
-from benchmarks.harness import (
-    client,
-    new_storage,
-    print_headings,
-    print_row,
-    shared,
-    timed,
-    worker_memory,
-)
+from benchmarks.harness import client, new_storage, print_headings, print_row, shared, timed, worker_memory
 from moose_py.predictors import Cluster
 
 CASES = [(1, 10**6), (1, 10**7), (100, 10), (1000, 10)]  # the number of secrets, and the elements of each

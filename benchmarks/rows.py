@@ -8,13 +8,7 @@ from pathlib import Path
 from time import perf_counter
 
 import moose_py as pm
-from benchmarks.harness import (
-    megabytes,
-    new_storage,
-    print_headings,
-    print_row,
-    worker_memory,
-)
+from benchmarks.harness import megabytes, new_storage, print_headings, print_row, worker_memory
 from moose_py.demo import MODEL, ROWS
 
 

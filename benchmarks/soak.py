@@ -9,15 +9,7 @@ from time import perf_counter
 import numpy as np
 
 import moose_py as pm
-from benchmarks.harness import (
-    PARTIES,
-    client,
-    issue_with_policy,
-    on_shares,
-    print_headings,
-    print_row,
-    worker_memory,
-)
+from benchmarks.harness import PARTIES, client, issue_with_policy, on_shares, print_headings, print_row, worker_memory
 
 CLIENTS, RUNS, STAGES = 8, 10_000, 5
 

@@ -14,12 +14,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import moose_py as pm
-from benchmarks.harness import (
-    PARTIES,
-    WARM_UPS,
-    client,
-    median_seconds,
-)
+from benchmarks.harness import PARTIES, WARM_UPS, client, median_seconds
 from moose_runtime.executor import Executor
 from moose_runtime.kernels import threads
 from moose_runtime.transport.channel import Inbox, Outbox

@@ -15,12 +15,7 @@ from collections import deque
 from contextlib import ExitStack, suppress
 
 import moose_py as pm
-from benchmarks.harness import (
-    PARTIES,
-    median_seconds,
-    print_headings,
-    print_row,
-)
+from benchmarks.harness import PARTIES, median_seconds, print_headings, print_row
 from benchmarks.workloads import RINGS, workload
 
 DELAY = 0.02

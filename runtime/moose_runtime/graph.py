@@ -17,19 +17,6 @@ MOST_INSTRUCTIONS = 1 << 22
 
 NOTHING = Layout("uint8", (0,))  # the result of an instruction that only has an effect
 
-# The instructions that reach outside the graph, with the attribute that says where.
-EFFECTS = {
-    "argument": "name",
-    "output": "name",
-    "load": "key",
-    "save": "key",
-    "load_tag": "key",
-    "load_share": "key",
-    "save_share": "key",
-    "send": "peer",
-    "receive": "peer",
-}
-
 
 class Instruction(NamedTuple):
     """A call of one kernel or effect, which computes one array from the results of earlier instructions."""

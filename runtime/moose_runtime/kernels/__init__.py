@@ -6,6 +6,7 @@ Importing this package is cheap. `load` brings in Numba and the compiled loops.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -18,13 +19,11 @@ def load(on_compile: Callable[[], object] = lambda: None) -> dict[str, Kernel]:
     """Return every kernel by name. Call `on_compile` once if the loops are not yet in this machine's cache."""
     from numba.core import event
 
-    class CompileListener(event.Listener):  # type: ignore[misc]
-        has_called = False
+    call_once = cache(on_compile)
 
+    class CompileListener(event.Listener):  # type: ignore[misc]
         def on_start(self, _: Any) -> None:
-            if not self.has_called:
-                self.has_called = True
-                on_compile()
+            call_once()
 
         def on_end(self, _: Any) -> None:
             pass

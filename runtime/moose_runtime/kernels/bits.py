@@ -7,38 +7,30 @@ import math
 import numpy as np
 from numba import int64, uint64
 
-from moose_runtime.kernels import ring, ring128
+from moose_runtime.kernels import ring, ring128, rules
 from moose_runtime.kernels.jit import array, compiled, inlined
-from moose_runtime.kernels.rules import (
-    BOOLEANS,
-    RINGS,
-    elementwise,
-    need,
-    need_few_axes,
-    need_within,
-    one_of,
-    reduced_shape,
-    words_for,
-)
+from moose_runtime.kernels.rules import BOOLEANS, RINGS, need, need_within, one_of, words_for
 from moose_runtime.kernels.table import KernelTrait, kernel
 from moose_runtime.values import UINT128, Array, Layout, Shape
 
 _LANES = 40  # 64x64 blocks that are transposed side by side, so that every step is a vector instruction
 
 
-@kernel("bits.xor", elementwise(BOOLEANS), KernelTrait.INFALLIBLE)
+@kernel("bits.xor", rules.elementwise(BOOLEANS), KernelTrait.INFALLIBLE)
 def xor(x: Array, y: Array) -> Array:
     return np.asarray(np.bitwise_xor(x, y))
 
 
-@kernel("bits.and", elementwise(BOOLEANS), KernelTrait.INFALLIBLE)
+@kernel("bits.and", rules.elementwise(BOOLEANS), KernelTrait.INFALLIBLE)
 def and_(x: Array, y: Array) -> Array:
     return np.asarray(np.bitwise_and(x, y))
 
 
-@kernel(
-    "bits.parity", lambda x, *, axis: Layout(one_of(BOOLEANS, x.dtype), reduced_shape(x, axis)), KernelTrait.INFALLIBLE
-)
+def _parity_rule(x: Layout, *, axis: Shape) -> Layout:
+    return Layout(one_of(BOOLEANS, x.dtype), rules.reduced_shape(x, axis))
+
+
+@kernel("bits.parity", _parity_rule, KernelTrait.INFALLIBLE)
 def parity(x: Array, *, axis: Shape) -> Array:
     """Return the XOR of the elements along the axes."""
     return np.asarray(np.bitwise_xor.reduce(x, axis))
@@ -47,7 +39,7 @@ def parity(x: Array, *, axis: Shape) -> Array:
 def _pack_rule(x: Layout, *, leading: int) -> Layout:
     one_of(["bool"], x.dtype)
     need_within("leading", leading, 0, len(x.shape))
-    need_few_axes(leading + 1)
+    rules.need_few_axes(leading + 1)
     return Layout("bits", (*x.shape[:leading], words_for(math.prod(x.shape[leading:]))))
 
 
@@ -63,7 +55,7 @@ def pack(x: Array, *, leading: int) -> Array:
 def _unpack_rule(x: Layout, *, shape: Shape) -> Layout:
     """Require exactly the words of `shape`. Given no words to unpack, NumPy would return uninitialised memory."""
     one_of(["bits"], x.dtype)
-    need_few_axes(len(x.shape))
+    rules.need_few_axes(len(x.shape))
     need(x.shape[-1:] == (words_for(math.prod(shape)),), "Its operand's last axis is not the words of its `shape`.")
     return Layout("bool", x.shape[:-1] + shape)
 

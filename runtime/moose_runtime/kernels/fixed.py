@@ -40,12 +40,9 @@ def _round_to_steps(x: Array, bound: float, scale: float, out: Array) -> bool:
         for i in range(x.size):
             inside &= abs(x[i]) < bound
             steps = min(np.rint(abs(x[i]) * scale), largest)
-            upper, sign = (
-                np.floor(steps * 2.0**-64),
-                uint64(-int64(x[i] < 0)),
-            )  # the sign is a mask of all ones, or none
+            upper, sign = np.floor(steps * 2.0**-64), uint64(-int64(x[i] < 0))  # all ones, or none
             low, high = uint64(steps - upper * 2.0**64), uint64(upper)
-            out[2 * i], out[2 * i + 1] = subtract_words(low ^ sign, high ^ sign, sign, sign)
+            out[2 * i], out[2 * i + 1] = subtract_words(low ^ sign, high ^ sign, sign, sign)  # negated if need be
     return inside
 
 

@@ -7,11 +7,10 @@ from numba import int64
 
 from moose_runtime.errors import DomainError
 from moose_runtime.kernels import matmul_bits, ring, ring128
-from moose_runtime.kernels.accumulators import RunningSum
 from moose_runtime.kernels.jit import array, compiled
 from moose_runtime.kernels.rules import RINGS, axis_length, need, one_of, words_for
 from moose_runtime.kernels.table import KernelTrait, kernel
-from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Variable, VectorValue, emitted
+from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, RunningSum, Variable, VectorValue, emitted
 from moose_runtime.values import UINT128, Array, Layout
 
 _FEWEST_FOR_PRODUCT = 48  # queries; for fewer, the sums of subsets cost more than they save

@@ -11,10 +11,9 @@ import numpy as np
 from numba import uint64
 
 from moose_runtime.kernels import threads
-from moose_runtime.kernels.accumulators import SumOfProducts
 from moose_runtime.kernels.jit import array, compiled, has_feature
 from moose_runtime.kernels.ring128 import add_words, multiply_words
-from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Variable, VectorValue, emitted
+from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, SumOfProducts, Variable, VectorValue, emitted
 from moose_runtime.values import Array
 
 _DIGIT, _MASK = 22, (1 << 22) - 1

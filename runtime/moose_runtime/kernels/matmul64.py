@@ -11,9 +11,8 @@ from itertools import product
 import numpy as np
 
 from moose_runtime.kernels import threads
-from moose_runtime.kernels.accumulators import SumOfProducts
 from moose_runtime.kernels.jit import array, compiled, has_feature
-from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, Variable, VectorValue, emitted
+from moose_runtime.kernels.vectors import LANES, LINE, Code, Memory, SumOfProducts, Variable, VectorValue, emitted
 from moose_runtime.values import Array
 
 _ROWS, _VECTORS = 4, 2 if has_feature("avx512dq") else 1  # of a tile, whose sums stay in registers

@@ -60,11 +60,11 @@ def shift_right(x: Array, *, bits: int, signed: bool = False) -> Array:
     return np.asarray(np.right_shift(as_signed(x) if signed else x, bits)).view(x.dtype)
 
 
-@kernel(
-    "ring.resize",
-    lambda x, *, dtype, signed: Layout(one_of(RINGS, dtype), _elementwise_rule(x).shape),
-    KernelTrait.INFALLIBLE,
-)
+def _resize_rule(x: Layout, *, dtype: str, signed: bool) -> Layout:
+    return Layout(one_of(RINGS, dtype), _elementwise_rule(x).shape)
+
+
+@kernel("ring.resize", _resize_rule, KernelTrait.INFALLIBLE)
 def resize(x: Array, *, dtype: str, signed: bool = False) -> Array:
     """Return the same number in another ring: cut down, or extended with zeros or with its sign."""
     if x.dtype == DTYPES[dtype]:
@@ -98,11 +98,11 @@ def running_total(x: Array, *, axis: int) -> Array:
     return _accumulate(x, partial(np.cumsum, axis=axis))
 
 
-@kernel(
-    "ring.segment_sum",
-    lambda x, **options: Layout(one_of(RINGS, x.dtype), segments_shape(x, **options)),
-    KernelTrait.INFALLIBLE,
-)
+def _segment_sum_rule(x: Layout, *, indices: Array, count: int) -> Layout:
+    return Layout(one_of(RINGS, x.dtype), segments_shape(x, indices, count))
+
+
+@kernel("ring.segment_sum", _segment_sum_rule, KernelTrait.INFALLIBLE)
 def segment_total(x: Array, *, indices: Array, count: int) -> Array:
     """Return `count` rows, of which row i is the sum of the rows of `x` whose index is i."""
     return _accumulate(x, partial(native.segment_sum, indices=indices, count=count))

@@ -9,9 +9,8 @@ from numba import int64
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from moose_runtime.kernels import ring128
-from moose_runtime.kernels.accumulators import RunningSum
 from moose_runtime.kernels.jit import array, compiled
-from moose_runtime.kernels.vectors import LANES, Code, Memory, Variable, VectorValue, emitted
+from moose_runtime.kernels.vectors import LANES, Code, Memory, RunningSum, Variable, VectorValue, emitted
 from moose_runtime.values import UINT128, Array, Shape
 
 _STREAMS = 16  # rows that are read side by side, few enough for the CPU to fetch them ahead

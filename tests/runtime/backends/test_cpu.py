@@ -11,9 +11,9 @@ import pytest
 
 import moose_py as pm
 from moose_runtime import backends, kernels
+from moose_runtime.backends.cpu.array_allocator import Batch
 from moose_runtime.backends.cpu.backend import CpuBackend
-from moose_runtime.backends.cpu.batch import Batch
-from moose_runtime.backends.cpu.stretch import Stretch
+from moose_runtime.backends.cpu.buffer_allocator import Stretch
 from moose_runtime.context import RunContext
 from moose_runtime.effects import all_definitions
 from moose_runtime.graph import NOTHING, Instruction

@@ -8,20 +8,86 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import groupby
 
-from moose_runtime.backends.cpu.assembler import Group
-from moose_runtime.backends.cpu.batch import Batch, DrawPool
-from moose_runtime.backends.cpu.operations import DRAW, Work
-from moose_runtime.backends.cpu.planner import Allocator
+import numpy as np
+
+from moose_runtime.backends.cpu.assembler import Assembler, Group
+from moose_runtime.backends.cpu.planner import DRAW, Allocator, Work
 from moose_runtime.backends.cpu.views import StridedView
 from moose_runtime.backends.interface import Definitions, PlanStep, kernel_step
 from moose_runtime.graph import Instruction
+from moose_runtime.kernels import machine, randomness
 from moose_runtime.kernels.table import KernelTrait, names_with
-from moose_runtime.values import Layout
+from moose_runtime.values import DTYPES, Array, Layout
 
 _MOST_OVERDUE_BYTES = 32 << 20  # of arrays that would be free by now, had no work been put off
+_POOL_BYTES = 1 << 15
+
+
+class Batch:
+    """A step that has the machine run any number of groups of at most a chunk's size, or one larger group.
+
+    It returns only the results in `stored`. Those in `begun` are concatenations that an earlier batch has allocated.
+    Masks are drawn a chunk at a time, just before their use. A mask that is not stored needs only a window, which is
+    an array that holds one chunk after another.
+    """
+
+    def __init__(
+        self, groups: Sequence[Group], stored: Set[int], begun: Set[int], layouts: Sequence[Layout], chunk_size: int
+    ) -> None:
+        work = [each for group in groups for each in group]
+        written = dict.fromkeys(each.out.base for each in work if each.out.base not in begun)
+        draws = [each for each in work if each.opcode == DRAW]
+        windows = {each.out.base: min(each.size, chunk_size) for each in draws if each.out.base not in stored}
+        bases = (x.base for each in work for x in (*each.operands, each.out))
+        self.inputs = tuple(dict.fromkeys(base for base in bases if base not in written))
+        self.results = tuple(base for base in written if base in stored)
+
+        arrays = [*self.inputs, *self.results, *windows]
+        numbers = {base: number for number, base in enumerate(arrays)}
+        dtypes = {base: DTYPES[layouts[base].dtype] for base in (*self.inputs, *written)}
+        itemsizes = {base: dtype.itemsize for base, dtype in dtypes.items()}
+        self._size, self._chunk_size = max(each.size for each in work), chunk_size
+        self._new = [(windows.get(base, layouts[base].shape), dtypes[base]) for base in arrays[len(self.inputs) :]]
+        self._draws = [
+            (numbers[base], numbers[key.base], nonce, size * itemsizes[base], itemsizes[base], base in windows)
+            for _, nonce, (base, *_), (key,), size in draws
+        ]
+        self._code = Assembler(arrays, windows, itemsizes).code(groups)
+
+    def __call__(self, *inputs: Array) -> list[Array]:
+        arrays = [*map(np.ascontiguousarray, inputs), *[np.empty(shape, dtype) for shape, dtype in self._new]]
+        identities, chunk_size = np.fromiter(map(id, arrays), np.int64, len(arrays)), self._chunk_size
+        for first in range(0, self._size, chunk_size):
+            for out, key, nonce, nbytes, itemsize, is_window in self._draws:
+                start = first * itemsize
+                room = arrays[out].data.cast("B")[0 if is_window else start :]
+                chunk = room[: min(chunk_size * itemsize, nbytes - start)]
+                randomness.fill(chunk, arrays[key], nonce, start // randomness.BLOCK_BYTES)
+            machine.run(self._code, identities, first, first + chunk_size)
+        return arrays[len(inputs) : len(inputs) + len(self.results)]
+
+
+class DrawPool:
+    """A step that makes many small draws of one dtype side by side, since starting the cipher costs more than one."""
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype, self._counters = DTYPES[dtype], bytearray()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._counters) >= _POOL_BYTES
+
+    def add(self, nonce: int, layout: Layout) -> int:
+        """Add a draw, and return the element at which it starts."""
+        start = len(self._counters)
+        self._counters += randomness.counters_for(nonce, layout.nbytes)
+        return start // self._dtype.itemsize
+
+    def __call__(self, key: Array) -> list[Array]:
+        return [np.frombuffer(randomness.blocks_at(self._counters, key), self._dtype)]
 
 
 def _cut_into_groups(pending: Sequence[Work], layouts: Sequence[Layout]) -> tuple[list[Group], set[int]]:
@@ -57,22 +123,18 @@ def _last_uses(instructions: Sequence[Instruction], definitions: Definitions) ->
 
 
 class ArrayAllocator(Allocator):
-    """An allocator that gives each stored result its own array. `CpuBackend` describes the three limits."""
+    """An allocator that gives each stored result its own array.
+
+    Its three limits are `chunk_size`, `pooled_draw_bytes` and `most_pending_work`, which `CpuBackend` describes.
+    """
 
     def __init__(
-        self,
-        instructions: Sequence[Instruction],
-        definitions: Definitions,
-        chunk_size: int,
-        pooled_draw_bytes: int,
-        most_pending_work: int,
+        self, instructions: Sequence[Instruction], definitions: Definitions, chunk: int, pooled: int, most_work: int
     ) -> None:
-        self._instructions, self._definitions = instructions, definitions
-        self._chunk_size, self._pooled_draw_bytes, self._most_work = chunk_size, pooled_draw_bytes, most_pending_work
+        super().__init__(instructions, definitions)
+        self._chunk_size, self._pooled_draw_bytes, self._most_work = chunk, pooled, most_work
         self._layouts = [each.layout for each in instructions]  # and then one for each pool
         self._last_use = _last_uses(instructions, definitions)
-        self._steps: list[PlanStep] = []
-        self._views: dict[int, StridedView] = {}
         self._virtual: set[int] = set()  # the views and pooled draws that no kernel has needed as arrays
         self._pools: dict[tuple[int, str], tuple[DrawPool, int]] = {}  # by key and dtype, with the value's number
         self._forget_pending()
@@ -82,9 +144,6 @@ class ArrayAllocator(Allocator):
         self._held: set[int] = set()  # the arrays that it needs in memory
         self._held_bytes = Counter[int]()  # their sizes, by the position of their last use
         self._overdue_bytes = self._work_count = 0
-
-    def locate(self, position: int) -> StridedView:
-        return self._views[position]
 
     def allocate(self, position: int) -> StridedView:
         self._unwritten.add(position)
@@ -100,7 +159,7 @@ class ArrayAllocator(Allocator):
 
     def absorb(self, position: int) -> list[Work] | None:
         kernel, inputs, attributes, layout, _ = self._instructions[position]
-        if kernel == "send" and not inputs and self._last_use[position] == position:  # `join_sends` has emptied it
+        if kernel == "send" and not inputs and self._last_use[position] == position:  # it has moved into a later one
             return []
         if kernel != "random.draw" or 0 in layout.shape:
             return None
@@ -156,11 +215,7 @@ class ArrayAllocator(Allocator):
         for is_large, neighbours in groupby(groups, lambda group: group[0].size > self._chunk_size):
             for together in [[group] for group in neighbours] if is_large else [list(neighbours)]:
                 batch = Batch(together, stored, begun, self._layouts, self._chunk_size)
-                self._steps.append(
-                    PlanStep(self._instructions[together[0][0].out.base], batch, batch.inputs, batch.results)
-                )
+                first = self._instructions[together[0][0].out.base]
+                self._steps.append(PlanStep(first, batch, batch.inputs, batch.results))
                 begun.update(batch.results)
         self._forget_pending()
-
-    def finish(self) -> list[PlanStep]:
-        return self._steps

@@ -6,10 +6,9 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from moose_runtime.backends.cpu.operations import COPY, DRAW, Work
+from moose_runtime.backends.cpu.planner import COPY, DRAW, Work
 from moose_runtime.backends.cpu.views import StridedView
-from moose_runtime.kernels.machine import GATHER, REGISTER_BYTES, SCATTER
-from moose_runtime.kernels.machine_loops import OPCODES, MachineOperation
+from moose_runtime.kernels.machine import GATHER, OPCODES, REGISTER_BYTES, SCATTER, MachineOperation
 from moose_runtime.values import Array
 
 Group = list[Work]  # all of one size; it reads its own results only whole and in order

@@ -1,17 +1,64 @@
-"""The CPU back end chooses when a graph is fused, and which allocator it gets."""
+"""The CPU back end chooses when a graph is fused, simplifies it for the planner, and picks its allocator."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moose_runtime.backends.cpu.simplify import join_sends, without_marks
 from moose_runtime.backends.interface import Backend, Definitions, PlanStep
 from moose_runtime.backends.reference import ReferenceBackend
 from moose_runtime.graph import Instruction
 from moose_runtime.kernels.randomness import BLOCK_BYTES
+from moose_runtime.kernels.table import KernelTrait, names_with
 
 _WORTH_FUSING_AT_ONCE_BYTES = 1 << 18  # for the average instruction
+
+
+# These bound all that is sent and computed while a send is held back, so that no message waits for long.
+_MOST_HELD_BYTES, _MOST_HELD_INSTRUCTIONS = 1 << 17, 256
+
+
+def _without_marks(instructions: Sequence[Instruction]) -> list[Instruction]:
+    """Drop each `disclose`, which only marks a value for the privacy verifier. Its readers read the value itself."""
+    kept: list[Instruction] = []
+    new_positions: list[int] = []
+    for instruction in instructions:
+        if instruction.kernel == "disclose":
+            new_positions.append(new_positions[instruction.inputs[0]])
+            continue
+        if len(kept) < len(new_positions):
+            instruction = instruction._replace(inputs=tuple(new_positions[index] for index in instruction.inputs))
+        new_positions.append(len(kept))
+        kept.append(instruction)
+    return kept
+
+
+def _join_sends(instructions: Sequence[Instruction], definitions: Definitions) -> list[Instruction]:
+    """Join small sends to one peer that follow each other closely, since each costs a system call.
+
+    A link is a stream of bytes, so the peer sees no difference. A send that has moved into a later one stays in its
+    place with no inputs. No send moves past another effect, which may wait.
+    """
+
+    def bytes_read(instruction: Instruction) -> int:
+        return sum(instructions[index].layout.nbytes for index in instruction.inputs)
+
+    effects, result = names_with(KernelTrait.EFFECT, definitions), list(instructions)
+    held, held_since, held_bytes = None, 0, 0  # `held` is the position of a send that a later one may take in
+    for position, instruction in enumerate(instructions):
+        if held is not None:
+            held_bytes += bytes_read(instruction)
+        if instruction.kernel == "send":
+            is_near = held_bytes <= _MOST_HELD_BYTES and position - held_since <= _MOST_HELD_INSTRUCTIONS
+            if held is not None and is_near and result[held].attributes["peer"] == instruction.attributes["peer"]:
+                result[position] = instruction._replace(inputs=result[held].inputs + instruction.inputs)
+                result[held] = result[held]._replace(inputs=())
+            else:
+                held_since, held_bytes = position, bytes_read(instruction)
+            held = position
+        elif instruction.kernel in effects:
+            held = None
+    return result
 
 
 @dataclass(frozen=True)
@@ -53,7 +100,7 @@ class CpuBackend(Backend):
 
         if not instructions:
             return []
-        instructions = join_sends(without_marks(instructions), definitions)
+        instructions = _join_sends(_without_marks(instructions), definitions)
         if self.fits_one_buffer(instructions):
             return planner.plan(instructions, BufferAllocator(instructions, definitions))
         limits = self.chunk_size, self.pooled_draw_bytes, self.most_pending_work

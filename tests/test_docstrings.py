@@ -31,7 +31,7 @@ def public_members(cls):
         name: member
         for name, member in members(cls).items()
         if not name.startswith("_") and (inspect.isroutine(member) or inspect.isdatadescriptor(member))
-        if not inspect.ismemberdescriptor(member)
+        if not inspect.ismemberdescriptor(member) and name not in getattr(cls, "_fields", ())  # which `Args:` describes
     }
 
 
@@ -44,7 +44,7 @@ def inherits_public_constructor(value):
 
 
 def parameters(value):
-    if not (inspect.isroutine(value) or inspect.isclass(value)):
+    if not callable(value):  # a property
         return []
     try:
         names = inspect.signature(value).parameters
@@ -61,7 +61,7 @@ def faults_of(name, value):
     described = re.findall(r"^    \**(\w+): \S", section[1], re.MULTILINE) if section else []
     if section or not inherits_public_constructor(value):
         yield from (f"{name} does not describe `{each}`" for each in parameters(value) if each not in described)
-    taken = inspect.signature(value).parameters if described else {}
+    taken = inspect.signature(value).parameters if described and callable(value) else {}
     if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
         yield from (f"{name} describes `{each}`, which it does not take" for each in described if each not in taken)
 

@@ -20,6 +20,7 @@ from moose_py.ir.limits import MOST_AXES, MOST_NODES
 from moose_py.ir.ops import Op, Rule, register_pure
 from moose_py.ir.placements import Placement
 
+Reference = Callable[..., Any]  # an op's counterpart on NumPy arrays
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
@@ -46,13 +47,17 @@ class PublicOp(Protocol[P, R]):
     def __call__(self, *args: Any, method: str | None, **kwargs: Any) -> R: ...
 
 
+# Spelt out in place of this alias, the type would hide each op's own signature from editors that use Jedi.
+OpDecorator: TypeAlias = Callable[[Callable[P, R]], PublicOp[P, R]]
+
+
 @dataclass(frozen=True)
 class CatalogueEntry:
     """A public op as the coverage table and the parity test know it."""
 
     function: Callable[..., Any]
     accepts: frozenset[Kind]
-    reference: Callable[..., Any]
+    reference: Reference
     departure: str = ""  # from the meaning that NumPy, or failing that JAX, gives the name
 
 
@@ -94,13 +99,8 @@ def _as_attribute(value: Any, what: str, depth: int = 0) -> Any:
 
 
 def op(
-    rule: Rule | None = None,
-    *,
-    accepts: frozenset[Kind],
-    reference: Callable[..., Any],
-    departure: str = "",
-    **options: Any,
-) -> Callable[[Callable[P, R]], PublicOp[P, R]]:
+    rule: Rule | None = None, *, accepts: frozenset[Kind], reference: Reference, departure: str = "", **options: Any
+) -> OpDecorator[P, R]:
     """Make a public op from its definition in terms of simpler ones.
 
     The definition's annotations say what each parameter is. They are read as text, so the module needs
@@ -117,14 +117,24 @@ def op(
         accepts: The kinds of dtype that the operands may have.
         reference: The same function on NumPy arrays, which the parity test compares the op with.
         departure: How the op differs from its namesake in NumPy, for the coverage table.
-        **options: The other fields of `Op`, for an op with a rule.
+        **options: The other fields of `Op`, such as `kernel` and `traits`, for an op with a rule.
+
+    For example, with "cube" in the `__all__` of `moose_py/ops/arithmetic.py`::
+
+        @op(accepts=NUMERIC, reference=lambda x: x**3)
+        def cube(x: Tensor) -> Tensor:
+            return x * x * x
     """
 
     def decorate(definition: Callable[..., Any]) -> Any:
         name, signature = definition.__name__, inspect.signature(definition)
         annotations = {key: str(parameter.annotation) for key, parameter in signature.parameters.items()}
+        if not all(isinstance(each, str) for each in definition.__annotations__.values()):
+            raise TypeError(f"The module of `{name}` needs `from __future__ import annotations`.")
         if rule is not None:
             register_pure(Op(name, rule, definition, **options))
+        elif options:
+            raise TypeError(f"`{name}` has no type rule, so it is no node and cannot have {', '.join(options)}.")
         extras = ["placement", "method"] if options.get("nonlinear") else ["placement"]
 
         @functools.wraps(definition)

@@ -16,6 +16,7 @@ from moose_py.fixedpoint.custom_fit import Grid, fit_pieces
 from moose_py.ir.dtypes import DType, int64
 from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.placements import Placement
+from moose_py.ir.types import Type
 from moose_py.ops import reductions
 from moose_py.ops.arithmetic import cast
 from moose_py.ops.logic import clip, where
@@ -40,15 +41,12 @@ def _on_floats(x: Tensor, pieces: Array, table: Array | None, low: float, high: 
     return where(x == x, result, x)  # NaN stays NaN
 
 
+def _fit_type(x: Type, **fit: Any) -> Type:
+    return x
+
+
 register_pure(
-    Op(
-        "piecewise",
-        lambda x, **fit: x,
-        piecewise.evaluate,
-        floats=_on_floats,
-        nonlinear=True,
-        traits=[Trait.ELEMENTWISE],
-    )
+    Op("piecewise", _fit_type, piecewise.evaluate, floats=_on_floats, nonlinear=True, traits=[Trait.ELEMENTWISE])
 )
 
 
@@ -72,11 +70,10 @@ class Elementwise:
         """Return the largest error at the points that the fit has tried, relative to max(1, abs(true value))."""
         if dtype.is_integer:
             return 0.5
-        if dtype.is_fixedpoint:
-            least, default = 4 * 2.0**-dtype.frac, 32 * 2.0**-dtype.frac
-        else:
-            least, default = 1e-5 if dtype.bits == 32 else 1e-12, 1e-9
-        return max(self._tolerance or default, least, 1e-12)
+        if dtype.is_float:
+            return max(self._tolerance or 1e-9, 1e-5 if dtype.bits == 32 else 1e-12)
+        step = 2.0**-dtype.frac
+        return max(self._tolerance or 32 * step, 4 * step, 1e-12)
 
     def _fit(self, dtype: DType, as_table: bool) -> dict[str, Any]:
         """Return the attributes of a `piecewise` node: polynomial pieces, a table of all values, or both."""

@@ -11,7 +11,8 @@ import pytest
 
 import moose_py as pm
 from moose_py import ops
-from moose_py.dsl.define import CATALOGUE
+from moose_py.dsl.define import CATALOGUE, op
+from moose_py.ir.dtypes import NUMERIC
 
 # Only the modules that export are read, which takes seconds where the whole package would take a minute.
 CONFIG = """
@@ -67,6 +68,16 @@ def test_every_module_of_ops_is_imported():
     folder = Path(ops.__file__).parent
     lines = [f"from moose_py.ops.{file.stem} import *" for file in folder.glob("[!_]*.py") if file.stem != "coverage"]
     assert not [f"add `{line}` to ops/__init__.py" for line in lines if line not in inspect.getsource(ops)]
+
+
+def test_a_definition_that_would_be_misread_is_refused():
+    def cube(x: pm.Tensor):
+        return x * x * x
+
+    with pytest.raises(TypeError, match="from __future__ import annotations"):
+        op(accepts=NUMERIC, reference=cube)(cube)
+    with pytest.raises(TypeError, match=r"no type rule.* kernel"):
+        op(accepts=NUMERIC, reference=cube, kernel="numpy.power")(lambda x: x)
 
 
 def test_mypy_finds_every_public_name(seen):

@@ -22,14 +22,17 @@ DTYPES = {
 }
 PLACES = dict(zip(PLACEMENTS, (alice, mir, rep), strict=True))
 
-# `decrypt` takes keys and ciphertexts, not tensors; test_decryption.py runs its cells.
-CELLS = [
-    repeat(name, dtype, when=dtype != DTYPES[kind][0], id=f"{name}-{dtype}")
-    for name, entry in CATALOGUE.items()
-    for kind in DTYPES
-    for dtype in DTYPES[kind]
-    if kind in entry.accepts and name != "decrypt"
-]
+LONG_DIVISIONS = "floor_divide", "remainder"  # which take a step for each bit; test_integers.py runs them on int64
+
+
+def cells():
+    """Each op at one dtype of each kind, and for the exhaustive run at every dtype with all its cases everywhere."""
+    for name, entry in CATALOGUE.items():
+        for kind, dtypes in DTYPES.items():
+            if kind in entry.accepts and name != "decrypt":  # which takes no tensors; test_decryption.py runs its cells
+                quick = pm.uint8 if kind is Kind.INTEGER and name in LONG_DIVISIONS else dtypes[0]
+                yield pytest.param(name, quick, False, id=f"{name}-{quick}")
+                yield from (repeat(name, dtype, True, id=f"{name}-{dtype}-in-full") for dtype in dtypes)
 
 
 def substituted(value, replace):
@@ -39,9 +42,10 @@ def substituted(value, replace):
 
 
 def call(function, case, dtype, operands):
-    operands, options = iter(operands), case[-1] if isinstance(case[-1], dict) else {}
+    operands = iter(operands)
     arguments = [dtype if each is DTYPE else substituted(each, lambda _: next(operands)) for each in case]
-    result = function(*arguments[: len(case) - bool(options)], **options)
+    options = arguments.pop() if isinstance(case[-1], dict) else {}
+    result = function(*arguments, **options)
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
@@ -54,10 +58,10 @@ def samples(case, dtype, rng):
     return arrays
 
 
-@pytest.mark.parametrize(("name", "dtype"), CELLS)
-def test_cell(name, dtype, rng):
+@pytest.mark.parametrize(("name", "dtype", "in_full"), list(cells()))
+def test_cell(name, dtype, in_full, rng):
     entry = CATALOGUE[name]
-    tolerance = 32 * 2.0**-dtype.frac if dtype.is_fixedpoint else 1e-5 if dtype == pm.float32 else 1e-12
+    tolerance = {pm.float32: 1e-5, pm.float64: 1e-12}.get(dtype, 32 * 2.0**-dtype.frac)
     cases = cases_for(name, entry.function, dtype)
     for case in cases[:1] if dtype == DTYPES[Kind.FIXED][1] else cases:  # the 128-bit ring takes longest
         if dtype.is_float and name == "cast" and case[1].is_fixedpoint:
@@ -72,7 +76,10 @@ def test_cell(name, dtype, rng):
             results = evaluate(function, *arrays, dtype=dtype, placement=placement, target=target)
             return results if isinstance(results, list) else [results]
 
-        for place in (place for place in PLACEMENTS if runs_on(entry, dtype.kind, place)):
+        places = [place for place in PLACEMENTS if runs_on(entry, dtype.kind, place)]
+        if not in_full and case is not cases[0]:
+            places.remove("Mirrored")  # which repeats the host's kernels three times
+        for place in places:
             for result, wanted in zip(run(PLACES[place]), expected, strict=True):
                 assert result.shape == wanted.shape, (case, place)
                 assert result.dtype == (np.uint64 if "uint64" in entry.departure else wanted.dtype), (case, place)

@@ -47,10 +47,6 @@ class PublicOp(Protocol[P, R]):
     def __call__(self, *args: Any, method: str | None, **kwargs: Any) -> R: ...
 
 
-# Spelt out in place of this alias, the type would hide each op's own signature from editors that use Jedi.
-OpDecorator: TypeAlias = Callable[[Callable[P, R]], PublicOp[P, R]]
-
-
 @dataclass(frozen=True)
 class CatalogueEntry:
     """A public op as the coverage table and the parity test know it."""
@@ -100,7 +96,7 @@ def _as_attribute(value: Any, what: str, depth: int = 0) -> Any:
 
 def op(
     rule: Rule | None = None, *, accepts: frozenset[Kind], reference: Reference, departure: str = "", **options: Any
-) -> OpDecorator[P, R]:
+) -> Callable[[Callable[P, R]], PublicOp[P, R]]:
     """Make a public op from its definition in terms of simpler ones.
 
     The definition's annotations say what each parameter is. They are read as text, so the module needs

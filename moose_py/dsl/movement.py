@@ -20,12 +20,10 @@ from moose_py.ir.rules import axis_of, common_dtype, common_shape
 from moose_py.ir.types import Type
 from moose_runtime.values import Array, Shape
 
-MOVEMENTS: set[str] = set()
-
 
 def _movement(rule: Rule) -> Rule:
     """Register the decorated type rule as a primitive of the same name, without the underscore."""
-    MOVEMENTS.add(register_pure(Op(rule.__name__.lstrip("_"), rule, traits=[Trait.MOVEMENT])).name)
+    register_pure(Op(rule.__name__.lstrip("_"), rule, traits=[Trait.MOVEMENT]))
     return rule
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from moose_py.dsl.constants import literal
-from moose_py.dsl.define import OpDecorator, Operand, P, R, Reference, op
+from moose_py.dsl.define import Operand, P, PublicOp, R, Reference, op
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import activations, division, exponential, roots, trigonometry
 from moose_py.fixedpoint.arithmetic import rescale, wider
@@ -29,7 +29,9 @@ def _erf(x: Array) -> Array:
     return np.asarray(np.vectorize(math.erf, otypes=[x.dtype.char])(x))
 
 
-def _nonlinear(reference: Reference, exact: Callable[..., Any], **options: Any) -> OpDecorator[P, R]:
+def _nonlinear(
+    reference: Reference, exact: Callable[..., Any], **options: Any
+) -> Callable[[Callable[P, R]], PublicOp[P, R]]:
     """Return `@op` for a function of one real number, where `exact(mpmath, x)` computes it to any precision.
 
     Floats use NumPy's kernel of the reference's name, unless `options` give `floats` or another `kernel`.

@@ -30,7 +30,7 @@ _MOST_SHOWN = 12
 
 
 class PublicValue(NamedTuple):
-    """An exception to a model's privacy."""
+    """One exception to a model's privacy."""
 
     name: str  # of an array of the model, a node and its attribute, or a line of a predictor's code
     rule: Rule

@@ -23,7 +23,7 @@ _GUARD_BITS = 14  # a factor's rounding moves a result by 2^-15 steps, about as 
 
 
 class ScaledIntegers(NamedTuple):
-    """The real numbers `integers * factor`."""
+    """The real numbers `integers * factor`, kept as integers so that sums of them are exact."""
 
     integers: Tensor  # int64
     factor: Array  # which broadcasts to them
@@ -33,22 +33,24 @@ class ScaledIntegers(NamedTuple):
 
 
 def widened(q: Tensor) -> Tensor:
-    """As int64. That is free while a host still has it."""
+    """Cast to int64, on a host if one still has the value, since there it is free."""
     return ops.cast(q, int64, placement=q.placement if isinstance(q.placement, HostPlacement) else None)
 
 
 def term(q: Tensor, scale: Any, zero: Any) -> ScaledIntegers:
+    """Return stored integers as the real numbers (q - zero) * scale."""
     return ScaledIntegers(widened(q) - literal(zero, int64), np.asarray(scale, float), 1 << q.dtype.bits)
 
 
 def limits_of(dtype: DType) -> Limits:
+    """Return the least and the largest value of an integer dtype."""
     return int(np.iinfo(dtype.name).min), int(np.iinfo(dtype.name).max)
 
 
 def requantize(
     terms: Sequence[ScaledIntegers], scale: Any, zero: Any, dtype: DType, limits: Limits | None = None
 ) -> Tensor:
-    """The sum of the terms in steps of `scale`: to the nearest, from a tie to the even one, and then saturated."""
+    """Quantize the sum of the terms: to the nearest step of `scale`, from a tie to the even one, and saturated."""
     with np.errstate(all="ignore"):
         factors = [np.asarray(each.factor / np.asarray(scale, float)) for each in terms]
     span, sizes = 2.0**dtype.bits, [np.abs(each) for each in factors]
@@ -68,11 +70,12 @@ def requantize(
 
 
 def dequantize(terms: Sequence[ScaledIntegers], dtype: DType) -> Tensor:
+    """Return the sum of the terms as real numbers of `dtype`."""
     parts = [emit("dequantize", t.integers, factor=t.factor, integ=t.largest.bit_length(), dtype=dtype) for t in terms]
     return reduce(ops.add, parts)
 
 
 def quantize(x: Tensor, scale: Any, zero: Any, dtype: DType) -> Tensor:
-    """From real numbers. `scale` and `zero` may be tensors."""
+    """Quantize real numbers. `scale` and `zero` may be tensors."""
     scale, zero = (ops.cast(v, x.dtype) if isinstance(v, Tensor) else literal(v, x.dtype) for v in (scale, zero))
     return ops.cast(ops.clip(ops.round(x / scale) + zero, *limits_of(dtype)), dtype)

@@ -15,11 +15,11 @@ import numpy as np
 
 from moose_py import ops
 from moose_py.compiler.passes.folding import number, public
-from moose_py.compiler.passes.scratch import is_elementwise
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.ir.dtypes import DType, bool_
 from moose_py.ir.graph import Node
+from moose_py.ir.ops import Trait
 from moose_runtime.values import Array
 
 NO_NAN = "A NaN is used or returned, and fixed point has none."
@@ -79,7 +79,7 @@ class ExtendedOp(NamedTuple):
     def refuse_where(self, x: Tensor, flags: Tensor, message: str | None = None) -> Tensor:
         """Return x, with a check in the clear that no flag is set where the result matters."""
         text = message or f"An infinite value, or a constant beyond {x.dtype}, has no meaning in `{self.node.op}`."
-        matters = self.matters if is_elementwise(self.node) or not self.matters.ndim else ops.any(self.matters)
+        matters = self.matters if self.node.has(Trait.ELEMENTWISE) or not self.matters.ndim else ops.any(self.matters)
         return primitives.require(x, ops.logical_not(both(flags, matters)), text, overflow=message is None)
 
 

@@ -14,13 +14,14 @@ from moose_py import ops
 from moose_py.compiler.passes import infinities
 from moose_py.compiler.passes.extended import Extended, ExtendedOp, as_result, from_values
 from moose_py.compiler.passes.folding import known, public
-from moose_py.compiler.passes.scratch import depth_first, is_elementwise, is_factor, is_in_range, reapply
+from moose_py.compiler.passes.scratch import depth_first, is_factor, is_in_range, reapply
 from moose_py.dsl.movement import concatenate, reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_tracer
 from moose_py.fixedpoint import primitives
 from moose_py.ir.dtypes import bool_
 from moose_py.ir.graph import Node
+from moose_py.ir.ops import Trait
 from moose_runtime.values import Shape
 
 # Ops that can fail, with the operand for which 1 is harmless and 0 is not.
@@ -69,11 +70,13 @@ class _Guards:
                 self.of[operand] = self._common(self.of.get(operand, guard), guard)
 
     def _within(self, outer: _Guard | None, condition: Node, wanted: bool) -> _Guard:
+        """Return the one guard that adds a condition to `outer`."""
         guard = self._made.setdefault((outer, condition, wanted), _Guard(outer, condition, wanted))
         _ = guard.depth, guard.is_scalar  # now, while the outer one's are known and no recursion is needed
         return guard
 
     def _chained(self, outer: _Guard | None, innermost_first: list[_Guard]) -> _Guard | None:
+        """Return the guard that adds the conditions of several guards to `outer`."""
         for each in reversed(innermost_first):
             outer = self._within(outer, each.condition, each.wanted)
         return outer
@@ -97,7 +100,7 @@ class _Guards:
         guard, operand = self.of[node], node.inputs[position]
         if node.op == "where" and position:
             guard = self._within(guard, node.inputs[0], position == 1)
-        lined_up, kept = is_elementwise(node), []
+        lined_up, kept = node.has(Trait.ELEMENTWISE), []
         while guard is not None and not guard.is_scalar:
             of = guard.condition.type
             if of.size == 1 or (lined_up and _covers(operand.type.shape, of.shape)):

@@ -16,10 +16,11 @@ from moose_py.compiler.passes.algebra import logistic
 from moose_py.compiler.passes.folding import evaluate, number
 from moose_py.compiler.passes.guards import one_unless
 from moose_py.compiler.passes.patterns import Pattern, Rule, rule
-from moose_py.compiler.passes.scratch import is_elementwise, is_in_range, reapply
+from moose_py.compiler.passes.scratch import is_in_range, reapply
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.ir.graph import Node
+from moose_py.ir.ops import Trait
 from moose_runtime.values import Array
 
 idiom = partial(rule, fixed_point=True)
@@ -130,7 +131,7 @@ def _sample(result: Node, x: Node, samples: Array) -> Array | None:
             values[node] = np.asarray(value)
         if node in values:
             pending.pop()
-        elif not is_elementwise(node) or len(pending) > _LONGEST_EXPANSION:
+        elif not node.has(Trait.ELEMENTWISE) or len(pending) > _LONGEST_EXPANSION:
             return None
         elif missing := [each for each in node.inputs if each not in values]:
             pending += missing

@@ -24,7 +24,7 @@ from moose_py.compiler.passes.extended import (
     without_beyond,
 )
 from moose_py.compiler.passes.folding import evaluate, known, number, public
-from moose_py.compiler.passes.scratch import is_elementwise, reapply
+from moose_py.compiler.passes.scratch import reapply
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.ir.dtypes import REAL, bool_
@@ -138,9 +138,11 @@ def _compare(step: ExtendedOp, a: Extended, b: Extended) -> Tensor:
         results += [both(a.low, _not(b.low)), both(b.high, _not(a.high))]
     are_equal = _are_alike(a, b) and not (_is_only_shifted(a) and _is_only_shifted(b))
     if are_equal or step.node.inputs[0] is step.node.inputs[1]:
-        results += [both_high, both_low] if name != "less" else []
+        if name != "less":
+            results += [both_high, both_low]
     elif a.most < b.least or b.most < a.least:
-        results += [both_high if a.most < b.least else both_low] if name != "equal" else []
+        if name != "equal":
+            results.append(both_high if a.most < b.least else both_low)
     else:
         message = f"Two different constants beyond {a.value.dtype} cannot be compared."
         results[0] = step.refuse_where(results[0], either(both_high, both_low), message)
@@ -253,7 +255,7 @@ def _otherwise(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tenso
     node, special = step.node, [x for x in operands if isinstance(x, Extended)]
     inputs = [step.refuse_where(x.finite, x.beyond) if isinstance(x, Extended) else x for x in operands]
     result = step.apply(*inputs)
-    if result.dtype.is_fixedpoint and is_elementwise(node):
+    if result.dtype.is_fixedpoint and node.has(Trait.ELEMENTWISE):
         return as_extended(result)._replace(nan=either(*(x.nan for x in special)))
     if node.op == "matmul":
         a, b = map(as_extended, operands)
@@ -301,7 +303,7 @@ def _by_rule(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tensor 
         extended = [without_beyond(step, x) if _is_only_shifted(x) else x for x in extended]
     if node.op in _RULES:
         return _RULES[node.op](step, *extended)
-    is_function = is_elementwise(node) and len(extended) == 1 and node.type.dtype == extended[0].value.dtype
+    is_function = node.has(Trait.ELEMENTWISE) and len(extended) == 1 and node.type.dtype == extended[0].value.dtype
     return _function(step, *extended) if is_function else None
 
 

@@ -26,12 +26,12 @@ from typing import Any
 
 from moose_py.dsl.tensor import Tensor
 from moose_py.ir.graph import Node
+from moose_py.ir.ops import Trait
 
 Bindings = dict[str, Any]  # nodes, numbers and attributes, by their names in a pattern
 Replacement = Callable[..., Tensor | None]
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "power"}
-_COMMUTATIVE = ("add", "mul", "maximum", "minimum", "equal", "logical_and", "logical_or", "logical_xor")
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +72,7 @@ class _Application:
         if node.op != self.op:
             return []
         found = self._match_in_order(node, node.inputs, bound)
-        if self.op in _COMMUTATIVE:
+        if node.has(Trait.COMMUTATIVE):
             found += self._match_in_order(node, node.inputs[::-1], bound)
         return found
 

@@ -17,9 +17,7 @@ from moose_py.compiler.passes.rewriter import Rewriter
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor, emit, here
 from moose_py.dsl.tracer import current_tracer
-from moose_py.ir import rules
 from moose_py.ir.graph import Location, Node
-from moose_py.ir.ops import OPS
 from moose_py.ir.placements import get_current_placement
 from moose_py.ir.types import Type
 
@@ -65,11 +63,6 @@ def is_in_range(x: Tensor | Node) -> bool:
     """Return whether all values are sure to be numbers within the range of their dtype, which floats never are."""
     node, graph = x.node if isinstance(x, Tensor) else x, current_tracer()
     return not node.type.dtype.is_float and isinstance(graph, ScratchGraph) and node not in graph.unbounded
-
-
-def is_elementwise(node: Node) -> bool:
-    """Return whether each element of the result depends only on the operands' elements at its own position."""
-    return OPS[node.op].rule in (rules.elementwise, rules.predicate) or node.op in ("where", "cast", "piecewise")
 
 
 def reapply(node: Node, *operands: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Rules for imported models that fold constants, put off broadcasts and reshapes, and drop ops that do nothing.
 
 They leave a normal form for the idioms: no operand of an elementwise op is a broadcast, a constant that repeats one
-number has one element, and a reduction keeps its axes.
+number has one element, and sums and moments keep their axes.
 """
 
 from __future__ import annotations
@@ -14,11 +14,12 @@ import numpy as np
 from moose_py import ops
 from moose_py.compiler.passes.folding import extreme, fold, known, number, public, unbroadcast, uniform_constant
 from moose_py.compiler.passes.patterns import Rule, rule
-from moose_py.compiler.passes.scratch import is_elementwise, is_in_range, reapply
+from moose_py.compiler.passes.scratch import is_in_range, reapply
 from moose_py.dsl import movement
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.ir.dtypes import DType, bool_
 from moose_py.ir.graph import Node
+from moose_py.ir.ops import Trait
 from moose_py.ir.rules import Axes, axes_of
 
 
@@ -28,7 +29,7 @@ def late_broadcast(node: Node) -> Tensor | None:
     if not any(each.op == "broadcast_to" for each in node.inputs):
         return None
     sources = [Tensor(unbroadcast(each)) for each in node.inputs]
-    if is_elementwise(node):
+    if node.has(Trait.ELEMENTWISE):
         return reapply(node, *sources)
     x, shape = sources[0], node.inputs[0].type.shape
     if node.op == "broadcast_to":
@@ -52,7 +53,7 @@ def late_broadcast(node: Node) -> Tensor | None:
 def late_reshape(node: Node) -> Tensor | None:
     """Reshape after an elementwise op, so that what is done to a reduction keeps its axes until the next reshape."""
     whole = [each for each in node.inputs if each.op == "reshape" and each.type.shape == node.type.shape]
-    if not whole or not is_elementwise(node) or len({each.inputs[0].type.shape for each in whole}) > 1:
+    if not whole or not node.has(Trait.ELEMENTWISE) or len({each.inputs[0].type.shape for each in whole}) > 1:
         return None
     if any(each.type.shape for each in node.inputs if each not in whole):
         return None
@@ -60,7 +61,7 @@ def late_reshape(node: Node) -> Tensor | None:
     return movement.reshape(result, node.type.shape)
 
 
-@rule("sum(x) | mean(x) | var(x) | max(x) | logsumexp(x)", fixed_point=True)
+@rule("sum(x) | mean(x) | var(x) | logsumexp(x)", fixed_point=True)
 def kept_axes(node: Node, x: Tensor) -> Tensor | None:
     """Have a reduction keep its axes and name them in one way, so that patterns can compare them."""
     attributes = {**node.attributes, "axis": axes_of(node.attributes["axis"], x.ndim), "keepdims": True}

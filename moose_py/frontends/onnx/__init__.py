@@ -1,4 +1,4 @@
-"""ONNX models, node by node. Importing this package fills the table of handlers."""
+"""The front end for ONNX models. Importing this package fills the table of handlers."""
 
 from moose_py.frontends.onnx import casts, classical, elementwise, layers, quantized, shapes, svm, trees, windows  # noqa: F401
 from moose_py.frontends.onnx.model import Model

@@ -155,6 +155,7 @@ class _Emitter:
 def _translate(
     split: Split, given: Mapping[Feed, Any], dtype: DType, padding: tuple[int, int] | None, whole: bool
 ) -> dict[str, Value]:
+    """Emit each step as it stands, and return the model's outputs."""
     names = [port.name for port in split.model.outputs]
     steps: Sequence[Step] = needed_for(split.model.steps, names) if whole else split.shared_steps
     context = HandlerContext(

@@ -1,4 +1,4 @@
-"""A model as its file gives it: ports, steps and weights."""
+"""Reads an ONNX file into a model."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _INVALID = (onnx.checker.ValidationError, InferenceError, ValueError, TypeError,
 
 
 class Model:
+    """A model's ports, weights and steps, once the steps have been checked and rewritten."""
+
     def __init__(self, source: Source) -> None:
         self.name = Path(source).name if isinstance(source, str | os.PathLike) else "model"
         self.special_forms: list[PublicValue] = []  # what the choice of rewrites tells of the weights
@@ -63,6 +65,7 @@ class Model:
 
 
 def _weights(graph: onnx.GraphProto) -> dict[str, Array]:
+    """Return a graph's initializers by name, with the sparse ones written out."""
     weights = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
     budget = ElementBudget(weights.values())
     for sparse in graph.sparse_initializer:

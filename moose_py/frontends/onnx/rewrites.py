@@ -1,4 +1,7 @@
-"""Rewrites of a model's steps that keep its meaning, and make it cheaper or more exact on shares."""
+"""Rewrites of a model's steps that work on its weights, and make it cheaper or more exact on shares.
+
+They cannot be rules of the compiler's rewriter, which never sees the values of a private model's weights.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ _FREE = {"epsilon", "momentum"}
 
 
 def fold_batch_norms(steps: Sequence[Step], weights: dict[str, Array], outputs: Iterable[str]) -> list[Step]:
-    """A batch norm that alone follows a convolution goes into that one's weights."""
+    """Fold each batch norm that alone follows a convolution into that one's weights."""
     uses = Counter([*outputs, *(name for step in steps for name in step.inputs)])
     folded: dict[int, Step] = {}
     makers: dict[str, int] = {}
@@ -48,7 +51,7 @@ def fold_batch_norms(steps: Sequence[Step], weights: dict[str, Array], outputs: 
 def scale_before_squaring(
     steps: Sequence[Step], weights: dict[str, Array], special: list[PublicValue]
 ) -> Iterator[Step]:
-    """d^2 / v, as naive Bayes has it, becomes (d / sqrt(v))^2: unscaled squares leave a fixed dtype at either end.
+    """Turn d^2 / v, as in naive Bayes, into (d / sqrt(v))^2. Unscaled squares leave a fixed dtype at either end.
 
     A divisor whose values rule that out is noted in `special`.
     """
@@ -68,7 +71,7 @@ def scale_before_squaring(
 
 
 def name_narrow_casts(steps: Sequence[Step], model: ModelProto) -> Iterator[Step]:
-    """A CastLike to a narrow float becomes a Cast, since all floats have one dtype on shares."""
+    """Turn each CastLike to a narrow float into a Cast, since all floats have one dtype on shares."""
     types: dict[str, int] = {}
     if any(step.key == ("", "CastLike") for step in steps):
         graph = shape_inference.infer_shapes(model).graph

@@ -1,4 +1,4 @@
-"""MLIR's types and attributes as Python values."""
+"""Converts MLIR's types and attributes to Python values."""
 
 from __future__ import annotations
 
@@ -45,7 +45,12 @@ class UnreadableError(Exception):
     """A type or a constant has no meaning here. The message says why."""
 
 
+def _integers(bits: int, unsigned: bool) -> np.dtype[Any]:
+    return np.dtype(f"uint{bits}" if unsigned else f"int{bits}")
+
+
 def _quantized(text: str, shape: Shape) -> MlirType:
+    """Parse a uniformly quantized element type from its printed form."""
     if (match := _QUANTIZED.fullmatch(text)) is None or int(match[2]) > 32:
         raise UnreadableError(f"{text[:60]} is not quantized uniformly, per tensor or per axis")
     unsigned, bits = bool(match[1]), int(match[2])
@@ -55,23 +60,25 @@ def _quantized(text: str, shape: Shape) -> MlirType:
     along = [-1 if axis == int(match[5]) else 1 for axis in range(len(shape))] if match[5] else []
     scales = [np.uint64(int(each, 16)).view(np.float64) if "x" in each else float(each) for each, _, _ in pairs]
     scale, zero_point = np.reshape(scales, along), np.reshape([int(each or 0) for _, _, each in pairs], along)
-    storage = np.dtype(f"{'u' * unsigned}int{max(8, 1 << (bits - 1).bit_length())}")
+    storage = _integers(max(8, 1 << (bits - 1).bit_length()), unsigned)
     return MlirType(shape, storage, Quantization(scale, zero_point, *limits))
 
 
 def _dtype(element: Any) -> np.dtype[Any]:
+    """Return the NumPy dtype for an element type. Floats that NumPy lacks become float32."""
     if isinstance(element, ir.FloatType):
         return np.dtype({"f16": "float16", "f64": "float64"}.get(str(element), "float32"))
     if isinstance(element, ir.IndexType):
         return np.dtype("int64")
     if isinstance(element, ir.IntegerType) and element.width in (1, 8, 16, 32, 64):
-        return np.dtype("bool" if element.width == 1 else f"{'u' * element.is_unsigned}int{element.width}")
+        return np.dtype("bool") if element.width == 1 else _integers(element.width, element.is_unsigned)
     if isinstance(element, ir.ComplexType):
         raise UnreadableError("complex numbers are not supported")
     raise UnreadableError(f"there is no dtype for {element}")
 
 
 def _shape(source: Any, most: int = MOST_ELEMENTS) -> Shape:
+    """Return the shape of a tensor type, if it is within the limits."""
     if source.rank > MOST_AXES:
         raise UnreadableError(f"a tensor has {source.rank} axes, and the limit is {MOST_AXES}")
     if limit := passed_limit(shape := tuple(source.shape), most):
@@ -80,6 +87,7 @@ def _shape(source: Any, most: int = MOST_ELEMENTS) -> Shape:
 
 
 def value_type(source: Any) -> ValueType:
+    """Return the type of a value, or raise UnreadableError if it is not a static tensor or a tuple of them."""
     if isinstance(source, ir.TupleType):
         return [value_type(source.get_type(number)) for number in range(source.num_types)]
     if isinstance(source, ir.MemRefType | ir.UnrankedMemRefType):
@@ -97,6 +105,7 @@ def value_type(source: Any) -> ValueType:
 
 
 def _dense(attribute: Any) -> Array:
+    """Return the array of a dense constant. One that repeats a value takes no memory."""
     shape, element = _shape(attribute.type, MOST_PUBLIC_ELEMENTS), attribute.type.element_type
     narrow = isinstance(element, ir.IntegerType) and element.width in (2, 4)
     dtype = np.dtype("int8") if narrow else _dtype(element)
@@ -111,6 +120,7 @@ def _dense(attribute: Any) -> Array:
 
 
 def _resource(attribute: Any, resources: Resources) -> Array:
+    """Return the array of a constant whose data stand in the module's resources."""
     name = str(attribute).removeprefix("dense_resource<").rpartition("> :")[0]
     element = attribute.type.element_type
     dtype = np.dtype(ml_dtypes.bfloat16) if str(element) == "bf16" else _dtype(element)
@@ -121,7 +131,7 @@ def _resource(attribute: Any, resources: Resources) -> Array:
 
 
 def attribute_value(attribute: Any, resources: Resources) -> Any:
-    """None for an attribute that no handler reads."""
+    """Return an attribute as a Python value, or None if it is of a kind that no handler reads."""
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
         return attribute.value
     if isinstance(attribute, ir.StringAttr):

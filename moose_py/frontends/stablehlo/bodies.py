@@ -1,4 +1,4 @@
-"""Finding out what the body of a reduction, a scatter or a sort does, so that a native op can stand for it."""
+"""Finds out what the body of a reduction, a scatter or a sort does, so that a native op can stand for it."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _ORDER_ONLY = "argument less less_equal equal where maximum minimum logical_and 
 
 
 class Monoid(NamedTuple):
+    """An associative op, its reduction along an axis, and its identity for a dtype."""
+
     combine: Callable[..., Tensor]
     reduce: Callable[..., Tensor]
     identity: Callable[[DType], Any]
@@ -38,24 +40,25 @@ MONOIDS = {
 }
 
 
-def _tried(site: OpCall, position: int, arguments: Sequence[Tensor]) -> list[Node] | None:
-    trial = replace(site, interpreter=replace(site.interpreter, real=_NUMBERS))
+def _run_on_trial(op: OpCall, position: int, arguments: Sequence[Tensor]) -> list[Node] | None:
+    """Run a body on trial arguments, and return its results, or None if it fails on them."""
+    trial = replace(op, interpreter=replace(op.interpreter, real=_NUMBERS))
     try:
         return [x.node for x in trial.body(position)(*arguments)]
     except MooseError:  # it mixes its arguments with other values; if it is at fault, running it will say so
         return None
 
 
-def _probed(site: OpCall, position: int) -> tuple[list[Node], list[Node] | None]:
-    """The arguments of a body, and what it makes of them."""
-    dtypes = [site.interpreter.dtype_for(each) for each in site.operation.regions[position].types]
+def _run_on_placeholders(op: OpCall, position: int) -> tuple[list[Node], list[Node] | None]:
+    """Run a body on placeholders, and return those and its results."""
+    dtypes = [op.interpreter.dtype_for(each) for each in op.operation.regions[position].types]
     arguments = [placeholder(Type(_NUMBERS if each.kind in REAL else each, ())) for each in dtypes]
-    return [x.node for x in arguments], _tried(site, position, arguments)
+    return [x.node for x in arguments], _run_on_trial(op, position, arguments)
 
 
-def operator_of(site: OpCall, position: int = 0) -> str | None:
-    """A key of MONOIDS, "sub", or "set" for a body that returns its second argument."""
-    arguments, results = _probed(site, position)
+def operator_of(op: OpCall, position: int = 0) -> str | None:
+    """Name what a body computes: a key of MONOIDS, "sub", or "set" if it returns its second argument."""
+    arguments, results = _run_on_placeholders(op, position)
     if results is None or len(arguments) != 2:
         return None
     [result], (a, b) = results, arguments
@@ -68,9 +71,9 @@ def operator_of(site: OpCall, position: int = 0) -> str | None:
     return "set" if result is b else None
 
 
-def key_of(site: OpCall, position: int = 0) -> tuple[int, bool] | None:
-    """For a comparator of one pair of its arguments: which pair, and whether the larger comes first."""
-    arguments, results = _probed(site, position)
+def key_of(op: OpCall, position: int = 0) -> tuple[int, bool] | None:
+    """Return which pair of its arguments a comparator compares, and whether the larger comes first."""
+    arguments, results = _run_on_placeholders(op, position)
     if results is not None and results[0].op in ("less", "less_equal"):
         for key, pair in enumerate(zip(arguments[::2], arguments[1::2], strict=True)):
             if results[0].inputs in (pair, pair[::-1]):
@@ -78,18 +81,18 @@ def key_of(site: OpCall, position: int = 0) -> tuple[int, bool] | None:
     return None
 
 
-def search_of(site: OpCall) -> str | None:
-    """Whether a body on values and positions keeps the first "maximum" or the first "minimum".
+def search_of(op: OpCall) -> str | None:
+    """Return whether a body on values and positions keeps the first "maximum", the first "minimum", or neither.
 
     One that only compares and chooses is known in full once it has been tried on every order of its arguments.
     """
     dtypes = (_NUMBERS, int64) * 2
-    results = _tried(site, 0, [placeholder(Type(each, ())) for each in dtypes])
+    results = _run_on_trial(op, 0, [placeholder(Type(each, ())) for each in dtypes])
     if results is None or any(each.op not in _ORDER_ONLY.split() for each in depth_first(results)):
         return None
     a, i = np.array([0, 1, 2] * 2), np.repeat([0, 2], 3)
     b, j = np.ones_like(a), np.ones_like(i)
-    found = [known(each) for each in _tried(site, 0, list(map(public, (a, i, b, j), dtypes))) or ()]
+    found = [known(each) for each in _run_on_trial(op, 0, list(map(public, (a, i, b, j), dtypes))) or ()]
     for name, first_wins in (("maximum", a > b), ("minimum", a < b)):
         wins = first_wins | ((a == b) & (i < j))
         if found and all(map(np.array_equal, found, (np.where(wins, a, b), np.where(wins, i, j)))):  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Calls, branches and loops. Nothing is skipped on the strength of a value that only a run will know."""
+"""The handlers of calls, branches and loops. They skip nothing on the strength of a secret value."""
 
 from __future__ import annotations
 
@@ -18,52 +18,53 @@ from moose_py.ir.dtypes import bool_
 MOST_ITERATIONS = 10_000  # of one loop
 
 
-def _each(function: Callable[..., Tensor], *values: Value) -> Any:
+def _map_leaves(function: Callable[..., Tensor], *values: Value) -> Any:
+    """Apply a function to the tensors at the same place in values that may be nested tuples."""
     if isinstance(values[0], list):
-        return [_each(function, *parts) for parts in zip(*values, strict=True)]
+        return [_map_leaves(function, *parts) for parts in zip(*values, strict=True)]
     return function(*values)
 
 
 @handles("call", reads="callee")
 @handles("composite", reads="decomposition")
-def call(site: OpCall, *arguments: Value) -> tuple[Value, ...]:
-    interpreter = replace(site.interpreter, caller=site.interpreter.location_of(site.operation))
-    return tuple(interpreter.run(interpreter.program.functions[str(site.operation.callee)], arguments, {}))
+def call(op: OpCall, *arguments: Value) -> tuple[Value, ...]:
+    interpreter = replace(op.interpreter, caller=op.interpreter.location_of(op.operation))
+    return tuple(interpreter.run(interpreter.program.functions[str(op.operation.callee)], arguments, {}))
 
 
-def _branch(site: OpCall, conditions: list[Tensor]) -> tuple[Value, ...]:
-    """The first region whose condition holds, or else the last."""
+def _branch(op: OpCall, conditions: list[Tensor]) -> tuple[Value, ...]:
+    """Return the results of the first region whose condition holds, or else of the last."""
     decided = [number(each) for each in conditions]
     last = decided.index(True) if True in decided else len(conditions)
-    results = site.region(last)()
+    results = op.region(last)()
     for position in reversed(range(last)):
         if decided[position] is None:
-            results = _each(partial(ops.where, conditions[position]), site.region(position)(), results)
+            results = _map_leaves(partial(ops.where, conditions[position]), op.region(position)(), results)
     return tuple(results)
 
 
 @handles("if")
-def if_(site: OpCall, condition: Tensor) -> tuple[Value, ...]:
-    return _branch(site, [condition])
+def if_(op: OpCall, condition: Tensor) -> tuple[Value, ...]:
+    return _branch(op, [condition])
 
 
 @handles("case")
-def case(site: OpCall, index: Tensor) -> tuple[Value, ...]:
-    count, node = len(site.operation.regions), index.node
+def case(op: OpCall, index: Tensor) -> tuple[Value, ...]:
+    count, node = len(op.operation.regions), index.node
     if count == 2 and node.op == "cast" and node.inputs[0].type.dtype.is_boolean:  # how JAX writes `cond`
-        return _branch(site, [ops.logical_not(Tensor(node.inputs[0]))])
-    return _branch(site, [index == position for position in range(count - 1)])
+        return _branch(op, [ops.logical_not(Tensor(node.inputs[0]))])
+    return _branch(op, [index == position for position in range(count - 1)])
 
 
-def _counted_iterations(site: OpCall, state: list[Value]) -> int:
-    """How often `for (i = a; i < b; i += c)` runs, so that a long one is refused at once. 0 for other loops."""
-    test, body = site.operation.regions
+def _counted_iterations(op: OpCall, state: list[Value]) -> int:
+    """Return how often `for (i = a; i < b; i += c)` runs, so that a long one is refused at once; else 0."""
+    test, body = op.operation.regions
     makers = {each.results[0]: each for each in (*test.operations, *body.operations) if each.results}
 
     def constant(value: int) -> Any:
         if value in makers:
             return makers[value].attributes["value"].item() if makers[value].name == "constant" else None
-        return number(site.scope[value]) if value in site.scope and value not in test.arguments else None
+        return number(op.scope[value]) if value in op.scope and value not in test.arguments else None
 
     less = makers.get(test.results[0])
     if not less or less.attributes.get("comparison_direction") != "LT" or less.operands[0] not in test.arguments:
@@ -77,16 +78,19 @@ def _counted_iterations(site: OpCall, state: list[Value]) -> int:
 
 
 @handles("while")
-def while_(site: OpCall, *operands: Value) -> tuple[Value, ...]:
-    """Past a secret condition the state runs on as if it held, so a counter stays public. Then one state is chosen."""
-    state, bound = list(operands), site.interpreter.max_iterations
+def while_(op: OpCall, *operands: Value) -> tuple[Value, ...]:
+    """Unroll a loop.
+
+    Past a secret condition the state runs on as if it held, so a counter stays public. Then one state is chosen.
+    """
+    state, bound = list(operands), op.interpreter.max_iterations
     too_long = ModelError(f"The loop runs more than {MOST_ITERATIONS} times, which is the limit for unrolling.")
-    if (iterations := _counted_iterations(site, state)) > MOST_ITERATIONS:
+    if (iterations := _counted_iterations(op, state)) > MOST_ITERATIONS:
         raise too_long
     exits: list[tuple[Tensor, list[Value]]] = []
-    unfinished, budget, before = public(True, bool_), site.interpreter.budget, site.interpreter.budget.spent
+    unfinished, budget, before = public(True, bool_), op.interpreter.budget, op.interpreter.budget.spent
     for done in range(MOST_ITERATIONS + 1):
-        [goes_on] = site.region(0)(*state)
+        [goes_on] = op.region(0)(*state)
         unfinished = ops.logical_and(unfinished, goes_on)
         if number(goes_on) is False:
             break
@@ -101,12 +105,12 @@ def while_(site: OpCall, *operands: Value) -> tuple[Value, ...]:
             if done >= bound:
                 break
             exits.append((goes_on, state))
-        state = site.region(1)(*state)
+        state = op.region(1)(*state)
         if done == 0:  # the others will take about as many ops
             budget.check((iterations - 1) * (budget.spent - before))
     else:
         raise too_long
     for goes_on, earlier in reversed(exits):
-        state = _each(partial(ops.where, goes_on), state, earlier)
+        state = _map_leaves(partial(ops.where, goes_on), state, earlier)
     message = f"A loop has not ended after max_iterations={bound}."
-    return tuple(_each(lambda x: primitives.require(x, ops.logical_not(unfinished), message), state))
+    return tuple(_map_leaves(lambda x: primitives.require(x, ops.logical_not(unfinished), message), state))

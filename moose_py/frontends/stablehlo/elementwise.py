@@ -1,4 +1,4 @@
-"""Ops that work on each element by itself."""
+"""The handlers of the ops that work on each element by itself."""
 
 from __future__ import annotations
 
@@ -22,44 +22,48 @@ Function = Callable[..., Tensor]
 
 
 def pointwise(name: str, function: Function, on_booleans: Function | None = None) -> None:
+    """Register a function as the handler of an elementwise op, with another for booleans if they differ."""
+
     @handles(name, reads="broadcast_dimensions" + (" comparison_direction compare_type" if name == "compare" else ""))
-    def handler(site: OpCall, *operands: Tensor) -> Tensor:
-        if (axes := site.integers("broadcast_dimensions", None)) is not None:  # of CHLO's broadcasting ops
-            operands = tuple(x if x.ndim == len(site.shape) else spread(x, site.shape, axes) for x in operands)
+    def handler(op: OpCall, *operands: Tensor) -> Tensor:
+        if (axes := op.integers("broadcast_dimensions", None)) is not None:  # of CHLO's broadcasting ops
+            operands = tuple(x if x.ndim == len(op.shape) else spread(x, op.shape, axes) for x in operands)
         if name == "compare":
-            return function(*operands, site["comparison_direction"], site.get("compare_type"))
-        if name in ("add", "subtract") and (rounded := rounded_by_constant(site, *operands)) is not None:
+            return function(*operands, op["comparison_direction"], op.get("compare_type"))
+        if name in ("add", "subtract") and (rounded := rounded_by_constant(op, *operands)) is not None:
             return rounded
         return (on_booleans if on_booleans and operands[0].dtype.is_boolean else function)(*operands)
 
 
 def _integer(x: Tensor, signed: bool) -> Tensor:
+    """Read the bits of an integer as signed or as unsigned."""
     return ops.cast(x, f"{'' if signed else 'u'}int{x.dtype.bits}")
 
 
-def _signed_as(size: Tensor, negative: Tensor) -> Tensor:
+def with_sign(size: Tensor, negative: Tensor) -> Tensor:
+    """Negate a magnitude where `negative` is set."""
     return ops.where(negative, -size, size)
 
 
 def _divide(x: Tensor, y: Tensor) -> Tensor:
-    """Integers round toward zero, and as in XLA a quotient by zero has all bits set."""
+    """Divide. Integers round toward zero, and as in XLA a quotient by zero has all bits set."""
     if x.dtype.kind in REAL:
         return x / y
     if x.dtype.is_signed:
         size = ops.cast(_integer(abs(x), False) // _integer(abs(y), False), x.dtype)
-        quotient = _signed_as(size, ops.logical_xor(x < 0, y < 0))
+        quotient = with_sign(size, ops.logical_xor(x < 0, y < 0))
     else:
         quotient = x // y
     return ops.where(y == 0, public(-1, x.dtype), quotient)
 
 
 def _remainder(x: Tensor, y: Tensor) -> Tensor:
-    """With the sign of x."""
-    return _signed_as(abs(x) % abs(y), x < 0) if x.dtype.kind in REAL else x - _divide(x, y) * y
+    """Return the remainder that has the sign of x."""
+    return with_sign(abs(x) % abs(y), x < 0) if x.dtype.kind in REAL else x - _divide(x, y) * y
 
 
 def _power(x: Tensor, y: Tensor) -> Tensor:
-    """An integer to a negative power is rounded toward zero."""
+    """Raise x to y. An integer to a negative power is rounded toward zero."""
     if x.dtype.kind in REAL or not x.dtype.is_signed:
         return x**y
     power = ops.cast(_integer(x, False) ** _integer(abs(y), False), x.dtype)
@@ -67,11 +71,13 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _round_away(x: Tensor) -> Tensor:
+    """Round to the nearest whole number, and from a tie away from zero."""
     whole = ops.floor(size := abs(x))
-    return _signed_as(whole + ops.cast(size - whole >= 0.5, x.dtype), x < 0)
+    return with_sign(whole + ops.cast(size - whole >= 0.5, x.dtype), x < 0)
 
 
 def _count(flags: Tensor, dtype: DType) -> Tensor:
+    """Count the flags that are set along the first axis."""
     return ops.sum(ops.cast(flags, dtype), 0)
 
 
@@ -80,6 +86,7 @@ def _leading_zeros(x: Tensor) -> Tensor:
 
 
 def _high_product(x: Tensor, y: Tensor) -> Tensor:
+    """Return the upper half of the full product of two integers."""
     if x.dtype.bits < 64:
         wide = int64 if x.dtype.is_signed else uint64
         return ops.cast((ops.cast(x, wide) * ops.cast(y, wide)) >> x.dtype.bits, x.dtype)
@@ -90,6 +97,7 @@ def _high_product(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _compare(x: Tensor, y: Tensor, direction: str, kind: str | None) -> Tensor:
+    """Compare in one of StableHLO's directions, such as LT. In the order TOTALORDER, NaN comes last."""
     if direction in ("GT", "GE"):
         return _compare(y, x, direction.replace("G", "L"), kind)
     if direction == "NE":
@@ -102,14 +110,10 @@ def _compare(x: Tensor, y: Tensor, direction: str, kind: str | None) -> Tensor:
     return ops.where(y_is_number, result, if_nan)
 
 
-def _same(x: Tensor) -> Tensor:
-    return x
-
-
 _NAMESAKES = "abs atan2 ceil erf exp2 floor log log2 rsqrt sign sqrt square tanh"
 _FUNCTIONS: dict[str, Function] = {
     **{name: getattr(ops, name) for name in _NAMESAKES.split()},
-    **dict.fromkeys(["conj", "copy", "real"], _same),
+    **dict.fromkeys(["conj", "copy", "real"], lambda x: x),
     "clamp": lambda low, x, high: ops.minimum(ops.maximum(x, low), high),
     "compare": _compare,
     "cosine": ops.cos,
@@ -155,8 +159,8 @@ for _name, _pair in _ALSO_ON_BOOLEANS.items():
     pointwise(_name, *_pair)
 
 
-def converted(x: Tensor, dtype: DType) -> Tensor:
-    """A real number that an integer dtype cannot hold saturates, as in XLA."""
+def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
+    """Cast to a dtype. A real number that an integer dtype cannot hold saturates, as in XLA."""
     if x.dtype.kind in REAL and dtype.is_integer and known(x) is None:
         high: Any = np.array(extreme(dtype, 1), x.dtype.numpy_dtype)
         high = np.nextafter(high, 0) if int(high) > extreme(dtype, 1) else high
@@ -165,14 +169,14 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
 
 
 @handles("convert")
-def convert(site: OpCall, x: Tensor) -> Tensor:
-    return converted(x, site.dtype())
+def convert(op: OpCall, x: Tensor) -> Tensor:
+    return saturating_cast(x, op.dtype())
 
 
 @handles("bitcast_convert")
-def bitcast_convert(site: OpCall, x: Tensor) -> Tensor:
-    """Between integers. The parts of a wider one lie along the last axis, the least significant first."""
-    dtype = site.dtype()
+def bitcast_convert(op: OpCall, x: Tensor) -> Tensor:
+    """Reinterpret integers. The parts of a wider one lie along the last axis, the least significant first."""
+    dtype = op.dtype()
     narrow, wide = sorted([x.dtype.bits, dtype.bits])
     if narrow == wide:
         return ops.cast(x, dtype)
@@ -183,15 +187,15 @@ def bitcast_convert(site: OpCall, x: Tensor) -> Tensor:
 
 
 @handles("constant_like", reads="value")
-def constant_like(site: OpCall, x: Tensor) -> Tensor:
-    return broadcast_to(public(site["value"], x.dtype), x.shape)
+def constant_like(op: OpCall, x: Tensor) -> Tensor:
+    return broadcast_to(public(op["value"], x.dtype), x.shape)
 
 
 @handles("map")
-def map_(site: OpCall, *operands: Tensor) -> Tensor:
-    return reshape(site.body()(*operands)[0], operands[0].shape)
+def map_(op: OpCall, *operands: Tensor) -> Tensor:
+    return reshape(op.body()(*operands)[0], operands[0].shape)
 
 
 @handles("get_dimension_size", reads="dimension")
-def get_dimension_size(site: OpCall, x: Tensor) -> Tensor:
-    return public(site.operand_type(0).shape[site["dimension"]], as_dtype("int32"))
+def get_dimension_size(op: OpCall, x: Tensor) -> Tensor:
+    return public(op.operand_type(0).shape[op["dimension"]], as_dtype("int32"))

@@ -1,4 +1,4 @@
-"""Two uses of a float's bits that also have a meaning in fixed point: its sign, and its leading digits.
+"""Finds the two uses of a float's bits that have a meaning in fixed point: its sign, and its leading digits.
 
 JAX builds `signbit`, `copysign` and `modf` on the first. From 0.12 on, it builds `ndtr` and the gradient of the exact
 GELU on the second. Each becomes one op here, so that no cast of a float's bits is left to refuse.
@@ -19,37 +19,42 @@ from moose_py.frontends.stablehlo.syntax import MlirType, Operation, Region
 
 
 @handles("sign_bit")
-def sign_bit(site: OpCall, x: Tensor) -> Tensor:
+def sign_bit(op: OpCall, x: Tensor) -> Tensor:
     """Return -1 where the sign bit is set, and 0 elsewhere. Fixed point has no negative zero."""
     if (values := known(x)) is not None:
-        return public(-np.signbit(values).astype(int), site.dtype())
+        return public(-np.signbit(values).astype(int), op.dtype())
     negative = ops.logical_or(x < 0, 1 / x < 0) if x.dtype.is_float else x < 0
-    return ops.where(negative, public(-1, site.dtype()), 0)
+    return ops.where(negative, public(-1, op.dtype()), 0)
 
 
 @handles("leading_digits", reads="mantissa_bits")
-def leading_digits(site: OpCall, x: Tensor) -> Tensor:
+def leading_digits(op: OpCall, x: Tensor) -> Tensor:
     """Round toward zero, to a float with fewer bits of mantissa."""
     size = abs(x)
-    if (unit := last_place(size, np.finfo(site.type().dtype).nexp, site["mantissa_bits"])) is None:
+    if (unit := last_place(size, np.finfo(op.type().dtype).nexp, op["mantissa_bits"])) is None:
         return x
     size = ops.where(size < np.inf, size - size % unit, size)
     return ops.where(x < 0, -size, size)
 
 
 def _in_place_of(operation: Operation, name: str, x: int, of: MlirType, **attributes: int) -> Operation:
+    """Return an op on x alone that has the results and the location of `operation`."""
     return replace(operation, name=name, operands=(x,), operand_types=(of,), attributes=attributes)
 
 
 class _Matcher:
+    """Looks back from the ops of a region to those that made their operands."""
+
     def __init__(self, region: Region) -> None:
         self.makers = {each.results[0]: each for each in region.operations if len(each.results) == 1}
 
     def made_by(self, value: int, name: str) -> Operation | None:
+        """Return the op that made a value, if it has that name."""
         maker = self.makers.get(value)
         return maker if maker and maker.name == name else None
 
     def signed_constant(self, value: int) -> int | None:
+        """Return the one integer that a constant repeats, read as signed."""
         if spread := self.made_by(value, "broadcast_in_dim"):
             value = spread.operands[0]
         constant = self.made_by(value, "constant")
@@ -69,6 +74,7 @@ class _Matcher:
         return (cast.operands[0], source, constant) if is_whole_float and source.shape == bits.shape else None
 
     def rewritten(self, operation: Operation) -> Operation:
+        """Return `sign_bit` or `leading_digits` for the last op of either use, and any other op as it is."""
         if operation.name == "shift_right_arithmetic" and (match := self.float_and_constant(operation)):
             x, of, shift = match
             if shift == 8 * of.dtype.itemsize - 1:

@@ -40,13 +40,16 @@ _FOR_SYMBOLS = {name for names in (*_ON_ANYTHING.values(), *_ON_SYMBOLS.values()
 
 
 def has_no_effect(op: str, attribute: str) -> bool:
+    """Return whether an attribute of an op may be ignored."""
     return attribute in _FOR_OPS or attribute in _ON_ONE_OP.get(op, "").split()
 
 
 def unknown_on_symbol(attributes: Iterable[str]) -> list[str]:
+    """List the attributes of a module, a function or an argument that are not known to have no effect."""
     return [name for name in attributes if name not in _FOR_SYMBOLS and not name.startswith(_EXPORTERS)]
 
 
 def unknown_cause(attributes: Iterable[str]) -> str:
+    """Return the reason for refusing those attributes."""
     names = ", ".join(f"`{name[:80]}`" for name in attributes)
     return f"it is not known what the attribute {names} does. If it does not change any value, remove it"

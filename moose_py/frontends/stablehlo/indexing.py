@@ -1,4 +1,4 @@
-"""gather, scatter and dynamic slices.
+"""The handlers of gather, scatter and dynamic slices.
 
 The operand is arranged as a table of shape (rows, columns, width). The public parts of an index pick the row and
 the secret parts the column, so `x[arange(n), labels]` costs n choices among the classes, not among all elements.
@@ -21,14 +21,14 @@ from moose_py.dsl.movement import broadcast_to, concatenate, reshape, transpose
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint.trees import scan
 from moose_py.frontends.stablehlo.bodies import MONOIDS, operator_of
-from moose_py.frontends.stablehlo.interpreter import OpCall, handles, needed
-from moose_py.frontends.stablehlo.shapes import counting, ordered_as
+from moose_py.frontends.stablehlo.interpreter import OpCall, handles, required_constant
+from moose_py.frontends.stablehlo.shapes import ordered_as, positions_along
 from moose_py.ir.dtypes import bool_, int64, uint32, uint64
 from moose_runtime.values import Array, Shape
 
 
 class Places(NamedTuple):
-    """Vectors with an entry for each slice that is read or written."""
+    """The public row and the secret column of each slice that is read or written, and whether it lies inside."""
 
     rows: Array
     columns: Tensor | None
@@ -36,12 +36,13 @@ class Places(NamedTuple):
 
 
 def _clamped(start: Tensor, last: int) -> Tensor:
+    """Move the start of a window to between 0 and `last`."""
     start = ops.maximum(start, 0) if start.dtype.is_signed else start
     return ops.minimum(start, min(last, extreme(start.dtype, 1))) if last else ops.zeros(start.shape, start.dtype)
 
 
 class _WindowGeometry:
-    """For windows of `sizes`, whose `starts` along some axes are tensors of the shape `batch`."""
+    """How windows of `sizes` lie in an operand, when their `starts` are tensors of the shape `batch`."""
 
     def __init__(self, shape: Shape, sizes: Sequence[int], starts: Mapping[int, Tensor], batch: Shape) -> None:
         self.shape, self.sizes, self.starts, self.batch = shape, sizes, starts, batch
@@ -53,11 +54,12 @@ class _WindowGeometry:
         self.windows = (*batch, *(sizes[axis] for axis in self.order))
 
     def table(self, x: Tensor) -> Tensor:
+        """Arrange the operand as (rows, columns, width)."""
         groups = self.by_row, self.by_column, self.whole
         return reshape(transpose(x, self.order), [math.prod(x.shape[axis] for axis in group) for group in groups])
 
     def places(self, clamp: bool) -> Places:
-        """A window that leaves the operand is moved back inside, or else is not valid."""
+        """Return where the windows lie in the table. One that leaves it is moved back by `clamp`, or is not valid."""
         shape, valid = self.windows[: len(self.batch) + len(self.starts)], public(True, bool_)
         narrow = uint32 if math.prod(self.shape[axis] for axis in self.by_column) < 1 << 32 else uint64
         parts = []
@@ -70,15 +72,18 @@ class _WindowGeometry:
                     unsigned = ops.cast(start, f"uint{start.dtype.bits}")  # so one comparison tests both ends
                     valid = ops.logical_and(valid, unsigned <= min(last, extreme(start.dtype, 1)))
                 start = _clamped(start, last) if clamp or dtype == int64 else start
-                offsets = public(counting(shape, len(self.batch) + self.order.index(axis)), dtype)
+                offsets = public(positions_along(shape, len(self.batch) + self.order.index(axis)), dtype)
                 flat = flat * self.shape[axis] + ops.cast(start, dtype) + offsets
             parts.append(flat)
         rows, columns, valid = (reshape(broadcast_to(x, shape), (math.prod(shape),)) for x in (*parts, valid))
-        return Places(needed(rows, "rows"), columns if self.by_column else None, valid)
+        return Places(required_constant(rows, "rows"), columns if self.by_column else None, valid)
 
 
 def _grouped(rows: Array) -> tuple[Array, Array, Array, Array]:
-    """The distinct rows; for each, its entries in order, and which of those exist; and where each entry went."""
+    """Group entries by row.
+
+    Return the distinct rows; for each, its entries in order, and which of those exist; and where each entry went.
+    """
     distinct, group, counts = np.unique(rows, return_inverse=True, return_counts=True)
     order, most = np.argsort(rows, kind="stable"), counts.max()
     slots = np.empty(len(rows), np.int64)
@@ -89,7 +94,7 @@ def _grouped(rows: Array) -> tuple[Array, Array, Array, Array]:
 
 
 def _marked_sums(marks: Tensor, x: Tensor) -> Tensor:
-    """marks @ x, for stacks of boolean matrices."""
+    """Return marks @ x, for stacks of boolean matrices."""
     if x.dtype.is_boolean:
         return ops.any(ops.logical_and(marks[..., None], x[:, None]), 2)
     if x.shape[-1] == 1 or not is_in_range(x):  # a product with zero would not drop an infinity
@@ -98,7 +103,7 @@ def _marked_sums(marks: Tensor, x: Tensor) -> Tensor:
 
 
 def _read(x: Tensor, sizes: Sequence[int], starts: Mapping[int, Tensor], batch: Shape) -> Tensor:
-    """Of shape (*batch, *sizes)."""
+    """Return the windows of x that begin at `starts`, in the shape (*batch, *sizes)."""
     layout = _WindowGeometry(x.shape, sizes, starts, batch)
     for axis in layout.whole:
         x = movement.sliced(x, axis, slice(sizes[axis]))
@@ -116,18 +121,20 @@ def _read(x: Tensor, sizes: Sequence[int], starts: Mapping[int, Tensor], batch: 
 
 
 def _replaced(table: Tensor, rows: Array, new: Tensor) -> Tensor:
+    """Return the table with `new` in those rows. Of several for one row, the last stays."""
     sources = np.arange(len(table))
     np.maximum.at(sources, rows, len(table) + np.arange(len(rows)))
     return movement.gather(concatenate([table, new]), 0, sources)
 
 
-def scattered(
-    site: OpCall, body: int | None, tables: Sequence[Tensor], places: Places, updates: Sequence[Tensor]
+def scatter_into(
+    op: OpCall, body: int | None, tables: Sequence[Tensor], places: Places, updates: Sequence[Tensor]
 ) -> list[Tensor]:
-    """The tables, once a region of the op has combined each update with its place. Without one, the last stays."""
-    (rows, columns, valid), name = places, "set" if body is None else operator_of(site, body)
+    """Combine each update with its place in the tables, by the op's region `body`. Without one, the last stays."""
+    (rows, columns, valid), name = places, "set" if body is None else operator_of(op, body)
     if (kept := known(valid)) is not None and not kept.all():
-        if not len(chosen := np.flatnonzero(kept)):
+        chosen = np.flatnonzero(kept)
+        if not len(chosen):
             return list(tables)
         rows, valid, updates = rows[chosen], public(kept[chosen], bool_), [x[chosen] for x in updates]
         columns = None if columns is None else columns[chosen]
@@ -155,15 +162,15 @@ def scattered(
         old = [monoid.combine(old[0], monoid.reduce(terms, 1))]
     else:  # a body need not be associative, so the updates to a row go one after another
         for turn in range(members.shape[1]):
-            combined = site.body(body or 0)(*old, *(x[:, turn, None] for x in new))
+            combined = op.body(body or 0)(*old, *(x[:, turn, None] for x in new))
             old = [ops.where(hits[:, turn, :, None], *pair) for pair in zip(combined, old, strict=True)]
     return [_replaced(table, distinct, x) for table, x in zip(tables, old, strict=True)]
 
 
-def _written(
-    site: OpCall, body: int | None, inputs: Sequence[Tensor], starts: Mapping[int, Tensor], updates: Sequence[Tensor]
+def _write(
+    op: OpCall, body: int | None, inputs: Sequence[Tensor], starts: Mapping[int, Tensor], updates: Sequence[Tensor]
 ) -> list[Tensor]:
-    """The updates have the shape (*batch, *sizes). Without a body, windows are moved inside the operand."""
+    """Scatter updates of the shape (*batch, *sizes) into the inputs. Without a body, windows are moved inside."""
     shape, rank = inputs[0].shape, updates[0].ndim - inputs[0].ndim
     batch, sizes = updates[0].shape[:rank], updates[0].shape[rank:]
     zero = ops.zeros(batch, int64)
@@ -173,36 +180,39 @@ def _written(
     tables, places = [layout.table(x) for x in inputs], layout.places(clamp=body is None)
     order = [*range(rank), *(rank + axis for axis in layout.order)]
     slices = [reshape(transpose(x, order), (len(places.rows), tables[0].shape[2])) for x in updates]
-    results = scattered(site, body, tables, places, slices)
+    results = scatter_into(op, body, tables, places, slices)
     return [ordered_as(reshape(x, [shape[axis] for axis in layout.order]), layout.order) for x in results]
 
 
 def _starts(indices: Tensor, vector_axis: int, axes: Sequence[int], batching: Any) -> tuple[dict[int, Tensor], Shape]:
-    """Where windows start along each axis of the operand, and the shape of the batch."""
+    """Return where windows start along each axis of the operand, and the shape of the batch."""
     indices = indices if vector_axis < indices.ndim else indices[..., None]
     batch = indices.shape[:vector_axis] + indices.shape[vector_axis + 1 :]
     starts = {axis: ops.index_axis(indices, vector_axis, position) for position, axis in enumerate(axes)}
-    starts.update((axis, public(counting(batch, own - (own > vector_axis)), int64)) for axis, own in batching)
+    for axis, own in batching:  # `own` counts the index vector's axis, which the batch lacks
+        starts[axis] = public(positions_along(batch, own - 1 if own > vector_axis else own), int64)
     return starts, batch
 
 
 @handles("gather", reads="dimension_numbers slice_sizes")
 @handles("dynamic_gather", reads="dimension_numbers")
-def gather(site: OpCall, x: Tensor, indices: Tensor, *given: Tensor) -> Tensor:
-    n = site["dimension_numbers"]
-    sizes = needed(given[0], "slice sizes").tolist() if given else site.integers("slice_sizes")
+def gather(op: OpCall, x: Tensor, indices: Tensor, *given: Tensor) -> Tensor:
+    n = op["dimension_numbers"]
+    sizes = required_constant(given[0], "slice sizes").tolist() if given else op.integers("slice_sizes")
     batching = zip(n.operand_batching_dims, n.start_indices_batching_dims, strict=True)
     starts, batch = _starts(indices, n.index_vector_dim, n.start_index_map, batching)
     kept = [size for axis, size in enumerate(sizes) if axis not in (*n.collapsed_slice_dims, *n.operand_batching_dims)]
-    others = [axis for axis in range(len(site.shape)) if axis not in n.offset_dims]
+    others = [axis for axis in range(len(op.shape)) if axis not in n.offset_dims]
     return ordered_as(reshape(_read(x, sizes, starts, batch), (*batch, *kept)), [*others, *n.offset_dims])
 
 
 @handles("torch_index_select", reads="dim batch_dims")
-def torch_index_select(site: OpCall, x: Tensor, indices: Tensor) -> Tensor:
-    axis, shared = site["dim"] % x.ndim, site["batch_dims"] + indices.ndim * (site["batch_dims"] < 0)
+def torch_index_select(op: OpCall, x: Tensor, indices: Tensor) -> Tensor:
+    axis, shared = op["dim"] % x.ndim, op["batch_dims"]
+    if shared < 0:
+        shared += indices.ndim
     numbers = SimpleNamespace(
-        offset_dims=[*range(shared, axis), *range(axis + indices.ndim - shared, len(site.shape))],
+        offset_dims=[*range(shared, axis), *range(axis + indices.ndim - shared, len(op.shape))],
         collapsed_slice_dims=[axis],
         operand_batching_dims=range(shared),
         start_indices_batching_dims=range(shared),
@@ -210,15 +220,15 @@ def torch_index_select(site: OpCall, x: Tensor, indices: Tensor) -> Tensor:
         index_vector_dim=indices.ndim,
     )
     sizes = [1 if each < shared or each == axis else size for each, size in enumerate(x.shape)]
-    return gather(site.having(dimension_numbers=numbers, slice_sizes=sizes), x, indices)
+    return gather(op.with_attributes(dimension_numbers=numbers, slice_sizes=sizes), x, indices)
 
 
 @handles("scatter", reads="scatter_dimension_numbers")
-def scatter(site: OpCall, *operands: Tensor) -> tuple[Tensor, ...]:
-    """As in XLA, a window that does not lie wholly inside the operand is dropped."""
-    n, count = site["scatter_dimension_numbers"], len(operands) // 2
+def scatter(op: OpCall, *operands: Tensor) -> tuple[Tensor, ...]:
+    """Scatter updates. As in XLA, a window that does not lie wholly inside the operand is dropped."""
+    n, count = op["scatter_dimension_numbers"], len(operands) // 2
     inputs, updates = (
-        [ops.cast(x, site.dtype(position)) for position, x in enumerate(part)]
+        [ops.cast(x, op.dtype(position)) for position, x in enumerate(part)]
         for part in (operands[:count], operands[count + 1 :])
     )
     if not updates[0].size:
@@ -229,11 +239,11 @@ def scatter(site: OpCall, *operands: Tensor) -> tuple[Tensor, ...]:
     single = (*n.inserted_window_dims, *n.input_batching_dims)
     sizes = [1 if axis in single else next(lengths) for axis in range(inputs[0].ndim)]
     order = [*(axis for axis in range(updates[0].ndim) if axis not in n.update_window_dims), *n.update_window_dims]
-    return tuple(_written(site, 0, inputs, starts, [reshape(transpose(x, order), (*batch, *sizes)) for x in updates]))
+    return tuple(_write(op, 0, inputs, starts, [reshape(transpose(x, order), (*batch, *sizes)) for x in updates]))
 
 
 def _offsets(x: Tensor, sizes: Sequence[int], starts: Sequence[Tensor]) -> dict[int, Any]:
-    """Along the axes that a window does not fill: a number if it is public, or else the tensor."""
+    """Return a window's start along each axis that it does not fill: a number if it is public, else the tensor."""
     return {
         axis: start if (value := known(start)) is None else min(max(int(value), 0), x.shape[axis] - sizes[axis])
         for axis, start in enumerate(starts)
@@ -242,21 +252,21 @@ def _offsets(x: Tensor, sizes: Sequence[int], starts: Sequence[Tensor]) -> dict[
 
 
 @handles("dynamic_slice")
-def dynamic_slice(site: OpCall, x: Tensor, *starts: Tensor) -> Tensor:
+def dynamic_slice(op: OpCall, x: Tensor, *starts: Tensor) -> Tensor:
     secret = {}
-    for axis, start in _offsets(x, site.shape, starts).items():
+    for axis, start in _offsets(x, op.shape, starts).items():
         if isinstance(start, Tensor):
             secret[axis] = start
         else:
-            x = movement.sliced(x, axis, slice(start, start + site.shape[axis]))
-    return _read(x, site.shape, secret, ()) if secret else x
+            x = movement.sliced(x, axis, slice(start, start + op.shape[axis]))
+    return _read(x, op.shape, secret, ()) if secret else x
 
 
 @handles("dynamic_update_slice")
-def dynamic_update_slice(site: OpCall, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
+def dynamic_update_slice(op: OpCall, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
     def updated(x: Tensor, offsets: dict[int, Any]) -> Tensor:
         if (axis := next((each for each, start in offsets.items() if isinstance(start, int)), None)) is None:
-            return _written(site, None, [x], offsets, [update])[0] if offsets else update
+            return _write(op, None, [x], offsets, [update])[0] if offsets else update
         start = offsets.pop(axis)
         before, middle, after = ops.split(x, [start, start + update.shape[axis]], axis)
         return concatenate([each for each in (before, updated(middle, offsets), after) if each.size], axis)

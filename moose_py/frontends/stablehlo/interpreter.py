@@ -1,4 +1,4 @@
-"""Runs a program on tensors: the table of handlers, and what a handler is told of its op."""
+"""Runs a module on tensors. This holds the table of handlers, and what a handler is told of its op."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ MOST_OPS = 200_000  # once calls are inlined and loops unrolled
 Value = Any  # a tensor, or for a tuple a list of values
 Body = Callable[..., list[Value]]
 
-# Takes a Site and the op's operands. Returns its result, or a tuple of them.
+# Takes an OpCall and the op's operands. Returns its result, or a tuple of them.
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 HANDLERS: dict[str, Callable[..., Any]] = {}
@@ -47,6 +47,8 @@ def handles(*names: str, reads: str = "") -> Callable[[Handler], Handler]:
 
 @dataclass
 class UnrollingBudget:
+    """A count of the ops that have run, which refuses a module that unrolls into too many."""
+
     spent: int = 0
 
     def spend(self, count: int = 1) -> None:
@@ -54,12 +56,15 @@ class UnrollingBudget:
         self.spent += count
 
     def check(self, count: int) -> None:
+        """Refuse the module if `count` more ops would pass the limit."""
         if self.spent + count > MOST_OPS:
             raise ModelError(f"Unrolled, the program has more than {MOST_OPS} ops, which is the limit.")
 
 
 @dataclass(frozen=True)
 class Interpreter:
+    """Runs the regions of a module, each op through its handler."""
+
     program: ParsedModule
     real: DType  # of every float in the module
     max_iterations: int | None
@@ -68,12 +73,14 @@ class Interpreter:
     budget: UnrollingBudget = field(default_factory=UnrollingBudget)
 
     def dtype_for(self, of: Any) -> DType:
+        """Return the dtype in which values of an MLIR type are computed."""
         return self.real if of.dtype.kind == "f" else as_dtype(of.dtype)
 
     def location_of(self, operation: Operation) -> Location:
         return operation.location if operation.location.line else self.caller or operation.location
 
     def run(self, region: Region, arguments: Sequence[Value], scope: dict[int, Value]) -> list[Value]:
+        """Return a region's results. `scope` holds the values of the regions around it, and gains its own."""
         scope.update(zip(region.arguments, arguments, strict=True))
         for operation in region.operations:
             with current_tracer().at(self.location_of(operation)):
@@ -87,17 +94,17 @@ class Interpreter:
                     raise ModelError(f"The operands and attributes of {operation.name} do not fit: {error}") from error
         return [scope[each] for each in region.results]
 
-    def _apply(self, site: OpCall, operands: list[Value]) -> Sequence[Value]:
-        operation = site.operation
+    def _apply(self, op: OpCall, operands: list[Value]) -> Sequence[Value]:
+        operation = op.operation
         tensors = [each for each in operation.types if isinstance(each, MlirType)]
         if tensors and len(tensors) == len(operation.types) and all(0 in each.shape for each in tensors):
             return [public(np.zeros(each.shape), self.dtype_for(each)) for each in tensors]
-        if operation.name in _REARRANGEMENTS and not site.shape and not site.operand_type(0).shape:
+        if operation.name in _REARRANGEMENTS and not op.shape and not op.operand_type(0).shape:
             return operands
         types = (*operation.operand_types, *operation.types)
         # The handler of that op takes every op that has a quantized type.
         is_quantized = any(isinstance(each, MlirType) and each.quantization for each in types)
-        results = HANDLERS["uniform_quantize" if is_quantized else operation.name](site, *operands)
+        results = HANDLERS["uniform_quantize" if is_quantized else operation.name](op, *operands)
         results = results if isinstance(results, tuple) else (results,)
         for result, declared in zip(results, operation.types, strict=True):
             if isinstance(declared, MlirType) and not self.in_body and result.shape != declared.shape:
@@ -106,7 +113,7 @@ class Interpreter:
 
 
 def _rounded(x: Value, declared: Any) -> Value:
-    """Public values are worked out in the module's own floats: float32(0.7) * 10 is 7, and in float64 is less."""
+    """Round a public value to the module's own floats: float32(0.7) * 10 is 7, and in float64 is less."""
     if not isinstance(declared, MlirType) or declared.dtype != np.float32 or x.dtype.kind not in REAL:
         return x
     if (value := known(unbroadcast(x.node))) is None:
@@ -131,9 +138,11 @@ class OpCall:
         return self.operation.attributes.get(name, default)
 
     def integers(self, name: str, default: Any = ()) -> Any:
+        """Return an attribute as a list of integers."""
         return np.asarray(self.get(name, default)).tolist()
 
     def type(self, position: int = 0) -> MlirType:
+        """Return the declared type of a result."""
         return _tensor(self.operation.types[position])
 
     def operand_type(self, position: int) -> MlirType:
@@ -146,14 +155,16 @@ class OpCall:
     def dtype(self, position: int = 0) -> DType:
         return self.interpreter.dtype_for(self.type(position))
 
-    def having(self, **attributes: Any) -> OpCall:
+    def with_attributes(self, **attributes: Any) -> OpCall:
+        """Return this call with other attributes."""
         return replace(self, operation=replace(self.operation, attributes={**self.operation.attributes, **attributes}))
 
     def region(self, position: int) -> Body:
+        """Return one of the op's regions as a function."""
         return lambda *arguments: self.interpreter.run(self.operation.regions[position], arguments, self.scope)
 
     def body(self, position: int = 0) -> Body:
-        """A region on scalars, as a function that works on every element of its arguments at once."""
+        """Return a region on scalars as a function that works on every element of its arguments at once."""
         region = replace(self, interpreter=replace(self.interpreter, in_body=True)).region(position)
 
         def apply(*arguments: Tensor) -> list[Value]:
@@ -169,7 +180,8 @@ def _tensor(of: Any) -> MlirType:
     return of
 
 
-def needed(x: Tensor, what: str) -> Array:
+def required_constant(x: Tensor, what: str) -> Array:
+    """Return the values of a tensor that must be public, or refuse the module."""
     if (value := known(x)) is None:
         raise ModelError(f"The {what} must not depend on the arguments' values: that would make a dynamic shape.")
     return value

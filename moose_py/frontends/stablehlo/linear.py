@@ -1,4 +1,4 @@
-"""Products, factorizations and batch norm."""
+"""The handlers of products, factorizations and batch norm."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ from moose_py.ir.dtypes import bool_, uint32
 
 
 def _arranged(x: Tensor, batch: Sequence[int], *groups: Sequence[int]) -> Tensor:
+    """Put the batch axes first, and merge each group of axes into one."""
     sizes = [*(x.shape[axis] for axis in batch), *(math.prod(x.shape[axis] for axis in group) for group in groups)]
     return reshape(transpose(x, [*batch, *(axis for group in groups for axis in group)]), sizes)
 
 
-def contracted(site: OpCall, x: Tensor, y: Tensor) -> Tensor:
-    n = site.get("dot_dimension_numbers") or SimpleNamespace(  # `dot` has none
+def contract(op: OpCall, x: Tensor, y: Tensor) -> Tensor:
+    """Return the product that the op's dimension numbers describe, as one batched matrix product."""
+    n = op.get("dot_dimension_numbers") or SimpleNamespace(  # `dot` has none
         lhs_batching_dimensions=[],
         rhs_batching_dimensions=[],
         lhs_contracting_dimensions=[x.ndim - 1],
@@ -32,58 +34,61 @@ def contracted(site: OpCall, x: Tensor, y: Tensor) -> Tensor:
     x_batch, x_depth = n.lhs_batching_dimensions, n.lhs_contracting_dimensions
     y_batch, y_depth = n.rhs_batching_dimensions, n.rhs_contracting_dimensions
     if not x.size or not y.size:
-        return ops.zeros(site.shape, x.dtype)
+        return ops.zeros(op.shape, x.dtype)
     rows = [axis for axis in range(x.ndim) if axis not in (*x_batch, *x_depth)]
     columns = [axis for axis in range(y.ndim) if axis not in (*y_batch, *y_depth)]
     if not x.ndim and not y.ndim:
         return ops.logical_and(x, y) if x.dtype.is_boolean else x * y
     x, y = _arranged(x, x_batch, rows, x_depth), _arranged(y, y_batch, y_depth, columns)
-    return reshape(ops.cast(x, uint32) @ ops.cast(y, uint32) != 0 if x.dtype.is_boolean else x @ y, site.shape)
+    return reshape(ops.cast(x, uint32) @ ops.cast(y, uint32) != 0 if x.dtype.is_boolean else x @ y, op.shape)
 
 
 @handles("dot")
 @handles("dot_general", reads="dot_dimension_numbers")
-def dot_general(site: OpCall, x: Tensor, y: Tensor) -> Tensor:
-    return contracted(site, ops.cast(x, site.dtype()), ops.cast(y, site.dtype()))
+def dot_general(op: OpCall, x: Tensor, y: Tensor) -> Tensor:
+    return contract(op, ops.cast(x, op.dtype()), ops.cast(y, op.dtype()))
 
 
 @handles("ragged_dot", reads="ragged_dot_dimension_numbers")
-def ragged_dot(site: OpCall, x: Tensor, y: Tensor, sizes: Tensor) -> Tensor:
-    """Every group is multiplied in full, with zeros for what is not in it."""
-    n = site["ragged_dot_dimension_numbers"]
+def ragged_dot(op: OpCall, x: Tensor, y: Tensor, sizes: Tensor) -> Tensor:
+    """Multiply every group in full, with zeros for what is not in it."""
+    n = op["ragged_dot_dimension_numbers"]
     [ragged] = n.lhs_ragged_dimensions
-    x, y = ops.cast(x, site.dtype()), ops.cast(y, site.dtype())
+    x, y = ops.cast(x, op.dtype()), ops.cast(y, op.dtype())
     if ragged in n.lhs_batching_dimensions:
-        return contracted(site.having(dot_dimension_numbers=n), x, y)
+        return contract(op.with_attributes(dot_dimension_numbers=n), x, y)
     if sizes.ndim != 1:
         raise ModelError("The group sizes of a ragged_dot must be a vector.")
     ends = ops.cumsum(sizes)[:, None]
     positions = public(np.arange(x.shape[ragged]), sizes.dtype)
     member = ops.logical_and(ends - sizes[:, None] <= positions, positions < ends)
     x = ops.where(reshape(member, (len(sizes), *(x.shape[a] if a == ragged else 1 for a in range(x.ndim)))), x, 0)
-    numbers = {key: [axis + key.startswith("lhs") for axis in axes] for key, axes in vars(n).items()}
+    moved = SimpleNamespace(**{key: [axis + 1 for axis in axes] for key, axes in vars(n).items()})  # past the groups
     if ragged in n.lhs_contracting_dimensions:  # the groups are the first axis of the result
         y = broadcast_to(y, (len(sizes), *y.shape))
-        numbers = {key: [0] * ("batching" in key) + [axis + 1 for axis in axes] for key, axes in vars(n).items()}
+        moved.lhs_batching_dimensions.insert(0, 0)
+        moved.rhs_batching_dimensions.insert(0, 0)
     else:
-        numbers["lhs_contracting_dimensions"].append(0)
-        numbers["rhs_contracting_dimensions"] += n.rhs_group_dimensions
-    return contracted(site.having(dot_dimension_numbers=SimpleNamespace(**numbers)), x, y)
+        moved.lhs_contracting_dimensions.append(0)
+        moved.rhs_batching_dimensions = n.rhs_batching_dimensions
+        moved.rhs_contracting_dimensions = [*n.rhs_contracting_dimensions, *n.rhs_group_dimensions]
+    return contract(op.with_attributes(dot_dimension_numbers=moved), x, y)
 
 
 @handles("einsum", "unary_einsum", reads="einsum_config")
-def einsum(site: OpCall, *operands: Tensor) -> Tensor:
-    return ops.einsum(site["einsum_config"], *(ops.cast(x, site.dtype()) for x in operands))
+def einsum(op: OpCall, *operands: Tensor) -> Tensor:
+    return ops.einsum(op["einsum_config"], *(ops.cast(x, op.dtype()) for x in operands))
 
 
 def _swapped(x: Tensor) -> Tensor:
+    """Transpose each matrix of a stack."""
     return ops.moveaxis(x, -1, -2)
 
 
 @handles("cholesky", reads="lower")
-def cholesky(site: OpCall, a: Tensor) -> Tensor:
-    """A column at a time. The other triangle is not read, and comes out as zeros."""
-    lower, columns = site.get("lower", False), []
+def cholesky(op: OpCall, a: Tensor) -> Tensor:
+    """Factorize a column at a time. The other triangle is not read, and comes out as zeros."""
+    lower, columns = op.get("lower", False), []
     a = a if lower else _swapped(a)
     a = ops.where(public(np.tri(a.shape[-1]), bool_), a, _swapped(a))
     for done in range(a.shape[-1]):
@@ -95,15 +100,15 @@ def cholesky(site: OpCall, a: Tensor) -> Tensor:
 
 
 @handles("triangular_solve", reads="left_side lower transpose_a unit_diagonal")
-def triangular_solve(site: OpCall, a: Tensor, b: Tensor) -> Tensor:
-    """By substitution, after one division of all rows by the diagonal."""
-    left, size = site["left_side"], a.shape[-1]
-    transposed = (site["transpose_a"] != "NO_TRANSPOSE") == left  # x a = b is a' x' = b'
+def triangular_solve(op: OpCall, a: Tensor, b: Tensor) -> Tensor:
+    """Solve by substitution, after one division of all rows by the diagonal."""
+    left, size = op["left_side"], a.shape[-1]
+    transposed = (op["transpose_a"] != "NO_TRANSPOSE") == left  # x a = b is a' x' = b'
     a, b = _swapped(a) if transposed else a, b if left else _swapped(b)
-    if upper := site["lower"] == transposed:
+    if upper := op["lower"] == transposed:
         a, b = ops.flip(a, (-1, -2)), ops.flip(b, -2)
     rows = concatenate([ops.where(public(np.tri(size, k=-1), bool_), a, 0), b], a.ndim - 1)
-    if not site["unit_diagonal"]:
+    if not op["unit_diagonal"]:
         rows /= reshape(a, (*a.shape[:-2], size * size))[..., :: size + 1, None]
     solved = rows[..., :1, size:]
     for done in range(1, size):
@@ -113,30 +118,30 @@ def triangular_solve(site: OpCall, a: Tensor, b: Tensor) -> Tensor:
     return solved if left else _swapped(solved)
 
 
-def _features(site: OpCall, x: Tensor, *vectors: Tensor) -> tuple[tuple[int, ...], list[Tensor]]:
-    """The axes that statistics are taken over, and the vectors lined up with the one that is left."""
-    axis = site["feature_index"]
+def _features(op: OpCall, x: Tensor, *vectors: Tensor) -> tuple[tuple[int, ...], list[Tensor]]:
+    """Return the axes that statistics are taken over, and the vectors lined up with the axis that is left."""
+    axis = op["feature_index"]
     shape = [size if each == axis else 1 for each, size in enumerate(x.shape)]
     return tuple(each for each in range(x.ndim) if each != axis), [reshape(vector, shape) for vector in vectors]
 
 
 @handles("batch_norm_inference", reads="epsilon feature_index")
-def batch_norm_inference(site: OpCall, x: Tensor, *vectors: Tensor) -> Tensor:
-    _, (scale, offset, mean, variance) = _features(site, x, *vectors)
-    return (x - mean) * (scale * ops.rsqrt(variance + site["epsilon"])) + offset
+def batch_norm_inference(op: OpCall, x: Tensor, *vectors: Tensor) -> Tensor:
+    _, (scale, offset, mean, variance) = _features(op, x, *vectors)
+    return (x - mean) * (scale * ops.rsqrt(variance + op["epsilon"])) + offset
 
 
 @handles("batch_norm_training", reads="epsilon feature_index")
-def batch_norm_training(site: OpCall, x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
-    axes, (scale, offset) = _features(site, x, *vectors)
-    return ops.layer_norm(x, axes, site["epsilon"]) * scale + offset, ops.mean(x, axes), ops.var(x, axes)
+def batch_norm_training(op: OpCall, x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+    axes, (scale, offset) = _features(op, x, *vectors)
+    return ops.layer_norm(x, axes, op["epsilon"]) * scale + offset, ops.mean(x, axes), ops.var(x, axes)
 
 
 @handles("batch_norm_grad", reads="epsilon feature_index")
-def batch_norm_grad(site: OpCall, x: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
+def batch_norm_grad(op: OpCall, x: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
     *vectors, gradient = operands
-    axes, (scale, mean, variance) = _features(site, x, *vectors)
-    root = ops.rsqrt(variance + site["epsilon"])
+    axes, (scale, mean, variance) = _features(op, x, *vectors)
+    root = ops.rsqrt(variance + op["epsilon"])
     normalized = (x - mean) * root
     weighted = gradient * normalized
     centred = gradient - ops.mean(gradient, axes, True) - normalized * ops.mean(weighted, axes, True)

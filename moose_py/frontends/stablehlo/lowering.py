@@ -45,6 +45,7 @@ _RULES = tuple(
 
 def lowered(function: Callable[..., Any], *shapes: Any) -> Any:
     # Registered rules would hold for the whole process, and JAX takes none for a platform that it cannot run on.
+    """Return JAX's lowering of a function for arguments of those shapes."""
     parameters = mlir.LoweringParameters(override_lowering_rules=_RULES)
     traced = jax.jit(function, keep_unused=True).trace(*shapes)
     return traced.lower(lowering_platforms=(PLATFORM,), _private_parameters=parameters)

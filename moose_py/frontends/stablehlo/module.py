@@ -1,4 +1,4 @@
-"""A program as a function of tensors."""
+"""A parsed module as a function of tensors."""
 
 from __future__ import annotations
 
@@ -35,12 +35,15 @@ _RULES = [_size_limit, *IMPORT_RULES, *GRADIENT_IDIOMS]
 
 
 class Options(NamedTuple):
+    """The options of `from_stablehlo` and `from_jax`."""
+
     dtype: DType | None
     max_iterations: int | None
     checked: bool
 
     @classmethod
     def of(cls, dtype: Any, max_iterations: Any, checked: Any) -> Options:
+        """Check the options as a user gave them."""
         if dtype is not None and as_dtype(dtype).kind not in REAL:
             raise TraceError(f"dtype= is what the floats become: a float or a fixed dtype, not {as_dtype(dtype)}.")
         if max_iterations is not None and not (isinstance(max_iterations, int | np.integer) and max_iterations >= 0):
@@ -50,11 +53,12 @@ class Options(NamedTuple):
 
 
 def _nested(of: Any, values: Iterator[Tensor]) -> Any:
+    """Take values to fill a type, which may be a nested tuple."""
     return [_nested(each, values) for each in of] if isinstance(of, list) else next(values)
 
 
 class Module:
-    """Call it inside a computation, with a tensor for each of `inputs`. It runs on the current placement."""
+    """A function to call inside a computation, with a tensor for each of `inputs`, on any placement."""
 
     def __init__(self, program: ParsedModule, options: Options) -> None:
         self.name, self._program, self._options = program.name, program, options
@@ -64,10 +68,11 @@ class Module:
         return f"<Module {self.name}({', '.join(f'{each.dtype}{list(each.shape)}' for each in self.inputs)})>"
 
     def __call__(self, *arguments: Any) -> Any:
-        """One tensor, or a tuple of them."""
+        """Return the module's one result, or a tuple of them."""
         return self.run(arguments, lambda results: results[0] if len(results) == 1 else tuple(results))
 
     def _real_dtype(self, arguments: Sequence[Any]) -> DType:
+        """Return the dtype that the module's floats take for these arguments."""
         found = dict.fromkeys(x.dtype for x in arguments if isinstance(x, Tensor) and x.dtype.kind in REAL)
         if self._options.dtype is None and len(found) > 1:
             raise TraceError(f"The arguments are {' and '.join(map(str, found))}. Cast them to one dtype.")
@@ -75,6 +80,7 @@ class Module:
         return self._options.dtype or next(iter(found), default)
 
     def _argument(self, position: int, x: Any, dtype: DType) -> Tensor:
+        """Check an argument against the module's type for it, and return it in `dtype`."""
         wanted = self.inputs[position]
         if isinstance(x, int | float | np.number | np.bool_):
             x = literal(x, dtype)
@@ -90,6 +96,7 @@ class Module:
         return ops.cast(x, dtype, placement=x.placement if x.dtype.is_float else None)  # floats cannot be shared
 
     def run(self, arguments: Sequence[Any], arranged: Callable[[list[Tensor]], Any]) -> Any:
+        """Emit the module on the current placement, and return its results as `arranged` puts them."""
         current_tracer()
         if len(arguments) != len(self.inputs):
             raise TraceError(f"{self.name} takes {len(self.inputs)} arguments, not {len(arguments)}.")

@@ -1,4 +1,4 @@
-"""The calls of MLIR's parser. This needs only jaxlib, so that it starts quickly as a script."""
+"""Calls MLIR's parser. This needs only jaxlib, so that it starts quickly as a script."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _GAVE_UP = 3
 
 
 def new_context() -> Any:
-    """Each module has its own, since a context never frees the constants that it has seen."""
+    """Return an MLIR context. Each module has its own, since a context never frees the constants it has seen."""
     context, registry = ir.Context(), ir.DialectRegistry()
     _jax_mlir_ext.register_dialects(registry)
     context.append_dialect_registry(registry)
@@ -38,7 +38,7 @@ def new_context() -> Any:
 
 
 def parsed(data: bytes) -> Any:
-    """In the current context."""
+    """Parse text, bytecode or a portable artifact in the current context."""
     if not data.startswith(BYTECODE):
         return ir.Module.parse(data.decode("utf-8-sig"))
     if b"StableHLO_v" in data[:24]:
@@ -60,7 +60,7 @@ def printed_by_child(bytecode: bytes) -> tuple[bytes, bool]:
 
 
 class _BoundedOutput:
-    """Ends the child once it has printed too much. Bytecode can repeat a part a billion times in a few bytes."""
+    """A file that ends the child once it has printed too much. Bytecode can repeat a part a billion times."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -74,6 +74,7 @@ class _BoundedOutput:
 
 
 def _print_as_text(bytecode: bytes) -> None:
+    """Print bytecode as text, within limits on memory and output. This is the child's whole work."""
     with new_context() as context:
         context.attach_diagnostic_handler(lambda diagnostic: True)
         with suppress(ValueError):  # the process has a lower limit already

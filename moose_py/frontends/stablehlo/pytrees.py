@@ -1,4 +1,4 @@
-"""A JAX function as one of pytrees of tensors."""
+"""Wraps a JAX function as a function of pytrees of tensors."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from moose_runtime.errors import MooseError
 
 
 def wrapped(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    """Return a function that has JAX lower `function` for the tensors of each call, and runs the module."""
     if not callable(function):
         raise TraceError(f"`from_jax` takes a function, not {type(function).__name__}.")
     name = getattr(function, "__name__", type(function).__name__)

@@ -1,4 +1,4 @@
-"""Quantized types. A tensor of one is its stored integers, and the type says what they stand for."""
+"""Runs ops on quantized types. A tensor of one is its stored integers, and the type says what they stand for."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from moose_py.errors import ModelError
 from moose_py.frontends import quantization
 from moose_py.frontends.quantization import ScaledIntegers
 from moose_py.frontends.stablehlo.interpreter import HANDLERS, OpCall, handles
-from moose_py.frontends.stablehlo.linear import contracted
+from moose_py.frontends.stablehlo.linear import contract
 from moose_py.frontends.stablehlo.syntax import MlirType, Quantization, Region
-from moose_py.frontends.stablehlo.windows import convolved
+from moose_py.frontends.stablehlo.windows import convolve
 from moose_py.ir.dtypes import DType, fixed, int64
 
 # These only pass elements on, or leave them to the ops of a region.
@@ -33,17 +33,19 @@ def _quantization(of: Any) -> Quantization | None:
 
 
 def _term(x: Tensor, of: Quantization) -> ScaledIntegers:
+    """Return stored integers as the real numbers that they stand for, still in integers."""
     return ScaledIntegers(ops.cast(x, int64) - public(of.zero_point, int64), of.scale, of.highest - of.lowest + 1)
 
 
 def _real(terms: list[ScaledIntegers], dtype: DType) -> Tensor:
+    """Return the sum of the terms as real numbers."""
     if len(terms) == 1 and (integers := known(terms[0].integers)) is not None:
         return public(integers * terms[0].factor, dtype)
     return quantization.dequantize(terms, dtype)
 
 
 def _stored(x: Tensor, of: Quantization, storage: DType) -> Tensor:
-    """The quotient by the scale has its own range, since what lies beyond the storage's must saturate."""
+    """Quantize real numbers. The quotient by the scale gets a range of its own, since it must saturate."""
     if x.dtype.is_fixedpoint:
         integ = max(x.dtype.integ + math.frexp(1 / of.scale.min())[1], storage.bits) + 1
         x = ops.cast(x, fixed(integ, min(x.dtype.frac, (126 - integ) // 2)))
@@ -53,26 +55,27 @@ def _stored(x: Tensor, of: Quantization, storage: DType) -> Tensor:
     return ops.cast(ops.clip(steps, of.lowest, of.highest), storage)
 
 
-def _result(site: OpCall, terms: list[ScaledIntegers]) -> Tensor:
-    if (to := site.type().quantization) is None:
-        return _real(terms, site.dtype())
+def _result(op: OpCall, terms: list[ScaledIntegers]) -> Tensor:
+    """Return the sum of the terms in the op's result type, which may be real or quantized."""
+    if (to := op.type().quantization) is None:
+        return _real(terms, op.dtype())
     odd = to.zero_point % 2  # StableHLO adds the zero point before it rounds, which moves a tie if that is odd
     terms = [*terms, ScaledIntegers(public(odd, int64), to.scale, 1)] if odd.any() else terms
-    return quantization.requantize(terms, to.scale, to.zero_point - odd, site.dtype(), (to.lowest, to.highest))
+    return quantization.requantize(terms, to.scale, to.zero_point - odd, op.dtype(), (to.lowest, to.highest))
 
 
-def _product(site: OpCall, x: ScaledIntegers, y: ScaledIntegers) -> ScaledIntegers | None:
-    """Summed exactly in integers. None if the scales vary along an axis that is summed over."""
-    name = site.operation.name
+def _product(op: OpCall, x: ScaledIntegers, y: ScaledIntegers) -> ScaledIntegers | None:
+    """Return a product that is summed exactly in integers, or None if the scales vary along a summed axis."""
+    name = op.operation.name
     if name == "multiply":
         return ScaledIntegers(x.integers * y.integers, x.factor * y.factor, x.largest * y.largest)
     if x.factor.size > 1 or name not in ("convolution", "dot", "dot_general"):
         return None
     if name == "convolution":
-        n, integers = site["dimension_numbers"], convolved(site, x.integers, y.integers)
+        n, integers = op["dimension_numbers"], convolve(op, x.integers, y.integers)
         axes = {n.kernel_output_feature_dimension: n.output_feature_dimension}
     else:
-        n, integers = site.get("dot_dimension_numbers"), contracted(site, x.integers, y.integers)
+        n, integers = op.get("dot_dimension_numbers"), contract(op, x.integers, y.integers)
         batch, summed = (n.rhs_batching_dimensions, n.rhs_contracting_dimensions) if n else ([], [0])
         free = [axis for axis in range(y.integers.ndim) if axis not in (*batch, *summed)]
         axes = {axis: at for at, axis in enumerate(batch)} | {a: at - len(free) for at, a in enumerate(free)}
@@ -86,22 +89,24 @@ def _product(site: OpCall, x: ScaledIntegers, y: ScaledIntegers) -> ScaledIntege
     return ScaledIntegers(integers, factor, max(depth, 1) * x.largest * y.largest)
 
 
-def _in_integers(site: OpCall, terms: list[ScaledIntegers]) -> list[ScaledIntegers] | None:
-    name = site.operation.name
+def _in_integers(op: OpCall, terms: list[ScaledIntegers]) -> list[ScaledIntegers] | None:
+    """Return terms whose sum is the op's result, or None if the op needs real numbers."""
+    name = op.operation.name
     if name in ("uniform_quantize", "uniform_dequantize", "convert", "add"):
         return terms
     if name == "subtract":
         return [terms[0], terms[1]._replace(integers=-terms[1].integers)]
-    product = _product(site, *terms) if len(terms) == 2 and terms[0].largest * terms[1].largest <= 1 << 32 else None
+    product = _product(op, *terms) if len(terms) == 2 and terms[0].largest * terms[1].largest <= 1 << 32 else None
     return None if product is None else [product]
 
 
 def _plain(of: Any) -> Any:
+    """Return float32 for a quantized type, and any other as it is."""
     return MlirType(of.shape, np.dtype("float32")) if _quantization(of) else of
 
 
 def _on_reals(region: Region) -> Region:
-    """A body that is rounded once, at the end, and not at each of its steps."""
+    """Return a body without quantized types, so that it is rounded once and not at each of its steps."""
     operations = tuple(
         replace(each, operand_types=tuple(map(_plain, each.operand_types)), types=tuple(map(_plain, each.types)))
         for each in region.operations
@@ -110,35 +115,34 @@ def _on_reals(region: Region) -> Region:
 
 
 def _alike(found: list[Quantization]) -> bool:
+    """Return whether these are all one quantization."""
     return len({(x.scale.item(), x.zero_point.item()) if x.scale.size == 1 else id(x) for x in found}) == 1
 
 
 @handles("uniform_quantize", "uniform_dequantize")
-def quantized(site: OpCall, *operands: Tensor) -> Any:
-    """Any op with a quantized type: it means to dequantize, to do the op, and to quantize."""
-    operation = site.operation
+def quantized(op: OpCall, *operands: Tensor) -> Any:
+    """Run any op that has a quantized type. It means to dequantize, to do the op, and to quantize."""
+    operation = op.operation
     sources, targets = list(map(_quantization, operation.operand_types)), list(map(_quantization, operation.types))
     inner = [each for region in operation.regions for each in region.walk()]
     only_orders = operation.name in _ORDERLY.split() or (inner and all(x.name in _ORDERLY.split() for x in inner))
     types = [*operation.operand_types, *operation.types, *(each for x in inner for each in x.operand_types)]
     if operation.name in _UNCHANGED.split() or (only_orders and _alike([*filter(None, map(_quantization, types))])):
-        return HANDLERS[operation.name](site, *operands)
+        return HANDLERS[operation.name](op, *operands)
     terms = [None if of is None else _term(x, of) for x, of in zip(operands, sources, strict=True)]
-    is_real = site.type().quantization or site.type().dtype.kind == "f"
-    if is_real and None not in terms and (exact := _in_integers(site, [each for each in terms if each])):
-        return _result(site, exact)
+    is_real = op.type().quantization or op.type().dtype.kind == "f"
+    if is_real and None not in terms and (exact := _in_integers(op, [each for each in terms if each])):
+        return _result(op, exact)
     if any(x.callee or x.regions or (x.name == "constant" and _quantization(x.types[0])) for x in inner):
         raise ModelError("A body that computes with quantized values cannot have calls, regions or such constants.")
-    reals = [
-        x if term is None else _real([term], site.interpreter.real) for x, term in zip(operands, terms, strict=True)
-    ]
+    reals = [x if term is None else _real([term], op.interpreter.real) for x, term in zip(operands, terms, strict=True)]
     plain = replace(
         operation, types=tuple(map(_plain, operation.types)), regions=tuple(map(_on_reals, operation.regions))
     )
     is_cast = operation.name.startswith("uniform_")
-    results = reals[0] if is_cast else HANDLERS[operation.name](replace(site, operation=plain), *reals)
+    results = reals[0] if is_cast else HANDLERS[operation.name](replace(op, operation=plain), *reals)
     return tuple(
-        x if to is None else _stored(x, to, site.dtype(position))
+        x if to is None else _stored(x, to, op.dtype(position))
         for position, (x, to) in enumerate(
             zip(results if isinstance(results, tuple) else [results], targets, strict=True)
         )

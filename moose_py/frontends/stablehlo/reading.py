@@ -1,4 +1,4 @@
-"""From text, bytecode or a portable artifact to a program, or to one error with all that stands in the way."""
+"""Reads text, bytecode or a portable artifact into a parsed module, or into one error that lists every cause."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ _UNREADABLE_BYTECODE = (
 
 
 def _named_bytes(source: Any) -> tuple[str, bytes]:
+    """Return a name for messages and the bytes, of a module that is given as text, bytes or a path."""
     if isinstance(source, str) and ("{" in source or "\n" in source or not source):
         return "module", source.encode(errors="replace")
     if isinstance(source, bytes | bytearray | memoryview):
@@ -45,13 +46,13 @@ def _named_bytes(source: Any) -> tuple[str, bytes]:
 
 
 def _quoted(location: Any) -> str:
-    """A location's file or name, from its printed form: jaxlib's accessors end the process on what is not UTF-8."""
+    """Return a location's file or name from its printed form, since jaxlib's accessors crash on bad UTF-8."""
     escaped = str(location).split('"')[1].replace("%", "%25").replace("\\\\", "%5C")
     return unquote(escaped.replace("\\", "%"))
 
 
 def _position(location: Any) -> tuple[str, int] | None:
-    """The innermost file and line."""
+    """Return the innermost file and line of a location."""
     if isinstance(location, ir.FileLineColLoc):
         return _quoted(location), location.start_line
     if isinstance(location, ir.NameLoc):
@@ -62,12 +63,14 @@ def _position(location: Any) -> tuple[str, int] | None:
 
 
 def _label(location: Any) -> str:
-    """Exporters name an op after the layer that it comes from."""
+    """Return the name in a location. Exporters name an op after the layer that it comes from."""
     parts = location.locations if isinstance(location, ir.FusedLoc) else [location]
     return next((_quoted(each) for each in parts if isinstance(each, ir.NameLoc)), "")
 
 
 class _ModuleReader:
+    """Converts MLIR's objects to those of `syntax`, and collects the problems that it meets."""
+
     def __init__(self, name: str, quotes_source: bool) -> None:
         self.name, self.quotes_source = name, quotes_source
         self.problems: list[Problem] = []
@@ -75,6 +78,7 @@ class _ModuleReader:
         self._types: dict[Any, ValueType] = {}
 
     def locate(self, location: Any, what: str) -> Location:
+        """Return the location to show for an op: its line of Python source, or else its line and `what` it is."""
         file, line = _position(location) or ("-", 0)
         if self.quotes_source and (quoted := line_at(file, line)).text:
             return quoted
@@ -82,6 +86,8 @@ class _ModuleReader:
         return Location(self.name if file == "-" else file, line, f"{what} {label[:120]!r}" if label else what)
 
     def parse(self, data: bytes) -> None:
+        """Set `module`, or raise a ModelError with MLIR's own diagnostics."""
+
         def note(diagnostic: Any) -> bool:
             with suppress(RuntimeError):  # it quotes bytes that are not UTF-8
                 message = BUFFERIZED if "lmhlo" in diagnostic.message else f"malformed: {diagnostic.message}"
@@ -106,25 +112,28 @@ class _ModuleReader:
 
     @cached_property
     def _resources(self) -> dict[str, str]:
-        """MLIR's bindings give a blob only as part of the printed module."""
+        """The module's blobs by name, which MLIR's bindings give only as part of the printed module."""
         section = str(self.module).rpartition("dialect_resources")[2]
         return dict(re.findall(r'^\s*(.+?): "0x(\w*)"', section, re.MULTILINE))
 
     def _number(self, values: Any) -> tuple[int, ...]:
+        """Return a number for each of MLIR's values."""
         return tuple(self._numbers.setdefault(value, len(self._numbers)) for value in values)
 
     def _typed(self, values: Any, location: Location | None) -> tuple[ValueType, ...]:
-        """An operand's type is reported where it was made, so it needs no `location`."""
+        """Return the types of values. An operand's type is reported where it was made, so it needs no `location`."""
         types = []
         for source in (value.type for value in values):
             try:
                 types.append(self._types.get(source) or self._types.setdefault(source, value_type(source)))
             except UnreadableError as error:
-                self.problems += [Problem(location, str(error))] if location else []
+                if location:
+                    self.problems.append(Problem(location, str(error)))
                 types.append(_UNKNOWN)
         return tuple(types)
 
     def region(self, source: Any, location: Location) -> Region:
+        """Convert a region, which must be one block that ends with a return."""
         if len(source.blocks) != 1 or not len(source.blocks[0].operations):
             self.problems.append(Problem(location, "a body must be one block"))
             return Region((), (), (), ())
@@ -191,13 +200,13 @@ class _ModuleReader:
         regions = tuple(self.region(each, location) for each in source.regions)
         operands, results = self._number(source.operands), self._number(source.results)
         operation = Operation(name, operands, operand_types, results, types, attributes, regions, location)
-        cause = BUFFERIZED if source.name.startswith(("lmhlo", "memref.")) else support.objection(operation)
+        cause = BUFFERIZED if source.name.startswith(("lmhlo", "memref.")) else support.unsupported_reason(operation)
         if cause:
             self.problems.append(Problem(location, cause))
         return operation
 
     def program(self) -> ParsedModule:
-        """Only the functions that the main one reaches are read."""
+        """Convert the main function, and the functions that it reaches."""
         sources = self._functions
         public = [name for name, each in sources.items() if "private" not in str(each.attributes.get("sym_visibility"))]
         if "main" not in sources and len(public) != 1:
@@ -232,7 +241,7 @@ def _reason_not_to_parse(data: bytes) -> str | None:
 
 
 def read(source: Any, function_name: str | None = None) -> ParsedModule:
-    """A module that JAX has just made of a function has that one's name, and its locations quote their lines."""
+    """Return a parsed module. One that JAX has just made takes its function's name, and quotes its source lines."""
     name, data = _named_bytes(source)
     reader = _ModuleReader(function_name or name, quotes_source=function_name is not None)
     if (cause := None if function_name else _reason_not_to_parse(data)) is None:

@@ -19,7 +19,7 @@ _LEAST_ROUNDING_CONSTANT = 1 << 10  # a float16 of this size is the first to hol
 
 
 def _nearest_multiple(x: Tensor, unit: Tensor | float) -> Tensor:
-    """A tie goes to the even multiple."""
+    """Round to the nearest multiple of `unit`, and from a tie to the even one."""
     rest = x % (unit + unit)
     zero = public(0, x.dtype)
     return x - rest + ops.where(rest + rest > unit, unit, zero) + ops.where(rest + rest >= 3 * unit, unit, zero)
@@ -40,10 +40,10 @@ def last_place(size: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor |
 
 
 @handles("reduce_precision", reads="exponent_bits mantissa_bits")
-def reduce_precision(site: OpCall, x: Tensor) -> Tensor:
-    """To the nearest float of that format, or the even one. As in XLA, it has no subnormal numbers."""
-    own = np.finfo(site.type().dtype)
-    exponent_bits, mantissa_bits = min(site["exponent_bits"], own.nexp), min(site["mantissa_bits"], own.nmant)
+def reduce_precision(op: OpCall, x: Tensor) -> Tensor:
+    """Round to the nearest float of that format, or the even one. As in XLA, it has no subnormal numbers."""
+    own = np.finfo(op.type().dtype)
+    exponent_bits, mantissa_bits = min(op["exponent_bits"], own.nexp), min(op["mantissa_bits"], own.nmant)
     if (exponent_bits, mantissa_bits) == (own.nexp, own.nmant):
         return x
     top, size = (1 << exponent_bits - 1) - 1, abs(x)
@@ -66,12 +66,12 @@ def _term_and_constant(node: Node) -> tuple[Tensor, float] | None:
     return None
 
 
-def rounded_by_constant(site: OpCall, x: Tensor, y: Tensor) -> Tensor | None:
+def rounded_by_constant(op: OpCall, x: Tensor, y: Tensor) -> Tensor | None:
     """Return the result of an `add` or a `subtract` that takes off a large constant that was added. Otherwise None.
 
     In floats, `(x + 49152) - 49152` rounds x to the last place of 49152. The sum itself may lie beyond a fixed dtype.
     """
-    adds = site.operation.name == "add"
+    adds = op.operation.name == "add"
     x, y = (y, x) if adds and number(y) is None else (x, y)
     if not x.dtype.is_fixedpoint or not _LEAST_ROUNDING_CONSTANT <= abs(constant := number(y) or 0) < math.inf:
         return None
@@ -81,7 +81,7 @@ def rounded_by_constant(site: OpCall, x: Tensor, y: Tensor) -> Tensor | None:
     left = added + constant if adds else added - constant
     if not abs(left) < min(abs(constant) / _LEAST_ROUNDING_CONSTANT, 2.0 ** (dtype.integ - 1)):
         return None
-    unit = math.ldexp(1, math.frexp(added)[1] - 1 - np.finfo(site.type().dtype).nmant)
+    unit = math.ldexp(1, math.frexp(added)[1] - 1 - np.finfo(op.type().dtype).nmant)
     if unit > 2.0 ** (dtype.integ - 3):  # the constant is a mask, which absorbs the term
         return None
     if unit > 2.0**-dtype.frac:

@@ -1,4 +1,4 @@
-"""`sort` with any comparator, and `top_k`."""
+"""The handlers of `sort`, with any comparator, and of `top_k`."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint.trees import Columns
 from moose_py.frontends.stablehlo.bodies import key_of
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles
-from moose_py.frontends.stablehlo.shapes import counting
+from moose_py.frontends.stablehlo.shapes import positions_along
 from moose_py.ir.dtypes import int16, int32
 from moose_runtime.values import Array
 
 
 def _network(count: int) -> Iterator[tuple[Array, Array]]:
-    """The pairs of each step of Batcher's merge exchange (Knuth, TAOCP 5.2.2, Algorithm M)."""
+    """Yield the pairs of each step of Batcher's merge exchange (Knuth, TAOCP 5.2.2, Algorithm M)."""
     rows, top = np.arange(count), (count - 1).bit_length()
     for level in reversed(range(top)):
         p = 1 << level
@@ -29,15 +29,16 @@ def _network(count: int) -> Iterator[tuple[Array, Array]]:
                 yield lower, lower + distance
 
 
-def _by_comparator(site: OpCall, columns: Columns) -> Columns:
-    """Along the first axis. A stable sort carries the positions, to break ties."""
-    body, count, width, stable = site.body(), len(columns[0]), len(columns), site.get("is_stable")
+def _by_comparator(op: OpCall, columns: Columns) -> Columns:
+    """Sort along the first axis in a sorting network. A stable sort carries the positions, to break ties."""
+    body, count, width, stable = op.body(), len(columns[0]), len(columns), op.get("is_stable")
 
     def precedes(a: Columns, b: Columns) -> Tensor:
         result: Tensor = body(*(x for pair in zip(a[:width], b[:width], strict=True) for x in pair))[0]
         return result
 
-    columns += (public(counting(columns[0].shape, 0), int16 if count < 1 << 15 else int32),) if stable else ()
+    if stable:
+        columns += (public(positions_along(columns[0].shape, 0), int16 if count < 1 << 15 else int32),)
     for lower, upper in _network(count):
         a, b = (tuple(gather(x, 0, rows) for x in columns) for rows in (lower, upper))
         swap = precedes(b, a)
@@ -50,12 +51,12 @@ def _by_comparator(site: OpCall, columns: Columns) -> Columns:
     return columns[:width]
 
 
-def _natively(site: OpCall, columns: Columns) -> Columns | None:
-    """By one key, where all else that is sorted is positions, counted up or down."""
-    if (found := key_of(site)) is None:
+def _by_native_sort(op: OpCall, columns: Columns) -> Columns | None:
+    """Sort by the DSL's own op, if there is one key and all else that is sorted is positions. Else return None."""
+    if (found := key_of(op)) is None:
         return None
     key, count = columns[found[0]], len(columns[0])
-    options, positions, results = {"count": count, "descending": found[1]}, counting(key.shape, 0), []
+    options, positions, results = {"count": count, "descending": found[1]}, positions_along(key.shape, 0), []
     for x in columns:
         if x is key:
             results.append(emit("ordered", key, **options, keyed=len(columns) > 1))
@@ -69,22 +70,22 @@ def _natively(site: OpCall, columns: Columns) -> Columns | None:
 
 
 @handles("sort", reads="dimension is_stable")
-def sort(site: OpCall, *operands: Tensor) -> Columns:
-    axis = site.get("dimension", -1)
+def sort(op: OpCall, *operands: Tensor) -> Columns:
+    axis = op.get("dimension", -1)
     columns = tuple(ops.moveaxis(x, axis, 0) for x in operands)
-    return tuple(ops.moveaxis(x, 0, axis) for x in _natively(site, columns) or _by_comparator(site, columns))
+    return tuple(ops.moveaxis(x, 0, axis) for x in _by_native_sort(op, columns) or _by_comparator(op, columns))
 
 
 @handles("approx_top_k", reads="comparator reduction_dim")
-def approx_top_k(site: OpCall, *operands: Tensor) -> Columns:
-    """The custom call that JAX's `approx_max_k` becomes. Here it is exact."""
-    comparator, axis = site.interpreter.program.functions[site["comparator"]], site["reduction_dim"]
-    site = OpCall(site.interpreter, replace(site.operation, regions=(comparator,)), {}).having(dimension=axis)
-    return tuple(sliced(x, axis, slice(site.shape[axis])) for x in sort(site, *operands[: len(operands) // 2]))
+def approx_top_k(op: OpCall, *operands: Tensor) -> Columns:
+    """Run the custom call that JAX's `approx_max_k` becomes. Here it is exact."""
+    comparator, axis = op.interpreter.program.functions[op["comparator"]], op["reduction_dim"]
+    op = OpCall(op.interpreter, replace(op.operation, regions=(comparator,)), {}).with_attributes(dimension=axis)
+    return tuple(sliced(x, axis, slice(op.shape[axis])) for x in sort(op, *operands[: len(operands) // 2]))
 
 
 @handles("top_k", reads="k largest")
-def top_k(site: OpCall, x: Tensor) -> Columns:
-    rows, options = ops.moveaxis(x, -1, 0), {"count": site["k"], "descending": bool(site.get("largest", True))}
-    found = emit("ordered", rows, **options, keyed=True), ops.cast(emit("order", rows, **options), site.dtype(1))
+def top_k(op: OpCall, x: Tensor) -> Columns:
+    rows, options = ops.moveaxis(x, -1, 0), {"count": op["k"], "descending": bool(op.get("largest", True))}
+    found = emit("ordered", rows, **options, keyed=True), ops.cast(emit("order", rows, **options), op.dtype(1))
     return tuple(ops.moveaxis(each, 0, -1) for each in found)

@@ -1,4 +1,4 @@
-"""The functions that the DSL has no op for. Each is arranged so that no step leaves the range before its result."""
+"""The special functions that the DSL has no op for. In each, no step leaves the range before the result does."""
 
 from __future__ import annotations
 
@@ -11,16 +11,12 @@ import numpy as np
 from moose_py import ops
 from moose_py.compiler.passes.folding import public
 from moose_py.dsl.tensor import Tensor
-from moose_py.frontends.stablehlo.elementwise import Function, pointwise
+from moose_py.frontends.stablehlo.elementwise import Function, pointwise, with_sign
 from moose_py.ops.custom import elementwise
 
 _LN_2 = math.log(2)
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)
 _ZETA_TERMS = 8
-
-
-def _odd(x: Tensor, size: Tensor) -> Tensor:
-    return ops.where(x < 0, -size, size)
 
 
 def _cosine_of_arcsine(x: Tensor) -> Tensor:
@@ -30,11 +26,11 @@ def _cosine_of_arcsine(x: Tensor) -> Tensor:
 def _asinh(x: Tensor) -> Tensor:
     scale = ops.maximum(abs(x), 1)
     a, b = ops.minimum(abs(x), 1), 1 / scale
-    return _odd(x, ops.log(scale) + ops.log(a + ops.sqrt(a * a + b * b)))
+    return with_sign(ops.log(scale) + ops.log(a + ops.sqrt(a * a + b * b)), x < 0)
 
 
 def _stirling_rest(u: float) -> float:
-    """lgamma(z) - (z - 1/2) log z + z, for z = 1 / u."""
+    """Return lgamma(z) - (z - 1/2) log z + z, for z = 1 / u."""
     if u > 0.05:
         return math.lgamma(1 / u) + (1 / u - 0.5) * math.log(u) + 1 / u
     return math.log(math.tau) / 2 + sum(
@@ -43,21 +39,21 @@ def _stirling_rest(u: float) -> float:
 
 
 def _digamma_rest(u: float) -> float:
-    """digamma(z) - log z, for z = 1 / u."""
+    """Return digamma(z) - log z, for z = 1 / u."""
     if u > 0.05:
         return _digamma_rest(u / (1 + u)) + math.log1p(u) - u
     return -u / 2 - sum(b * u ** (2 * k) / (2 * k) for k, b in enumerate(_BERNOULLI, 1))
 
 
 def _erf_inv_slope(w: float) -> float:
-    """erf_inv(x) / x, for w = -log(1 - x^2)."""
+    """Return erf_inv(x) / x, for w = -log(1 - x^2)."""
     if (x := math.sqrt(-math.expm1(-w))) < 1e-3:
         return math.sqrt(math.pi) / 2 * (1 + math.pi * x * x / 12)
     return -NormalDist().inv_cdf(math.exp(-w) / (1 + x) / 2) / math.sqrt(2) / x
 
 
 def _bessel_rest(u: float) -> float:
-    """bessel_i1e(x) sqrt(1 + x), for u = 1 / (1 + x)."""
+    """Return bessel_i1e(x) sqrt(1 + x), for u = 1 / (1 + x)."""
     if u < 1e-13:
         return 1 / math.sqrt(math.tau)
     if (x := 1 / u - 1) < 500:
@@ -70,12 +66,12 @@ _ERF_INV = elementwise(_erf_inv_slope, (0, 40))
 
 
 def _half_turns(x: Tensor) -> Tensor:
-    """An angle from 0 to pi that is pi x, but for whole half turns."""
+    """Return the angle pi x less its whole half turns, which lies from 0 to pi."""
     return (x - ops.floor(x)) * math.pi
 
 
 def _lgamma(x: Tensor) -> Tensor:
-    """Stirling's formula at 1 + |x|. From there one step leads down to |x|, and a reflection to x."""
+    """Apply Stirling's formula at 1 + |x|. From there one step leads down to |x|, and a reflection to x."""
     z = 1 + abs(x)
     above = (z - 0.5) * (ops.log(z) - 1) - 0.5 + _STIRLING(1 / z)
     below = ops.log(ops.where(x < 0, ops.sin(_half_turns(x)), x))
@@ -89,7 +85,7 @@ def _digamma(x: Tensor) -> Tensor:
 
 
 def _zeta(s: Tensor, q: Tensor) -> Tensor:
-    """For s > 1 and q > 0, by the Euler-Maclaurin formula."""
+    """Return Hurwitz's zeta function for s > 1 and q > 0, by the Euler-Maclaurin formula."""
     steps = public(np.arange(_ZETA_TERMS + 1).reshape(-1, *[1] * max(s.ndim, q.ndim)), q.dtype)
     terms, end = (q + steps) ** -s, q + _ZETA_TERMS
     inverse, tail = 1 / end, public(0, q.dtype)
@@ -100,7 +96,7 @@ def _zeta(s: Tensor, q: Tensor) -> Tensor:
 
 
 def _signed_factorial(n: Tensor) -> Tensor:
-    """(-1)^(n + 1) n!"""
+    """Return (-1)^(n + 1) n!."""
     size = ops.round(ops.exp(_lgamma(n + 1)))
     return ops.where(ops.floor(n * 0.5) * 2 == n, -size, size)
 
@@ -112,9 +108,9 @@ _FUNCTIONS: dict[str, Function] = {
     "asinh": _asinh,
     "atan": lambda x: ops.atan2(x, 1),
     "atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) * 0.5,
-    "bessel_i1e": lambda x: _odd(x, _BESSEL(1 / (1 + abs(x))) * ops.rsqrt(1 + abs(x))),
+    "bessel_i1e": lambda x: with_sign(_BESSEL(1 / (1 + abs(x))) * ops.rsqrt(1 + abs(x)), x < 0),
     "betaln": lambda a, b: _lgamma(a) + (_lgamma(b) - _lgamma(a + b)),
-    "cbrt": lambda x: _odd(x, abs(x) ** (1 / 3)),
+    "cbrt": lambda x: with_sign(abs(x) ** (1 / 3), x < 0),
     "cosh": lambda x: ops.exp(x - _LN_2) + ops.exp(-x - _LN_2),
     "digamma": _digamma,
     "erf_inv": lambda x: x * _ERF_INV(-ops.log1p(x) - ops.log1p(-x)),

@@ -1,4 +1,4 @@
-"""Which ops are taken, and why the others are not. Importing this fills the table of handlers."""
+"""Says which ops are taken, and why the others are not. Importing this fills the table of handlers."""
 
 from __future__ import annotations
 
@@ -57,7 +57,8 @@ _SPELLED_OUT_BY_JAX = re.compile(r"(lgamma|digamma)_impl(_\d+)?")
 _WITH_SCALAR_BODIES = ("map", "reduce", "reduce_window", "scatter", "select_and_scatter", "sort")
 
 
-def _bare(name: str) -> str:
+def _without_dialect(name: str) -> str:
+    """Return an op's name without its dialect, or in backticks if the dialect is not known."""
     dialect, _, rest = name.partition(".")
     rest = rest.removeprefix("broadcast_") if dialect == "chlo" else rest
     return _OTHER_NAMES.get(name) or (rest if dialect in _DIALECTS else f"`{name}`")
@@ -72,8 +73,8 @@ def _unwrapped(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def resolved(name: str, attributes: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The handler's name, and the attributes for it. An artifact wraps CHLO ops in composites and custom calls."""
-    name = _bare(name)
+    """Return the handler's name and its attributes. An artifact wraps CHLO ops in composites and custom calls."""
+    name = _without_dialect(name)
     if name == "call" and (match := _SPELLED_OUT_BY_JAX.fullmatch(str(attributes.get("callee")))):
         return match[1], {key: value for key, value in attributes.items() if key != "callee"}
     inner = str(attributes.get("name" if name == "composite" else "call_target_name"))
@@ -82,12 +83,17 @@ def resolved(name: str, attributes: dict[str, Any]) -> tuple[str, dict[str, Any]
     if name == "custom_call" and inner == "ApproxTopK":
         [comparator, *_] = attributes.get("called_computations") or [None]
         return "approx_top_k", {**_unwrapped(attributes), "comparator": comparator}
-    if name in ("composite", "custom_call") and inner.startswith(("chlo.", "mhlo.")) and _bare(inner) in HANDLERS:
-        return _bare(inner), _unwrapped(attributes)
+    if (
+        name in ("composite", "custom_call")
+        and inner.startswith(("chlo.", "mhlo."))
+        and _without_dialect(inner) in HANDLERS
+    ):
+        return _without_dialect(inner), _unwrapped(attributes)
     return name, attributes
 
 
-def objection(operation: Operation) -> str | None:
+def unsupported_reason(operation: Operation) -> str | None:
+    """Return why an op cannot be imported, or None if it can."""
     name = operation.name
     if name == "custom_call":
         target = str(operation.attributes.get("call_target_name"))
@@ -126,6 +132,7 @@ class _Extent(NamedTuple):
 
 
 def structural_problems(program: ParsedModule) -> list[Problem]:
+    """Find recursion, missing functions, bodies that are not scalar, and a module past the limits."""
     problems: list[Problem] = []
     entered: set[str] = set()
 

@@ -1,4 +1,4 @@
-"""A module in Python's own types, so that only reading it needs MLIR."""
+"""The classes that hold a module in Python's own types, so that only reading it needs MLIR."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Quantization(NamedTuple):
 
 
 class MlirType(NamedTuple):
-    """A quantized type has the dtype that stores it. Floats that NumPy lacks are float32."""
+    """A tensor type. A quantized one has the dtype that stores it, and floats that NumPy lacks are float32."""
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -40,7 +40,7 @@ ValueType = MlirType | list["ValueType"]  # a list is a tuple type
 
 @dataclass(frozen=True)
 class Region:
-    """Values are known by their numbers. An op may also use those of the regions around it."""
+    """A block of ops. Values are known by their numbers, and an op may also use those of the regions around it."""
 
     arguments: tuple[int, ...]
     types: tuple[ValueType, ...]
@@ -48,12 +48,14 @@ class Region:
     results: tuple[int, ...]
 
     def walk(self) -> Iterator[Operation]:
+        """Yield every op, with those of nested regions."""
         for operation in self.operations:
             yield operation
             for region in operation.regions:
                 yield from region.walk()
 
     def values_used(self) -> Iterator[int]:
+        """Yield every value that an op or a return takes, also in nested regions."""
         yield from self.results
         for operation in self.operations:
             yield from operation.operands
@@ -63,6 +65,8 @@ class Region:
 
 @dataclass(frozen=True, eq=False)
 class Operation:
+    """One op of a module."""
+
     name: str  # without its dialect
     operands: tuple[int, ...]
     operand_types: tuple[ValueType, ...]
@@ -74,22 +78,28 @@ class Operation:
 
     @property
     def callee(self) -> str | None:
+        """The name of the function that the op calls, if it calls one."""
         key = {"call": "callee", "composite": "decomposition", "approx_top_k": "comparator"}.get(self.name)
         return None if key is None else str(self.attributes[key])
 
 
 class ParsedModule(NamedTuple):
+    """A module's main function, and by name all the functions that it reaches."""
+
     name: str
     main: Region
     functions: Mapping[str, Region]
 
 
 class Problem(NamedTuple):
+    """A reason why a module cannot be imported."""
+
     location: Location
     cause: str
 
 
 def refusal(name: str, problems: list[Problem]) -> ModelError:
+    """Return the one error that lists a module's problems."""
     lines = [f"  {location}: {cause.rstrip('.')}." for location, cause in dict.fromkeys(problems)]
     more = [f"  ... and {len(lines) - _MOST_LISTED} more."] if len(lines) > _MOST_LISTED else []
     return ModelError("\n".join([f"{name} cannot be imported:", *lines[:_MOST_LISTED], *more]))
@@ -112,7 +122,7 @@ def check_size(what: str, shape: Shape, most: int = MOST_PUBLIC_ELEMENTS) -> Non
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """Of a value or a type, either of which may be a nest of lists."""
+    """Yield the tensors of a value or of a type, either of which may be a nest of lists."""
     if isinstance(value, list):
         for each in value:
             yield from leaves(each)

@@ -1,4 +1,4 @@
-"""Ops on sliding windows: reduce_window, select_and_scatter and convolution."""
+"""The handlers of the ops on sliding windows: reduce_window, select_and_scatter and convolution."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from moose_py.dsl.movement import broadcast_to, concatenate, gather, reshape, tr
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint.trees import Columns, scan
 from moose_py.frontends.stablehlo.bodies import MONOIDS, Monoid, key_of, operator_of
-from moose_py.frontends.stablehlo.indexing import Places, scattered
-from moose_py.frontends.stablehlo.interpreter import OpCall, handles, needed
+from moose_py.frontends.stablehlo.indexing import Places, scatter_into
+from moose_py.frontends.stablehlo.interpreter import OpCall, handles, required_constant
 from moose_py.frontends.stablehlo.reductions import by_body, promoted
 from moose_py.frontends.stablehlo.shapes import ordered_as, padded
 from moose_py.frontends.stablehlo.syntax import check_size
@@ -24,6 +24,8 @@ from moose_runtime.values import Array
 
 
 class _WindowAxis(NamedTuple):
+    """How a window slides along one axis."""
+
     size: int
     stride: int
     padding: Sequence[int]
@@ -31,7 +33,7 @@ class _WindowAxis(NamedTuple):
     dilation: int  # between those of the window
 
     def taps(self, length: int) -> Array:
-        """For each position in the window and each output, an element of the operand, or `length` for padding."""
+        """Return the operand's element for each position in the window and each output, or `length` for padding."""
         padded_length = max((length - 1) * self.spacing + 1, 0) + sum(self.padding)
         offsets = range(0, padded_length - (self.size - 1) * self.dilation, self.stride)
         check_size("The windows along one axis", (self.size, len(offsets)))
@@ -41,35 +43,37 @@ class _WindowAxis(NamedTuple):
 
     @property
     def is_trivial(self) -> bool:
+        """Whether the windows leave this axis as it is."""
         return (self.size, self.stride, self.spacing, *self.padding) == (1, 1, 1, 0, 0)
 
 
 def _axes(
-    site: OpCall, sizes: Sequence[int], spacing: str = "base_dilations", gaps: str = "window_dilations"
+    op: OpCall, sizes: Sequence[int], spacing: str = "base_dilations", gaps: str = "window_dilations"
 ) -> list[_WindowAxis]:
+    """Read the op's windows. `spacing` and `gaps` name its attributes for the two kinds of dilation."""
     ones = [1] * len(sizes)
-    strides, spacings, dilations = (site.integers(name, ones) or ones for name in ("window_strides", spacing, gaps))
-    return list(
-        map(_WindowAxis, sizes, strides, site.integers("padding") or [[0, 0]] * len(sizes), spacings, dilations)
-    )
+    strides, spacings, dilations = (op.integers(name, ones) or ones for name in ("window_strides", spacing, gaps))
+    return list(map(_WindowAxis, sizes, strides, op.integers("padding") or [[0, 0]] * len(sizes), spacings, dilations))
 
 
 def _along(x: Tensor, fill: Tensor, position: int, axis: _WindowAxis) -> Tensor:
-    """With that axis replaced by two: the window and the outputs."""
+    """Replace one axis by two: the positions in the window, and the outputs."""
     taps = axis.taps(x.shape[position])
-    return gather(padded(x, fill, position, 0, int((taps == x.shape[position]).any())), position, taps)
+    if (taps == x.shape[position]).any():
+        x = padded(x, fill, position, 0, 1)
+    return gather(x, position, taps)
 
 
 def _windows(x: Tensor, fill: Tensor, axes: Sequence[_WindowAxis]) -> Tensor:
-    """Of shape (elements of a window, *outputs)."""
+    """Return all windows, in the shape (elements of a window, *outputs)."""
     for position, axis in reversed(list(enumerate(axes))):
         x = ops.expand_dims(x, position) if axis.is_trivial else _along(x, fill, position, axis)
     x = transpose(x, [*range(0, x.ndim, 2), *range(1, x.ndim, 2)])
     return reshape(x, (math.prod(x.shape[: len(axes)]), *x.shape[len(axes) :]))
 
 
-def _running(x: Tensor, position: int, axis: _WindowAxis, monoid: Monoid) -> Tensor | None:
-    """JAX writes a cumulative op as a window as long as the axis, whose elements would number its square."""
+def _as_cumulative(x: Tensor, position: int, axis: _WindowAxis, monoid: Monoid) -> Tensor | None:
+    """Find a cumulative op, which JAX writes as a window as long as its axis, at a cost of that length squared."""
     length = x.shape[position]
     if (axis.size, axis.stride, axis.spacing, axis.dilation, *sorted(axis.padding)) != (length, 1, 1, 1, 0, length - 1):
         return None
@@ -80,22 +84,22 @@ def _running(x: Tensor, position: int, axis: _WindowAxis, monoid: Monoid) -> Ten
 
 
 @handles("reduce_window", reads="window_dimensions window_strides base_dilations window_dilations padding")
-def reduce_window(site: OpCall, *operands: Tensor) -> Columns:
-    (inputs, starts), axes = promoted(site, operands), _axes(site, site.integers("window_dimensions"))
-    monoid, x = MONOIDS.get(str(operator_of(site))), inputs[0]
+def reduce_window(op: OpCall, *operands: Tensor) -> Columns:
+    (inputs, starts), axes = promoted(op, operands), _axes(op, op.integers("window_dimensions"))
+    monoid, x = MONOIDS.get(str(operator_of(op))), inputs[0]
     if monoid is None or number(starts[0]) != monoid.identity(x.dtype):
-        return by_body(site, tuple(_windows(*pair, axes) for pair in zip(inputs, starts, strict=True)), starts)
+        return by_body(op, tuple(_windows(*pair, axes) for pair in zip(inputs, starts, strict=True)), starts)
     for position, axis in enumerate(axes):
         if not axis.is_trivial:
-            running = _running(x, position, axis, monoid)
+            running = _as_cumulative(x, position, axis, monoid)
             x = monoid.reduce(_along(x, starts[0], position, axis), position) if running is None else running
     return (x,)
 
 
-def _winners(site: OpCall, rows: Tensor, inside: Tensor) -> Tensor:
-    """For each row, whether it is the one selected. The matches are played upward, and the title is traced back."""
-    select, matches = site.body(0), []
-    is_order = key_of(site) is not None  # only that is sure to give the same winner in a tree as in a line
+def _winners(op: OpCall, rows: Tensor, inside: Tensor) -> Tensor:
+    """Flag the row that the op selects. The matches are played upward, and the winner is traced back."""
+    select, matches = op.body(0), []
+    is_order = key_of(op) is not None  # only that is sure to give the same winner in a tree as in a line
     while len(rows) > 1:
         end = len(rows) // 2 * 2 if is_order else 2
         (a, b), (has_a, has_b) = ((x[0:end:2], x[1:end:2]) for x in (rows, inside))
@@ -111,12 +115,12 @@ def _winners(site: OpCall, rows: Tensor, inside: Tensor) -> Tensor:
 
 
 @handles("select_and_scatter", reads="window_dimensions window_strides padding")
-def select_and_scatter(site: OpCall, x: Tensor, source: Tensor, start: Tensor) -> Tensor:
-    """The choice in each window is kept as a flag for each of its elements, so that no index is secret."""
-    result = broadcast_to(ops.cast(start, site.dtype()), x.shape)
+def select_and_scatter(op: OpCall, x: Tensor, source: Tensor, start: Tensor) -> Tensor:
+    """Scatter to the selected element of each window. The choice is kept as flags, so no index is secret."""
+    result = broadcast_to(ops.cast(start, op.dtype()), x.shape)
     if not source.size:
         return result
-    axes = _axes(site, site.integers("window_dimensions", [1] * x.ndim))
+    axes = _axes(op, op.integers("window_dimensions", [1] * x.ndim))
     count, outputs = math.prod(axis.size for axis in axes), source.shape
     check_size("The windows", (count, *outputs))
     places, inside = np.zeros((), np.int64), np.ones((), bool)
@@ -126,28 +130,29 @@ def select_and_scatter(site: OpCall, x: Tensor, source: Tensor, start: Tensor) -
         shape[position], shape[x.ndim + position] = taps.shape
         places, inside = places * length + taps.reshape(shape), inside & (taps < length).reshape(shape)
     places, inside = np.where(inside, places, 0).reshape(count, *outputs), inside.reshape(count, *outputs)
-    chosen = _winners(site, gather(reshape(x, (x.size,)), 0, places), public(inside, bool_))
+    chosen = _winners(op, gather(reshape(x, (x.size,)), 0, places), public(inside, bool_))
     flags, values = (
         reshape(ops.moveaxis(broadcast_to(each, inside.shape), 0, -1), (inside.size,)) for each in (chosen, source)
     )
     where = Places(np.moveaxis(places, 0, -1).reshape(-1), None, flags)
-    [table] = scattered(site, 1, [reshape(result, (x.size, 1, 1))], where, [ops.cast(values, site.dtype())[:, None]])
+    [table] = scatter_into(op, 1, [reshape(result, (x.size, 1, 1))], where, [ops.cast(values, op.dtype())[:, None]])
     return reshape(table, x.shape)
 
 
-def convolved(site: OpCall, x: Tensor, w: Tensor) -> Tensor:
-    n = site["dimension_numbers"]
+def convolve(op: OpCall, x: Tensor, w: Tensor) -> Tensor:
+    """Return the convolution that the op's attributes describe."""
+    n = op["dimension_numbers"]
     x = transpose(x, [n.input_batch_dimension, n.input_feature_dimension, *n.input_spatial_dimensions])
     w = transpose(
         w, [n.kernel_output_feature_dimension, n.kernel_input_feature_dimension, *n.kernel_spatial_dimensions]
     )
     if not w.size or not x.size:
-        return ops.zeros(site.shape, x.dtype)
-    axes, groups = _axes(site, w.shape[2:], "lhs_dilation", "rhs_dilation"), site["feature_group_count"]
-    w = ops.flip(w, [2 + position for position, flag in enumerate(site.integers("window_reversal")) if flag])
+        return ops.zeros(op.shape, x.dtype)
+    axes, groups = _axes(op, w.shape[2:], "lhs_dilation", "rhs_dilation"), op["feature_group_count"]
+    w = ops.flip(w, [2 + position for position, flag in enumerate(op.integers("window_reversal")) if flag])
     for position, axis in enumerate(axes, 2):
         x = padded(x, public(0, x.dtype), position, axis.padding[0], axis.padding[1], axis.spacing - 1)
-    if (batches := site["batch_group_count"]) > 1:  # as groups of channels
+    if (batches := op["batch_group_count"]) > 1:  # as groups of channels
         x = ops.moveaxis(reshape(x, (batches, len(x) // batches, *x.shape[1:])), 0, 1)
         x, groups = reshape(x, (len(x), batches * x.shape[2], *x.shape[3:])), batches
     if axes:
@@ -163,6 +168,6 @@ def convolved(site: OpCall, x: Tensor, w: Tensor) -> Tensor:
     reads="""dimension_numbers window_strides padding lhs_dilation rhs_dilation window_reversal feature_group_count
         batch_group_count""",
 )
-def convolution(site: OpCall, x: Tensor, w: Tensor, *padding: Tensor) -> Tensor:
-    site = site.having(padding=needed(padding[0], "padding")) if padding else site
-    return convolved(site, ops.cast(x, site.dtype()), ops.cast(w, site.dtype()))
+def convolution(op: OpCall, x: Tensor, w: Tensor, *padding: Tensor) -> Tensor:
+    op = op.with_attributes(padding=required_constant(padding[0], "padding")) if padding else op
+    return convolve(op, ops.cast(x, op.dtype()), ops.cast(w, op.dtype()))

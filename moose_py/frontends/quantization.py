@@ -37,11 +37,6 @@ def widened(q: Tensor) -> Tensor:
     return ops.cast(q, int64, placement=q.placement if isinstance(q.placement, HostPlacement) else None)
 
 
-def term(q: Tensor, scale: Any, zero: Any) -> ScaledIntegers:
-    """Return stored integers as the real numbers (q - zero) * scale."""
-    return ScaledIntegers(widened(q) - literal(zero, int64), np.asarray(scale, float), 1 << q.dtype.bits)
-
-
 def limits_of(dtype: DType) -> Limits:
     """Return the least and the largest value of an integer dtype."""
     return int(np.iinfo(dtype.name).min), int(np.iinfo(dtype.name).max)

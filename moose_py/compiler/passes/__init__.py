@@ -2,5 +2,5 @@
 
 `patterns` and `rewriter` are the machinery. The compiler applies `folding`, `algebra` and `sums_of_products` to every
 program. A model from another framework first goes through `importing`, which applies `simplification`, `idioms` and
-`normalizations`, and then removes infinities (`guards`, `infinities`, `extended`).
+`normalizations`, and then removes infinities (`guards`, `infinities`).
 """

@@ -75,28 +75,20 @@ def _reduced(node: Node, op: str) -> tuple[Node, tuple[int, ...]] | None:
     return (x, axes_of(axis, len(x.type.shape))) if (1,) * (len(kept) - len(shape)) + shape == kept else None
 
 
-@rule(
-    "mul_rsqrt((centred := x - mean) | (centred := x - mean) * gain, variance + number(epsilon) | variance)",
-    fixed_point=True,
-)
+@rule("mul_rsqrt((centred := _ - _) | (centred := _ - _) * gain, v + number(epsilon) | v)", fixed_point=True)
 def layer_norm(
-    node: Node,
-    x: Tensor,
-    mean: Tensor,
-    centred: Tensor,
-    variance: Tensor,
-    epsilon: float = 0.0,
-    gain: Tensor | None = None,
+    node: Node, centred: Tensor, v: Tensor, epsilon: float = 0.0, gain: Tensor | None = None
 ) -> Tensor | None:
-    """Find a layer norm, whose variance is either `var(x)` or the mean of the squared deviations."""
-    source, axes = _reduced(mean.node, "mean") or (None, None)
-    if source is not x.node or not 0 <= epsilon < np.inf:
+    """Find a layer norm, whose variance v is either `var(x)` or the mean of the squared deviations."""
+    x, mean = centred.node.inputs
+    source, axes = _reduced(mean, "mean") or (None, None)
+    if source is not x or not 0 <= epsilon < np.inf:
         return None
-    squares, their_axes = _reduced(variance.node, "mean") or (variance.node, None)
+    squares, their_axes = _reduced(v.node, "mean") or (v.node, None)
     by_squares = their_axes == axes and (squares.op, *squares.inputs) == ("mul", centred.node, centred.node)
-    if not by_squares and _reduced(variance.node, "var") != (source, axes):
+    if not by_squares and _reduced(v.node, "var") != (source, axes):
         return None
-    result = ops.layer_norm(x, axes, epsilon, **_method(node))
+    result = ops.layer_norm(Tensor(x), axes, epsilon, **_method(node))
     return result if gain is None else result * gain
 
 

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from moose_py import ops
-from moose_py.compiler.passes import infinities
-from moose_py.compiler.passes.extended import Extended, ExtendedOp, as_result, from_values
 from moose_py.compiler.passes.folding import known, public
+from moose_py.compiler.passes.infinities import Extended, ExtendedOp, apply_extended, as_result, from_values
 from moose_py.compiler.passes.scratch import depth_first, is_factor, is_in_range, reapply
 from moose_py.dsl.movement import concatenate, reshape
 from moose_py.dsl.tensor import Tensor
@@ -160,7 +159,7 @@ class _Pass:
 
         if all(isinstance(x, Tensor) for x in operands):
             return apply(*operands)  # type: ignore[arg-type]
-        return infinities.apply_extended(ExtendedOp(node, apply, self.matters(guard)), operands)
+        return apply_extended(ExtendedOp(node, apply, self.matters(guard)), operands)
 
 
 def _checks(nodes: Iterable[Node]) -> list[Node]:

@@ -1,37 +1,148 @@
-"""The rule of each op for operands that may be infinite, NaN or beyond the range (see `extended`)."""
+"""Extended values, which can also be infinite, NaN or beyond the range of fixed point, and each op's rule for them.
+
+Such values come only from constants, and are followed by flags beside the values. Where the flags are public, as for
+the start of a maximum or a causal mask, they are worked out while tracing and cost nothing.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from moose_py import ops
-from moose_py.compiler.passes.extended import (
-    NEGLIGIBLE,
-    NO_NAN,
-    Extended,
-    ExtendedOp,
-    as_extended,
-    both,
-    either,
-    from_values,
-    joint_magnitudes,
-    largest,
-    with_flags,
-    without_beyond,
-)
 from moose_py.compiler.passes.folding import evaluate, known, number, public
 from moose_py.compiler.passes.scratch import reapply
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
-from moose_py.ir.dtypes import REAL, bool_
+from moose_py.fixedpoint import primitives
+from moose_py.ir.dtypes import REAL, DType, bool_
 from moose_py.ir.graph import Node
 from moose_py.ir.ops import Trait
+from moose_runtime.values import Array
 
 _not = ops.logical_not
+
+_NO_NAN = "A NaN is used or returned, and fixed point has none."
+_NEGLIGIBLE = 64.0  # so far below the largest term, a term of a softmax has no weight in any dtype
+
+
+def either(*flags: Tensor) -> Tensor:
+    return reduce(ops.logical_or, flags)
+
+
+def both(*flags: Tensor) -> Tensor:
+    return reduce(ops.logical_and, flags)
+
+
+def largest(dtype: DType) -> float:
+    """Return the largest value of a fixed dtype that a float64 also holds."""
+    return math.ldexp(1 - 2.0 ** -min(dtype.integ + dtype.frac, 52), dtype.integ)
+
+
+class Extended(NamedTuple):
+    """A tensor with flags for the elements that lie above the range (`high`), below it (`low`), or are NaN.
+
+    There `value` is at the end of the range, and the true magnitude is from `least` to `most`.
+    `least` may lie within the range, as for a mask of -1e5 that was scaled. Such values cannot be put in order.
+    """
+
+    value: Tensor
+    high: Tensor
+    low: Tensor
+    nan: Tensor
+    least: float = math.inf
+    most: float = 0
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        """The value and the flags."""
+        return self.value, self.high, self.low, self.nan
+
+    @property
+    def beyond(self) -> Tensor:
+        """The flags of the elements that lie beyond either end of the range."""
+        return either(self.high, self.low)
+
+    @property
+    def finite(self) -> Tensor:
+        """The value, with zeros for the elements beyond the range."""
+        return ops.where(self.beyond, 0, self.value)
+
+
+class ExtendedOp(NamedTuple):
+    """A node that has an extended operand."""
+
+    node: Node
+    apply: Callable[..., Tensor]  # the node's op, on values within the range
+    matters: Tensor  # false where a `where` will throw the result away
+
+    def refuse_where(self, x: Tensor, flags: Tensor, message: str | None = None) -> Tensor:
+        """Return x, with a check in the clear that no flag is set where the result matters."""
+        text = message or f"An infinite value, or a constant beyond {x.dtype}, has no meaning in `{self.node.op}`."
+        matters = self.matters if self.node.has(Trait.ELEMENTWISE) or not self.matters.ndim else ops.any(self.matters)
+        return primitives.require(x, _not(both(flags, matters)), text, overflow=message is None)
+
+
+def _from_parts(parts: Iterable[Tensor], least: float = math.inf, most: float = 0) -> Extended:
+    value, high, low, nan = parts
+    return Extended(value, high, low, nan, least, most)
+
+
+def as_extended(x: Tensor | Extended) -> Extended:
+    """Give a plain tensor flags that are all false."""
+    return x if isinstance(x, Extended) else _from_parts([x, *[ops.zeros(x.shape, bool_)] * 3])
+
+
+def from_values(values: Array, dtype: DType) -> Extended:
+    """Return public floats as an extended value, whose flags are public too."""
+    end, nan = largest(dtype), np.isnan(values)
+    high, low = values >= 2.0**dtype.integ, values <= -(2.0**dtype.integ)
+    sizes, value = np.abs(values[high | low]), np.where(nan, 0, np.clip(values, -end, end))
+    parts = [public(value, dtype), *(public(each, bool_) for each in (high, low, nan))]
+    return _from_parts(parts, float(sizes.min(initial=math.inf)), float(sizes.max(initial=0)))
+
+
+def without_beyond(step: ExtendedOp, x: Extended) -> Extended:
+    """Refuse the elements beyond the range. Shares cannot refuse, so they get a value that still serves as a mask."""
+    half = largest(x.value.dtype) / 2
+    value = ops.where(x.high, half, ops.where(x.low, -half, x.value))
+    return as_extended(step.refuse_where(value, x.beyond))._replace(nan=x.nan)
+
+
+def with_flags(
+    step: ExtendedOp, finite: Tensor, high: Tensor, low: Tensor, nan: Tensor, least: float, most: float
+) -> Extended:
+    """Return the result of an op from its finite part and its flags.
+
+    What has come back into the range is a plain value if its magnitude is known, and is refused if it may be small.
+    """
+    end = largest(finite.dtype)
+    if least == most <= end:
+        return as_extended(ops.where(high, least, ops.where(low, -least, finite)))._replace(nan=nan)
+    may_be_a_mask = least > _NEGLIGIBLE and number(either(high, low)) is not True
+    if not (least > end or may_be_a_mask):
+        return without_beyond(step, Extended(finite, high, low, nan))
+    return Extended(ops.where(high, end, ops.where(low, -end, finite)), high, low, nan, least, most)
+
+
+def joint_magnitudes(*operands: Extended) -> tuple[float, float]:
+    """Return the least and the most magnitude of all the operands' elements beyond the range."""
+    return min(x.least for x in operands), max(x.most for x in operands)
+
+
+def as_result(x: Tensor | Extended) -> Tensor:
+    """Return infinity as the end of the range. In the clear a NaN is an error, as is a number beyond the range."""
+    if isinstance(x, Tensor):
+        return x
+    value, dtype = primitives.require(x.value, _not(x.nan), _NO_NAN), x.value.dtype
+    if x.least == math.inf:
+        return value
+    message = f"A value lies outside {dtype}, which ends at ±{2**dtype.integ}."
+    return primitives.require(value, _not(x.beyond), message, overflow=True)
 
 
 def _are_alike(a: Extended, b: Extended) -> bool:
@@ -121,7 +232,7 @@ def _div(step: ExtendedOp, a: Extended, b: Extended) -> Extended | None:
         return None
     finite = ops.where(b.beyond, 0, step.apply(a.finite, ops.where(b.beyond, 1, b.value)))
     if a.least < math.inf:  # as by a temperature. After a larger divisor, a mask is not sure to be one.
-        large = min(largest(dtype), math.sqrt(a.least / NEGLIGIBLE))
+        large = min(largest(dtype), math.sqrt(a.least / _NEGLIGIBLE))
         finite = step.refuse_where(finite, both(a.beyond, abs(b.value) > large))
         a = a._replace(least=a.least / large, most=a.most * 2.0**dtype.frac)
     flipped, kept = b.value < 0, _not(b.beyond)
@@ -179,8 +290,8 @@ def _sum(step: ExtendedOp, x: Extended) -> Extended:
 def _where(condition: Tensor, a: Extended, b: Extended) -> Extended:
     if (decided := number(condition)) is not None:
         return a if decided else b
-    chosen = (ops.where(condition, *pair) for pair in zip(a[:4], b[:4], strict=True))
-    return Extended.of(chosen, *joint_magnitudes(a, b))
+    chosen = (ops.where(condition, *pair) for pair in zip(a.parts, b.parts, strict=True))
+    return _from_parts(chosen, *joint_magnitudes(a, b))
 
 
 def _function(step: ExtendedOp, x: Extended) -> Extended | None:
@@ -214,12 +325,12 @@ def _softmax(step: ExtendedOp, x: Extended) -> Tensor | Extended:
     """Apply softmax or a relative, with the end of the range as a mask. A row that is all masked comes out uniform."""
     node, axes = step.node, step.node.attributes["axis"]
     if x.least <= largest(x.value.dtype):
-        near = both(_not(x.beyond), ops.max(x.value, axes, keepdims=True) < NEGLIGIBLE / 2 - x.least)
+        near = both(_not(x.beyond), ops.max(x.value, axes, keepdims=True) < _NEGLIGIBLE / 2 - x.least)
         unsure = either(x.high, both(near, ops.any(x.low, axes, keepdims=True)))
         x = x._replace(value=step.refuse_where(x.value, unsure))
     x = _refuse_false_ties(step, x, x.high)
     if node.op == "softmax":
-        return step.apply(step.refuse_where(x.value, x.nan, NO_NAN))
+        return step.apply(step.refuse_where(x.value, x.nan, _NO_NAN))
     total, nan = ops.logsumexp(x.value, axes, keepdims=True), ops.any(x.nan, axes, keepdims=True)
     total, empty = step.refuse_where(total, x.high), ops.all(x.low, axes, keepdims=True)
     if node.op == "logsumexp":
@@ -260,7 +371,7 @@ def _otherwise(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tenso
     if node.op == "matmul":
         a, b = map(as_extended, operands)
         return as_extended(result)._replace(nan=either(ops.any(a.nan, -1, True), ops.any(b.nan, -2, True)))
-    return reduce(lambda y, x: step.refuse_where(y, x.nan, NO_NAN), special, result)
+    return reduce(lambda y, x: step.refuse_where(y, x.nan, _NO_NAN), special, result)
 
 
 _RULES: dict[str, Callable[..., Tensor | Extended | None]] = {
@@ -289,12 +400,12 @@ def _by_rule(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tensor 
     if node.op == "where" and isinstance(first, Tensor):
         return _where(first, *map(as_extended, operands[1:]))
     if node.op in ("take", "require") and isinstance(first, Extended) and isinstance(other := operands[1], Tensor):
-        flags = [flag if node.op == "require" else _taken(node, flag, other) for flag in first[1:4]]
-        return Extended.of([step.apply(first.value, other), *flags], first.least, first.most)
+        flags = [flag if node.op == "require" else _taken(node, flag, other) for flag in first.parts[1:]]
+        return _from_parts([step.apply(first.value, other), *flags], first.least, first.most)
     extended = list(map(as_extended, operands))
     if node.has(Trait.MOVEMENT):
-        moved = (reapply(node, *parts) for parts in zip(*(x[:4] for x in extended), strict=True))
-        return Extended.of(moved, *joint_magnitudes(*extended))
+        moved = (reapply(node, *parts) for parts in zip(*(x.parts for x in extended), strict=True))
+        return _from_parts(moved, *joint_magnitudes(*extended))
     if node.op == "mul" and not any(x.most for x in extended):
         return None
     if _RULES.get(node.op) in (_compare, _extreme, _sorted):
@@ -313,7 +424,7 @@ def apply_extended(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> T
     result = _otherwise(step, operands) if result is None else result
     if isinstance(result, Tensor):
         return broadcast_to(result, step.node.type.shape)
-    value, high, low, nan = (broadcast_to(x, step.node.type.shape) for x in result[:4])
+    value, high, low, nan = (broadcast_to(x, step.node.type.shape) for x in result.parts)
     if number(high) is False and number(low) is False:
         return value if number(nan) is False else Extended(value, high, low, nan)
     return Extended(value, high, low, nan, result.least, result.most)

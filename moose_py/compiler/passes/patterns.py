@@ -19,9 +19,8 @@ from __future__ import annotations
 
 import ast
 import inspect
-import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 from moose_py.dsl.tensor import Tensor
@@ -30,122 +29,98 @@ from moose_py.ir.ops import Trait
 
 Bindings = dict[str, Any]  # nodes, numbers and attributes, by their names in a pattern
 Replacement = Callable[..., Tensor | None]
+# Takes a node or a value and the names bound so far. Returns those with its own, for each way in which it matches.
+_Matcher = Callable[[Any, Bindings], list[Bindings]]
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "power"}
 
 
-@dataclass(frozen=True, slots=True)
-class _Variable:
-    name: str
+def _variable(name: str) -> _Matcher:
+    def match(value: Any, bound: Bindings) -> list[Bindings]:
+        if name in bound:
+            return [bound] if bound[name] == value else []
+        return [bound if name == "_" else {**bound, name: value}]
 
-    def match(self, value: Any, bound: Bindings) -> list[Bindings]:
-        if self.name in bound:
-            return [bound] if bound[self.name] == value else []
-        return [bound if self.name == "_" else {**bound, self.name: value}]
-
-
-@dataclass(frozen=True, slots=True)
-class _Literal:
-    value: Any
-
-    def match(self, value: Any, bound: Bindings) -> list[Bindings]:
-        return [bound] if value == self.value else []
+    return match
 
 
-@dataclass(frozen=True, slots=True)
-class _Number:
-    value: _Term
+def _literal(wanted: Any) -> _Matcher:
+    return lambda value, bound: [bound] if value == wanted else []
 
-    def match(self, node: Node, bound: Bindings) -> list[Bindings]:
-        if node.op != "constant" or node.attributes["value"].size != 1:
+
+def _number(value: _Matcher) -> _Matcher:
+    def match(node: Node, bound: Bindings) -> list[Bindings]:
+        is_number = node.op == "constant" and node.attributes["value"].size == 1
+        return value(node.attributes["value"].item(), bound) if is_number else []
+
+    return match
+
+
+def _match_all(matchers: Sequence[_Matcher], values: Sequence[Any], bound: Bindings) -> list[Bindings]:
+    """Return each way in which every matcher matches its value, with the names agreeing."""
+    found = [bound]
+    for matcher, value in zip(matchers, values, strict=True):
+        found = [more for each in found for more in matcher(value, each)]
+    return found
+
+
+def _application(op: str, operands: Sequence[ast.expr], keywords: Sequence[ast.keyword] = ()) -> _Matcher:
+    names = [str(each.arg) for each in keywords]
+    matchers = [*map(_node_matcher, operands), *(_value_matcher(each.value) for each in keywords)]
+
+    def match(node: Node, bound: Bindings) -> list[Bindings]:
+        if node.op != op:
             return []
-        return self.value.match(node.attributes["value"].item(), bound)
-
-
-@dataclass(frozen=True, slots=True)
-class _Application:
-    op: str
-    operands: tuple[_Term, ...]
-    attributes: Mapping[str, _Term]
-
-    def match(self, node: Node, bound: Bindings) -> list[Bindings]:
-        if node.op != self.op:
-            return []
-        found = self._match_in_order(node, node.inputs, bound)
+        attributes = [node.attributes[name] for name in names]
+        found = _match_all(matchers, [*node.inputs, *attributes], bound)
         if node.has(Trait.COMMUTATIVE):
-            found += self._match_in_order(node, node.inputs[::-1], bound)
+            found += _match_all(matchers, [*reversed(node.inputs), *attributes], bound)
         return found
 
-    def _match_in_order(self, node: Node, inputs: tuple[Node, ...], bound: Bindings) -> list[Bindings]:
-        found = [bound]
-        for term, operand in zip(self.operands, inputs, strict=True):
-            found = [more for each in found for more in term.match(operand, each)]
-        for name, term in self.attributes.items():
-            found = [more for each in found for more in term.match(node.attributes[name], each)]
-        return found
+    return match
 
 
-@dataclass(frozen=True, slots=True)
-class _Named:
-    variable: _Variable
-    term: _Term
-
-    def match(self, node: Node, bound: Bindings) -> list[Bindings]:
-        return [more for each in self.term.match(node, bound) for more in self.variable.match(node, each)]
+def _value_matcher(tree: ast.expr) -> _Matcher:
+    """Return the matcher for what stands for an attribute or a number."""
+    return _variable(tree.id) if isinstance(tree, ast.Name) else _literal(ast.literal_eval(tree))
 
 
-@dataclass(frozen=True, slots=True)
-class _Alternatives:
-    first: _Term
-    second: _Term
-
-    def match(self, node: Node, bound: Bindings) -> list[Bindings]:
-        return self.first.match(node, bound) + self.second.match(node, bound)
-
-
-# `match` returns each way in which a term matches, as `bound` with the term's own names added.
-_Term = _Variable | _Literal | _Number | _Application | _Named | _Alternatives
-
-
-def _parse_value(tree: ast.expr) -> _Variable | _Literal:
-    """Parse what stands for an attribute or a number."""
-    return _Variable(tree.id) if isinstance(tree, ast.Name) else _Literal(ast.literal_eval(tree))
-
-
-def _parse(tree: ast.expr) -> _Term:
-    """Parse what stands for a node."""
+def _node_matcher(tree: ast.expr) -> _Matcher:
+    """Return the matcher for what stands for a node."""
     match tree:
-        case ast.UnaryOp(ast.USub(), ast.Name("inf")):
-            return _Number(_Literal(-math.inf))
+        case ast.Name("inf") | ast.UnaryOp(ast.USub(), ast.Name("inf")):
+            return _number(_literal(float(ast.unparse(tree))))
         case ast.Name(name):
-            return _Number(_Literal(math.inf)) if name == "inf" else _Variable(name)
-        case ast.Constant() | ast.UnaryOp(ast.USub(), ast.Constant()):
-            return _Number(_parse_value(tree))
+            return _variable(name)
+        case (ast.Constant() | ast.UnaryOp(ast.USub(), ast.Constant())) as value:
+            return _number(_value_matcher(value))
         case ast.Call(ast.Name("number"), [value]):
-            return _Number(_parse_value(value))
+            return _number(_value_matcher(value))
         case ast.Call(ast.Name(op), operands, keywords):
-            attributes = {str(each.arg): _parse_value(each.value) for each in keywords}
-            return _Application(op, tuple(map(_parse, operands)), attributes)
+            return _application(op, operands, keywords)
         case ast.UnaryOp(ast.USub(), operand):
-            return _Application("negative", (_parse(operand),), {})
-        case ast.BinOp(left, ast.BitOr(), right):
-            return _Alternatives(_parse(left), _parse(right))
+            return _application("negative", [operand])
         case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
-            return _Application(_OPERATORS[type(operator)], (_parse(left), _parse(right)), {})
-        case ast.NamedExpr(ast.Name(name), value):
-            return _Named(_Variable(name), _parse(value))
+            return _application(_OPERATORS[type(operator)], [left, right])
+        case ast.BinOp(left, ast.BitOr(), right):
+            first, second = _node_matcher(left), _node_matcher(right)
+            return lambda node, bound: first(node, bound) + second(node, bound)
+        case ast.NamedExpr(ast.Name(name), inner):
+            both = [_node_matcher(inner), _variable(name)]
+            return lambda node, bound: _match_all(both, [node, node], bound)
     raise SyntaxError(f"`{ast.unparse(tree)}` has no meaning in a pattern")
 
 
-def _may_match(term: _Term, op: str) -> bool:
-    """Return whether the term can match a node of that op."""
-    match term:
-        case _Alternatives(first, second):
-            return _may_match(first, op) or _may_match(second, op)
-        case _Named(_, inner):
-            return _may_match(inner, op)
-        case _Application(own):
-            return own == op
+def _may_match(tree: ast.expr, op: str) -> bool:
+    match tree:
+        case ast.BinOp(left, ast.BitOr(), right):
+            return _may_match(left, op) or _may_match(right, op)
+        case ast.BinOp(_, operator, _):
+            return _OPERATORS[type(operator)] == op
+        case ast.Call(ast.Name(name)) if name != "number":
+            return name == op
+        case ast.UnaryOp():
+            return op in ("negative", "constant")
     return True
 
 
@@ -153,16 +128,14 @@ class Pattern:
     """A shape of subgraph, in the notation above."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
-        self._term = _parse(ast.parse(f"({text})", mode="eval").body)
-
-    def may_match(self, op: str) -> bool:
-        """Return whether a node of that op can match, so that a rewriter need not offer it others."""
-        return _may_match(self._term, op)
+        tree = ast.parse(f"({text})", mode="eval").body
+        self.text, self._match = text, _node_matcher(tree)
+        # Whether a node of an op can match at all, so that a rewriter need not offer it others.
+        self.may_match: Callable[[str], bool] = cache(partial(_may_match, tree))
 
     def matches(self, node: Node) -> Iterator[Bindings]:
         """Yield the names that each match binds. Nodes come as tensors."""
-        for found in self._term.match(node, {}):
+        for found in self._match(node, {}):
             yield {name: Tensor(value) if isinstance(value, Node) else value for name, value in found.items()}
 
 

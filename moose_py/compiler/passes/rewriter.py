@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from moose_py.compiler.passes.patterns import Replacement, Rule
@@ -59,16 +58,6 @@ def used_once(node: Node) -> bool:
     """Return whether the node being rewritten is the only one that needs this operand."""
     rewriter = current_tracer()
     return isinstance(rewriter, Rewriter) and rewriter.uses[node] == 1
-
-
-@contextmanager
-def blaming(origin: int) -> Iterator[None]:
-    """Have a constant that fails a check while compiling name its node, as a value does in a run."""
-    try:
-        yield
-    except (RangeError, DomainError) as error:
-        error.origin = origin
-        raise
 
 
 def rewrite(source: Rewritten, rules: Sequence[Rule | Replacement]) -> Rewritten:

@@ -22,27 +22,14 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     return ops.power(x, ops.cast(y, x.dtype) if known is None else literal(known, x.dtype))
 
 
+_NAMESAKES = """Abs Add Ceil Cos Erf Floor Log Round Sign Sin Softplus Sqrt Equal Exp Greater Less Reciprocal Relu
+    Sigmoid Sub Tanh Where"""
 _DIRECT: dict[str, Callable[..., Tensor]] = {
-    "Abs": ops.abs,
-    "Add": ops.add,
+    **{name: getattr(ops, name.lower()) for name in _NAMESAKES.split()},
     "And": ops.logical_and,
-    "Ceil": ops.ceil,
-    "Cos": ops.cos,
-    "Erf": ops.erf,
-    "Floor": ops.floor,
-    "Log": ops.log,
     "Pow": _power,
-    "Round": ops.round,
-    "Sign": ops.sign,
-    "Sin": ops.sin,
     "Softsign": lambda x: x / (abs(x) + 1),
-    "Softplus": ops.softplus,
-    "Sqrt": ops.sqrt,
-    "Equal": ops.equal,
-    "Exp": ops.exp,
-    "Greater": ops.greater,
     "GreaterOrEqual": ops.greater_equal,
-    "Less": ops.less,
     "LessOrEqual": ops.less_equal,
     "Max": lambda *xs: ops.maximum(xs),
     "Mean": lambda *xs: ops.add_n(xs) / len(xs),
@@ -50,13 +37,7 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Neg": ops.negative,
     "Not": ops.logical_not,
     "Or": ops.logical_or,
-    "Reciprocal": ops.reciprocal,
-    "Relu": ops.relu,
-    "Sigmoid": ops.sigmoid,
-    "Sub": ops.sub,
     "Sum": lambda *xs: reduce(ops.add, xs),
-    "Tanh": ops.tanh,
-    "Where": ops.where,
     "Xor": ops.logical_xor,
 }
 _COMPARING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min")

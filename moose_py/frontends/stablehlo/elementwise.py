@@ -13,8 +13,8 @@ from moose_py.dsl.movement import broadcast_to, reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.trees import scan
+from moose_py.frontends.stablehlo.float_formats import rounded_by_constant
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles
-from moose_py.frontends.stablehlo.rounding import rounded_by_constant
 from moose_py.frontends.stablehlo.shapes import spread
 from moose_py.ir.dtypes import REAL, DType, as_dtype, bool_, int64, uint64
 

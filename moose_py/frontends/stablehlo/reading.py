@@ -17,9 +17,9 @@ from moose_py.dsl.tracer import line_at
 from moose_py.errors import ModelError
 from moose_py.frontends.stablehlo import parsing, support
 from moose_py.frontends.stablehlo.attributes import BUFFERIZED, UnreadableError, attribute_value, value_type
-from moose_py.frontends.stablehlo.float_bits import without_float_bits
+from moose_py.frontends.stablehlo.float_formats import without_float_bits
 from moose_py.frontends.stablehlo.hints import has_no_effect, unknown_cause, unknown_on_symbol
-from moose_py.frontends.stablehlo.nesting import MOST_BRACKETS, nesting_problem
+from moose_py.frontends.stablehlo.parsing import MOST_BRACKETS, nesting_problem
 from moose_py.frontends.stablehlo.syntax import MlirType, Operation, ParsedModule, Problem, Region, ValueType, refusal
 from moose_py.ir.graph import Location
 

@@ -114,9 +114,8 @@ def _attributes_or_operands(op: OpCall, operands: Sequence[Tensor], *names: str)
 @handles("slice", reads="start_indices limit_indices strides")
 @handles("real_dynamic_slice")
 def slice_(op: OpCall, x: Tensor, *limits: Tensor) -> Tensor:
-    for axis, part in enumerate(
-        map(slice, *_attributes_or_operands(op, limits, "start_indices", "limit_indices", "strides"))
-    ):
+    given = _attributes_or_operands(op, limits, "start_indices", "limit_indices", "strides")
+    for axis, part in enumerate(map(slice, *given)):
         x = movement.sliced(x, axis, part)
     return x
 

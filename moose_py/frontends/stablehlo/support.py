@@ -7,14 +7,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from moose_py.frontends.stablehlo import (  # noqa: F401
+    bodies,
     control,
     elementwise,
-    float_bits,
+    float_formats,
     indexing,
     linear,
     quantized,
-    reductions,
-    rounding,
     shapes,
     sorting,
     special,
@@ -83,11 +82,8 @@ def resolved(name: str, attributes: dict[str, Any]) -> tuple[str, dict[str, Any]
     if name == "custom_call" and inner == "ApproxTopK":
         [comparator, *_] = attributes.get("called_computations") or [None]
         return "approx_top_k", {**_unwrapped(attributes), "comparator": comparator}
-    if (
-        name in ("composite", "custom_call")
-        and inner.startswith(("chlo.", "mhlo."))
-        and _without_dialect(inner) in HANDLERS
-    ):
+    wraps = name in ("composite", "custom_call") and inner.startswith(("chlo.", "mhlo."))
+    if wraps and _without_dialect(inner) in HANDLERS:
         return _without_dialect(inner), _unwrapped(attributes)
     return name, attributes
 
@@ -97,10 +93,9 @@ def unsupported_reason(operation: Operation) -> str | None:
     name = operation.name
     if name == "custom_call":
         target = str(operation.attributes.get("call_target_name"))
-        hint = (
-            ". Export for the platform 'tpu', or use `from_jax`" if target.startswith(("lapack", "cu", "blas")) else ""
-        )
-        return f"the custom call {target[:80]!r} runs code that the module does not hold{hint}"
+        cause = f"the custom call {target[:80]!r} runs code that the module does not hold"
+        is_for_a_device = target.startswith(("lapack", "cu", "blas"))
+        return f"{cause}. Export for the platform 'tpu', or use `from_jax`" if is_for_a_device else cause
     if name not in HANDLERS:
         reason = REFUSED.get(name, "It is not an op on tensors that is known here")
         return f"{name} is not supported. {reason}"

@@ -13,10 +13,9 @@ from moose_py.compiler.passes.folding import number, public
 from moose_py.dsl.movement import broadcast_to, concatenate, gather, reshape, transpose
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint.trees import Columns, scan
-from moose_py.frontends.stablehlo.bodies import MONOIDS, Monoid, key_of, operator_of
+from moose_py.frontends.stablehlo.bodies import MONOIDS, Monoid, by_body, key_of, operator_of, promoted
 from moose_py.frontends.stablehlo.indexing import Places, scatter_into
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles, required_constant
-from moose_py.frontends.stablehlo.reductions import by_body, promoted
 from moose_py.frontends.stablehlo.shapes import ordered_as, padded
 from moose_py.frontends.stablehlo.syntax import check_size
 from moose_py.ir.dtypes import bool_

@@ -12,7 +12,7 @@ from jaxlib.mlir.dialects import mhlo
 import moose_py as pm
 from moose_py.compiler.passes.folding import known
 from moose_py.frontends.stablehlo.interpreter import HANDLERS
-from moose_py.frontends.stablehlo.lowering import lowered
+from moose_py.frontends.stablehlo.jax_functions import lowered
 from moose_py.frontends.stablehlo.syntax import leaves
 from moose_py.ir.text import to_text
 from tests.frontends.stablehlo.functions import FUNCTIONS, SLOW_FUNCTIONS

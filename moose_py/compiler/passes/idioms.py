@@ -108,7 +108,8 @@ def gated_unit(value: Tensor, gate: Tensor) -> Tensor | None:
     if number(x) is not None or (z := _polynomial(found["z"].node, x)) is None:
         return None
     z = -z if inner.op == "sub" else z  # erf and tanh are odd
-    constant, slope, square, cube, *higher = [*z.coef.astype(float).tolist(), 0.0, 0.0, 0.0]
+    terms: list[float] = z.coef.astype(float).tolist()
+    constant, slope, square, cube, *higher = [*terms, 0.0, 0.0, 0.0]
     if constant or square or any(higher) or not 1e-6 < abs(slope) < 1e6 or abs(a) > _MOST_GAIN * abs(slope):
         return None
     if step == "sigmoid" and not cube:

@@ -8,7 +8,6 @@ from moose_py.compiler.passes.folding import public
 from moose_py.compiler.passes.guards import checks_hold, remove_infinities
 from moose_py.compiler.passes.idioms import IDIOMS
 from moose_py.compiler.passes.normalizations import NORMALIZATIONS
-from moose_py.compiler.passes.patterns import Rule
 from moose_py.compiler.passes.scratch import ScratchGraph, copy_results, placeholder
 from moose_py.compiler.passes.simplification import SIMPLIFICATION
 from moose_py.dsl.constants import value_of
@@ -20,7 +19,7 @@ Translation = Callable[..., Sequence[Tensor]]  # emits a model's ops on its argu
 IMPORT_RULES = [*SIMPLIFICATION, *IDIOMS, *NORMALIZATIONS]
 
 
-def trace_apart(tracer: Tracer, translate: Translation, arguments: Sequence[Tensor]) -> list[Tensor]:
+def _trace_apart(tracer: Tracer, translate: Translation, arguments: Sequence[Tensor]) -> list[Tensor]:
     """Run `translate` in another tracer, and copy what its results need into the current one.
 
     Private weights enter as arguments, and their values go straight to the current tracer. So no rule can see one.
@@ -36,22 +35,20 @@ def trace_apart(tracer: Tracer, translate: Translation, arguments: Sequence[Tens
     return copy_results(results, {inner.node: x for inner, x in pairs if inner.node.op == "argument"})
 
 
-def import_model(
-    translate: Translation,
-    arguments: Sequence[Tensor],
-    rules: Sequence[Rule] = IMPORT_RULES,
-    checked: bool = False,
-    least_mask: float = 0,
-) -> list[Tensor]:
+def import_model(translate: Translation, inputs: Sequence[Tensor], graph: ScratchGraph, checked: bool) -> list[Tensor]:
     """Return a model's results, with its constants folded, its idioms found and its infinities removed.
 
-    The rules apply while `translate` runs, so it can read what has become a constant, as a loop must to know when it
-    ends. With `checked`, one more result tells whether the values passed the checks that importing added.
-    Constants beyond the range are followed as masks from a magnitude of `least_mask` on.
+    The graph's rules apply while `translate` runs, so it can read what has become a constant, as a loop must to know
+    when it ends. With `checked`, one more result tells whether the values passed the checks that importing added.
     """
 
     def finite(*stand_ins: Tensor) -> list[Tensor]:
         results = remove_infinities(translate(*stand_ins))
         return [*results, checks_hold(results)] if checked else results
 
-    return trace_apart(ScratchGraph(rules, least_mask), finite, arguments)
+    return _trace_apart(graph, finite, inputs)
+
+
+def import_traced(translate: Translation, inputs: Sequence[Tensor], graph: ScratchGraph) -> list[Tensor]:
+    """Do the same, but rewrite only once `translate` has finished, so that it finds its constants as it made them."""
+    return import_model(lambda *stand_ins: _trace_apart(Tracer(), translate, stand_ins), inputs, graph, checked=False)

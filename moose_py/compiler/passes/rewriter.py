@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from moose_py.compiler.passes.patterns import Replacement, Rule
+from moose_py.compiler.passes.patterns import Rule
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tracer import Tracer, current_tracer
 from moose_py.ir.graph import Graph, Node, fingerprint
@@ -60,9 +60,9 @@ def used_once(node: Node) -> bool:
     return isinstance(rewriter, Rewriter) and rewriter.uses[node] == 1
 
 
-def rewrite(source: Rewritten, rules: Sequence[Rule | Replacement]) -> Rewritten:
+def rewrite(source: Rewritten, rules: Sequence[Rule]) -> Rewritten:
     """Return the graph with the rules applied, equal nodes merged and dead ones dropped."""
-    rewriter = Rewriter([each if isinstance(each, Rule) else Rule("_", each) for each in rules])
+    rewriter = Rewriter(rules)
     # Looking at a value must not change how the others are computed.
     uses = Counter(operand for node in source.graph.nodes if node.placement != OBSERVER for operand in node.inputs)
 

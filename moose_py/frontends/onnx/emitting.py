@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from moose_py import ops
-from moose_py.compiler.passes.importing import import_model, trace_apart
+from moose_py.compiler.passes.importing import IMPORT_RULES, import_traced
+from moose_py.compiler.passes.scratch import ScratchGraph
 from moose_py.dsl.tensor import Tensor
-from moose_py.dsl.tracer import Tracer, current_tracer
+from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.clear import in_the_clear
 from moose_py.frontends.onnx.client import Feed, blaming
@@ -173,20 +174,13 @@ def _with_finite_masks(y: Tensor) -> Tensor:
     """Return a mask in a result as a large number, as a private model does. This folds away if no mask reaches y."""
     if not y.dtype.is_fixedpoint:
         return y
-    # Between the range and the mask, which a scale may have made smaller.
-    threshold, large = (
-        max(math.sqrt(HUGE * 2.0**y.dtype.integ) / 16, 2.0 ** (y.dtype.integ + 1)),
-        finite_infinity(y.dtype),
-    )
+    end, large = 2.0**y.dtype.integ, finite_infinity(y.dtype)
+    threshold = max(math.sqrt(HUGE * end) / 16, 2 * end)  # beyond the range, and below a mask that was scaled down
     return ops.where(y < -threshold, -large, ops.where(y > threshold, large, y))
 
 
 def emit(
-    split: Split,
-    given: Mapping[Feed, Tensor],
-    dtype: DType,
-    padding: tuple[int, int] | None = None,
-    whole: bool = False,
+    split: Split, given: Mapping[Feed, Any], dtype: DType, padding: tuple[int, int] | None = None, whole: bool = False
 ) -> dict[str, Value]:
     """Return the outputs of the shared steps, or of the `whole` model, with its floats in `dtype`."""
     if not dtype.is_fixedpoint:  # floats are computed as the model spells them out
@@ -198,13 +192,10 @@ def emit(
         tensors = (each.index if isinstance(each, Labels) else each for each in outputs.values())
         return [_with_finite_masks(each) for each in tensors if isinstance(each, Tensor)]
 
-    # Handlers read their constants as they made them, so the rules see the graph only once it is whole.
-    results = iter(
-        import_model(
-            lambda *inputs: trace_apart(Tracer(), translate, inputs), [*given.values()], least_mask=_LEAST_MASK
-        )
-    )
+    results = iter(import_traced(translate, list(given.values()), ScratchGraph(IMPORT_RULES, _LEAST_MASK)))
     for name, value in outputs.items():
-        if isinstance(value, Tensor | Labels):
-            outputs[name] = replace(value, index=next(results)) if isinstance(value, Labels) else next(results)
+        if isinstance(value, Labels):
+            outputs[name] = replace(value, index=next(results))
+        elif isinstance(value, Tensor):
+            outputs[name] = next(results)
     return outputs

@@ -11,6 +11,7 @@ from moose_py import ops
 from moose_py.compiler.passes.idioms import GRADIENT_IDIOMS
 from moose_py.compiler.passes.importing import IMPORT_RULES, import_model
 from moose_py.compiler.passes.patterns import rule
+from moose_py.compiler.passes.scratch import ScratchGraph
 from moose_py.dsl.constants import literal, value_of
 from moose_py.dsl.tensor import Tensor, here
 from moose_py.dsl.tracer import current_tracer
@@ -111,7 +112,7 @@ class Module:
             return list(leaves(interpreter.run(self._program.main, nested, {})))
 
         try:
-            results = import_model(translate, given, _RULES, self._options.checked)
+            results = import_model(translate, given, ScratchGraph(_RULES), self._options.checked)
         except RecursionError:
             raise ModelError(f"{self.name} cannot be imported: {support.TOO_DEEP}.") from None
         return (arranged(results[:-1]), results[-1]) if self._options.checked else arranged(results)

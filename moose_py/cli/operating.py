@@ -11,7 +11,7 @@ from moose_py.cli.options import RequiredCluster
 
 app = typer.Typer()
 
-SiteFolder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The organisation's folder.")]
+OwnFolder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The organisation's folder.")]
 Days = Annotated[int, typer.Option(min=1, max=3650, help="How long a certificate lasts.")]
 
 
@@ -27,7 +27,7 @@ def init(
     ] = None,
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="By default, that port on 0.0.0.0.")] = None,
     direct: Annotated[int | None, typer.Option(metavar="PORT", min=1, max=65535, help="For direct links.")] = None,
-    folder: SiteFolder = Path(),
+    folder: OwnFolder = Path(),
     days: Days = 365,
     renew: Annotated[bool, typer.Option("--renew", help="Replace the certificate. The card stays the same.")] = False,
     new_keys: Annotated[bool, typer.Option("--new-keys", help="Replace the authority too, and so the card.")] = False,
@@ -41,7 +41,7 @@ def init(
 @app.command()
 def join(
     cards: Annotated[list[Path] | None, typer.Argument(metavar="[CARD...]", help="From each `moose init`.")] = None,
-    folder: SiteFolder = Path(),
+    folder: OwnFolder = Path(),
     deploy: Annotated[list[str] | None, _grant_option("NAME=MODEL", "deploy, replace and remove a model")] = None,
     labels: Annotated[list[str] | None, _grant_option("NAME=MODEL", "get only labels from a model")] = None,
     scores: Annotated[list[str] | None, _grant_option("NAME=MODEL", "get scores and labels from a model")] = None,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 from msgspec import Meta, field
 
 from moose_runtime import config
-from moose_runtime.config import BrokerTable, Count, Seconds, Table, Text
+from moose_runtime.config import BrokerTable, Count, Seconds, Text, TomlTable
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.transport.broker import Broker
 
@@ -23,7 +23,7 @@ _Address = Annotated[str, Meta(description="an address of the form HOST:PORT")]
 _Lanes = Annotated[list[str], Meta(description="a list with one for each lane")]
 
 
-class ClusterFile(Table, frozen=True):
+class ClusterFile(TomlTable, frozen=True):
     """The keys of a cluster file. Those that it leaves out get the defaults of `GrpcMooseRuntime`."""
 
     client: Text | None = None

@@ -1,7 +1,7 @@
 """Reads the TOML files that people write, and notices when files change.
 
-The keys of each table are declared as a subclass of `Table`, and msgspec checks a file against it. This module words
-the errors, since msgspec leaves out keys that the writer chooses, such as the name of an identity.
+The keys of each table are declared as a subclass of `TomlTable`, and msgspec checks a file against it. This module
+words the errors, since msgspec leaves out keys that the writer chooses, such as the name of an identity.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any, Generic, NamedTuple, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Generic, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, inspect
@@ -37,11 +37,11 @@ Positive = Annotated[int, Meta(gt=0, description="a whole number, 1 or more")]
 Seconds = Annotated[float, Meta(ge=0, lt=_MOST_SECONDS, description="a number of seconds")]
 
 
-class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class TomlTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A table of a file. A misspelt key is an error, since ignoring it could allow what was meant to be refused."""
 
 
-class BrokerTable(Table, frozen=True):
+class BrokerTable(TomlTable, frozen=True):
     """The `[broker]` table, which a worker's settings and the cluster file have in common."""
 
     address: Text | None = None
@@ -56,14 +56,7 @@ def is_seconds(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < _MOST_SECONDS
 
 
-class _Old(NamedTuple):
-    accepts: Callable[[Any], bool]
-
-
-SECONDS, TEXT = _Old(is_seconds), Text
-
-
-def keys_of(table: type[Table]) -> dict[str, Any]:
+def keys_of(table: type[TomlTable]) -> dict[str, Any]:
     """Return the keys that a table may have, each with its type."""
     return {field.name: field.type for field in msgspec.structs.fields(table)}
 
@@ -85,7 +78,7 @@ def _check_entries(table: dict[str, Any], kind: Any, prefix: str) -> None:
     """Raise the error for the first faulty entry of a table, if `kind` is a type of table."""
     if get_origin(kind) is dict:
         kinds = dict.fromkeys(table, get_args(kind)[1])
-    elif isinstance(kind, type) and issubclass(kind, Table):
+    elif isinstance(kind, type) and issubclass(kind, TomlTable):
         kinds = keys_of(kind)
     else:
         return
@@ -116,21 +109,31 @@ def about(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ConfigurationError(f"{path}: {error.message}") from None
 
 
-def read_toml(path: Path, version: int = FORMAT_VERSION) -> dict[str, Any]:
-    """Return the keys of a TOML file in this format version, apart from `version` itself."""
+def read_text(path: Path) -> str:
+    """Return the text of a UTF-8 file of modest size, without any byte order mark."""
     with open(path, "rb") as file:
         data = file.read(_MOST_BYTES + 1)
     if len(data) > _MOST_BYTES:
         raise ConfigurationError(f"It has more than {_MOST_BYTES} bytes.")
     try:
-        fields = tomllib.loads(data.decode("utf-8-sig"))
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ConfigurationError("It is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def parse_toml(text: str, version: int = FORMAT_VERSION) -> dict[str, Any]:
+    """Return the keys of a TOML text in this format version, apart from `version` itself."""
+    try:
+        fields = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise ConfigurationError(f"It is not TOML: {error}.") from None
     if fields.pop("version", None) != version:
         raise ConfigurationError(f"This release reads files that start with `version = {version}`.")
     return fields
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    return parse_toml(read_text(path))
 
 
 def file_state(path: Path) -> tuple[Any, ...]:

@@ -242,9 +242,10 @@ def test_a_policy_that_was_written_by_hand_is_added_to(policy):
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", " \t\n"),
         lambda text: "\n" + text.replace("\n", "\n\n    "),
+        lambda text: text.replace("\n", "\xa0\r").replace(" = ", " =\xa0"),
         str.rstrip,
     ],
-    ids=["windows", "trailing blanks", "spaced and indented", "no last line end"],
+    ids=["windows", "trailing blanks", "spaced and indented", "no-break spaces", "no last line end"],
 )
 def test_a_mailed_card_is_the_same_card(mail):
     Path("mailed.txt").write_bytes(mail(Path("bob/bob.card").read_text()).encode())

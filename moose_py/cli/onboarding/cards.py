@@ -31,7 +31,7 @@ _FINGERPRINT_DIGITS = 32
 _NO_HOSTS = ("0.0.0.0", "[::]", "unix", "unix-abstract", "vsock", "dns", "ipv4", "ipv6", "xds", "google-c2p")
 
 
-class CardFile(config.Table, frozen=True):
+class CardFile(config.TomlTable, frozen=True):
     """The keys of a card."""
 
     name: config.Text = ""
@@ -79,8 +79,7 @@ def check_address(address: str) -> None:
 def _parse_authority(text: str) -> x509.Certificate:
     if "PRIVATE KEY" in text:
         raise ConfigurationError("It holds a private key. Tell its sender, who must run `moose init --new-keys`.")
-    lines = filter(None, map(str.strip, text.splitlines()))  # mail adds blanks and empty lines
-    authority, *others = pem.parse_certificates("\n".join(lines).encode(), "`authority`")
+    authority, *others = pem.parse_certificates(text.encode(), "`authority`")
     if others:
         raise ConfigurationError("`authority` must be one certificate in PEM.")
     if problem := certificate_checks.authority_problem(authority):
@@ -92,11 +91,17 @@ def _parse_authority(text: str) -> x509.Certificate:
     return authority
 
 
+def _without_extra_spacing(text: str) -> str:
+    """Undo what mail does to line ends and blanks, and drop empty lines. No value in a card depends on them."""
+    return "\n".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
+
+
 def read_card(path: Path) -> Card:
     """Read and check a card, which may come from anyone."""
     try:
         with config.about(path):
-            fields = config.convert(config.read_toml(path, FORMAT_VERSION), CardFile)
+            text = _without_extra_spacing(config.read_text(path))
+            fields = config.convert(config.parse_toml(text, FORMAT_VERSION), CardFile)
             if not (fields.name and fields.authority):
                 raise ConfigurationError("A card has a `name` and an `authority`.")
             issuing.check_name(fields.name)
@@ -105,4 +110,4 @@ def read_card(path: Path) -> Card:
             return Card(fields.name, fields.address, _parse_authority(fields.authority))
     except ConfigurationError as error:
         remedy = "Give the whole NAME.card file, as its sender's `moose init` wrote it."
-        raise ConfigurationError(f"{printable(error.message)}\n{remedy}") from None
+        raise ConfigurationError(f"{printable(error.message)} {remedy}") from None

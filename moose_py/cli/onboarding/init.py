@@ -13,7 +13,7 @@ from cryptography import x509
 from moose_py.cli.onboarding.cards import Card, check_address, read_card
 from moose_py.cli.onboarding.changes import Changes
 from moose_py.cli.onboarding.grants import show_rights
-from moose_py.cli.onboarding.site import Site
+from moose_py.cli.onboarding.organisation import Organisation
 from moose_runtime import config
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.transport import addresses
@@ -81,9 +81,11 @@ def _renew(changes: Changes, authority: Authority | None, own: Path, name: str, 
     return authority.certificate
 
 
-def _provide_keys(changes: Changes, site: Site, own: Path, name: str, renewal: Renewal) -> x509.Certificate:
+def _provide_keys(
+    changes: Changes, organisation: Organisation, own: Path, name: str, renewal: Renewal
+) -> x509.Certificate:
     """Keep the keys in the folder `own`, or issue new ones. Return the certificate of their authority."""
-    folder, has_certificate = site.folder / "certs", changes.read(own / CERTIFICATE) is not None
+    folder, has_certificate = organisation.folder / "certs", changes.read(own / CERTIFICATE) is not None
     if has_certificate:
         check_owner(own, name)
     if renewal.authority:
@@ -117,25 +119,27 @@ def _earlier_card(path: Path, own: Path) -> Card | None:
     return None
 
 
-def _provide_worker(changes: Changes, site: Site, card: Card, certs: str, endpoint: Endpoint) -> None:
+def _provide_worker(changes: Changes, organisation: Organisation, card: Card, certs: str, endpoint: Endpoint) -> None:
     """Write a worker's settings, and a policy that allows nothing."""
     assert card.address
     port = addresses.split_address(card.address)[1]
     listen = endpoint.listen or (card.address if addresses.is_loopback(card.address) else f"0.0.0.0:{port}")
     if addresses.split_address(listen)[1] == endpoint.direct:
         raise ConfigurationError("--direct needs another port than the one that the worker listens on.")
-    changes.write({site.worker_file: _WORKER.encode()})
+    changes.write({organisation.worker_file: _WORKER.encode()})
     for key, value in {"name": card.name, "listen": listen, "direct": endpoint.direct, "certs": certs}.items():
-        changes.set(site.worker_file, [key], value)
-    policy = site.folder / "policy.toml"
+        changes.set(organisation.worker_file, [key], value)
+    policy = organisation.folder / "policy.toml"
     if changes.read(policy) is None:
         changes.write({policy: _POLICY.encode()})
-    changes.private_folders.append(site.folder / "storage")
+    changes.private_folders.append(organisation.folder / "storage")
 
 
-def _provide_cluster_file(changes: Changes, site: Site, card: Card, certs: str, old_address: str | None) -> None:
+def _provide_cluster_file(
+    changes: Changes, organisation: Organisation, card: Card, certs: str, old_address: str | None
+) -> None:
     """Write a cluster file if there is none, and have it follow the own worker's address unless that was edited."""
-    file = site.cluster_file
+    file = organisation.cluster_file
     if changes.read(file) is None:
         changes.write({file: _CLUSTER.encode()})
         changes.set(file, ["certs"], certs)
@@ -147,10 +151,10 @@ def _provide_cluster_file(changes: Changes, site: Site, card: Card, certs: str, 
 def run(name: str, folder: Path, endpoint: Endpoint, renewal: Renewal) -> None:
     """Make whatever the folder lacks, and say what to send."""
     check_name(name)
-    site, changes = Site(folder), Changes(folder)
-    if site.name not in (None, name):
-        raise ConfigurationError(f"{folder} is the folder of {site.name}. Give {name} its own, with --dir.")
-    own = own_folder(site.certs, name) if site.certs else folder / "certs" / name
+    organisation, changes = Organisation(folder), Changes(folder)
+    if organisation.name not in (None, name):
+        raise ConfigurationError(f"{folder} is the folder of {organisation.name}. Give {name} its own, with --dir.")
+    own = own_folder(organisation.certs, name) if organisation.certs else folder / "certs" / name
     certs = str(own.relative_to(folder) if own.is_relative_to(folder) else own)
     card_file = folder / f"{name}.card"
     earlier = _earlier_card(card_file, own)
@@ -158,22 +162,22 @@ def run(name: str, folder: Path, endpoint: Endpoint, renewal: Renewal) -> None:
     address = old_address if endpoint.address is None else endpoint.address
     if address is not None:
         check_address(address)
-    elif site.runs_worker or endpoint.listen or endpoint.direct:
+    elif organisation.runs_worker or endpoint.listen or endpoint.direct:
         raise ConfigurationError("A worker needs --address HOST:PORT, at which the others reach it.")
 
-    card = Card(name, address, _provide_keys(changes, site, own, name, renewal))
-    if address and not site.runs_worker:
-        _provide_worker(changes, site, card, certs, endpoint)
-    _provide_cluster_file(changes, site, card, certs, old_address)
+    card = Card(name, address, _provide_keys(changes, organisation, own, name, renewal))
+    if address and not organisation.runs_worker:
+        _provide_worker(changes, organisation, card, certs, endpoint)
+    _provide_cluster_file(changes, organisation, card, certs, old_address)
     changes.write({card_file: card.to_bytes()})
-    policy = changes.fields(site.worker_file).get("policy")
+    policy = changes.fields(organisation.worker_file).get("policy")
     if policy:
         show_rights(changes, folder / policy)
     changes.commit()
 
     print(f"Wrote {', '.join(map(str, changes.paths))}." if changes.paths else f"{folder} is set up, and is kept.")
-    if site.runs_worker and (address != old_address or endpoint.listen or endpoint.direct):
-        print(f"{site.worker_file} is kept. Edit `listen` and `direct` there if they must change.")
+    if organisation.runs_worker and (address != old_address or endpoint.listen or endpoint.direct):
+        print(f"{organisation.worker_file} is kept. Edit `listen` and `direct` there if they must change.")
     print(f"Send {card_file} to the others, and no other file. Tell them its fingerprint by another route:")
     print(f"  {name}  {card.fingerprint}")
     if earlier is None:

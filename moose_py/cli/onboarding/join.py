@@ -17,7 +17,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from moose_py.cli.onboarding.cards import Card, read_card
 from moose_py.cli.onboarding.changes import Changes
 from moose_py.cli.onboarding.grants import Granted, add_grant, rights_in, show_rights
-from moose_py.cli.onboarding.site import Site
+from moose_py.cli.onboarding.organisation import Organisation
 from moose_py.cli.workers import confirmed
 from moose_py.client.processes import parties_among
 from moose_py.ir.text import printable
@@ -82,7 +82,9 @@ def _file_address(changes: Changes, file: Path, table: str, card: Card, replace:
     changes.set_in_order(file, table, card.name, card.address)
 
 
-def _take(changes: Changes, site: Site, own: Credentials, card: Card, known: Authorities, replace: bool) -> None:
+def _take(
+    changes: Changes, organisation: Organisation, own: Credentials, card: Card, known: Authorities, replace: bool
+) -> None:
     """Trust a card's authority for its name, enter its address, and print what it says."""
     is_known = card.authority in known.get(card.name, ())
     if card.name == own.name and not is_known:
@@ -104,41 +106,50 @@ def _take(changes: Changes, site: Site, own: Credentials, card: Card, known: Aut
         known[card.name] = [card.authority]
         changes.write({own.folder / pem.TRUSTED / f"{card.name}.pem": card.authority_pem})
     print(f"  {card.name}  {card.fingerprint}  {role}; {state}")
-    for file, table in ((site.worker_file, "peers"), (site.cluster_file, "workers")):
+    for file, table in ((organisation.worker_file, "peers"), (organisation.cluster_file, "workers")):
         if changes.read(file) is not None:
             _file_address(changes, file, table, card, replace)
 
 
 def _grant(
     changes: Changes,
-    site: Site,
+    organisation: Organisation,
     grants: Sequence[Granted],
     rows: int | None,
     known: Authorities,
     replace: Collection[str],
 ) -> None:
     """Add the rights that the flags name to the policy, and print all that it then allows."""
-    if site.policy is None:
+    if organisation.policy is None:
         if grants:
-            raise ConfigurationError(f"Only a party grants rights, and {site.folder} has no worker with a policy.")
+            raise ConfigurationError(
+                f"Only a party grants rights, and {organisation.folder} has no worker with a policy."
+            )
         return
     for granted in grants:
-        if granted.identity not in (*known, *rights_in(changes, site.policy)):
+        if granted.identity not in (*known, *rights_in(changes, organisation.policy)):
             raise ConfigurationError(f"--{granted.flag} names {granted.identity!r:.80}, whose card you have not given.")
-        add_grant(changes, site.policy, granted, rows, granted.identity in replace)
-    show_rights(changes, site.policy)
+        add_grant(changes, organisation.policy, granted, rows, granted.identity in replace)
+    show_rights(changes, organisation.policy)
 
 
-def _show_next_step(changes: Changes, site: Site) -> None:
-    workers = list(changes.fields(site.cluster_file).get("workers", ()))
+def _show_next_step(changes: Changes, organisation: Organisation) -> None:
+    workers = list(changes.fields(organisation.cluster_file).get("workers", ()))
     try:
         parties_among(workers)
     except ConfigurationError:
-        print(printable(f"A model needs three workers, and {site.cluster_file} has {', '.join(workers) or 'none'}."))
-    if site.runs_worker:
-        print(f"Start the worker, unless it is running: moose worker --config {shlex.quote(str(site.worker_file))}")
+        print(
+            printable(
+                f"A model needs three workers, and {organisation.cluster_file} has {', '.join(workers) or 'none'}."
+            )
+        )
+    if organisation.runs_worker:
+        settings = shlex.quote(str(organisation.worker_file))
+        print(f"Start the worker, unless it is running: moose worker --config {settings}")
     else:
-        print(f"See whether the workers are ready: moose status --cluster {shlex.quote(str(site.cluster_file))}")
+        print(
+            f"See whether the workers are ready: moose status --cluster {shlex.quote(str(organisation.cluster_file))}"
+        )
 
 
 def run(
@@ -150,12 +161,12 @@ def run(
     yes: bool,
 ) -> None:
     """Show what the cards and the flags would change, ask, and then change it."""
-    site, changes = Site(folder), Changes(folder)
-    if site.certs is None:
+    organisation, changes = Organisation(folder), Changes(folder)
+    if organisation.certs is None:
         raise ConfigurationError(f"{folder.absolute()} has no settings. Run `moose init NAME` first, or give --dir.")
     if rows is not None and not any(each.flag in ("labels", "scores") for each in grants):
         raise ConfigurationError("--rows goes with --labels or --scores.")
-    own, cards = Credentials.load(site.certs, site.name), _read_cards(files)
+    own, cards = Credentials.load(organisation.certs, organisation.name), _read_cards(files)
     if unused := set(replace) - {card.name for card in cards} - {each.identity for each in grants}:
         raise ConfigurationError(f"--replace names {min(unused)!r:.80}, for whom no card or right is given.")
     trusted = {**own.trusted, own.name: own.authority}
@@ -164,8 +175,8 @@ def run(
     if cards:
         print("Compare each fingerprint with its sender, by another route than the card took:")
     for card in cards:
-        _take(changes, site, own, card, known, card.name in replace)
-    _grant(changes, site, grants, rows, known, replace)
+        _take(changes, organisation, own, card, known, card.name in replace)
+    _grant(changes, organisation, grants, rows, known, replace)
     if not changes.paths:
         print("Nothing has changed.")
         return
@@ -173,4 +184,4 @@ def run(
         raise RefusedError("Nothing has changed.")
     changes.commit()
     print(f"Saved in {folder}.")
-    _show_next_step(changes, site)
+    _show_next_step(changes, organisation)

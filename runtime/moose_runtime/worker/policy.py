@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from msgspec import Struct, field, structs
 
 from moose_runtime import config
-from moose_runtime.config import Count, Positive, Table, Texts
+from moose_runtime.config import Count, Positive, Texts, TomlTable
 from moose_runtime.errors import ConfigurationError, RefusedError
 from moose_runtime.worker import approvals
 from moose_runtime.worker.approvals import DEFAULT_CLASSES, Approval, Approvals
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from moose_runtime.executor import Executor
 
 
-class Grant(Table, frozen=True):
+class Grant(TomlTable, frozen=True):
     """The terms on which an identity may use one model."""
 
     rows: Count | None = None  # in all, or None for no limit
@@ -34,7 +34,7 @@ class Grant(Table, frozen=True):
         return approval.answers if approval.predates_classes else DEFAULT_CLASSES
 
 
-class RightsTable(Table, frozen=True, kw_only=True):
+class RightsTable(TomlTable, frozen=True, kw_only=True):
     """The keys of an `[identities.NAME]` table in a policy file."""
 
     programs: Literal["any", "approved"] | None = None
@@ -46,7 +46,7 @@ class RightsTable(Table, frozen=True, kw_only=True):
     models: dict[str, Grant] = field(default_factory=dict)
 
 
-class PolicyFile(Table, frozen=True):
+class PolicyFile(TomlTable, frozen=True):
     """The keys of a policy file."""
 
     identities: dict[str, RightsTable] = field(default_factory=dict)

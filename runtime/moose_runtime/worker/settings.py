@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 
 from moose_runtime import config
-from moose_runtime.config import BrokerTable, Count, Positive, Seconds, Table, Text
+from moose_runtime.config import BrokerTable, Count, Positive, Seconds, Text, TomlTable
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.memory import memory_bytes
 from moose_runtime.transport.broker import Broker
@@ -30,7 +30,7 @@ def _half_of_memory_mb() -> int:
     return memory_bytes() // 2 >> 20
 
 
-class Limits(Table, frozen=True):
+class Limits(TomlTable, frozen=True):
     """The `[limits]` table bounds what a worker takes on at once."""
 
     runs: Positive = 8
@@ -40,7 +40,7 @@ class Limits(Table, frozen=True):
     drain_seconds: Seconds = 600
 
 
-class _CommonSettings(Table, frozen=True, kw_only=True):
+class _CommonSettings(TomlTable, frozen=True, kw_only=True):
     """The settings that have the same type in a file and in a running worker."""
 
     insecure: bool = False

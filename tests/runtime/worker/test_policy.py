@@ -14,12 +14,15 @@ from paho.mqtt import publish
 
 import moose_py as pm
 from moose_py.cli import approve
+from moose_py.deployment.registry import Registry
 from moose_py.dsl.boundary import CALLER
 from moose_py.predictors import Cluster, LinearClassifier
 from moose_runtime.jobs import Order
 from moose_runtime.launch import Launcher
 from moose_runtime.protos import jobs_pb2
 from moose_runtime.transport.broker import Broker
+from moose_runtime.transport.dialer import Dialer
+from moose_runtime.transport.tls.certificates import Credentials
 from moose_runtime.transport.tls.issuing import issue
 from moose_runtime.transport.tls.signing import sign
 from tests.placements import alice, bob, carole, on, rep
@@ -236,7 +239,7 @@ def test_a_model_under_approvals_and_limits(site, tmp_path):
 
 def test_a_deployer_can_only_share(site):
     owner, version = site.connect("owner"), "0" * 64
-    owner._registry.upload("credit", version, "manifest", b"x")
+    Registry([owner], PARTIES).upload("credit", version, "manifest", b"x")
     with pytest.raises(pm.RefusedError, match="nothing but take shares"):
         owner.for_model("credit", version).run(on(rep, lambda x: x * x, [pm.int64], CALLER), 7)
     owner.remove("credit", version)
@@ -289,7 +292,7 @@ def test_certificates_and_trust_change_without_a_restart(site, tmp_path):
     assert runtime.run(square, 3).outputs["output_0"] == 9
 
 
-def test_a_client_whose_certificate_has_expired(site, tmp_path):
+def test_a_client_whose_certificate_has_expired(site, tmp_path, monkeypatch):
     runtime = site.connect("stranger")
     shutil.copytree(site.certs / "authorities/stranger", tmp_path, dirs_exist_ok=True)
     issue(tmp_path, ["stranger"], days=-1, renew=True)
@@ -298,9 +301,9 @@ def test_a_client_whose_certificate_has_expired(site, tmp_path):
         "key": (tmp_path / "stranger/key.pem").read_bytes(),
     }
     credentials = replace(runtime.credentials(), **expired)
-    runtime._dialer.credentials = lambda: credentials
+    monkeypatch.setattr(Credentials, "reloading", lambda *_: lambda: credentials)  # which would refuse these itself
     with pytest.raises(pm.UnreachableError, match="finds it expired"):
-        runtime.run(adding("open/a"))
+        site.connect("stranger").run(adding("open/a"))
 
 
 def put(site, topic, payload):
@@ -349,10 +352,9 @@ def test_a_job_runs_once_however_often_it_is_delivered(site):
         return any("runs only once" in each.get("reason", "") for each in audit_of(site.root / "alice"))
 
     eventually(is_refused_when_delivered)
-    with pytest.raises(pm.RefusedError, match="runs only once"):  # nor can its first host run it again on the others
-        Launcher(site.connect("alice")._dialer, {"bob": site.addresses["bob"]}, job=message.job).run(
-            runtime.compile(adding("open/once"))
-        )
+    dialer = Dialer(site.connect("alice").credentials, insecure=False)
+    with closing(dialer), pytest.raises(pm.RefusedError, match="runs only once"):  # nor can its first host repeat it
+        Launcher(dialer, {"bob": site.addresses["bob"]}, job=message.job).run(runtime.compile(adding("open/once")))
     runtime.job(job_id).wait(30)
     assert count() == 1
 

@@ -1,4 +1,4 @@
-"""A site is the folder in which one organisation keeps its keys and settings."""
+"""Finds the keys and settings that an organisation keeps in its folder."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from moose_runtime.worker.policy import Policy
 from moose_runtime.worker.settings import SettingsFile
 
 
-class Site:
-    """The files of a folder that `moose init` has made or will make. Those that exist say where the others are.
+class Organisation:
+    """One's own organisation, as the files in its folder describe it. `moose init` makes those that are missing.
 
     Attributes:
         runs_worker: Whether the folder has a worker's settings.

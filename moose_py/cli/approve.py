@@ -14,8 +14,8 @@ from moose_py.artifacts.program import Opened, Program, open_program
 from moose_py.artifacts.program_file import Contents
 from moose_py.cli.approval_text import show
 from moose_py.cli.workers import compile_kernels, confirmed
+from moose_py.deployment.allowed_graphs import check_graph
 from moose_py.deployment.labels import client_graphs, count_answers
-from moose_py.deployment.plans import check_graph
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir import proto
 from moose_py.ir.graph import Graph

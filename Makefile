@@ -67,7 +67,7 @@ pin-lowering: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-dev $(SPU_VENV)/installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
-	$(BIN)/python benchmarks/against_spu.py --plot docs/images/speed.png --peer-python $(SPU_VENV)/bin/python
+	$(BIN)/python -m benchmarks.against_spu --plot docs/images/speed.png --peer-python $(SPU_VENV)/bin/python
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11+ is needed; set PYTHON.")'

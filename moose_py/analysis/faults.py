@@ -14,6 +14,7 @@ from functools import partial
 
 import numpy as np
 
+from moose_py.analysis.dependents import with_dependents
 from moose_py.analysis.probes import decoded
 from moose_py.analysis.replay import Change, ReplayFailure, RunData, replay
 from moose_py.analysis.retarget import in_floats, needs_its_dtype, on_hosts, retyped
@@ -148,11 +149,8 @@ def _describe_domain_error(op: _FailedOp, name: str, graph: Graph) -> str | None
 
 def _remark_on_use(node: Node, graph: Graph, error: MooseError) -> str:
     """Return a remark if the node's value may never reach a result, and otherwise ""."""
-    dependents, is_branch = {node}, False
-    for each in graph.nodes:
-        if not dependents.isdisjoint(each.inputs):
-            dependents.add(each)
-            is_branch |= each.op == "where" and not dependents.isdisjoint(each.inputs[1:])
+    dependents = with_dependents([node], graph.nodes)
+    is_branch = any(each.op == "where" and not dependents.isdisjoint(each.inputs[1:]) for each in dependents)
     if not any(each.has(Trait.EFFECT) and each.placement != OBSERVER for each in dependents):
         return "Only a watch needs this value, so without the watch it is not computed."
     if is_branch and isinstance(error, DomainError):

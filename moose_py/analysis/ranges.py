@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 
 from moose_py import ops
+from moose_py.analysis.dependents import with_dependents
 from moose_py.analysis.faults import diagnosed
 from moose_py.analysis.replay import Replay, ReplayFailure, RunData, Values, replay
 from moose_py.analysis.retarget import Apply, Compute, retarget
@@ -93,14 +94,10 @@ def _before_stored_secrets(graph: Graph) -> Graph:
     It outputs each value that comes from an argument and then meets a secret. An index into a secret table is first
     applied to a table of zeros, which checks its range.
     """
-    nodes, unknown, from_arguments = list[Node](), set[Node](), set[Node]()
-    for node in graph.nodes:
-        if node.op != "load_shares" and unknown.isdisjoint(node.inputs):
-            nodes.append(node)
-            if node.op == "argument" or not from_arguments.isdisjoint(node.inputs):
-                from_arguments.add(node)
-            continue
-        unknown.add(node)
+    unknown = with_dependents((node for node in graph.nodes if node.op == "load_shares"), graph.nodes)
+    nodes = [node for node in graph.nodes if node not in unknown]
+    from_arguments = with_dependents(graph.named("argument").values(), nodes)
+    for node in (each for each in graph.nodes if each in unknown):
         for value in (each for each in node.inputs if each in from_arguments):
             if node.op == "take" and value is node.inputs[1]:
                 table = Type(float64, node.inputs[0].type.shape[:1])
@@ -161,9 +158,4 @@ def constant_values(nodes: Sequence[Node], wanted: Collection[Node]) -> Values:
     return found
 
 
-range_check, admits_only = RangeCheck, RangeCheck.only_bounds
-evaluated = constant_values
-
-
-def run_range_check(check: RangeCheck | None, arguments: Mapping[str, Array]) -> dict[str, Array]:
-    return check.run(arguments) if check else {}
+range_check, run_range_check = RangeCheck, RangeCheck.run

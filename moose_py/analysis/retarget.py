@@ -22,7 +22,6 @@ Retype = Callable[[DType, Placement], DType]  # gives the new dtype for a fixed 
 Apply = Callable[..., Tensor]  # applies a node's op to new operands
 Compute = Callable[[Node, Sequence[Tensor], Apply], Tensor]  # gives a node's new value, and may add checks to it
 
-_ON_BITS = ("bits", "convert", "inject", "is_zero", "shift", "sign_bit")
 _FEWEST_TELLING_BITS = 4  # of a fraction; with fewer, the last value of a range is a number that people write
 
 
@@ -42,7 +41,7 @@ def needs_its_dtype(node: Node, in_floats: bool = False) -> bool:
     """Return whether the op has a meaning only in the dtype that it was traced in."""
     if node.op == "piecewise":  # which was fitted for that dtype
         return not in_floats or node.attributes["pieces"] is None
-    return node.has(Trait.ON_SHARES) or node.has(Trait.ON_BITS) or node.op in _ON_BITS or node.op.startswith("ring_")
+    return node.has(Trait.ON_SHARES) or node.has(Trait.ON_BITS)
 
 
 def _cast(x: Tensor, dtype: DType) -> Tensor:
@@ -77,7 +76,7 @@ def retarget(graph: Graph, place: Place, retype: Retype, compute: Compute | None
                 return _cast(operands[0], dtype)
             attributes = {key: new_dtype(x) if isinstance(x, DType) else x for key, x in node.attributes.items()}
             if dtype.is_fixedpoint and (is_infinite := infinities(node)).any():
-                value = attributes["value"]
+                value = node.attributes["value"]
                 attributes["value"] = np.where(is_infinite, np.copysign(_largest_value(dtype), value), value)
             return emit(node.op, *operands, **attributes)
 

@@ -10,9 +10,10 @@ fail where the run would not.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from moose_py.analysis.dependents import with_dependents
 from moose_py.analysis.in_process import run_in_process
 from moose_py.analysis.linking import map_instructions
 from moose_py.artifacts.program import Program
@@ -55,17 +56,9 @@ def _known_values(graphs: Mapping[str, PhysicalGraph], given: Mapping[tuple[str,
     return known
 
 
-def _with_dependents(first: Iterable[_KnownValue], values: Sequence[_KnownValue]) -> set[_KnownValue]:
-    found = set(first)
-    for value in values:
-        if not found.isdisjoint(value.inputs):
-            found.add(value)
-    return found
-
-
 def _worth_computing(values: Sequence[_KnownValue]) -> list[_KnownValue]:
     """Keep the values that depend on a given one, and the constants that those need."""
-    needed = _with_dependents((each for each in values if each.given is not None), values)
+    needed = with_dependents((each for each in values if each.given is not None), values)
     for value in reversed(values):
         if value in needed:
             needed.update(value.inputs)
@@ -116,5 +109,5 @@ def own_value_faults(
             failed = values[error.origin]
             error.party, error.origin = failed.host, failed.instruction.origin
             yield error
-            left_out = _with_dependents([failed], values)
+            left_out = with_dependents([failed], values)
             values = [value for value in values if value not in left_out]

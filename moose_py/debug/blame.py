@@ -11,6 +11,7 @@ from typing import Literal
 
 import numpy as np
 
+from moose_py.analysis.dependents import with_dependents
 from moose_py.analysis.faults import explain, largest
 from moose_py.analysis.replay import ReplayFailure, Values, replay
 from moose_py.analysis.retarget import in_floats
@@ -57,15 +58,6 @@ def _failed_check(failure: ReplayFailure, subject: Subject, measured: Measuremen
     explain(error, subject.graph, subject.data)
     kind: Literal["domain", "overflow"] = "domain" if isinstance(error, DomainError) else "overflow"
     return Divergence(kind, node.op, node.location, origin, f"{error.message} {error.private}".strip())
-
-
-def _descendants(source: Node, nodes: Sequence[Node]) -> list[Node]:
-    """Return `source` and the nodes that depend on it, in order."""
-    found = {source: None}
-    for node in nodes:
-        if not found.keys().isdisjoint(node.inputs):
-            found[node] = None
-    return list(found)
 
 
 def _harm(measured: Measurements, given: Values) -> float:
@@ -120,7 +112,8 @@ def _lost_precision(subject: Subject, measured: Measurements, fixed: Values, tol
     harm = cache(lambda count: _harm(measured, _first_values(count, measured, fixed)))
     count = bisect_left(range(len(measured.nodes)), True, lo=1, key=lambda each: harm(each) > tolerance)
     source = measured.nodes[count - 1]
-    later = [node for node in _descendants(source, measured.graph.nodes) if node in measured.rows]
+    affected = with_dependents([source], measured.graph.nodes)
+    later = [node for node in measured.rows if node in affected]
     off = largest(fixed[source].astype(float) - measured.floats[source].astype(float))
     rounding = f"values of up to {largest(measured.floats[source]):.3g} are off by up to {off:.2g}"
     kind: Literal["cancellation", "precision"] = "precision"

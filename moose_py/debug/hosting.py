@@ -25,14 +25,14 @@ Placements = str | Placement | Iterable[str | Placement] | None
 
 
 @dataclass(frozen=True)
-class _Hosting:
+class _HostMove:
     """Which placements to move to Host, or None for all, and whether they then compute in floats."""
 
     in_floats: bool
     names: frozenset[str] | None
 
     @classmethod
-    def of(cls, numbers: Numbers, placements: Placements) -> _Hosting:
+    def of(cls, numbers: Numbers, placements: Placements) -> _HostMove:
         if numbers not in ("fixed", "float"):
             raise ConfigurationError(f'numbers is "fixed" or "float", not {numbers!r}.')
         if placements is None:
@@ -70,9 +70,9 @@ class _Hosting:
 class _HostedComputation(Computation):
     """A computation whose graph is moved to Host each time that it is traced."""
 
-    def __init__(self, source: Computation, hosting: _Hosting) -> None:
+    def __init__(self, source: Computation, host_move: _HostMove) -> None:
         vars(self).update(vars(source))  # and not `source` itself, which a runtime's cache refers to weakly
-        self._hostings: tuple[_Hosting, ...] = (*getattr(source, "_hostings", ()), hosting)
+        self._host_moves: tuple[_HostMove, ...] = (*getattr(source, "_host_moves", ()), host_move)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if is_tracing():
@@ -81,8 +81,8 @@ class _HostedComputation(Computation):
 
     def with_role_map(self, role_map: RoleMap) -> Computation:
         moved = super().with_role_map(role_map)
-        for hosting in self._hostings:
-            moved = _HostedComputation(moved, hosting)
+        for host_move in self._host_moves:
+            moved = _HostedComputation(moved, host_move)
         return moved
 
     def trace(
@@ -93,13 +93,13 @@ class _HostedComputation(Computation):
         caller: str = CLIENT,
     ) -> Graph:
         def counted(stage: Graph) -> int:
-            for hosting in self._hostings:
-                stage = hosting.apply_to_stage(stage)
+            for host_move in self._host_moves:
+                stage = host_move.apply_to_stage(stage)
             return count(stage)
 
         graph = super().trace(abstract, describe, counted, caller)
-        for hosting in self._hostings:
-            graph = hosting.apply(graph)
+        for host_move in self._host_moves:
+            graph = host_move.apply(graph)
         return graph
 
 
@@ -134,10 +134,10 @@ def on_host(
         Traceback (most recent call last):
         moose_runtime.errors.RangeError: ...
     """
-    hosting = _Hosting.of(numbers, placements)
+    host_move = _HostMove.of(numbers, placements)
     if isinstance(computation, Program):
-        return hosting.apply_to_program(computation)
-    return _HostedComputation(as_computation(computation), hosting)
+        return host_move.apply_to_program(computation)
+    return _HostedComputation(as_computation(computation), host_move)
 
 
 class HostRuntime(LocalMooseRuntime):
@@ -174,7 +174,7 @@ class HostRuntime(LocalMooseRuntime):
         target: Target | None = None,
     ) -> None:
         super().__init__(identities, storage_mapping, local=local, target=target)
-        self._hosting = _Hosting.of(numbers, placements)
+        self._host_move = _HostMove.of(numbers, placements)
         self._computations: WeakKeyDictionary[Computation, Computation] = WeakKeyDictionary()
         self._programs: WeakKeyDictionary[Program, Program] = WeakKeyDictionary()
         self._already_moved: WeakSet[Program] = WeakSet()  # which were moved while they were traced
@@ -188,7 +188,7 @@ class HostRuntime(LocalMooseRuntime):
             **named: Its arguments by name.
         """
         moved = self._computations.setdefault(
-            as_computation(computation), _HostedComputation(computation, self._hosting)
+            as_computation(computation), _HostedComputation(computation, self._host_move)
         )
         program = super().compile(moved, *arguments, **named)
         self._already_moved.add(program)
@@ -207,7 +207,7 @@ class HostRuntime(LocalMooseRuntime):
             **named: Its arguments by name.
         """
         if isinstance(computation, Program) and computation not in self._already_moved:
-            if computation not in self._programs and self._hosting.changes(computation.logical):
-                self._programs[computation] = self._hosting.apply_to_program(computation)
+            if computation not in self._programs and self._host_move.changes(computation.logical):
+                self._programs[computation] = self._host_move.apply_to_program(computation)
             computation = self._programs.get(computation, computation)
         return super().run(computation, *arguments, **named)

@@ -58,6 +58,17 @@ def sent_to_two_parties():
     return pm.compile(job, dict.fromkeys("xy", np.zeros(70, int)))
 
 
+def rearranged_booleans(x, y):
+    """Rows move in whole words, and a transpose must unpack them."""
+    both = pm.transpose((x & y)[::-1])
+    return both & pm.transpose(x)
+
+
+def checked(x, y):
+    assumed = primitives.assume(x, pm.constant(True))
+    return primitives.require(assumed, pm.constant(True), "It cannot fail.") * y
+
+
 def compared(test):
     return lambda x, y: squared(test(squared(x), 20))
 
@@ -68,6 +79,8 @@ PROGRAMS = {
     "reveal to a party": partial(compiled, lambda x, y: x * y, pm.int64, receiver=bob),
     "product": partial(compiled, lambda x, y: x * y * y, pm.int64),
     "product of booleans": partial(compiled, lambda x, y: (x & y) | ~x, pm.bool_),
+    "rearranged booleans": partial(compiled, rearranged_booleans, pm.bool_, shape=(2, 128)),
+    "checks": partial(compiled, checked, pm.int64),
     "large matrix product": partial(compiled, lambda x, y: (x @ y) @ x, pm.int64, shape=(48, 48)),
     "public matrix": partial(compiled, lambda x, y: squared(x @ pm.constant(IDENTITY)), pm.int64, shape=(48, 48)),
     "truncation": partial(compiled, lambda x, y: squared(x * y), FIXED),

@@ -14,6 +14,7 @@ from moose_runtime.storage.shares import TAG
 from tests.analysis import mutations
 from tests.analysis.programs import PROGRAMS
 from tests.protocols.views import SAMPLES, differ, recording
+from tests.repeats import only, repeat
 
 
 def is_proved(program):
@@ -40,16 +41,22 @@ def is_seen_to_leak(program, dtype):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_every_mask_is_needed_or_is_seen_to_be_redundant(name):
+def test_a_program_of_each_protocol_is_proved(name):
+    assert is_proved(PROGRAMS[name]())
+
+
+@pytest.mark.parametrize("stride", only([5, 1], 5))
+@pytest.mark.parametrize("name", [repeat(name, when=name == "comparison in few rounds") for name in PROGRAMS])
+def test_every_mask_is_needed_or_is_seen_to_be_redundant(name, stride):
+    """Every mask is removed, and one in `stride` of those that are needed is also weakened in three ways."""
     program = PROGRAMS[name]()
-    assert is_proved(program)
     masks = [nonce for nonce, (_, step) in mutations.draws(program).items() if step.layout != TAG]
     redundant = {nonce for nonce in masks if is_proved(mutations.removed(program, nonce))}
     assert len(redundant) <= len(masks) // 8
     for nonce in redundant:
         many_samples = PROGRAMS[name](shape=(SAMPLES,))
         assert not is_seen_to_leak(mutations.removed(many_samples, nonce), PROGRAMS[name].args[1]), nonce
-    for nonce in set(masks) - redundant:
+    for nonce in sorted(set(masks) - redundant, reverse=True)[::stride]:
         assert not is_proved(mutations.with_a_bit_less(program, nonce)), nonce
         assert not is_proved(mutations.with_one_element(program, nonce)), nonce
         for other in [each for each in mutations.under_the_same_key(program, nonce) if each not in redundant][:1]:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.analysis.privacy import conformance, proof
+from moose_py.analysis.privacy import conformance, dataflow, proof
 from moose_py.artifacts.program import open_program
 from moose_py.fixedpoint import primitives
 from moose_py.ir.graph import Graph
@@ -226,9 +226,7 @@ def test_one_disclosure_excuses_one_value():
 
 
 @pytest.mark.parametrize("at_once", [1, 4096])
-def test_a_disclosure_of_another_input(at_once, monkeypatch):
-    monkeypatch.setattr(conformance, "_INPUTS_AT_ONCE", at_once)
-
+def test_a_disclosure_of_another_input(at_once):
     def job(chosen):
         @pm.computation
         def two_results(x: pm.Argument(alice, pm.int64), y: pm.Argument(bob, pm.int64)):
@@ -239,7 +237,10 @@ def test_a_disclosure_of_another_input(at_once, monkeypatch):
 
         return pm.compile(two_results, {"x": np.zeros(3, int), "y": np.zeros(3, int)})
 
-    refused(replace(job(0), graphs=job(1).graphs), "depends on an input on which the logical one does not")
+    program, message = replace(job(0), graphs=job(1).graphs), "depends on an input on which the logical one does not"
+    refused(program, message)
+    with pytest.raises(pm.PrivacyError, match=message):
+        conformance.check_conformance(dataflow.link(program.logical, program.graphs), at_once)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from moose_py.analysis.dependents import with_dependents
 from moose_py.analysis.disclosures.fates import Fates
 from moose_py.analysis.disclosures.lineage import Lineage
 from moose_py.analysis.disclosures.listing import EVERYONE, disclosures_of
@@ -126,11 +127,9 @@ class Review:
         self._randomly_rounded = randomly_rounded(program)
         self._readers: dict[str, Callable[[Node], list[Node]]] = {}
         self._reported = set[tuple[str, Node]]()  # each host with the inputs that it is said to learn
-        self._never_shared = set[Node]()  # the values that come from an input by steps in the clear alone
-        for node in self._graph.nodes:
-            is_private = node.has(Trait.INPUT) or not self._never_shared.isdisjoint(node.inputs)
-            if is_private and not node.placement.is_secret:
-                self._never_shared.add(node)
+        in_the_clear = [node for node in self._graph.nodes if not node.placement.is_secret]
+        # The values that come from an input by steps in the clear alone.
+        self._never_shared = with_dependents((node for node in in_the_clear if node.has(Trait.INPUT)), in_the_clear)
         self.exposures = [*self._moves(), *self._outputs(), *self._safeguards(), *_constants(self._graph)]
 
     def _exposure(self, hosts: tuple[str, ...], what: str, node: Node, doubts: list[_Doubt], operand: str) -> Exposure:
@@ -245,11 +244,8 @@ class Review:
 
     def _meeting_others(self, host: str) -> set[Node]:
         """Return the values that go into anything that also depends on an input of someone other than `host`."""
-        with_others = set[Node]()
-        for node in self._graph.nodes:
-            if (node.has(Trait.INPUT) and node.placement.hosts != (host,)) or not with_others.isdisjoint(node.inputs):
-                with_others.add(node)
-        return set(needed_by(with_others, self._graph.nodes))
+        others = [each for each in self.lineage.inputs if each.placement.hosts != (host,)]
+        return set(needed_by(with_dependents(others, self._graph.nodes), self._graph.nodes))
 
 
 def exposures(program: Compilation) -> list[Exposure]:

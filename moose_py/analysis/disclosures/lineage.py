@@ -123,7 +123,7 @@ class Lineage:
         operand, view = node.inputs[position], hidden[position]
         if node.op == "decrypt":
             return position == 1  # the ciphertext stands for the plain values, and the key stays hidden
-        if node.has(Trait.SELECTS) or node.has(Trait.MOVEMENT) or node.op in ("move", "lookup", "mask", "assume"):
+        if node.has(Trait.SELECTS) or node.has(Trait.MOVEMENT) or node.op == "move":
             return position != _CHOOSING_OPERAND.get(node.op) or len(hidden) == 1
         if _is_coarse(node, operand):
             return False

@@ -17,8 +17,7 @@ from moose_py.ir.graph import Node
 from moose_py.ir.types import Type
 from moose_runtime.errors import StorageError
 from moose_runtime.storage.base import read_query
-from moose_runtime.wording import counted as counted
-from moose_runtime.wording import joined as joined
+from moose_runtime.wording import counted, joined
 
 THE_CALLER = "the caller"
 

@@ -30,9 +30,6 @@ _TOTAL = frozenset(
 )
 _TOTAL_IN_FIRST_OPERAND = frozenset({"fixed.require", "lookup.take"})
 
-# A set of inputs is an integer with a bit for each. Taking only so many at a time bounds the memory for one term.
-_INPUTS_AT_ONCE = 4096
-
 
 def _address(op: str, host: str, attributes: Attributes) -> Hashable:
     """Return what identifies an input or an output, in the logical graph and in a physical one alike."""
@@ -107,14 +104,14 @@ def _dependencies(
     return of_nodes, of_terms
 
 
-def _check_inputs_and_outputs(flow: Dataflow) -> None:
+def _check_inputs_and_outputs(flow: Dataflow, inputs_at_once: int) -> None:
     """Check that no disclosure, output or save depends on an input on which its logical node does not."""
     inputs, outputs = _match_inputs_and_outputs(flow)
     results: list[tuple[Term | Use, Node]] = [(use, flow.logical.nodes[use.step.origin]) for use in flow.disclosures]
     results += outputs
     addresses = list(dict.fromkeys(inputs.values()))
-    for first in range(0, len(addresses), _INPUTS_AT_ONCE):
-        of_nodes, of_terms = _dependencies(flow, inputs, addresses[first : first + _INPUTS_AT_ONCE])
+    for first in range(0, len(addresses), inputs_at_once):
+        of_nodes, of_terms = _dependencies(flow, inputs, addresses[first : first + inputs_at_once])
         for use, node in results:
             if any(of_terms[operand.number] & ~of_nodes[node] for operand in use.operands):
                 message = f"A `{use.step.kernel}` of {use.host} depends on an input on which the logical one does not."
@@ -183,10 +180,13 @@ def _tags(flow: Dataflow) -> set[Term]:
     return {save.operands[2] for save in saves}
 
 
-def check_conformance(flow: Dataflow) -> set[Term]:
-    """Raise `PrivacyError` at a departure from the logical graph. Return the streams that may show in some result."""
+def check_conformance(flow: Dataflow, inputs_at_once: int = 4096) -> set[Term]:
+    """Raise `PrivacyError` at a departure from the logical graph. Return the streams that may show in some result.
+
+    A set of inputs is an integer with a bit for each. Following only `inputs_at_once` bounds the memory for one term.
+    """
     _check_disclosures(flow)
-    _check_inputs_and_outputs(flow)
+    _check_inputs_and_outputs(flow, inputs_at_once)
     _check_keys(flow)
     _check_comparisons(flow)
     return _streams_in_the_clear(flow) | _tags(flow)

@@ -8,7 +8,6 @@ import faulthandler
 import json
 import sys
 from collections import Counter
-from contextlib import ExitStack
 from itertools import count
 from types import SimpleNamespace
 from unittest import mock
@@ -16,7 +15,9 @@ from unittest import mock
 import numpy as np
 
 from moose_runtime import executor
-from moose_runtime.backends.cpu import batch, compact, planner
+from moose_runtime.backends.cpu.backend import CpuBackend
+from moose_runtime.backends.reference import ReferenceBackend
+from moose_runtime.context import RunContext
 from moose_runtime.errors import MooseError, ProgramError
 from moose_runtime.graph import PhysicalGraph
 from moose_runtime.kernels import randomness
@@ -28,17 +29,14 @@ from tests.fuzz.graphs import TABLE, OddGraph, random_array
 POISONS = (0xA5, 0x3C)  # which differ in their lowest and their highest bit
 MOST_BYTES = 32 << 20  # of a graph that is run
 
-_NEVER_COMPACT = (compact, "is_small", lambda _: False)
 PATHS = {
-    "plain": [],
-    "compact": [(compact, "is_small", lambda _: True)],
-    "batches": [_NEVER_COMPACT],
-    "small batches": [  # so that small arrays reach the code for large ones
-        _NEVER_COMPACT,
-        *((module, "CHUNK", 32) for module in (batch, planner)),
-        (planner, "MOST_POOLED_BYTES", 8),
-        (planner, "_MOST_WORK", 5),
-    ],
+    "reference": ReferenceBackend(),
+    "buffer": CpuBackend(always_fuses=True, buffer_bytes=1 << 60, buffer_mean_bytes=1 << 60),
+    "arrays": CpuBackend(always_fuses=True, buffer_bytes=-1),
+    # So that small arrays reach the code for large ones.
+    "small chunks": CpuBackend(
+        always_fuses=True, buffer_bytes=-1, chunk_size=32, pooled_draw_bytes=8, most_pending_work=5
+    ),
 }
 
 
@@ -94,7 +92,7 @@ def outcome(prepared, world):
     """All that one run gives out, or its error."""
     inboxes = {peer: Inbox(peer, [memoryview(data)] if data else []) for peer, data in world.messages.items()}
     outboxes, keys, world.saved = {peer: Outbox() for peer in prepared.receivers}, count(1), []
-    context = executor.Context(world, world.arguments, inboxes, outboxes)
+    context = RunContext(world, world.arguments, inboxes, outboxes)
     with (
         mock.patch.object(randomness, "os", SimpleNamespace(urandom=lambda size: next(keys).to_bytes(size))),
         mock.patch.object(executor, "Transaction", world.transaction),
@@ -127,16 +125,12 @@ def judge(data, seed):
     with heap.poisoned(POISONS[0]):
         world = World(graph, seed)
     inputs, overruns, outcomes = world.inputs(), heap.overruns(), {}
-    for path, patches in PATHS.items():
-        with ExitStack() as stack:
-            for patch in patches:
-                stack.enter_context(mock.patch.object(*patch))
-            prepared = executor.Executor(graph)
-            prepared._runs_until_fusion = 1 << 30 if path == "plain" else 0
-            for poison in POISONS:
-                with heap.poisoned(poison):
-                    outcomes[path, poison] = outcome(prepared, world)
-    expected = outcomes["plain", POISONS[0]]
+    for path, backend in PATHS.items():
+        prepared = executor.Executor(graph, backend=backend)
+        for poison in POISONS:
+            with heap.poisoned(poison):
+                outcomes[path, poison] = outcome(prepared, world)
+    expected = outcomes["reference", POISONS[0]]
     differing = [each for each, found in outcomes.items() if found != expected]
     assert not differing, f"the outcome differs on {differing}"
     assert world.inputs() == inputs, "an input was changed"

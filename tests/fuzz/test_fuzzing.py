@@ -12,7 +12,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 from moose_runtime import kernels
-from moose_runtime.backends.cpu import compact, operations
+from moose_runtime.backends.cpu import buffer_allocator, planner
 from moose_runtime.graph import Instruction, PhysicalGraph
 from moose_runtime.kernels.rules import Rule
 from moose_runtime.values import Layout
@@ -84,6 +84,6 @@ def test_it_notices_a_kernel_that_leaves_its_array(fault, finding, monkeypatch):
 def test_it_notices_a_path_that_takes_any_byte_for_a_boolean(monkeypatch):
     call = "view", Layout("bool", (64,)), Layout("uint8", (64,))
     assert judge(*call, dtype="uint8") == "ran"
-    monkeypatch.setattr(compact, "NONZERO", operations.COPY)
-    with pytest.raises(AssertionError, match=r"differs on \[\('compact'"):
+    monkeypatch.setattr(buffer_allocator, "NONZERO", planner.COPY)
+    with pytest.raises(AssertionError, match=r"differs on \[\('buffer'"):
         judge(*call, dtype="uint8")

@@ -21,7 +21,7 @@ import psutil
 
 import moose_py as pm
 from benchmarks import harness
-from benchmarks.harness import PARTIES, WARM_UPS, median_seconds, megabytes, timed, timed_runs
+from benchmarks.harness import PARTIES, WARM_UPS, median_seconds, megabytes, timed
 from benchmarks.sum_of_parts import LinkSpeed, sum_of_parts
 from benchmarks.workloads import NAMES, RINGS, workload
 
@@ -72,7 +72,8 @@ class MooseWorkers:
             runtime, pids = self._start(stack)
             compiling, program = timed(runtime.compile, job, *task.secret)
             found, times, errors = {"compile": compiling}, [], []
-            for taken, result in timed_runs(runtime, job, *task.secret, runs=runs):
+            for _ in range(WARM_UPS + runs):
+                taken, result = timed(runtime.run, job, *task.secret)
                 times.append(taken)
                 errors.append((np.abs(result.outputs["output_0"] - expected) / np.maximum(1, np.abs(expected))).max())
             found |= {"first": times[0], "seconds": median(times[WARM_UPS:]), "error": max(errors)}
@@ -124,6 +125,7 @@ def _cells(ours: dict[str, float], theirs: dict[str, float] | None) -> list[str]
 
 
 def _summary(rows: list[tuple[dict[str, float], dict[str, float]]]) -> str:
+    """Return the geometric means over all workloads, as lines of text."""
     lines = []
     for key, label in (("seconds", "With TLS"), ("plain", "In plain text"), ("grpc", "On gRPC alone, with TLS")):
         ratios = [theirs["seconds"] / ours[key] for ours, theirs in rows]
@@ -133,6 +135,7 @@ def _summary(rows: list[tuple[dict[str, float], dict[str, float]]]) -> str:
 
 
 def plot(speed_ups: dict[str, dict[str, float]], path: Path) -> None:
+    """Draw each workload's speed-up in each ring."""
     from matplotlib.figure import Figure
 
     axes = Figure((7, 6), layout="constrained").subplots()

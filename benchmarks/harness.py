@@ -3,7 +3,7 @@
 import inspect
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -53,14 +53,10 @@ def timed(action: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[
     return perf_counter() - began, result
 
 
-def timed_runs(runtime, job, *arguments, runs: int) -> Iterator[tuple[float, pm.Result]]:
-    """Yield the seconds and the result of each warm-up, and then of each run."""
-    return (timed(runtime.run, job, *arguments) for _ in range(WARM_UPS + runs))
-
-
-def median_seconds(runtime, job, *arguments, runs: int) -> float:
+def median_seconds(runtime, job, *arguments, runs: int, **named) -> float:
     """Return the median time of the runs after the warm-ups."""
-    return median([taken for taken, _ in timed_runs(runtime, job, *arguments, runs=runs)][WARM_UPS:])
+    times = [timed(runtime.run, job, *arguments, **named)[0] for _ in range(WARM_UPS + runs)]
+    return median(times[WARM_UPS:])
 
 
 def between_workers(program: pm.Program) -> int:

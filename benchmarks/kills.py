@@ -4,6 +4,7 @@ A kill's moment is uniform over the time that its operation took when it was lef
 workers, or the process that drives the operation.
 """
 
+import json
 import multiprocessing
 import os
 import shutil
@@ -45,7 +46,9 @@ def upgrade_party(folder: Path) -> None:
     """Run `moose upgrade` on one party's folder, silently."""
     with open(os.devnull, "w") as silence, redirect_stdout(silence):
         files = [OLD_RELEASE / "owner" / name for name in ("withdraw.moose", "payroll.moose")]
-        assert upgrade.run(folder / "worker.toml", None, None, files, yes=True)
+        upgrade.run(folder / "worker.toml", None, None, files, yes=True)
+    # It reports that a model still needs a new plan, which only the owner can write. So look at what it has done.
+    assert json.loads((folder / "policy.approved.json").read_text())["version"] == 2
 
 
 def drive(operation: str, number: int, root: Path, began, ended) -> None:

@@ -39,6 +39,7 @@ def unchecked_copy(program: pm.Program) -> pm.Program:
 
 
 def verification() -> None:
+    """Print the time and the memory to verify programs of two sizes."""
     print_headings("Program", "Instructions", "Compile", "Verify", "Memory to verify")
     cases = [(f"A chain of {count} sigmoids", sigmoids(count)) for count in (40, 400)]
     cases += [(f"A sum over {count} outside owners", owners(count)) for count in (40, 400)]
@@ -54,6 +55,7 @@ def verification() -> None:
 
 
 def guards() -> None:
+    """Print the costs of some workloads without guards and with them."""
     print_headings("Workload", "Rounds", "MB", "Time, ms")
     with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses, local=client) as runtime:
         for name in ("matmul1", "mlp1", "mlp128", "logreg", "mul"):
@@ -61,7 +63,8 @@ def guards() -> None:
             computation = on_shares(partial(function, pm), FIXED, [client, *[alice] * (len(arrays) - 1)])
             guarded = runtime.compile(computation, *arrays)
             programs = [compile_program(guarded.logical, guarded.target, guard_outsiders=False), guarded]
-            seconds = [median_seconds(runtime, each, *arrays, runs=15) for each in programs]
+            arguments = dict(zip(computation.arguments, arrays, strict=True))
+            seconds = [median_seconds(runtime, each, runs=15, **arguments) for each in programs]
             rounds = " / ".join(str(each.rounds) for each in programs)
             traffic = " / ".join(f"{each.bytes_sent / 1e6:.3g}" for each in programs)
             times = " / ".join(f"{1000 * each:.1f}" for each in seconds)

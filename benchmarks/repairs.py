@@ -13,6 +13,8 @@ CASES = [(1, 10**6), (1, 10**7), (100, 10), (1000, 10)]  # the number of secrets
 
 
 def measure(root: Path, count: int, size: int) -> None:
+    """Print the times for `count` secrets of `size` elements, on new workers."""
+
     @pm.computation
     def save(x: pm.Argument(client, pm.int64)):
         with shared:

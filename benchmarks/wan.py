@@ -62,6 +62,7 @@ def relay(devices: dict[bytes, int]) -> None:
 
 
 def measure() -> None:
+    """Act as the client, in its own namespace, and print the table."""
     print_headings("Workload", '"lan": time', "Rounds", "MB", '"wan": time', "Rounds", "MB")
     workers = {name: f"{ADDRESSES[name]}:50000" for name in PARTIES}
     runtimes = [

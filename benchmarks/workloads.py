@@ -18,6 +18,8 @@ NAMES = [
 
 
 class Workload(NamedTuple):
+    """A function with its inputs, which NumPy and moose-py can both compute."""
+
     function: Callable[..., Any]  # of the array module, the secret inputs and the public ones
     secret: list[np.ndarray]
     public: Sequence[np.ndarray] = ()

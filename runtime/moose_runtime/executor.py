@@ -146,6 +146,7 @@ class Executor:
             return self._steps
 
     def _run_graph(self, context: RunContext) -> None:
+        """Run the plan once, and then drop the run's values and keys, however it ends."""
         values: dict[int, Any] = {CONTEXT: context}
         try:
             with np.errstate(all="ignore"):  # floats overflow to infinity, and rings wrap
@@ -155,6 +156,7 @@ class Executor:
             forget_keys()
 
     def _take_steps(self, steps: list[_FreeingStep], values: dict[int, Any], context: RunContext) -> None:
+        """Call each step on its inputs from `values`, and stop as soon as the run has an error."""
         for instruction, call, inputs, result, spent in steps:
             if context.error:
                 raise context.error

@@ -94,6 +94,7 @@ def read_attributes(messages: Iterable[values_pb2.Attribute]) -> dict[str, Any]:
 
 
 def _write_value(value: Any, message: values_pb2.Value) -> None:
+    """Fill a Value message with one attribute, by its Python type."""
     match value:
         case None:
             message.SetInParent()
@@ -117,6 +118,7 @@ def _write_value(value: Any, message: values_pb2.Value) -> None:
 
 
 def _read_value(message: values_pb2.Value) -> Any:
+    """Return the attribute that a Value message holds."""
     match message.WhichOneof("kind"):
         case None:
             return None

@@ -118,6 +118,7 @@ def _emit_by_rows(code: Code, x: Memory, y: Memory, out: Memory) -> None:
 
 @compiled(_IN, _IN, array("uint64", 3, written=True), array("uint64", written=True))
 def _multiply(x: Array, y: Array, out: Array, scratch: Array) -> None:
+    """Fill `out` with the product, by the loop that suits its shape."""
     if y.shape[2] == 1:
         _emit_by_column(x, y, out)
     elif x.shape[1] < _ROWS:  # too few to pay for cutting y into panels

@@ -52,6 +52,8 @@ def _elementwise_rule(dtypes: Collection[str], is_comparison: bool = False) -> r
 
 
 def _ufunc_kernel(function: np.ufunc) -> Callable[..., Array]:
+    """Return the kernel that applies a ufunc of one operand or two."""
+
     def unary(x: Array, *, dtype: str) -> Array:
         return np.asarray(function(_contiguous(x)), dtype)
 
@@ -87,6 +89,8 @@ def _position_rule(x: Layout, *, axis: Axes, keepdims: bool | int, dtype: str) -
 
 
 def _reduction_kernel(function: Callable[..., Any]) -> Callable[..., Array]:
+    """Return the kernel that applies one of NumPy's reductions."""
+
     def reduce(x: Array, *, axis: Axes, keepdims: bool | int = False, dtype: str) -> Array:
         if not math.prod(shape := rules.reduced_shape(Layout.of(x), axis, keepdims)):
             return np.zeros(shape, dtype)  # which NumPy's median fails on
@@ -96,6 +100,8 @@ def _reduction_kernel(function: Callable[..., Any]) -> Callable[..., Array]:
 
 
 def _variance_kernel(function: Callable[..., Any]) -> Callable[..., Array]:
+    """Return the kernel that applies `np.var` or `np.std`."""
+
     def reduce(x: Array, *, axis: Axes, ddof: bool | int, keepdims: bool | int, dtype: str) -> Array:
         return np.asarray(function(_contiguous(x), axis, ddof=ddof, keepdims=bool(keepdims)), dtype)
 

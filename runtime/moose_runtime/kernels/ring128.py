@@ -85,6 +85,7 @@ add, subtract, multiply = _elementwise(_ADD), _elementwise(_SUBTRACT), _elementw
 
 @compiled(_IN, int64, boolean, _OUT)
 def _shift(x: Array, left: int, signed: bool, out: Array) -> None:
+    """Shift a row of elements, each of two words, as `shift` describes."""
     whole, part = abs(left) >= 64, uint64(abs(left) % 64)
     rest, one, zero = uint64(63) - part, uint64(1), uint64(0)  # 64 - part in two steps, as part may be 0
     for element in range(x.size // 2):

@@ -158,6 +158,7 @@ class ArrayAllocator(Allocator):
         self._virtual.add(position)
 
     def absorb(self, position: int) -> list[Work] | None:
+        """Take over a send that is left empty, and a draw, which joins a pool if it is small and a batch if not."""
         kernel, inputs, attributes, layout, _ = self._instructions[position]
         if kernel == "send" and not inputs and self._last_use[position] == position:  # it has moved into a later one
             return []
@@ -182,6 +183,7 @@ class ArrayAllocator(Allocator):
         return self._pools[name]
 
     def call(self, position: int) -> None:
+        """Add a step for the instruction, after steps that make arrays of any operands that are only views."""
         for index in self._instructions[position].inputs:
             chain = []  # a kernel takes arrays, so the kernels of virtual operands run after all
             while index in self._virtual:
@@ -193,6 +195,7 @@ class ArrayAllocator(Allocator):
         self._steps.append(kernel_step(position, self._instructions[position], self._definitions))
 
     def must_flush_after(self, position: int, work: Sequence[Work]) -> bool:
+        """Count the arrays that the work keeps alive, and say whether too many bytes or passes are waiting."""
         for each in work:
             for x in (*each.operands, each.out):
                 is_whole = x.strides is None and each.size == math.prod(self._layouts[x.base].shape)
@@ -209,6 +212,7 @@ class ArrayAllocator(Allocator):
             self._held_bytes[self._last_use[base]] += self._layouts[base].nbytes
 
     def flush(self, work: Sequence[Work], position: int) -> None:
+        """Add a batch for each large group of the work, and one for each run of small groups."""
         groups, stored = _cut_into_groups(work, self._layouts)
         stored.update(base for base in self._unwritten if self._last_use[base] >= position)
         begun: set[int] = set()

@@ -87,6 +87,7 @@ class CpuBackend(Backend):
             raise ValueError(f"`chunk_size` must be a positive multiple of {BLOCK_BYTES}.")
 
     def first_plan(self, instructions: Sequence[Instruction], definitions: Definitions) -> list[PlanStep] | None:
+        """Return the reference's plan if the arrays are small, since fusing then takes longer than several runs."""
         size = sum(each.layout.nbytes for each in instructions)
         if self.always_fuses or size > _WORTH_FUSING_AT_ONCE_BYTES * len(instructions):
             return None

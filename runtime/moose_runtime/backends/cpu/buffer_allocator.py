@@ -193,6 +193,7 @@ class BufferAllocator(Allocator):
         return view
 
     def absorb(self, position: int) -> list[Work] | None:
+        """Take over sends, receives and constants, whose bytes all lie in the buffer."""
         kernel, inputs, attributes, layout, _ = self._instructions[position]
         if kernel == "send":
             self.allocate(position)
@@ -229,6 +230,7 @@ class BufferAllocator(Allocator):
         return work
 
     def call(self, position: int) -> None:
+        """Add a draw or an infallible kernel to the current stretch. Any other instruction ends the stretch."""
         kernel, inputs, _, layout, _ = instruction = self._instructions[position]
         definition = self._definitions[kernel]
         if kernel == "random.draw" and layout.nbytes:
@@ -258,6 +260,7 @@ class BufferAllocator(Allocator):
         return self._unsent is not None
 
     def flush(self, work: Sequence[Work], position: int) -> None:
+        """Add actions that receive what the work reads, do the work, and send the message that it makes."""
         actions = self._stretch.actions
         for peer, start in self._first_unreceived.items():
             stop = self._next_incoming[peer]
@@ -269,6 +272,7 @@ class BufferAllocator(Allocator):
         self._first_unreceived, self._unsent = {}, None
 
     def _end_stretch(self) -> None:
+        """Add the current stretch to the steps, unless it is empty, and begin another."""
         stretch = self._stretch
         if stretch.actions or stretch.results:
             inputs = CONTEXT, *self._buffer_values, *stretch.inputs

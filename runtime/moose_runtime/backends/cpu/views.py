@@ -18,10 +18,10 @@ def _dense_strides(shape: Shape) -> Shape:
 
 
 class StridedView(NamedTuple):
-    """A selection of elements of the contiguous array that an allocator calls `base`. Offset and strides count
-    elements.
+    """A selection of elements of the contiguous array that an allocator calls `base`.
 
-    A method takes what the layout rule of the kernel of its name allows, so a view never reaches outside its base.
+    The offset and the strides count elements. A method takes what the layout rule of the kernel of its name allows, so
+    a view never reaches outside its base.
     """
 
     base: int

@@ -98,6 +98,7 @@ class Cluster(GrpcMooseRuntime):
         lane: The lane that runs go to.
         broker: The MQTT broker through which jobs are submitted.
         direct: Whether runs may use direct links, and not gRPC alone.
+        tuning: Other timeouts and limits for the connections.
 
     Example:
         >>> from tempfile import mkdtemp

@@ -47,7 +47,7 @@ class RangeProber:
     """
 
     def __init__(self, graph: Graph, feeds: Sequence[Feed], example: Sequence[Array]) -> None:
-        self._check, self.example = RangeCheck(graph), example
+        self.check, self.example = RangeCheck(graph), example
         self.fault: Exception | None = None  # why the last ranges that failed did so
         indices = _index_arguments(graph)
         self._bounded = [  # whether each feed needs a range
@@ -70,7 +70,7 @@ class RangeProber:
                 corner = array if ends is None else np.where(high, ends[1], ends[0]) * scale
                 feeds.append(np.asarray(corner, array.dtype))
             try:
-                self._check.run(as_arguments(feeds))
+                self.check.run(as_arguments(feeds))
             except (RangeError, DomainError) as error:
                 self.fault = error
                 return False

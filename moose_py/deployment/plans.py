@@ -178,7 +178,7 @@ class _DeployPlanner:
                 advice = "Give a sample of its inputs (--sample), from which to choose its ranges and its dtype."
                 raise ModelError(f"The model holds no range of inputs around zero. {advice}\n{prober.fault}")
             return widest, True
-        RangeCheck(self._trace(prober.example)).run(as_arguments(prober.example))
+        prober.check.run(as_arguments(prober.example))
         return prober.around(self._extremes)
 
     def _rounds_small_rows(self, rows: int) -> bool:

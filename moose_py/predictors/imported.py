@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from moose_py.analysis.ranges import range_check, run_range_check
+from moose_py.analysis.ranges import RangeCheck
 from moose_py.artifacts.interface import Interface, as_arguments
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError, TraceError
@@ -212,7 +212,7 @@ class OnnxPredictor(Predictor):
 
         def in_floats(rows: Inputs) -> Mapping[str, Array]:
             feeds = self.interface.client.prepare(rows)
-            return run_range_check(range_check(self.trace(feeds), "plain"), as_arguments(feeds))
+            return RangeCheck(self.trace(feeds), "plain").run(as_arguments(feeds))
 
         if self.mixes_rows:
             return None

@@ -21,6 +21,7 @@ from moose_py.predictors import Cluster, LinearRegressor
 from moose_runtime.protos import worker_pb2 as pb
 from tests.placements import client, rep
 from tests.predictors.oracle import assert_agrees, plaintext
+from tests.repeats import repeat
 
 X, Y = datasets.load_breast_cancer(return_X_y=True)
 X = X.astype(np.float32)
@@ -93,7 +94,7 @@ def without_nonce(data):
 @pytest.mark.parametrize(
     ("estimator", "options"),
     [
-        (linear_model.LogisticRegression(), {}),
+        repeat(linear_model.LogisticRegression(), {}),
         (ensemble.GradientBoostingClassifier(n_estimators=4, random_state=0), {"pad": (6, 9)}),
     ],
     ids=["linear", "forest"],

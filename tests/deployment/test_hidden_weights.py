@@ -25,7 +25,7 @@ from tests.deployment.families import FAMILIES, Written, table
 from tests.frontends.onnx import test_onnx_sweep as sweep
 from tests.frontends.onnx.test_quantized import unfused
 from tests.predictors.oracle import assert_agrees, parsed, plaintext
-from tests.repeats import only
+from tests.repeats import only, repeat
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::FutureWarning"),
@@ -68,7 +68,11 @@ def sample_for(family, model):
     return model.x if family == "power transform" else None
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# Each of these differs from another family only in its exporter, its target or a step that it leaves out.
+REPEATS = ("linear", "forest", "XGBoost's JSON", "LightGBM regression", "XGBoost's JSON of a regression", "StableHLO")
+
+
+@pytest.mark.parametrize("family", [repeat(family, when=family in REPEATS) for family in FAMILIES])
 def test_two_models_of_one_shape_publish_the_same_bytes(family):
     """The dtype is stated, so that no sample chooses it."""
     first, second = (
@@ -131,8 +135,8 @@ def traced(model, inputs):
     return (proto.to_bytes(graph, locations=False), own), list(exceptions)
 
 
-def with_stored_operands(key, ends=(0, -1)):
-    """Give each case of an op at its first and last version, with each operand in turn as the only input."""
+def with_stored_operands(key, ends):
+    """Give each case of an op at its first version or its last, with each operand in turn as the only input."""
     opsets = list(sweep.schemas(*key))
     for opset in {opsets[end] for end in ends}:
         for case in sweep.cases_at(key, opset):
@@ -145,10 +149,11 @@ def with_stored_operands(key, ends=(0, -1)):
                     yield model, inputs, sweep.oracle(key, opset, case), case.tolerance
 
 
-def test_no_op_lets_an_operand_or_an_attribute_into_the_graph_without_listing_it():
+@pytest.mark.parametrize("ends", [[-1], repeat([0, -1])], ids=["last versions", "first ones too"])
+def test_no_op_lets_an_operand_or_an_attribute_into_the_graph_without_listing_it(ends):
     rules, count = set(), 0
     for key in SUPPORTED:
-        for model, inputs, *_ in with_stored_operands(key):
+        for model, inputs, *_ in with_stored_operands(key, ends):
             graph, exceptions = traced(model, inputs)
             assert traced(retrained(model, exceptions), inputs)[0] == graph, (key, exceptions)
             rules |= {(key[1], each.rule) for each in exceptions if each.name.startswith("x")}
@@ -176,7 +181,7 @@ def test_every_op_is_right_with_hidden_operands(key):
 
 @pytest.mark.parametrize("real", ["Cast<to = 1>(w)", "CastLike(w, x)"])
 @pytest.mark.parametrize("shape", [(16, 8), (16,)])
-@pytest.mark.parametrize("dtype", [np.int8, np.int64])
+@pytest.mark.parametrize("dtype", [np.int8, repeat(np.int64)])
 def test_integer_weights_behind_a_cast_are_hidden(real, shape, dtype, rng):
     def model():
         w, result = rng.integers(-127, 128, shape).astype(dtype), "N, 8" if len(shape) > 1 else "N"

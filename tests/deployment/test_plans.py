@@ -110,6 +110,7 @@ def test_the_disclosure_warns_of_cut_ranges():
     assert "a, b" in text and "shares of 6 weights" in text and "ranges were cut" in text
 
 
+@pytest.mark.filterwarnings("ignore::moose_py.predictors.InputWarning")
 def test_the_columns_are_the_samples_if_the_model_names_none(tmp_path):
     predictor, frame = LinearRegressor([1.0, 2.0]), pd.DataFrame({"x": [1.0, 2], "y": [3.0, 4]})
     frame.assign(key=["a", "b"]).to_csv(tmp_path / "rows.csv", index=False)

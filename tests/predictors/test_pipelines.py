@@ -11,14 +11,16 @@ from skl2onnx import to_onnx
 from sklearn import cluster, compose, datasets, decomposition, impute, linear_model, naive_bayes, preprocessing, svm
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
+from typer.testing import CliRunner
 
 import moose_py as pm
 from moose_py.cli.files import RowFile
+from moose_py.cli.main import app
 from moose_py.demo import MODEL, ROWS
 from moose_py.deployment.notice import deploy_notice
 from moose_py.deployment.plans import plan
 from moose_py.ir import proto
-from tests.cli.commands import assert_demo_predictions, moose
+from tests.cli.commands import assert_demo_predictions, cluster_file, moose
 from tests.predictors.oracle import assert_agrees, plaintext
 from tests.repeats import repeat
 
@@ -122,12 +124,16 @@ def test_the_same_table_as_a_spreadsheet_saves_it(mixed, tmp_path):
     np.testing.assert_allclose(np.float32([row[2:] for row in rows]), expected["output_probability"], atol=1e-4)
 
 
-def test_columns_by_option_and_an_archive(tmp_path):
+def test_columns_by_option_and_an_archive(workers, tmp_path):
+    def predict(*words):
+        cluster = cluster_file(tmp_path, workers.addresses)
+        return CliRunner().invoke(app, list(map(str, ["predict", MODEL, *words, "--cluster", cluster])))
+
     frame = pd.read_csv(ROWS)
     frame[frame.columns[::-1]].assign(note="n").to_csv(tmp_path / "rows.tsv", sep="\t", index=False)
-    assert_demo_predictions(moose("predict", MODEL, tmp_path / "rows.tsv", "--columns", ",".join(frame.columns)).stdout)
+    assert_demo_predictions(predict(tmp_path / "rows.tsv", "--columns", ",".join(frame.columns)).stdout)
     np.savez(tmp_path / "rows.npz", anything=frame.to_numpy())
-    done = moose("predict", MODEL, tmp_path / "rows.npz", "--sample", ROWS)
+    done = predict(tmp_path / "rows.npz", "--sample", ROWS)
     assert "Computing in fixed(" in done.stderr
     assert_demo_predictions(done.stdout)
 

@@ -85,7 +85,7 @@ def test_a_selection_beside_an_imputer_stays_hidden():
     assert_twins(planned(model(1)), planned(model(2)))
 
 
-@pytest.mark.parametrize("seed", only(range(300), *range(8)))
+@pytest.mark.parametrize("seed", only(range(300), *range(4)))
 def test_a_random_pipeline(seed):
     case = random_case(seed)
     predictor = from_onnx(case.model, private=True)

@@ -68,11 +68,7 @@ def sample_for(family, model):
     return model.x if family == "power transform" else None
 
 
-# Each of these differs from another family only in its exporter, its target or a step that it leaves out.
-REPEATS = ("linear", "forest", "XGBoost's JSON", "LightGBM regression", "XGBoost's JSON of a regression", "StableHLO")
-
-
-@pytest.mark.parametrize("family", [repeat(family, when=family in REPEATS) for family in FAMILIES])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_two_models_of_one_shape_publish_the_same_bytes(family):
     """The dtype is stated, so that no sample chooses it."""
     first, second = (

@@ -124,6 +124,7 @@ class RowFile:
         return self.columns or self.client.columns or [port.name for port in self.client.inputs]
 
     def _array_pieces(self, most_values: int) -> Iterator[Piece]:
+        """Read a .npy file in pieces whose rows are a power of two times those that the model takes at once."""
         shape, multiple = map_npy(self.path).shape, self.client.inputs[0].fixed_rows or 1
         if not (shape and math.prod(shape)):
             yield Piece(read_npy(self.path), {}, 1)
@@ -155,6 +156,8 @@ class RowFile:
         return Piece(_named(np.column_stack([arrays[name] for name in names]), names), ids, 1)
 
     def _tables(self, most_values: int) -> Iterator[Table]:
+        """Read a table in parts. A row that holds the model's names is its header, even if they look like numbers."""
+
         def is_header(cells: list[str]) -> bool:
             with suppress(InputError):
                 return bool(match_names(self._wanted, cells))

@@ -101,6 +101,7 @@ def _is_named_as_file(model: str) -> bool:
 
 
 def _with_deployed_model(task: PredictionTask, cluster: Path) -> None:
+    """Score the rows with the live version of a deployed model, or dry-run that."""
     from moose_py.cli.files import check_destination
     from moose_py.deployment import dry_runs
     from moose_py.predictors import connect
@@ -129,6 +130,7 @@ def _with_deployed_model(task: PredictionTask, cluster: Path) -> None:
 
 
 def _with_model_file(task: PredictionTask) -> None:
+    """Score the rows with the model in a file, on a cluster, on local workers or in the clear; or dry-run that."""
     with nullcontext() if task.on_host else workers(task.cluster) as connect:
         from moose_py.cli.files import check_destination
         from moose_py.cli.sources import load_predictor

@@ -142,6 +142,7 @@ def _module_computation(path: Path, max_iterations: int | None, dtype: DType) ->
 
 
 def _load_module(request: Request, path: Path, target: Target) -> LoadedSource:
+    """Load a StableHLO module as a computation in the dtype that --dtype gives."""
     _refuse_options(request, "a StableHLO module", "private", "columns", "storage")
     if not (dtype := as_dtype(request.dtype or Predictor.dtype)).is_fixedpoint:
         raise ConfigurationError(

@@ -20,6 +20,7 @@ _ALLOWED_IMPURE_OPS = ("argument", "load_shares", "move", "output")
 
 
 def _check_node(node: Node, parties: Sequence[str]) -> None:
+    """Refuse an op that is not known to be harmless, and a placement beyond the client and the parties."""
     hosts = node.placement.hosts
     is_known = node.has(Trait.PURE) or node.op in _ALLOWED_IMPURE_OPS
     if not is_known or not set(hosts) <= {CALLER.name, *parties}:

@@ -100,6 +100,7 @@ class Version:
         return program, arguments
 
     def _run_batch(self, first_row: int, latest: int, inputs: batches.Inputs, start: int) -> Result:
+        """Check and run the batch that begins at row `start` of a call's rows."""
         program, arguments = self.prepared(inputs, first_row + start)
         if latest and program.graphs.keys().isdisjoint(self._registry.parties):
             raise SupersededError("No worker takes part, who could tell whether the version is still the latest.")

@@ -185,7 +185,7 @@ class _DeployPlanner:
         """Return whether the dtype's rounding changes the results for rows of values near 1e-6."""
         rng, feeds = np.random.default_rng(0), list(zip(self._client.feeds, self._example(rows), strict=True))
 
-        def small() -> batches.Inputs:
+        def small_rows() -> batches.Inputs:
             scale = 10 ** rng.uniform(-6, -4.5)
             return as_arguments(
                 [x if feed.coded or x.dtype.kind != "f" else scale * rng.random(x.shape) for feed, x in feeds]
@@ -193,7 +193,7 @@ class _DeployPlanner:
 
         try:
             check = PrecisionCheck(self.graph(rows), self.predictor.dtype, True)
-            return not all(check.keeps_labels(small()) for _ in range(_SMALL_BATCHES))
+            return not all(check.keeps_labels(small_rows()) for _ in range(_SMALL_BATCHES))
         except (RangeError, DomainError):
             return True
 

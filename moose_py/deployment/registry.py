@@ -93,6 +93,7 @@ class Registry:
         return {each: _states(copies, has_live=not self._faults(each, copies)) for each, copies in found.items()}
 
     def _deployed_copies(self, name: str) -> list[Copy]:
+        """Return every worker's copy of a model, or raise `ModelError` if none has a version of it."""
         copies = self._copies(check_name(name)).get(name)
         if not copies or not _states(copies):
             raise ModelError(f"No model is deployed as {name!r}. `moose models` lists those that are.")

@@ -43,7 +43,7 @@ _dtype_of_call: ContextVar[DType] = ContextVar("dtype")
 
 
 @dataclass(frozen=True)
-class Options:
+class PredictorOptions:
     """What `variant`, `calibrate` and `padded` have settled about a predictor, beside its public attributes."""
 
     dtype_is_stated: bool = False  # by the user, so that no other dtype is tried
@@ -84,7 +84,7 @@ class Predictor:
     sample_columns: Sequence[str] | None = None  #: The names of the sample's columns.
     sample_header_may_be_a_row = False  #: Whether those names read as values, so that a deploy must not publish them.
 
-    _predictor_options = Options()  # under a long name, which no subclass is likely to use
+    _predictor_options = PredictorOptions()  # under a long name, which no subclass is likely to use
 
     def predictor_fn(self, x: Tensor, fixedpoint_dtype: DType) -> Tensor:
         """Compute the model's scores on the current placement. A subclass must define this.
@@ -334,6 +334,8 @@ class Predictor:
         return self.variant(_predictor_options=replace(self._predictor_options, **changes))
 
     def _snapshot(self) -> ModelSnapshot:
+        """Return the model as its attributes stand now, for the runner and for calibration."""
+
         def in_dtype(dtype: DType) -> ModelSnapshot:
             return self.variant(dtype=dtype)._snapshot()
 

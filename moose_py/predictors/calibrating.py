@@ -30,11 +30,11 @@ def choose_dtype(
     """
     rows = calibration.some_rows(sample)
 
-    def attempt(dtype: DType) -> tuple[DType, bool]:
+    def try_dtype(dtype: DType) -> tuple[DType, bool]:
         candidate = model.in_dtype(dtype)
         feeds = candidate.interface.feeds(rows)
         check = PrecisionCheck(runner.trace(candidate, feeds), dtype, True)
         return dtype, check.keeps_labels(as_arguments(feeds)) and holds(dtype)
 
-    wide = wide or first_suitable(SPLITS, attempt)
+    wide = wide or first_suitable(SPLITS, try_dtype)
     return calibration.narrower(lambda dtype: runner.run(model.in_dtype(dtype), rows).outputs, wide, holds)

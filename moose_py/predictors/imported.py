@@ -20,7 +20,7 @@ from moose_py.frontends.onnx.emitting import emit
 from moose_py.frontends.onnx.split import Split
 from moose_py.frontends.onnx.table import ML, HandlerContext
 from moose_py.ir.dtypes import DType, as_dtype, fixed
-from moose_py.predictors.base import Options, Predictor
+from moose_py.predictors.base import Predictor, PredictorOptions
 from moose_py.predictors.batches import Inputs, is_rowwise, most_rows, row_count, take_rows
 from moose_py.predictors.inputs import check_shape, model_inputs
 from moose_runtime.errors import InputError, RangeError
@@ -91,7 +91,7 @@ class OnnxPredictor(Predictor):
         # Variants share both caches, so their keys hold every option that an entry depends on.
         self._divisions: dict[bool, _Division] = {}
         self._row_limits: dict[Hashable, int | None] = {}
-        self._predictor_options = Options(dtype_is_stated=dtype is not None)
+        self._predictor_options = PredictorOptions(dtype_is_stated=dtype is not None)
         self.dtype = (_forest_dtype(self._split) or self.dtype) if dtype is None else as_dtype(dtype)
         if not self.dtype.is_fixedpoint:
             raise ModelError(f"Shares hold a dtype such as fixed(24, 40), not {self.dtype}.")
@@ -202,6 +202,7 @@ class OnnxPredictor(Predictor):
         return bool(self.is_tabular or fixed_rows or self._row_limit(model_inputs(self.interface.client, x)))
 
     def _row_limit(self, inputs: Inputs) -> int | None:
+        """Return `_most_rows`, which is worked out once for each shape of a row."""
         key = (self.private, self._predictor_options.padding, *(each.shape[1:] for each in inputs.values()))
         if key not in self._row_limits:
             self._row_limits[key] = self._most_rows(inputs)

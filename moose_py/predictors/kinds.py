@@ -49,6 +49,7 @@ def _perceptron(weights: Sequence[Any], biases: Sequence[Any], activation: Any, 
 
 
 def _forest(trees: Sequence[Tree], features: int, base_score: Any, learning_rate: float, columns: Names) -> OnnxBuilder:
+    """Return a builder that holds the sum of the trees, scaled and shifted."""
     builder = OnnxBuilder(features, columns)
     try:
         builder.forest([Tree(*each) for each in trees], learning_rate)

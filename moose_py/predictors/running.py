@@ -91,7 +91,7 @@ class Runner:
         """Check one batch in the clear, and return the program of the first dtype that suits it, with its arguments."""
         own = model.interface.dtype
 
-        def attempt(dtype: DType) -> tuple[tuple[Program, Inputs], bool]:
+        def try_dtype(dtype: DType) -> tuple[tuple[Program, Inputs], bool]:
             candidate = model if dtype == own else model.in_dtype(dtype)
             feeds = candidate.interface.feeds(batch, first_row)
             arguments = as_arguments(feeds)
@@ -103,7 +103,7 @@ class Runner:
                 self._checks[program] = PrecisionCheck(program.logical, dtype, model.adapts)
             return (program, arguments), self._checks[program].keeps_labels(arguments)
 
-        return first_suitable(dict.fromkeys([own, *SPLITS]) if model.adapts else [own], attempt)
+        return first_suitable(dict.fromkeys([own, *SPLITS]) if model.adapts else [own], try_dtype)
 
     def run(self, model: ModelSnapshot, inputs: Inputs, runtime: Runtime | None = None, first_row: int = 0) -> Result:
         """Run the model on checked inputs, in as many batches as they need. Errors count the rows from `first_row`."""

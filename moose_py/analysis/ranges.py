@@ -135,6 +135,14 @@ class RangeCheck:
         except ReplayFailure as failure:
             raise diagnosed(failure.error, self._floats, data) from None
 
+    def passes(self, arguments: Mapping[str, Array]) -> bool:
+        """Return whether `run` would succeed. This is much quicker than `run` if not, since nothing is explained."""
+        try:
+            self._replay.run(RunData({**arguments, **self._parameters}))
+        except ReplayFailure:
+            return False
+        return True
+
     def only_bounds(self, arguments: Collection[str], integ: int) -> bool:
         """Return whether the check does no more than see that some of these arguments are below 2^integ."""
         bounded = {node for name, node in self._floats.named("argument").items() if name in arguments}
@@ -156,6 +164,3 @@ def constant_values(nodes: Sequence[Node], wanted: Collection[Node]) -> Values:
         except ReplayFailure as failure:
             raise failure.error from None
     return found
-
-
-range_check, run_range_check = RangeCheck, RangeCheck.run

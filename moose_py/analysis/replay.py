@@ -17,8 +17,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from moose_py.analysis.in_process import StorageOf, empty_storage, run_in_process
+from moose_py.analysis.ports import Ports
 from moose_py.analysis.probes import with_probes
-from moose_py.client.ports import Ports
 from moose_py.compiler.pipeline import compile_graph
 from moose_py.compiler.target import Target
 from moose_py.ir.graph import Graph, Node

@@ -10,9 +10,9 @@ from functools import partial
 from inspect import Parameter
 from typing import Any, NamedTuple
 
+from moose_py.analysis.ports import Ports
 from moose_py.artifacts.program import Program, compile_program, compile_stage
 from moose_py.client.own_values import own_value_faults
-from moose_py.client.ports import Ports
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
 from moose_py.ir.graph import Graph, Node

@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 from cachetools import LRUCache
 
 from moose_py.analysis.disclosures.listing import Disclosure
+from moose_py.analysis.ports import Ports
 from moose_py.artifacts.program import Program, compile_program, compile_stage
 from moose_py.client.dry_runs import Answer, Checklist, DryRun, Hosts
-from moose_py.client.ports import Ports
 from moose_py.compiler.schedule import Link
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation

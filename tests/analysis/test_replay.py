@@ -69,6 +69,7 @@ def test_a_range_check_fails_at_the_line_that_would_overflow():
     np.testing.assert_equal(RangeCheck(graph).run({"x": X}), {"output_0": (X + 1) * X})
     with pytest.raises(pm.RangeError, match=r"shifted \* x"):
         RangeCheck(graph).run({"x": 100 * X})
+    assert RangeCheck(graph).passes({"x": X}) and not RangeCheck(graph).passes({"x": 100 * X})
     assert RangeCheck(graph, "plain").run({"x": 100 * X})["output_0"].max() == 301 * 300
 
 

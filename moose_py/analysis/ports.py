@@ -1,4 +1,4 @@
-"""Where a caller's values enter a program and leave it. This is worked out once, since every run needs it."""
+"""Checks and converts a caller's values where they enter a compiled program, and where they leave it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.artifacts.program import Program
+from moose_py.compiler.compilation import Compilation
 from moose_py.ir.dtypes import text
 from moose_py.ir.graph import Node
 from moose_runtime.errors import InputError
@@ -17,14 +17,15 @@ from moose_runtime.storage import to_layout
 from moose_runtime.values import Array, Layout, array_to_text
 
 
-def _decoded(graph: PhysicalGraph) -> Iterator[str]:
-    """The outputs that are computed afresh and used for nothing else: no argument, constant or other output."""
+def _fresh_outputs(graph: PhysicalGraph) -> Iterator[str]:
+    """Yield the outputs that are decoded for that output alone, and so share their memory with no other value."""
     steps = graph.instructions
     uses = Counter(index for step in steps for index in step.inputs if steps[index].kernel == "fixed.decode")
     return (step.attributes["name"] for step in steps if step.kernel == "output" and uses[step.inputs[0]] == 1)
 
 
 def _argument(name: str, node: Node, layout: Layout, values: Mapping[str, Any]) -> Array:
+    """Return one argument as an array of its layout, or raise an error that has the argument's line."""
     try:
         if name not in values:
             raise InputError(f"Argument `{name}` is missing.")
@@ -35,19 +36,24 @@ def _argument(name: str, node: Node, layout: Layout, values: Mapping[str, Any]) 
 
 
 class Ports:
-    def __init__(self, program: Program) -> None:
+    """The arguments and outputs of one program. They are worked out once, since every run needs them."""
+
+    def __init__(self, program: Compilation) -> None:
         self._hosts = list(program.graphs)
         self._arguments = [
             (name, node, Layout(node.type.dtype.name, node.type.shape))
             for name, node in program.logical.named("argument").items()
         ]
         self._is_text = {name: node.type.dtype == text for name, node in program.logical.named("output").items()}
-        self._decoded = {
-            name for host, each in program.layouts.items() if each.outputs for name in _decoded(program.graphs[host])
+        self._fresh = {
+            name
+            for host, each in program.layouts.items()
+            if each.outputs
+            for name in _fresh_outputs(program.graphs[host])
         }
 
     def arguments(self, values: Mapping[str, Any]) -> dict[str, dict[str, Array]]:
-        """By host."""
+        """Return the arguments that each host takes, by name."""
         arguments: dict[str, dict[str, Array]] = {host: {} for host in self._hosts}
         for name, node, layout in self._arguments:
             arguments.setdefault(node.placement.name, {})[name] = _argument(name, node, layout, values)
@@ -62,11 +68,11 @@ class Ports:
                 yield name, error
 
     def outputs(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
-        """Text, and arrays that the caller may change, since they share their memory with nothing."""
+        """Return the outputs as text, or as arrays that share their memory with nothing, so the caller may change them."""
         return {
-            name: array_to_text(arrays[name]) if is_text else self._own(name, arrays[name])
+            name: array_to_text(arrays[name]) if is_text else self._unshared(name, arrays[name])
             for name, is_text in self._is_text.items()
         }
 
-    def _own(self, name: str, array: Array) -> Array:
-        return array if name in self._decoded and array.flags.owndata and array.flags.writeable else np.array(array)
+    def _unshared(self, name: str, array: Array) -> Array:
+        return array if name in self._fresh and array.flags.owndata and array.flags.writeable else np.array(array)

@@ -25,14 +25,15 @@ def _trace_apart(tracer: Tracer, translate: Translation, arguments: Sequence[Ten
     Private weights enter as arguments, and their values go straight to the current tracer. So no rule can see one.
     """
     tracer.parameters, stand_ins = current_tracer().parameters, []
+    nodes = [current_tracer().move(x.node, x.placement) for x in arguments]  # which refuses another graph's tensor
     with tracer.active():
         for x in arguments:
             with x.placement:
                 value = value_of(x)
                 stand_ins.append(placeholder(x.node.type) if value is None else public(value, x.dtype))
         results = translate(*stand_ins)
-    pairs = zip(stand_ins, arguments, strict=True)
-    return copy_results(results, {inner.node: x for inner, x in pairs if inner.node.op == "argument"})
+    pairs = zip((x.node for x in stand_ins), nodes, strict=True)
+    return copy_results(results, {inner: node for inner, node in pairs if inner.op == "argument"})
 
 
 def import_model(translate: Translation, inputs: Sequence[Tensor], graph: ScratchGraph, checked: bool) -> list[Tensor]:

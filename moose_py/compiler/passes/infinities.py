@@ -126,7 +126,11 @@ def with_flags(
     may_be_a_mask = least > _NEGLIGIBLE and number(either(high, low)) is not True
     if not (least > end or may_be_a_mask):
         return without_beyond(step, Extended(finite, high, low, nan))
-    return Extended(ops.where(high, end, ops.where(low, -end, finite)), high, low, nan, least, most)
+    if known(high) is None and known(low) is None:  # the flags are often smaller than the value, as a mask's are
+        value = ops.where(ops.logical_xor(high, low), ops.where(high, end, public(-end, finite.dtype)), finite)
+    else:
+        value = ops.where(high, end, ops.where(low, -end, finite))
+    return Extended(value, high, low, nan, least, most)
 
 
 def joint_magnitudes(*operands: Extended) -> tuple[float, float]:

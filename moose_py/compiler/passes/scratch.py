@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from moose_py.compiler.passes.folding import known, number
 from moose_py.compiler.passes.patterns import Rule
 from moose_py.compiler.passes.rewriter import Rewriter
 from moose_py.dsl.constants import literal
-from moose_py.dsl.tensor import Tensor, emit, here
+from moose_py.dsl.tensor import Tensor, emit
 from moose_py.dsl.tracer import current_tracer
 from moose_py.ir.graph import Location, Node
 from moose_py.ir.placements import get_current_placement
@@ -90,13 +91,13 @@ def depth_first(roots: Iterable[Node]) -> list[Node]:
     return list(done)
 
 
-def _written_out(x: Tensor) -> Tensor:
+def _written_out(node: Node) -> Node:
     """Return a matrix that repeats one number as a plain constant: a product with whole numbers then sends nothing."""
-    is_repeated = x.node.op == "broadcast_to" and number(x) is not None and x.size <= _MOST_WRITTEN_OUT
-    return literal(known(x), x.dtype) if is_repeated and x.dtype.is_fixedpoint else x
+    is_repeated = node.op == "broadcast_to" and number(node) is not None and node.type.size <= _MOST_WRITTEN_OUT
+    return literal(known(node), node.type.dtype).node if is_repeated and node.type.dtype.is_fixedpoint else node
 
 
-def copy_results(results: Sequence[Tensor], arguments: Mapping[Node, Tensor]) -> list[Tensor]:
+def copy_results(results: Sequence[Tensor], arguments: Mapping[Node, Node]) -> list[Tensor]:
     """Emit the results of another graph in the current one, with `arguments` for that graph's placeholders."""
     nodes, tracer, new = depth_first(x.node for x in results), current_tracer(), dict(arguments)
     uses = Counter([*(each for node in nodes for each in node.inputs), *(x.node for x in results)])
@@ -116,8 +117,11 @@ def copy_results(results: Sequence[Tensor], arguments: Mapping[Node, Tensor]) ->
                 pending += reversed(each.inputs)
             else:
                 operands.append(new[each])
-        with tracer.at(node.location), node.placement:
+        with tracer.at(node.location):
             if node.op == "matmul":
                 operands = list(map(_written_out, operands))
-            new[node] = here(*operands) if node.op == "move" else reapply(node, *operands)
-    return [new[x.node] for x in results]
+            if node.op == "move":
+                new[node] = tracer.move(operands[0], node.placement)
+            else:
+                new[node] = tracer.record(replace(node, inputs=tuple(operands)))
+    return [Tensor(new[x.node]) for x in results]

@@ -10,6 +10,7 @@ from moose_py.compiler.legalize import Legalizer
 from moose_py.compiler.pipeline import simplify
 from moose_py.ir.text import from_text, to_text
 from tests.placements import EXACT, alice, evaluate, rep, run
+from tests.repeats import repeat
 
 FIXED = pm.fixed(14, 23)
 HEAD = """moose 1
@@ -114,7 +115,7 @@ def test_one_truncation_for_a_sum_of_products():
 
 
 @pytest.mark.parametrize("placement", [alice, rep], ids=lambda each: each.name)
-@pytest.mark.parametrize("dtype", [pm.fixed(26, 18), pm.fixed(24, 40)], ids=str)
+@pytest.mark.parametrize("dtype", [pm.fixed(26, 18), repeat(pm.fixed(24, 40))], ids=str)
 def test_no_rewrite_costs_range_or_accuracy(placement, dtype):
     def value(function, *numbers):
         return evaluate(function, *map(np.float64, numbers), dtype=dtype, placement=placement, target=EXACT)

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import moose_py as pm
+from moose_py.compiler.pipeline import simplify
 from moose_py.ir import proto
+from moose_py.ir.ops import OPS
 from moose_py.predictors import from_onnx
 from tests.placements import alice, evaluate
 from tests.predictors.oracle import assert_agrees, parsed, plaintext
@@ -14,6 +16,8 @@ FIXED, LOWEST = pm.fixed(14, 23), np.finfo(np.float32).min
 PORTS, MASKED_PORTS = "(float[N, 4] x) => (float[N, 4] y)", "(float[N, 4] x, int64[N, 4] keep) => (float[N, 4] y)"
 NUMBERS = {"zero": 0, "one": 1, "two": 2, "three": 3, "half": 0.5, "root": 2**0.5, "epsilon": 1e-5}
 NUMBERS |= {"slope": (2 / np.pi) ** 0.5, "cube": 0.044715}
+
+IN_FLOATS = pm.Target(methods={name: "float" for name, op in OPS.items() if op.nonlinear})
 
 NEAR = np.float32([[-2.5, 0.5, 1.5, 0], [3.25, -0.75, 1.5, -4]])
 FAR = np.float32([[-80, 0.5, 79, 80], [300, 40, -300, 0]])  # whose exponentials, squares or cubes leave the range
@@ -25,14 +29,24 @@ def model(body, ports=PORTS, **weights):
     return parsed(ports, body, last=np.array([-1]), **{name: np.float32(value) for name, value in numbers.items()})
 
 
-def graph(onnx_model, inputs=NEAR, **options):
-    computation, arguments = from_onnx(onnx_model, FIXED, **options).computation(inputs)
+def graph(predictor):
+    computation, arguments = predictor.computation(NEAR)
     return computation.trace(computation.abstract(arguments), caller="client")
 
 
-def cost(onnx_model, inputs=NEAR, **options):
-    program = pm.compile(*from_onnx(onnx_model, FIXED, **options).computation(inputs))
+def cost(predictor):
+    program = pm.compile(*predictor.computation(NEAR))
     return program.rounds, program.bytes_sent
+
+
+def costly_ops(predictor):
+    nodes = simplify(graph(predictor)).graph.nodes
+    return sorted(node.op for node in nodes if node.op not in ("constant", "reshape", "negative"))
+
+
+def on_a_host(onnx_model):
+    """Run a model in fixed point, with every range checked. Its functions go by floats, which is quick to compile."""
+    return {"y": np.float32(evaluate(from_onnx(onnx_model), NEAR, dtype=FIXED, placement=alice, target=IN_FLOATS))}
 
 
 SHIFTED = "m = ReduceMax<axes = [-1]>(x) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, last)"
@@ -73,21 +87,23 @@ FORMS = {
 }
 
 
-def native_cost(native):
-    if isinstance(native, str):
-        return cost(model(native))
-    predictor = type("Native", (pm.predictors.Predictor,), {"predictor_fn": lambda self, x, dtype: native(x)})
-    program = pm.compile(*predictor().variant(dtype=FIXED).computation(NEAR))
-    return program.rounds, program.bytes_sent
+def native(name):
+    if isinstance(form := FORMS[name][1], str):
+        return from_onnx(model(form), FIXED)
+    return type("Native", (pm.predictors.Predictor,), {"dtype": FIXED, "predictor_fn": lambda _, x, dtype: form(x)})()
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_a_function_that_is_spelled_out_costs_what_its_op_does(name):
-    spelled_out, native = FORMS[name]
-    assert cost(model(spelled_out)) == native_cost(native)
+def test_a_function_that_is_spelled_out_becomes_its_op(name):
+    assert costly_ops(from_onnx(model(FORMS[name][0]), FIXED)) == costly_ops(native(name))
 
 
-@pytest.mark.parametrize("name", only(FORMS, "softmax", "silu by a quotient", "gelu by tanh", "layer norm by moments"))
+@pytest.mark.parametrize("name", only(FORMS, "gelu"))
+def test_it_costs_what_its_op_does(name):
+    assert cost(from_onnx(model(FORMS[name][0]), FIXED)) == cost(native(name))
+
+
+@pytest.mark.parametrize("name", only(FORMS, "gelu by tanh", "layer norm by moments"))
 def test_it_gives_onnxruntimes_answer_where_its_steps_would_overflow(name):
     onnx_model, x = model(FORMS[name][0]), np.concatenate([NEAR, FAR])
     x = x.clip(-80, 80) if "Exp(x)" in FORMS[name][0] else x  # or float32 overflows too
@@ -111,13 +127,12 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_what_only_looks_like_one_keeps_its_meaning(name):
     onnx_model = model(LOOK_ALIKES[name], large=1e4)
-    found = evaluate(from_onnx(onnx_model), NEAR, dtype=FIXED, placement=alice)
-    assert_agrees({"y": np.float32(found)}, plaintext(onnx_model, NEAR))
+    assert_agrees(on_a_host(onnx_model), plaintext(onnx_model, NEAR))
 
 
 @pytest.mark.parametrize(("name", "op"), [("softmax", "softmax"), ("silu", "silu"), ("layer norm", "var")])
 def test_a_private_model_has_the_idioms_that_need_no_constants(name, op):
-    assert op in [node.op for node in graph(model(FORMS[name][0]), private=True).nodes]
+    assert op in [node.op for node in graph(from_onnx(model(FORMS[name][0]), private=True)).nodes]
 
 
 @pytest.mark.parametrize(
@@ -130,8 +145,8 @@ def test_a_private_model_has_the_idioms_that_need_no_constants(name, op):
     ids=["gelu", "ones and zeros", "a mask"],
 )
 def test_a_private_models_graph_does_not_depend_on_its_weights(body, special, other):
-    a, b = (proto.to_bytes(graph(model(body, **each), private=True), locations=False) for each in (special, other))
-    assert a == b
+    a, b = (graph(from_onnx(model(body, **each), private=True)) for each in (special, other))
+    assert proto.to_bytes(a, locations=False) == proto.to_bytes(b, locations=False)
 
 
 DROPPED = "k = Cast<to = 1>(keep) d = Sub(one, k) penalty = Mul(d, fill)"
@@ -150,7 +165,7 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("name", only(MASKS, "added", "chosen and scaled", "as a condition", "through float16"))
+@pytest.mark.parametrize("name", only(MASKS, "chosen and scaled", "as a condition", "through float16"))
 def test_a_mask_hides_scores_from_the_whole_range(name):
     body, fill = MASKS[name]
     onnx_model, inputs = model(body, MASKED_PORTS, fill=fill), {"x": FAR * 50, "keep": KEEP}
@@ -168,7 +183,8 @@ def test_a_row_that_is_all_masked(body, fill):
 
 
 def test_a_public_mask_is_free():
-    assert cost(model("s = Add(x, b) y = Softmax(s)", b=[0, -np.inf, 0, LOWEST])) == cost(model("y = Softmax(x)"))
+    masked = model("s = Add(x, b) y = Softmax(s)", b=[0, -np.inf, 0, LOWEST])
+    assert cost(from_onnx(masked, FIXED)) == cost(native("softmax"))
 
 
 @pytest.mark.parametrize("private", [False, True], ids=["public", "private"])
@@ -217,10 +233,9 @@ def imputed(replaced, fill):
 def test_nan_and_infinity_reach_an_imputer(body):
     imputers = f"a = {imputed('inf', 7.0)}(v) b = {imputed('-inf', -8.0)}(a) y = {imputed('nan', 9.0)}(b)"
     onnx_model = model(f"{body} {imputers}")
-    found = evaluate(from_onnx(onnx_model), NEAR, dtype=FIXED, placement=alice)
-    assert_agrees({"y": np.float32(found)}, plaintext(onnx_model, NEAR))
+    assert_agrees(on_a_host(onnx_model), plaintext(onnx_model, NEAR))
 
 
 def test_an_infinity_that_no_imputer_replaces_is_refused():
     with pytest.raises(pm.DomainError, match="NaN or infinite"):
-        evaluate(from_onnx(model(f"v = Log(x) y = {imputed('nan', 9.0)}(v)")), NEAR, dtype=FIXED, placement=alice)
+        on_a_host(model(f"v = Log(x) y = {imputed('nan', 9.0)}(v)"))

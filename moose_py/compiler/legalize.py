@@ -63,9 +63,9 @@ def _in_floats(node: Node) -> Tensor:
 
 
 def _by_definition(node: Node, method: str | None) -> Tensor | None:
-    """Trace the op's definition, or return None if the node is to stay as it is."""
+    """Trace the op's definition, or return None if a NumPy kernel is to run in its place."""
     op = OPS[node.op]
-    if op.definition is None or _runs_natively(node):
+    if _runs_natively(node):
         return None
     operands = [Tensor(each) for each in node.inputs]
     if method == "table" and op.exact and size_of(node.type.dtype) <= MOST_TABULATED_BITS:
@@ -111,6 +111,8 @@ class Legalizer:
 
     def _expand(self, node: Node) -> Tensor | None:
         """Replace a node by its definition, which is traced under the costs of the node's protocol."""
+        if OPS[node.op].definition is None:
+            return None
         tracer = current_tracer()
         outer = tracer.strategy
         method = outer.method if outer else None

@@ -92,4 +92,5 @@ def lower(legal: Rewritten, logical: Graph, target: Target, guard_outsiders: boo
         if not isinstance(value, Wire) and len(users[node]) + followers[node] > 1:
             value = protocols.of(node.placement).for_reuse(value, users[node])
         lowerer.values[node] = value
+    circuit.close()
     return circuit

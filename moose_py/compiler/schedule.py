@@ -7,7 +7,7 @@ computed only when needed, so that few are alive at once. What goes to one peer 
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -16,8 +16,6 @@ from moose_runtime.graph import NOTHING, Instruction, PhysicalGraph
 from moose_runtime.values import Attributes
 
 Link = tuple[str, str]  # sender and receiver
-
-_LAST_MESSAGE = attrgetter("last_message")
 
 
 @dataclass(frozen=True)
@@ -43,41 +41,34 @@ class _Task:
     position: int | None = None  # among its host's instructions, once it is written
 
 
-def _inputs_first(root: _Task, pending: Callable[[_Task], Iterable[_Task]]) -> Iterator[_Task]:
-    """Yield tasks depth first, each after its inputs. `pending` lazily gives the inputs that are not yet visited."""
-    stack = [(root, iter(pending(root)))]
-    while stack:
-        following = next(stack[-1][1], None)
-        if following is None:
-            yield stack.pop()[0]
-        else:
-            stack.append((following, iter(pending(following))))
-
-
 def _tasks_of(circuit: Circuit) -> tuple[list[_Task], list[_Task]]:
     """Return the tasks of the effects, and every task that they need, each after its inputs."""
-    known: dict[str, dict[Wire, _Task]] = defaultdict(dict)
-
-    def discover(task: _Task) -> Iterator[_Task]:
-        host = task.wire.attributes["sender"] if task.is_transfer else task.host
-        of_host = known[host]
-        for operand in task.wire.inputs:
-            wire = operand.at(host)
-            if wire not in of_host:
-                of_host[wire] = _Task(wire, host, wire.kernel == "transfer")
-                yield of_host[wire]
-            task.inputs.append(of_host[wire])
-
     effects = [_Task(wire, host, False) for wire in circuit.effects for host in sorted(wire.hosts or ())]
-    return effects, [task for effect in effects for task in _inputs_first(effect, discover)]
+    known: dict[str, dict[Wire, _Task]] = defaultdict(dict)
+    tasks, stack = [], effects[::-1]  # depth first, and without recursion, since chains may be long
+    while stack:
+        task = stack[-1]
+        if len(task.inputs) == len(task.wire.inputs):
+            tasks.append(stack.pop())
+            continue
+        host = task.wire.attributes["sender"] if task.is_transfer else task.host
+        wire = task.wire.inputs[len(task.inputs)].at(host)
+        operand = known[host].get(wire)
+        if operand is None:
+            operand = known[host][wire] = _Task(wire, host, wire.kernel == "transfer")
+            stack.append(operand)
+        task.inputs.append(operand)
+    return effects, tasks
 
 
 def _assign_rounds(effects: list[_Task], tasks: list[_Task]) -> None:
     """Find the first and the last round in which each task can be done."""
     for task in tasks:
         for each in task.inputs:
-            task.ready = max(task.ready, each.ready)
-            task.last_message = max(task.last_message, each.last_message)
+            if each.ready > task.ready:
+                task.ready = each.ready
+            if each.last_message > task.last_message:
+                task.last_message = each.last_message
         if task.is_transfer:
             task.ready += 1
             task.last_message += 1
@@ -91,15 +82,8 @@ def _assign_rounds(effects: list[_Task], tasks: list[_Task]) -> None:
     for task in reversed(tasks):
         due = task.due - 1 if task.is_transfer else task.due
         for each in task.inputs:
-            each.due = min(each.due, due)
-
-
-def _unwritten_inputs(task: _Task) -> Iterator[_Task]:
-    """Yield first the inputs that need no new message, so that work on them overlaps the wait."""
-    if not task.is_transfer:
-        for each in sorted(task.inputs, key=_LAST_MESSAGE):
-            if each.position is None:
-                yield each
+            if due < each.due:
+                each.due = due
 
 
 class _Writer:
@@ -121,12 +105,19 @@ class _Writer:
 
     def compute(self, root: _Task) -> None:
         """Write the instructions that `root` still needs, and then its own."""
-        for task in _inputs_first(root, _unwritten_inputs):
-            while task.position is None:
-                if task.is_transfer:
-                    self._receive(task.host, task.inputs[0].host)
-                else:
-                    self._write(task, task.wire.kernel, task.inputs, task.wire.attributes)
+        stack = [root]
+        while stack:
+            task = stack[-1]
+            if task.position is not None:
+                stack.pop()
+            elif task.is_transfer:
+                self._receive(task.host, task.inputs[0].host)
+            elif pending := [each for each in task.inputs if each.position is None]:
+                # Work that needs no new message comes first, and so overlaps the wait.
+                pending.sort(key=attrgetter("last_message"))
+                stack += reversed(pending)
+            else:
+                self._write(stack.pop(), task.wire.kernel, task.inputs, task.wire.attributes)
 
     def send(self, link: Link, transfers: list[_Task]) -> None:
         """Write one `send` with all that goes over `link` in a round."""

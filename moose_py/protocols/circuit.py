@@ -1,4 +1,4 @@
-"""All parties' work as one graph of kernel calls, in which every value records who knows it.
+"""A circuit is all parties' work as one graph of kernel calls, in which every value records who knows it.
 
 A result is known to the hosts that know all its inputs, and to others only by `Wire.sent`. So a protocol
 cannot use a value where it is not known, and the scheduler can cut the graph by host.
@@ -66,7 +66,7 @@ class Wire:
             raise AssertionError(f"{host} does not know this result of {self.kernel}")
         if self.kernel != "alias":
             return self
-        return next(each for each in self.inputs if each.known_to(host)).at(host)
+        return next(each for each in self.inputs if each.hosts is None or host in each.hosts).at(host)
 
     def sent(self, sender: str, *receivers: str) -> Wire:
         """Return the same value, which `sender` has now sent to those `receivers` that did not know it."""
@@ -116,7 +116,8 @@ class Wire:
         return self.circuit.apply(kernel, [self, other], Layout(self.dtype, self._joint_shape(other)))
 
     def _joint_shape(self, other: Wire) -> Shape:
-        return self.shape if self.shape == other.shape else np.broadcast_shapes(self.shape, other.shape)
+        own, others = self.layout.shape, other.layout.shape
+        return own if own == others else np.broadcast_shapes(own, others)
 
     def __add__(self, value: Wire | int) -> Wire:
         other = self.like(value)
@@ -293,6 +294,10 @@ class Circuit:
             return self.zeros(layout)
         return self.wire("constant", [], layout, None, value=value)
 
+    def close(self) -> None:
+        """Forget the wires that no effect needs, and the table that merges equal ones, to free their memory."""
+        self._wires.clear()
+
     def key(self, group: Iterable[str]) -> Wire:
         """Return the key that only `group` knows, which is new in every run.
 
@@ -310,4 +315,4 @@ class Circuit:
         if layout.dtype not in UNIFORM:
             raise TraceError(f"This op cannot take or give a secret {layout.dtype}, since no mask would hide one.")
         self._draws += 1
-        return self.key(group).apply("random.draw", layout, nonce=self._draws, **layout._asdict())
+        return self.key(group).apply("random.draw", layout, nonce=self._draws, dtype=layout.dtype, shape=layout.shape)

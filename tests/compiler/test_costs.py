@@ -39,10 +39,15 @@ def compiled(name, ring, network="lan"):
     return pm.compile(task.computation(RINGS[ring]), arguments, target=pm.Target(network=network))
 
 
-@pytest.mark.parametrize("ring", RINGS)
-@pytest.mark.parametrize("name", [repeat(name, when=name == "sort") for name in NAMES])
+def is_repeat(name, ring):
+    return name == "sort" or (ring == "FM128" and name not in ("mul", "less", "sigmoid", "div", "argmax"))
+
+
+@pytest.mark.parametrize(
+    ("name", "ring"), [repeat(name, ring, when=is_repeat(name, ring)) for name in NAMES for ring in RINGS]
+)
 def test_no_workload_costs_more_than_it_did(name, ring):
-    program, (rounds, size) = compiled(name, ring), COSTS[name][ring == "FM128"]
+    program, (rounds, size) = compiled(name, ring), COSTS[name][list(RINGS).index(ring)]
     assert program.rounds <= rounds and program.bytes_sent <= size
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import moose_py as pm
 from tests.placements import alice, mir, on, rep, run
+from tests.repeats import only
 
 FIXED = pm.fixed(14, 23)
 
@@ -25,7 +26,7 @@ def test_the_dtype_the_size_and_the_network_each_matter():
     assert (chosen(pm.sin, 1, long), chosen(pm.sin, 10**6, long, network="wan")) == ("table", "table")
 
 
-@pytest.mark.parametrize("function", [pm.sigmoid, pm.log, pm.softmax, pm.reciprocal, pm.sin])
+@pytest.mark.parametrize("function", only([pm.sigmoid, pm.log, pm.softmax, pm.reciprocal, pm.sin], pm.log, pm.sin))
 @pytest.mark.parametrize("size", [2, 10**5])
 def test_a_host_follows_the_choice_for_shares(function, size):
     assert len({chosen(function, size, placement=each) for each in (alice, mir, rep)}) == 1

@@ -1,5 +1,6 @@
 """Whole programs: moves between placements, costs, digests and checks of range."""
 
+import gc
 import itertools
 import os
 import subprocess
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import moose_py as pm
+from moose_py.compiler.pipeline import compile_graph
 from moose_py.protocols.circuit import Circuit
 from tests.placements import alice, bob, carole, client, dave, evaluate, mir, on, rep, run
 
@@ -124,6 +126,24 @@ def test_the_digest_does_not_depend_on_the_order_of_a_set_of_hosts():
             return pm.compile(job, {"x0": np.ones(3)}).digest
 
     assert digest(sorted) == digest(lambda hosts: sorted(hosts, reverse=True))
+
+
+def test_compiling_leaves_the_garbage_collector_on():
+    passes = []
+
+    def note(phase, info):
+        passes.append(phase)
+
+    job, thresholds = on(rep, pm.sigmoid, [FIXED]), gc.get_threshold()
+    graph = pm.compile(job, {"x0": np.ones(3)}).logical
+    gc.callbacks.append(note)
+    gc.set_threshold(100)
+    try:
+        compile_graph(graph, pm.Target())
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(note)
+    assert passes.count("start") > 10
 
 
 def test_a_long_chain_needs_no_recursion():

@@ -91,7 +91,7 @@ def test_matmul(k, owner):
 
 @pytest.mark.parametrize("ring", [64, 128])
 @pytest.mark.parametrize("spare", [True, False])
-@pytest.mark.parametrize("right", [1, 23, 62])
+@pytest.mark.parametrize("right", only([1, 23, 62], 23, 62))
 def test_truncation(k, owner, ring, spare, right):
     size = k - 1 - spare
     x, source = signed(size), DType(Kind.FIXED, k, integ=size)

@@ -1,10 +1,10 @@
-"""Matrix products that are large enough to take the shortcuts of `protocols.replicated.matrices`."""
+"""Matrix products that are large enough to take the shortcuts of `protocols.replicated.products`."""
 
 import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.protocols.replicated import matrices
+from moose_py.protocols.replicated import products
 from tests.integers import from_ring, numbers, to_ring
 from tests.placements import run
 from tests.protocols.test_against_integers import play
@@ -27,7 +27,7 @@ def products_of(result):
 )
 def test_every_bit_of_a_product(k, owner, shapes):
     x, y = sample(shapes[0], k), sample(shapes[1], k, 1)
-    assert np.array_equal(from_ring(play(matrices.multiply, [to_ring(x, k), to_ring(y, k)], owner)), x @ y % 2**k)
+    assert np.array_equal(from_ring(play(products.matmul, [to_ring(x, k), to_ring(y, k)], owner)), x @ y % 2**k)
 
 
 def test_each_party_makes_one_full_product(rng):
@@ -38,7 +38,7 @@ def test_each_party_makes_one_full_product(rng):
 
 
 def test_no_party_can_tell_two_secrets_apart(monkeypatch):
-    monkeypatch.setattr(matrices, "SMALLEST_BY_BITS", (1, 1, 1))
+    monkeypatch.setattr(products, "SMALLEST_BY_BITS", (1, 1, 1))
     assert not leaks(*CASES["matmul"], [[host] for host in PARTIES])
 
 

@@ -14,6 +14,7 @@ from moose_py.protocols.replicated import shares
 from moose_py.protocols.replicated.costs import ReplicatedCosts
 from tests.placements import EXACT, alice, bob, carole, client, dave, rep, run
 from tests.protocols.views import SAMPLES, differ, recording
+from tests.repeats import repeat
 
 owner, sink = pm.host_placement("owner"), pm.host_placement("sink")
 PARTIES = ["alice", "bob", "carole"]
@@ -90,8 +91,11 @@ def test_nor_when_a_party_owns_the_secrets(name, inside):
     assert not leaks(*CASES[name], others, owners=(inside, client))
 
 
-@pytest.mark.parametrize("test", [primitives.sign_bit, primitives.is_zero])
-@pytest.mark.parametrize("radix", [2, 3, 4])
+@pytest.mark.parametrize(
+    ("test", "radix"),
+    [(primitives.sign_bit, radix) for radix in (2, 3, 4)]
+    + [repeat(primitives.is_zero, radix, when=radix != 3) for radix in (2, 3, 4)],
+)
 def test_nor_however_many_blocks_merge_at_once(test, radix):
     """Leaves of two positions keep the views small enough for five blocks."""
     with mock.patch.object(ReplicatedCosts, "comparison_tree", return_value=(2, radix)):

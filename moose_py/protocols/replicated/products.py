@@ -1,15 +1,21 @@
-"""Multiplies two secrets, or a secret and a secret bit."""
+"""Multiplies secrets: elementwise, by a secret bit, and as matrices."""
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 
+import numpy as np
+
 from moose_py.protocols.circuit import Wire
 from moose_py.protocols.replicated.shares import Shared, share
-from moose_runtime.values import Shape
+from moose_runtime.values import Layout, Shape
 
 Bilinear = Callable[[Wire, Wire], Wire]
+
+# The rows, inner length and columns from which a product by bits pays for the passes around it.
+SMALLEST_BY_BITS = 16, 16, 48
 
 
 def multiply(x: Shared, y: Shared, times: Bilinear = operator.mul) -> Shared:
@@ -46,3 +52,50 @@ def select(x: Shared, flags: Shared, shape: Shape) -> Shared:
         + multiply(Shared.of_pair(trio, s * c), share(trio, trio.helper, u))
         + multiply(Shared.of_pair(trio, s), share(trio, trio.helper, a * u))
     )
+
+
+def _is_large(x: Layout, y: Layout) -> bool:
+    """Return whether the product of such matrices is large enough for a product by bits to pay."""
+    rows = math.prod(x.shape[:-1]) if len(y.shape) == 2 else x.shape[-2]
+    return all(map(operator.ge, (rows, *y.shape[-2:]), SMALLEST_BY_BITS))
+
+
+def _by_low_bits(x: Wire, y: Wire) -> Wire:
+    """Return x @ (y & 1), which takes only additions."""
+    shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
+    layout = Layout(x.dtype, shape)
+    return x.circuit.zeros(layout) if x.is_zero else x.circuit.apply("ring.matmul_low_bits", [x, y], layout)
+
+
+def matmul(x: Shared, y: Shared) -> Shared:
+    """Return x @ y as additive shares. No message, one full product for each party, and one by bits for the pair.
+
+    With x = u0 + u1 and y = v0 + v1, xy = 2 u0 v0 + 2 u1 v1 - (u0 - u1)(v0 - v1). So let ui be xi plus half of x2,
+    which leaves u0 - u1 known to the helper. Halving drops the low bits e of x2 and d of y2, which the pair put back:
+    the terms e (v0 + v1) join their full products, and (u0 + u1 + e) d is the product by bits.
+    """
+    (x0, x1, x2), (y0, y1, y2) = x.replicated.parts, y.replicated.parts
+    if not _is_large(x.layout, y.layout) or any(part.is_zero for part in (x0, x1, x2, y0, y1, y2)):
+        return multiply(x, y, operator.matmul)
+    half_x, half_y = x2 >> 1, y2 >> 1
+    helper = (x1 - x0) @ (y0 - y1)
+    first = (x1 + x2 + x1) @ (y1 + half_y) + _by_low_bits(x1 + x2 - half_x, y2)
+    second = (x0 + x2 + x0) @ (y0 + half_y) + _by_low_bits(x0 + half_x, y2)
+    return Shared(x.trio, (helper, first, second))
+
+
+def matmul_by_public(x: Shared, y: Wire) -> Shared:
+    """Return x @ y for a public y. No message.
+
+    A constant that holds only zero and one other value, as a selection does, is taken as a matrix of bits.
+    """
+    if y.kernel == "constant" and _is_large(x.layout, y.layout):
+        value = np.ascontiguousarray(y.attributes["value"])
+        words = value.reshape(-1, 1).view(f"u{min(value.itemsize, 8)}")
+        present = np.asarray(words.any(axis=1))
+        first = present.argmax()
+        if (words[present] == words[first]).all():
+            factor = y.circuit.constant(np.asarray(value.flat[first]), y.dtype)
+            bits = y.circuit.constant(present.reshape(y.shape), "bool").resized(y.dtype)
+            return x.map(lambda part: _by_low_bits(part * factor, bits))
+    return x.map(lambda part: part @ y)

@@ -15,7 +15,6 @@ from moose_py.protocols.interface import Protocol, Site
 from moose_py.protocols.replicated import (
     binary,
     guarding,
-    matrices,
     opening,
     packed_bits,
     products,
@@ -154,7 +153,7 @@ class ReplicatedProtocol(Protocol[Shares]):
     def _matmul(self, site: Site, x: Any, y: Any) -> Shared:
         if isinstance(x, Wire):
             return Shared.map(y, lambda part: x @ part)
-        return matrices.multiply_by_public(x, y) if isinstance(y, Wire) else matrices.multiply(x, y)
+        return products.matmul_by_public(x, y) if isinstance(y, Wire) else products.matmul(x, y)
 
     def _shift(self, site: Site, x: Shared) -> Shared:
         source, left = site.node.inputs[0].type.dtype, site.node.attributes["left"]

@@ -49,20 +49,15 @@ class Shared:
     parts: tuple[Wire, ...]
 
     @classmethod
-    def of_part(cls, trio: Trio, index: int, value: Wire) -> Shared:
-        """Return the sharing whose part `index` is `value`, and whose other parts are zero."""
-        zeros = value.circuit.zeros(value.layout)
-        return cls(trio, tuple(value if each == index else zeros for each in range(3)))
-
-    @classmethod
     def of_pair(cls, trio: Trio, value: Wire) -> Shared:
         """Return a sharing of a value that the first and the second party both know. No message."""
-        return cls.of_part(trio, 2, value)
+        zeros = value.circuit.zeros(value.layout)
+        return cls(trio, (zeros, zeros, value))
 
     @classmethod
     def of_difference(cls, trio: Trio, c: Wire, r: Wire) -> Shared:
         """Return c - r, where the pair knows c and the helper r."""
-        return cls.of_pair(trio, c) - cls.of_part(trio, 0, r)
+        return cls(trio, (-r, c.circuit.zeros(c.layout), c))
 
     @property
     def layout(self) -> Layout:
@@ -148,4 +143,6 @@ def share(trio: Trio, owner: str, value: Wire) -> Shared:
     drawn, sent = {trio.helper: (1, 0), trio.first: (1, 2), trio.second: (0, 2)}[owner]
     hidden = mask(circuit, [owner, *(host for host in trio.holders(drawn) if host != owner)], layout)
     rest = (value - hidden).only(owner).sent(owner, *trio.holders(sent))
-    return Shared.of_part(trio, drawn, hidden) + Shared.of_part(trio, sent, rest)
+    parts = [circuit.zeros(layout)] * 3
+    parts[drawn], parts[sent] = hidden, rest
+    return Shared(trio, tuple(parts))

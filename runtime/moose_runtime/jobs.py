@@ -7,10 +7,9 @@ import time
 from hashlib import sha256
 from typing import NamedTuple
 
-from google.protobuf.message import DecodeError
-
 from moose_runtime.errors import RefusedError
 from moose_runtime.protos.jobs_pb2 import Job, Progress, Signed
+from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.tls.certificates import Credentials
 from moose_runtime.transport.tls.signing import sign, verify
 
@@ -33,10 +32,7 @@ class Order(NamedTuple):
     @classmethod
     def of(cls, content: bytes) -> Order:
         """Parse a serialized Job."""
-        try:
-            job = Job.FromString(content)
-        except DecodeError:
-            job = Job()
+        job = rpc.parse(Job, content)
         if job.format_version != FORMAT_VERSION or not job.hosts:
             raise RefusedError(f"The job is malformed, or not in format version {FORMAT_VERSION}.")
         return cls(content, job)
@@ -44,10 +40,7 @@ class Order(NamedTuple):
     @classmethod
     def within(cls, signed: bytes) -> Order:
         """Parse the job inside a signed envelope, without checking the signature."""
-        try:
-            return cls.of(Signed.FromString(signed).content)
-        except DecodeError:
-            return cls.of(b"")
+        return cls.of(rpc.parse(Signed, signed).content)
 
     @property
     def id(self) -> str:

@@ -14,7 +14,6 @@ from time import perf_counter, sleep, time
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from moose_runtime import __version__
 from moose_runtime.context import RunContext
@@ -224,28 +223,24 @@ class _LaunchAttempt:
         self._workers: dict[str, CallerEnd] = {}
         self._done: set[str] = set()  # the workers that are free to leave
         self._began, self._own_locks = began, ExitStack()
+        self._is_clean = False  # whether it has ended so that its channels can serve another run
 
     def run(self, arguments: Arguments) -> Outcome:
         """Launch the run, start it, play the own host's part, and collect the outputs."""
-        is_clean = False
         try:
             self._dialer.watchdog.add(self._check)
             start = self._launch()
-            if isinstance(start, BusyError):
-                is_clean = True
-                raise start
             self._context.inboxes = {host: worker.inbox for host, worker in self._workers.items()}
             self._context.outboxes = {host: worker.outbox for host, worker in self._workers.items()}
             with self._own.corking(self._context) if self._own else nullcontext():
                 self._start(start, arguments)
                 microseconds = self._run_own()
-            outcome, is_clean = self._finish(microseconds), True
-            return outcome
+            return self._finish(microseconds)
         except MooseError as error:
             raise self._context.error or error from None
         finally:
             self._dialer.watchdog.remove(self._check)
-            if not is_clean:  # which also cancels the run on every worker that is still at it
+            if not self._is_clean:  # which also cancels the run on every worker that is still at it
                 self._stop(CancelledError("The run is over."))
             for worker in self._workers.values():
                 worker.release()
@@ -280,8 +275,8 @@ class _LaunchAttempt:
         if launcher.deadline and not launcher.has_started and time() > launcher.deadline:
             self._stop(CancelledError("The run did not get a place in time."))
 
-    def _launch(self) -> pb.CallerMessage | BusyError:
-        """Have every worker check the program and give it a place. Return the Start, or the error of a busy worker."""
+    def _launch(self) -> pb.CallerMessage:
+        """Have every worker check the program and give it a place, and return the Start. If one is busy, withdraw."""
         launcher, answers = self._launcher, dict[str, pb.WorkerMessage]()
         message = pb.CallerMessage(launch=launcher.new_launch(self._program.digest, self._name, self._waits))
         # A caller that waits takes its places one by one, in the order of the names: worker/admission.py says why.
@@ -303,7 +298,8 @@ class _LaunchAttempt:
                 for host in answers.keys() - busy:
                     self._done.add(host)
                     self._workers[host].outbox.send_control(_WITHDRAW)
-                return BusyError(answers[busy[0]].failure.message, party=busy[0])
+                self._is_clean = True
+                raise BusyError(answers[busy[0]].failure.message, party=busy[0])
         start = pb.CallerMessage(start=pb.Links())
         for answer in answers.values():
             start.start.MergeFrom(answer.ready)
@@ -311,8 +307,7 @@ class _LaunchAttempt:
 
     def _start(self, start: pb.CallerMessage, arguments: Arguments) -> None:
         """Send each worker the Start and its arguments, which are the first data to move."""
-        if self._context.error:
-            raise self._context.error
+        self._context.check()
         self._launcher.has_started = True
         serialized = start.SerializeToString()
         for host, worker in self._workers.items():
@@ -364,15 +359,13 @@ class _LaunchAttempt:
             outcome.microseconds_by_host[host] = done.microseconds
             for each in done.sent:
                 outcome.bytes_by_link[host, each.receiver] = each.payload_bytes
+        self._is_clean = True
         return outcome
 
 
 def _screen(done: set[str], host: str, data: bytes) -> None:
     """Raise a worker's failure as soon as it arrives, and note in `done` a worker that has finished or is busy."""
-    try:
-        message = pb.WorkerMessage.FromString(data)
-    except DecodeError:
-        raise ProgramError("The worker sent a malformed message.", party=host) from None
+    message = rpc.parse_from_worker(data, host)
     kind = message.WhichOneof("kind")
     if kind == "failure" and message.failure.kind != BusyError.__name__:
         raise rpc.from_failure(message.failure, host)

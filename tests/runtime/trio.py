@@ -8,7 +8,7 @@ import pytest
 
 import moose_py as pm
 from moose_runtime.executor import Executor
-from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tls.issuing import issue
 from moose_runtime.transport.tuning import DEFAULT_TUNING
 from moose_runtime.worker.server import Worker
 from moose_runtime.worker.settings import Settings

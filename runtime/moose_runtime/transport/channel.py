@@ -8,7 +8,7 @@ writes to an `Outbox` and reads from an `Inbox`. A channel between a caller and 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from moose_runtime.protos.worker_pb2 import PullRequest
     from moose_runtime.transport.tls.certificates import Credentials
     from moose_runtime.transport.tuning import Tuning
-    from moose_runtime.transport.watchdog import Watchdog
 
 FRAME_BYTES = 1 << 20
 SECRET_BYTES = 16  # of a ticket, and of a lifeline's token and proof
@@ -297,12 +296,57 @@ class SenderEnd(Channel, Protocol):
         """Wait until the transport has taken all the messages, or never will."""
 
 
+class Idle(Protocol):
+    """Any end of a channel while it waits for another run."""
+
+    def hang_up(self) -> None:
+        """End the channel, which no run holds."""
+
+
+Kept = TypeVar("Kept", bound=Idle)
+
+
+class IdleChannels(Generic[Kept]):
+    """The channels that wait for another run, by key and oldest first. Past `most`, the longest idle is hung up."""
+
+    def __init__(self, most: float) -> None:
+        self._lock, self._most = threading.RLock(), most  # a collection of garbage may close it, in any thread
+        self.channels: dict[Hashable, Kept] = {}
+
+    def add(self, key: Hashable, channel: Kept) -> None:
+        with self._lock:
+            self.channels[key] = channel
+        self.trim(self._most)
+
+    def take(self) -> Kept | None:
+        """Take the channel that was last used, if there is any."""
+        with self._lock:
+            return self.channels.popitem()[1] if self.channels else None
+
+    def remove(self, key: Hashable) -> bool:
+        """Take one particular channel. Returns false if it has been hung up."""
+        with self._lock:
+            return self.channels.pop(key, None) is not None
+
+    def trim(self, most: float) -> None:
+        """Hang up the longest idle channels, until at most `most` are left."""
+        while len(self.channels) > most:
+            with self._lock:
+                oldest = self.channels.pop(next(iter(self.channels), None), None)
+            if oldest:
+                oldest.hang_up()
+
+    def close(self) -> None:
+        """Hang up the channels that wait, and any that would."""
+        self._most = 0
+        self.trim(0)
+
+
 class ServingParty(Protocol):
     """What the servers of both transports need of their worker."""
 
     credentials: Callable[[], Credentials] | None
     tuning: Tuning
-    watchdog: Watchdog
 
     def identify(self, certificate: bytes | None) -> str | None:
         """Return the name in a trusted certificate, or None in plain text."""

@@ -61,6 +61,8 @@ class MqttConnection:
     the same `client_id`.
     """
 
+    _paho: paho.Client  # from the start of the block
+
     def __init__(
         self, broker: Broker, will: MqttMessage | None = None, client_id: str = "", tuning: Tuning = DEFAULT_TUNING
     ) -> None:
@@ -74,7 +76,6 @@ class MqttConnection:
         self._is_closed = False
         self._hangup_reason = ""  # as the broker gave it, in parentheses
         self._heard_at = self._beat_at = monotonic()
-        self._client: paho.Client | None = None
         self._wakeup, self._waker = socket.socketpair()
         self._waker.setblocking(False)
 
@@ -99,14 +100,9 @@ class MqttConnection:
         self._close()
 
     def _close(self) -> None:
-        for each in (self._wakeup, self._waker, self._client and self._client.socket()):
+        for each in (self._wakeup, self._waker, self._paho.socket()):
             if each:
                 each.close()
-
-    @property
-    def _paho(self) -> paho.Client:
-        assert self._client
-        return self._client
 
     @property
     def reports_refusals(self) -> bool:
@@ -119,7 +115,7 @@ class MqttConnection:
         client = paho.Client(
             CallbackAPIVersion.VERSION2, self._client_id, protocol=protocol, reconnect_on_failure=False
         )
-        self._client, client.connect_timeout = client, _CONNECT_SECONDS
+        self._paho, client.connect_timeout = client, _CONNECT_SECONDS
         client.on_connect, client.on_disconnect = self._on_connect, self._on_disconnect
         client.on_message = lambda _, __, each: self._messages.append(MqttMessage(each.topic, bytes(each.payload)))
         client.on_publish = lambda _, __, number, reason, ___: self._answers.update({number: reason})

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from google.protobuf.message import DecodeError
-
 from moose_runtime.errors import ProgramError
 from moose_runtime.protos.worker_pb2 import PeerMessage, WorkerMessage
 from moose_runtime.transport.channel import Inbox, Outbox
+from moose_runtime.transport.grpc import rpc
 
 
 class Peers(NamedTuple):
@@ -26,10 +25,7 @@ class Peers(NamedTuple):
 
     def receive(self, sender: str, kind: str) -> PeerMessage:
         """Wait for the sender's next message, which must be of this kind."""
-        try:
-            message = WorkerMessage.FromString(self.inboxes[sender].receive_control()).peer
-        except DecodeError:
-            message = PeerMessage()
+        message = rpc.parse(WorkerMessage, self.inboxes[sender].receive_control()).peer
         if message.WhichOneof("kind") != kind:
             raise ProgramError(f"This party did not send `{kind}` when it was due.", party=sender)
         return message

@@ -29,7 +29,7 @@ class Tuning:
     most_lifelines: int = 128  # past this or the next, gRPC carries the runs
     most_links: int = 256
 
-    dial_seconds: float = 5  # to connect a direct link, and again for its handshake
+    dial_seconds: float = 5  # to connect a direct link, and again for its handshake at either end
     fresh_link_seconds: float = 0.1  # for which a link that has just served is taken to be sound
     unused_link_seconds: float = 600  # after which the links to a worker are given up
     lifeline_beat_seconds: float = 60  # between two checks for links that are unused or closed

@@ -34,14 +34,12 @@ class Watchdog:
             self._checks.discard(check)
 
     def _tick(self) -> None:
-        while self._check_all():
+        while True:
+            with self._lock:
+                for check in self._checks:
+                    check()
+                if not self._checks:
+                    self._ticks_left -= 1
+                if not self._ticks_left:
+                    return
             time.sleep(_TICK_SECONDS)
-
-    def _check_all(self) -> bool:
-        """Call every check once, and say whether the thread should go on."""
-        with self._lock:
-            for check in self._checks:
-                check()
-            if not self._checks:
-                self._ticks_left -= 1
-            return self._ticks_left > 0

@@ -59,7 +59,6 @@ class Party:
         self.credentials = Credentials.reloading(certs, self.name, keep_certificates, serves=True) if certs else None
         self.dialer = Dialer(self.credentials, settings.insecure, settings.direct is not None, tuning)
         self.dialer.check(settings.listen)
-        self.watchdog = self.dialer.watchdog
         self._policy: Callable[[], Policy] = lambda: _NO_POLICY
         if policy:
             refusing = lambda old, error: self._not_reloaded("policy", _FAULTY_POLICY, error)  # noqa: E731

@@ -46,6 +46,12 @@ def _handlers(service: Service) -> dict[str, Any]:
     }
 
 
+def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
 class Worker:
     """A worker that listens from its creation, takes runs after `open`, and ends with `stop`. Port 0 picks a port."""
 
@@ -95,23 +101,22 @@ class Worker:
 
             self._jobs = JobTaker(party, party.settings.broker, self.address)
 
+    def _is_busy(self) -> bool:
+        """Say whether a run, here or on another worker, would fail if this worker left now."""
+        is_leading = self._jobs and self._jobs.is_leading
+        return bool(self.party.admission.running or is_leading or self.acceptor.links.is_sending)
+
     def stop(self, hurried: Callable[[], bool] = lambda: True) -> None:
         """Refuse new runs, and let those under way finish, up to the limit for that or until `hurried`."""
-        party, deadline = self.party, time.monotonic() + self.party.settings.limits.drain_seconds
+        party = self.party
         self._set_ready(False)
         if self._refresher:
             self._refresher.stop()
         party.admission.close()
-        while not hurried() and time.monotonic() < deadline:
-            is_leading = self._jobs and self._jobs.is_leading
-            if not (party.admission.running or is_leading or self.acceptor.links.is_sending):
-                break
-            time.sleep(0.02)
+        _wait_until(lambda: hurried() or not self._is_busy(), party.settings.limits.drain_seconds)
         if self._jobs:
             self._jobs.stop()
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
-        while not self._service.is_idle and time.monotonic() < deadline:
-            time.sleep(0.02)
+        _wait_until(lambda: self._service.is_idle, _LAST_WORDS_SECONDS)
         self.acceptor.stop()
         for stopped in [server.stop(_LAST_WORDS_SECONDS) for server in self.servers]:
             stopped.wait()

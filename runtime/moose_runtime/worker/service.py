@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from moose_runtime import __version__
 from moose_runtime.errors import BusyError, CancelledError, MooseError, ProgramError, UnreachableError
@@ -32,11 +32,9 @@ class _CallerLeft(Exception):
 def _expect(caller: WorkerEnd, *kinds: str) -> pb.CallerMessage:
     """Return the caller's next control message, which must be of one of these kinds."""
     try:
-        message = pb.CallerMessage.FromString(caller.inbox.receive_control())
+        message = rpc.parse(pb.CallerMessage, caller.inbox.receive_control())
     except (UnreachableError, CancelledError):
         raise _CallerLeft from None
-    except DecodeError:
-        message = pb.CallerMessage()
     if message.WhichOneof("kind") not in kinds:
         raise ProgramError(f"The caller did not send `{kinds[0]}`.")
     return message
@@ -50,6 +48,11 @@ class Service:
         self._programs = ProgramCache()
         self._runs: dict[bytes, Run] = {}
         self.acceptor = Acceptor(party, self._serve_run)
+
+    def _refuse(self, what: str, error: MooseError, **about: Any) -> pb.Failure:
+        """Record in the audit log that a request is refused, and return the failure to answer it with."""
+        self._party.audit.record(f"{what} refused", **about, error=type(error).__name__, reason=error.message)
+        return rpc.to_failure(error)
 
     def identify(self, request: pb.IdentifyRequest, call: grpc.ServicerContext) -> pb.IdentifyReply:
         """State the worker's name and release, and what keeps it from taking this caller's runs, if anything does."""
@@ -76,8 +79,7 @@ class Service:
             value = party.storage.load(request.key, request.query)
             return pb.DescribeReply(layout=describe(value, f"Stored value {request.key!r}").to_proto())
         except MooseError as error:
-            party.audit.record("shape refused", identity=identity, error=type(error).__name__, reason=error.message)
-            return pb.DescribeReply(failure=rpc.to_failure(error))
+            return pb.DescribeReply(failure=self._refuse("shape", error, identity=identity))
 
     def models(self, request: pb.ModelRequest, call: grpc.ServicerContext) -> pb.ModelReply:
         """List, read or change the deployed models."""
@@ -88,8 +90,7 @@ class Service:
             return models.answer(party, party.rights(identity := party.identity(call)), request)
         except MooseError as error:
             about = {"identity": identity, "request": request.WhichOneof("kind"), "model": request.model.name[:64]}
-            party.audit.record("model request refused", **about, error=type(error).__name__, reason=error.message)
-            return pb.ModelReply(failure=rpc.to_failure(error))
+            return pb.ModelReply(failure=self._refuse("model request", error, **about))
 
     def inventory(self, request: pb.InventoryRequest, call: grpc.ServicerContext) -> pb.InventoryReply:
         """List or check the stored secrets and models."""
@@ -100,8 +101,7 @@ class Service:
             party.check_storage()
             return inventory.answer(party, rights, request)
         except MooseError as error:
-            party.audit.record("inventory refused", identity=identity, error=type(error).__name__, reason=error.message)
-            return pb.InventoryReply(failure=rpc.to_failure(error))
+            return pb.InventoryReply(failure=self._refuse("inventory", error, identity=identity))
 
     def dry_run(self, requests: Iterator[pb.DryRunRequest], call: grpc.ServicerContext) -> pb.DryRunReply:
         """List all that would stop a run at this worker."""
@@ -124,8 +124,7 @@ class Service:
         try:
             self._party.check_receiver(certificate_of(call), request.receiver)
         except MooseError as error:
-            self._party.audit.record("peer refused", error=type(error).__name__, reason=error.message)
-            call.abort(grpc.StatusCode.PERMISSION_DENIED, error.message)
+            call.abort(grpc.StatusCode.PERMISSION_DENIED, self._refuse("peer", error).message)
         run = self._runs.get(request.run_id)
         delivery = run.peers.claim(request) if run else None
         if delivery is None:
@@ -148,7 +147,7 @@ class Service:
             executor = permit.repair or self._programs.get(launch.digest) or self._fetch(launch, caller)
             permit.check_graph(executor)
             run = self._runs[launch.run_id] = Run(party, self.acceptor, caller, launch, executor, permit)
-            party.watchdog.add(run.check)
+            party.dialer.watchdog.add(run.check)
             caller.outbox.send_control(run.admit())
             message = _expect(caller, "start", "withdraw")
             if message.HasField("start"):
@@ -167,7 +166,7 @@ class Service:
             caller.outbox.send_control(failure_message(error))
         finally:
             if run:
-                party.watchdog.remove(run.check)
+                party.dialer.watchdog.remove(run.check)
                 del self._runs[launch.run_id]
                 if not is_clean:
                     run.close()

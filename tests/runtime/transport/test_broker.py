@@ -16,7 +16,7 @@ from moose_runtime.jobs import Order
 from moose_runtime.protos.jobs_pb2 import Job
 from moose_runtime.transport.broker import Broker
 from moose_runtime.transport.mqtt import MqttConnection, MqttMessage
-from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tls.issuing import issue
 from moose_runtime.transport.tuning import Tuning
 from moose_runtime.worker.server import Worker
 from moose_runtime.worker.settings import Settings

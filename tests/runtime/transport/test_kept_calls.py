@@ -16,7 +16,7 @@ from moose_runtime.transport import channel
 from moose_runtime.transport.acceptor import PeerChannels
 from moose_runtime.transport.grpc.client import GrpcClient
 from moose_runtime.transport.grpc.server import AnsweredRun, CallServer, Delivery
-from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tls.issuing import issue
 from moose_runtime.transport.tuning import Tuning
 from moose_runtime.worker.settings import Limits
 from tests.placements import alice, bob, carole, client, on, rep
@@ -44,7 +44,7 @@ def opened(monkeypatch):
 
 
 def idle_pulls(trio, name):
-    return trio.workers[name].acceptor.calls.parked
+    return trio.workers[name].acceptor.calls.parked.channels
 
 
 @pytest.mark.parametrize("tls", [False, True])

@@ -97,18 +97,18 @@ def pair(stack, certs=None):
     with socket.create_server(("127.0.0.1", 0)) as server:
         near, far = socket.create_connection(server.getsockname()), server.accept()[0]
     near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 50_000)
-    wires = [Socket(near), Socket(far)]
+    sockets = [Socket(near), Socket(far)]
     if certs:
-        wires = [
+        sockets = [
             TlsSocket(near, tls_context(Credentials.load(certs, "bob"), "alice")),
             TlsSocket(far, tls_context(Credentials.load(certs, "alice"), None)),
         ]
-    links = [DirectLink("peer", each) for each in wires]
+    links = [DirectLink("peer", each) for each in sockets]
     for link in links:
         stack.callback(link.close, CLOSED)
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(links[0].open)
-        links[1].open()
+        pool.submit(sockets[0].open)
+        sockets[1].open()
     return links
 
 
@@ -305,18 +305,28 @@ def test_a_port_with_another_partys_certificate_is_not_used(certs, stack, used, 
     ports = {name: each.direct_port for name, each in trio.workers.items()}
     accepted, heard = [], []
 
+    def handshake(link, seconds):
+        accepted.append(link)
+        return DirectLink.handshake(link, seconds)
+
     def receive_control(inbox, real=LinkInbox.receive_control):
         heard.append(message := real(inbox))
         return message
 
+    monkeypatch.setattr(AcceptedLink, "handshake", handshake)
     monkeypatch.setattr(LinkInbox, "receive_control", receive_control)
-    monkeypatch.setattr(AcceptedLink, "open", lambda link: (accepted.append(link), DirectLink.open(link)))
     stack.enter_context(closing(Link(f"127.0.0.1:{ports['alice']}", ports["bob"])))
     clients = stack.enter_context(closing(Dialer(Credentials.reloading(certs, "client"), False)))
     assert not dialled(clients, "bob", trio.proxy("bob")) and used["dial"] == [(PROXY_HOST, ports["bob"])]
     [link] = accepted
     assert eventually(lambda: link.has_left())
     assert not heard, "alice has had the token"
+
+
+def test_a_connection_that_sends_no_token_is_closed(stack):
+    port = Trio(stack, tuning=Tuning(dial_seconds=0.1)).workers["alice"].direct_port
+    with socket.create_connection(("127.0.0.1", port), timeout=20) as silent:
+        assert silent.recv(1) == b""
 
 
 def test_links_are_for_their_own_identity_alone(certs, stack):
@@ -336,7 +346,7 @@ def test_links_are_for_their_own_identity_alone(certs, stack):
     context = tls_context(mallorys.credentials(), "alice")
     stolen = DirectLink("alice", TlsSocket(socket.create_connection(("127.0.0.1", offer.port)), context))
     stack.callback(stolen.close, CLOSED)
-    stolen.open()
+    stolen.socket.open()
     stolen.outbox.send_control(offer.token)
     with pytest.raises(pm.UnreachableError):
         stolen.inbox.receive_control()

@@ -8,7 +8,8 @@ import moose_py as pm
 from moose_runtime.protos.worker_pb2 import PullRequest
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.grpc import rpc
-from moose_runtime.transport.tls.certificates import Credentials, issue
+from moose_runtime.transport.tls.certificates import Credentials
+from moose_runtime.transport.tls.issuing import issue
 from moose_runtime.worker.server import Worker
 from moose_runtime.worker.settings import Settings
 from tests.placements import alice, dave, on, rep

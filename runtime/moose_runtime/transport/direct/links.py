@@ -9,11 +9,12 @@ from __future__ import annotations
 import struct
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
-from moose_runtime.errors import MooseError, ProgramError, UnreachableError
+from moose_runtime.errors import CancelledError, MooseError, ProgramError, UnreachableError
 from moose_runtime.transport.channel import Inbox, Outbox, Pieces, Screen, frames_of
 from moose_runtime.transport.direct.sockets import Socket, views_of
 from moose_runtime.transport.grpc import rpc
@@ -219,10 +220,21 @@ class Link:
         self.socket = socket
         self.inbox, self.outbox = LinkInbox(peer, socket), LinkOutbox(socket)
 
-    def open(self) -> None:
-        """Set the connection up, and learn the other end's certificate."""
-        self.socket.open()
-        self.certificate = self.socket.certificate
+    @contextmanager
+    def handshake(self, seconds: float) -> Iterator[None]:
+        """Open the link for a block that checks the other end, and close it if that fails or takes too long."""
+        timer = threading.Timer(seconds, self.close, [UnreachableError("It did not answer in time.")])
+        timer.daemon = True
+        try:
+            timer.start()
+            self.socket.open()
+            self.certificate = self.socket.certificate
+            yield
+        except BaseException:
+            self.close(CancelledError("The link was not opened."))
+            raise
+        finally:
+            timer.cancel()
 
     def has_left(self) -> bool:
         return self.socket.has_hung_up()

@@ -23,7 +23,6 @@ from moose_runtime.transport.direct.sockets import Socket, TlsSocket, tls_contex
 from moose_runtime.transport.tls.certificates import Credentials
 
 _MOST_HANDSHAKES = 64  # under way at once
-_HANDSHAKE_SECONDS = 5
 
 _secret = partial(os.urandom, SECRET_BYTES)
 
@@ -192,18 +191,8 @@ class LinkListener:
 
     def _handshake(self, link: AcceptedLink) -> _Lifeline:
         """Read the token on a new link, and return the lifeline that gave this token to the same identity."""
-        deadline = time.monotonic() + _HANDSHAKE_SECONDS
-
-        def check() -> None:
-            if time.monotonic() > deadline:
-                link.close(CancelledError("The handshake took too long."))
-
-        self.party.watchdog.add(check)
-        try:
-            link.open()
+        with link.handshake(self.party.tuning.dial_seconds):
             identity, token = self.party.identify(link.certificate), link.inbox.receive_control()
-        finally:
-            self.party.watchdog.remove(check)
         self._sweep()
         with self._lock:
             lifeline = self.lifelines.get(token)

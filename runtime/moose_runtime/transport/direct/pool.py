@@ -9,18 +9,18 @@ from __future__ import annotations
 
 import hmac
 import logging
+import math
 import socket
 import ssl
 import threading
 from time import monotonic
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from moose_runtime.errors import CancelledError, MooseError, RefusedError, UnreachableError
 from moose_runtime.protos.worker_pb2 import LifelineReply, LifelineRequest, PullRequest
 from moose_runtime.transport.addresses import split_address
-from moose_runtime.transport.channel import SECRET_BYTES, CallerEnd, Inbox, ReceiverEnd, Screen
+from moose_runtime.transport.channel import SECRET_BYTES, CallerEnd, IdleChannels, Inbox, ReceiverEnd, Screen
 from moose_runtime.transport.direct.links import Link
 from moose_runtime.transport.direct.sockets import Socket, TlsSocket, tls_context
 from moose_runtime.transport.grpc import rpc
@@ -72,8 +72,13 @@ class DialledLink(Link, CallerEnd, ReceiverEnd):
 
     def release(self) -> None:
         self.inbox.screen, self.released_at = None, monotonic()
-        if self.inbox.error or self.inbox.heading is not None or not self._pool.keep(self):
-            self.close(CancelledError("The run is over."))
+        if self.inbox.error or self.inbox.heading is not None:
+            self.hang_up()
+        else:
+            self._pool.idle.add(self, self)
+
+    def hang_up(self) -> None:
+        self.close(CancelledError("The link is not needed."))
 
 
 class LinkPool:
@@ -87,8 +92,8 @@ class LinkPool:
         self._lock = threading.RLock()  # since a collection of garbage may retire it, in any thread
         self._tls: ssl.SSLContext | None = None
         self._links: set[DialledLink] = set()
-        self._idle: list[DialledLink] = []
-        self._opening: set[DialledLink] = set()  # whose handshakes are not over
+        self.idle = IdleChannels[DialledLink](math.inf)  # trimmed at each beat, so that a burst of runs keeps its links
+        self._opening: DialledLink | None = None  # whose handshake is not over
         self._offer, self._answered = LifelineReply(), threading.Event()
         self._used, self._rests_until = monotonic(), 0.0
         self._is_retired = False
@@ -104,7 +109,7 @@ class LinkPool:
 
     @property
     def is_in_use(self) -> bool:
-        return len(self._links) > len(self._idle)
+        return len(self._links) > len(self.idle.channels)
 
     @property
     def has_links(self) -> bool:
@@ -114,7 +119,7 @@ class LinkPool:
         """Return a link that is ready for a run. If there is none, return None and dial one for a later run."""
         now, unready = monotonic(), []
         self._used = now
-        while link := self._pop():
+        while link := self.idle.take():
             try:
                 self._check_certificate(link)  # which may have expired since
                 if link.is_ready(was_idle=now - link.released_at > self._tuning.fresh_link_seconds):
@@ -134,23 +139,10 @@ class LinkPool:
         if own and own.identify(link.certificate or b"") != self.host:
             raise RefusedError("The certificate there belongs to another party.")
 
-    def _pop(self) -> DialledLink | None:
-        with self._lock:
-            return self._idle.pop() if self._idle else None
-
-    def keep(self, link: DialledLink) -> bool:
-        """Keep a link for another run. Returns false if the pool is retired."""
-        with self._lock:
-            if kept := not self._is_retired:
-                self._idle.append(link)
-                self._opening.discard(link)
-        return kept
-
     def forget(self, link: DialledLink) -> None:
         """Drop a link that has closed. With the last link of a retired pool, the lifeline ends too."""
         with self._lock:
             self._links.discard(link)
-            self._opening.discard(link)
             is_last = self._is_retired and not self._links
         if is_last:
             self._lifeline.cancel()
@@ -185,25 +177,16 @@ class LinkPool:
         link = DialledLink(self, TlsSocket(connection, self._tls) if self._tls else Socket(connection))
         with self._lock:
             self._links.add(link)
-            self._opening.add(link)
-        timer = threading.Timer(seconds, link.close, [UnreachableError("It did not answer in time.")])
-        timer.daemon = True
-        try:
-            timer.start()
-            link.open()
+            self._opening = link
+        with link.handshake(seconds):
             self._check_certificate(link)
             link.outbox.send_control(offer.token)
             reply = link.inbox.receive_control()
             if not hmac.compare_digest(reply[:SECRET_BYTES], offer.proof):
                 raise RefusedError("Another process answers there.")
-        except BaseException:
-            link.close(CancelledError("The link was not opened."))
-            raise
-        finally:
-            timer.cancel()
-        link.ticket = reply[SECRET_BYTES:]
-        if not self.keep(link):
-            link.release()
+        with self._lock:
+            link.ticket, self._opening = reply[SECRET_BYTES:], None
+        link.release()
 
     def _hold_lifeline(self) -> None:
         """Read the lifeline until it ends, and then retire the pool. It brings the offer, and then beats.
@@ -214,20 +197,17 @@ class LinkPool:
         try:
             for message in self._lifeline:
                 if not self._answered.is_set():
-                    self._offer = LifelineReply.FromString(message)
+                    self._offer = rpc.parse(LifelineReply, message)
                     self._answered.set()
                 elif monotonic() - self._used > self._tuning.unused_link_seconds:
                     self.retire()
                 else:
-                    self._trim(self._tuning.spare_channels)
+                    self.idle.trim(self._tuning.spare_channels)
         except grpc.RpcError as failure:
             error = self._client.explain(failure)
             if failure.code() == grpc.StatusCode.CANCELLED:
-                error = UnreachableError(
-                    f"The worker at {self._client.address} has lost a direct link.", party=self.host
-                )
-        except DecodeError:
-            error = RefusedError("The worker sent a malformed message.", party=self.host)
+                address = self._client.address
+                error = UnreachableError(f"The worker at {address} has lost a direct link.", party=self.host)
         declined = not self._answered.is_set() and not isinstance(error, UnreachableError)
         self._rests_until = monotonic() + _REST_SECONDS if declined and not self._is_retired else 0
         self.retire(error)
@@ -239,21 +219,13 @@ class LinkPool:
         if self._holder is not threading.current_thread():
             self._holder.join(END_SECONDS)
 
-    def _trim(self, spare: int) -> None:
-        """Close the longest idle links, until `spare` are left."""
-        with self._lock:
-            surplus = self._idle[: max(len(self._idle) - spare, 0)]
-            del self._idle[: len(surplus)]
-        for link in surplus:
-            link.close(CancelledError("The link is not needed."))
-
     def retire(self, error: MooseError | None = None) -> None:
         """Stop handing out links. Runs under way keep theirs and the lifeline, unless `error` is to end them."""
         with self._lock:
-            self._is_retired, links, opening = True, list(self._links), list(self._opening)
-        self._trim(0)
-        for link in opening:
-            link.close(CancelledError("The link is not needed."))
+            self._is_retired, links, opening = True, list(self._links), self._opening
+        self.idle.close()
+        if opening:
+            opening.hang_up()
         if error:
             for link in links:
                 link.close(type(error)(error.message, party=error.party))  # each run adds to its own

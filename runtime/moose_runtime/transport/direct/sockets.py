@@ -14,7 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from moose_runtime.transport.channel import NO_BYTES, Pieces, frames_of
-from moose_runtime.transport.tls.certificates import CERTIFICATE, KEY, Credentials
+from moose_runtime.transport.tls.certificates import Credentials
+from moose_runtime.transport.tls.pem import CERTIFICATE, KEY
 from moose_runtime.transport.tuning import patience_ms
 
 _MOST_PIECES = 512  # in one system call
@@ -154,7 +155,7 @@ class TlsSocket(Socket):
                 self.certificate = ssl.DER_cert_to_PEM_cert(self._tls.getpeercert(True) or b"").encode()
             if self._outgoing.pending:
                 super().write([memoryview(self._outgoing.read())])
-            if self.certificate is None and not self._fetch(True):
+            if self.certificate is None and not self._fetch(wait=True):
                 raise ConnectionResetError
 
     def _encrypt(self, plain: memoryview) -> bytes:
@@ -203,5 +204,5 @@ class TlsSocket(Socket):
                     if not (size := self._tls.read(_RECORD_BYTES, view[filled:])):
                         return filled
                     filled += size
-            if filled == len(view) or not self._fetch(True):
+            if filled == len(view) or not self._fetch(wait=True):
                 return filled

@@ -9,22 +9,21 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from time import perf_counter
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from moose_runtime.errors import (
     BusyError,
     CancelledError,
     ConfigurationError,
     MooseError,
-    ProgramError,
     RefusedError,
     UnreachableError,
 )
-from moose_runtime.protos.worker_pb2 import PullRequest, WorkerMessage
-from moose_runtime.transport.channel import CallerEnd, Inbox, Outbox, Pipe, ReceiverEnd, Screen
+from moose_runtime.protos.worker_pb2 import PullRequest
+from moose_runtime.transport.channel import CallerEnd, IdleChannels, Inbox, Outbox, Pipe, ReceiverEnd, Screen
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.grpc.framing import pack, shared_options, unpack
 from moose_runtime.transport.tls.certificates import Credentials
@@ -77,45 +76,12 @@ def client_options() -> list[tuple[str, int]]:
     return [*shared_options(), *_OPTIONS, ("grpc.min_reconnect_backoff_ms", patience_ms() // 2)]
 
 
-Call = TypeVar("Call", "RunCall", "PullCall")
-
-
-class CallPool(Generic[Call]):
-    """A pool of up to `size` calls to one worker, kept open between runs."""
-
-    def __init__(self, size: int) -> None:
-        self._lock = threading.RLock()  # since a collection of garbage may close it, in any thread
-        self._idle: list[Call] = []
-        self._size = size
-
-    def take(self) -> Call | None:
-        with self._lock:
-            return self._idle.pop() if self._idle else None
-
-    def keep(self, call: Call) -> bool:
-        """Keep a call for another run. Returns false if there is no room for it."""
-        with self._lock:
-            if has_room := len(self._idle) < self._size:
-                self._idle.append(call)
-        return has_room
-
-    def clear(self) -> None:
-        """End the idle calls."""
-        while call := self.take():
-            call.hang_up()
-
-    def close(self) -> None:
-        """End the idle calls, and the others once their runs are over."""
-        self._size = 0
-        self.clear()
-
-
 class GrpcConnection(NamedTuple):
     """A gRPC channel, and its idle calls. gRPC closes a channel that nothing refers to, so each call keeps this."""
 
     channel: Any
-    runs: CallPool[RunCall]
-    pulls: CallPool[PullCall]
+    runs: IdleChannels[RunCall]
+    pulls: IdleChannels[PullCall]
 
 
 class GrpcClient:
@@ -134,7 +100,7 @@ class GrpcClient:
         with self._lock:
             if self._connection is None:
                 spare = self._spare_calls
-                self._connection = GrpcConnection(self._open_channel(), CallPool(spare), CallPool(spare))
+                self._connection = GrpcConnection(self._open_channel(), IdleChannels(spare), IdleChannels(spare))
             return self._connection
 
     def _open_channel(self) -> grpc.Channel:
@@ -160,8 +126,8 @@ class GrpcClient:
 
     def end_idle_calls(self) -> None:
         if connection := self._connection:
-            connection.runs.clear()
-            connection.pulls.clear()
+            connection.runs.trim(0)
+            connection.pulls.trim(0)
 
     def open_run(self, screen: Screen) -> RunCall:
         """Return a call for a run: one that has served another, if there is one."""
@@ -177,7 +143,7 @@ class GrpcClient:
         """Return a call for a peer's messages, which has a ticket if it has served another run."""
         connection = self.connect()
         if not is_connected(connection.channel):  # the sender may not know yet, and would write into a dead call
-            connection.pulls.clear()
+            connection.pulls.trim(0)
         return connection.pulls.take() or PullCall(self, connection)
 
     def ask(self, method: str, request: Message | Iterable[Message], timeout: float | None) -> bytes:
@@ -263,8 +229,10 @@ class RunCall(CallerEnd):
     def release(self) -> None:
         self.screen = None
         self.inbox.bytes_read = self.outbox.payload_bytes = 0
-        if self.error or self._received.error or not self._connection.runs.keep(self):
+        if self.error or self._received.error:
             self.close(CancelledError("The run is over."))
+        else:
+            self._connection.runs.add(self, self)
 
     def hang_up(self) -> None:
         """End an idle call, and wait until its thread is out of gRPC, as a fork and the interpreter's exit need."""
@@ -307,7 +275,7 @@ class PullCall(ReceiverEnd):
             self._open(request)
         try:
             for item in self._received:
-                if isinstance(item, bytes) and (ticket := self._parse(item).ticket):
+                if isinstance(item, bytes) and (ticket := rpc.parse_from_worker(item, self._client.host).ticket):
                     self.ticket = ticket
                     return
                 yield item
@@ -320,13 +288,7 @@ class PullCall(ReceiverEnd):
             first = next(self._received, None)
         except grpc.RpcError:
             return False
-        return isinstance(first, bytes) and self._parse(first).heading == request
-
-    def _parse(self, message: bytes) -> WorkerMessage:
-        try:
-            return WorkerMessage.FromString(message)
-        except DecodeError:
-            raise ProgramError("This party sent a malformed message.", party=self._client.host) from None
+        return isinstance(first, bytes) and rpc.parse_from_worker(first, self._client.host).heading == request
 
     def close(self, error: MooseError) -> None:
         with self._lock:
@@ -335,8 +297,10 @@ class PullCall(ReceiverEnd):
                 self._call.cancel()
 
     def release(self) -> None:
-        if self._error or not self.ticket or not self._connection.pulls.keep(self):
+        if self._error or not self.ticket:
             self.hang_up()
+        else:
+            self._connection.pulls.add(self, self)
 
     def hang_up(self) -> None:
         """End the call, and free it."""

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+from typing import TypeVar
 
-from moose_runtime.errors import MooseError, error_class
+from google.protobuf.message import DecodeError, Message
+
+from moose_runtime.errors import MooseError, ProgramError, error_class
 from moose_runtime.protos import worker_pb2
 from moose_runtime.transport.addresses import own_address as own_address
 
@@ -19,6 +22,25 @@ DRY_RUN = "/moose.Worker/DryRun"
 MOST_MESSAGE_BYTES = 4 << 20
 
 _FIRST_RELEASE = "0.1.0"  # which does not state itself
+
+
+Parsed = TypeVar("Parsed", bound=Message)
+
+
+def parse(kind: type[Parsed], data: bytes) -> Parsed:
+    """Parse what another party has sent. A malformed message gives an empty one, which no reader accepts."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        return kind()
+
+
+def parse_from_worker(data: bytes, host: str) -> worker_pb2.WorkerMessage:
+    """Parse a control message that `host` has sent, and blame that worker if it is malformed."""
+    message = parse(worker_pb2.WorkerMessage, data)
+    if message.WhichOneof("kind") is None:
+        raise ProgramError("The worker sent a malformed message.", party=host)
+    return message
 
 
 def release_mismatch(worker: str, caller: str) -> str:

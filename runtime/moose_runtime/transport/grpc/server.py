@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,7 +18,15 @@ import grpc
 from moose_runtime.errors import CancelledError, MooseError, UnreachableError
 from moose_runtime.protos.worker_pb2 import PullRequest, WorkerMessage
 from moose_runtime.transport.addresses import cannot_listen, split_address
-from moose_runtime.transport.channel import SECRET_BYTES, Inbox, Outbox, SenderEnd, ServingParty, WorkerEnd
+from moose_runtime.transport.channel import (
+    SECRET_BYTES,
+    IdleChannels,
+    Inbox,
+    Outbox,
+    SenderEnd,
+    ServingParty,
+    WorkerEnd,
+)
 from moose_runtime.transport.grpc.framing import pack, shared_options, unpack
 from moose_runtime.transport.tls.certificates import Credentials
 
@@ -62,35 +70,6 @@ def certificate_of(call: grpc.ServicerContext) -> bytes | None:
     return certificate
 
 
-class IdleCalls:
-    """The calls that wait for another run. Each holds a thread, so past `most` of them the longest idle is ended."""
-
-    def __init__(self, most: int) -> None:
-        self._lock, self._most = threading.Lock(), most
-        self._endings: dict[Hashable, Callable[[], object]] = {}
-
-    def add(self, key: Hashable, end: Callable[[], object]) -> None:
-        """Note that a call is idle, and how to end it."""
-        with self._lock:
-            self._endings[key] = end
-        self._trim()
-
-    def remove(self, key: Hashable) -> bool:
-        """Take a call for a run. Returns false if it has been ended."""
-        with self._lock:
-            return self._endings.pop(key, None) is not None
-
-    def close(self) -> None:
-        """End the calls that wait, and any that would."""
-        self._most = 0
-        self._trim()
-
-    def _trim(self) -> None:
-        with self._lock:
-            while len(self._endings) > self._most:
-                self._endings.pop(next(iter(self._endings)))()
-
-
 class AnsweredRun(WorkerEnd):
     """A worker's end of the method Run."""
 
@@ -114,6 +93,9 @@ class AnsweredRun(WorkerEnd):
 
     def has_left(self) -> bool:
         return not self._call.is_active()
+
+    def hang_up(self) -> None:
+        self.outbox.close()
 
 
 class Delivery(SenderEnd):
@@ -150,8 +132,12 @@ class AnsweredPull:
     is_over: bool = False
 
     def end(self) -> None:
+        """Note that the call is over, and free a run that waits for its delivery to be taken."""
         self.is_over = True
         self.delivery.close(UnreachableError("The receiver has left."))
+        self.hang_up()
+
+    def hang_up(self) -> None:
         self.further.put(None)
 
 
@@ -160,8 +146,8 @@ class CallServer:
 
     def __init__(self, party: ServingParty, serve_run: Callable[[WorkerEnd], bool]) -> None:
         self._party, self._serve_run = party, serve_run
-        self._idle_runs, self._idle_pulls = (IdleCalls(party.tuning.most_idle_calls) for _ in range(2))
-        self.parked: dict[bytes, AnsweredPull] = {}  # by ticket
+        self._idle_runs = IdleChannels[AnsweredRun](party.tuning.most_idle_calls)  # each holds a thread
+        self.parked = IdleChannels[AnsweredPull](party.tuning.most_idle_calls)  # by ticket
 
     def answer_run(self, requests: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
         """Serve a new call of Run on a thread of its own, and return the messages to the caller."""
@@ -173,7 +159,7 @@ class CallServer:
         """Serve one run after another, until one fails or either end gives up the call."""
         try:
             while self._serve_run(caller):
-                self._idle_runs.add(caller, caller.outbox.close)
+                self._idle_runs.add(caller, caller)
                 has_spoken = caller.wait()
                 if not (self._idle_runs.remove(caller) and has_spoken):
                     break
@@ -197,25 +183,23 @@ class CallServer:
                 delivery.done.set()
                 delivery = pull.further.get() if pull.ticket else None
             finally:
-                self._idle_pulls.remove(pull.ticket)
-                self.parked.pop(pull.ticket, None)
+                self.parked.remove(pull.ticket)
                 pull.ticket = b""
             heading = WorkerMessage(heading=delivery.request).SerializeToString() if delivery else b""
 
     def _park(self, pull: AnsweredPull) -> bytes:
         """Let a later run find this call, and return the message that tells the receiver how."""
         pull.ticket = os.urandom(SECRET_BYTES)
-        self.parked[pull.ticket] = pull
-        self._idle_pulls.add(pull.ticket, partial(pull.further.put, None))
+        self.parked.add(pull.ticket, pull)
         return WorkerMessage(ticket=pull.ticket).SerializeToString()
 
     def resume(self, ticket: bytes, delivery: Delivery) -> bool:
         """Send `delivery` in the call that has this ticket. Returns false if that call has ended."""
-        pull = self.parked.get(ticket)
+        pull = self.parked.channels.get(ticket)
         if pull is None or pull.is_over or pull.receiver != delivery.request.receiver:
             return False
         self._party.check_receiver(pull.certificate, pull.receiver)
-        if not self._idle_pulls.remove(ticket):
+        if not self.parked.remove(ticket):
             return False
         pull.delivery = delivery
         pull.further.put(delivery)
@@ -226,4 +210,4 @@ class CallServer:
     def stop(self) -> None:
         """End the calls that wait for another run."""
         self._idle_runs.close()
-        self._idle_pulls.close()
+        self.parked.close()

@@ -4,22 +4,27 @@ import gc
 import shutil
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import closing
 
+import grpc
 import numpy as np
 import pytest
 
 import moose_py as pm
+from moose_runtime.launch import Launcher
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.transport import channel
 from moose_runtime.transport.acceptor import PeerChannels
+from moose_runtime.transport.dialer import Dialer
+from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.grpc.client import GrpcClient
 from moose_runtime.transport.grpc.server import AnsweredRun, CallServer, Delivery
 from moose_runtime.transport.tls.issuing import issue
 from moose_runtime.transport.tuning import Tuning
 from moose_runtime.worker.settings import Limits
 from tests.placements import alice, bob, carole, client, on, rep
+from tests.repeats import only
 from tests.runtime.sites import PARTIES, Link, eventually
 from tests.runtime.trio import Trio, assert_squares, fail_at_the_caller, square, with_certificates
 
@@ -47,7 +52,7 @@ def idle_pulls(trio, name):
     return trio.workers[name].acceptor.calls.parked.channels
 
 
-@pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.parametrize("tls", only([False, True], True))
 def test_later_runs_open_no_call(tls, certs, stack, opened, rng):
     runtime = Trio(stack, certs if tls else None, without=PARTIES).connect()
     assert_squares(runtime)
@@ -72,7 +77,7 @@ def test_a_party_that_only_sends_keeps_its_call(stack, opened):
     assert opened.count("pull") == 1
 
 
-@pytest.mark.parametrize("most", [0, 1, 128])
+@pytest.mark.parametrize("most", only([0, 1, 128], 1))
 def test_runs_side_by_side_get_their_own_results_while_calls_are_ended(most, stack):
     trio = Trio(stack, without=PARTIES, tuning=Tuning(most_idle_calls=most))
     cube = on(rep, lambda x: x * x * x, [pm.int64])
@@ -175,6 +180,27 @@ def test_a_ticket_is_for_its_receiver_and_for_one_run(certs, stack):
     deliveries = [Delivery(pb.PullRequest(receiver=each)) for each in receivers]
     assert [pulls.resume(ticket, each) for each in deliveries] == [False, True, False]
     deliveries[1].outbox.close()
+
+
+def test_a_pull_for_a_run_that_is_withdrawn_ends(stack):
+    """It would otherwise hold one of the sender's threads for as long as the receiver stayed."""
+    trio, dialer = Trio(stack, without=PARTIES), stack.enter_context(closing(Dialer(None, False)))
+    program = trio.connect().run(square, 3).program
+    sender, receiver = next(link for link in program.bytes_by_link if "client" not in link)
+    launch = Launcher(dialer, trio.addresses).new_launch(program.digest, "client")
+    launch.host = sender
+    [(_, worker)] = dialer.open_runs({sender: trio.addresses[sender]}, lambda *_: None)
+    worker.outbox.send_control(pb.CallerMessage(launch=launch).SerializeToString())
+    assert pb.WorkerMessage.FromString(worker.inbox.receive_control()).HasField("ready")
+
+    request = pb.PullRequest(run_id=launch.run_id, digest=program.digest, receiver=receiver).SerializeToString()
+    pull = dialer.client(sender, trio.addresses[sender]).connect().channel.unary_stream(rpc.PULL)
+    with ThreadPoolExecutor(2) as pool:
+        pulls = [pool.submit(list, pull(request, timeout=20)) for _ in range(2)]
+        [refused], [claimed] = wait(pulls, return_when=FIRST_COMPLETED)  # so the other has the run's messages
+        assert refused.exception().code() == grpc.StatusCode.NOT_FOUND
+        worker.outbox.send_control(pb.CallerMessage(withdraw={}).SerializeToString())
+        assert claimed.result() == []
 
 
 def test_a_call_that_carries_another_runs_messages_is_not_read(stack):

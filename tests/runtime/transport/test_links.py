@@ -29,6 +29,7 @@ from moose_runtime.values import UINT128, Layout
 from moose_runtime.worker.server import Worker
 from moose_runtime.worker.settings import Limits, Settings, read_settings
 from tests.placements import alice, bob, client, on, rep
+from tests.repeats import only
 from tests.runtime.sites import PARTIES, PROXY_HOST, Link, eventually
 from tests.runtime.trio import Trio, assert_squares, fail_at_the_caller, square, with_certificates
 
@@ -154,7 +155,7 @@ def test_a_link_refuses_what_is_not_the_runs_data(written, error, message, stack
         far.inbox.receive(Layout("int64", ()))
 
 
-@pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.parametrize("tls", only([False, True], True))
 def test_later_runs_need_no_connection_and_no_grpc(tls, certs, stack, used, rng):
     runtime = settle(Trio(stack, certs if tls else None).connect(), used)
     dials = len(used["dial"])
@@ -391,13 +392,14 @@ def test_a_failure_is_heard_while_the_caller_waits_for_another(stack):
 @pytest.mark.parametrize("limit", ["most_lifelines", "most_links"])
 def test_past_its_limits_a_worker_serves_over_grpc(limit, stack, used):
     trio = Trio(stack, tuning=Tuning(**{limit: 1}))
-    first, second = trio.connect(), trio.connect()
+    first, second = (stack.enter_context(closing(Dialer(None, False))) for _ in range(2))
     for host, address in trio.addresses.items():
-        dialled(first._dialer, host, address).release()
-        assert not dialled(second._dialer, host, address)
-    assert_squares(first)
-    assert_squares(second)
-    assert used["run"] == list(PARTIES)
+        dialled(first, host, address).release()
+        assert not dialled(second, host, address)
+    assert all(pool.take() for _, pool in first.routes(trio.addresses))
+    assert_squares(runtime := trio.connect())
+    assert_squares(runtime)
+    assert used["run"] == 2 * list(PARTIES)
 
 
 def link_threads(before):

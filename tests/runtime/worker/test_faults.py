@@ -177,7 +177,7 @@ def test_the_default_patience_ends_within_30_seconds(cut, tmp_path, monkeypatch)
 
 def test_a_slow_party_is_not_given_up(site):
     def stall():
-        for _ in range(12):
+        for _ in range(9):  # which outlasts the patience
             os.kill(site.pids["bob"], signal.SIGSTOP)
             time.sleep(PATIENCE / 8)
             os.kill(site.pids["bob"], signal.SIGCONT)

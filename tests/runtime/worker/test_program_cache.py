@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import moose_py as pm
+from moose_py.analysis.in_process import run_in_process
 from moose_runtime.context import RunContext
 from moose_runtime.executor import Executor
 from moose_runtime.graph import PhysicalGraph
@@ -42,15 +43,6 @@ KINDS = {
 }
 
 
-class Decoding(pm.LocalMooseRuntime):
-    """Runs graphs that are decoded from their bytes, as a worker's are."""
-
-    def _executor(self, program, host):
-        if host not in self.executors:
-            self.executors[host] = Executor(PhysicalGraph.from_bytes(program.encoded_graphs[host]))
-        return self.executors[host]
-
-
 def traced_bytes():
     gc.collect()
     return tracemalloc.get_traced_memory()[0]
@@ -58,6 +50,7 @@ def traced_bytes():
 
 @pytest.fixture
 def tracing():
+    gc.collect()  # which empties the free lists, whose blocks would be reused unseen
     tracemalloc.start()
     yield
     tracemalloc.stop()
@@ -67,15 +60,16 @@ def tracing():
 @pytest.mark.parametrize("runs", only([1, 3], 3))
 def test_a_program_counts_as_what_it_holds_after_its_runs(kind, runs, request):
     function, shape, placement = KINDS[kind]
-    runtime, x = Decoding(["alice", "bob", "carole"]), np.zeros(shape)
-    program, runtime.executors = runtime.compile(on(placement, function, [FIXED]), x), {}
-    sizes = {host: len(data) for host, data in program.encoded_graphs.items()}
+    x = np.zeros(shape)
+    graphs = pm.compile(on(placement, function, [FIXED]), {"x0": x}).encoded_graphs
+    arguments = {host: {"x0": x} if host == "client" else {} for host in graphs}
     request.getfixturevalue("tracing")
+    executors = {host: Executor(PhysicalGraph.from_bytes(data)) for host, data in graphs.items()}  # as a worker's are
     for _ in range(runs):
-        runtime.run(program, x0=x)
-    for host, size in sizes.items():
-        counted, before = held_bytes(runtime.executors[host].graph, size), traced_bytes()
-        del runtime.executors[host]
+        run_in_process(executors, arguments)
+    for host, data in graphs.items():
+        counted, before = held_bytes(executors[host].graph, len(data)), traced_bytes()
+        del executors[host]
         held = before - traced_bytes()
         assert held <= counted < 3 * held + 200_000
 

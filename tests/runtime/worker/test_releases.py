@@ -1,6 +1,7 @@
 """Parties on different releases hear of both."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import grpc
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import moose_py as pm
 from moose_py.predictors import Cluster
 from moose_runtime.protos import worker_pb2 as pb
+from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.grpc import rpc
 from tests.placements import alice, on
 from tests.runtime.worker.test_decoders import converse, launch_of
@@ -39,11 +41,12 @@ def test_a_worker_of_the_first_release(first_release, workers):
 
 
 @pytest.mark.parametrize(("stated", "named"), [("", "0.1.0"), ("9.1\x1b[0m", "9.1??0m")])
-def test_a_caller_of_another_release(stated, named, workers, remote):
+def test_a_caller_of_another_release(stated, named, workers, remote, stack):
+    dialer = stack.enter_context(closing(Dialer(None, False)))
     address, both = workers.addresses["alice"], f"moose-py {pm.__version__}, and its caller {named}."
     assert both in converse(address, launch_of(remote.compile(negate, 1), release=stated)).failure.message
     for method, request, reply in [
         (rpc.IDENTIFY, pb.IdentifyRequest(release=stated), pb.IdentifyReply),
         (rpc.MODELS, pb.ModelRequest(host="alice", list={}, release=stated), pb.ModelReply),
     ]:
-        assert both in reply.FromString(remote._dialer.ask("alice", address, method, request)).failure.message
+        assert both in reply.FromString(dialer.ask("alice", address, method, request)).failure.message

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 from moose_runtime.errors import CancelledError, MooseError
 from moose_runtime.protos.worker_pb2 import Launch, Links, PullRequest
-from moose_runtime.transport.channel import Channel, Inbox, Outbox, ReceiverEnd, SenderEnd, ServingParty, WorkerEnd
+from moose_runtime.transport.channel import Inbox, Outbox, ReceiverEnd, SenderEnd, ServingParty, WorkerEnd
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.direct.listener import LinkListener
 from moose_runtime.transport.grpc.server import CallServer, Delivery
@@ -42,8 +42,7 @@ class PeerChannels:
         self._senders, self._receivers = senders, receivers
         self._lock = threading.Lock()  # so that `close` cannot reach a channel that has gone on to another run
         self._error: MooseError | None = None
-        self._offered: dict[str, ReceiverEnd] = {}
-        self._incoming: list[Channel] = []
+        self._incoming: dict[str, ReceiverEnd] = {}
         self._outgoing: list[SenderEnd] = []
         self._deliveries: dict[str, Delivery] = {}
         self._may_pull = set(receivers)
@@ -52,30 +51,32 @@ class PeerChannels:
         """Take a channel from each sender, and list in `ready` those that have a ticket."""
         name = self._launch.host
         for peer, channel in self._dialer.open_receivers(self._senders, name):
-            self._offered[peer] = channel
-            self._incoming.append(channel)
+            self._incoming[peer] = channel
             if channel.ticket:
                 ready.links.add(sender=peer, receiver=name, ticket=channel.ticket, is_pull=channel.is_pull)
 
     def connect(self, start: Links) -> tuple[dict[str, Inbox], dict[str, Outbox]]:
         """Return the inboxes and the outboxes by peer, on the channels whose tickets `start` names."""
-        name, unnamed = self._launch.host, Links.Link()
+        name, unnamed, request = self._launch.host, Links.Link(), self._request(self._launch.host)
         named = {(each.sender, each.receiver): each for each in start.links}
-        inboxes = {peer: self._inbox(peer, named.get((peer, name), unnamed)) for peer in self._senders}
+        inboxes = {peer: self._inbox(peer, named.get((peer, name), unnamed), request) for peer in self._senders}
         return inboxes, {peer: self._outbox(peer, named.get((name, peer), unnamed)) for peer in self._receivers}
 
     def _request(self, receiver: str) -> PullRequest:
+        """Return the name of this run's messages to `receiver`, on which both ends of a channel must agree."""
         return PullRequest(run_id=self._launch.run_id, digest=self._launch.digest, receiver=receiver)
 
-    def _inbox(self, peer: str, named: Links.Link) -> Inbox:
-        channel = self._offered[peer]
+    def _inbox(self, peer: str, named: Links.Link, request: PullRequest) -> Inbox:
+        """Begin to receive on the channel that was offered, or on a new one if Start does not name that."""
+        channel = self._incoming[peer]
         while channel.ticket not in (named.ticket, b""):  # as with a caller that does not pass tickets on
             channel.close(CancelledError("The link is not needed."))
-            channel = self._dialer.client(peer, self._senders[peer]).open_pull()
-            self._incoming.append(channel)
-        return channel.begin(self._request(self._launch.host))
+            channel.release()
+            channel = self._incoming[peer] = self._dialer.client(peer, self._senders[peer]).open_pull()
+        return channel.begin(request)
 
     def _outbox(self, peer: str, named: Links.Link) -> Outbox:
+        """Begin to send on the channel that Start names. Without one, the messages wait for the peer's pull."""
         with self._lock:
             if self._error:  # since `close` would not have seen this channel
                 raise self._error
@@ -118,13 +119,13 @@ class PeerChannels:
         with self._lock:
             self._error = error
             self._may_pull.clear()
-            for channel in (*self._incoming, *self._outgoing):
+            for channel in (*self._incoming.values(), *self._outgoing):
                 channel.close(error)
 
     def release(self) -> None:
         """Let go of the channels. Those that have not been closed serve further runs."""
         with self._lock:
             self._may_pull.clear()
-            channels, self._incoming, self._outgoing = [*self._outgoing, *self._incoming], [], []
+            channels, self._incoming, self._outgoing = [*self._outgoing, *self._incoming.values()], {}, []
         for channel in channels:
             channel.release()

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple
 
 from cachetools import LRUCache
 from google.protobuf.message import Message
@@ -30,31 +30,39 @@ from moose_runtime.transport.watchdog import Watchdog
 _MOST_WORKERS = 64
 _PING_SECONDS = 5
 
-Kept = TypeVar("Kept", GrpcClient, LinkPool)
+
+class _Remote(NamedTuple):
+    """All that is kept open to one worker."""
+
+    client: GrpcClient
+    pools: dict[str, LinkPool]  # by receiver, and under "" for runs
 
 
-class _RetiringCache(LRUCache[tuple[str, ...], Kept]):
-    """A cache that retires the clients or pools which it evicts. Runs under way keep their channels."""
+class _Remotes(LRUCache[tuple[str, str], _Remote]):
+    """The workers that were last used, by host and address."""
 
-    def popitem(self) -> tuple[tuple[str, ...], Kept]:
-        key, evicted = super().popitem()
-        evicted.retire()
-        return key, evicted
+    def popitem(self) -> tuple[tuple[str, str], _Remote]:
+        """Evict a worker, and give up its idle channels. Runs under way keep theirs."""
+        key, remote = super().popitem()
+        remote.client.retire()
+        for pool in remote.pools.values():
+            pool.retire()
+        return key, remote
+
+    def pools(self) -> list[LinkPool]:
+        return [pool for remote in list(self.values()) for pool in remote.pools.values()]
 
     def retire_all(self) -> None:
         while self:
             self.popitem()
 
-
-def _hang_up(clients: _RetiringCache[GrpcClient], pools: _RetiringCache[LinkPool]) -> None:
-    """End what is kept between runs, and wait for its threads, which should be out of gRPC before Python ends."""
-    ended = list(pools.values())
-    pools.clear()
-    for pool in ended:
-        pool.retire(CancelledError("The connection was closed."))
-    clients.retire_all()
-    for pool in ended:
-        pool.join()
+    def hang_up(self) -> None:
+        """End what is kept between runs, and wait for its threads, which should be out of gRPC before Python ends."""
+        pools = self.pools()
+        self.retire_all()
+        for pool in pools:
+            pool.retire(CancelledError("The connection was closed."))
+            pool.join()
 
 
 class Dialer:
@@ -74,11 +82,9 @@ class Dialer:
         if credentials and insecure:
             raise ConfigurationError("Choose certificates or insecure, not both.")
         self.credentials, self.tuning, self._insecure, self._direct = credentials, tuning, insecure, direct
-        self._clients = _RetiringCache[GrpcClient](_MOST_WORKERS)  # by host and address
-        self._pools = _RetiringCache[LinkPool](_MOST_WORKERS)  # by host, address and receiver
-        self._lock, self.watchdog = threading.RLock(), Watchdog()
+        self._remotes, self._lock, self.watchdog = _Remotes(_MOST_WORKERS), threading.RLock(), Watchdog()
         _dialers.add(self)
-        weakref.finalize(self, _hang_up, self._clients, self._pools)
+        weakref.finalize(self, self._remotes.hang_up)
         self._in_use = credentials() if credentials else None
         self._options = client_options()
 
@@ -115,35 +121,34 @@ class Dialer:
         """Return for each host its gRPC client, and its pool of direct links unless those are turned off."""
         with self._lock:
             self._follow_renewal()
-            clients = [self._client(host, address) for host, address in addresses.items()]
-            return [(client, self._pool(client, receiver) if self._direct else None) for client in clients]
+            remotes = [self._remote(host, address) for host, address in addresses.items()]
+            return [(each.client, self._pool(each, receiver) if self._direct else None) for each in remotes]
 
     def client(self, host: str, address: str) -> GrpcClient:
+        """Return the way to a worker over gRPC, for calls that no direct link can carry."""
         with self._lock:
             self._follow_renewal()
-            return self._client(host, address)
+            return self._remote(host, address).client
 
     def _follow_renewal(self) -> None:
         """Give up all connections if the certificates have changed since they were made."""
         if self.credentials and (own := self.credentials()) is not self._in_use:
             self._in_use = own
-            self._clients.retire_all()
-            self._pools.retire_all()
+            self._remotes.retire_all()
 
-    def _client(self, host: str, address: str) -> GrpcClient:
+    def _remote(self, host: str, address: str) -> _Remote:
         try:
-            return self._clients[host, address]
+            return self._remotes[host, address]
         except KeyError:
-            self.check(address)
+            pass
+        self.check(address)
         client = GrpcClient(host, address, self._in_use, self._options, self.tuning.spare_channels)
-        return self._clients.setdefault((host, address), client)
+        return self._remotes.setdefault((host, address), _Remote(client, {}))
 
-    def _pool(self, client: GrpcClient, receiver: str) -> LinkPool:
-        key = client.host, client.address, receiver
-        pool = self._pools.get(key)
-        if pool is None or pool.is_over:
-            pool = self._pools[key] = LinkPool(client, receiver, self.tuning)
-        return pool
+    def _pool(self, remote: _Remote, receiver: str) -> LinkPool:
+        if receiver not in remote.pools or remote.pools[receiver].is_over:
+            remote.pools[receiver] = LinkPool(remote.client, receiver, self.tuning)
+        return remote.pools[receiver]
 
     def ask(
         self, host: str, address: str, method: str, request: Message | Iterable[Message], timeout: float | None = None
@@ -173,9 +178,9 @@ class Dialer:
     def before_fork(self) -> None:
         """Give up the channels that no run is using, since gRPC survives a fork only if no thread is inside it."""
         with self._lock:
-            clients, pools = list(self._clients.values()), list(self._pools.values())
-        for client in clients:
-            client.end_idle_calls()
+            remotes, pools = list(self._remotes.values()), self._remotes.pools()
+        for remote in remotes:
+            remote.client.end_idle_calls()
         for pool in pools:
             pool.retire()
         for pool in pools:
@@ -184,22 +189,21 @@ class Dialer:
 
     def after_fork(self) -> None:
         """In the child, do without the parent's sockets and whatever its threads may have been holding."""
-        _inherited.extend([*self._clients.values(), *self._pools.values()])
-        self._clients.clear()
-        self._pools.clear()
+        _inherited.extend(self._remotes.values())
+        self._remotes.clear()
         self._lock, self.watchdog, self._direct = threading.RLock(), Watchdog(), False
 
     def close(self) -> None:
         """End all connections, and with them any run that is under way."""
         with self._lock:
-            connections = [client.disconnect() for client in list(self._clients.values())]
-            _hang_up(self._clients, self._pools)
+            connections = [remote.client.disconnect() for remote in list(self._remotes.values())]
+            self._remotes.hang_up()
         for connection in filter(None, connections):
             connection.channel.close()
 
 
 _dialers = weakref.WeakSet[Dialer]()
-_inherited: list[GrpcClient | LinkPool] = []  # never used or closed, since a channel's lock may be held for ever
+_inherited: list[_Remote] = []  # never used or closed, since a channel's lock may be held for ever
 
 
 def _for_each_dialer(action: Callable[[Dialer], None]) -> None:

@@ -37,10 +37,10 @@ def parse(kind: type[Parsed], data: bytes) -> Parsed:
 
 def parse_from_worker(data: bytes, host: str) -> worker_pb2.WorkerMessage:
     """Parse a control message that `host` has sent, and blame that worker if it is malformed."""
-    message = parse(worker_pb2.WorkerMessage, data)
-    if message.WhichOneof("kind") is None:
-        raise ProgramError("The worker sent a malformed message.", party=host)
-    return message
+    try:
+        return worker_pb2.WorkerMessage.FromString(data)
+    except DecodeError:
+        raise ProgramError("The worker sent a malformed message.", party=host) from None
 
 
 def release_mismatch(worker: str, caller: str) -> str:

@@ -68,7 +68,7 @@ class Ports:
                 yield name, error
 
     def outputs(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
-        """Return the outputs as text, or as arrays that share their memory with nothing, so the caller may change them."""
+        """Return the outputs as text, or as arrays that share no memory, so the caller may change them."""
         return {
             name: array_to_text(arrays[name]) if is_text else self._unshared(name, arrays[name])
             for name, is_text in self._is_text.items()

@@ -111,7 +111,7 @@ def test_it_gives_onnxruntimes_answer_where_its_steps_would_overflow(name):
 
 
 LOOK_ALIKES = {
-    "a shift along the row": "m = ReduceMax<axes = [0]>(x) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, last) y = Div(e, s)",
+    "another axis": "m = ReduceMax<axes = [0]>(x) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, last) y = Div(e, s)",
     "other terms above the line": f"{SHIFTED} f = Exp(x) y = Div(f, s)",
     "another constant than one": "e = Exp(x) s = Add(two, e) y = Div(e, s)",
     "a gate of another value": "a = Abs(x) s = Sigmoid(a) y = Mul(x, s)",

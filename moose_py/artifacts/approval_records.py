@@ -40,7 +40,7 @@ def who_learns_what(program: Program) -> list[Any]:
     return sorted([each.host, positions[node], str(each.type)] for node, some in disclosures for each in some)
 
 
-class Record(NamedTuple):
+class ApprovedProgram(NamedTuple):
     """An approved program: enough to compile it again, and the disclosures that the party was shown."""
 
     manifest: bytes
@@ -48,7 +48,7 @@ class Record(NamedTuple):
     learned: list[Any] | None  # from `who_learns_what`; None if it is not known
 
     @classmethod
-    def of(cls, program: Program) -> Record:
+    def of(cls, program: Program) -> ApprovedProgram:
         return cls(program.manifest, proto.to_bytes(program.logical), who_learns_what(program))
 
     @property
@@ -65,7 +65,7 @@ class Record(NamedTuple):
         return compile_program(proto.from_bytes(self.logical), Target.from_text(self.source[1]))
 
 
-class Records:
+class ApprovalRecords:
     """The folder of records that lies beside one file of approvals."""
 
     def __init__(self, approvals_file: Path) -> None:
@@ -75,17 +75,17 @@ class Records:
     def digests(self) -> set[str]:
         return {path.stem for path in self.folder.glob(f"{'[0-9a-f]' * 64}.json")}
 
-    def get(self, digest: str) -> Record | None:
+    def get(self, digest: str) -> ApprovedProgram | None:
         """Return the record of a digest, or None if there is none or it is damaged."""
         try:
             fields = json.loads((self.folder / f"{digest}.json").read_bytes())
-            record = Record(b64decode(fields["manifest"]), b64decode(fields["logical"]), fields["learned"])
+            record = ApprovedProgram(b64decode(fields["manifest"]), b64decode(fields["logical"]), fields["learned"])
             is_whole = record.digest == digest and proto.digest_of_bytes(record.logical) == record.source[0]
             return record if is_whole and fields["version"] == FORMAT_VERSION else None
         except (OSError, ValueError, KeyError, TypeError, RecursionError, DecodeError, MooseError):
             return None
 
-    def add(self, record: Record) -> None:
+    def add(self, record: ApprovedProgram) -> None:
         encoded = {name: b64encode(getattr(record, name)).decode() for name in ("manifest", "logical")}
         with config.about(self.folder):
             self.folder.mkdir(exist_ok=True)

@@ -18,12 +18,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moose_py.analysis.disclosures.listing import DISCLOSURES_VERSION
-from moose_py.artifacts.approval_records import Record, Records, Source, who_learns_what
+from moose_py.artifacts.approval_records import ApprovalRecords, ApprovedProgram, Source, who_learns_what
 from moose_py.artifacts.program import Program, compile_program
 from moose_py.artifacts.program_file import Contents
 from moose_py.cli import approve
 from moose_py.cli.approval_text import doubts_of, show
-from moose_py.cli.approve import NEW_PLAN, Published, approval_of, with_earlier_classes, with_earlier_notes, with_graphs
+from moose_py.cli.approve import (
+    NEW_PLAN,
+    PublishedGraphs,
+    approval_of,
+    with_earlier_classes,
+    with_earlier_notes,
+    with_graphs,
+)
 from moose_py.cli.workers import confirmed
 from moose_py.compiler.target import NETWORKS, ROUNDINGS, Target
 from moose_py.deployment.labels import client_graphs
@@ -51,9 +58,9 @@ def _named(approval: Approval) -> str:
     return f"the program {approval.digest[:12]}{model} ({approval.note})"
 
 
-def _as_first_approved(manifest: bytes, logical: bytes, program: Program) -> Record:
+def _as_first_approved(manifest: bytes, logical: bytes, program: Program) -> ApprovedProgram:
     """Return the record that release 0.1.0 would have kept."""
-    return Record(manifest, logical, who_learns_what(program) if DISCLOSURES_VERSION == 1 else None)
+    return ApprovedProgram(manifest, logical, who_learns_what(program) if DISCLOSURES_VERSION == 1 else None)
 
 
 def _allows_no_more(new: Approval, old: Approval) -> bool:
@@ -86,10 +93,10 @@ class ApprovalsUpgrade:
     """
 
     def __init__(self, file: Path, yes: bool) -> None:
-        self._file, self._records, self._yes = file, Records(file), yes
+        self._file, self._records, self._yes = file, ApprovalRecords(file), yes
         self._known = self._records.approved_or_pending()
         self._unrecorded = {each for each in self._known.values() if not self._records.get(each.digest)}
-        self._published = Published()  # an inherited approval does not say for which versions it holds
+        self._published = PublishedGraphs()  # an inherited approval does not say for which versions it holds
         self._deployed: dict[str, list[_Proposal]] = {}  # by model, the stored graphs that match no approval
         self._is_complete = True
         self.doubtful = 0  # how many of the programs that were carried over without a question have doubts
@@ -153,14 +160,14 @@ class ApprovalsUpgrade:
             if self._unrecorded_like(name, graph):
                 programs.append(compile_program(graph, target))
                 is_approved |= self._keep(programs[-1], name)
-        is_revoked = any(self._records.is_revoked(Record.of(each).source, name) for each in programs)
+        is_revoked = any(self._records.is_revoked(ApprovedProgram.of(each).source, name) for each in programs)
         if programs and not (is_approved or is_revoked):
             proposal = _Proposal(programs[0], approval_of(programs[0], name, "from storage"))
             self._deployed.setdefault(name, []).append(proposal)
 
     def _replace(self, old: Sequence[Approval], new: Sequence[_Proposal] = ()) -> None:
         for proposal in new:
-            self._records.add(Record.of(proposal.program))
+            self._records.add(ApprovedProgram.of(proposal.program))
         self._records.replace(old, [each.approval for each in new])
         self._unrecorded.difference_update(old)
 
@@ -177,7 +184,7 @@ class ApprovalsUpgrade:
 
     def _carry_over(self) -> None:
         """Approve what each recorded program now compiles to, if it means the same or the party agrees."""
-        groups = defaultdict[tuple[Source, str], dict[Approval, Record]](dict)
+        groups = defaultdict[tuple[Source, str], dict[Approval, ApprovedProgram]](dict)
         for approval in self._known.values():
             if record := self._records.get(approval.digest):
                 groups[record.source, approval.model][approval] = record
@@ -192,7 +199,7 @@ class ApprovalsUpgrade:
                 self._carry_group(group)
         self._records.remove_unapproved({source for source, _ in groups})
 
-    def _carry_group(self, records: dict[Approval, Record]) -> None:
+    def _carry_group(self, records: dict[Approval, ApprovedProgram]) -> None:
         """Replace the approvals of one logical graph and target, under one release or several, by a current one."""
         group = list(records)
         old = group[-1]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from moose_py.analysis.disclosures.naming import quoted
 from moose_py.artifacts import plan_file
-from moose_py.artifacts.approval_records import Record, Records
+from moose_py.artifacts.approval_records import ApprovalRecords, ApprovedProgram
 from moose_py.artifacts.program import Opened, Program, open_program
 from moose_py.artifacts.program_file import Contents
 from moose_py.cli.approval_text import show
@@ -48,7 +48,7 @@ def graph_digest(graph: Graph) -> str:
     return digest_of(proto.to_bytes(graph, locations=False)).hex()
 
 
-class Published:
+class PublishedGraphs:
     """An index from each graph that a client may run to the published graphs of a model from which it is derived.
 
     A client runs either a published graph as it is, or the part of it that gives only the labels.
@@ -125,7 +125,7 @@ def _print_revoked(found: Sequence[Approval], file_name: str) -> None:
 
 def _revoke(what: Path, file: Path) -> None:
     """Revoke a program by its file or by the first digits of a digest, with its digests under all other releases."""
-    records = Records(file)
+    records = ApprovalRecords(file)
     approved = list(records.approved_or_pending().values())
     sources = {each: (record.source, each.model) for each in approved if (record := records.get(each.digest))}
     if re.fullmatch(r"[0-9a-f]{8,64}", str(what)) and not what.exists():
@@ -135,7 +135,7 @@ def _revoke(what: Path, file: Path) -> None:
         model, opened = read_programs(what)
         digests = {each.hex() for stored, program in opened for each in (digest_of(stored.manifest), program.digest)}
         named = [each for each in approved if each.digest in digests and each.model == model]
-        wanted = {(Record.of(program).source, model) for _, program in opened}
+        wanted = {(ApprovedProgram.of(program).source, model) for _, program in opened}
     if not (found := [each for each in approved if each in named or sources.get(each) in wanted]):
         raise InputError(f"{file} has no approval of {what}.")
     for source, model in wanted:
@@ -156,11 +156,11 @@ def _earlier(known: Approvals, stored: Contents, approval: Approval) -> list[App
 
 def _record(file: Path, opened: list[Opened], found: list[Approval]) -> None:
     """Approve programs, in place of the digests that their file had under an earlier release."""
-    records, model = Records(file), found[0].model
-    published = Published(each.program.logical for each in opened if model)
+    records, model = ApprovalRecords(file), found[0].model
+    published = PublishedGraphs(each.program.logical for each in opened if model)
     known, new, old = records.approved_or_pending(), list[Approval](), list[Approval]()
     for (stored, program), approval in zip(opened, found, strict=True):
-        record = Record.of(program)
+        record = ApprovedProgram.of(program)
         records.add(record)
         records.set_revoked(record.source, model, False)
         # Two plans can have the same labels with other scores, so the labels keep the graphs that they have.
@@ -182,7 +182,7 @@ def run(path: Path, policy: Path, yes: bool, revoke: bool) -> None:
         return
     model, opened = read_programs(path)
     programs = [each.program for each in opened]
-    known, found = Records(file).approved_or_pending(), list[Approval]()
+    known, found = ApprovalRecords(file).approved_or_pending(), list[Approval]()
     carried = [each for each in known.values() if each.model == model and each.predates_classes]
     for stored, program in opened:
         approval = approval_of(program, model, path.name)

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from moose_py.cli.files import read_array
-from moose_py.cli.request import assignments
+from moose_py.cli.source_options import assignments
 from moose_py.cli.workers import say
 from moose_py.ir.limits import MOST_ELEMENTS
 from moose_py.ir.text import printable
@@ -21,7 +21,7 @@ from moose_runtime.storage.files import read_npz
 from moose_runtime.values import Array, Shape
 
 
-class Slot(NamedTuple):
+class ArgumentSpec(NamedTuple):
     """What is known of an argument before it is given."""
 
     shape: tuple[int | None, ...] | None = None
@@ -46,10 +46,10 @@ def _read_file(path: Path, last_row_is_data: bool = False) -> dict[str, Array] |
         raise InputError(f"{path}: {error.strerror}.") from None
 
 
-def _read_value(name: str, slot: Slot, word: str, last_row_is_data: bool) -> Any:
+def _read_value(name: str, spec: ArgumentSpec, word: str, last_row_is_data: bool) -> Any:
     """Return the value that a word gives an argument: a text, a shape, a number, or the contents of a file."""
-    if slot.kind != "tensor":
-        return word if slot.kind == "text" else read_shape(word)
+    if spec.kind != "tensor":
+        return word if spec.kind == "text" else read_shape(word)
     if not word:
         raise InputError(printable(f"Argument `{name}` needs a file or a number after the `=`."))
     if not os.path.exists(word):
@@ -66,15 +66,15 @@ def _read_value(name: str, slot: Slot, word: str, last_row_is_data: bool) -> Any
         return array[name] if name in array else next(iter(array.values()))
     # A table is a matrix, unless the argument is known to have fewer axes.
     if path.suffix.lower() != ".npy" and 1 in array.shape:
-        if slot.shape is None:
+        if spec.shape is None:
             say(f"{path.name} is read as a matrix of shape {array.shape}. For a vector, declare shape=(None,).")
-        elif len(slot.shape) < 2:
-            return array.reshape(() if slot.shape == () and array.size == 1 else -1)
+        elif len(spec.shape) < 2:
+            return array.reshape(() if spec.shape == () and array.size == 1 else -1)
     return array
 
 
 def read_arguments(
-    slots: Mapping[str, Slot],
+    specs: Mapping[str, ArgumentSpec],
     words: Sequence[str],
     shapes: Sequence[str] | None,
     last_row_is_data: bool = False,
@@ -88,10 +88,10 @@ def read_arguments(
     """
     values: dict[str, Any] = {}
     unnamed: list[str | Array] = []
-    listed = printable(", ".join(slots)) or "none"
+    listed = printable(", ".join(specs)) or "none"
 
     def give(name: str, value: Any) -> None:
-        if name not in slots and name.partition("/")[0] not in slots:  # which is a share of a key
+        if name not in specs and name.partition("/")[0] not in specs:  # which is a share of a key
             raise InputError(f"There is no argument {name!r}. The arguments are: {listed}.")
         if name in values:
             raise InputError(f"Argument `{name}` is given twice.")
@@ -100,10 +100,10 @@ def read_arguments(
     for word in words:
         name, equals, rest = word.partition("=")
         if equals and not os.path.exists(word):
-            give(name, _read_value(name, slots[name], rest, last_row_is_data) if name in slots else None)
+            give(name, _read_value(name, specs[name], rest, last_row_is_data) if name in specs else None)
         elif word.lower().endswith(".npz") and isinstance(arrays := _read_file(Path(word)), dict):
             in_order = list(arrays) == [f"arr_{number}" for number in range(len(arrays))]  # as np.savez names them
-            if (in_order or len(arrays) == 1) and not arrays.keys() <= slots.keys():
+            if (in_order or len(arrays) == 1) and not arrays.keys() <= specs.keys():
                 unnamed += arrays.values()
             else:
                 for key, array in arrays.items():
@@ -113,14 +113,14 @@ def read_arguments(
     for name, shape in assignments(shapes or (), "--shape NAME=4,3").items():
         give(name, np.broadcast_to(False, read_shape(shape)))
     given = {name.partition("/")[0] for name in values} | set(values)
-    remaining = [name for name in slots if name not in given]
+    remaining = [name for name in specs if name not in given]
     if len(unnamed) > len(remaining):
         raise InputError(f"There are more inputs than arguments. The arguments are: {listed}.")
     for name, each in zip(remaining, unnamed, strict=False):
-        values[name] = _read_value(name, slots[name], each, last_row_is_data) if isinstance(each, str) else each
-    missing = [name for name in remaining[len(unnamed) :] if slots[name].needed and not may_lack]
+        values[name] = _read_value(name, specs[name], each, last_row_is_data) if isinstance(each, str) else each
+    missing = [name for name in remaining[len(unnamed) :] if specs[name].needed and not may_lack]
     for name in missing:
-        known = slots[name].shape
+        known = specs[name].shape
         if shapes is None or known is None or None in known:
             other = "" if shapes is None else f", or as --shape {name}=..."
             raise InputError(printable(f"Argument `{name}` is missing. Give it as {name}=FILE{other}."))

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from moose_py.artifacts.program import Program
-from moose_py.cli.notices import saying_warnings
-from moose_py.cli.request import Request
+from moose_py.cli.notices import printing_warnings
+from moose_py.cli.source_options import SourceOptions
 from moose_py.cli.sources import LoadedSource, check_storage_hosts, for_hosts, load
 from moose_py.cli.workers import in_bytes, say
 from moose_py.compiler.listing import after
@@ -22,14 +22,14 @@ from moose_py.predictors import Predictor
 from moose_runtime.errors import ConfigurationError, InputError
 
 
-def _compiled(request: Request, cluster: Path | None = None) -> tuple[LoadedSource, Program]:
+def _compiled(options: SourceOptions, cluster: Path | None = None) -> tuple[LoadedSource, Program]:
     """Load and compile a source, for the workers of `cluster` if one is given. What its code prints goes to stderr."""
     with redirect_stdout(sys.stderr):
-        source = load(request)
+        source = load(options)
         if isinstance(source.what, Program):
             if cluster:
                 raise ConfigurationError("--cluster is not for a program, which is compiled already.")
-            request.check_hosts(source.what.graphs)
+            options.check_hosts(source.what.graphs)
             return source, source.what
         if isinstance(source.what, Predictor):
             rows, remark = first_batch(source.what, source.arguments)
@@ -42,27 +42,29 @@ def _compiled(request: Request, cluster: Path | None = None) -> tuple[LoadedSour
         else:
             what, arguments = source.what, source.arguments
         if cluster is None:
-            program = Bench(request.folders, source.target).compile(what, **arguments)
+            program = Bench(options.folders, source.target).compile(what, **arguments)
         else:
             from moose_py.client.cluster import connect
 
             with connect(cluster, target=source.target) as runtime:
                 program = runtime.compile(for_hosts(source, what, runtime.identities), **arguments)
-    request.check_hosts(program.graphs)
+    options.check_hosts(program.graphs)
     if not source.is_real and any(node.op == "counted" for node in program.logical.nodes):
         raise InputError("`select` makes the program depend on the inputs' values, so give their files.")
     return source, program
 
 
-def compile_(request: Request, cluster: Path | None, output: Path | None, passes: Sequence[str], strip: bool) -> None:
+def compile_(
+    options: SourceOptions, cluster: Path | None, output: Path | None, passes: Sequence[str], strip: bool
+) -> None:
     """Write a source's program to a file, and print its graph after each of the `passes`."""
-    if cluster and request.storage:
+    if cluster and options.storage:
         raise ConfigurationError("A cluster's workers have their own storage, so --storage is not for them.")
     if output is None and not passes:
-        file, name = request.file_and_name
+        file, name = options.file_and_name
         output = Path(f"{name or file.stem}.moose")
-    request.check_destination(output, ".moose")
-    source, program = _compiled(request, cluster)
+    options.check_destination(output, ".moose")
+    source, program = _compiled(options, cluster)
     for name in passes:
         print(f"# after {name}\n{after(program, name)}")
     if output is None:
@@ -75,9 +77,9 @@ def compile_(request: Request, cluster: Path | None, output: Path | None, passes
         say("It is the secret part alone: `moose predict` also encodes columns, checks ranges and names labels.")
 
 
-def _check_report_files(request: Request, html: Path | None, dot: Path | None) -> None:
-    request.check_destination(html, ".html", ".htm")
-    request.check_destination(dot, ".dot", ".gv")
+def _check_report_files(options: SourceOptions, html: Path | None, dot: Path | None) -> None:
+    options.check_destination(html, ".html", ".htm")
+    options.check_destination(dot, ".dot", ".gv")
 
 
 def _save(findings: Presentable, *paths: Path | None) -> None:
@@ -87,7 +89,7 @@ def _save(findings: Presentable, *paths: Path | None) -> None:
 
 
 def inspect(
-    request: Request,
+    options: SourceOptions,
     graph: bool,
     parties: Sequence[str],
     milliseconds: float | None,
@@ -96,8 +98,8 @@ def inspect(
     dot: Path | None,
 ) -> None:
     """Print what a source's program costs and discloses, and raise `PrivacyError` if it fails the verifier."""
-    _check_report_files(request, html, dot)
-    source, program = _compiled(request)
+    _check_report_files(options, html, dot)
+    source, program = _compiled(options)
     inspection = Inspection(program, source.name, milliseconds and milliseconds / 1e3, megabits and megabits * 1e6)
     hosts = program.graphs if "all" in parties and "all" not in program.graphs else parties
     sections = [inspection.logical()] if graph else []
@@ -108,17 +110,17 @@ def inspect(
 
 
 def debug(
-    request: Request, tolerance: float, headroom: int, every_op: bool, html: Path | None, dot: Path | None
+    options: SourceOptions, tolerance: float, headroom: int, every_op: bool, html: Path | None, dot: Path | None
 ) -> bool:
     """Compare each op in fixed point with the same in floats, print the report, and return whether none diverges."""
-    _check_report_files(request, html, dot)
-    with redirect_stdout(sys.stderr), saying_warnings():
-        source = load(request)
-        check_storage_hosts(request, source)
+    _check_report_files(options, html, dot)
+    with redirect_stdout(sys.stderr), printing_warnings():
+        source = load(options)
+        check_storage_hosts(options, source)
         report = compare(
             source.what,
             source.arguments,
-            request.folders,
+            options.folders,
             tolerance=tolerance,
             headroom=headroom,
             target=source.target,

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from moose_py.artifacts.approval_records import Records
+from moose_py.artifacts.approval_records import ApprovalRecords
 from moose_py.cli.approval_upgrade import TARGETS
 from moose_py.cli.approve import graph_digest
 from moose_py.deployment.labels import only_labels
@@ -38,7 +38,7 @@ class _Coverage:
 
     def __init__(self, policy: Path) -> None:
         file = approvals.beside(policy)
-        self._policy, self._records = Policy.read(policy), Records(file)
+        self._policy, self._records = Policy.read(policy), ApprovalRecords(file)
         in_force = approvals.read(file).values()
         self._models_with_labels = {approval.model for approval in in_force if approval.labels_only}
         self._approved = {  # each as its model, the digest of its logical graph, and that of a published graph

@@ -13,7 +13,7 @@ import typer
 
 from moose_py.cli.options import Cluster, DryRun, LastRowIsData, RequiredCluster
 from moose_py.cli.programs import Numbers
-from moose_py.cli.request import column_list
+from moose_py.cli.source_options import column_list
 
 app = typer.Typer()
 
@@ -81,8 +81,8 @@ def deploy(
 ) -> None:
     """Share a model among the workers, under a name."""
     from moose_py.cli.files import RowFile, check_not_an_input
-    from moose_py.cli.notices import saying_warnings
-    from moose_py.cli.scripts import file_of
+    from moose_py.cli.notices import printing_warnings
+    from moose_py.cli.python_files import file_of
     from moose_py.cli.sources import load_predictor
     from moose_py.cli.workers import compile_kernels
     from moose_py.predictors import connect
@@ -91,7 +91,7 @@ def deploy(
     names = column_list(columns)
     if plan:
         check_not_an_input(plan, file_of(model), sample, cluster)
-    with connect(cluster) as runtime, saying_warnings():
+    with connect(cluster) as runtime, printing_warnings():
         predictor = load_predictor(model, dtype, not public)
         if names:
             predictor = predictor.variant(columns=names)

@@ -11,7 +11,7 @@ from moose_py.cli.workers import say
 
 
 @contextmanager
-def saying_warnings() -> Iterator[None]:
+def printing_warnings() -> Iterator[None]:
     """Print each warning about the input once, if the block succeeds. Unknown categories are counted over all of it."""
     from moose_py.predictors.notices import InputWarning, UnknownCategoryWarning
 

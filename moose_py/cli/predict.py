@@ -9,8 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from moose_py.cli.notices import saying_warnings
-from moose_py.cli.scripts import file_of
+from moose_py.cli.notices import printing_warnings
+from moose_py.cli.python_files import file_of
 from moose_py.cli.workers import compile_kernels, in_bytes, report, say, workers
 from moose_py.errors import ModelError
 from moose_runtime.errors import ConfigurationError, InputError
@@ -91,7 +91,7 @@ def score(task: PredictionTask, model: Predictor | Version, **options: Any) -> N
                 show(done, rows)
                 yield result.outputs, ids
 
-    with saying_warnings():
+    with printing_warnings():
         count = write_pieces(task.output, results())
     say(f"{count} rows in {stats.seconds:.2f} s: {stats.rounds} rounds, {in_bytes(stats.bytes_sent)}.")
 
@@ -116,7 +116,7 @@ def _with_deployed_model(task: PredictionTask, cluster: Path) -> None:
     with connect(cluster) as runtime:
         if task.is_dry_run:
             compile_kernels()
-            with saying_warnings():
+            with printing_warnings():
                 found = dry_runs.of_deployed(runtime, task.model, task.labels_only, read, count)
             return report(found)
         try:
@@ -140,7 +140,7 @@ def _with_model_file(task: PredictionTask) -> None:
         check_destination(task.output, file_of(task.model), task.rows, task.cluster, task.sample)
         predictor = load_predictor(task.model, task.dtype, task.private)
         if task.sample:
-            with saying_warnings():
+            with printing_warnings():
                 sample = _row_file(task, task.sample, predictor.interface.client).read().x
                 predictor.calibrate(sample, keep_dtype=bool(task.dtype))
             say(f"Computing in {predictor.dtype}.")
@@ -149,7 +149,7 @@ def _with_model_file(task: PredictionTask) -> None:
         runtime = connect() if connect else HostRuntime(numbers=task.on_host or "fixed")
         if not task.is_dry_run:
             return score(task, predictor, runtime=runtime)
-        with saying_warnings():
+        with printing_warnings():
             found = dry_runs.of_predictor(predictor, (piece.x for piece in _pieces(task, predictor)), runtime)
         return report(found)
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from moose_py.cli.options import Cluster, DryRun, LastRowIsData
-from moose_py.cli.request import Request
+from moose_py.cli.source_options import SourceOptions
 
 app = typer.Typer()
 
@@ -60,13 +60,13 @@ def run(
     network: NetworkOption = None,
 ) -> None:
     """Run a computation, a model or a program on files."""
-    from moose_py.cli.running import Hosting, run
+    from moose_py.cli.running import OnHostOptions, run
 
     options = dtype, private, columns, max_iterations, rounding, network
-    request = Request(source, inputs or (), storage or (), *options, None, last_row_is_data, dry_run)
+    request = SourceOptions(source, inputs or (), storage or (), *options, None, last_row_is_data, dry_run)
     if on_host and getattr(context.get_parameter_source("cluster"), "name", None) == "ENVIRONMENT":
         cluster = None
-    run(request, cluster, Hosting.of(on_host, numbers, move), output, unchecked)
+    run(request, cluster, OnHostOptions.of(on_host, numbers, move), output, unchecked)
 
 
 @app.command("compile")
@@ -91,7 +91,7 @@ def compile_(
     from moose_py.cli.inspect import compile_
 
     options = dtype, private, columns, max_iterations, rounding, network
-    request = Request(source, inputs or (), storage or (), *options, shape or (), last_row_is_data)
+    request = SourceOptions(source, inputs or (), storage or (), *options, shape or (), last_row_is_data)
     compile_(request, cluster, output, print_after or (), strip)
 
 
@@ -119,7 +119,7 @@ def inspect(
     from moose_py.cli.inspect import inspect
 
     options = dtype, private, columns, max_iterations, rounding, network
-    request = Request(source, inputs or (), storage or (), *options, shape or (), last_row_is_data)
+    request = SourceOptions(source, inputs or (), storage or (), *options, shape or (), last_row_is_data)
     inspect(request, graph, party or (), latency, bandwidth, html, dot)
 
 
@@ -145,5 +145,5 @@ def debug(
     from moose_py.cli.inspect import debug
 
     options = dtype, private, columns, max_iterations, rounding, network
-    request = Request(source, inputs or (), storage or (), *options, None, last_row_is_data)
+    request = SourceOptions(source, inputs or (), storage or (), *options, None, last_row_is_data)
     raise typer.Exit(0 if debug(request, tolerance, headroom, every_op, html, dot) else 1)

@@ -14,8 +14,8 @@ import numpy as np
 
 from moose_py.artifacts.program import Program
 from moose_py.cli.files import write_results
-from moose_py.cli.notices import saying_warnings
-from moose_py.cli.request import Request
+from moose_py.cli.notices import printing_warnings
+from moose_py.cli.source_options import SourceOptions
 from moose_py.cli.sources import LoadedSource, check_storage_hosts, for_hosts, load
 from moose_py.cli.workers import in_bytes, report, say
 from moose_py.client.cluster import connect
@@ -36,14 +36,14 @@ from moose_runtime.errors import ConfigurationError, DomainError, InputError, Ra
 _MOST_WORKERS = 16
 
 
-class Hosting(NamedTuple):
+class OnHostOptions(NamedTuple):
     """The options that go with `--on-host`: fixed or floating point, and the placements to move, or None for all."""
 
     numbers: Any
     placements: Sequence[str] | None
 
     @classmethod
-    def of(cls, wanted: bool, numbers: str | None, placements: Sequence[str] | None) -> Hosting | None:
+    def of(cls, wanted: bool, numbers: str | None, placements: Sequence[str] | None) -> OnHostOptions | None:
         if not wanted and (numbers or placements):
             raise ConfigurationError("--numbers and --move go with --on-host.")
         return cls(str(numbers or "fixed"), placements or None) if wanted else None
@@ -57,11 +57,11 @@ def _warn_of_lost_saves(program: Program, folders: Mapping[str, str]) -> None:
             return
 
 
-def _on_host(source: LoadedSource, folders: Mapping[str, str], hosting: Hosting) -> Result:
+def _on_host(source: LoadedSource, folders: Mapping[str, str], in_clear: OnHostOptions) -> Result:
     if isinstance(source.what, Predictor):
-        runtime = HostRuntime(numbers=hosting.numbers, placements=hosting.placements, target=source.target)
+        runtime = HostRuntime(numbers=in_clear.numbers, placements=in_clear.placements, target=source.target)
         return source.what.run(source.arguments, runtime)
-    result = Bench(folders, source.target).run(on_host(source.what, *hosting), **source.arguments)
+    result = Bench(folders, source.target).run(on_host(source.what, *in_clear), **source.arguments)
     _warn_of_lost_saves(result.program, folders)
     return result
 
@@ -139,10 +139,10 @@ def _with_range_check(found: DryRun, source: LoadedSource) -> DryRun:
     return found
 
 
-def _dry_run(request: Request, cluster: Path | None, unchecked: bool) -> DryRun:
+def _dry_run(options: SourceOptions, cluster: Path | None, unchecked: bool) -> DryRun:
     """List all that would stop the run. Without a cluster, only the arguments and the storage folders are checked."""
-    source = load(request)
-    storage: Mapping[str, Any] = {party: {} for party in PARTIES} if source.is_imported else request.folders
+    source = load(options)
+    storage: Mapping[str, Any] = {party: {} for party in PARTIES} if source.is_imported else options.folders
     with connect(cluster, target=source.target) if cluster else Bench(storage, source.target) as runtime:
         if isinstance(source.what, Predictor):
             return dry_runs.of_predictor(source.what, [source.arguments], runtime)
@@ -151,7 +151,7 @@ def _dry_run(request: Request, cluster: Path | None, unchecked: bool) -> DryRun:
             what = for_hosts(source, what, runtime.identities)
         found = runtime.dry_run(what, **source.arguments)
     if found.knows_programs:  # or it may have only the stage before a `select`
-        request.check_hosts(found.programs[-1].graphs)
+        options.check_hosts(found.programs[-1].graphs)
     return _with_range_check(found, source) if _caller_holds_all_inputs(source) and not unchecked else found
 
 
@@ -186,25 +186,27 @@ def _write(path: Path, outputs: Mapping[str, Any]) -> None:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
 
-def run(request: Request, cluster: Path | None, hosting: Hosting | None, output: Path | None, unchecked: bool) -> None:
-    if cluster and hosting:
+def run(
+    options: SourceOptions, cluster: Path | None, in_clear: OnHostOptions | None, output: Path | None, unchecked: bool
+) -> None:
+    if cluster and in_clear:
         raise RefusedError("--on-host runs in this process, on data that you hold, and so never on a cluster.")
-    if cluster and request.storage:
+    if cluster and options.storage:
         raise ConfigurationError("A cluster's workers have their own storage, so --storage is not for them.")
-    request.check_destination(output, ".npz", ".npy", ".csv")
-    if request.is_dry_run:
-        if hosting:
+    options.check_destination(output, ".npz", ".npy", ".csv")
+    if options.is_dry_run:
+        if in_clear:
             raise ConfigurationError("--dry-run runs nothing, so it does not go with --on-host.")
-        with redirect_stdout(sys.stderr), saying_warnings():
-            found = _dry_run(request, cluster, unchecked)
+        with redirect_stdout(sys.stderr), printing_warnings():
+            found = _dry_run(options, cluster, unchecked)
         report(found)
         return
-    folders = request.folders
-    with redirect_stdout(sys.stderr), saying_warnings():  # where watches show, and the user's own prints
-        source = load(request)
-        check_storage_hosts(request, source)
-        if hosting:
-            result = _on_host(source, folders, hosting)
+    folders = options.folders
+    with redirect_stdout(sys.stderr), printing_warnings():  # where watches show, and the user's own prints
+        source = load(options)
+        check_storage_hosts(options, source)
+        if in_clear:
+            result = _on_host(source, folders, in_clear)
         else:
             if _caller_holds_all_inputs(source) and not unchecked:
                 _check_ranges(source)
@@ -219,4 +221,4 @@ def run(request: Request, cluster: Path | None, hosting: Hosting | None, output:
         raise
     stats = result.stats
     cost = f"{stats.rounds} rounds, {in_bytes(stats.bytes_sent)}"
-    say(f"Ran in {stats.seconds:.2f} s: {'on Host, in the clear' if hosting else cost}.")
+    say(f"Ran in {stats.seconds:.2f} s: {'on Host, in the clear' if in_clear else cost}.")

@@ -14,11 +14,11 @@ import numpy as np
 
 from moose_py.artifacts.program import Program
 from moose_py.artifacts.program_file import MAGIC
-from moose_py.cli.arguments import Slot, read_arguments, read_shape
+from moose_py.cli.arguments import ArgumentSpec, read_arguments, read_shape
 from moose_py.cli.files import RowFile
-from moose_py.cli.notices import saying_warnings
-from moose_py.cli.request import Request, assignments, column_list
-from moose_py.cli.scripts import python_names, python_object
+from moose_py.cli.notices import printing_warnings
+from moose_py.cli.python_files import python_object, run_python_file
+from moose_py.cli.source_options import SourceOptions, assignments, column_list
 from moose_py.cli.workers import compile_kernels
 from moose_py.compiler.target import Target
 from moose_py.debug.subject import Bench, Subject, around_model
@@ -80,24 +80,24 @@ def load_predictor(source: str, dtype: str | None, private: bool) -> Predictor:
     return _predictor(found, dtype, private)
 
 
-def _refuse_options(request: Request, kind: str, *options: str) -> None:
+def _refuse_options(options: SourceOptions, kind: str, *names: str) -> None:
     """Refuse any of these options that the user has given, since they mean nothing for this `kind` of source."""
-    if given := [option for option in options if getattr(request, option)]:
+    if given := [name for name in names if getattr(options, name)]:
         flag = "shape" if given[0] == "shapes" else given[0].replace("_", "-")
         raise ConfigurationError(f"--{flag} is not for {kind}.")
 
 
-def _arguments(request: Request, slots: Mapping[str, Slot]) -> tuple[dict[str, Any], bool]:
+def _arguments(options: SourceOptions, specs: Mapping[str, ArgumentSpec]) -> tuple[dict[str, Any], bool]:
     """Read the arguments from the command line, and return them and whether all are real values."""
-    return read_arguments(slots, request.inputs, request.shapes, request.last_row_is_data, request.is_dry_run)
+    return read_arguments(specs, options.inputs, options.shapes, options.last_row_is_data, options.is_dry_run)
 
 
-def _load_python(request: Request, path: Path, name: str, target: Target) -> LoadedSource:
+def _load_python(options: SourceOptions, path: Path, name: str, target: Target) -> LoadedSource:
     """Load the computation or the predictor that a Python file defines under `name`, or its only computation."""
-    names = python_names(path)
+    names = run_python_file(path)
     if _is_predictor(names.get(name)):
-        return _load_model(request, name, names[name], target)
-    _refuse_options(request, "a computation, which sets its own dtypes and owners", *_FOR_IMPORTS)
+        return _load_model(options, name, names[name], target)
+    _refuse_options(options, "a computation, which sets its own dtypes and owners", *_FOR_IMPORTS)
     found = {key: each for key, each in names.items() if isinstance(each, Computation)}
     if not name and len(found) == 1:
         [name] = found
@@ -106,22 +106,22 @@ def _load_python(request: Request, path: Path, name: str, target: Target) -> Loa
         raise InputError(f"{path.name} has no computation {name!r}. {has}" if name else f"{path.name}: {has}")
     computation = found[name]
 
-    def slot(key: str, argument: Argument) -> Slot:
+    def spec(key: str, argument: Argument) -> ArgumentSpec:
         needed = computation.signature.parameters[key].default is inspect.Parameter.empty
         if argument.vtype in (StringType(), ShapeType()):
-            return Slot(None, "text" if argument.vtype == StringType() else "shape", needed)
-        return Slot(argument.shape, "tensor", needed)
+            return ArgumentSpec(None, "text" if argument.vtype == StringType() else "shape", needed)
+        return ArgumentSpec(argument.shape, "tensor", needed)
 
-    slots = {key: slot(key, argument) for key, argument in computation.arguments.items()}
-    arguments, is_real = _arguments(request, slots)
+    specs = {key: spec(key, argument) for key, argument in computation.arguments.items()}
+    arguments, is_real = _arguments(options, specs)
     return LoadedSource(f"{path.name}:{name}", computation, arguments, target, is_real)
 
 
-def _load_program(request: Request, path: Path) -> LoadedSource:
-    _refuse_options(request, "a program, which is compiled already", *_FOR_IMPORTS, "rounding", "network", "shapes")
+def _load_program(options: SourceOptions, path: Path) -> LoadedSource:
+    _refuse_options(options, "a program, which is compiled already", *_FOR_IMPORTS, "rounding", "network", "shapes")
     program = Program.load(path)
-    slots = {name: Slot(node.type.shape) for name, node in program.logical.named("argument").items()}
-    arguments, _ = _arguments(request, slots)
+    specs = {name: ArgumentSpec(node.type.shape) for name, node in program.logical.named("argument").items()}
+    arguments, _ = _arguments(options, specs)
     return LoadedSource(path.name, program, arguments, program.target)
 
 
@@ -141,17 +141,17 @@ def _module_computation(path: Path, max_iterations: int | None, dtype: DType) ->
     return around_model(Computation(prediction_function(outputs, Predictor.replicated, arguments)), path.name)
 
 
-def _load_module(request: Request, path: Path, target: Target) -> LoadedSource:
+def _load_module(options: SourceOptions, path: Path, target: Target) -> LoadedSource:
     """Load a StableHLO module as a computation in the dtype that --dtype gives."""
-    _refuse_options(request, "a StableHLO module", "private", "columns", "storage")
-    if not (dtype := as_dtype(request.dtype or Predictor.dtype)).is_fixedpoint:
+    _refuse_options(options, "a StableHLO module", "private", "columns", "storage")
+    if not (dtype := as_dtype(options.dtype or Predictor.dtype)).is_fixedpoint:
         raise ConfigurationError(
             f"Shares hold a dtype such as fixed(24, 40), not {dtype}. Try --on-host --numbers float."
         )
-    rebuild = partial(_module_computation, path, request.max_iterations)
+    rebuild = partial(_module_computation, path, options.max_iterations)
     computation = rebuild(dtype)
-    slots = {name: Slot(each.shape) for name, each in computation.arguments.items()}
-    arguments, is_real = _arguments(request, slots)
+    specs = {name: ArgumentSpec(each.shape) for name, each in computation.arguments.items()}
+    arguments, is_real = _arguments(options, specs)
     return LoadedSource(path.name, computation, arguments, target, is_real, rebuild)
 
 
@@ -169,54 +169,54 @@ def _blank_rows(client: ClientSide, shapes: Sequence[str]) -> dict[str, Any]:
     return rows
 
 
-def _load_model(request: Request, name: str, model: Any, target: Target) -> LoadedSource:
+def _load_model(options: SourceOptions, name: str, model: Any, target: Target) -> LoadedSource:
     """Load a predictor with its rows: one file of them, a file for each input, or blanks if only shapes are needed."""
-    predictor = _predictor(model, request.dtype, request.private)
-    _refuse_options(request, "a model", "storage", "max_iterations")
+    predictor = _predictor(model, options.dtype, options.private)
+    _refuse_options(options, "a model", "storage", "max_iterations")
     client = predictor.interface.client
-    slots = {port.name: Slot(port.shape) for port in client.inputs}
-    if not request.inputs and request.shapes is not None:
-        return LoadedSource(name, predictor, _blank_rows(client, request.shapes), target, False)
-    if len(request.inputs) == 1 and not request.shapes:
-        port, _, file = request.inputs[0].partition("=")
-        takes_table = len(slots) == 1 and len(client.inputs[0].shape or (0, 0)) == 2
-        if port not in slots or (takes_table and file.lower().endswith(_TABLE_SUFFIXES)):
-            path = Path(file if port in slots else request.inputs[0])
-            with saying_warnings():
-                rows = RowFile(path, client, column_list(request.columns), None, request.last_row_is_data).read().x
+    specs = {port.name: ArgumentSpec(port.shape) for port in client.inputs}
+    if not options.inputs and options.shapes is not None:
+        return LoadedSource(name, predictor, _blank_rows(client, options.shapes), target, False)
+    if len(options.inputs) == 1 and not options.shapes:
+        port, _, file = options.inputs[0].partition("=")
+        takes_table = len(specs) == 1 and len(client.inputs[0].shape or (0, 0)) == 2
+        if port not in specs or (takes_table and file.lower().endswith(_TABLE_SUFFIXES)):
+            path = Path(file if port in specs else options.inputs[0])
+            with printing_warnings():
+                rows = RowFile(path, client, column_list(options.columns), None, options.last_row_is_data).read().x
             return LoadedSource(name, predictor, rows, target)
-    _refuse_options(request, "several inputs", "columns")
-    rows, is_real = _arguments(request, slots)
+    _refuse_options(options, "several inputs", "columns")
+    rows, is_real = _arguments(options, specs)
     return LoadedSource(name, predictor, rows, target, is_real)
 
 
-def load(request: Request) -> LoadedSource:
+def load(options: SourceOptions) -> LoadedSource:
     """Load a command's source and its arguments. The kind of file is told by its suffix and its first bytes."""
-    path, name = request.file_and_name
+    path, name = options.file_and_name
     try:
         with path.open("rb") as file:
             start = file.read(256)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     compile_kernels()
-    chosen: dict[str, Any] = {key: str(each) for key in ("rounding", "network") if (each := getattr(request, key))}
+    chosen: dict[str, Any] = {key: str(each) for key in ("rounding", "network") if (each := getattr(options, key))}
     suffix, target = path.suffix.lower(), Target(**chosen)
     if suffix == ".py":
-        return _load_python(request, path, name, target)
+        return _load_python(options, path, name, target)
     if start.startswith(MAGIC) or suffix == ".moose":
-        return _load_program(request, path)
+        return _load_program(options, path)
     if suffix in _MLIR_SUFFIXES or (suffix != ".onnx" and _MLIR.match(start)):
-        return _load_module(request, path, target)
+        return _load_module(options, path, target)
     if path.name.lower().endswith((*_TABLE_SUFFIXES, ".npy", ".npz")):
         raise InputError(f"{path.name} is data. The computation, model or program comes first, and then its inputs.")
-    return _load_model(request, path.name, path, target)
+    return _load_model(options, path.name, path, target)
 
 
-def check_storage_hosts(request: Request, source: LoadedSource) -> None:
+def check_storage_hosts(options: SourceOptions, source: LoadedSource) -> None:
     """Refuse --storage for a host that takes no part, since what is saved for a misspelt host would be lost."""
-    if request.storage:
-        graph = Subject.of(source.what, source.arguments, Bench(request.folders, source.target)).graph
-        request.check_hosts({host for placement in graph.placements for host in placement.hosts})
+    if options.storage:
+        graph = Subject.of(source.what, source.arguments, Bench(options.folders, source.target)).graph
+        options.check_hosts({host for placement in graph.placements for host in placement.hosts})
 
 
 def for_hosts(source: LoadedSource, computation: Computation, identities: Sequence[str]) -> Computation:

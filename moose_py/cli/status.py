@@ -134,12 +134,12 @@ def run(cluster: Path, job: str | None, watch: bool) -> bool:
 def submit(source: str, cluster: Path, expires: float, timeout: float | None, wait: bool) -> None:
     """Queue a computation or a program as a job, and print its id."""
     from moose_py.artifacts.program import Program
-    from moose_py.cli.request import Request
+    from moose_py.cli.source_options import SourceOptions
     from moose_py.cli.sources import load
     from moose_py.dsl.computation import Computation
 
     with connect(cluster) as runtime:
-        what = load(Request(source, (), (), None, False, None, None, None, None, ())).what
+        what = load(SourceOptions(source, (), (), None, False, None, None, None, None, ())).what
         if not isinstance(what, Computation | Program):
             raise InputError("A job is a computation or a program on stored values, not a model.")
         job = runtime.submit(what, expires=expires, timeout=timeout)

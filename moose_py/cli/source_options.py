@@ -35,7 +35,7 @@ def column_list(text: str | None) -> list[str] | None:
     return names
 
 
-class Request(NamedTuple):
+class SourceOptions(NamedTuple):
     """A source with its inputs and options, as the command line gives them."""
 
     source: str

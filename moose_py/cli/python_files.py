@@ -17,7 +17,7 @@ def file_of(source: str) -> Path:
     return Path(source.rpartition(":")[0] if ".py:" in source else source)
 
 
-def python_names(path: Path) -> dict[str, Any]:
+def run_python_file(path: Path) -> dict[str, Any]:
     """Run a file, though not as `__main__`, and return its globals.
 
     It can import its neighbours, and what it prints goes to standard error.
@@ -46,6 +46,6 @@ def python_names(path: Path) -> dict[str, Any]:
 def python_object(source: str) -> Any:
     """Run the file of FILE.py:NAME, and return its global of that name."""
     path, name = file_of(source), source.rpartition(":")[2]
-    if name not in (names := python_names(path)):
+    if name not in (names := run_python_file(path)):
         raise InputError(f"{path} defines no {name!r}.")
     return names[name]

@@ -343,7 +343,7 @@ def test_what_a_predictors_code_builds_into_the_graph_is_listed_by_line():
 
 
 def test_the_docs_state_every_rule():
-    page = (Path(__file__).parents[2] / "docs/predictors.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/private-weights.md").read_text(encoding="utf-8")
     assert re.findall(r"^\| `([a-z]+)` \|", page, re.MULTILINE) == list(RULES)
 
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from moose_py.artifacts.file_errors import writing
 from moose_py.artifacts.program import Opened, Program, open_program
 from moose_py.frontends.onnx.client import ClientSide
 from moose_runtime.durable import replacing
-from moose_runtime.errors import InputError, ProgramError
+from moose_runtime.errors import ProgramError
 from moose_runtime.storage.models import check_name
 
 FORMAT_VERSION = 1
@@ -36,15 +37,12 @@ def columns_taken(client: ClientSide) -> list[str]:
 
 def write(path: Path, model: str, programs: Iterable[Program], columns: Sequence[str] = ()) -> None:
     """Write a plan. `columns` name those of the model's rows, for the people who approve it."""
-    try:
-        with tempfile.TemporaryDirectory() as folder, replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            for number, program in enumerate(programs):
-                program.save(draft := Path(folder, "program"), source=False)
-                archive.write(draft, f"{number}.moose")
-            index = {"version": FORMAT_VERSION, "model": model, "programs": len(archive.infolist())}
-            archive.writestr(_INDEX, json.dumps({**index, "columns": list(columns)}))
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+    with writing(path), TemporaryDirectory() as folder, replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for number, program in enumerate(programs):
+            program.save(draft := Path(folder, "program"), source=False)
+            archive.write(draft, f"{number}.moose")
+        index = {"version": FORMAT_VERSION, "model": model, "programs": len(archive.infolist())}
+        archive.writestr(_INDEX, json.dumps({**index, "columns": list(columns)}))
 
 
 def _open_programs(archive: zipfile.ZipFile, path: Path, count: int | None) -> Iterator[Opened]:
@@ -55,7 +53,7 @@ def _open_programs(archive: zipfile.ZipFile, path: Path, count: int | None) -> I
     members = [each for each in archive.infolist() if each.filename != _INDEX]
     if not 0 < len(members) <= _MOST_PROGRAMS or count not in (None, len(members)):
         raise ValueError
-    with tempfile.TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder:
         for member in members:
             with archive.open(member) as source, open(copy := Path(folder, path.name), "wb") as target:
                 shutil.copyfileobj(source, target)

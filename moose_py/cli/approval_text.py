@@ -27,7 +27,7 @@ from moose_py.analysis.disclosures.naming import (
     quoted,
 )
 from moose_py.artifacts.program import Program
-from moose_py.cli.workers import in_bytes
+from moose_py.cli.terminal import in_bytes
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir.graph import Node
 from moose_runtime.wording import counted, joined

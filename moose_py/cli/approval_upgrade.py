@@ -31,12 +31,11 @@ from moose_py.cli.approve import (
     with_earlier_notes,
     with_graphs,
 )
-from moose_py.cli.workers import confirmed
+from moose_py.cli.terminal import confirmed, print_escaped
 from moose_py.compiler.target import NETWORKS, ROUNDINGS, Target
 from moose_py.deployment.labels import client_graphs
 from moose_py.ir import proto
 from moose_py.ir.graph import Graph
-from moose_py.ir.text import printable
 from moose_runtime.durable import clear_partial_files
 from moose_runtime.errors import MooseError
 from moose_runtime.storage.models import MANIFEST, ModelStore
@@ -46,11 +45,6 @@ from moose_runtime.worker.approvals import DEFAULT_CLASSES, Approval
 
 # The default comes first.
 TARGETS = [Target.from_text(f"rounding={each} network={network}") for each, network in product(ROUNDINGS, NETWORKS)]
-
-
-def tell(text: str) -> None:
-    """Print a line at once, with any control character in it escaped."""
-    print(printable(text), flush=True)
 
 
 def _named(approval: Approval) -> str:
@@ -110,7 +104,7 @@ class ApprovalsUpgrade:
     def _leave_undone(self, reason: str) -> None:
         """Report something that is left for the operator to do, which makes the command exit with status 1."""
         self._is_complete = False
-        tell(reason)
+        print_escaped(reason)
 
     def _keep(self, program: Program, model: str, stored: Contents | None = None) -> bool:
         """Keep a record of a program if it was approved, as it is or as `stored` in a file, and tell whether it was."""
@@ -134,7 +128,9 @@ class ApprovalsUpgrade:
             for _, program in opened:
                 self._published.add(program.logical)
         if unapproved := [self._keep(program, model, stored) for stored, program in opened].count(False):
-            tell(f"{path.name} has {counted(unapproved, 'program')} that this party has not approved. That stays so.")
+            print_escaped(
+                f"{path.name} has {counted(unapproved, 'program')} that this party has not approved. That stays so."
+            )
 
     def take_deployed(self, store: ModelStore) -> None:
         """Look among the models in this party's storage for the programs of inherited or unrecorded approvals."""
@@ -178,7 +174,7 @@ class ApprovalsUpgrade:
             self._records.set_aside(in_force)
 
     def _ask(self, why: str, proposals: Sequence[_Proposal], yes: bool) -> bool:
-        tell(why)
+        print_escaped(why)
         show(proposals)
         return yes or (sys.stdin.isatty() and confirmed(f"Approve {counted(len(proposals), 'program')}?"))
 
@@ -194,7 +190,9 @@ class ApprovalsUpgrade:
         for (source, model), group in groups.items():
             if self._records.is_revoked(source, model):
                 self._replace(list(group))
-                tell(f"Revoked {_named([*group][-1])}, since this party has revoked the same under another digest.")
+                print_escaped(
+                    f"Revoked {_named([*group][-1])}, since this party has revoked the same under another digest."
+                )
             else:
                 self._carry_group(group)
         self._records.remove_unapproved({source for source, _ in groups})
@@ -228,18 +226,20 @@ class ApprovalsUpgrade:
     def _tell_carried(self, group: Sequence[Approval], program: Program, new: Approval) -> None:
         old = next((each for each in group if each.digest != new.digest), group[0])
         digests = f" over to {new.digest[:12]}, and revoked the old digest" if old.digest != new.digest else " over"
-        tell(f"Carried {_named(old)}{digests}. It is verified, and its graph and who learns what are unchanged.")
+        print_escaped(
+            f"Carried {_named(old)}{digests}. It is verified, and its graph and who learns what are unchanged."
+        )
         if old.labels_only and not new.labels_only:
-            tell("  It gives more than one label for each row, so labels-only callers can no longer run it.")
+            print_escaped("  It gives more than one label for each row, so labels-only callers can no longer run it.")
         if new.predates_classes:
-            tell(
+            print_escaped(
                 f"  A row gets one of {new.answers:,} labels, and the default for `classes` is {DEFAULT_CLASSES:,}. "
                 "Its labels-only callers keep them all, unless the policy states `classes`."
             )
         if doubts := doubts_of(program, new):
             self.doubtful += 1
             print(f"  It has doubtful points, which may not have been shown when it was approved:\n{doubts}")
-            tell(f"  To take it back, run `moose approve --revoke {new.digest[:12]} --policy POLICY`.")
+            print_escaped(f"  To take it back, run `moose approve --revoke {new.digest[:12]} --policy POLICY`.")
 
     def _decline(self, group: Sequence[Approval], new: Approval) -> None:
         """Keep in force only an approval of the very program that has just been verified."""
@@ -291,5 +291,7 @@ class ApprovalsUpgrade:
                 f"Revoked {_named(approval)}, of which only the digest is known. Give its file to this command to "
                 f"carry it over, or give it up with `moose approve --revoke {approval.digest[:12]}`."
             )
-        tell(f"{self._file} has {counted(len(approvals.read(self._file)), 'approval')}, each of a verified program.")
+        print_escaped(
+            f"{self._file} has {counted(len(approvals.read(self._file)), 'approval')}, each of a verified program."
+        )
         return self._is_complete

@@ -10,16 +10,17 @@ from pathlib import Path
 from moose_py.analysis.disclosures.naming import quoted
 from moose_py.artifacts import plan_file
 from moose_py.artifacts.approval_records import ApprovalRecords, ApprovedProgram
+from moose_py.artifacts.file_errors import reading
 from moose_py.artifacts.program import Opened, Program, open_program
 from moose_py.artifacts.program_file import Contents
 from moose_py.cli.approval_text import show
-from moose_py.cli.workers import compile_kernels, confirmed
+from moose_py.cli.terminal import confirmed, print_escaped
+from moose_py.cli.workers import compile_kernels
 from moose_py.deployment.allowed_graphs import check_graph
 from moose_py.deployment.labels import client_graphs, count_answers
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir import proto
 from moose_py.ir.graph import Graph
-from moose_py.ir.text import printable
 from moose_runtime.errors import InputError, RefusedError
 from moose_runtime.program import digest_of
 from moose_runtime.wording import counted, joined
@@ -35,11 +36,8 @@ NEW_PLAN = (
 
 def read_programs(path: Path) -> tuple[str, list[Opened]]:
     """Read a plan or a program file, and return its model's name, if any, and its programs."""
-    try:
-        with open(path, "rb") as file:
-            is_plan = file.read(len(plan_file.MAGIC)) == plan_file.MAGIC
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
+    with reading(path), open(path, "rb") as file:
+        is_plan = file.read(len(plan_file.MAGIC)) == plan_file.MAGIC
     return plan_file.read(path) if is_plan else ("", [open_program(path)])
 
 
@@ -116,7 +114,7 @@ def _print_revoked(found: Sequence[Approval], file_name: str) -> None:
         kind = f" of the model {each.model}, for {counted(each.rows, 'row')}" if each.model else ""
         if each.labels_only:
             kind += ", labels only"
-        print(printable(f"  {each.digest[:12]}{kind}"))
+        print_escaped(f"  {each.digest[:12]}{kind}")
     in_force = [each for each in found if not each.inherited]
     losses = Counter(note for each in in_force for note in {each.note, *each.other_notes} - {file_name, ""})
     for note, count in sorted(losses.items()):

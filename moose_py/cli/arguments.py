@@ -11,9 +11,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from moose_py.artifacts.file_errors import reading
 from moose_py.cli.files import read_array
 from moose_py.cli.source_options import assignments
-from moose_py.cli.workers import say
+from moose_py.cli.terminal import say
 from moose_py.ir.limits import MOST_ELEMENTS
 from moose_py.ir.text import printable
 from moose_runtime.errors import InputError
@@ -40,10 +41,8 @@ def read_shape(text: str) -> Shape:
 
 
 def _read_file(path: Path, last_row_is_data: bool = False) -> dict[str, Array] | Array:
-    try:
+    with reading(path):
         return read_npz(path) if path.suffix.lower() == ".npz" else read_array(path, last_row_is_data)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
 
 
 def _read_value(name: str, spec: ArgumentSpec, word: str, last_row_is_data: bool) -> Any:

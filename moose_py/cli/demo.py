@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from moose_py.cli.workers import compile_kernels, in_bytes, say, workers
+from moose_py.cli.terminal import in_bytes, say
+from moose_py.cli.workers import compile_kernels, workers
 from moose_py.demo import MODEL, ROWS
 from moose_runtime.errors import ConfigurationError
 

@@ -1,39 +1,27 @@
-"""Reading a command's rows and arrays from files, and writing its results as CSV."""
+"""Reads a command's rows and arrays from tables, .npy files and .npz files."""
 
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from shutil import copyfileobj
-from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from moose_py.cli.workers import say
+from moose_py.artifacts.file_errors import reading
+from moose_py.cli.terminal import say
 from moose_py.frontends.onnx import Port
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.predictors.batches import row_count
 from moose_py.predictors.categories import check_codes
-from moose_py.predictors.columns import NamedRows, as_columns, check_column_count, match_names, warn_of_unchecked_names
-from moose_runtime.durable import replacing
+from moose_py.predictors.columns import NamedRows, check_column_count, match_names, warn_of_unchecked_names
 from moose_runtime.errors import InputError, MooseError
 from moose_runtime.storage.files import map_npy, read_npy, read_npz
-from moose_runtime.storage.tables import CELLS_AT_ONCE, Table, joined, read_tables, write_table
+from moose_runtime.storage.tables import CELLS_AT_ONCE, Table, joined, read_tables
 from moose_runtime.values import Array
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    """Turn a failure to read a file into an `InputError` that names it."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
 
 
 def _say_how_it_is_read(table: Table) -> None:
@@ -47,7 +35,7 @@ def _say_how_it_is_read(table: Table) -> None:
 
 def read_array(path: Path, last_row_is_data: bool = False) -> Array:
     """Read a .npy file, or a table of numbers as a matrix."""
-    with _reading(path):
+    with reading(path):
         if path.suffix.lower() == ".npy":
             return read_npy(path)
         pieces: list[Array] = []
@@ -102,7 +90,7 @@ class RowFile:
         suffix = self.path.suffix.lower()
         if suffix == ".npy" and (self.columns or self.id_column):
             raise InputError(f"{self.path.name} has no named columns.")
-        with _reading(self.path):
+        with reading(self.path):
             if suffix == ".npz":
                 yield self._archive_piece()
             elif suffix == ".npy":
@@ -215,60 +203,3 @@ class RowFile:
         settings = [value for step in self.client.steps for value in step.attributes.values()]
         lists = [value if isinstance(value, list) else [value] for value in settings if isinstance(value, str | list)]
         return words if any("" in each for each in lists) else np.where(words == "", "nan", words)
-
-
-def check_not_an_input(path: Path, *inputs: Path | None) -> None:
-    """Refuse to write over one of a command's inputs."""
-    if path.exists() and any(each and each.exists() and path.samefile(each) for each in inputs):
-        raise InputError(f"{path} is one of the inputs, and would be lost.")
-
-
-def check_destination(path: Path | None, *inputs: Path | None) -> None:
-    """Refuse an output file that is not CSV, cannot be made, or is one of the inputs."""
-    if path is None:
-        return
-    if path.suffix.lower() != ".csv":
-        raise InputError(f"The output is CSV, so {path.name} must end in .csv.")
-    if not path.parent.is_dir():
-        raise InputError(f"The folder {path.parent} does not exist.")
-    check_not_an_input(path, *inputs)
-
-
-def _columns(outputs: Mapping[str, Array], ids: Mapping[str, Array]) -> dict[str, Array]:
-    """Return the ids and the outputs as the columns of one table."""
-    arrays = [(name, np.atleast_1d(value)) for name, value in (*ids.items(), *outputs.items())]
-    if len({len(value) for _, value in arrays}) != 1:
-        raise InputError("The outputs differ in their number of rows, so they make no table. Use `predict` in Python.")
-    # A float32 is written with its shortest digits.
-    return as_columns((name, x.astype(str).astype(float) if x.dtype == np.float32 else x) for name, x in arrays)
-
-
-@contextmanager
-def _destination(path: Path | None) -> Iterator[Any]:
-    """Open a file, or else standard output, so that it gets all that is written or nothing."""
-    try:
-        with replacing(path) if path else SpooledTemporaryFile(1 << 22) as file:
-            yield file
-            if not path:
-                file.seek(0)
-                copyfileobj(file, sys.stdout.buffer)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise InputError(f"{path or 'The output'} cannot be written: {error.strerror}.") from None
-
-
-def write_pieces(path: Path | None, pieces: Iterable[tuple[Mapping[str, Array], Mapping[str, Array]]]) -> int:
-    """Write each piece's outputs and ids as rows of one CSV table, and return the number of rows."""
-    count = 0
-    with _destination(path) as file:
-        for number, piece in enumerate(pieces):
-            columns = _columns(*piece)
-            write_table(file, columns, header=number == 0)
-            count += len(next(iter(columns.values()), ()))
-    return count
-
-
-def write_results(path: Path | None, outputs: Mapping[str, Array], ids: Mapping[str, Array]) -> int:
-    """Write outputs and ids as a CSV table, and return the number of rows."""
-    return write_pieces(path, [(outputs, ids)])

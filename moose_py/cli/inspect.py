@@ -9,10 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from moose_py.artifacts.program import Program
-from moose_py.cli.notices import printing_warnings
+from moose_py.cli.outputs import check_destination
+from moose_py.cli.python_files import split_source
 from moose_py.cli.source_options import SourceOptions
 from moose_py.cli.sources import LoadedSource, check_storage_hosts, for_hosts, load
-from moose_py.cli.workers import in_bytes, say
+from moose_py.cli.terminal import in_bytes, printing_warnings, say
 from moose_py.compiler.listing import after
 from moose_py.debug import Inspection, compare
 from moose_py.debug.page import Presentable
@@ -61,9 +62,9 @@ def compile_(
     if cluster and options.storage:
         raise ConfigurationError("A cluster's workers have their own storage, so --storage is not for them.")
     if output is None and not passes:
-        file, name = options.file_and_name
+        file, name = split_source(options.source)
         output = Path(f"{name or file.stem}.moose")
-    options.check_destination(output, ".moose")
+    check_destination(output, [".moose"], *options.input_paths)
     source, program = _compiled(options, cluster)
     for name in passes:
         print(f"# after {name}\n{after(program, name)}")
@@ -78,8 +79,8 @@ def compile_(
 
 
 def _check_report_files(options: SourceOptions, html: Path | None, dot: Path | None) -> None:
-    options.check_destination(html, ".html", ".htm")
-    options.check_destination(dot, ".dot", ".gv")
+    check_destination(html, [".html", ".htm"], *options.input_paths)
+    check_destination(dot, [".dot", ".gv"], *options.input_paths)
 
 
 def _save(findings: Presentable, *paths: Path | None) -> None:

@@ -58,7 +58,7 @@ def demo(
 @app.command()
 def ops() -> None:
     """List the ops, by dtype and placement."""
-    from moose_py.cli.workers import print_rows
+    from moose_py.cli.terminal import print_rows
     from moose_py.ops.coverage import table
 
     print("H: Host, M: Mirrored, R: Replicated\n")

@@ -1,4 +1,4 @@
-"""`moose predict`, `moose deploy` and `moose models`.
+"""Declares `moose predict`, `moose deploy` and `moose models`.
 
 Each command imports what is slow when it runs, so that `moose` starts quickly.
 """
@@ -11,8 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from moose_py.cli.options import Cluster, DryRun, LastRowIsData, RequiredCluster
-from moose_py.cli.programs import Numbers
+from moose_py.cli.options import Cluster, DryRun, LastRowIsData, Numbers, RequiredCluster, cluster_to_use
 from moose_py.cli.source_options import column_list
 
 app = typer.Typer()
@@ -47,7 +46,7 @@ def predict(
     id_column: IdColumn = None,
     last_row_is_data: LastRowIsData = False,
     on_host: Annotated[bool, typer.Option("--on-host", help="Compute in the clear, here, checking each op.")] = False,
-    numbers: Annotated[Numbers | None, typer.Option(help="With --on-host; fixed by default.")] = None,
+    numbers: Numbers = None,
     labels_only: Annotated[bool, typer.Option("--labels-only", help="Of a deployed model, and no scores.")] = False,
     dry_run: DryRun = False,
 ) -> None:
@@ -56,8 +55,7 @@ def predict(
 
     if numbers and not on_host:
         raise typer.BadParameter("It goes with --on-host.", param_hint="--numbers")
-    if on_host and getattr(context.get_parameter_source("cluster"), "name", None) == "ENVIRONMENT":
-        cluster = None
+    cluster = cluster_to_use(context, cluster, on_host)
     task = PredictionTask(model, rows, output, cluster, dtype, sample, private, column_list(columns), id_column)
     if on_host:
         task = task._replace(on_host="float" if numbers == "float" else "fixed")
@@ -80,17 +78,18 @@ def deploy(
     plan: Annotated[Path | None, typer.Option(metavar="FILE", help="Only write its programs, for approval.")] = None,
 ) -> None:
     """Share a model among the workers, under a name."""
-    from moose_py.cli.files import RowFile, check_not_an_input
-    from moose_py.cli.notices import printing_warnings
-    from moose_py.cli.python_files import file_of
+    from moose_py.cli.files import RowFile
+    from moose_py.cli.outputs import check_not_an_input
+    from moose_py.cli.python_files import split_source
     from moose_py.cli.sources import load_predictor
+    from moose_py.cli.terminal import printing_warnings
     from moose_py.cli.workers import compile_kernels
     from moose_py.predictors import connect
 
     options: dict[str, Any] = {"pad": _numbers(pad, "--pad"), "batch_sizes": _numbers(batch_sizes, "--batch-sizes")}
     names = column_list(columns)
     if plan:
-        check_not_an_input(plan, file_of(model), sample, cluster)
+        check_not_an_input(plan, split_source(model)[0], sample, cluster)
     with connect(cluster) as runtime, printing_warnings():
         predictor = load_predictor(model, dtype, not public)
         if names:
@@ -111,7 +110,7 @@ def models(
     version: Annotated[str | None, typer.Argument(metavar="[VERSION]", help="Its first digits will do.")] = None,
 ) -> None:
     """List the deployed models, roll one back, or remove it or one of its versions."""
-    from moose_py.cli.workers import print_rows, say
+    from moose_py.cli.terminal import print_rows, say
     from moose_py.deployment.old_versions import CURE
     from moose_py.ir.text import printable
     from moose_py.predictors import connect

@@ -1,9 +1,12 @@
 """Declares the options that several commands take."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+NumberKind = StrEnum("NumberKind", ["fixed", "float"])
 
 Cluster = Annotated[
     Path | None,
@@ -16,3 +19,10 @@ RequiredCluster = Annotated[
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Run nothing, and list all that would stop the run.")]
 LastRowIsData = Annotated[bool, typer.Option("--last-row-is-data", help="Even if it looks like a table's totals.")]
+Numbers = Annotated[NumberKind | None, typer.Option(help="With --on-host; fixed by default.")]
+
+
+def cluster_to_use(context: typer.Context, cluster: Path | None, on_host: bool) -> Path | None:
+    """Return the cluster file, unless only the environment names it and --on-host overrules that."""
+    source = context.get_parameter_source("cluster")
+    return None if on_host and source and source.name == "ENVIRONMENT" else cluster

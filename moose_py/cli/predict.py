@@ -9,9 +9,9 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from moose_py.cli.notices import printing_warnings
-from moose_py.cli.python_files import file_of
-from moose_py.cli.workers import compile_kernels, in_bytes, report, say, workers
+from moose_py.cli.python_files import split_source
+from moose_py.cli.terminal import in_bytes, printing_warnings, report, say
+from moose_py.cli.workers import compile_kernels, workers
 from moose_py.errors import ModelError
 from moose_runtime.errors import ConfigurationError, InputError
 
@@ -74,7 +74,7 @@ def _pieces(task: PredictionTask, model: Predictor | Version) -> Iterator[Piece]
 
 def score(task: PredictionTask, model: Predictor | Version, **options: Any) -> None:
     """Predict for the task's rows, and write the results. The `options` go to the model's `run`."""
-    from moose_py.cli.files import write_pieces
+    from moose_py.cli.outputs import write_csv
     from moose_py.client.runtime import Stats
 
     stats = Stats.total([])
@@ -92,7 +92,7 @@ def score(task: PredictionTask, model: Predictor | Version, **options: Any) -> N
                 yield result.outputs, ids
 
     with printing_warnings():
-        count = write_pieces(task.output, results())
+        count = write_csv(task.output, results())
     say(f"{count} rows in {stats.seconds:.2f} s: {stats.rounds} rounds, {in_bytes(stats.bytes_sent)}.")
 
 
@@ -102,7 +102,7 @@ def _is_named_as_file(model: str) -> bool:
 
 def _with_deployed_model(task: PredictionTask, cluster: Path) -> None:
     """Score the rows with the live version of a deployed model, or dry-run that."""
-    from moose_py.cli.files import check_destination
+    from moose_py.cli.outputs import check_csv_destination
     from moose_py.deployment import dry_runs
     from moose_py.predictors import connect
 
@@ -112,7 +112,7 @@ def _with_deployed_model(task: PredictionTask, cluster: Path) -> None:
     def count(version: Version) -> int | None:
         return _row_file(task, task.rows, version.client).count()
 
-    check_destination(task.output, task.rows, cluster)
+    check_csv_destination(task.output, task.rows, cluster)
     with connect(cluster) as runtime:
         if task.is_dry_run:
             compile_kernels()
@@ -129,15 +129,15 @@ def _with_deployed_model(task: PredictionTask, cluster: Path) -> None:
         return score(task, version)
 
 
-def _with_model_file(task: PredictionTask) -> None:
+def _with_model_file(task: PredictionTask, model_file: Path) -> None:
     """Score the rows with the model in a file, on a cluster, on local workers or in the clear; or dry-run that."""
     with nullcontext() if task.on_host else workers(task.cluster) as connect:
-        from moose_py.cli.files import check_destination
+        from moose_py.cli.outputs import check_csv_destination
         from moose_py.cli.sources import load_predictor
         from moose_py.debug.hosting import HostRuntime
         from moose_py.deployment import dry_runs
 
-        check_destination(task.output, file_of(task.model), task.rows, task.cluster, task.sample)
+        check_csv_destination(task.output, model_file, task.rows, task.cluster, task.sample)
         predictor = load_predictor(task.model, task.dtype, task.private)
         if task.sample:
             with printing_warnings():
@@ -160,12 +160,13 @@ def run(task: PredictionTask) -> None:
         raise ConfigurationError("--on-host computes in this process, on your own data, so it takes no cluster.")
     if task.on_host and task.is_dry_run:
         raise ConfigurationError("--dry-run runs nothing, so it does not go with --on-host.")
-    path, has_file_options = file_of(task.model), task.dtype or task.sample or task.private
+    path, _ = split_source(task.model)
+    has_file_options = task.dtype or task.sample or task.private
     needs_file = _is_named_as_file(task.model) and (task.cluster is None or has_file_options)
     if path.is_file() or path.name != task.model or needs_file:
         if task.labels_only:
             raise ConfigurationError("--labels-only is for a deployed model, not for a model's file.")
-        return _with_model_file(task)
+        return _with_model_file(task, path)
     if task.cluster is None:
         raise ModelError(f"There is no file {task.model}. If that is a deployed model, give --cluster.")
     if has_file_options:

@@ -1,4 +1,4 @@
-"""Load an object from the user's Python file, which the command line names as FILE.py:NAME."""
+"""Runs the user's Python file, which the command line names as FILE.py:NAME."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from typing import Any
 from moose_runtime.errors import InputError, MooseError
 
 
-def file_of(source: str) -> Path:
-    """Return the file that a source names, with or without an object in it."""
-    return Path(source.rpartition(":")[0] if ".py:" in source else source)
+def split_source(source: str) -> tuple[Path, str]:
+    """Return a source's file, and the name after the colon of FILE.py:NAME, or "" if there is none."""
+    file, _, name = source.rpartition(":")
+    return (Path(file), name) if file.lower().endswith(".py") else (Path(source), "")
 
 
 def run_python_file(path: Path) -> dict[str, Any]:
@@ -41,11 +42,3 @@ def run_python_file(path: Path) -> dict[str, Any]:
         failure.where = "" if isinstance(cause, SyntaxError) else str(failed_line(cause) or "")
         raise failure from None
     return vars(module)
-
-
-def python_object(source: str) -> Any:
-    """Run the file of FILE.py:NAME, and return its global of that name."""
-    path, name = file_of(source), source.rpartition(":")[2]
-    if name not in (names := run_python_file(path)):
-        raise InputError(f"{path} defines no {name!r}.")
-    return names[name]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from moose_py.cli.terminal import print_escaped
 from moose_py.client import repairs
 from moose_py.client.cluster import connect
-from moose_py.ir.text import printable
 
 
 def _report(steps: Iterable[str], advice: str, if_none: str) -> None:
@@ -15,7 +15,7 @@ def _report(steps: Iterable[str], advice: str, if_none: str) -> None:
     any_done = False
     try:
         for step in steps:
-            print(printable(step), flush=True)
+            print_escaped(step)
             any_done = True
     finally:
         if any_done:

@@ -8,16 +8,14 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
-from zipfile import ZipFile
 
 import numpy as np
 
 from moose_py.artifacts.program import Program
-from moose_py.cli.files import write_results
-from moose_py.cli.notices import printing_warnings
+from moose_py.cli.outputs import check_destination, write_outputs
 from moose_py.cli.source_options import SourceOptions
 from moose_py.cli.sources import LoadedSource, check_storage_hosts, for_hosts, load
-from moose_py.cli.workers import in_bytes, report, say
+from moose_py.cli.terminal import in_bytes, printing_warnings, report, say
 from moose_py.client.cluster import connect
 from moose_py.client.dry_runs import DryRun
 from moose_py.client.processes import PARTIES, LocalWorkers
@@ -30,7 +28,6 @@ from moose_py.dsl.computation import Computation
 from moose_py.ir.placements import is_stand_in
 from moose_py.ir.text import printable
 from moose_py.predictors import Predictor
-from moose_runtime.durable import replacing
 from moose_runtime.errors import ConfigurationError, DomainError, InputError, RangeError, RefusedError
 
 _MOST_WORKERS = 16
@@ -41,12 +38,6 @@ class OnHostOptions(NamedTuple):
 
     numbers: Any
     placements: Sequence[str] | None
-
-    @classmethod
-    def of(cls, wanted: bool, numbers: str | None, placements: Sequence[str] | None) -> OnHostOptions | None:
-        if not wanted and (numbers or placements):
-            raise ConfigurationError("--numbers and --move go with --on-host.")
-        return cls(str(numbers or "fixed"), placements or None) if wanted else None
 
 
 def _warn_of_lost_saves(program: Program, folders: Mapping[str, str]) -> None:
@@ -161,31 +152,6 @@ def _print(outputs: Mapping[str, Any]) -> None:
         print(start + np.array2string(np.asarray(value), 120, prefix=start, threshold=10_000))
 
 
-def _write(path: Path, outputs: Mapping[str, Any]) -> None:
-    """Write the outputs as CSV, .npy or .npz, by the suffix of the path."""
-    if path.suffix.lower() == ".csv":
-        write_results(path, outputs, {})
-        return
-    arrays = {name: np.asarray(each) for name, each in outputs.items()}
-    arrays = {name: each.astype(str) if each.dtype == object else each for name, each in arrays.items()}
-    if path.suffix.lower() == ".npy" and len(arrays) != 1:
-        raise InputError(f"A .npy file holds one array, and there are {len(arrays)} outputs. Use .npz.")
-    try:
-        with replacing(path) as file:
-            if path.suffix.lower() == ".npy":
-                np.save(file, next(iter(arrays.values())))
-                return
-            with ZipFile(file, "w") as archive:  # and not np.savez, which takes some names for its own options
-                for name, array in arrays.items():
-                    member = printable(name).replace("/", "_").replace("\\", "_")  # which is no path, once unzipped
-                    while f"{member}.npy" in archive.NameToInfo:
-                        member += "_"
-                    with archive.open(f"{member}.npy", "w", force_zip64=True) as entry:
-                        np.save(entry, array)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
-
-
 def run(
     options: SourceOptions, cluster: Path | None, in_clear: OnHostOptions | None, output: Path | None, unchecked: bool
 ) -> None:
@@ -193,7 +159,7 @@ def run(
         raise RefusedError("--on-host runs in this process, on data that you hold, and so never on a cluster.")
     if cluster and options.storage:
         raise ConfigurationError("A cluster's workers have their own storage, so --storage is not for them.")
-    options.check_destination(output, ".npz", ".npy", ".csv")
+    check_destination(output, [".npz", ".npy", ".csv"], *options.input_paths)
     if options.is_dry_run:
         if in_clear:
             raise ConfigurationError("--dry-run runs nothing, so it does not go with --on-host.")
@@ -213,7 +179,7 @@ def run(
             result = _on_cluster(source, cluster) if cluster else _on_local_workers(source, folders)
     try:
         if output:
-            _write(output, result.outputs)
+            write_outputs(output, result.outputs)
         else:
             _print(result.outputs)
     except InputError:

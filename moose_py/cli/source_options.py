@@ -1,14 +1,24 @@
-"""The options that `moose run`, `compile`, `inspect` and `debug` have in common: a source, and how to read it."""
+"""Declares what `moose run`, `compile`, `inspect` and `debug` have in common: a source, and how to read it."""
 
-from __future__ import annotations
-
-import os
+import inspect
 from collections import Counter
-from collections.abc import Collection, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from enum import StrEnum
+from functools import wraps
+from typing import Annotated, Any, NamedTuple, get_origin
 
+from typer import Argument, Option
+
+from moose_py.cli.options import LastRowIsData
+from moose_py.cli.python_files import split_source
 from moose_runtime.errors import InputError
+
+Rounding = StrEnum("Rounding", ["stochastic", "exact"])
+Network = StrEnum("Network", ["lan", "wan"])
+
+_SOURCE_HELP = "FILE.py:NAME, an ONNX or XGBoost model, a StableHLO module, or a program."
+_INPUTS_HELP = "Files (.npy, .npz, CSV) in order, or NAME=FILE, or NAME=-0.5."
+_STORAGE_HELP = "A folder for a host's loads and saves."
 
 
 def assignments(words: Sequence[str], form: str) -> dict[str, str]:
@@ -36,31 +46,31 @@ def column_list(text: str | None) -> list[str] | None:
 
 
 class SourceOptions(NamedTuple):
-    """A source with its inputs and options, as the command line gives them."""
+    """A source with its inputs and options. Each field with a Typer annotation is a parameter of those commands."""
 
-    source: str
-    inputs: Sequence[str]
-    storage: Sequence[str]
-    dtype: str | None
-    private: bool
-    columns: str | None
-    max_iterations: int | None
-    rounding: str | None
-    network: str | None
+    source: Annotated[str, Argument(metavar="SOURCE", help=_SOURCE_HELP)]
+    inputs: Annotated[list[str] | None, Argument(metavar="[INPUT]...", help=_INPUTS_HELP)] = None
+    storage: Annotated[list[str] | None, Option(metavar="HOST=DIR", help=_STORAGE_HELP)] = None
+    dtype: Annotated[str | None, Option(metavar="'fixed(I, F)'", help="What a model or a module computes in.")] = None
+    private: Annotated[bool, Option("--private", help="Keep a model's weights from the workers.")] = False
+    columns: Annotated[str | None, Option(metavar="A,B,...", help="The columns that a model takes.")] = None
+    last_row_is_data: LastRowIsData = False
+    max_iterations: Annotated[int | None, Option(metavar="N", min=1, help="Bounds a module's loops on secrets.")] = None
+    rounding: Annotated[Rounding | None, Option(help="How products are rounded; stochastic by default.")] = None
+    network: Annotated[Network | None, Option(help="What to choose methods for; lan by default.")] = None
     shapes: Sequence[str] | None = None  # None where the values are needed, and not their shapes alone
-    last_row_is_data: bool = False
     is_dry_run: bool = False  # which lists missing arguments with all else that is missing
 
     @property
-    def file_and_name(self) -> tuple[Path, str]:
-        """The source's file, and the name after the colon of FILE.py:NAME, or "" if there is none."""
-        file, _, name = self.source.rpartition(":")
-        return (Path(file), name) if file.lower().endswith(".py") else (Path(self.source), "")
+    def input_paths(self) -> list[str]:
+        """Every word that may name a file which the command reads."""
+        words = self.inputs or []
+        return [str(split_source(self.source)[0]), *words, *(word.partition("=")[2] for word in words)]
 
     @property
     def folders(self) -> dict[str, str]:
         """The storage folder of each host that `--storage` names."""
-        folders = assignments(self.storage, "--storage HOST=DIR")
+        folders = assignments(self.storage or (), "--storage HOST=DIR")
         if not all(folders.values()):
             raise InputError("--storage needs a folder after the `=`.")
         return folders
@@ -71,14 +81,21 @@ class SourceOptions(NamedTuple):
             known = ", ".join(sorted(hosts))
             raise InputError(f"--storage names {unknown[0]!r}, which takes no part. The hosts are {known}.")
 
-    def check_destination(self, path: Path | None, *suffixes: str) -> None:
-        """Refuse an output path that cannot be written or is an input. Call it first, so that no work is lost."""
-        if path is None:
-            return
-        if path.suffix.lower() not in suffixes:
-            raise InputError(f"{path} must end in {' or '.join(suffixes)}.")
-        if not path.parent.is_dir() or path.is_dir():
-            raise InputError(f"{path} is a folder." if path.is_dir() else f"The folder {path.parent} does not exist.")
-        read = [str(self.file_and_name[0]), *self.inputs, *(word.partition("=")[2] for word in self.inputs)]
-        if path.exists() and any(os.path.exists(each) and path.samefile(each) for each in read):
-            raise InputError(f"{path} is one of the inputs, and would be lost.")
+
+def with_source_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the parameters of `SourceOptions`, which it receives together as its first argument.
+
+    Typer has no groups of options. It reads a function's signature, so the wrapper's lists these after the command's.
+    """
+    fields = inspect.signature(SourceOptions).parameters.values()
+    shared = [each for each in fields if get_origin(each.annotation) is Annotated]
+    _, *own = inspect.signature(command).parameters.values()
+
+    @wraps(command)
+    def wrapper(**values: Any) -> None:
+        options = SourceOptions(**{each.name: values.pop(each.name) for each in shared})
+        command(options, **values)
+
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared)]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return wrapper

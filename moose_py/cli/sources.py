@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from moose_py.artifacts.file_errors import reading
 from moose_py.artifacts.program import Program
 from moose_py.artifacts.program_file import MAGIC
 from moose_py.cli.arguments import ArgumentSpec, read_arguments, read_shape
 from moose_py.cli.files import RowFile
-from moose_py.cli.notices import printing_warnings
-from moose_py.cli.python_files import python_object, run_python_file
+from moose_py.cli.python_files import run_python_file, split_source
 from moose_py.cli.source_options import SourceOptions, assignments, column_list
+from moose_py.cli.terminal import printing_warnings
 from moose_py.cli.workers import compile_kernels
 from moose_py.compiler.target import Target
 from moose_py.debug.subject import Bench, Subject, around_model
@@ -75,9 +76,12 @@ def load_predictor(source: str, dtype: str | None, private: bool) -> Predictor:
     """Load the predictor that a command names: a model's file, or FILE.py:NAME."""
     if ".py:" not in source:
         return _predictor(source, dtype, private)
-    if not _is_predictor(found := python_object(source)):
+    path, name = split_source(source)
+    if name not in (names := run_python_file(path)):
+        raise InputError(f"{path} defines no {name!r}.")
+    if not _is_predictor(names[name]):
         raise ModelError(f"{source} is not a Predictor.")
-    return _predictor(found, dtype, private)
+    return _predictor(names[name], dtype, private)
 
 
 def _refuse_options(options: SourceOptions, kind: str, *names: str) -> None:
@@ -89,7 +93,7 @@ def _refuse_options(options: SourceOptions, kind: str, *names: str) -> None:
 
 def _arguments(options: SourceOptions, specs: Mapping[str, ArgumentSpec]) -> tuple[dict[str, Any], bool]:
     """Read the arguments from the command line, and return them and whether all are real values."""
-    return read_arguments(specs, options.inputs, options.shapes, options.last_row_is_data, options.is_dry_run)
+    return read_arguments(specs, options.inputs or (), options.shapes, options.last_row_is_data, options.is_dry_run)
 
 
 def _load_python(options: SourceOptions, path: Path, name: str, target: Target) -> LoadedSource:
@@ -177,7 +181,7 @@ def _load_model(options: SourceOptions, name: str, model: Any, target: Target) -
     specs = {port.name: ArgumentSpec(port.shape) for port in client.inputs}
     if not options.inputs and options.shapes is not None:
         return LoadedSource(name, predictor, _blank_rows(client, options.shapes), target, False)
-    if len(options.inputs) == 1 and not options.shapes:
+    if options.inputs and len(options.inputs) == 1 and not options.shapes:
         port, _, file = options.inputs[0].partition("=")
         takes_table = len(specs) == 1 and len(client.inputs[0].shape or (0, 0)) == 2
         if port not in specs or (takes_table and file.lower().endswith(_TABLE_SUFFIXES)):
@@ -192,12 +196,9 @@ def _load_model(options: SourceOptions, name: str, model: Any, target: Target) -
 
 def load(options: SourceOptions) -> LoadedSource:
     """Load a command's source and its arguments. The kind of file is told by its suffix and its first bytes."""
-    path, name = options.file_and_name
-    try:
-        with path.open("rb") as file:
-            start = file.read(256)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
+    path, name = split_source(options.source)
+    with reading(path), path.open("rb") as file:
+        start = file.read(256)
     compile_kernels()
     chosen: dict[str, Any] = {key: str(each) for key in ("rounding", "network") if (each := getattr(options, key))}
     suffix, target = path.suffix.lower(), Target(**chosen)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from moose_py.cli.workers import say
+from moose_py.cli.terminal import print_escaped, say
 from moose_py.client.cluster import connect
 from moose_py.client.inventory import Finding, Inventory, Item
 from moose_py.client.jobs import Presence, Progress
@@ -72,7 +72,7 @@ def _show_unrefreshed(items: list[Item], where: str) -> None:
     print(f"These still need a refresh{where}, since an earlier release saved them and one party's file may give them:")
     names = (f"version {item.version[:8]} of the model {item.model!r}" if item.model else str(item) for item in items)
     for name in dict.fromkeys(names):
-        print(printable(f"  {name}"))
+        print_escaped(f"  {name}")
     print("The workers see to it after each party's `moose upgrade`.")
     print("`moose refresh` does it at once, for a caller who has `repair = true` in all three policies.")
 
@@ -103,13 +103,13 @@ def _show_workers(runtime: GrpcMooseRuntime) -> bool:
         for host, problems in by_host.items():
             name = f"{host}, lane {lane.lane}" if len(lanes) > 1 else host
             for line in problems[:_MOST_PROBLEMS_SHOWN] or [f"ready at {lane.addresses[host]}"]:
-                print(printable(f"{name}: {line}"))
+                print_escaped(f"{name}: {line}")
             if len(problems) > _MOST_PROBLEMS_SHOWN:
                 print(f"{name}: and {len(problems) - _MOST_PROBLEMS_SHOWN} more faults in its storage.")
         unrefreshed = [finding.item for finding in findings if finding.needs_refresh]
         _show_unrefreshed(unrefreshed, f" on lane {lane.lane}" if len(lanes) > 1 else "")
     for line in _old_versions(lanes[0], by_lane[0].findings):  # since every lane has every version
-        print(printable(line))
+        print_escaped(line)
     if withholding := {host for status in by_lane for host in status.withholding}:
         print(
             f"This covers only the secrets and models that {runtime.local} may use. Others may be damaged or from an "
@@ -139,7 +139,7 @@ def submit(source: str, cluster: Path, expires: float, timeout: float | None, wa
     from moose_py.dsl.computation import Computation
 
     with connect(cluster) as runtime:
-        what = load(SourceOptions(source, (), (), None, False, None, None, None, None, ())).what
+        what = load(SourceOptions(source, shapes=())).what
         if not isinstance(what, Computation | Program):
             raise InputError("A job is a computation or a program on stored values, not a model.")
         job = runtime.submit(what, expires=expires, timeout=timeout)

@@ -9,8 +9,9 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from moose_py.cli.approval_upgrade import ApprovalsUpgrade, tell
+from moose_py.cli.approval_upgrade import ApprovalsUpgrade
 from moose_py.cli.live_versions import unusable_versions
+from moose_py.cli.terminal import print_escaped
 from moose_py.cli.workers import compile_kernels
 from moose_py.deployment import old_versions
 from moose_runtime import __version__
@@ -53,10 +54,10 @@ def _check_storage(storage: FolderStorage) -> bool:
             else:
                 faults += _share_damage(store.storage(name, version).shares)
     for fault in faults:
-        tell(fault)
+        print_escaped(fault)
     if not faults:
         contents = f"{counted(len(storage.shares.stored_keys()), 'secret')} and {counted(len(store.names()), 'model')}"
-        tell(f"{storage.folder} has {contents}, which this release reads as they are.")
+        print_escaped(f"{storage.folder} has {contents}, which this release reads as they are.")
     return not faults
 
 
@@ -66,14 +67,14 @@ def _order_refresh(storage: FolderStorage, knows_peers: bool) -> bool:
         return True
     found = f"Earlier releases saved {counted(count, 'share')} here, and such a file alone can give its secret."
     if not knows_peers:
-        tell(f"{found} Once all three workers are up, run `moose refresh`. {_NEEDS_REPAIR}")
+        print_escaped(f"{found} Once all three workers are up, run `moose refresh`. {_NEEDS_REPAIR}")
     else:
-        tell(f"{found} The workers refresh them once all three are up.")
-        tell(f"`moose status` lists those that are left. {_NEEDS_REPAIR}")
+        print_escaped(f"{found} The workers refresh them once all three are up.")
+        print_escaped(f"`moose status` lists those that are left. {_NEEDS_REPAIR}")
     try:
         old_shares.order_refresh(storage)
     except StorageError as error:
-        tell(error.message)
+        print_escaped(error.message)
         return False
     return True
 
@@ -88,10 +89,10 @@ def _tell_old_versions(store: ModelStore) -> int:
             except MooseError as error:
                 old = old_versions.unreadable(name, version, error)
             if old:
-                tell(str(old))
+                print_escaped(str(old))
                 count += 1
     if count:
-        tell(old_versions.CURE)
+        print_escaped(old_versions.CURE)
     return count
 
 
@@ -140,7 +141,7 @@ def run(config: Path | None, policy: Path | None, folder: Path | None, files: Se
             if storage:
                 for sentence in unusable_versions(ModelStore(storage), policy):
                     is_complete = False
-                    tell(sentence)
+                    print_escaped(sentence)
     old_models = _tell_old_versions(ModelStore(storage)) if storage else 0
-    tell(_verdict(is_complete, doubtful_programs, old_models))
+    print_escaped(_verdict(is_complete, doubtful_programs, old_models))
     return is_complete

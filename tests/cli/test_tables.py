@@ -5,7 +5,8 @@ import pytest
 
 import moose_py as pm
 from moose_py.cli import predict
-from moose_py.cli.files import RowFile, write_results
+from moose_py.cli.files import RowFile
+from moose_py.cli.outputs import write_csv
 from moose_py.predictors import LinearRegressor, from_onnx
 from tests.predictors.oracle import parsed
 
@@ -48,7 +49,7 @@ def test_a_gap_among_integers_is_located(tmp_path):
 
 def test_ids_keep_their_characters_unless_they_could_be_formulas(tmp_path):
     ids = np.array(["007", "1E5", "-5", "-5+A1", "-inf", 'a "b", c'], object)
-    write_results(path := tmp_path / "out.csv", {"y": np.arange(6)}, {"id": ids})
+    write_csv(path := tmp_path / "out.csv", [({"y": np.arange(6)}, {"id": ids})])
     expected = ['"007",0', '"1E5",1', '"-5",2', "'-5+A1,3", "'-inf,4", '"a ""b"", c",5']
     assert path.read_text().splitlines() == ["id,y", *expected]
 

@@ -113,7 +113,7 @@ def test_an_encoder_that_knows_one_category():
 def test_debugging_warns_of_unknown_categories(lenient, tmp_path, capsys):
     (model := tmp_path / "m.onnx").write_bytes(lenient.SerializeToString())
     rows = save(CITIES.assign(city="Basel"), tmp_path / "rows.csv")
-    inspect.debug(SourceOptions(str(model), [str(rows)], (), None, False, *[None] * 4), 1e-4, 2, False, None, None)
+    inspect.debug(SourceOptions(str(model), [str(rows)]), 1e-4, 2, False, None, None)
     assert capsys.readouterr().err.count("12 rows of the input have an unknown category in column 'city'") == 1
 
 
@@ -247,7 +247,7 @@ def test_a_stated_dtype_holds_for_a_predictor_in_a_python_file(tmp_path):
     np.save(tmp_path / "x.npy", [[4e12, 1]])
 
     def run(dtype):
-        request = SourceOptions(f"{tmp_path}/m.py:model", [str(tmp_path / "x.npy")], (), dtype, False, *[None] * 4)
+        request = SourceOptions(f"{tmp_path}/m.py:model", [str(tmp_path / "x.npy")], dtype=dtype)
         job = sources.load(request)
         return job.what.predict(job.arguments)["variable"]
 

@@ -18,7 +18,7 @@ from moose_py.cli.onboarding.cards import Card, read_card
 from moose_py.cli.onboarding.changes import Changes
 from moose_py.cli.onboarding.grants import Granted, add_grant, rights_in, show_rights
 from moose_py.cli.onboarding.organisation import Organisation
-from moose_py.cli.workers import confirmed
+from moose_py.cli.terminal import confirmed, print_escaped
 from moose_py.client.processes import parties_among
 from moose_py.ir.text import printable
 from moose_runtime.errors import ConfigurationError, RefusedError
@@ -69,7 +69,7 @@ def _file_address(changes: Changes, file: Path, table: str, card: Card, replace:
     if present == card.address:
         return
     if present is not None and not replace:
-        print(printable(f"    {file} keeps {present} for it. `--replace {card.name}` follows the card."))
+        print_escaped(f"    {file} keeps {present} for it. `--replace {card.name}` follows the card.")
         return
     for name, address in addresses.items():
         if address == card.address:

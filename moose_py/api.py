@@ -22,8 +22,8 @@ from moose_py.dsl.ciphers import split_key as split_key
 from moose_py.dsl.computation import Argument as Argument
 from moose_py.dsl.computation import Computation as Computation
 from moose_py.dsl.computation import computation as computation
-from moose_py.dsl.current import get_current_runtime as get_current_runtime
-from moose_py.dsl.current import set_current_runtime as set_current_runtime
+from moose_py.dsl.computation import get_current_runtime as get_current_runtime
+from moose_py.dsl.computation import set_current_runtime as set_current_runtime
 from moose_py.dsl.tensor import Tensor as Tensor
 from moose_py.dsl.vtypes import AesKeyType as AesKeyType
 from moose_py.dsl.vtypes import AesTensorType as AesTensorType

@@ -18,7 +18,7 @@ from moose_py.analysis.replay import Replay, ReplayFailure, RunData, Values, rep
 from moose_py.analysis.retarget import Apply, Compute, retarget
 from moose_py.compiler.pipeline import simplify
 from moose_py.compiler.target import Target
-from moose_py.dsl.constants import value_of
+from moose_py.dsl.constants import constant_value
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint import primitives
 from moose_py.ir.dtypes import float64
@@ -157,7 +157,7 @@ class RangeCheck:
 
 def constant_values(nodes: Sequence[Node], wanted: Collection[Node]) -> Values:
     """Return the values of the `wanted` nodes, in floats. `nodes` has all that they depend on, from constants on."""
-    found = {node: value for node in wanted if (value := value_of(Tensor(node))) is not None}
+    found = {node: value for node in wanted if (value := constant_value(Tensor(node))) is not None}
     if computed := [node for node in wanted if node not in found]:
         try:
             found |= replay(Graph(tuple(nodes)), computed, RunData({}), _on_client)

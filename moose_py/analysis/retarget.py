@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from moose_py.dsl.tensor import Tensor, emit, here
+from moose_py.dsl.tensor import Tensor, emit, to_current_placement
 from moose_py.dsl.tracer import Tracer
 from moose_py.ir.dtypes import DType, float64
 from moose_py.ir.graph import Graph, Node
@@ -63,7 +63,7 @@ def retarget(graph: Graph, place: Place, retype: Retype, compute: Compute | None
     def bring(node: Node, dtype: DType, placement: Placement) -> Node:
         # Floats cannot be shared, so they are encoded before a move and decoded after it.
         x = _cast(Tensor(node), dtype) if node.type.dtype.is_float else Tensor(node)
-        return _cast(here(x), dtype).node
+        return _cast(to_current_placement(x), dtype).node
 
     def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:
         def new_dtype(dtype: DType) -> DType:

@@ -18,7 +18,7 @@ from moose_py.artifacts.program import Program, compile_program
 from moose_py.client.runtime import CLIENT, Result, Runtime
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
-from moose_py.dsl.watches import Watched
+from moose_py.dsl.watches import WatchedGraph
 from moose_py.ir.graph import Node
 from moose_py.ir.ops import Trait
 from moose_py.ir.placements import OBSERVER, HostPlacement, Placement, host_name, is_stand_in
@@ -49,7 +49,7 @@ def _probe_name(label: str) -> str:
 
 def _probed(program: Program) -> _ProbedProgram | None:
     """Compile the program again with a probe for each watch, or return None if no watch is on a host."""
-    if not isinstance(program.logical, Watched):
+    if not isinstance(program.logical, WatchedGraph):
         return None
     graph = program.logical.watching
     watched = {label: node for label, node in watches(graph).items() if isinstance(node.placement, HostPlacement)}

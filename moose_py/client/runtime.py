@@ -20,8 +20,7 @@ from moose_py.artifacts.program import Program, compile_program, compile_stage
 from moose_py.client.dry_runs import Answer, Checklist, DryRun, Hosts
 from moose_py.compiler.schedule import Link
 from moose_py.compiler.target import Target
-from moose_py.dsl.computation import Computation
-from moose_py.dsl.current import get_current_runtime, set_current_runtime
+from moose_py.dsl.computation import Computation, get_current_runtime, set_current_runtime
 from moose_py.errors import TraceError
 from moose_py.ir.graph import Graph
 from moose_py.ir.ops import Trait

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from moose_py.compiler.passes.folding import FOLDING
-from moose_py.compiler.passes.patterns import Rule
+from moose_py.compiler.passes.patterns import RewriteRule
 from moose_py.compiler.passes.rewriter import rewrite
 from moose_py.compiler.passes.sums_of_products import FUSION
 from moose_py.compiler.target import Target, protocols_for
@@ -107,7 +107,7 @@ class Legalizer:
         self._quickest: dict[Hashable, str] = {}
 
     def __call__(self, source: Rewritten) -> Rewritten:
-        return rewrite(rewrite(source, [*FOLDING, Rule("_", self._expand)]), FUSION)
+        return rewrite(rewrite(source, [*FOLDING, RewriteRule("_", self._expand)]), FUSION)
 
     def _expand(self, node: Node) -> Tensor | None:
         """Replace a node by its definition, which is traced under the costs of the node's protocol."""

@@ -24,7 +24,7 @@ from moose_py.debug.recommending import Recommendation, recommend
 from moose_py.debug.subject import Bench, Debuggable, Subject
 from moose_py.debug.tables import ReportTable, clipped, figure, in_bytes
 from moose_py.dsl.computation import Computation
-from moose_py.dsl.watches import Watched
+from moose_py.dsl.watches import WatchedGraph
 from moose_py.ir.dtypes import DType
 from moose_runtime.errors import ConfigurationError, DomainError, RangeError
 from moose_runtime.values import Array
@@ -42,7 +42,7 @@ class WatchedValue(NamedTuple):
 
 
 def _watched(subject: Subject) -> dict[str, WatchedValue]:
-    if not isinstance(subject.graph, Watched):
+    if not isinstance(subject.graph, WatchedGraph):
         return {}
     graph = subject.graph.watching
     nodes = watches(graph)

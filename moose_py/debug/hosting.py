@@ -13,8 +13,8 @@ from moose_py.client.local import LocalMooseRuntime, LocalResult
 from moose_py.client.runtime import CLIENT, as_computation
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation, RoleMap
-from moose_py.dsl.tracer import Count, Describe, is_tracing, nothing_counted, nothing_stored
-from moose_py.dsl.watches import Watched
+from moose_py.dsl.tracer import CountMask, DescribeStored, is_tracing, nothing_counted, nothing_stored
+from moose_py.dsl.watches import WatchedGraph
 from moose_py.errors import TraceError
 from moose_py.ir.graph import Graph
 from moose_py.ir.placements import HostPlacement, Placement, stand_in
@@ -61,7 +61,7 @@ class _HostMove:
                 f"It has {', '.join(movable) or 'none'}."
             )
         moved = self.apply_to_stage(graph)
-        return Watched.of(moved, self.apply_to_stage(graph.watching)) if isinstance(graph, Watched) else moved
+        return WatchedGraph.of(moved, self.apply_to_stage(graph.watching)) if isinstance(graph, WatchedGraph) else moved
 
     def apply_to_program(self, program: Program) -> Program:
         return compile_program(self.apply(program.logical), program.target)
@@ -88,8 +88,8 @@ class _HostedComputation(Computation):
     def trace(
         self,
         abstract: Sequence[Any],
-        describe: Describe = nothing_stored,
-        count: Count = nothing_counted,
+        describe: DescribeStored = nothing_stored,
+        count: CountMask = nothing_counted,
         caller: str = CLIENT,
     ) -> Graph:
         def counted(stage: Graph) -> int:

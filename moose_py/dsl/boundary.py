@@ -15,14 +15,14 @@ from moose_py.dsl import vtypes
 from moose_py.dsl.ciphers import input_key
 from moose_py.dsl.constants import literal
 from moose_py.dsl.define import as_tensors, placed_on
-from moose_py.dsl.tensor import FUNCTIONS, Tensor, emit, here
+from moose_py.dsl.tensor import FUNCTIONS, Tensor, emit, to_current_placement
 from moose_py.dsl.tracer import current_tracer
 from moose_py.dsl.vtypes import AesKeyType, ShapeType, StringType, TensorShape, Text, Unit, ValueType
 from moose_py.errors import TraceError
 from moose_py.ir import dtypes
 from moose_py.ir.dtypes import DType, as_dtype
 from moose_py.ir.limits import MOST_AXES, MOST_ELEMENTS
-from moose_py.ir.ops import Op, Rule, Trait, register
+from moose_py.ir.ops import Op, Trait, TypeRule, register
 from moose_py.ir.placements import HostPlacement, Placement, get_current_placement, innermost_placement
 from moose_py.ir.types import Type
 from moose_runtime.errors import InputError, out_of_range
@@ -38,7 +38,7 @@ def _external_type(dtype: DType, shape: Shape) -> Type:
     return Type(dtype, shape)
 
 
-def _register(name: str, rule: Rule, *traits: Trait) -> None:
+def _register(name: str, rule: TypeRule, *traits: Trait) -> None:
     register(Op(name, rule, traits=traits))
 
 
@@ -74,7 +74,7 @@ def emit_input(op: str, dtype: DType, shape: Shape, **attributes: str) -> Tensor
     with HostPlacement(placement.hosts[0]):
         x = emit(op, dtype=dtypes.float64 if dtype.is_fixedpoint else dtype, shape=tuple(shape), **attributes)
         x = FUNCTIONS["cast"](x, dtype) if dtype.is_fixedpoint else x
-    return here(x)
+    return to_current_placement(x)
 
 
 def parameter(value: Any, dtype: DType) -> Tensor:
@@ -84,7 +84,7 @@ def parameter(value: Any, dtype: DType) -> Tensor:
     parameters[name] = np.array(value)
     with CALLER:
         x = emit_input("argument", dtype, layout.shape, name=name)
-    return here(x)
+    return to_current_placement(x)
 
 
 def emit_effect(op: str, value: Any, **attributes: str) -> Tensor:

@@ -11,11 +11,10 @@ from typing import Any, overload
 import numpy as np
 
 from moose_py.dsl import boundary, ciphers, vtypes
-from moose_py.dsl.current import get_current_runtime
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import (
-    Count,
-    Describe,
+    CountMask,
+    DescribeStored,
     Tracer,
     failed_line,
     is_tracing,
@@ -25,7 +24,7 @@ from moose_py.dsl.tracer import (
     user_location,
 )
 from moose_py.dsl.vtypes import AesKeyType, AesTensorType, ShapeType, StringType, TensorShape, Text, Unit, ValueType
-from moose_py.dsl.watches import Watched, with_watches
+from moose_py.dsl.watches import WatchedGraph, with_watches
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType, bool_
 from moose_py.ir.graph import Graph, Location, Node
@@ -38,6 +37,8 @@ from moose_runtime.storage import describe
 from moose_runtime.values import Shape
 
 RoleMap = Mapping[Any, Any]  # from hosts to hosts, as placements or names
+
+_default_runtime: Any = None
 
 
 @dataclass(frozen=True, init=False)
@@ -221,8 +222,8 @@ class Computation:
     def trace(
         self,
         abstract: Sequence[Any],
-        describe: Describe = nothing_stored,
-        count: Count = nothing_counted,
+        describe: DescribeStored = nothing_stored,
+        count: CountMask = nothing_counted,
         caller: str = "client",
     ) -> Graph:
         """Run the function on tensors without values, and return the verified graph of its ops.
@@ -250,7 +251,7 @@ class Computation:
                 self._emit_outputs(tracer, self.func(**values))
             graph = verify(_with_roles(Graph.live(tracer.nodes), tracer, relocated))
             watching = with_watches(tracer.nodes)
-            return graph if watching is None else Watched.of(graph, _with_roles(watching, tracer, relocated))
+            return graph if watching is None else WatchedGraph.of(graph, _with_roles(watching, tracer, relocated))
         except MooseError as error:
             self._with_location(error)
             raise
@@ -327,3 +328,34 @@ def computation(func: Callable[..., Any] | None = None, role_map: RoleMap | None
         {'output_0': array(True)}
     """
     return functools.partial(Computation, role_map=role_map) if func is None else Computation(func, role_map)
+
+
+def get_current_runtime() -> Any:
+    """Return the runtime on which calling a computation evaluates it, or None if there is none.
+
+    Example:
+        >>> with pm.LocalMooseRuntime(["alice"]) as runtime:
+        ...     runtime.set_default()
+        ...     pm.get_current_runtime() is runtime
+        True
+    """
+    return _default_runtime
+
+
+def set_current_runtime(runtime: Any) -> None:
+    """Set the runtime on which calling a computation evaluates it, for the whole process.
+
+    Args:
+        runtime: A runtime, or None for none.
+
+    Example:
+        >>> @pm.computation
+        ... def echo(x: pm.Argument(pm.host_placement("alice"), pm.int64)):
+        ...     return x
+        >>> pm.set_current_runtime(pm.LocalMooseRuntime(["alice"]))
+        >>> echo(7)
+        {'output_0': array(7)}
+        >>> pm.set_current_runtime(None)
+    """
+    global _default_runtime
+    _default_runtime = runtime

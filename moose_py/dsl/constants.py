@@ -39,7 +39,7 @@ def literal(value: Any, dtype: DType) -> Tensor:
     return emit("constant", value=array, dtype=dtype)
 
 
-def value_of(x: Tensor) -> Array | None:
+def constant_value(x: Tensor) -> Array | None:
     """Return the value of a constant, wherever it has moved, or None if `x` is not a constant."""
     node = x.node
     while node.op == "move":

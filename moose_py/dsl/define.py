@@ -13,11 +13,11 @@ from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 import numpy as np
 
 from moose_py.dsl.constants import literal
-from moose_py.dsl.tensor import FUNCTIONS, Tensor, emit, here
+from moose_py.dsl.tensor import FUNCTIONS, Tensor, emit, to_current_placement
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import Kind, bool_, int64
 from moose_py.ir.limits import MOST_AXES, MOST_NODES
-from moose_py.ir.ops import Op, Rule, register_pure
+from moose_py.ir.ops import Op, TypeRule, register_pure
 from moose_py.ir.placements import Placement
 
 Reference = Callable[..., Any]  # an op's counterpart on NumPy arrays
@@ -79,7 +79,7 @@ def as_tensors(values: Sequence[Any]) -> list[Tensor]:
     dtype = next((value.dtype for value in values if isinstance(value, Tensor)), None)
     if dtype is None:
         raise TraceError("At least one operand must be a tensor; make one with `pm.constant`.")
-    return [here(value) if isinstance(value, Tensor) else literal(value, dtype) for value in values]
+    return [to_current_placement(value) if isinstance(value, Tensor) else literal(value, dtype) for value in values]
 
 
 def _as_attribute(value: Any, what: str, depth: int = 0) -> Any:
@@ -95,7 +95,7 @@ def _as_attribute(value: Any, what: str, depth: int = 0) -> Any:
 
 
 def op(
-    rule: Rule | None = None, *, accepts: frozenset[Kind], reference: Reference, departure: str = "", **options: Any
+    rule: TypeRule | None = None, *, accepts: frozenset[Kind], reference: Reference, departure: str = "", **options: Any
 ) -> Callable[[Callable[P, R]], PublicOp[P, R]]:
     """Make a public op from its definition in terms of simpler ones.
 
@@ -176,7 +176,7 @@ def as_index(value: Any) -> Tensor:
             if array.dtype.kind in "iu" or not array.size:
                 return literal(array, int64)
     elif value.dtype.is_integer:
-        return here(value)
+        return to_current_placement(value)
     raise TraceError(f"Indices are integers, not {getattr(value, 'dtype', type(value).__name__)}.")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from moose_py.dsl import movement
-from moose_py.dsl.constants import value_of
+from moose_py.dsl.constants import constant_value
 from moose_py.dsl.tensor import FUNCTIONS, Tensor
 from moose_py.errors import TraceError
 from moose_py.ir.limits import check_public
@@ -21,7 +21,7 @@ def _is_basic(item: Any) -> bool:
 
 def _constant_index(item: Any) -> Any:
     """Return one item of an index, with a constant tensor replaced by its value."""
-    if isinstance(item, Tensor) and (item := value_of(item)) is None:
+    if isinstance(item, Tensor) and (item := constant_value(item)) is None:
         raise TraceError("A tensor must be the only index, and integers. See `pm.take` and `pm.select`.")
     return item
 

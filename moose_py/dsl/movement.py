@@ -15,13 +15,13 @@ import numpy as np
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.ir.limits import MOST_ELEMENTS
-from moose_py.ir.ops import Op, Rule, Trait, register_pure
+from moose_py.ir.ops import Op, Trait, TypeRule, register_pure
 from moose_py.ir.rules import axis_of, common_dtype, common_shape
 from moose_py.ir.types import Type
 from moose_runtime.values import Array, Shape
 
 
-def _movement(rule: Rule) -> Rule:
+def _movement(rule: TypeRule) -> TypeRule:
     """Register the decorated type rule as a primitive of the same name, without the underscore."""
     register_pure(Op(rule.__name__.lstrip("_"), rule, traits=[Trait.MOVEMENT]))
     return rule

@@ -188,6 +188,6 @@ def emit(op: str, *operands: Tensor, **attributes: Any) -> Tensor:
     return Tensor(current_tracer().emit(op, [operand.node for operand in operands], attributes))
 
 
-def here(x: Tensor) -> Tensor:
+def to_current_placement(x: Tensor) -> Tensor:
     """Return `x` moved to the current placement."""
     return Tensor(current_tracer().move(x.node, get_current_placement()))

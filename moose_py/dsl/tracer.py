@@ -21,10 +21,10 @@ from moose_runtime.errors import MooseError
 from moose_runtime.values import Array, Attributes, Layout
 
 # The layout of a stored value, by host, key and query.
-Describe = Callable[[str, str, str], Layout]
+DescribeStored = Callable[[str, str, str], Layout]
 
 # Runs a graph, and gives the number that its last node makes.
-Count = Callable[[Graph], int]
+CountMask = Callable[[Graph], int]
 
 _PACKAGES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(moose_runtime.__file__) + os.sep)
 _active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
@@ -90,7 +90,7 @@ def failed_line(error: BaseException) -> Location | None:
 class Tracer:
     """The graph that is being built. Ops add their nodes to the tracer that is active in their context."""
 
-    def __init__(self, describe: Describe = nothing_stored, count: Count = nothing_counted) -> None:
+    def __init__(self, describe: DescribeStored = nothing_stored, count: CountMask = nothing_counted) -> None:
         self.describe, self.count = describe, count
         self.nodes: dict[Node, None] = {}  # an ordered set
         self.saves: dict[tuple[Placement, str], Node] = {}  # the latest for each key

@@ -42,14 +42,14 @@ def watch(name: str, x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Watched(Graph):
+class WatchedGraph(Graph):
     """A graph whose computation has watches, together with the larger graph that a local run needs to show them."""
 
     # The same nodes, with the watches and all that only they need.
     watching: Graph = field(default=Graph(()), compare=False, repr=False)
 
     @classmethod
-    def of(cls, graph: Graph, watching: Graph) -> Watched:
+    def of(cls, graph: Graph, watching: Graph) -> WatchedGraph:
         return cls(**{each.name: getattr(graph, each.name) for each in fields(Graph)}, watching=watching)
 
 

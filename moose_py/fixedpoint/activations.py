@@ -15,7 +15,7 @@ from moose_py.fixedpoint.approximation import approximate
 from moose_py.fixedpoint.arithmetic import in_ring, loose, relabel, rescale, times_power_of_two, working_dtype, wrapping
 from moose_py.fixedpoint.comparison import choose, is_below, is_negative, is_roughly_below
 from moose_py.fixedpoint.fitting import GUARD, Curve, RealFunction, exact_math, fit_segments
-from moose_py.ir.dtypes import inner
+from moose_py.ir.dtypes import inner_fixed
 
 
 @cache
@@ -39,7 +39,7 @@ def _sign_ramp_and_tail(x: Tensor, tail: RealFunction) -> tuple[Tensor, Tensor, 
     reach = _tail_length(tail, work.frac - 5)  # up to there the tail exceeds the fit's error, so its sign is right
     near, bits = is_below(size, reach), math.frexp(reach)[1]
     t = times_power_of_two(primitives.assume(size, near), 1 - bits, work) - 1
-    value = rescale(approximate(Curve(tail, 0, 2**bits), t, dtype), inner(2, dtype.frac, dtype.bits))
+    value = rescale(approximate(Curve(tail, 0, 2**bits), t, dtype), inner_fixed(2, dtype.frac, dtype.bits))
     return negative, ramp, primitives.mask(value, near)
 
 

@@ -11,7 +11,7 @@ from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives, segments
 from moose_py.fixedpoint.arithmetic import rescale, size_of, times_power_of_two, wider, working_dtype
 from moose_py.fixedpoint.fitting import Curve, RealFunction, exact_math, fit_series
-from moose_py.ir.dtypes import DType, inner, uint8
+from moose_py.ir.dtypes import DType, inner_fixed, uint8
 
 MOST_TABULATED_BITS = 9  # a dtype with no more has its functions looked up whole
 
@@ -29,7 +29,7 @@ def approximate(curve: Curve, t: Tensor, like: DType) -> Tensor:
 def _by_series(curve: Curve, t: Tensor) -> Tensor:
     """Evaluate a Chebyshev series as low(t) + T_m(t) high(t), which needs only T_1 to T_m."""
     work, series = t.dtype, fit_series(curve, t.dtype.frac)
-    exact, middle = inner(work.integ, 2 * work.frac, work.bits), len(series) // 2
+    exact, middle = inner_fixed(work.integ, 2 * work.frac, work.bits), len(series) // 2
     terms = [literal(1, work), t]
     for n in range(2, middle + 1):
         doubled = times_power_of_two(primitives.mul(terms[n // 2], terms[n - n // 2], exact), 1, work)

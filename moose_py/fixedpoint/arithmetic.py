@@ -9,12 +9,12 @@ from functools import reduce
 
 import numpy as np
 
-from moose_py.dsl.constants import literal, value_of
+from moose_py.dsl.constants import constant_value, literal
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.primitives import Rounding
-from moose_py.ir.dtypes import DType, Kind, fixed, inner
+from moose_py.ir.dtypes import DType, Kind, fixed, inner_fixed
 from moose_py.ir.rules import common_shape
 from moose_runtime.errors import out_of_range
 from moose_runtime.values import Array, Shape
@@ -36,13 +36,13 @@ def size_of(dtype: DType) -> int:
 
 def wider(dtype: DType, extra: int) -> DType:
     """Return `dtype` with `extra` more integer bits. An integer dtype stays as it is, and wraps instead."""
-    return inner(dtype.integ + extra, dtype.frac, dtype.bits) if dtype.is_fixedpoint else dtype
+    return inner_fixed(dtype.integ + extra, dtype.frac, dtype.bits) if dtype.is_fixedpoint else dtype
 
 
 def widest(dtype: DType) -> DType:
     """Return the dtype that shares the 128-bit ring's bits for a product between range and precision."""
     integ = dtype.integ + min(dtype.integ + 4, (126 - dtype.integ - 2 * dtype.frac) // 3)
-    return inner(integ, (126 - integ) // 2, 128)
+    return inner_fixed(integ, (126 - integ) // 2, 128)
 
 
 def working_dtype(dtype: DType) -> DType:
@@ -75,8 +75,8 @@ def times_power_of_two(x: Tensor, exponent: int, dtype: DType, approximate: bool
 def as_whole_number(x: Tensor, extra: int = 0) -> Tensor:
     """Return the steps of `x` as a whole number that is checked and does not wrap, with `extra` bits to spare."""
     if x.dtype.is_boolean:
-        return primitives.inject(x, inner(1 + extra, 0))
-    return relabel(x, inner(size_of(x.dtype) + extra, 0, x.dtype.bits))
+        return primitives.inject(x, inner_fixed(1 + extra, 0))
+    return relabel(x, inner_fixed(size_of(x.dtype) + extra, 0, x.dtype.bits))
 
 
 def from_bits(planes: Tensor, dtype: DType, signed: bool = False) -> Tensor:
@@ -95,7 +95,7 @@ def weighted_bits(planes: Tensor, weights: Sequence[int], dtype: DType) -> Tenso
 
 def in_ring(x: Tensor, bits: int) -> Tensor:
     """Return `x` in a ring of `bits`, or in a larger one if it does not fit there."""
-    return rescale(x, inner(x.dtype.integ, x.dtype.frac, bits))
+    return rescale(x, inner_fixed(x.dtype.integ, x.dtype.frac, bits))
 
 
 def with_room(x: Tensor) -> Tensor:
@@ -137,7 +137,7 @@ def sum_of_products(
     else:
         ring = max(factor.dtype.bits for pair in pairs for factor in pair)
         integ = dtype.integ + 1 if approximate else dtype.integ
-        exact = inner(integ, pairs[0][0].dtype.frac + pairs[0][1].dtype.frac, ring)
+        exact = inner_fixed(integ, pairs[0][0].dtype.frac + pairs[0][1].dtype.frac, ring)
         pairs = [(in_ring(x, exact.bits), in_ring(y, exact.bits)) for x, y in pairs]
     total = reduce(lambda a, b: primitives.add(a, b, exact), (product(x, y, exact) for x, y in pairs))
     return rescale(total, dtype, approximate=approximate)
@@ -145,16 +145,16 @@ def sum_of_products(
 
 def without_fraction(x: Tensor) -> Tensor:
     """Drop the fraction bits of a constant of whole numbers, so that a product with it needs no truncation."""
-    value = value_of(x) if x.dtype.frac else None
+    value = constant_value(x) if x.dtype.frac else None
     if value is None or not np.array_equal(value, np.rint(value)):
         return x
-    return literal(value, inner(x.dtype.integ, 0, x.dtype.bits))
+    return literal(value, inner_fixed(x.dtype.integ, 0, x.dtype.bits))
 
 
 def multiply(x: Tensor, y: Tensor, dtype: DType, approximate: bool = False) -> Tensor:
     """Return x * y in `dtype`. A constant factor keeps its relative precision, by `scale`."""
     for tensor, other in ((x, y), (y, x)):
-        if dtype.is_fixedpoint and (factors := value_of(other)) is not None:
+        if dtype.is_fixedpoint and (factors := constant_value(other)) is not None:
             return scale(tensor, factors, dtype)
     return sum_of_products([(x, y)], dtype, approximate=approximate)
 
@@ -187,7 +187,7 @@ def scale(x: Tensor, factors: Array | float, dtype: DType) -> Tensor:
         integ = min(source.integ + size, dtype.integ) + 1
         frac = max(min(source.bits - 2 - integ - source.frac, enough, _exact_bits(rest)), 1 - size)
         part = np.ldexp(np.rint(np.ldexp(rest, frac)), -frac)
-        exact = inner(integ, source.frac + frac, source.bits)
+        exact = inner_fixed(integ, source.frac + frac, source.bits)
         weight = literal(part, DType(exact.kind, exact.bits, integ=size + 1, frac=frac))
         terms.append(rescale(primitives.mul(in_ring(x, exact.bits), weight, exact), total))
         exactly &= np.array_equal(part, rest)

@@ -9,7 +9,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import loose, rescale
 from moose_py.fixedpoint.comparison import is_negative, width
-from moose_py.ir.dtypes import DType, bool_, inner
+from moose_py.ir.dtypes import DType, bool_, inner_fixed
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -19,7 +19,7 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     if dtype.is_boolean:
         return x if source.is_boolean else ~primitives.is_zero(x, width(source))
     if source.is_boolean:
-        return rescale(primitives.inject(x, dtype if dtype.is_integer else inner(1, 0, dtype.bits)), dtype)
+        return rescale(primitives.inject(x, dtype if dtype.is_integer else inner_fixed(1, 0, dtype.bits)), dtype)
     if source.is_fixedpoint and dtype.is_integer:
         return _to_integer(x, dtype)
     # Whoever sees many stochastic roundings of one value can average them, and so get back the dropped bits.
@@ -32,7 +32,7 @@ def _to_integer(x: Tensor, dtype: DType) -> Tensor:
     step = literal(2.0**-source.frac, source)
     almost_one = primitives.sub(literal(1, loose(source)), step, source)
     raised = primitives.add(x, primitives.mask(almost_one, is_negative(x)), source)
-    whole = rescale(raised, inner(source.integ + 1, 0, source.bits), "floor")
+    whole = rescale(raised, inner_fixed(source.integ + 1, 0, source.bits), "floor")
     limits = np.iinfo(dtype.name)
     fits = literal(True, bool_)
     if 2**source.integ > -limits.min:

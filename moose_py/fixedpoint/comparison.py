@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-from moose_py.dsl.constants import literal, value_of
+from moose_py.dsl.constants import constant_value, literal
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
@@ -26,10 +26,10 @@ def less(x: Tensor, y: Tensor) -> Tensor:
     """Return x < y, for operands of one dtype."""
     if x.dtype.is_boolean:
         return ~x & y
-    if y.shape == () and value_of(y) == 0:
+    if y.shape == () and constant_value(y) == 0:
         return is_negative(x)
     for constant, other, side in ((y, x, 1), (x, y, -1)):
-        bound = value_of(constant) if constant.shape == () and x.dtype.is_fixedpoint else None
+        bound = constant_value(constant) if constant.shape == () and x.dtype.is_fixedpoint else None
         if bound is not None and abs(bound) >= 2**x.dtype.integ:  # beyond every value of the dtype
             return broadcast_to(literal(side * bound > 0, bool_), other.shape)
     bits = width(loose(x.dtype))

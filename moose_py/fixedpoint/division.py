@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from moose_py.dsl.constants import value_of
+from moose_py.dsl.constants import constant_value
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_strategy
@@ -22,7 +22,7 @@ from moose_py.fixedpoint.arithmetic import (
 )
 from moose_py.fixedpoint.exponents import normalize, times_entry
 from moose_py.fixedpoint.fitting import Curve
-from moose_py.ir.dtypes import DType, inner
+from moose_py.ir.dtypes import DType, inner_fixed
 from moose_py.ir.rules import common_shape
 from moose_runtime.errors import DomainError
 
@@ -45,14 +45,14 @@ def _inverse(t: Tensor, like: DType) -> Tensor:
 def times_mantissa(x: Tensor, m: Tensor, dtype: DType) -> Tensor:
     """Return x * m for an approximate m of at most 2, keeping as many of its bits as the ring has room for."""
     x = with_room(x)
-    spare = room(inner(dtype.integ + 1, x.dtype.frac, x.dtype.bits))
-    m = rescale(m, inner(2, min(m.dtype.frac, working_dtype(dtype).frac, spare), x.dtype.bits))
+    spare = room(inner_fixed(dtype.integ + 1, x.dtype.frac, x.dtype.bits))
+    m = rescale(m, inner_fixed(2, min(m.dtype.frac, working_dtype(dtype).frac, spare), x.dtype.bits))
     return sum_of_products([(x, m)], dtype, approximate=True)
 
 
 def constant_scalar(x: Tensor) -> float | None:
     """Return the value of a single finite constant, or else None. It can go into a table, and so keep its precision."""
-    value = value_of(x) if x.size == 1 else None
+    value = constant_value(x) if x.size == 1 else None
     return None if value is None or not np.isfinite(value).all() else value.item()
 
 
@@ -61,7 +61,7 @@ def divide(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
 
     The reciprocal stays a mantissa and an exponent, in the divisor's shape, until it has been applied.
     """
-    if (divisors := value_of(y)) is not None:
+    if (divisors := constant_value(y)) is not None:
         if not divisors.all():
             raise DomainError("Division by a constant zero.")
         return scale(x, 1 / divisors, dtype)
@@ -71,5 +71,5 @@ def divide(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
         result = times_entry(inverse, split.powers(-split.exponents, factor), split.index, dtype)
         return broadcast_to(result, common_shape(x.shape, y.shape))
     x = with_room(x)
-    shifted = split.shifted(x, -split.exponents, wider(inner(dtype.integ, dtype.frac, x.dtype.bits), 1))
+    shifted = split.shifted(x, -split.exponents, wider(inner_fixed(dtype.integ, dtype.frac, x.dtype.bits), 1))
     return times_mantissa(shifted, inverse, dtype)

@@ -6,7 +6,7 @@ import math
 from fractions import Fraction
 from functools import reduce
 
-from moose_py.dsl.constants import literal, value_of
+from moose_py.dsl.constants import constant_value, literal
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
@@ -25,7 +25,7 @@ from moose_py.fixedpoint.arithmetic import (
 from moose_py.fixedpoint.comparison import choose, is_below, is_roughly_below
 from moose_py.fixedpoint.exponents import Normalized, normalize, table_entry, times_entry
 from moose_py.fixedpoint.fitting import Curve, exact_math, in_steps
-from moose_py.ir.dtypes import DType, bool_, inner, uint8
+from moose_py.ir.dtypes import DType, bool_, inner_fixed, uint8
 from moose_py.ir.rules import common_shape
 
 # A dtype can be finer than a float, which would then put the end of the range some steps from where it is.
@@ -67,7 +67,7 @@ def exp(
     y = primitives.mul(relabel(x, whole), rate, whole)
     work = working_dtype(like)
     frac = min(point, max(work.frac, like.frac))
-    r = primitives.digit(y, point - frac, point, inner(1, frac, work.bits))
+    r = primitives.digit(y, point - frac, point, inner_fixed(1, frac, work.bits))
     index = primitives.mask(primitives.digit(y, point, whole.bits, uint8) + -exponents.start, fits ^ vanishes)
     index += primitives.mask(literal(len(exponents), uint8), ~fits)
     factors = [0, *(math.ldexp(1, n) for n in exponents[1:])]
@@ -76,7 +76,7 @@ def exp(
 
 def unit(dtype: DType) -> DType:
     """Return the dtype for values from 0 to 1 that has the working precision of `dtype`."""
-    return inner(1, working_dtype(dtype).frac, working_dtype(dtype).bits)
+    return inner_fixed(1, working_dtype(dtype).frac, working_dtype(dtype).bits)
 
 
 def _logarithm(split: Normalized, curve: Curve, like: DType, dtype: DType) -> Tensor:
@@ -89,7 +89,7 @@ def _logarithm(split: Normalized, curve: Curve, like: DType, dtype: DType) -> Te
 def log(x: Tensor, dtype: DType, natural: bool = True) -> Tensor:
     """Return the natural logarithm, or else that to base 2. On shares, it is 0 where x is not positive."""
     split = normalize(x, signed=False)
-    result = _logarithm(split, _LOG if natural else _LOG2, dtype, inner(8, dtype.frac, dtype.bits))
+    result = _logarithm(split, _LOG if natural else _LOG2, dtype, inner_fixed(8, dtype.frac, dtype.bits))
     result = primitives.require(
         result, ~(split.negative ^ split.zero), "The logarithm of a value that is not positive."
     )
@@ -100,27 +100,29 @@ def _times_logarithm(y: Tensor, logarithm: Tensor) -> Tensor:
     """Return the product. Beside a wide `y` the ring has room for few bits, so the logarithm then goes in pieces."""
     integ, frac, ring = logarithm.dtype.integ, logarithm.dtype.frac, logarithm.dtype.bits
     room, whole = 126 - size_of(y.dtype), y.dtype.integ + integ
-    total = inner(whole, max(min(frac, 126 - whole), y.dtype.frac), ring)
+    total = inner_fixed(whole, max(min(frac, 126 - whole), y.dtype.frac), ring)
     terms, rest = [], logarithm
     while integ + frac > room:
-        piece = rescale(rest, inner(integ, room - integ, ring), "floor")
-        terms.append(sum_of_products([(y, piece)], inner(y.dtype.integ + integ, total.frac, ring)))
+        piece = rescale(rest, inner_fixed(integ, room - integ, ring), "floor")
+        terms.append(sum_of_products([(y, piece)], inner_fixed(y.dtype.integ + integ, total.frac, ring)))
         integ -= room
-        rest = rescale(primitives.sub(rest, rescale(piece, rest.dtype), rest.dtype), inner(integ, frac, ring))
-    terms.append(sum_of_products([(y, rest)], inner(y.dtype.integ + integ, total.frac, ring)))
+        rest = rescale(primitives.sub(rest, rescale(piece, rest.dtype), rest.dtype), inner_fixed(integ, frac, ring))
+    terms.append(sum_of_products([(y, rest)], inner_fixed(y.dtype.integ + integ, total.frac, ring)))
     return reduce(lambda a, b: primitives.add(a, b, total), (rescale(each, total) for each in terms))
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:
     """Return x^y as 2^(y log2 |x|), with the sign that a whole y gives it. On shares it is 0 where undefined."""
     dtype, work = x.dtype, working_dtype(x.dtype)
-    if x.size == 1 and (base := value_of(x)) is not None and 0 < base.item() < math.inf and base.item() != 1:
+    if x.size == 1 and (base := constant_value(x)) is not None and 0 < base.item() < math.inf and base.item() != 1:
         rate = Fraction(in_steps(exact_math().log(base.item(), 2), _RATE_BITS), 1 << _RATE_BITS)
         y = rescale(y, wider(dtype, 1))
         return broadcast_to(exp(y if rate > 0 else -y, dtype, abs(rate)), common_shape(x.shape, y.shape))
     split = normalize(x, signed=True)
     negative, zero = split.negative, split.zero
-    logarithm = _logarithm(split, _LOG2, inner(0, dtype.frac + 2, work.bits), inner(8, work.frac, work.bits))
+    logarithm = _logarithm(
+        split, _LOG2, inner_fixed(0, dtype.frac + 2, work.bits), inner_fixed(8, work.frac, work.bits)
+    )
     is_whole = primitives.is_zero(y, dtype.frac) if dtype.frac else literal(True, bool_)
     defined = ~(negative & ~is_whole) & ~(zero & (y < 0))
     logarithm = primitives.require(logarithm, defined, "A negative value to a fraction, or zero to a negative power.")

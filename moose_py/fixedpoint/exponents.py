@@ -17,7 +17,7 @@ from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import in_ring, rescale, room, size_of, weighted_bits, zeros
 from moose_py.fixedpoint.comparison import choose
 from moose_py.fixedpoint.fitting import exact_math, in_steps
-from moose_py.ir.dtypes import DType, bool_, inner, uint8
+from moose_py.ir.dtypes import DType, bool_, inner_fixed, uint8
 from moose_runtime.values import Array
 
 
@@ -36,11 +36,11 @@ def times_entry(m: Tensor, factors: Sequence[Any], index: Tensor, dtype: DType, 
     factors = [min(max(each, -end), end) for each in factors]
     integ = dtype.integ + 1 if saturates else min(int(max(map(abs, factors))).bit_length() + 2, dtype.integ + 1)
     least = max(dtype.frac + (-3 if dtype.bits == 64 else 2), 7)  # of m's bits; lifting a 64-bit dtype costs more
-    ring = inner(integ, min(dtype.frac + least, 126 - integ)).bits
-    spare = room(inner(integ, dtype.frac, ring))
-    m = rescale(m, inner(2, min(m.dtype.frac, spare, max(dtype.frac + 4, 14)), ring))
+    ring = inner_fixed(integ, min(dtype.frac + least, 126 - integ)).bits
+    spare = room(inner_fixed(integ, dtype.frac, ring))
+    m = rescale(m, inner_fixed(2, min(m.dtype.frac, spare, max(dtype.frac + 4, 14)), ring))
     frac = dtype.frac + min(spare - m.dtype.frac, 2)
-    exact = inner(integ, frac + m.dtype.frac, ring)
+    exact = inner_fixed(integ, frac + m.dtype.frac, ring)
     rows = [[0, in_steps(each, frac)] for each in factors]
     if saturates:
         rows.append([(1 << size_of(dtype)) - 1 << exact.frac - dtype.frac, 0])
@@ -69,12 +69,12 @@ class Normalized:
         One product can shift right only by the ring's spare bits. Where that is too few, the exponents are cut into
         bands, and `value` is shifted beforehand for the lower ones.
         """
-        product = inner(dtype.integ, value.dtype.frac, max(dtype.bits, value.dtype.bits))
-        down = min(room(inner(product.integ + 1, product.frac, product.bits)) + 1, max(-int(exponents.min()), 1))
+        product = inner_fixed(dtype.integ, value.dtype.frac, max(dtype.bits, value.dtype.bits))
+        down = min(room(inner_fixed(product.integ + 1, product.frac, product.bits)) + 1, max(-int(exponents.min()), 1))
         bands = np.maximum((-exponents - 1) // down, 0)
         lifted = np.minimum(exponents + (bands + 1) * down, product.integ + product.frac + down)
         powers = self.signs.astype(object) << lifted.astype(object)
-        value, exact = in_ring(value, product.bits), inner(product.integ, product.frac + down, product.bits)
+        value, exact = in_ring(value, product.bits), inner_fixed(product.integ, product.frac + down, product.bits)
         columns = {
             min(band * down, product.bits - 2): np.where(bands == band, powers, 0) for band in np.unique(bands).tolist()
         }
@@ -127,5 +127,5 @@ def normalize(x: Tensor, signed: bool) -> Normalized:
         [-3 << size - 2, sign << size - length] if sign else [-1 << size - 2, 0]
         for sign, length in zip(signs.tolist(), lengths.tolist(), strict=True)
     ]
-    t = primitives.polynomial(rows, index, [(x, 1)], inner(1, size - 2, x.dtype.bits))
+    t = primitives.polynomial(rows, index, [(x, 1)], inner_fixed(1, size - 2, x.dtype.bits))
     return Normalized(t, index, signs, lengths - x.dtype.frac, negative, ~nonzero)

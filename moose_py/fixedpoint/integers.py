@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from moose_py.dsl.constants import literal, value_of
+from moose_py.dsl.constants import constant_value, literal
 from moose_py.dsl.movement import broadcast_to, concatenate, reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import as_whole_number, from_bits, relabel, rescale, size_of, wider, zeros
 from moose_py.fixedpoint.comparison import choose, is_negative
 from moose_py.fixedpoint.trees import fold
-from moose_py.ir.dtypes import bool_, inner
+from moose_py.ir.dtypes import bool_, inner_fixed
 from moose_py.ir.rules import common_shape
 from moose_runtime.values import Array, Shape
 
@@ -35,7 +35,7 @@ def shifted(x: Tensor, amount: Tensor, left: bool) -> Tensor:
     """Shift integers left or right. An amount that is negative, or at least the width, shifts every bit out."""
     dtype, k, shape = x.dtype, x.dtype.bits, common_shape(x.shape, amount.shape)
     extends = dtype.is_signed and not left
-    if amount.size == 1 and (known := value_of(amount)) is not None:
+    if amount.size == 1 and (known := constant_value(amount)) is not None:
         all_bits = k - 1 if extends else k
         count = known.item() if 0 <= known.item() < k else all_bits
         distance = count if left else -count
@@ -55,12 +55,12 @@ def rounded_down(x: Tensor, raised_by: Tensor | None = None) -> Tensor:
     """Return the floor of `x`, or of `x` + `raised_by`, in the dtype of `x`."""
     dtype, wide = x.dtype, wider(x.dtype, 1)
     x = x if raised_by is None else rescale(x, wide) + rescale(raised_by, wide)
-    return rescale(rescale(x, inner(dtype.integ + 2, 0, dtype.bits), "floor"), dtype)
+    return rescale(rescale(x, inner_fixed(dtype.integ + 2, 0, dtype.bits), "floor"), dtype)
 
 
 def _small_quotient(n: Tensor, divisors: Array) -> Tensor:
     """Return n // d by one product, for 0 <= n < 2^62 and n / d < 2^33 (Granlund and Montgomery, PLDI 1994)."""
-    product = inner(126, 0)
+    product = inner_fixed(126, 0)
     multipliers = primitives.steps(-(-(1 << 92) // divisors), product)
     return primitives.shift(primitives.mul(relabel(n, product), multipliers, product), -92, n.dtype, "floor")
 
@@ -69,7 +69,7 @@ def _by_small_constants(n: Tensor, divisors: Array) -> Tensor:
     """Divide a whole number of at most 64 bits, as two digits of 32, by public divisors, rounding down."""
     if divisors.size == 1 and (divisor := int(divisors.flat[0])).bit_count() == 1:
         return primitives.shift(n, 1 - divisor.bit_length(), n.dtype, "floor")
-    dtype = inner(100, 0)
+    dtype = inner_fixed(100, 0)
     d, long, n = primitives.steps(divisors, dtype), size_of(n.dtype) > 33, relabel(n, dtype)
     high = primitives.shift(n, -32, dtype, "floor") if long else n
     offset = primitives.steps(1 << 31, dtype)  # so many divisors make it non-negative
@@ -97,7 +97,7 @@ def _long_division(n: Tensor, d: Tensor, size: int) -> Tensor:
 def floor_quotient(x: Tensor, y: Tensor) -> Tensor:
     """Return x // y as a whole number that does not wrap. It is 0 where y is 0."""
     shape, size, n = common_shape(x.shape, y.shape), size_of(x.dtype), as_whole_number(x, 1)
-    if (known := value_of(y)) is not None and size <= 64 and np.all(np.abs(known.astype(float)) < _SMALL_DIVISOR):
+    if (known := constant_value(y)) is not None and size <= 64 and np.all(np.abs(known.astype(float)) < _SMALL_DIVISOR):
         divisors = np.rint(np.ldexp(known.astype(float), y.dtype.frac)).astype(np.int64)
         if divisors.all() and np.all(np.abs(divisors) < _SMALL_DIVISOR):
             n = primitives.mul(n, primitives.steps(np.sign(divisors), n.dtype), n.dtype)
@@ -111,7 +111,7 @@ def floor_quotient(x: Tensor, y: Tensor) -> Tensor:
 def remainder(x: Tensor, y: Tensor) -> Tensor:
     """Return x % y, which has the sign of y. It is 0 where y is 0."""
     quotient = floor_quotient(x, y)
-    dtype = inner(size_of(x.dtype) + 2, 0, quotient.dtype.bits) if x.dtype.is_fixedpoint else x.dtype
+    dtype = inner_fixed(size_of(x.dtype) + 2, 0, quotient.dtype.bits) if x.dtype.is_fixedpoint else x.dtype
     rest = relabel(x, dtype) - primitives.mul(relabel(quotient, dtype), relabel(y, dtype), dtype)
     return primitives.mask(relabel(rest, x.dtype), y != 0)
 

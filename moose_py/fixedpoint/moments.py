@@ -13,7 +13,7 @@ from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import bits_for, rescale, scale, times_power_of_two, wider
 from moose_py.fixedpoint.comparison import choose, is_below
 from moose_py.fixedpoint.roots import times_root
-from moose_py.ir.dtypes import inner
+from moose_py.ir.dtypes import inner_fixed
 from moose_runtime.values import Shape
 
 _MOST_BITS = 122  # of a sum that can still take an epsilon, and be normalized
@@ -45,10 +45,10 @@ def _spread(x: Tensor, axes: Shape) -> _Spread:
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     integ = x.dtype.integ + bits_for(count) + 1
     needed = 2 * (integ + frac) + bits_for(count)
-    squared = inner(min(needed, _MOST_BITS) - 2 * frac, 2 * frac, x.dtype.bits)
-    wide = inner(integ, frac, squared.bits)
+    squared = inner_fixed(min(needed, _MOST_BITS) - 2 * frac, 2 * frac, x.dtype.bits)
+    wide = inner_fixed(integ, frac, squared.bits)
     x = rescale(x, wide)
-    deviations = primitives.mul(x, literal(count, inner(integ, 0, wide.bits)), wide)
+    deviations = primitives.mul(x, literal(count, inner_fixed(integ, 0, wide.bits)), wide)
     deviations -= reshape(primitives.total(x, axes, wide), kept)
 
     def sum_of_squares(d: Tensor) -> Tensor:
@@ -68,7 +68,9 @@ def variance(x: Tensor, axes: Shape, ddof: int) -> Tensor:
     fraction, exponent = math.frexp(1 / (spread.count**2 * (spread.count - ddof)))
 
     def scaled(squares: Tensor, dropped: int) -> Tensor:
-        return times_power_of_two(squares, exponent + 2 * dropped, inner(dtype.integ + 1, dtype.frac + 1, dtype.bits))
+        return times_power_of_two(
+            squares, exponent + 2 * dropped, inner_fixed(dtype.integ + 1, dtype.frac + 1, dtype.bits)
+        )
 
     return scale(spread.of_squares(scaled), fraction, dtype)
 
@@ -88,7 +90,7 @@ def standardized(x: Tensor, axes: Shape, epsilon: float) -> Tensor:
     spread, dtype = _spread(x, axes), x.dtype
     squared = spread.squares.dtype
     floor = max(epsilon * spread.count**3, 2.0**-squared.frac) if epsilon else 0.0
-    total = inner(max(squared.integ, math.frexp(floor)[1]) + 1, squared.frac, squared.bits)
+    total = inner_fixed(max(squared.integ, math.frexp(floor)[1]) + 1, squared.frac, squared.bits)
     squares = spread.of_squares(lambda each, dropped: rescale(each, total) + math.ldexp(floor, -2 * dropped))
-    narrow = inner(min(dtype.integ, bits_for(spread.count) // 2 + 2), dtype.frac, dtype.bits)
+    narrow = inner_fixed(min(dtype.integ, bits_for(spread.count) // 2 + 2), dtype.frac, dtype.bits)
     return rescale(times_root(spread.deviations, squares, -1, narrow, spread.count), dtype, approximate=True)

@@ -12,7 +12,7 @@ from moose_py.dsl.tracer import current_strategy
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import as_whole_number, in_ring, relabel, rescale, sum_of_products
-from moose_py.ir.dtypes import DType, Kind, inner
+from moose_py.ir.dtypes import DType, Kind, inner_fixed
 from moose_runtime.values import Array
 
 _GUARD = 5  # fraction bits that coefficients keep beyond the dtype's
@@ -37,17 +37,19 @@ def _by_pieces(x: Tensor, pieces: Array, low: float, high: float) -> Tensor:
     scales = np.ldexp(pieces[:, 2], -dtype.frac)
     exact = 1 - math.frexp(scales.min())[1]  # the fraction bits that hold every piece's variable exactly
     kept = min(exact, size + frac, 126 - size - frac)
-    ring = max(n.dtype.bits, inner(size, frac + kept).bits)
+    ring = max(n.dtype.bits, inner_fixed(size, frac + kept).bits)
 
     starts = primitives.steps(_steps(pieces[1:, 0], dtype.frac), n.dtype)
     passed = as_whole_number(x, 2) >= reshape(starts, (len(starts), *[1] * x.ndim))
-    index = primitives.total(primitives.inject(passed, inner(10, 0)), (0,), inner(10, 0))
+    index = primitives.total(primitives.inject(passed, inner_fixed(10, 0)), (0,), inner_fixed(10, 0))
     table = np.column_stack([_steps(pieces[:, 1], dtype.frac), _steps(scales, exact), _steps(pieces[:, 3:], frac)])
     row = primitives.lookup(primitives.steps(table, DType(Kind.INTEGER, ring)), index)
 
-    n, total = in_ring(n, ring), inner(size, frac, ring)
+    n, total = in_ring(n, ring), inner_fixed(size, frac, ring)
     centre, scale = (relabel(row[..., column], n.dtype) for column in (0, 1))
-    r = rescale(relabel(primitives.mul(n - centre, scale, n.dtype), inner(1, exact, ring)), inner(1, kept, ring))
+    r = rescale(
+        relabel(primitives.mul(n - centre, scale, n.dtype), inner_fixed(1, exact, ring)), inner_fixed(1, kept, ring)
+    )
     result = relabel(row[..., -1], total)
     for column in reversed(range(2, table.shape[1] - 1)):
         result = sum_of_products([(result, r)], total) + relabel(row[..., column], total)

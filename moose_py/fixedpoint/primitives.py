@@ -14,7 +14,7 @@ import numpy as np
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import DType, bool_
-from moose_py.ir.ops import Op, Rule, Trait, register_pure
+from moose_py.ir.ops import Op, Trait, TypeRule, register_pure
 from moose_py.ir.rules import common_shape, matmul_shape, reduction
 from moose_py.ir.types import Type
 from moose_runtime.values import Shape
@@ -37,7 +37,7 @@ def _sum_type(*types: Type, dtype: DType) -> Type:
     return Type(_check_ring(dtype, *types), common_shape(*(each.shape for each in types)))
 
 
-def _product_type(shape: Callable[[Shape, Shape], Shape]) -> Rule:
+def _product_type(shape: Callable[[Shape, Shape], Shape]) -> TypeRule:
     def rule(x: Type, y: Type, *, dtype: DType) -> Type:
         if x.dtype.frac + y.dtype.frac != dtype.frac:
             raise TraceError("A product's scale is the sum of its factors'.")
@@ -68,7 +68,7 @@ def _masked_type(x: Type, condition: Type, **options: Any) -> Type:
     return Type(x.dtype, common_shape(x.shape, condition.shape))
 
 
-_ON_BITS: dict[str, Rule] = {
+_ON_BITS: dict[str, TypeRule] = {
     "ring_add": _sum_type,
     "ring_sub": _sum_type,
     "ring_mul": _product_type(common_shape),

@@ -12,7 +12,7 @@ from moose_py.fixedpoint.arithmetic import with_room, working_dtype
 from moose_py.fixedpoint.division import constant_scalar, times_mantissa
 from moose_py.fixedpoint.exponents import normalize, times_entry
 from moose_py.fixedpoint.fitting import Curve, exact_math
-from moose_py.ir.dtypes import DType, inner
+from moose_py.ir.dtypes import DType, inner_fixed
 from moose_py.ir.rules import common_shape
 
 # Of twice the mantissa, so that the root of a power of four is exact.
@@ -34,6 +34,6 @@ def times_root(x: Tensor | None, y: Tensor, sign: int, dtype: DType, square: flo
     fraction, exponent = math.frexp(square)
     doubled += exponent
     factors = split.powers(doubled % 2 / 2, mp.sqrt(fraction))
-    mantissa = times_entry(root, factors, split.index, inner(1, working_dtype(dtype).frac))  # from 1/2 to 2
-    shifted = split.shifted(with_room(x), doubled // 2, inner(dtype.integ + 2, dtype.frac, dtype.bits))
+    mantissa = times_entry(root, factors, split.index, inner_fixed(1, working_dtype(dtype).frac))  # from 1/2 to 2
+    shifted = split.shifted(with_room(x), doubled // 2, inner_fixed(dtype.integ + 2, dtype.frac, dtype.bits))
     return times_mantissa(shifted, mantissa, dtype)

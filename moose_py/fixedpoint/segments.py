@@ -15,7 +15,7 @@ from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import relabel, sum_of_products, working_dtype, wrapping
 from moose_py.fixedpoint.fitting import GUARD, Curve, Segments, degree_for, fit_segments, rounded
 from moose_py.ir.costs import CostModel
-from moose_py.ir.dtypes import DType, inner, uint16
+from moose_py.ir.dtypes import DType, inner_fixed, uint16
 
 MOST_INDEX_BITS = 9
 
@@ -88,7 +88,7 @@ def evaluate(fit: Segments, index: Tensor, position: Tensor, low: int, like: DTy
         _power_widths(fit.sizes, _bits_for_powers(fit, like), current_strategy().costs),
     )
     plan = plan._replace(widths=[min(width, low) for width in plan.widths])
-    digits = [primitives.digit(position, low - width, low, inner(1, width, ring)) for width in plan.widths]
+    digits = [primitives.digit(position, low - width, low, inner_fixed(1, width, ring)) for width in plan.widths]
     terms = [(r, n) for n, r in enumerate(digits, 1)]
     if plan.truncated:
         powers = digits[:1]
@@ -98,7 +98,7 @@ def evaluate(fit: Segments, index: Tensor, position: Tensor, low: int, like: DTy
     frac = min(max(plan.scales) + precision(like) + 3, ring - 2 - fit.integ)
     dropped = [precision(like) + GUARD - frac + scale for scale in plan.scales]
     rows = [[rounded(each, bits) for each, bits in zip(row, dropped, strict=True)] for row in fit.rows]
-    return primitives.polynomial(rows, index, terms, inner(fit.integ, frac, ring))
+    return primitives.polynomial(rows, index, terms, inner_fixed(fit.integ, frac, ring))
 
 
 def on_interval(curve: Curve, t: Tensor, like: DType) -> Tensor:

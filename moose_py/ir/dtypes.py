@@ -157,7 +157,7 @@ def fixed(integ: int, frac: int) -> DType:
     return DType(Kind.FIXED, ring, integ=integ, frac=frac)
 
 
-def inner(integ: int, frac: int, ring: int = 64) -> DType:
+def inner_fixed(integ: int, frac: int, ring: int = 64) -> DType:
     """Return a dtype for a value inside an algorithm, in a ring of at least `ring` bits. A product may not fit it."""
     if (smallest := _ring_for(integ + frac)) is None:
         raise TraceError(
@@ -172,7 +172,7 @@ def as_dtype(value: Any) -> DType:
         return value
     if isinstance(value, str) and (match := _FIXED.fullmatch(value)):
         integ, frac = int(match[2]), int(match[3])
-        return inner(integ, frac, int(match[1])) if match[1] else fixed(integ, frac)
+        return inner_fixed(integ, frac, int(match[1])) if match[1] else fixed(integ, frac)
     if isinstance(value, str) and value in _NAMED:
         return _NAMED[value]
     if value is not None:  # which NumPy would take for float64

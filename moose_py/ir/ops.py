@@ -16,7 +16,7 @@ from moose_py.ir.types import Type
 from moose_runtime.values import Attributes
 
 # Takes the inputs' types by position and the attributes by name. Raises TraceError if they do not fit.
-Rule = Callable[..., Type]
+TypeRule = Callable[..., Type]
 
 METHODS = ("polynomial", "table", "float")
 
@@ -52,7 +52,7 @@ class Op:
     """An entry of the op table: an op's type rule, how it is computed, and its traits."""
 
     name: str
-    rule: Rule
+    rule: TypeRule
     # The op in terms of simpler ones. Without it the op is a primitive, which the compiler lowers.
     definition: Callable[..., Any] | None = None
     # Runs in place of the definition in the clear, where no fixed-point value is involved.

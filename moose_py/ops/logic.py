@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.dsl.constants import literal, value_of
+from moose_py.dsl.constants import constant_value, literal
 from moose_py.dsl.define import Condition, Operand, as_tensors, op
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
@@ -302,7 +302,7 @@ def sign(x: Tensor) -> Tensor:
 
 def _as_number(limit: Any) -> float:
     """Return a limit that is one public number, and otherwise NaN, which compares false with everything."""
-    value = value_of(limit) if isinstance(limit, Tensor) else limit
+    value = constant_value(limit) if isinstance(limit, Tensor) else limit
     number: float = math.nan if value is None or np.ndim(value) else np.asarray(value).item()
     return number
 

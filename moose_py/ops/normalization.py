@@ -13,7 +13,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import division, exponential, moments
 from moose_py.fixedpoint.arithmetic import rescale, sum_of_products, wide_sum, wider
-from moose_py.ir.dtypes import REAL, inner
+from moose_py.ir.dtypes import REAL, inner_fixed
 from moose_py.ir.rules import Axes, axes_of, nonempty_reduction, reduction
 from moose_py.ir.types import Type
 from moose_py.ops import functions, reductions
@@ -75,7 +75,7 @@ def softmax(x: Tensor, axis: Axes = -1, upmost_index: int | None = None) -> Tens
     if x.dtype.is_float:
         return weights / total
     share = division.divide(literal(1, weights.dtype), total, weights.dtype)
-    result = sum_of_products([(weights, share)], inner(1, x.dtype.frac, x.dtype.bits))
+    result = sum_of_products([(weights, share)], inner_fixed(1, x.dtype.frac, x.dtype.bits))
     return rescale(result, x.dtype, approximate=True)
 
 

@@ -6,7 +6,7 @@ from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import relabel, scale
-from moose_py.ir.dtypes import DType, inner, int16, int32, int64
+from moose_py.ir.dtypes import DType, inner_fixed, int16, int32, int64
 from moose_py.ir.ops import Op, register_pure
 from moose_py.ir.rules import common_shape
 from moose_py.ir.types import Type
@@ -22,7 +22,7 @@ def _requantize(x: Tensor, zero: Array, integ: int, frac: int, even: bool, low: 
     That sum, and its distance from each limit, must be below 2^integ. The quotient goes straight into a narrow ring,
     and the choice is made in the result's own, to send few bits.
     """
-    real, ring = relabel(x, inner(integ, frac)), next(each for each in (int16, int32, int64) if each.bits > integ)
+    real, ring = relabel(x, inner_fixed(integ, frac)), next(each for each in (int16, int32, int64) if each.bits > integ)
     if even and frac:  # a tie then rounds down unless the whole part is odd
         is_even = ~primitives.sign_bit(real, frac + 1)
         real = primitives.sub(real, primitives.inject(is_even, real.dtype), real.dtype)
@@ -34,7 +34,7 @@ def _requantize(x: Tensor, zero: Array, integ: int, frac: int, even: bool, low: 
 
 def _dequantize(x: Tensor, factor: Array, integ: int, dtype: DType) -> Tensor:
     """Return x * factor, where |x| < 2^integ, which may be more than `dtype` holds."""
-    return scale(relabel(x, inner(integ, 0)), factor, dtype)
+    return scale(relabel(x, inner_fixed(integ, 0)), factor, dtype)
 
 
 def _dequantize_to_floats(x: Tensor, factor: Array, integ: int, dtype: DType) -> Tensor:

@@ -9,15 +9,15 @@ import numpy as np
 
 from moose_py.dsl import movement
 from moose_py.dsl.boundary import constant
-from moose_py.dsl.constants import literal, value_of
+from moose_py.dsl.constants import constant_value, literal
 from moose_py.dsl.define import Index, Operand, op
-from moose_py.dsl.tensor import Tensor, emit, here
+from moose_py.dsl.tensor import Tensor, emit, to_current_placement
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import bits_for, zeros
 from moose_py.fixedpoint.trees import scan
-from moose_py.ir.dtypes import ANY, INTEGER, DType, as_dtype, bool_, inner, int64, uint8
+from moose_py.ir.dtypes import ANY, INTEGER, DType, as_dtype, bool_, inner_fixed, int64, uint8
 from moose_py.ir.graph import Graph
 from moose_py.ir.limits import check_public
 from moose_py.ir.ops import Op, Trait, register, register_pure
@@ -67,7 +67,7 @@ def take(x: Tensor, indices: Index, axis: int | None = None) -> Tensor:
         array([30, 10])
     """
     x, axis = (movement.reshape(x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.ndim))
-    if (known := value_of(indices)) is not None:
+    if (known := constant_value(indices)) is not None:
         if known.dtype == np.uint64:  # so that no index wraps to a negative one
             known = np.minimum(known, np.iinfo(np.int64).max)
         return movement.gather(x, axis, known)
@@ -143,7 +143,7 @@ def _route(hits: Tensor, rows: Tensor) -> Tensor:
         return reductions.any(hits[:, :, None] & rows[:, None], 0)
     if rows.dtype.is_float:
         return reductions.sum(where(hits[:, :, None], rows[:, None], 0), 0)
-    units: DType = rows.dtype if rows.dtype.is_integer else inner(1, 0, rows.dtype.bits)
+    units: DType = rows.dtype if rows.dtype.is_integer else inner_fixed(1, 0, rows.dtype.bits)
     return primitives.matmul(primitives.inject(hits.T, units), rows, rows.dtype)
 
 
@@ -222,7 +222,7 @@ def scatter(x: Tensor, indices: Index, updates: Operand, axis: int = 0, mode: st
     rows = moveaxis(x, axis, 0)
     width = math.prod(rows.shape[1:])
     updates = movement.reshape(movement.to_front(updates, range(axis, axis + indices.ndim)), (indices.size, width))
-    matrix, known = movement.reshape(rows, (len(rows), width)), value_of(indices)
+    matrix, known = movement.reshape(rows, (len(rows), width)), constant_value(indices)
     if known is not None:
         matrix = _scatter_public(matrix, known.reshape(-1), updates, mode)
     elif indices.size:
@@ -250,7 +250,7 @@ def _true_positions(mask: Tensor) -> Tensor:
         total = reductions.sum(cast(mask, int64))
         if placement.is_secret:  # the count is opened to the hosts
             with MirroredPlacement(f"{placement.name[:120]}.public", tuple(map(HostPlacement, placement.hosts))):
-                total = here(total)
+                total = to_current_placement(total)
         count = tracer.count(Graph.live(tracer.nodes, total.node))
         return emit("counted", emit("order", mask, count=count, descending=True), total, count=count)
 
@@ -278,4 +278,4 @@ def select(x: Tensor, axis: int, index: Any) -> Tensor:
     mask = index if isinstance(index, Tensor) else literal(index, bool_)
     if mask.node.type != (wanted := Type(bool_, (x.shape[axis_of(axis, x.ndim)],))):
         raise TraceError(f"The index of `select` must be {wanted}, not {mask.node.type}.")
-    return take(x, _true_positions(mask) if (known := value_of(mask)) is None else np.flatnonzero(known), axis)
+    return take(x, _true_positions(mask) if (known := constant_value(mask)) is None else np.flatnonzero(known), axis)

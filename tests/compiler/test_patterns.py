@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.compiler.passes.patterns import Pattern, Rule
+from moose_py.compiler.passes.patterns import Pattern, RewriteRule
 from moose_py.compiler.passes.rewriter import Rewriter
 from moose_py.compiler.passes.scratch import placeholder
 from moose_py.ir.types import Type
@@ -43,8 +43,8 @@ def test_in_how_many_ways_a_pattern_matches(text, build, count):
 
 def test_a_replacement_gets_its_bindings_and_is_rewritten_in_turn():
     rules = [
-        Rule("x * number(c)", lambda x, c: x + x if c == 2 else None),
-        Rule("x + x", lambda x: -x, fixed_point=True),
+        RewriteRule("x * number(c)", lambda x, c: x + x if c == 2 else None),
+        RewriteRule("x + x", lambda x: -x, fixed_point=True),
     ]
     with Rewriter(rules).active(), alice:
         x, n = placeholder(Type(FIXED, (3,))), placeholder(Type(pm.int64, (3,)))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moose_py.dsl.constants import value_of
+from moose_py.dsl.constants import constant_value
 from moose_py.dsl.tensor import Tensor
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.ops import Trait
@@ -45,7 +45,7 @@ def _used_fraction(node: Node, position: int) -> float:
     """Return the share of an operand's elements that a product keeps, where the other factor is a constant."""
     if node.op not in (*_PRODUCTS, *_MATRIX_PRODUCTS):
         return 1
-    factor = value_of(Tensor(node.inputs[1 - position]))
+    factor = constant_value(Tensor(node.inputs[1 - position]))
     if factor is None or not factor.size:
         return 1
     if node.op in _PRODUCTS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from moose_py.dsl.constants import value_of
+from moose_py.dsl.constants import constant_value
 from moose_py.dsl.tensor import Tensor
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.placements import Placement
@@ -41,6 +41,6 @@ def disclosures_of(graph: Graph) -> dict[Node, list[Disclosure]]:
         source = node.inputs[0].placement
         knew = () if source.is_secret else source.hosts
         learners = [host for host in node.placement.hosts if host not in knew]
-        if learners and value_of(Tensor(node)) is None:
+        if learners and constant_value(Tensor(node)) is None:
             found[node] = [Disclosure(host, node.type, source, node.location) for host in learners]
     return found

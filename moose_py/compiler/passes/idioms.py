@@ -15,7 +15,7 @@ from moose_py import ops
 from moose_py.compiler.passes.algebra import logistic
 from moose_py.compiler.passes.folding import evaluate, number
 from moose_py.compiler.passes.guards import one_unless
-from moose_py.compiler.passes.patterns import Pattern, Rule, rule
+from moose_py.compiler.passes.patterns import Pattern, RewriteRule, rule
 from moose_py.compiler.passes.scratch import is_in_range, reapply
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
@@ -227,6 +227,6 @@ IDIOMS = [
 # Automatic differentiation leaves quotients whose divisors soon leave the range. These rules trade a few digits of a
 # large quotient for that range, which suits a gradient and need not suit a prediction.
 GRADIENT_IDIOMS = [
-    Rule("top / (1 + exp(z))", lambda top, z: top * ops.sigmoid(-z), fixed_point=True),
-    Rule("1 / (x * x)", lambda x: ops.square(1 / x), fixed_point=True),
+    RewriteRule("top / (1 + exp(z))", lambda top, z: top * ops.sigmoid(-z), fixed_point=True),
+    RewriteRule("1 / (x * x)", lambda x: ops.square(1 / x), fixed_point=True),
 ]

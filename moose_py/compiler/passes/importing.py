@@ -10,7 +10,7 @@ from moose_py.compiler.passes.idioms import IDIOMS
 from moose_py.compiler.passes.normalizations import NORMALIZATIONS
 from moose_py.compiler.passes.scratch import ScratchGraph, copy_results, placeholder
 from moose_py.compiler.passes.simplification import SIMPLIFICATION
-from moose_py.dsl.constants import value_of
+from moose_py.dsl.constants import constant_value
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import Tracer, current_tracer
 
@@ -29,7 +29,7 @@ def _trace_apart(tracer: Tracer, translate: Translation, arguments: Sequence[Ten
     with tracer.active():
         for x in arguments:
             with x.placement:
-                value = value_of(x)
+                value = constant_value(x)
                 stand_ins.append(placeholder(x.node.type) if value is None else public(value, x.dtype))
         results = translate(*stand_ins)
     pairs = zip((x.node for x in stand_ins), nodes, strict=True)

@@ -7,7 +7,7 @@ import math
 from moose_py import ops
 from moose_py.compiler.passes.folding import public
 from moose_py.compiler.passes.idioms import idiom, split_factor
-from moose_py.compiler.passes.patterns import Pattern, Rule
+from moose_py.compiler.passes.patterns import Pattern, RewriteRule
 from moose_py.dsl.tensor import Tensor
 from moose_py.ir.graph import Node
 from moose_runtime.values import Shape
@@ -49,10 +49,10 @@ def logsumexp(x: Tensor, summed: Tensor, axes: Shape, shift: Tensor | None = Non
 
 
 _LOG_SOFTMAX = [
-    Rule("(total := logsumexp(_)) - shift + shift", lambda total: total, fixed_point=True),
-    Rule("x - shift - ((total := logsumexp(_)) - shift)", lambda x, total: x - total, fixed_point=True),
-    Rule("x - logsumexp(x, axis=axes)", lambda x, axes: ops.log_softmax(x, axes), fixed_point=True),
-    Rule("exp(log_softmax(x, axis=axes))", lambda x, axes: ops.softmax(x, axes), fixed_point=True),
+    RewriteRule("(total := logsumexp(_)) - shift + shift", lambda total: total, fixed_point=True),
+    RewriteRule("x - shift - ((total := logsumexp(_)) - shift)", lambda x, total: x - total, fixed_point=True),
+    RewriteRule("x - logsumexp(x, axis=axes)", lambda x, axes: ops.log_softmax(x, axes), fixed_point=True),
+    RewriteRule("exp(log_softmax(x, axis=axes))", lambda x, axes: ops.softmax(x, axes), fixed_point=True),
 ]
 
 
@@ -132,7 +132,7 @@ def gain_last(centred: Tensor, root: Tensor, gain: Tensor) -> Tensor:
 
 NORMALIZATIONS = [
     *(softmax, logsumexp, *_LOG_SOFTMAX, central_moment, scaled_sum, variance_by_moments, standard_deviation),
-    Rule("relu((variance := var(_)))", lambda variance: variance, fixed_point=True),
-    Rule("1 / sqrt(x) | reciprocal(sqrt(x))", lambda x: ops.rsqrt(x), fixed_point=True),
+    RewriteRule("relu((variance := var(_)))", lambda variance: variance, fixed_point=True),
+    RewriteRule("1 / sqrt(x) | reciprocal(sqrt(x))", lambda x: ops.rsqrt(x), fixed_point=True),
     *(folded_mean, gain_last),
 ]

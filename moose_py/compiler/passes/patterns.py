@@ -1,6 +1,6 @@
 """Rewrite rules as data: a pattern, written as a Python expression, and a function that builds the replacement.
 
-    Rule("x / sqrt(y)", lambda x, y: x * rsqrt(y))
+    RewriteRule("x / sqrt(y)", lambda x, y: x * rsqrt(y))
 
 | In a pattern              | Matches                                                                    |
 |---------------------------|----------------------------------------------------------------------------|
@@ -139,7 +139,7 @@ class Pattern:
             yield {name: Tensor(value) if isinstance(value, Node) else value for name, value in found.items()}
 
 
-class Rule:
+class RewriteRule:
     """A pattern, and the function that builds what replaces a match.
 
     The function takes by name those bindings that it needs, and the matched node as `node`. A name that only some
@@ -152,7 +152,7 @@ class Rule:
         self._parameters = tuple(inspect.signature(replacement).parameters)
 
     def __repr__(self) -> str:
-        return f"<Rule {self.pattern.text}>"
+        return f"<RewriteRule {self.pattern.text}>"
 
     def __call__(self, node: Node) -> Tensor | None:
         """Return the replacement for the first match that is not declined, if there is one."""
@@ -168,6 +168,6 @@ class Rule:
         return None
 
 
-def rule(pattern: str, fixed_point: bool = False) -> Callable[[Replacement], Rule]:
+def rule(pattern: str, fixed_point: bool = False) -> Callable[[Replacement], RewriteRule]:
     """Return a decorator that makes a rule of a replacement."""
-    return lambda replacement: Rule(pattern, replacement, fixed_point)
+    return lambda replacement: RewriteRule(pattern, replacement, fixed_point)

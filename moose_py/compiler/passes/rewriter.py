@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from moose_py.compiler.passes.patterns import Rule
+from moose_py.compiler.passes.patterns import RewriteRule
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tracer import Tracer, current_tracer
 from moose_py.ir.graph import Graph, Node, fingerprint
@@ -22,13 +22,13 @@ class Rewriter(Tracer):
     equal nodes are merged, a pattern can compare them by identity.
     """
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(self, rules: Sequence[RewriteRule]) -> None:
         super().__init__()
         self.origin = 0  # the position of the user's node that is being rewritten
         self.origins: dict[Node, int] = {}
         self.uses: Counter[Node] = Counter()  # how often the source graph uses what each node stands for
         self._rules = rules
-        self._rules_by_op: dict[str, list[Rule]] = {}
+        self._rules_by_op: dict[str, list[RewriteRule]] = {}
         self._seen: dict[Hashable, Node] = {}
 
     def record(self, node: Node) -> Node:
@@ -60,7 +60,7 @@ def used_once(node: Node) -> bool:
     return isinstance(rewriter, Rewriter) and rewriter.uses[node] == 1
 
 
-def rewrite(source: Rewritten, rules: Sequence[Rule]) -> Rewritten:
+def rewrite(source: Rewritten, rules: Sequence[RewriteRule]) -> Rewritten:
     """Return the graph with the rules applied, equal nodes merged and dead ones dropped."""
     rewriter = Rewriter(rules)
     # Looking at a value must not change how the others are computed.

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from moose_py.compiler.passes.folding import known, number
-from moose_py.compiler.passes.patterns import Rule
+from moose_py.compiler.passes.patterns import RewriteRule
 from moose_py.compiler.passes.rewriter import Rewriter
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor, emit
@@ -33,7 +33,7 @@ class ScratchGraph(Rewriter):
     A constant below `least_mask` is not noted. If it lies beyond the range, ops treat it as they do in any program.
     """
 
-    def __init__(self, rules: Sequence[Rule], least_mask: float = 0) -> None:
+    def __init__(self, rules: Sequence[RewriteRule], least_mask: float = 0) -> None:
         super().__init__(rules)
         self._least_mask = least_mask
         self.unbounded: set[Node] = set()

@@ -13,7 +13,7 @@ import numpy as np
 
 from moose_py import ops
 from moose_py.compiler.passes.folding import extreme, fold, known, number, public, unbroadcast, uniform_constant
-from moose_py.compiler.passes.patterns import Rule, rule
+from moose_py.compiler.passes.patterns import RewriteRule, rule
 from moose_py.compiler.passes.scratch import is_in_range, reapply
 from moose_py.dsl import movement
 from moose_py.dsl.tensor import Tensor, emit
@@ -84,13 +84,13 @@ def slice_of_concatenation(node: Node, x: Tensor, axis: int, start: int, count: 
 
 
 IDENTITIES = [
-    Rule("reshape(reshape(x), shape=shape)", lambda x, shape: movement.reshape(x, shape)),
-    Rule("x + 0 | x - 0 | x * 1 | x / 1 | x ** 1 | -(-x) | left_shift(x, 0) | right_shift(x, 0)", lambda x: x),
-    Rule("logical_and(x, True | x) | logical_or(x, False | x) | logical_xor(x, False)", lambda x: x),
-    Rule("logical_not(logical_not(x)) | maximum(x, x) | minimum(x, x)", lambda x: x),
-    Rule("logical_and(_, (decided := False)) | logical_or(_, (decided := True))", lambda decided: decided),
-    Rule("x * (zero := 0)", lambda x, zero: zero if is_in_range(x) else None),
-    Rule("require(x, holds) | assume(x, holds)", lambda x, holds: x if number(holds) is True else None),
+    RewriteRule("reshape(reshape(x), shape=shape)", lambda x, shape: movement.reshape(x, shape)),
+    RewriteRule("x + 0 | x - 0 | x * 1 | x / 1 | x ** 1 | -(-x) | left_shift(x, 0) | right_shift(x, 0)", lambda x: x),
+    RewriteRule("logical_and(x, True | x) | logical_or(x, False | x) | logical_xor(x, False)", lambda x: x),
+    RewriteRule("logical_not(logical_not(x)) | maximum(x, x) | minimum(x, x)", lambda x: x),
+    RewriteRule("logical_and(_, (decided := False)) | logical_or(_, (decided := True))", lambda decided: decided),
+    RewriteRule("x * (zero := 0)", lambda x, zero: zero if is_in_range(x) else None),
+    RewriteRule("require(x, holds) | assume(x, holds)", lambda x, holds: x if number(holds) is True else None),
 ]
 
 
@@ -153,9 +153,9 @@ def choice_of_flags(condition: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
 
 
 CHOICES = [
-    Rule("where(True, x, _) | where(False, _, x) | where(_, x, x)", lambda x: x),
-    Rule("where(logical_not(condition), x, y)", lambda condition, x, y: ops.where(condition, y, x)),
-    Rule("where(equal(x, y), x, y)", lambda y: y),
+    RewriteRule("where(True, x, _) | where(False, _, x) | where(_, x, x)", lambda x: x),
+    RewriteRule("where(logical_not(condition), x, y)", lambda condition, x, y: ops.where(condition, y, x)),
+    RewriteRule("where(equal(x, y), x, y)", lambda y: y),
     choice_of_flags,
 ]
 

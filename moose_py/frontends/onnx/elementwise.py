@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from moose_py import ops
-from moose_py.dsl.constants import literal, value_of
+from moose_py.dsl.constants import constant_value, literal
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx import exact
@@ -18,7 +18,7 @@ from moose_py.frontends.onnx.table import HUGE, HandlerContext, Value, handles, 
 
 def _power(x: Tensor, y: Tensor) -> Tensor:
     """Raise x to an exponent of any dtype. A constant one stays a constant, so that the compiler sees it."""
-    known = value_of(y)
+    known = constant_value(y)
     return ops.power(x, ops.cast(y, x.dtype) if known is None else literal(known, x.dtype))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from moose_py import ops
 from moose_py.dsl import movement
-from moose_py.dsl.constants import value_of
+from moose_py.dsl.constants import constant_value
 from moose_py.dsl.tensor import Tensor
 from moose_py.frontends.onnx.exact import slices
 from moose_py.frontends.onnx.table import HandlerContext, Labels, Value, handles, known
@@ -100,7 +100,7 @@ def gather_nd(context: HandlerContext, x: Value, indices: Value, *, batch_dims: 
         raise ValueError("the indices do not match the axes of the data")
     count, starts = math.prod(batch + sizes), np.arange(math.prod(batch))
     starts = starts.reshape(batch + (1,) * (len(indices.shape) - 1 - batch_dims))
-    stated = value_of(indices) if isinstance(indices, Tensor) else indices
+    stated = constant_value(indices) if isinstance(indices, Tensor) else indices
     library, given, flat, inside = cast(tuple[Any, ...], (np, stated, starts, True))
     if not isinstance(stated, np.ndarray):
         library, given, flat = ops, ops.cast(context.tensor(indices), int64), context.public(starts)

@@ -12,8 +12,8 @@ from moose_py.compiler.passes.idioms import GRADIENT_IDIOMS
 from moose_py.compiler.passes.importing import IMPORT_RULES, import_model
 from moose_py.compiler.passes.patterns import rule
 from moose_py.compiler.passes.scratch import ScratchGraph
-from moose_py.dsl.constants import literal, value_of
-from moose_py.dsl.tensor import Tensor, here
+from moose_py.dsl.constants import constant_value, literal
+from moose_py.dsl.tensor import Tensor, to_current_placement
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError, TraceError
 from moose_py.frontends.stablehlo import support
@@ -92,7 +92,7 @@ class Module:
             raise TraceError(
                 f"Argument {position} of {self.name} is {kind} of shape {wanted.shape}, not {x.node.type}."
             )
-        if (value := value_of(x)) is not None:
+        if (value := constant_value(x)) is not None:
             return literal(value, dtype)
         return ops.cast(x, dtype, placement=x.placement if x.dtype.is_float else None)  # floats cannot be shared
 
@@ -103,7 +103,7 @@ class Module:
             raise TraceError(f"{self.name} takes {len(self.inputs)} arguments, not {len(arguments)}.")
         interpreter = Interpreter(self._program, self._real_dtype(arguments), self._options.max_iterations)
         given = [
-            here(self._argument(position, x, interpreter.dtype_for(self.inputs[position])))
+            to_current_placement(self._argument(position, x, interpreter.dtype_for(self.inputs[position])))
             for position, x in enumerate(arguments)
         ]
 

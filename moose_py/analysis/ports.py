@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.compiler.compilation import Compilation
+from moose_py.compiler.pipeline import Compilation
 from moose_py.ir.dtypes import text
 from moose_py.ir.graph import Node
 from moose_runtime.errors import InputError

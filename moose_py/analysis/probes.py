@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from moose_py.ir.dtypes import float64
+from moose_py.ir.dtypes import Type, float64
 from moose_py.ir.graph import Graph, Node, needed_by
 from moose_py.ir.ops import Trait
 from moose_py.ir.placements import OBSERVER
-from moose_py.ir.types import Type
 
 
 def decoded(of: Type) -> Type:

@@ -21,12 +21,11 @@ from moose_py.compiler.target import Target
 from moose_py.dsl.constants import constant_value
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint import primitives
-from moose_py.ir.dtypes import float64
+from moose_py.ir.dtypes import Type, float64
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.mapping import Rewritten
 from moose_py.ir.ops import Op, Trait, register
 from moose_py.ir.placements import HostPlacement
-from moose_py.ir.types import Type
 from moose_runtime.values import Array
 
 # Floats that are checked against the dtype's range; floats alone; or floats that are rounded to the dtype's steps.

@@ -13,8 +13,7 @@ from moose_py.analysis.disclosures.listing import Disclosure, disclosures_of
 from moose_py.analysis.privacy.proof import Proof, prove_privacy
 from moose_py.artifacts import program_file
 from moose_py.artifacts.program_file import Contents
-from moose_py.compiler.compilation import Compilation
-from moose_py.compiler.pipeline import LOWERING_VERSION, compile_graph
+from moose_py.compiler.pipeline import LOWERING_VERSION, Compilation, compile_graph
 from moose_py.compiler.target import Target
 from moose_py.errors import PrivacyError
 from moose_py.ir import proto

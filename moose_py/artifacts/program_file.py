@@ -18,8 +18,7 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from moose_py.compiler.compilation import Compilation
-from moose_py.compiler.pipeline import LOWERING_VERSION
+from moose_py.compiler.pipeline import LOWERING_VERSION, Compilation
 from moose_py.ir import proto
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.mapping import map_graph

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from moose_py.compiler.passes.algebra import FUSION
 from moose_py.compiler.passes.folding import FOLDING
 from moose_py.compiler.passes.patterns import RewriteRule
 from moose_py.compiler.passes.rewriter import rewrite
-from moose_py.compiler.passes.sums_of_products import FUSION
 from moose_py.compiler.target import Target, protocols_for
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.dsl.tracer import current_tracer
@@ -19,11 +19,10 @@ from moose_py.errors import TraceError
 from moose_py.fixedpoint.approximation import MOST_TABULATED_BITS, tabulate
 from moose_py.fixedpoint.arithmetic import size_of
 from moose_py.ir.costs import CostModel, Strategy
-from moose_py.ir.dtypes import float64
+from moose_py.ir.dtypes import Type, float64
 from moose_py.ir.graph import Graph, Location, Node, fingerprint
 from moose_py.ir.mapping import Rewritten
 from moose_py.ir.ops import OPS
-from moose_py.ir.types import Type
 from moose_py.protocols.registry import REFERENCE_PLACEMENT
 
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.compiler.compilation import Compilation
 from moose_py.compiler.legalize import Legalizer
 from moose_py.compiler.lower import lower
-from moose_py.compiler.pipeline import simplify
+from moose_py.compiler.pipeline import Compilation, simplify
 from moose_py.ir.graph import Graph
 from moose_py.ir.text import printable, to_text
 from moose_py.protocols.circuit import Circuit, Wire

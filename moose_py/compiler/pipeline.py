@@ -1,24 +1,67 @@
-"""Runs the passes in order: rewrite, legalize, lower and schedule."""
+"""Runs the passes in order: rewrite, legalize, lower and schedule. What they make is a `Compilation`."""
 
 from __future__ import annotations
 
-from moose_py.compiler.compilation import Compilation
-from moose_py.compiler.legalize import Legalizer
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from moose_py.compiler.legalize import Legalizer, MethodChoice
 from moose_py.compiler.lower import lower
 from moose_py.compiler.passes.algebra import PATTERNS
 from moose_py.compiler.passes.folding import FOLDING
 from moose_py.compiler.passes.rewriter import rewrite
-from moose_py.compiler.schedule import schedule
+from moose_py.compiler.schedule import Link, schedule
 from moose_py.compiler.target import Target
+from moose_py.ir import proto
 from moose_py.ir.graph import Graph
 from moose_py.ir.limits import within_memory
 from moose_py.ir.mapping import Rewritten
 from moose_py.ir.verifier import verify
 from moose_runtime.errors import DomainError, RangeError
+from moose_runtime.graph import Boundary, PhysicalGraph
+from moose_runtime.program import digest_of, write_manifest
 
 # Raise this whenever some logical graph compiles to other bytes than before. Program files record it, so that a file
 # of another lowering is compiled again and not taken for a damaged one. It is no part of a digest.
 LOWERING_VERSION = 3
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Compilation:
+    """A logical graph, the physical graph of each host, and what running those costs."""
+
+    logical: Graph
+    target: Target
+    graphs: Mapping[str, PhysicalGraph]  # by host
+    rounds: int
+    bytes_by_link: Mapping[Link, int]
+    choices: tuple[MethodChoice, ...] = ()
+
+    @property
+    def bytes_sent(self) -> int:
+        """Return the bytes of payload that the hosts send each other in one run."""
+        return sum(self.bytes_by_link.values())
+
+    @cached_property
+    def layouts(self) -> dict[str, Boundary]:
+        """Return the layouts of each host's arguments and outputs."""
+        return {host: Boundary(each.layouts("argument"), each.layouts("output")) for host, each in self.graphs.items()}
+
+    @cached_property
+    def encoded_graphs(self) -> dict[str, bytes]:
+        """Return each host's physical graph as protobuf."""
+        return {host: graph.to_bytes() for host, graph in self.graphs.items()}
+
+    @cached_property
+    def manifest(self) -> bytes:
+        """Return the manifest, which holds the target and the digest of every graph."""
+        return write_manifest(str(self.target), proto.to_bytes(self.logical, locations=False), self.encoded_graphs)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Return the program's name, a SHA-256. It is the same on every machine, and ignores source locations."""
+        return digest_of(self.manifest)
 
 
 def simplify(graph: Graph) -> Rewritten:

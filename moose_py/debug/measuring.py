@@ -15,11 +15,10 @@ from moose_py.analysis.retarget import on_hosts
 from moose_py.compiler.pipeline import simplify
 from moose_py.debug.shadow import Shadow, distance
 from moose_py.debug.subject import Subject, labelled_results
-from moose_py.ir.dtypes import text
+from moose_py.ir.dtypes import Type, text
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.mapping import Rewritten, map_graph
 from moose_py.ir.placements import Placement
-from moose_py.ir.types import Type
 from moose_runtime.errors import RefusedError
 from moose_runtime.memory import memory_bytes
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import cycle
 
+from moose_py.ir.dtypes import Type
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.ops import Trait
 from moose_py.ir.placements import Placement
-from moose_py.ir.types import Type
 
 # Dark enough for white text. Placements of one kind take related colours.
 _COLOURS = {

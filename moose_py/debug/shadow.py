@@ -14,11 +14,10 @@ import numpy as np
 from moose_py.analysis.probes import decoded
 from moose_py.analysis.replay import RunData, Values, replay_until_fault
 from moose_py.analysis.retarget import in_floats
-from moose_py.ir.dtypes import bool_
+from moose_py.ir.dtypes import Type, bool_
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.mapping import Rewritten, map_graph
 from moose_py.ir.placements import OBSERVER
-from moose_py.ir.types import Type
 from moose_runtime.values import Array
 
 

@@ -18,9 +18,9 @@ import numpy as np
 
 from moose_py.dsl.boundary import CALLER
 from moose_py.errors import ModelError
+from moose_py.ir.dtypes import Type
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.ops import Trait
-from moose_py.ir.types import Type
 from moose_py.ir.verifier import verify
 
 VALID = "valid"  # the boolean output by which a model says whether it could score a row

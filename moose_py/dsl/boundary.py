@@ -20,11 +20,10 @@ from moose_py.dsl.tracer import current_tracer
 from moose_py.dsl.vtypes import AesKeyType, ShapeType, StringType, TensorShape, Text, Unit, ValueType
 from moose_py.errors import TraceError
 from moose_py.ir import dtypes
-from moose_py.ir.dtypes import DType, as_dtype
+from moose_py.ir.dtypes import DType, Type, as_dtype
 from moose_py.ir.limits import MOST_AXES, MOST_ELEMENTS
 from moose_py.ir.ops import Op, Trait, TypeRule, register
 from moose_py.ir.placements import HostPlacement, Placement, get_current_placement, innermost_placement
-from moose_py.ir.types import Type
 from moose_runtime.errors import InputError, out_of_range
 from moose_runtime.storage import describe, shares
 from moose_runtime.storage.base import read_query

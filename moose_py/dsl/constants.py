@@ -9,10 +9,9 @@ import numpy as np
 
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
-from moose_py.ir.dtypes import DType
+from moose_py.ir.dtypes import DType, Type
 from moose_py.ir.limits import check_public
 from moose_py.ir.ops import Op, register_pure
-from moose_py.ir.types import Type
 from moose_runtime.errors import InputError
 from moose_runtime.storage import describe, to_layout
 from moose_runtime.values import Array, Layout

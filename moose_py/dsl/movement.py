@@ -14,10 +14,10 @@ import numpy as np
 
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
+from moose_py.ir.dtypes import Type
 from moose_py.ir.limits import MOST_ELEMENTS
 from moose_py.ir.ops import Op, Trait, TypeRule, register_pure
 from moose_py.ir.rules import axis_of, common_dtype, common_shape
-from moose_py.ir.types import Type
 from moose_runtime.values import Array, Shape
 
 

@@ -1,6 +1,11 @@
-"""Divides fixed-point numbers, over the whole range of both operands."""
+"""Divides fixed-point numbers and takes their square roots, over the whole range of the operands.
+
+A reciprocal or a root stays a mantissa and an exponent until it has been applied.
+"""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
@@ -21,12 +26,14 @@ from moose_py.fixedpoint.arithmetic import (
     working_dtype,
 )
 from moose_py.fixedpoint.exponents import normalize, times_entry
-from moose_py.fixedpoint.fitting import Curve
+from moose_py.fixedpoint.fitting import Curve, exact_math
 from moose_py.ir.dtypes import DType, inner_fixed
 from moose_py.ir.rules import common_shape
 from moose_runtime.errors import DomainError
 
 _RECIPROCAL = Curve(lambda mp, m: 1 / m, 0.5, 1)
+# Of twice the mantissa, so that the root of a power of four is exact.
+_ROOTS = {1: Curve(lambda mp, m: mp.sqrt(m), 1, 2), -1: Curve(lambda mp, m: 1 / mp.sqrt(m), 1, 2)}
 
 
 def _inverse(t: Tensor, like: DType) -> Tensor:
@@ -42,7 +49,7 @@ def _inverse(t: Tensor, like: DType) -> Tensor:
     return estimate
 
 
-def times_mantissa(x: Tensor, m: Tensor, dtype: DType) -> Tensor:
+def _times_mantissa(x: Tensor, m: Tensor, dtype: DType) -> Tensor:
     """Return x * m for an approximate m of at most 2, keeping as many of its bits as the ring has room for."""
     x = with_room(x)
     spare = room(inner_fixed(dtype.integ + 1, x.dtype.frac, x.dtype.bits))
@@ -50,26 +57,44 @@ def times_mantissa(x: Tensor, m: Tensor, dtype: DType) -> Tensor:
     return sum_of_products([(x, m)], dtype, approximate=True)
 
 
-def constant_scalar(x: Tensor) -> float | None:
+def _constant_scalar(x: Tensor) -> float | None:
     """Return the value of a single finite constant, or else None. It can go into a table, and so keep its precision."""
     value = constant_value(x) if x.size == 1 else None
     return None if value is None or not np.isfinite(value).all() else value.item()
 
 
 def divide(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
-    """Return x / y in `dtype`. On shares, x / 0 is 0.
-
-    The reciprocal stays a mantissa and an exponent, in the divisor's shape, until it has been applied.
-    """
+    """Return x / y in `dtype`. On shares, x / 0 is 0. The reciprocal is taken in the divisor's shape."""
     if (divisors := constant_value(y)) is not None:
         if not divisors.all():
             raise DomainError("Division by a constant zero.")
         return scale(x, 1 / divisors, dtype)
     split = normalize(y, signed=True)
     inverse = _inverse(primitives.require(split.t, ~split.zero, "Division by zero."), dtype)
-    if (factor := constant_scalar(x)) is not None:
+    if (factor := _constant_scalar(x)) is not None:
         result = times_entry(inverse, split.powers(-split.exponents, factor), split.index, dtype)
         return broadcast_to(result, common_shape(x.shape, y.shape))
     x = with_room(x)
     shifted = split.shifted(x, -split.exponents, wider(inner_fixed(dtype.integ, dtype.frac, x.dtype.bits), 1))
-    return times_mantissa(shifted, inverse, dtype)
+    return _times_mantissa(shifted, inverse, dtype)
+
+
+def times_root(x: Tensor | None, y: Tensor, sign: int, dtype: DType, square: float = 1) -> Tensor:
+    """Return x * y^(sign / 2) * sqrt(square), with x = 1 if it is None. On shares it is 0 where undefined."""
+    mp, split = exact_math(), normalize(y, signed=False)
+    t = primitives.require(split.t, ~split.negative, "The square root of a negative value.")
+    if sign < 0:
+        t = primitives.require(t, ~split.zero, "Division by zero.")
+    root, doubled = approximate(_ROOTS[sign], t, dtype), sign * (split.exponents - 1)
+    factor = 1 if x is None else _constant_scalar(x)
+    if x is None or factor is not None:
+        factors = split.powers(doubled / 2, mp.sqrt(square) * factor)
+        shape = y.shape if x is None else common_shape(y.shape, x.shape)
+        return broadcast_to(times_entry(root, factors, split.index, dtype), shape)
+
+    fraction, exponent = math.frexp(square)
+    doubled += exponent
+    factors = split.powers(doubled % 2 / 2, mp.sqrt(fraction))
+    mantissa = times_entry(root, factors, split.index, inner_fixed(1, working_dtype(dtype).frac))  # from 1/2 to 2
+    shifted = split.shifted(with_room(x), doubled // 2, inner_fixed(dtype.integ + 2, dtype.frac, dtype.bits))
+    return _times_mantissa(shifted, mantissa, dtype)

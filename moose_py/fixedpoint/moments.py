@@ -12,7 +12,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import bits_for, rescale, scale, times_power_of_two, wider
 from moose_py.fixedpoint.comparison import choose, is_below
-from moose_py.fixedpoint.roots import times_root
+from moose_py.fixedpoint.division import times_root
 from moose_py.ir.dtypes import inner_fixed
 from moose_runtime.values import Shape
 

@@ -13,10 +13,9 @@ import numpy as np
 
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
-from moose_py.ir.dtypes import DType, bool_
+from moose_py.ir.dtypes import DType, Type, bool_
 from moose_py.ir.ops import Op, Trait, TypeRule, register_pure
 from moose_py.ir.rules import common_shape, matmul_shape, reduction
-from moose_py.ir.types import Type
 from moose_runtime.values import Shape
 
 Rounding = Literal["target", "nearest", "floor"]

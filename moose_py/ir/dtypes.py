@@ -1,17 +1,19 @@
-"""Dtypes say what the elements of a tensor are: floats, fixed-point numbers, integers, booleans or text."""
+"""A dtype says what the elements of a tensor are, and a `Type` adds its shape, which is all that a graph knows."""
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from moose_py.errors import TraceError
+from moose_runtime.values import Shape
 
 
 class Kind(StrEnum):
@@ -179,3 +181,17 @@ def as_dtype(value: Any) -> DType:
         with suppress(TypeError, ValueError, KeyError, SyntaxError):
             return _NAMED[np.dtype(value).name]
     raise TraceError(f"{value!r} is not a dtype. Use a float, an integer, bool_ or fixed(integ, frac).")
+
+
+class Type(NamedTuple):
+    """A dtype and a shape, both of which are public and known while tracing."""
+
+    dtype: DType
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"

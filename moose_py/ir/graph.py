@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from moose_py.ir.dtypes import Type
 from moose_py.ir.ops import OPS, Trait
 from moose_py.ir.placements import Placement
-from moose_py.ir.types import Type
 from moose_runtime.values import Array, Attributes
 
 

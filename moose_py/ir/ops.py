@@ -9,10 +9,10 @@ from enum import StrEnum, auto
 from typing import Any
 
 from moose_py.errors import TraceError
+from moose_py.ir.dtypes import Type
 from moose_py.ir.limits import check_shape
 from moose_py.ir.placements import Placement
 from moose_py.ir.rules import elementwise, predicate
-from moose_py.ir.types import Type
 from moose_runtime.values import Attributes
 
 # Takes the inputs' types by position and the attributes by name. Raises TraceError if they do not fit.

@@ -8,11 +8,10 @@ from google.protobuf.message import DecodeError
 
 from moose_py.errors import TraceError
 from moose_py.ir import logical_pb2
-from moose_py.ir.dtypes import DType, as_dtype
+from moose_py.ir.dtypes import DType, Type, as_dtype
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.limits import MOST_NODES, check_nodes, within_memory
 from moose_py.ir.placements import HostPlacement, make_placement
-from moose_py.ir.types import Type
 from moose_py.ir.verifier import verify
 from moose_runtime.encoding import check_encodable, has_more_fields
 from moose_runtime.values import read_attributes, write_attributes

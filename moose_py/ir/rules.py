@@ -10,8 +10,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from moose_py.errors import TraceError
-from moose_py.ir.dtypes import DType, bool_, uint64
-from moose_py.ir.types import Type
+from moose_py.ir.dtypes import DType, Type, bool_, uint64
 from moose_runtime.values import Shape
 
 Axes = int | Sequence[int] | None

@@ -16,11 +16,10 @@ from typing import Any
 import numpy as np
 
 from moose_py.errors import TraceError
-from moose_py.ir.dtypes import DType, as_dtype
+from moose_py.ir.dtypes import DType, Type, as_dtype
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.limits import MOST_NODES, check_nodes, within_memory
 from moose_py.ir.placements import NAME, Placement, make_placement
-from moose_py.ir.types import Type
 from moose_py.ir.verifier import verify
 from moose_runtime.values import Array
 

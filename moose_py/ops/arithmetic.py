@@ -11,10 +11,9 @@ import numpy as np
 from moose_py.dsl.define import Operand, op
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint import arithmetic, casts, comparison, division, exponential, integers, primitives
-from moose_py.ir.dtypes import ANY, NUMERIC, REAL, as_dtype
+from moose_py.ir.dtypes import ANY, NUMERIC, REAL, Type, as_dtype
 from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.rules import elementwise
-from moose_py.ir.types import Type
 
 __all__ = [
     "add", "add_n", "cast", "div", "divide", "floor_divide", "mod", "mul", "multiply", "negative", "power", "remainder",

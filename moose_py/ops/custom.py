@@ -13,10 +13,9 @@ from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import piecewise
 from moose_py.fixedpoint.custom_fit import Grid, fit_pieces
-from moose_py.ir.dtypes import DType, int64
+from moose_py.ir.dtypes import DType, Type, int64
 from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.placements import Placement
-from moose_py.ir.types import Type
 from moose_py.ops import reductions
 from moose_py.ops.arithmetic import cast
 from moose_py.ops.logic import clip, where

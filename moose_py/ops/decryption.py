@@ -15,10 +15,9 @@ from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import aes, primitives
 from moose_py.fixedpoint.arithmetic import from_bits, loose, rescale, size_of
-from moose_py.ir.dtypes import BOOLEAN, DType, bool_
+from moose_py.ir.dtypes import BOOLEAN, DType, Type, bool_
 from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.placements import get_current_placement
-from moose_py.ir.types import Type
 from moose_py.ops import reductions
 
 __all__ = ["decrypt"]

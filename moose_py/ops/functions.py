@@ -11,7 +11,7 @@ import numpy as np
 from moose_py.dsl.constants import literal
 from moose_py.dsl.define import Operand, P, PublicOp, R, Reference, op
 from moose_py.dsl.tensor import Tensor
-from moose_py.fixedpoint import activations, division, exponential, roots, trigonometry
+from moose_py.fixedpoint import activations, division, exponential, trigonometry
 from moose_py.fixedpoint.arithmetic import rescale, wider
 from moose_py.ir.dtypes import REAL
 from moose_py.ir.ops import Op, register_pure
@@ -72,7 +72,7 @@ def sqrt(x: Tensor) -> Tensor:
         >>> pm.evaluate(pm.sqrt, [2.0, 9.0]).round(3)
         array([1.414, 3.   ])
     """
-    return roots.times_root(None, x, 1, x.dtype)
+    return division.times_root(None, x, 1, x.dtype)
 
 
 @_nonlinear(lambda x: 1 / np.sqrt(x), lambda mp, x: 1 / mp.sqrt(x), floats=lambda x: 1 / sqrt(x))
@@ -89,12 +89,12 @@ def rsqrt(x: Tensor) -> Tensor:
         >>> pm.evaluate(pm.rsqrt, [2.0, 16.0]).round(3)
         array([0.707, 0.25 ])
     """
-    return roots.times_root(None, x, -1, x.dtype)
+    return division.times_root(None, x, -1, x.dtype)
 
 
 def _mul_rsqrt(x: Tensor, y: Tensor) -> Tensor:
     """Return x * rsqrt(y) as one op, since rsqrt(y) alone may leave the dtype's range or lose its digits."""
-    return roots.times_root(x, y, -1, x.dtype)
+    return division.times_root(x, y, -1, x.dtype)
 
 
 register_pure(Op("mul_rsqrt", elementwise, _mul_rsqrt, floats=lambda x, y: x / sqrt(y), nonlinear=True))

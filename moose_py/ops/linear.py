@@ -12,9 +12,8 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import matrices, primitives
 from moose_py.fixedpoint.arithmetic import sum_of_products, without_fraction
-from moose_py.ir.dtypes import NUMERIC, REAL
+from moose_py.ir.dtypes import NUMERIC, REAL, Type
 from moose_py.ir.rules import common_dtype, matmul_shape
-from moose_py.ir.types import Type
 
 __all__ = ["dot", "inverse", "matmul"]
 

@@ -12,10 +12,9 @@ from moose_py.dsl.define import Condition, Operand, as_tensors, op
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import comparison, primitives
-from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, DType, bool_
+from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, DType, Type, bool_
 from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.rules import common_shape, elementwise, predicate
-from moose_py.ir.types import Type
 
 __all__ = [
     "abs", "clip", "equal", "greater", "greater_equal", "less", "less_equal", "logical_and", "logical_not",

@@ -13,9 +13,8 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import division, exponential, moments
 from moose_py.fixedpoint.arithmetic import rescale, sum_of_products, wide_sum, wider
-from moose_py.ir.dtypes import REAL, inner_fixed
+from moose_py.ir.dtypes import REAL, Type, inner_fixed
 from moose_py.ir.rules import Axes, axes_of, nonempty_reduction, reduction
-from moose_py.ir.types import Type
 from moose_py.ops import functions, reductions
 from moose_py.ops.logic import where
 from moose_runtime.values import Array

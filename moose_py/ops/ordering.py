@@ -11,10 +11,9 @@ from moose_py.dsl.movement import reshape, to_front
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import sorting
-from moose_py.ir.dtypes import ANY, REAL, int64
+from moose_py.ir.dtypes import ANY, REAL, Type, int64
 from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.rules import Axes, axes_of, nonempty_reduction, reduction
-from moose_py.ir.types import Type
 from moose_py.ops.reductions import mean
 from moose_py.ops.shapes import moveaxis
 from moose_runtime.values import Array

@@ -6,10 +6,9 @@ from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import relabel, scale
-from moose_py.ir.dtypes import DType, inner_fixed, int16, int32, int64
+from moose_py.ir.dtypes import DType, Type, inner_fixed, int16, int32, int64
 from moose_py.ir.ops import Op, register_pure
 from moose_py.ir.rules import common_shape
-from moose_py.ir.types import Type
 from moose_py.ops.arithmetic import cast
 from moose_runtime.values import Array
 

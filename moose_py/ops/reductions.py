@@ -17,10 +17,9 @@ from moose_py.fixedpoint import moments, primitives
 from moose_py.fixedpoint.arithmetic import rescale, scale, wide_sum, widest
 from moose_py.fixedpoint.tournament import Beats, best, position_of_best
 from moose_py.fixedpoint.trees import fold
-from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, REAL
+from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, REAL, Type
 from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.rules import Axes, axes_of, axis_of, index_reduction, nonempty_reduction, reduction
-from moose_py.ir.types import Type
 from moose_runtime.values import Shape
 
 __all__ = ["all", "any", "argmax", "argmin", "cumsum", "max", "mean", "min", "prod", "std", "sum", "var"]

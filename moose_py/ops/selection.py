@@ -17,13 +17,12 @@ from moose_py.errors import TraceError
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.arithmetic import bits_for, zeros
 from moose_py.fixedpoint.trees import scan
-from moose_py.ir.dtypes import ANY, INTEGER, DType, as_dtype, bool_, inner_fixed, int64, uint8
+from moose_py.ir.dtypes import ANY, INTEGER, DType, Type, as_dtype, bool_, inner_fixed, int64, uint8
 from moose_py.ir.graph import Graph
 from moose_py.ir.limits import check_public
 from moose_py.ir.ops import Op, Trait, register, register_pure
 from moose_py.ir.placements import HostPlacement, MirroredPlacement
 from moose_py.ir.rules import axis_of
-from moose_py.ir.types import Type
 from moose_py.ops import reductions
 from moose_py.ops.arithmetic import cast
 from moose_py.ops.logic import where

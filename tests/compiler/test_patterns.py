@@ -7,7 +7,7 @@ import moose_py as pm
 from moose_py.compiler.passes.patterns import Pattern, RewriteRule
 from moose_py.compiler.passes.rewriter import Rewriter
 from moose_py.compiler.passes.scratch import placeholder
-from moose_py.ir.types import Type
+from moose_py.ir.dtypes import Type
 from tests.placements import alice
 
 FIXED = pm.fixed(14, 23)

@@ -13,7 +13,7 @@ from moose_py.analysis.disclosures.lineage import Lineage
 from moose_py.analysis.disclosures.listing import EVERYONE, disclosures_of
 from moose_py.analysis.disclosures.naming import THE_CALLER, Names, host_words
 from moose_py.analysis.disclosures.rounding import randomly_rounded
-from moose_py.compiler.compilation import Compilation
+from moose_py.compiler.pipeline import Compilation
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir.graph import Graph, Location, Node, needed_by
 from moose_py.ir.ops import Trait

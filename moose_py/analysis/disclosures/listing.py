@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from moose_py.dsl.constants import constant_value
 from moose_py.dsl.tensor import Tensor
+from moose_py.ir.dtypes import Type
 from moose_py.ir.graph import Graph, Location, Node
 from moose_py.ir.placements import Placement
-from moose_py.ir.types import Type
 
 EVERYONE = "everyone"
 

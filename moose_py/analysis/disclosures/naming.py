@@ -12,9 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moose_py.dsl.boundary import CALLER
-from moose_py.ir.dtypes import text
+from moose_py.ir.dtypes import Type, text
 from moose_py.ir.graph import Node
-from moose_py.ir.types import Type
 from moose_runtime.errors import StorageError
 from moose_runtime.storage.base import read_query
 from moose_runtime.wording import counted, joined

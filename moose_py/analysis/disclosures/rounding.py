@@ -6,9 +6,8 @@ product is rounded so in its last bit. That matters where the step is coarse eno
 
 from __future__ import annotations
 
-from moose_py.compiler.compilation import Compilation
 from moose_py.compiler.legalize import Legalizer
-from moose_py.compiler.pipeline import simplify
+from moose_py.compiler.pipeline import Compilation, simplify
 from moose_py.ir.graph import Node
 from moose_py.ir.ops import Trait
 

@@ -1,4 +1,4 @@
-"""The algebraic rules that the compiler applies to every program.
+"""The compiler applies these algebraic rules to every program: `PATTERNS` to its ops, `FUSION` to its primitives.
 
 None costs range or accuracy. They take only fixed-point and integer ops, so floats keep NumPy's own results.
 """
@@ -11,9 +11,12 @@ import numpy as np
 
 from moose_py import ops
 from moose_py.compiler.passes.patterns import rule
+from moose_py.compiler.passes.rewriter import used_once
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor, emit
+from moose_py.fixedpoint.arithmetic import room
 from moose_py.fixedpoint.integers import repeated_product
+from moose_py.ir.dtypes import DType, Kind
 from moose_py.ir.graph import Node
 from moose_py.ir.rules import axes_of, reduction
 from moose_runtime.values import Array
@@ -99,3 +102,28 @@ def logistic(power: Tensor, z: Tensor) -> Tensor:
 
 
 PATTERNS = [small_power, public_divisor, broadcast_divisor, root_divisor, layer_norm, logistic]
+
+
+def _is_rounded_product(node: Node) -> bool:
+    """Return whether a `shift` only truncates a product, within its ring, and nothing else needs the result."""
+    source, dtype = node.inputs[0].type.dtype, node.type.dtype
+    plain = node.attributes["rounding"] == "target" and not node.attributes["approximate"]
+    same = source.kind == dtype.kind == Kind.FIXED and source.bits == dtype.bits
+    return used_once(node) and plain and same and node.attributes["left"] == dtype.frac - source.frac < 0
+
+
+@rule("ring_add(shift(_), shift(_)) | ring_sub(shift(_), shift(_)) | ring_sum(shift(_))")
+def one_truncation(node: Node) -> Tensor | None:
+    """Truncate a sum of products once, which is cheaper and more accurate, if the ring has room for the exact sum."""
+    if not all(map(_is_rounded_product, node.inputs)):
+        return None
+    dtype, products = node.type.dtype, [each.inputs[0] for each in node.inputs]
+    exact = DType(Kind.FIXED, dtype.bits, integ=dtype.integ, frac=products[0].type.dtype.frac)
+    same_scale = products[-1].type.dtype.frac == exact.frac
+    if not same_scale or room(exact) < 0 or node.type.size > max(each.type.size for each in products):
+        return None
+    total = emit(node.op, *map(Tensor, products), **{**node.attributes, "dtype": exact})
+    return emit("shift", total, **{**node.inputs[0].attributes, "dtype": dtype})
+
+
+FUSION = [one_truncation]

@@ -18,9 +18,9 @@ from moose_py.compiler.passes.rewriter import Rewriter
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.dsl.tracer import current_tracer
+from moose_py.ir.dtypes import Type
 from moose_py.ir.graph import Location, Node
 from moose_py.ir.placements import get_current_placement
-from moose_py.ir.types import Type
 
 # A product with a constant beyond the range makes a mask, if that is as large as masks are.
 _LEAST_MASK, _LEAST_MASK_IN_AN_ARRAY = 1e4, 1e9

@@ -20,9 +20,8 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint.trees import Columns, tournament
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.frontends.stablehlo.shapes import positions_along
-from moose_py.ir.dtypes import REAL, DType, fixed, int64
+from moose_py.ir.dtypes import REAL, DType, Type, fixed, int64
 from moose_py.ir.graph import Node
-from moose_py.ir.types import Type
 from moose_runtime.errors import MooseError
 
 _NUMBERS = fixed(24, 40)  # which have no NaN, so that a body's guards against it drop out

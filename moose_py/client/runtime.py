@@ -18,7 +18,7 @@ from moose_py.analysis.disclosures.listing import Disclosure
 from moose_py.analysis.ports import Ports
 from moose_py.artifacts.program import Program, compile_program, compile_stage
 from moose_py.client.dry_runs import Answer, Checklist, DryRun, Hosts
-from moose_py.compiler.schedule import Link
+from moose_py.compiler.schedule import HostPair
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation, get_current_runtime, set_current_runtime
 from moose_py.errors import TraceError
@@ -64,7 +64,7 @@ class Stats:
 
     seconds: float
     rounds: int
-    bytes_by_link: Mapping[Link, int]
+    bytes_by_link: Mapping[HostPair, int]
     microseconds_by_host: Mapping[str, int]
 
     @property
@@ -79,7 +79,7 @@ class Stats:
         Args:
             runs: The stats of each run.
         """
-        traffic = sum((Counter(each.bytes_by_link) for each in runs), Counter[Link]())
+        traffic = sum((Counter(each.bytes_by_link) for each in runs), Counter[HostPair]())
         times = sum((Counter(each.microseconds_by_host) for each in runs), Counter[str]())
         return cls(sum(each.seconds for each in runs), sum(each.rounds for each in runs), dict(traffic), dict(times))
 

@@ -17,12 +17,12 @@ from moose_py.dsl.tensor import Tensor, emit
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import TraceError
 from moose_py.fixedpoint.approximation import MOST_TABULATED_BITS, tabulate
-from moose_py.fixedpoint.arithmetic import size_of
+from moose_py.fixedpoint.arithmetic import magnitude_bits
 from moose_py.ir.costs import CostModel, Strategy
 from moose_py.ir.dtypes import Type, float64
 from moose_py.ir.graph import Graph, Location, Node, fingerprint
 from moose_py.ir.mapping import Rewritten
-from moose_py.ir.ops import OPS
+from moose_py.ir.ops import OPS, Trait
 from moose_py.protocols.registry import REFERENCE_PLACEMENT
 
 
@@ -67,7 +67,7 @@ def _by_definition(node: Node, method: str | None) -> Tensor | None:
     if _runs_natively(node):
         return None
     operands = [Tensor(each) for each in node.inputs]
-    if method == "table" and op.exact and size_of(node.type.dtype) <= MOST_TABULATED_BITS:
+    if method == "table" and op.exact and magnitude_bits(node.type.dtype) <= MOST_TABULATED_BITS:
         return tabulate(partial(op.exact, **node.options), *operands)
     definition: Any = op.floats if op.floats and node.type.dtype.is_float else op.definition
     result: Tensor = definition(*operands, **node.options)
@@ -76,7 +76,7 @@ def _by_definition(node: Node, method: str | None) -> Tensor | None:
 
 def _awaited_inputs(node: Node) -> tuple[Node, ...]:
     """Return the inputs that shares compute, which leaves out a condition that only a check in the clear needs."""
-    return node.inputs[:1] if node.op in ("assume", "require") else node.inputs
+    return node.inputs[:1] if node.has(Trait.PASSES_ON_SHARES) else node.inputs
 
 
 def _nanoseconds(graph: Graph, costs: CostModel) -> int:
@@ -136,7 +136,9 @@ class Legalizer:
             return asked
         if not node.placement.is_secret:
             node = replace(node, placement=REFERENCE_PLACEMENT)
-        operands = [(each.type, each.op == "constant" and fingerprint(each.attributes)) for each in node.inputs]
+        operands = [
+            (each.type, fingerprint(each.attributes) if each.op == "constant" else None) for each in node.inputs
+        ]
         key = node.op, node.placement.kind, fingerprint(node.attributes), *operands
         if key not in self._quickest:
             self._quickest[key] = min(("polynomial", "table"), key=partial(self._time, node))

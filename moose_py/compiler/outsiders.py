@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from moose_py.ir.graph import Graph, Node
+from moose_py.ir.graph import Graph, Node, needed_by
 from moose_py.ir.ops import Trait
 from moose_py.protocols.interface import most_trusted
 
@@ -57,11 +57,8 @@ def _owners(graph: Graph, outside_senders: dict[Node, str]) -> dict[Node, str]:
 def moves_to_guard(graph: Graph) -> set[Node]:
     """Return the outsiders' moves whose values go on to meet a secret of another owner, or to be saved by others."""
     outside_senders = _outside_senders(graph)
-    meets_others = {node for node, owner in _owners(graph, outside_senders).items() if owner == _SEVERAL}
-    for node in reversed(graph.nodes):
-        if node in meets_others:
-            meets_others.update(node.inputs)
-    return meets_others & outside_senders.keys()
+    meetings = (node for node, owner in _owners(graph, outside_senders).items() if owner == _SEVERAL)
+    return outside_senders.keys() & needed_by(meetings, graph.nodes)
 
 
 def leading_moves(moves: Iterable[Node], parties: frozenset[str]) -> dict[Node, Node]:

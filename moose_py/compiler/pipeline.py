@@ -11,7 +11,7 @@ from moose_py.compiler.lower import lower
 from moose_py.compiler.passes.algebra import PATTERNS
 from moose_py.compiler.passes.folding import FOLDING
 from moose_py.compiler.passes.rewriter import rewrite
-from moose_py.compiler.schedule import Link, schedule
+from moose_py.compiler.schedule import HostPair, schedule
 from moose_py.compiler.target import Target
 from moose_py.ir import proto
 from moose_py.ir.graph import Graph
@@ -35,7 +35,7 @@ class Compilation:
     target: Target
     graphs: Mapping[str, PhysicalGraph]  # by host
     rounds: int
-    bytes_by_link: Mapping[Link, int]
+    bytes_by_link: Mapping[HostPair, int]
     choices: tuple[MethodChoice, ...] = ()
 
     @property

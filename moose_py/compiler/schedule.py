@@ -15,7 +15,7 @@ from moose_py.protocols.circuit import Circuit, Wire
 from moose_runtime.graph import NOTHING, Instruction, PhysicalGraph
 from moose_runtime.values import Attributes
 
-Link = tuple[str, str]  # sender and receiver
+HostPair = tuple[str, str]  # sender and receiver
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Schedule:
 
     graphs: dict[str, PhysicalGraph]
     rounds: int
-    bytes_by_link: dict[Link, int]
+    bytes_by_link: dict[HostPair, int]
 
 
 @dataclass(eq=False, slots=True)
@@ -91,7 +91,7 @@ class _Writer:
 
     def __init__(self) -> None:
         self.instructions: dict[str, list[Instruction]] = defaultdict(list)
-        self.traffic: Counter[Link] = Counter()
+        self.traffic: Counter[HostPair] = Counter()
         self._in_flight: dict[str, dict[str, deque[_Task]]] = defaultdict(lambda: defaultdict(deque))
 
     def _write(self, task: _Task, kernel: str, inputs: Iterable[_Task], attributes: Attributes) -> None:
@@ -119,7 +119,7 @@ class _Writer:
             else:
                 self._write(stack.pop(), task.wire.kernel, task.inputs, task.wire.attributes)
 
-    def send(self, link: Link, transfers: list[_Task]) -> None:
+    def send(self, link: HostPair, transfers: list[_Task]) -> None:
         """Write one `send` with all that goes over `link` in a round."""
         (sender, receiver), values = link, [transfer.inputs[0] for transfer in transfers]
         for value in values:
@@ -143,7 +143,7 @@ def schedule(circuit: Circuit) -> Schedule:
     effects, tasks = _tasks_of(circuit)
     _assign_rounds(effects, tasks)
     rounds = max((effect.ready for effect in effects), default=0)
-    messages: list[dict[Link, list[_Task]]] = [defaultdict(list) for _ in range(rounds + 2)]
+    messages: list[dict[HostPair, list[_Task]]] = [defaultdict(list) for _ in range(rounds + 2)]
     results: list[list[_Task]] = [[] for _ in messages]
     for task in tasks:
         if task.is_transfer:

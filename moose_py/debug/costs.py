@@ -11,7 +11,7 @@ import numpy as np
 
 from moose_py.analysis.linking import map_instructions
 from moose_py.artifacts.program import Program
-from moose_py.compiler.schedule import Link
+from moose_py.compiler.schedule import HostPair
 from moose_py.compiler.target import NETWORKS
 from moose_py.ir.graph import Location
 from moose_runtime.errors import ConfigurationError
@@ -35,7 +35,7 @@ class _TimedValue:
 
     step: Instruction
     inputs: tuple[_TimedValue, ...]
-    link: Link | None  # by which it arrives, if it is received
+    link: HostPair | None  # by which it arrives, if it is received
     ready: int  # the first round after which it can be there
     due: int | None = None  # the last, which is when the scheduler sends it
 
@@ -89,7 +89,7 @@ class Costs:
         values, nodes = _timed_values(program), program.logical.nodes
         self.bytes_by_origin = Counter[int]()
         rounds: dict[Location, set[int | None]] = defaultdict(set)
-        traffic: dict[int | None, dict[Link, Counter[Location]]] = defaultdict(lambda: defaultdict(Counter))
+        traffic: dict[int | None, dict[HostPair, Counter[Location]]] = defaultdict(lambda: defaultdict(Counter))
         sent, on_busiest_link = Counter[Location](), Counter[Location]()
         for value in values:
             if value.link:

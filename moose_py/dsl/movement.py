@@ -73,9 +73,8 @@ def _gather(x: Type, *, axis: int, indices: Array) -> Type:
 def _concatenate(*types: Type, axis: int) -> Type:
     if len({_with_axis_replaced(each, axis, ()).shape for each in types}) != 1:
         raise TraceError(f"The shapes {[each.shape for each in types]} differ in more than axis {axis}.")
-    return _with_axis_replaced(
-        Type(common_dtype(*types), types[0].shape), axis, (sum(each.shape[axis] for each in types),)
-    )
+    first = Type(common_dtype(*types), types[0].shape)
+    return _with_axis_replaced(first, axis, (sum(each.shape[axis] for each in types),))
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -112,8 +111,19 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     return concatenate([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in tensors], axis)
 
 
+def grouped(x: Tensor, groups: Sequence[Sequence[int]]) -> Tensor:
+    """Return `x` with one axis for each group of its axes, in that order. Each axis is in exactly one group."""
+    ordered = transpose(x, [axis for group in groups for axis in group])
+    return reshape(ordered, [math.prod(x.shape[axis] for axis in group) for group in groups])
+
+
 def to_front(x: Tensor, axes: Sequence[int]) -> Tensor:
     """Return `x` with `axes` moved to the front and merged into one, so that each row is one element along them."""
-    others = [axis for axis in range(x.ndim) if axis not in axes]
-    sizes = [math.prod(x.shape[axis] for axis in axes), *(x.shape[axis] for axis in others)]
-    return reshape(transpose(x, [*axes, *others]), sizes)
+    return grouped(x, [axes, *([axis] for axis in range(x.ndim) if axis not in axes)])
+
+
+def with_rows(x: Tensor, rows: Array, new: Tensor) -> Tensor:
+    """Return `x` with the rows of `new` at the public positions `rows`. Of several for one position, the last stays."""
+    sources = np.arange(len(x))
+    np.maximum.at(sources, rows, len(x) + np.arange(len(rows)))
+    return gather(concatenate([x, new]), 0, sources)

@@ -12,7 +12,15 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives, segments
 from moose_py.fixedpoint.approximation import approximate
-from moose_py.fixedpoint.arithmetic import in_ring, loose, relabel, rescale, times_power_of_two, working_dtype, wrapping
+from moose_py.fixedpoint.arithmetic import (
+    difference_dtype,
+    in_ring,
+    relabel,
+    rescale,
+    times_power_of_two,
+    working_dtype,
+    wrapping_dtype,
+)
 from moose_py.fixedpoint.comparison import choose, is_below, is_negative, is_roughly_below
 from moose_py.fixedpoint.fitting import GUARD, Curve, RealFunction, exact_math, fit_segments
 from moose_py.ir.dtypes import inner_fixed
@@ -34,7 +42,7 @@ def _sign_ramp_and_tail(x: Tensor, tail: RealFunction) -> tuple[Tensor, Tensor, 
         x = in_ring(x, 128)
     dtype, work, negative = x.dtype, working_dtype(x.dtype), is_negative(x)
     ramp = primitives.mask(x, ~negative)
-    size = primitives.add(ramp, primitives.sub(ramp, x, loose(dtype)), loose(dtype))
+    size = primitives.add(ramp, primitives.sub(ramp, x, difference_dtype(dtype)), difference_dtype(dtype))
     size = rescale(size, dtype, approximate=True)
     reach = _tail_length(tail, work.frac - 5)  # up to there the tail exceeds the fit's error, so its sign is right
     near, bits = is_below(size, reach), math.frexp(reach)[1]
@@ -61,7 +69,7 @@ def _from_table(x: Tensor, function: _Activation) -> tuple[Tensor, Tensor]:
 
     The first and last rows are constants, to which the index is clamped. That is cheap, since it has few bits.
     """
-    dtype, whole, frac = x.dtype, wrapping(x.dtype), segments.precision(x.dtype)
+    dtype, whole, frac = x.dtype, wrapping_dtype(x.dtype), segments.precision(x.dtype)
     reach = min(_tail_length(function.tail, frac + 1), 2.0 ** (dtype.integ + 1))
     half = 2 ** (segments.index_bits(Curve(function, -reach, reach), dtype) - 1) - 1
     least = reach / (half - 3)  # the rows beyond are for x that the comparisons let through
@@ -96,7 +104,7 @@ def ramp(x: Tensor, tail: RealFunction) -> Tensor:
         positive, value = primitives.mask(x, over), rescale(value, x.dtype, approximate=True)
     else:
         _, positive, value = _sign_ramp_and_tail(x, tail)
-    return rescale(primitives.add(positive, value, loose(positive.dtype)), x.dtype, approximate=True)
+    return rescale(primitives.add(positive, value, difference_dtype(positive.dtype)), x.dtype, approximate=True)
 
 
 def logistic_tail(mp: Any, a: Any) -> Any:

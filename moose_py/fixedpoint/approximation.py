@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives, segments
-from moose_py.fixedpoint.arithmetic import rescale, size_of, times_power_of_two, wider, working_dtype
+from moose_py.fixedpoint.arithmetic import magnitude_bits, rescale, times_power_of_two, wider, working_dtype
 from moose_py.fixedpoint.fitting import Curve, RealFunction, exact_math, fit_series
 from moose_py.ir.dtypes import DType, inner_fixed, uint8
 
@@ -38,7 +37,7 @@ def _by_series(curve: Curve, t: Tensor) -> Tensor:
     def combination(weights: Sequence[int], *more: Tensor) -> Tensor:
         pairs = [(terms[k], weight) for k, weight in enumerate(weights) if weight or not k]
         products = [primitives.mul(term, primitives.steps(weight, work), exact) for term, weight in pairs]
-        return reduce(lambda a, b: primitives.add(a, b, exact), [*products, *more])
+        return primitives.add_all([*products, *more], exact)
 
     low, high = series[: middle + 1], series[middle + 1 :]
     for j, weight in enumerate(high, 1):  # T_(m+j) = 2 T_m T_j - T_(m-j)
@@ -49,7 +48,7 @@ def _by_series(curve: Curve, t: Tensor) -> Tensor:
 
 def tabulate(function: RealFunction, x: Tensor) -> Tensor:
     """Look up the step nearest to the true result, in a table of every value of a narrow dtype and its overshoot."""
-    mp, dtype, limit = exact_math(), x.dtype, 1 << size_of(x.dtype)
+    mp, dtype, limit = exact_math(), x.dtype, 1 << magnitude_bits(x.dtype)
     results, faults = [], []
     for step in (*range(2 * limit), *range(-2 * limit, 0)):
         try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 
@@ -24,12 +23,12 @@ Product = Callable[[Tensor, Tensor, DType], Tensor]
 _LEAST_ROOM = 8  # bits for a factor, without which a value moves to the larger ring
 
 
-def room(dtype: DType) -> int:
+def spare_bits(dtype: DType) -> int:
     """Return how many more bits a value of `dtype` could take and still be truncated in its ring."""
     return dtype.bits - 2 - dtype.integ - dtype.frac
 
 
-def size_of(dtype: DType) -> int:
+def magnitude_bits(dtype: DType) -> int:
     """Return the bits of the largest magnitude of `dtype`, counted in steps."""
     return dtype.integ + dtype.frac if dtype.is_fixedpoint else dtype.bits
 
@@ -39,7 +38,7 @@ def wider(dtype: DType, extra: int) -> DType:
     return inner_fixed(dtype.integ + extra, dtype.frac, dtype.bits) if dtype.is_fixedpoint else dtype
 
 
-def widest(dtype: DType) -> DType:
+def widest_dtype(dtype: DType) -> DType:
     """Return the dtype that shares the 128-bit ring's bits for a product between range and precision."""
     integ = dtype.integ + min(dtype.integ + 4, (126 - dtype.integ - 2 * dtype.frac) // 3)
     return inner_fixed(integ, (126 - integ) // 2, 128)
@@ -53,7 +52,7 @@ def working_dtype(dtype: DType) -> DType:
     return fixed(3, min(max(dtype.frac + 4, 14), 29 if dtype.bits == 64 or dtype.frac <= 26 else 61))
 
 
-def wrapping(dtype: DType) -> DType:
+def wrapping_dtype(dtype: DType) -> DType:
     """Return the integer dtype of the same ring, which wraps and so claims no range."""
     return DType(Kind.INTEGER, dtype.bits)
 
@@ -76,7 +75,7 @@ def as_whole_number(x: Tensor, extra: int = 0) -> Tensor:
     """Return the steps of `x` as a whole number that is checked and does not wrap, with `extra` bits to spare."""
     if x.dtype.is_boolean:
         return primitives.inject(x, inner_fixed(1 + extra, 0))
-    return relabel(x, inner_fixed(size_of(x.dtype) + extra, 0, x.dtype.bits))
+    return relabel(x, inner_fixed(magnitude_bits(x.dtype) + extra, 0, x.dtype.bits))
 
 
 def from_bits(planes: Tensor, dtype: DType, signed: bool = False) -> Tensor:
@@ -100,7 +99,7 @@ def in_ring(x: Tensor, bits: int) -> Tensor:
 
 def with_room(x: Tensor) -> Tensor:
     """Return `x`, in the larger ring if its own leaves too few bits for a factor."""
-    return x if room(x.dtype) >= _LEAST_ROOM else in_ring(x, 128)
+    return x if spare_bits(x.dtype) >= _LEAST_ROOM else in_ring(x, 128)
 
 
 def bits_for(count: int) -> int:
@@ -112,7 +111,7 @@ def zeros(shape: Shape, dtype: DType) -> Tensor:
     return broadcast_to(literal(0, dtype), shape)
 
 
-def loose(dtype: DType) -> DType:
+def difference_dtype(dtype: DType) -> DType:
     """Return `dtype` with a bit for a difference. That takes no truncation, so it may use the ring's spare bit."""
     return replace(dtype, integ=dtype.integ + 1) if dtype.is_fixedpoint else dtype
 
@@ -122,7 +121,7 @@ def difference(x: Tensor, y: Tensor) -> Tensor:
 
     Rounding may take each operand just past its end of the range, so there is a second extra bit where one is left.
     """
-    return primitives.sub(x, y, loose(loose(x.dtype) if room(x.dtype) > 0 else x.dtype))
+    return primitives.sub(x, y, difference_dtype(difference_dtype(x.dtype) if spare_bits(x.dtype) > 0 else x.dtype))
 
 
 def sum_of_products(
@@ -139,7 +138,7 @@ def sum_of_products(
         integ = dtype.integ + 1 if approximate else dtype.integ
         exact = inner_fixed(integ, pairs[0][0].dtype.frac + pairs[0][1].dtype.frac, ring)
         pairs = [(in_ring(x, exact.bits), in_ring(y, exact.bits)) for x, y in pairs]
-    total = reduce(lambda a, b: primitives.add(a, b, exact), (product(x, y, exact) for x, y in pairs))
+    total = primitives.add_all((product(x, y, exact) for x, y in pairs), exact)
     return rescale(total, dtype, approximate=approximate)
 
 
@@ -194,7 +193,7 @@ def scale(x: Tensor, factors: Array | float, dtype: DType) -> Tensor:
         rest = np.where(np.abs(rest - part) <= negligible, 0, rest - part)
     if not terms:
         return zeros(common_shape(x.shape, factors.shape), dtype)
-    return rescale(reduce(lambda a, b: primitives.add(a, b, total), terms), dtype, approximate=not exactly)
+    return rescale(primitives.add_all(terms, total), dtype, approximate=not exactly)
 
 
 def wide_sum(x: Tensor, axes: Shape) -> Tensor:

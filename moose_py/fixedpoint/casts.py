@@ -7,7 +7,7 @@ import numpy as np
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import loose, rescale
+from moose_py.fixedpoint.arithmetic import difference_dtype, rescale
 from moose_py.fixedpoint.comparison import is_negative, width
 from moose_py.ir.dtypes import DType, bool_, inner_fixed
 
@@ -30,7 +30,7 @@ def _to_integer(x: Tensor, dtype: DType) -> Tensor:
     """Cast fixed-point numbers to integers, rounding toward zero as NumPy does with floats."""
     source = x.dtype
     step = literal(2.0**-source.frac, source)
-    almost_one = primitives.sub(literal(1, loose(source)), step, source)
+    almost_one = primitives.sub(literal(1, difference_dtype(source)), step, source)
     raised = primitives.add(x, primitives.mask(almost_one, is_negative(x)), source)
     whole = rescale(raised, inner_fixed(source.integ + 1, 0, source.bits), "floor")
     limits = np.iinfo(dtype.name)

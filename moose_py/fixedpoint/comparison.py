@@ -9,13 +9,22 @@ from moose_py.dsl.constants import constant_value, literal
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import difference, loose, relabel, rescale, size_of, wider, wrapping, zeros
+from moose_py.fixedpoint.arithmetic import (
+    difference,
+    difference_dtype,
+    magnitude_bits,
+    relabel,
+    rescale,
+    wider,
+    wrapping_dtype,
+    zeros,
+)
 from moose_py.ir.dtypes import DType, bool_, int64
 
 
 def width(dtype: DType) -> int:
     """Return the bits, sign included, of a value that may overshoot its range. Integers have none to spare."""
-    return min(size_of(dtype) + 2, dtype.bits)
+    return min(magnitude_bits(dtype) + 2, dtype.bits)
 
 
 def is_negative(x: Tensor) -> Tensor:
@@ -32,7 +41,7 @@ def less(x: Tensor, y: Tensor) -> Tensor:
         bound = constant_value(constant) if constant.shape == () and x.dtype.is_fixedpoint else None
         if bound is not None and abs(bound) >= 2**x.dtype.integ:  # beyond every value of the dtype
             return broadcast_to(literal(side * bound > 0, bool_), other.shape)
-    bits = width(loose(x.dtype))
+    bits = width(difference_dtype(x.dtype))
     negative = primitives.sign_bit(difference(x, y), bits)
     if x.dtype.is_fixedpoint:
         return negative
@@ -52,10 +61,10 @@ def is_below(x: Tensor, bound: float | Fraction) -> Tensor:
 
 def is_roughly_below(x: Tensor, bound: float | Fraction, slack: float | Fraction) -> Tensor:
     """Return x < bound, but perhaps wrongly within `slack` of it, which spares comparing the lowest bits."""
-    dtype, whole = x.dtype, wrapping(x.dtype)
+    dtype, whole = x.dtype, wrapping_dtype(x.dtype)
     if abs(bound) >= 2 ** (dtype.integ + 1):
         return broadcast_to(literal(bound > 0, bool_), x.shape)
-    bits = width(loose(dtype) if abs(bound) >= 2 ** (dtype.integ - 1) else dtype)
+    bits = width(difference_dtype(dtype) if abs(bound) >= 2 ** (dtype.integ - 1) else dtype)
     low = min(max(math.frexp(slack)[1] - 1 + dtype.frac, 0), bits - 2)
     gap = primitives.sub(relabel(x, whole), primitives.steps(math.ceil(bound * 2**dtype.frac), whole), whole)
     upper = primitives.digit(gap, low, dtype.bits, int64 if bits - low < 64 else whole)
@@ -63,7 +72,7 @@ def is_roughly_below(x: Tensor, bound: float | Fraction, slack: float | Fraction
 
 
 def equal(x: Tensor, y: Tensor) -> Tensor:
-    return ~(x ^ y) if x.dtype.is_boolean else primitives.is_zero(difference(x, y), width(loose(x.dtype)))
+    return ~(x ^ y) if x.dtype.is_boolean else primitives.is_zero(difference(x, y), width(difference_dtype(x.dtype)))
 
 
 def choose(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:

@@ -17,8 +17,8 @@ from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.approximation import approximate
 from moose_py.fixedpoint.arithmetic import (
     rescale,
-    room,
     scale,
+    spare_bits,
     sum_of_products,
     times_power_of_two,
     wider,
@@ -52,7 +52,7 @@ def _inverse(t: Tensor, like: DType) -> Tensor:
 def _times_mantissa(x: Tensor, m: Tensor, dtype: DType) -> Tensor:
     """Return x * m for an approximate m of at most 2, keeping as many of its bits as the ring has room for."""
     x = with_room(x)
-    spare = room(inner_fixed(dtype.integ + 1, x.dtype.frac, x.dtype.bits))
+    spare = spare_bits(inner_fixed(dtype.integ + 1, x.dtype.frac, x.dtype.bits))
     m = rescale(m, inner_fixed(2, min(m.dtype.frac, working_dtype(dtype).frac, spare), x.dtype.bits))
     return sum_of_products([(x, m)], dtype, approximate=True)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
-from functools import reduce
 
 from moose_py.dsl.constants import constant_value, literal
 from moose_py.dsl.movement import broadcast_to
@@ -12,15 +11,15 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.approximation import approximate, require_fit
 from moose_py.fixedpoint.arithmetic import (
+    difference_dtype,
     in_ring,
-    loose,
+    magnitude_bits,
     relabel,
     rescale,
-    size_of,
     sum_of_products,
     wider,
     working_dtype,
-    wrapping,
+    wrapping_dtype,
 )
 from moose_py.fixedpoint.comparison import choose, is_below, is_roughly_below
 from moose_py.fixedpoint.exponents import Normalized, normalize, table_entry, times_entry
@@ -62,7 +61,7 @@ def exp(
     has_slack = slack and not x.placement.is_secret  # shares check nothing
     x = require_fit(x, is_below(x, top / log2_base + slack) if has_slack else fits, dtype)
     x = x if point + len(exponents).bit_length() <= x.dtype.bits else in_ring(x, 128)
-    whole = wrapping(x.dtype)
+    whole = wrapping_dtype(x.dtype)
     rate = primitives.steps(round(log2_base * 2 ** (point - x.dtype.frac)), whole)
     y = primitives.mul(relabel(x, whole), rate, whole)
     work = working_dtype(like)
@@ -74,7 +73,7 @@ def exp(
     return times_entry(approximate(_EXP2, r, like), factors, index, dtype, saturates=positive)
 
 
-def unit(dtype: DType) -> DType:
+def unit_dtype(dtype: DType) -> DType:
     """Return the dtype for values from 0 to 1 that has the working precision of `dtype`."""
     return inner_fixed(1, working_dtype(dtype).frac, working_dtype(dtype).bits)
 
@@ -99,7 +98,7 @@ def log(x: Tensor, dtype: DType, natural: bool = True) -> Tensor:
 def _times_logarithm(y: Tensor, logarithm: Tensor) -> Tensor:
     """Return the product. Beside a wide `y` the ring has room for few bits, so the logarithm then goes in pieces."""
     integ, frac, ring = logarithm.dtype.integ, logarithm.dtype.frac, logarithm.dtype.bits
-    room, whole = 126 - size_of(y.dtype), y.dtype.integ + integ
+    room, whole = 126 - magnitude_bits(y.dtype), y.dtype.integ + integ
     total = inner_fixed(whole, max(min(frac, 126 - whole), y.dtype.frac), ring)
     terms, rest = [], logarithm
     while integ + frac > room:
@@ -108,7 +107,7 @@ def _times_logarithm(y: Tensor, logarithm: Tensor) -> Tensor:
         integ -= room
         rest = rescale(primitives.sub(rest, rescale(piece, rest.dtype), rest.dtype), inner_fixed(integ, frac, ring))
     terms.append(sum_of_products([(y, rest)], inner_fixed(y.dtype.integ + integ, total.frac, ring)))
-    return reduce(lambda a, b: primitives.add(a, b, total), (rescale(each, total) for each in terms))
+    return primitives.add_all((rescale(each, total) for each in terms), total)
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:
@@ -127,6 +126,6 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     defined = ~(negative & ~is_whole) & ~(zero & (y < 0))
     logarithm = primitives.require(logarithm, defined, "A negative value to a fraction, or zero to a negative power.")
     result = exp(_times_logarithm(y, logarithm), dtype, 1, slack=min(2.0 ** (4 - dtype.frac), 0.25))
-    result = rescale(result, loose(dtype))
+    result = rescale(result, difference_dtype(dtype))
     result = choose(negative & primitives.sign_bit(y, dtype.frac + 1), -result, result)
     return rescale(primitives.mask(result, defined & ~(zero & (y != 0))), dtype, approximate=True)

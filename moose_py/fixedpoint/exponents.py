@@ -14,7 +14,7 @@ import numpy as np
 from moose_py.dsl.movement import concatenate
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import in_ring, rescale, room, size_of, weighted_bits, zeros
+from moose_py.fixedpoint.arithmetic import in_ring, magnitude_bits, rescale, spare_bits, weighted_bits, zeros
 from moose_py.fixedpoint.comparison import choose
 from moose_py.fixedpoint.fitting import exact_math, in_steps
 from moose_py.ir.dtypes import DType, bool_, inner_fixed, uint8
@@ -37,13 +37,13 @@ def times_entry(m: Tensor, factors: Sequence[Any], index: Tensor, dtype: DType, 
     integ = dtype.integ + 1 if saturates else min(int(max(map(abs, factors))).bit_length() + 2, dtype.integ + 1)
     least = max(dtype.frac + (-3 if dtype.bits == 64 else 2), 7)  # of m's bits; lifting a 64-bit dtype costs more
     ring = inner_fixed(integ, min(dtype.frac + least, 126 - integ)).bits
-    spare = room(inner_fixed(integ, dtype.frac, ring))
+    spare = spare_bits(inner_fixed(integ, dtype.frac, ring))
     m = rescale(m, inner_fixed(2, min(m.dtype.frac, spare, max(dtype.frac + 4, 14)), ring))
     frac = dtype.frac + min(spare - m.dtype.frac, 2)
     exact = inner_fixed(integ, frac + m.dtype.frac, ring)
     rows = [[0, in_steps(each, frac)] for each in factors]
     if saturates:
-        rows.append([(1 << size_of(dtype)) - 1 << exact.frac - dtype.frac, 0])
+        rows.append([(1 << magnitude_bits(dtype)) - 1 << exact.frac - dtype.frac, 0])
     return rescale(primitives.polynomial(rows, index, [(m, 1)], exact), dtype, approximate=True)
 
 
@@ -70,7 +70,8 @@ class Normalized:
         bands, and `value` is shifted beforehand for the lower ones.
         """
         product = inner_fixed(dtype.integ, value.dtype.frac, max(dtype.bits, value.dtype.bits))
-        down = min(room(inner_fixed(product.integ + 1, product.frac, product.bits)) + 1, max(-int(exponents.min()), 1))
+        spare = spare_bits(inner_fixed(product.integ + 1, product.frac, product.bits))
+        down = min(spare + 1, max(-int(exponents.min()), 1))
         bands = np.maximum((-exponents - 1) // down, 0)
         lifted = np.minimum(exponents + (bands + 1) * down, product.integ + product.frac + down)
         powers = self.signs.astype(object) << lifted.astype(object)
@@ -90,7 +91,7 @@ def _combined(columns: Sequence[Array], index: Tensor, terms: Sequence[Tensor], 
     if terms[0].shape == index.shape:
         rows = [[0, *row] for row in zip(*columns, strict=True)]
         return primitives.polynomial(rows, index, [(term, 1) for term in terms], exact)
-    entry = DType(exact.kind, exact.bits, True, size_of(exact) + 1, exact.frac - terms[0].dtype.frac)
+    entry = DType(exact.kind, exact.bits, True, magnitude_bits(exact) + 1, exact.frac - terms[0].dtype.frac)
     products = [
         primitives.mul(term, primitives.polynomial([[each] for each in column], index, [], entry), exact)
         for term, column in zip(terms, columns, strict=True)
@@ -111,7 +112,7 @@ def _last_set(flags: Tensor) -> tuple[Tensor, Tensor]:
 
 def normalize(x: Tensor, signed: bool) -> Normalized:
     """Split `x` into sign, mantissa and exponent. Unless `signed`, a negative x has the sign 0."""
-    size = size_of(x.dtype) + 1  # with a bit for an approximation that overshoots
+    size = magnitude_bits(x.dtype) + 1  # with a bit for an approximation that overshoots
     planes = primitives.bits(x, size + 1)
     negative = planes[size]
     # Flipping a negative number's bits gives |x| - 1, so a row below them catches the x of one step.

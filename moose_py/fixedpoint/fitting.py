@@ -137,9 +137,8 @@ def fit_segments(curve: Curve, count: int, frac: int) -> Segments:
     """
     bits, centres = frac + GUARD, np.arange(-count, count + 1, 2).astype(object)[:, None] << 128
     for terms in range(frac // 5 + 3 | 1, 64, 4):  # an odd number, so that the centre is a node
-        values = _sampled(
-            curve, (centres + 2 * np.array(_chebyshev_nodes(terms)[1][1], object)) // count, frac
-        ).tolist()
+        t = (centres + 2 * np.array(_chebyshev_nodes(terms)[1][1], object)) // count
+        values = _sampled(curve, t, frac).tolist()
         series = [_series(row) for row in values]
         sizes = [max((abs(row[n]) << bits) // max(abs(row[0]), 1 << bits) for row in series) for n in range(terms)]
         if (degree := degree_for(sizes)) < terms - 2:

@@ -10,7 +10,7 @@ from moose_py.dsl.constants import constant_value, literal
 from moose_py.dsl.movement import broadcast_to, concatenate, reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import as_whole_number, from_bits, relabel, rescale, size_of, wider, zeros
+from moose_py.fixedpoint.arithmetic import as_whole_number, from_bits, magnitude_bits, relabel, rescale, wider, zeros
 from moose_py.fixedpoint.comparison import choose, is_negative
 from moose_py.fixedpoint.trees import fold
 from moose_py.ir.dtypes import bool_, inner_fixed
@@ -70,7 +70,7 @@ def _by_small_constants(n: Tensor, divisors: Array) -> Tensor:
     if divisors.size == 1 and (divisor := int(divisors.flat[0])).bit_count() == 1:
         return primitives.shift(n, 1 - divisor.bit_length(), n.dtype, "floor")
     dtype = inner_fixed(100, 0)
-    d, long, n = primitives.steps(divisors, dtype), size_of(n.dtype) > 33, relabel(n, dtype)
+    d, long, n = primitives.steps(divisors, dtype), magnitude_bits(n.dtype) > 33, relabel(n, dtype)
     high = primitives.shift(n, -32, dtype, "floor") if long else n
     offset = primitives.steps(1 << 31, dtype)  # so many divisors make it non-negative
     upper = _small_quotient(high + primitives.mul(d, offset, dtype), divisors) - offset
@@ -96,7 +96,7 @@ def _long_division(n: Tensor, d: Tensor, size: int) -> Tensor:
 
 def floor_quotient(x: Tensor, y: Tensor) -> Tensor:
     """Return x // y as a whole number that does not wrap. It is 0 where y is 0."""
-    shape, size, n = common_shape(x.shape, y.shape), size_of(x.dtype), as_whole_number(x, 1)
+    shape, size, n = common_shape(x.shape, y.shape), magnitude_bits(x.dtype), as_whole_number(x, 1)
     if (known := constant_value(y)) is not None and size <= 64 and np.all(np.abs(known.astype(float)) < _SMALL_DIVISOR):
         divisors = np.rint(np.ldexp(known.astype(float), y.dtype.frac)).astype(np.int64)
         if divisors.all() and np.all(np.abs(divisors) < _SMALL_DIVISOR):
@@ -111,7 +111,7 @@ def floor_quotient(x: Tensor, y: Tensor) -> Tensor:
 def remainder(x: Tensor, y: Tensor) -> Tensor:
     """Return x % y, which has the sign of y. It is 0 where y is 0."""
     quotient = floor_quotient(x, y)
-    dtype = inner_fixed(size_of(x.dtype) + 2, 0, quotient.dtype.bits) if x.dtype.is_fixedpoint else x.dtype
+    dtype = inner_fixed(magnitude_bits(x.dtype) + 2, 0, quotient.dtype.bits) if x.dtype.is_fixedpoint else x.dtype
     rest = relabel(x, dtype) - primitives.mul(relabel(quotient, dtype), relabel(y, dtype), dtype)
     return primitives.mask(relabel(rest, x.dtype), y != 0)
 

@@ -8,10 +8,10 @@ from moose_py.dsl.constants import literal
 from moose_py.dsl.movement import broadcast_to, concatenate, transpose
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import rescale, widest
+from moose_py.fixedpoint.arithmetic import rescale, widest_dtype
 from moose_py.fixedpoint.comparison import choose
 from moose_py.fixedpoint.division import divide
-from moose_py.fixedpoint.trees import Columns, tournament
+from moose_py.fixedpoint.trees import Columns, fold_columns
 from moose_py.ir.dtypes import bool_
 from moose_py.ir.limits import check_public
 
@@ -25,7 +25,7 @@ def _pivot_row(column: Tensor) -> Tensor:
 
     rows = len(column)
     marks = literal(np.eye(rows, dtype=bool).reshape(rows, rows, *[1] * (column.ndim - 1)), bool_)
-    return tournament((abs(column), broadcast_to(marks, (rows, *column.shape))), play)[1]
+    return fold_columns((abs(column), broadcast_to(marks, (rows, *column.shape))), play)[1]
 
 
 def inverse(x: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ def inverse(x: Tensor) -> Tensor:
     dtype, size, batch = x.dtype, x.shape[-1], range(x.ndim - 2)
     # Each step of the elimination has an identity matrix of the rows that are left.
     check_public(f"The constants for an inverse of {size:,} rows", size**3 // 3)
-    work = widest(dtype)
+    work = widest_dtype(dtype)
     matrix = transpose(rescale(x, work), [x.ndim - 2, x.ndim - 1, *batch])
     identity = literal(np.eye(size).reshape(size, size, *[1] * len(batch)), work)
     rows = concatenate([matrix, broadcast_to(identity, matrix.shape)], 1)

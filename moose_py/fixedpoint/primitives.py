@@ -6,7 +6,8 @@ host finds every overflow that shares would suffer in silence.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -87,14 +88,19 @@ for _name, _rule in _ON_BITS.items():
     register_pure(Op(_name, _rule, traits=[Trait.ON_BITS]))
 register_pure(Op("lookup", _lookup_type, traits=[Trait.SELECTS]))
 register_pure(Op("mask", _masked_type, traits=[Trait.SELECTS]))
-register_pure(Op("assume", _masked_type, traits=[Trait.SELECTS]))
+register_pure(Op("assume", _masked_type, traits=[Trait.SELECTS, Trait.PASSES_ON_SHARES]))
 register_pure(Op("polynomial", _polynomial_type))
 register_pure(Op("digit", _ring_type))
-register_pure(Op("require", lambda x, condition, **options: x))
+register_pure(Op("require", lambda x, condition, **options: x, traits=[Trait.PASSES_ON_SHARES]))
 
 
 def add(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
     return emit("ring_add", x, y, dtype=dtype)
+
+
+def add_all(terms: Iterable[Tensor], dtype: DType) -> Tensor:
+    """Return the sum of one or more terms, each partial sum of which fits `dtype`."""
+    return reduce(partial(add, dtype=dtype), terms)
 
 
 def sub(x: Tensor, y: Tensor, dtype: DType) -> Tensor:

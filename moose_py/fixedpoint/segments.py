@@ -12,7 +12,7 @@ from typing import NamedTuple
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import relabel, sum_of_products, working_dtype, wrapping
+from moose_py.fixedpoint.arithmetic import relabel, sum_of_products, working_dtype, wrapping_dtype
 from moose_py.fixedpoint.fitting import GUARD, Curve, Segments, degree_for, fit_segments, rounded
 from moose_py.ir.costs import CostModel
 from moose_py.ir.dtypes import DType, inner_fixed, uint16
@@ -83,10 +83,8 @@ def index_of(position: Tensor, low: int) -> Tensor:
 
 def evaluate(fit: Segments, index: Tensor, position: Tensor, low: int, like: DType) -> Tensor:
     """Return the polynomial of row `index` at the lowest `low` bits of `position`, not truncated."""
-    ring, plan = (
-        working_dtype(like).bits,
-        _power_widths(fit.sizes, _bits_for_powers(fit, like), current_strategy().costs),
-    )
+    ring = working_dtype(like).bits
+    plan = _power_widths(fit.sizes, _bits_for_powers(fit, like), current_strategy().costs)
     plan = plan._replace(widths=[min(width, low) for width in plan.widths])
     digits = [primitives.digit(position, low - width, low, inner_fixed(1, width, ring)) for width in plan.widths]
     terms = [(r, n) for n, r in enumerate(digits, 1)]
@@ -103,7 +101,7 @@ def evaluate(fit: Segments, index: Tensor, position: Tensor, low: int, like: DTy
 
 def on_interval(curve: Curve, t: Tensor, like: DType) -> Tensor:
     """Return the curve at |t| <= 1, in a ring with `MOST_INDEX_BITS` to spare. One segment has its centre at 0."""
-    count, whole = 2 ** index_bits(curve, like) - 2, wrapping(t.dtype)
+    count, whole = 2 ** index_bits(curve, like) - 2, wrapping_dtype(t.dtype)
     raised = primitives.add(relabel(t, whole), primitives.steps(1 << t.dtype.frac, whole), whole)
     position, low = primitives.mul(raised, primitives.steps(count, whole), whole), t.dtype.frac + 1
     return evaluate(fit_segments(curve, count, precision(like)), index_of(position, low), position, low, like)

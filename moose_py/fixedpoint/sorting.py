@@ -15,11 +15,10 @@ from moose_py.dsl.movement import broadcast_to, concatenate, reshape, stack
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_strategy
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import as_whole_number, bits_for, difference, from_bits, relabel, size_of
+from moose_py.fixedpoint.arithmetic import as_whole_number, bits_for, difference, from_bits, magnitude_bits, relabel
 from moose_py.fixedpoint.comparison import width
-from moose_py.fixedpoint.tournament import duels, level_cost
+from moose_py.fixedpoint.tournament import level_cost, pairwise_wins, row_numbers
 from moose_py.ir.dtypes import int64, uint8
-from moose_py.ir.limits import check_public
 
 _MOST_RANKED = 128  # rows of a class whose pairs are all compared at once
 
@@ -66,9 +65,9 @@ def _merge_classes(x: Tensor, stride: int) -> Tensor:
 def _sort_classes(x: Tensor, stride: int, count: int) -> Tensor:
     """Sort each class as far as its first `count` rows, by comparing all its pairs at once to find their ranks."""
     rest, size = x.shape[1:], -(-len(x) // stride)
-    largest = primitives.steps((1 << size_of(x.dtype)) - 1, x.dtype)
+    largest = primitives.steps((1 << magnitude_bits(x.dtype)) - 1, x.dtype)
     classes = reshape(_joined(x, broadcast_to(largest, (size * stride - len(x), *rest))), (size, stride, *rest))
-    ranks = primitives.total(primitives.inject(~duels(classes, _precedes), uint8), (0,), uint8)
+    ranks = primitives.total(primitives.inject(~pairwise_wins(classes, _precedes), uint8), (0,), uint8)
     wanted = literal(np.arange(min(size, count)).reshape(-1, *[1] * classes.ndim), uint8)
     chosen = primitives.mask(classes, primitives.is_zero(ranks - wanted, bits_for(size)))
     return reshape(primitives.total(chosen, (1,), x.dtype), (len(wanted) * stride, *rest))[: len(x)]
@@ -118,8 +117,7 @@ def _with_positions(x: Tensor, count: int, descending: bool) -> tuple[Tensor, in
     """Return sorted keys whose lowest bits hold their position, which also breaks ties, and the count of those bits."""
     bits = max(bits_for(len(x)), 1)
     keys = _keys(x, descending, bits)
-    check_public("The positions along the axis", len(x))
-    positions = relabel(literal(np.arange(len(x)).reshape(-1, *[1] * (x.ndim - 1)), int64), keys.dtype)
+    positions = relabel(row_numbers(x, int64), keys.dtype)
     return _smallest(primitives.shift(keys, bits, keys.dtype) + positions, count), bits
 
 

@@ -35,7 +35,7 @@ def level_cost(costs: CostModel, dtype: DType, rounds: int, comparisons: int, el
     return waiting + comparisons * (comparison.bits // 8) + elements * dtype.bits // 8
 
 
-def duels(x: Tensor, beats: Beats) -> Tensor:
+def pairwise_wins(x: Tensor, beats: Beats) -> Tensor:
     """Return, at [j, i], whether row i beats the jth of the other rows. The earlier row wins a tie."""
     count = len(x)
     earlier, later = np.triu_indices(count, 1)
@@ -80,7 +80,7 @@ def _winners(columns: Columns, size: int, beats: Beats) -> Columns:
     check_public("The positions along the axis", count)
     members = np.minimum(np.arange(size)[:, None] + np.arange(0, count, size), count - 1)
     groups = [gather(x, 0, members) for x in columns]
-    wins = fold(duels(groups[0], beats), lambda a, b: a & b)
+    wins = fold(pairwise_wins(groups[0], beats), lambda a, b: a & b)
     return tuple(primitives.total(primitives.mask(x, wins), (0,), x.dtype) for x in groups)
 
 
@@ -89,6 +89,12 @@ def best(columns: Columns, beats: Beats) -> Columns:
     for size in _group_sizes(columns[0], len(columns)):
         columns = _winners(columns, size, beats)
     return tuple(x[0] for x in columns)
+
+
+def row_numbers(x: Tensor, dtype: DType) -> Tensor:
+    """Return the number of each row of `x`, as a constant that broadcasts with it."""
+    check_public("The positions along the axis", len(x))
+    return literal(np.arange(len(x)).reshape(-1, *[1] * (x.ndim - 1)), dtype)
 
 
 def position_of_best(x: Tensor, beats: Beats) -> Tensor:
@@ -100,9 +106,7 @@ def position_of_best(x: Tensor, beats: Beats) -> Tensor:
     costs = current_strategy().costs
     saved_bytes = 4 * costs.selection_elements(1) * x.size  # a narrow ring is at least four bytes shorter
     dtype = next(fitting, uint64) if saved_bytes > costs.widening_rounds * costs.network.bytes_per_round else uint64
-    check_public("The positions along the axis", len(x))
-    numbers = literal(np.arange(len(x)).reshape(-1, *[1] * (x.ndim - 1)), dtype)
-    position = best((x, broadcast_to(numbers, x.shape)), beats)[1]
+    position = best((x, broadcast_to(row_numbers(x, dtype), x.shape)), beats)[1]
     if dtype == uint64:
         return position
     return relabel(relabel(position, DType(Kind.FIXED, dtype.bits, integ=dtype.bits - 2)), uint64)

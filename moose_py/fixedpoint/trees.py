@@ -14,7 +14,7 @@ from moose_runtime.values import Array
 Columns = tuple[Tensor, ...]
 
 
-def tournament(columns: Columns, combine: Callable[[Columns, Columns], Columns]) -> Columns:
+def fold_columns(columns: Columns, combine: Callable[[Columns, Columns], Columns]) -> Columns:
     """Combine neighbours, the earlier one first, until one row is left."""
     while (count := len(columns[0])) > 1:
         even = count - count % 2
@@ -27,7 +27,7 @@ def tournament(columns: Columns, combine: Callable[[Columns, Columns], Columns])
 
 def fold(x: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Reduce the rows of `x` to one by an associative function."""
-    return tournament((x,), lambda a, b: (combine(a[0], b[0]),))[0]
+    return fold_columns((x,), lambda a, b: (combine(a[0], b[0]),))[0]
 
 
 def sklansky(count: int) -> Iterator[tuple[Array, Array, Array]]:

@@ -7,10 +7,10 @@ import math
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
 from moose_py.fixedpoint.approximation import approximate
-from moose_py.fixedpoint.arithmetic import relabel, rescale, times_power_of_two, wider, working_dtype, wrapping
+from moose_py.fixedpoint.arithmetic import relabel, rescale, times_power_of_two, wider, working_dtype, wrapping_dtype
 from moose_py.fixedpoint.comparison import choose
 from moose_py.fixedpoint.division import divide
-from moose_py.fixedpoint.exponential import unit
+from moose_py.fixedpoint.exponential import unit_dtype
 from moose_py.fixedpoint.fitting import Curve, exact_math
 
 SINE = Curve(lambda mp, t: mp.sinpi(t), -1, 1, pinned=0)
@@ -25,7 +25,7 @@ def periodic(curve: Curve, x: Tensor) -> Tensor:
     With a full turn scaled to the size of the ring, a wrapping product reduces any angle to within a step.
     """
     mp, dtype, work = exact_math(), x.dtype, working_dtype(x.dtype)
-    whole = wrapping(dtype)
+    whole = wrapping_dtype(dtype)
     per_step = primitives.steps(int(mp.nint(mp.ldexp(1 / mp.pi, dtype.bits - 1 - dtype.frac))), whole)
     turns = primitives.mul(relabel(x, whole), per_step, whole)
     t = primitives.shift(turns, work.frac + 1 - dtype.bits, work)
@@ -39,7 +39,7 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
     steep = a < b
     larger = choose(steep, b, a)
     divisor = larger + primitives.mask(primitives.steps(1, larger.dtype), larger == 0)
-    ratio = divide(choose(steep, a, b), divisor, unit(dtype))
+    ratio = divide(choose(steep, a, b), divisor, unit_dtype(dtype))
     angle = rescale(approximate(_ARCTANGENT, _at_most_one(times_power_of_two(ratio, 1, work) - 1), dtype), work)
     angle = choose(steep, math.pi / 2 - angle, angle)
     angle = choose(x < 0, math.pi - angle, angle)

@@ -27,7 +27,7 @@ class Network(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """What one step of a protocol takes, over all its parties."""
+    """The price of one step of a protocol, over all its parties."""
 
     rounds: int = 0
     bits: int = 0
@@ -66,7 +66,7 @@ class CostModel(ABC):
 
 
 class Strategy(NamedTuple):
-    """What the definition of an op needs to know in order to pick an algorithm."""
+    """The cost model and the method by which the definition of an op picks an algorithm."""
 
     costs: CostModel
     method: str | None  # of the outermost nonlinear op, which holds for every approximation inside it

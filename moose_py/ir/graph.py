@@ -85,6 +85,19 @@ def needed_by(roots: Iterable[Node], nodes: Reversible[Node]) -> tuple[Node, ...
     return tuple(node for node in nodes if node in needed)
 
 
+def depth_first(roots: Iterable[Node]) -> list[Node]:
+    """List the roots and all that they depend on, each after its inputs, and those from the first to the last."""
+    done: dict[Node, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, ready = pending.pop()
+        if ready:
+            done[node] = None
+        elif node not in done:
+            pending += [(node, True), *((each, False) for each in reversed(node.inputs))]
+    return list(done)
+
+
 def fingerprint(attributes: Attributes) -> Hashable:
     """Return a hashable key that is equal for attributes that mean the same."""
     return tuple((name, _hashable(attributes[name])) for name in sorted(attributes))

@@ -42,6 +42,7 @@ class Trait(StrEnum):
     ON_BITS = auto()  # It works on the bits of its operands' dtype, so it means something else in another dtype.
     SELECTS = auto()  # Each element of its result is an element of some operand, which values choose.
     RANKS = auto()  # Its result is a position or a sign, which tells little of its operand's values.
+    PASSES_ON_SHARES = auto()  # On shares it gives its first operand. Only checks in the clear need the second.
     COMMUTATIVE = auto()  # Its two operands may change places.
     ELEMENTWISE = auto()  # Each element of its result depends only on the operands' elements at that position.
     JUMPS = auto()  # It has steps, so the least error in an operand can change its result by much.

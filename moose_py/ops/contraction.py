@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moose_py.dsl.define import CATALOGUE, CatalogueEntry, as_tensors, placed_on
-from moose_py.dsl.movement import broadcast_to, reshape, sliced, to_front, transpose
+from moose_py.dsl.movement import broadcast_to, grouped, reshape, sliced, to_front
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import TraceError
 from moose_py.ir.dtypes import NUMERIC
@@ -32,9 +31,7 @@ class _Labelled(NamedTuple):
 
     def arranged(self, *groups: Sequence[Label]) -> Tensor:
         """Return the tensor with one axis for each group of labels, in that order."""
-        axes = [[self.labels.index(label) for label in group] for group in groups]
-        ordered = transpose(self.tensor, [axis for group in axes for axis in group])
-        return reshape(ordered, [math.prod(self.tensor.shape[axis] for axis in group) for group in axes])
+        return grouped(self.tensor, [[self.labels.index(label) for label in group] for group in groups])
 
     def reduced(self, wanted: Collection[Label]) -> _Labelled:
         """Take diagonals until each label occurs once, and sum over the labels that are not `wanted`."""

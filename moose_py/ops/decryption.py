@@ -14,7 +14,7 @@ from moose_py.dsl.movement import broadcast_to, concatenate
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import aes, primitives
-from moose_py.fixedpoint.arithmetic import from_bits, loose, rescale, size_of
+from moose_py.fixedpoint.arithmetic import difference_dtype, from_bits, magnitude_bits, rescale
 from moose_py.ir.dtypes import BOOLEAN, DType, Type, bool_
 from moose_py.ir.ops import Op, Trait, register_pure
 from moose_py.ir.placements import get_current_placement
@@ -25,13 +25,14 @@ __all__ = ["decrypt"]
 
 def _decrypt(key: Tensor, ciphertext: Tensor, dtype: DType) -> Tensor:
     """XOR each ciphertext's bits with the keystream, and read them as a number that must fit `dtype`."""
-    shape, size = ciphertext.shape[1:], size_of(dtype)
+    shape, size = ciphertext.shape[1:], magnitude_bits(dtype)
     counter = literal(np.reshape(np.arange(32) == 30, (32, *[1] * len(shape))), bool_)
     blocks = concatenate([ciphertext[:NONCE_BITS], broadcast_to(counter, (32, *shape))])
     planes = (ciphertext[NONCE_BITS:] ^ aes.encrypt_blocks(key, blocks))[::-1]
     fits = ~reductions.any(planes[size + 1 :] ^ planes[size], 0)
     message = f"A decrypted value lies outside {dtype}. The key or the dtype may be wrong."
-    return rescale(primitives.require(from_bits(planes[: size + 1], loose(dtype), True), fits, message, True), dtype)
+    value = from_bits(planes[: size + 1], difference_dtype(dtype), signed=True)
+    return rescale(primitives.require(value, fits, message, overflow=True), dtype)
 
 
 def _plaintext_type(key: Type, ciphertext: Type, *, dtype: DType) -> Type:

@@ -14,7 +14,7 @@ from moose_py.errors import TraceError
 from moose_py.fixedpoint import division, exponential, moments
 from moose_py.fixedpoint.arithmetic import rescale, sum_of_products, wide_sum, wider
 from moose_py.ir.dtypes import REAL, Type, inner_fixed
-from moose_py.ir.rules import Axes, axes_of, nonempty_reduction, reduction
+from moose_py.ir.rules import Axes, axes_of, nonempty_reduction
 from moose_py.ops import functions, reductions
 from moose_py.ops.logic import where
 from moose_runtime.values import Array
@@ -40,7 +40,7 @@ def _exponentials(x: Tensor, axis: Axes) -> tuple[Tensor, Tensor, Tensor]:
         return largest, weights, reductions.sum(weights, axis, keepdims=True)
     largest = rescale(largest, wider(x.dtype, 1))
     gaps = rescale(x, largest.dtype) - largest
-    weights = exponential.exp(gaps, exponential.unit(x.dtype), positive=False, like=x.dtype)
+    weights = exponential.exp(gaps, exponential.unit_dtype(x.dtype), positive=False, like=x.dtype)
     return largest, weights, reshape(wide_sum(weights, axes_of(axis, x.ndim)), largest.shape)
 
 
@@ -115,7 +115,7 @@ def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """
     largest, _, total = _exponentials(x, axis)
     result = rescale(largest + _log_of_total(total, largest), x.dtype, approximate=True)
-    return reshape(result, reduction(x.node.type, axis=axis, keepdims=keepdims).shape)
+    return reductions.in_reduced_shape(result, x, axis, keepdims)
 
 
 def _layer_norm(x: Array, axis: Axes = -1, epsilon: float = 1e-5) -> Array:

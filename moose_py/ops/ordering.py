@@ -13,8 +13,8 @@ from moose_py.errors import TraceError
 from moose_py.fixedpoint import sorting
 from moose_py.ir.dtypes import ANY, REAL, Type, int64
 from moose_py.ir.ops import Op, Trait, register_pure
-from moose_py.ir.rules import Axes, axes_of, nonempty_reduction, reduction
-from moose_py.ops.reductions import mean
+from moose_py.ir.rules import Axes, axes_of, nonempty_reduction
+from moose_py.ops.reductions import in_reduced_shape, mean
 from moose_py.ops.shapes import moveaxis
 from moose_runtime.values import Array
 
@@ -96,9 +96,8 @@ def top_k(x: Tensor, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
         >>> pm.evaluate(pm.top_k, [10, 40, 20, 30], k=2)
         (array([40, 30]), array([1, 3]))
     """
-    return _sort_along("ordered", x, axis, k, descending=True, keyed=True), _sort_along(
-        "order", x, axis, k, descending=True
-    )
+    values = _sort_along("ordered", x, axis, k, descending=True, keyed=True)
+    return values, _sort_along("order", x, axis, k, descending=True)
 
 
 @op(nonempty_reduction, accepts=REAL, reference=np.median, kernel="numpy.median")
@@ -117,4 +116,4 @@ def median(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     rows = to_front(x, axes_of(axis, x.ndim))
     lower = _sort_along("ordered", rows, 0, len(rows) // 2 + 1, descending=False, keyed=False)
     middle = lower[-1] if len(rows) % 2 else mean(lower[-2:], 0)
-    return reshape(middle, reduction(x.node.type, axis=axis, keepdims=keepdims).shape)
+    return in_reduced_shape(middle, x, axis, keepdims)

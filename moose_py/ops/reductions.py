@@ -14,7 +14,7 @@ from moose_py.dsl.movement import broadcast_to, reshape, to_front
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.errors import TraceError
 from moose_py.fixedpoint import moments, primitives
-from moose_py.fixedpoint.arithmetic import rescale, scale, wide_sum, widest
+from moose_py.fixedpoint.arithmetic import rescale, scale, wide_sum, widest_dtype
 from moose_py.fixedpoint.tournament import Beats, best, position_of_best
 from moose_py.fixedpoint.trees import fold
 from moose_py.ir.dtypes import ANY, BOOLEAN, NUMERIC, REAL, Type
@@ -25,7 +25,7 @@ from moose_runtime.values import Shape
 __all__ = ["all", "any", "argmax", "argmin", "cumsum", "max", "mean", "min", "prod", "std", "sum", "var"]
 
 
-def _in_reduced_shape(result: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+def in_reduced_shape(result: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     """Return `result` in the shape of a reduction of `x`."""
     return reshape(result, reduction(x.node.type, axis=axis, keepdims=keepdims).shape)
 
@@ -36,7 +36,7 @@ def _fold_axes(
     """Reduce `x` by `combine` in a balanced tree. Along an empty axis the result is `empty`."""
     rows = to_front(x, axes_of(axis, x.ndim))
     result = fold(rows, combine) if len(rows) else broadcast_to(literal(empty, x.dtype), rows.shape[1:])
-    return _in_reduced_shape(result, x, axis, keepdims)
+    return in_reduced_shape(result, x, axis, keepdims)
 
 
 _PARTIAL_PRODUCTS = "A partial product can overflow or vanish, though it has more bits than the dtype."
@@ -58,7 +58,7 @@ def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         >>> pm.evaluate(pm.sum, [[1, 2], [3, 4]], axis=0)
         array([4, 6])
     """
-    return _in_reduced_shape(primitives.total(x, axes_of(axis, x.ndim), x.dtype), x, axis, keepdims)
+    return in_reduced_shape(primitives.total(x, axes_of(axis, x.ndim), x.dtype), x, axis, keepdims)
 
 
 @op(nonempty_reduction, accepts=REAL, reference=np.mean, kernel="numpy.mean")
@@ -78,7 +78,7 @@ def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """
     axes = axes_of(axis, x.ndim)
     count = math.prod(x.shape[each] for each in axes)
-    return _in_reduced_shape(scale(wide_sum(x, axes), 1 / count, x.dtype), x, axis, keepdims)
+    return in_reduced_shape(scale(wide_sum(x, axes), 1 / count, x.dtype), x, axis, keepdims)
 
 
 @op(reduction, accepts=NUMERIC, reference=np.prod, kernel="numpy.prod", departure=f"{_SAME_DTYPE} {_PARTIAL_PRODUCTS}")
@@ -97,7 +97,7 @@ def prod(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         >>> pm.evaluate(pm.prod, [2, 3, 4])
         array(24)
     """
-    wide = rescale(x, widest(x.dtype)) if x.dtype.is_fixedpoint else x
+    wide = rescale(x, widest_dtype(x.dtype)) if x.dtype.is_fixedpoint else x
     return rescale(_fold_axes(wide, axis, keepdims, operator.mul, empty=1), x.dtype)
 
 
@@ -177,7 +177,7 @@ def var(x: Tensor, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) 
         >>> pm.evaluate(pm.var, [1.0, 2.0, 6.0]).round(3)
         np.float64(4.667)
     """
-    return _in_reduced_shape(moments.variance(x, axes_of(axis, x.ndim), ddof), x, axis, keepdims)
+    return in_reduced_shape(moments.variance(x, axes_of(axis, x.ndim), ddof), x, axis, keepdims)
 
 
 @op(_variance_type, accepts=REAL, reference=np.std, kernel="numpy.std", nonlinear=True)
@@ -196,12 +196,12 @@ def std(x: Tensor, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) 
         >>> pm.evaluate(pm.std, [1.0, 2.0, 6.0]).round(3)
         np.float64(2.16)
     """
-    return _in_reduced_shape(moments.deviation(x, axes_of(axis, x.ndim), ddof), x, axis, keepdims)
+    return in_reduced_shape(moments.deviation(x, axes_of(axis, x.ndim), ddof), x, axis, keepdims)
 
 
 def _tournament(x: Tensor, axis: Axes, keepdims: bool, beats: Beats) -> Tensor:
     """Reduce `x` to the element that beats all others along the axes."""
-    return _in_reduced_shape(best((to_front(x, axes_of(axis, x.ndim)),), beats)[0], x, axis, keepdims)
+    return in_reduced_shape(best((to_front(x, axes_of(axis, x.ndim)),), beats)[0], x, axis, keepdims)
 
 
 @op(nonempty_reduction, accepts=ANY, reference=np.max, kernel="numpy.max")
@@ -240,7 +240,7 @@ def _register_search(name: str, beats: Beats) -> None:
     """Register the op that gives the position of the first element that no other beats."""
 
     def definition(x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
-        return _in_reduced_shape(position_of_best(to_front(x, axes_of(axis, x.ndim)), beats), x, axis, keepdims)
+        return in_reduced_shape(position_of_best(to_front(x, axes_of(axis, x.ndim)), beats), x, axis, keepdims)
 
     register_pure(Op(name, index_reduction, definition, f"numpy.{name}", traits=[Trait.RANKS]))
 

@@ -168,9 +168,7 @@ def _scatter_public(x: Tensor, indices: Array, updates: Tensor, mode: str) -> Te
     if mode == "add":
         return x + emit("segment_sum", updates, indices=indices.astype(np.int64), count=len(x))
     check_public("The positions that `scatter` keeps", len(x))
-    sources = np.arange(len(x))
-    np.maximum.at(sources, indices, len(x) + np.arange(len(indices)))
-    return movement.gather(movement.concatenate([x, updates]), 0, sources)
+    return movement.with_rows(x, indices, updates)
 
 
 def _scatter_secret(x: Tensor, indices: Tensor, updates: Tensor, mode: str) -> Tensor:

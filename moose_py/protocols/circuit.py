@@ -284,7 +284,7 @@ class Circuit:
         return self.wire("alias", copies, copies[0].layout, hosts)
 
     def zeros(self, layout: Layout) -> Wire:
-        if layout not in self._zeros:  # most sharings have a part that is zero, so this is asked for very often
+        if layout not in self._zeros:  # protocols ask for zeros very often
             self._zeros[layout] = self.wire("zeros", [], layout, None, dtype=layout.dtype, shape=layout.shape)
         return self._zeros[layout]
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from moose_py.fixedpoint.arithmetic import bits_for, size_of
+from moose_py.fixedpoint.arithmetic import bits_for, magnitude_bits
 from moose_py.fixedpoint.primitives import SUMS
 from moose_py.ir.dtypes import DType
 from moose_py.ir.ops import OPS, Trait
@@ -33,7 +33,7 @@ class ClearProtocol(Protocol[Wire]):
         if not guarded:
             return x.sent(owner, *hosts).only(*hosts).disclosed()
         if site.dtype.is_fixedpoint:
-            x = clamped(x, size_of(site.dtype))
+            x = clamped(x, magnitude_bits(site.dtype))
         # One receiver passes the value on to the others, so that their copies cannot differ.
         relay = most_trusted((host for host in hosts if not x.known_to(host)), site.parties)
         first_copies = x.sent(owner, relay).only(*hosts).disclosed()
@@ -72,9 +72,8 @@ def _input(site: Site) -> Wire:
     """Take in an argument or a stored value."""
     address = {key: value for key, value in site.node.attributes.items() if key not in ("dtype", "shape")}
     layout = Layout(_numpy_dtype(site.dtype), site.layout.shape)
-    return site.circuit.wire(site.node.op, [], layout, frozenset([site.acting_host]), **address).viewed(
-        site.layout.dtype
-    )
+    x = site.circuit.wire(site.node.op, [], layout, frozenset([site.acting_host]), **address)
+    return x.viewed(site.layout.dtype)
 
 
 @_rule("output")
@@ -131,7 +130,7 @@ def _decoded(x: Wire, frac: int = 0) -> Wire:
 
 def _checked_against_floats(site: Site, result: Wire, terms: int, kernel: str, *inputs: Wire, **options: Any) -> Wire:
     """Check a sum of `terms` products. If it could wrap right round the ring, `kernel` repeats it in floats to tell."""
-    size = sum(size_of(each.type.dtype) for each in site.node.inputs) + bits_for(terms)
+    size = sum(magnitude_bits(each.type.dtype) for each in site.node.inputs) + bits_for(terms)
     if not site.dtype.is_fixedpoint or size < site.dtype.bits - 1:
         return site.checked(result)
     layout, floats = Layout("float64", result.shape), [_decoded(each) for each in inputs]
@@ -220,9 +219,9 @@ def _shift(site: Site, x: Wire) -> Wire:
     source, left, dtype = site.node.inputs[0].type.dtype, site.node.attributes["left"], site.dtype
     if left < 0:
         x = _truncated(site, x, -left, source.is_signed)
-    if size_of(source) + left > size_of(dtype):
+    if magnitude_bits(source) + left > magnitude_bits(dtype):
         # Rounding up may reach the end of the range, by a fraction of it that is one step.
-        rounding_slack = size_of(dtype) if left < 0 else None
+        rounding_slack = magnitude_bits(dtype) if left < 0 else None
         slack = leeway(dtype) if site.node.attributes["approximate"] else rounding_slack
         x = site.checked(x, frac=dtype.frac - max(left, 0), signed=source.is_signed, leeway=slack)
     return x.resized(dtype.physical, source.is_signed) << max(left, 0)

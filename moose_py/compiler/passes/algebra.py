@@ -14,7 +14,7 @@ from moose_py.compiler.passes.patterns import rule
 from moose_py.compiler.passes.rewriter import used_once
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor, emit
-from moose_py.fixedpoint.arithmetic import room
+from moose_py.fixedpoint.arithmetic import spare_bits
 from moose_py.fixedpoint.integers import repeated_product
 from moose_py.ir.dtypes import DType, Kind
 from moose_py.ir.graph import Node
@@ -120,7 +120,7 @@ def one_truncation(node: Node) -> Tensor | None:
     dtype, products = node.type.dtype, [each.inputs[0] for each in node.inputs]
     exact = DType(Kind.FIXED, dtype.bits, integ=dtype.integ, frac=products[0].type.dtype.frac)
     same_scale = products[-1].type.dtype.frac == exact.frac
-    if not same_scale or room(exact) < 0 or node.type.size > max(each.type.size for each in products):
+    if not same_scale or spare_bits(exact) < 0 or node.type.size > max(each.type.size for each in products):
         return None
     total = emit(node.op, *map(Tensor, products), **{**node.attributes, "dtype": exact})
     return emit("shift", total, **{**node.inputs[0].attributes, "dtype": dtype})

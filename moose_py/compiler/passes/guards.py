@@ -13,20 +13,20 @@ from functools import cached_property
 from moose_py import ops
 from moose_py.compiler.passes.folding import known, public
 from moose_py.compiler.passes.infinities import Extended, ExtendedOp, apply_extended, as_result, from_values
-from moose_py.compiler.passes.scratch import depth_first, is_factor, is_in_range, reapply
+from moose_py.compiler.passes.scratch import is_factor, is_in_range, reapply
 from moose_py.dsl.movement import concatenate, reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_tracer
 from moose_py.fixedpoint import primitives
 from moose_py.ir.dtypes import bool_
-from moose_py.ir.graph import Node
+from moose_py.ir.graph import Node, depth_first
 from moose_py.ir.ops import Trait
 from moose_runtime.values import Shape
 
-# Ops that can fail, with the operand for which 1 is harmless and 0 is not.
-_FALLIBLE = {"div": 1, "remainder": 1, "log": 0, "log2": 0, "sqrt": 0, "rsqrt": 0, "power": 0}
-_FALLIBLE |= dict.fromkeys(["add", "sub", "mul", "matmul", "sum", "cumsum", "prod", "var"], -1)
-_FALLIBLE |= dict.fromkeys(["exp", "exp2", "expm1", "log1p", "cast"], -1)
+# Ops that can fail in the clear take 0 as a harmless operand, except at these positions, where they take 1.
+_OPERAND_THAT_NEEDS_ONE = {"div": 1, "remainder": 1, "log": 0, "log2": 0, "sqrt": 0, "rsqrt": 0, "power": 0}
+_FALLIBLE = {*_OPERAND_THAT_NEEDS_ONE, "add", "sub", "mul", "matmul", "sum", "cumsum", "prod", "var", "cast"}
+_FALLIBLE |= {"exp", "exp2", "expm1", "log1p"}
 _COMPARISONS = ("less", "less_equal", "equal")
 
 
@@ -108,11 +108,11 @@ class _Guards:
         return self._chained(guard, kept)
 
 
-class _Pass:
+class _Recomputation:
     """Computes each node again, on extended operands where it has them, and on harmless ones under a guard."""
 
     def __init__(self, roots: Sequence[Node]) -> None:
-        self.nodes = depth_first(roots)
+        self.nodes = depth_first(roots)  # in which the condition of a `where` comes before its branches
         self.guards = _Guards(self.nodes, roots)
         self.values: dict[Node, Tensor | Extended] = {}
         self._flags: dict[_Guard | None, Tensor] = {None: public(True, bool_)}
@@ -132,14 +132,15 @@ class _Pass:
 
     def _harmless(self, node: Node, position: int, x: Tensor) -> Tensor:
         """Return an operand with 0, or 1 if the op needs that, wherever the result does not matter."""
-        guard, source, needs_one = self.guards.on(node, position), node.inputs[position], _FALLIBLE[node.op] == position
+        guard, source = self.guards.on(node, position), node.inputs[position]
+        needs_one = _OPERAND_THAT_NEEDS_ONE.get(node.op) == position
         if guard is None or not x.dtype.is_fixedpoint or known(x) is not None:
             return x
         if self.guards.of[source] is guard and source.op in _FALLIBLE and (not needs_one or source.op == "sqrt"):
             return x  # its own operands have been replaced
         matters = self.matters(guard)
         if known(matters) is not None:
-            return ops.where(matters, x, int(needs_one))
+            return ops.where(matters, x, 1 if needs_one else 0)
         return one_unless(x, matters) if needs_one else primitives.assume(x, matters)
 
     def value(self, node: Node) -> Tensor | Extended:
@@ -176,7 +177,7 @@ def checks_hold(results: Sequence[Tensor]) -> Tensor:
 def remove_infinities(results: Sequence[Tensor]) -> list[Tensor]:
     """Return the same results of the current scratch graph, computed from no value that fixed point cannot hold."""
     roots, tracer = [x.node for x in results], current_tracer()
-    work = _Pass(roots)
+    work = _Recomputation(roots)
     for node in work.nodes:
         with tracer.at(node.location):
             work.values[node] = work.value(node)

@@ -176,15 +176,9 @@ def logistic_by_tanh(half: Tensor) -> Tensor | None:
     return ops.sigmoid(Tensor(x)) if factor == 0.5 else None
 
 
-@idiom("log1p(exp(x)) | log(1 + exp(x))")
+@idiom("log1p(exp(x)) | log(1 + exp(x)) | relu(x) + softplus(-abs(x) | abs(x) * -1)")
 def softplus(x: Tensor) -> Tensor:
-    """Find a softplus in its definition."""
-    return ops.softplus(x)
-
-
-@idiom("relu(x) + softplus(-abs(x) | abs(x) * -1)")
-def stable_softplus(x: Tensor) -> Tensor:
-    """Find a softplus in the form that does not overflow in floats."""
+    """Find a softplus in its definition, or in the form that does not overflow in floats."""
     return ops.softplus(x)
 
 
@@ -221,7 +215,7 @@ def guarded_quotient(x: Tensor, y: Tensor) -> Tensor | None:
 
 IDIOMS = [
     *(cancelling_factors, gated_unit, expanded_erfc, logistic, logistic_of_odds, scaled_logistic, logistic_by_tanh),
-    *(softplus, stable_softplus, guarded_logarithm, guarded_quotient),
+    *(softplus, guarded_logarithm, guarded_quotient),
 ]
 
 # Automatic differentiation leaves quotients whose divisors soon leave the range. These rules trade a few digits of a

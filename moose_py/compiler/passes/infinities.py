@@ -19,6 +19,7 @@ from moose_py.compiler.passes.scratch import reapply
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
+from moose_py.fixedpoint.approximation import require_fit
 from moose_py.ir.dtypes import REAL, DType, bool_
 from moose_py.ir.graph import Node
 from moose_py.ir.ops import Trait
@@ -145,8 +146,7 @@ def as_result(x: Tensor | Extended) -> Tensor:
     value, dtype = primitives.require(x.value, _not(x.nan), _NO_NAN), x.value.dtype
     if x.least == math.inf:
         return value
-    message = f"A value lies outside {dtype}, which ends at ±{2**dtype.integ}."
-    return primitives.require(value, _not(x.beyond), message, overflow=True)
+    return require_fit(value, _not(x.beyond), dtype)
 
 
 def _are_alike(a: Extended, b: Extended) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +19,7 @@ from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.dsl.tracer import current_tracer
 from moose_py.ir.dtypes import Type
-from moose_py.ir.graph import Location, Node
+from moose_py.ir.graph import Location, Node, depth_first
 from moose_py.ir.placements import get_current_placement
 
 # A product with a constant beyond the range makes a mask, if that is as large as masks are.
@@ -76,19 +76,6 @@ def placeholder(of: Type) -> Tensor:
     tracer = current_tracer()
     attributes = {"name": str(len(tracer.nodes))}
     return Tensor(tracer.record(Node("argument", (), attributes, of, get_current_placement(), Location())))
-
-
-def depth_first(roots: Iterable[Node]) -> list[Node]:
-    """List the roots and all that they depend on. The condition of a `where` comes before all of its branches."""
-    done: dict[Node, None] = {}
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        node, ready = pending.pop()
-        if ready:
-            done[node] = None
-        elif node not in done:
-            pending += [(node, True), *((each, False) for each in reversed(node.inputs))]
-    return list(done)
 
 
 def _written_out(node: Node) -> Node:

@@ -85,7 +85,7 @@ def from_jax(
         array([ 3., -6.])
     """
     _need_jax("from_jax")
-    from moose_py.frontends.stablehlo.jax_functions import wrapped
+    from moose_py.frontends.stablehlo.jax_functions import wrap_function
     from moose_py.frontends.stablehlo.module import Options
 
-    return wrapped(function, Options.of(dtype, max_iterations, checked))
+    return wrap_function(function, Options.of(dtype, max_iterations, checked))

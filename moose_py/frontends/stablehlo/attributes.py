@@ -13,7 +13,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import chlo, mhlo, stablehlo
 
-from moose_py.frontends.stablehlo.syntax import MOST_ELEMENTS, MlirType, Quantization, ValueType, passed_limit
+from moose_py.frontends.stablehlo.syntax import MOST_ELEMENTS, MlirType, MlirValueType, Quantization, passed_limit
 from moose_py.ir.limits import MOST_AXES, MOST_PUBLIC_ELEMENTS
 from moose_runtime.values import Array, Shape
 
@@ -86,7 +86,7 @@ def _shape(source: Any, most: int = MOST_ELEMENTS) -> Shape:
     return shape
 
 
-def value_type(source: Any) -> ValueType:
+def value_type(source: Any) -> MlirValueType:
     """Return the type of a value, or raise UnreadableError if it is not a static tensor or a tuple of them."""
     if isinstance(source, ir.TupleType):
         return [value_type(source.get_type(number)) for number in range(source.num_types)]

@@ -14,14 +14,14 @@ import numpy as np
 
 from moose_py import ops
 from moose_py.compiler.passes.folding import extreme, known, number, public
-from moose_py.compiler.passes.scratch import depth_first, placeholder
+from moose_py.compiler.passes.scratch import placeholder
 from moose_py.dsl.movement import broadcast_to, concatenate, reshape, to_front
 from moose_py.dsl.tensor import Tensor
-from moose_py.fixedpoint.trees import Columns, tournament
+from moose_py.fixedpoint.trees import Columns, fold_columns
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.frontends.stablehlo.shapes import positions_along
 from moose_py.ir.dtypes import REAL, DType, Type, fixed, int64
-from moose_py.ir.graph import Node
+from moose_py.ir.graph import Node, depth_first
 from moose_runtime.errors import MooseError
 
 _NUMBERS = fixed(24, 40)  # which have no NaN, so that a body's guards against it drop out
@@ -119,7 +119,7 @@ def by_body(op: OpCall, rows: Columns, starts: Columns) -> Columns:
     rows = tuple(
         concatenate([broadcast_to(start, (1, *x.shape[1:])), x]) for x, start in zip(rows, starts, strict=True)
     )
-    return tournament(rows, lambda earlier, later: tuple(body(*earlier, *later)))
+    return fold_columns(rows, lambda earlier, later: tuple(body(*earlier, *later)))
 
 
 def _as_argmax(op: OpCall, inputs: Columns, starts: Columns, axes: Sequence[int]) -> Columns | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,15 +21,19 @@ from moose_py.ir.dtypes import REAL, DType, as_dtype, bool_, int64, uint64
 Function = Callable[..., Tensor]
 
 
+def _lined_up(op: OpCall, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Broadcast the smaller operand of one of CHLO's broadcasting ops, along the axes that the op names."""
+    if (axes := op.integers("broadcast_dimensions", None)) is None:
+        return operands
+    return [x if x.ndim == len(op.shape) else spread(x, op.shape, axes) for x in operands]
+
+
 def pointwise(name: str, function: Function, on_booleans: Function | None = None) -> None:
     """Register a function as the handler of an elementwise op, with another for booleans if they differ."""
 
-    @handles(name, reads="broadcast_dimensions" + (" comparison_direction compare_type" if name == "compare" else ""))
-    def handler(op: OpCall, *operands: Tensor) -> Tensor:
-        if (axes := op.integers("broadcast_dimensions", None)) is not None:  # of CHLO's broadcasting ops
-            operands = tuple(x if x.ndim == len(op.shape) else spread(x, op.shape, axes) for x in operands)
-        if name == "compare":
-            return function(*operands, op["comparison_direction"], op.get("compare_type"))
+    @handles(name, reads="broadcast_dimensions")
+    def handler(op: OpCall, *given: Tensor) -> Tensor:
+        operands = _lined_up(op, given)
         if name in ("add", "subtract") and (rounded := rounded_by_constant(op, *operands)) is not None:
             return rounded
         return (on_booleans if on_booleans and operands[0].dtype.is_boolean else function)(*operands)
@@ -105,9 +109,15 @@ def _compare(x: Tensor, y: Tensor, direction: str, kind: str | None) -> Tensor:
     result: Tensor = {"LT": ops.less, "LE": ops.less_equal, "EQ": ops.equal}[direction](x, y)
     if kind != "TOTALORDER":
         return result
-    x_is_number, y_is_number = ops.equal(x, x), ops.equal(y, y)  # NaN comes last
+    x_is_number, y_is_number = ops.equal(x, x), ops.equal(y, y)
     if_nan = {"LT": x_is_number, "LE": public(True, bool_), "EQ": ops.logical_not(x_is_number)}[direction]
     return ops.where(y_is_number, result, if_nan)
+
+
+@handles("compare", reads="broadcast_dimensions comparison_direction compare_type")
+def compare(op: OpCall, *operands: Tensor) -> Tensor:
+    x, y = _lined_up(op, operands)
+    return _compare(x, y, op["comparison_direction"], op.get("compare_type"))
 
 
 _NAMESAKES = "abs atan2 ceil erf exp2 floor log log2 rsqrt sign sqrt square tanh"
@@ -115,7 +125,6 @@ _FUNCTIONS: dict[str, Function] = {
     **{name: getattr(ops, name) for name in _NAMESAKES.split()},
     **dict.fromkeys(["conj", "copy", "real"], lambda x: x),
     "clamp": lambda low, x, high: ops.minimum(ops.maximum(x, low), high),
-    "compare": _compare,
     "cosine": ops.cos,
     "count_leading_zeros": _leading_zeros,
     "divide": _divide,

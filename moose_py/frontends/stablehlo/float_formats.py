@@ -102,7 +102,7 @@ def rounded_by_constant(op: OpCall, x: Tensor, y: Tensor) -> Tensor | None:
 def sign_bit(op: OpCall, x: Tensor) -> Tensor:
     """Return -1 where the sign bit is set, and 0 elsewhere. Fixed point has no negative zero."""
     if (values := known(x)) is not None:
-        return public(-np.signbit(values).astype(int), op.dtype())
+        return public(np.where(np.signbit(values), -1, 0), op.dtype())
     negative = ops.logical_or(x < 0, 1 / x < 0) if x.dtype.is_float else x < 0
     return ops.where(negative, public(-1, op.dtype()), 0)
 
@@ -122,7 +122,7 @@ def _in_place_of(operation: Operation, name: str, x: int, of: MlirType, **attrib
     return replace(operation, name=name, operands=(x,), operand_types=(of,), attributes=attributes)
 
 
-class _Matcher:
+class _FloatBitsMatcher:
     """Looks back from the ops of a region to those that made their operands."""
 
     def __init__(self, region: Region) -> None:
@@ -172,7 +172,7 @@ def without_float_bits(region: Region) -> Region:
     """Replace those two uses in a region, and drop the casts and masks that they leave unused."""
     if not any(each.name == "bitcast_convert" for each in region.operations):
         return region
-    matcher, used_before, used, kept = _Matcher(region), set(region.values_used()), set(region.results), []
+    matcher, used_before, used, kept = _FloatBitsMatcher(region), set(region.values_used()), set(region.results), []
     for operation in map(matcher.rewritten, reversed(region.operations)):
         is_left_unused = used.isdisjoint(operation.results) and not used_before.isdisjoint(operation.results)
         if not (is_left_unused and operation.name in ("bitcast_convert", "and")):

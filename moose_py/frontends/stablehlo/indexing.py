@@ -42,7 +42,7 @@ def _clamped(start: Tensor, last: int) -> Tensor:
 
 
 class _WindowGeometry:
-    """How windows of `sizes` lie in an operand, when their `starts` are tensors of the shape `batch`."""
+    """The places in an operand of windows of `sizes`, whose `starts` are tensors of the shape `batch`."""
 
     def __init__(self, shape: Shape, sizes: Sequence[int], starts: Mapping[int, Tensor], batch: Shape) -> None:
         self.shape, self.sizes, self.starts, self.batch = shape, sizes, starts, batch
@@ -55,8 +55,7 @@ class _WindowGeometry:
 
     def table(self, x: Tensor) -> Tensor:
         """Arrange the operand as (rows, columns, width)."""
-        groups = self.by_row, self.by_column, self.whole
-        return reshape(transpose(x, self.order), [math.prod(x.shape[axis] for axis in group) for group in groups])
+        return movement.grouped(x, [self.by_row, self.by_column, self.whole])
 
     def places(self, clamp: bool) -> Places:
         """Return where the windows lie in the table. One that leaves it is moved back by `clamp`, or is not valid."""
@@ -79,7 +78,7 @@ class _WindowGeometry:
         return Places(required_constant(rows, "rows"), columns if self.by_column else None, valid)
 
 
-def _grouped(rows: Array) -> tuple[Array, Array, Array, Array]:
+def _group_by_row(rows: Array) -> tuple[Array, Array, Array, Array]:
     """Group entries by row.
 
     Return the distinct rows; for each, its entries in order, and which of those exist; and where each entry went.
@@ -113,18 +112,11 @@ def _read(x: Tensor, sizes: Sequence[int], starts: Mapping[int, Tensor], batch: 
     elif rows.min() == rows.max():
         found = emit("take", table[int(rows[0])], columns)
     else:
-        distinct, members, _, slots = _grouped(rows)
+        distinct, members, _, slots = _group_by_row(rows)
         marks = ops.one_hot(movement.gather(columns, 0, members), table.shape[1])
         found = _marked_sums(marks, movement.gather(table, 0, distinct))
         found = movement.gather(reshape(found, (members.size, table.shape[2])), 0, slots)
     return ordered_as(reshape(found, layout.windows), [*range(-len(batch), 0), *layout.order])
-
-
-def _replaced(table: Tensor, rows: Array, new: Tensor) -> Tensor:
-    """Return the table with `new` in those rows. Of several for one row, the last stays."""
-    sources = np.arange(len(table))
-    np.maximum.at(sources, rows, len(table) + np.arange(len(rows)))
-    return movement.gather(concatenate([table, new]), 0, sources)
 
 
 def scatter_into(
@@ -144,9 +136,9 @@ def scatter_into(
         terms = ops.where(valid[:, None], updates[0], 0)[:, None]
         return [tables[0] + emit("segment_sum", terms, indices=np.array(rows), count=len(tables[0]))]
     if columns is None and name == "set" and kept is not None:
-        return [_replaced(tables[0], rows, updates[0][:, None])]
+        return [movement.with_rows(tables[0], rows, updates[0][:, None])]
 
-    distinct, members, exist, _ = _grouped(rows)
+    distinct, members, exist, _ = _group_by_row(rows)
     hits = ops.logical_and(movement.gather(valid, 0, members), public(exist, bool_))[..., None]
     if columns is not None:
         hits = ops.logical_and(hits, ops.one_hot(movement.gather(columns, 0, members), tables[0].shape[1]))
@@ -164,7 +156,7 @@ def scatter_into(
         for turn in range(members.shape[1]):
             combined = op.body(body or 0)(*old, *(x[:, turn, None] for x in new))
             old = [ops.where(hits[:, turn, :, None], *pair) for pair in zip(combined, old, strict=True)]
-    return [_replaced(table, distinct, x) for table, x in zip(tables, old, strict=True)]
+    return [movement.with_rows(table, distinct, x) for table, x in zip(tables, old, strict=True)]
 
 
 def _write(
@@ -174,9 +166,8 @@ def _write(
     shape, rank = inputs[0].shape, updates[0].ndim - inputs[0].ndim
     batch, sizes = updates[0].shape[:rank], updates[0].shape[rank:]
     zero = ops.zeros(batch, int64)
-    layout = _WindowGeometry(
-        shape, sizes, {axis: zero for axis, n in enumerate(sizes) if n < shape[axis]} | {**starts}, batch
-    )
+    unindexed = {axis: zero for axis, size in enumerate(sizes) if size < shape[axis]}
+    layout = _WindowGeometry(shape, sizes, {**unindexed, **starts}, batch)
     tables, places = [layout.table(x) for x in inputs], layout.places(clamp=body is None)
     order = [*range(rank), *(rank + axis for axis in layout.order)]
     slices = [reshape(transpose(x, order), (len(places.rows), tables[0].shape[2])) for x in updates]
@@ -244,11 +235,12 @@ def scatter(op: OpCall, *operands: Tensor) -> tuple[Tensor, ...]:
 
 def _offsets(x: Tensor, sizes: Sequence[int], starts: Sequence[Tensor]) -> dict[int, Any]:
     """Return a window's start along each axis that it does not fill: a number if it is public, else the tensor."""
-    return {
-        axis: start if (value := known(start)) is None else min(max(int(value), 0), x.shape[axis] - sizes[axis])
-        for axis, start in enumerate(starts)
-        if sizes[axis] < x.shape[axis]
-    }
+    offsets = {}
+    for axis, start in enumerate(starts):
+        last, value = x.shape[axis] - sizes[axis], known(start)
+        if last > 0:
+            offsets[axis] = start if value is None else min(max(int(value), 0), last)
+    return offsets
 
 
 @handles("dynamic_slice")

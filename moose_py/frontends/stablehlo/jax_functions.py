@@ -55,26 +55,27 @@ _RULES = tuple(
 
 
 def lowered(function: Callable[..., Any], *shapes: Any) -> Any:
-    # Registered rules would hold for the whole process, and JAX takes none for a platform that it cannot run on.
     """Return JAX's lowering of a function for arguments of those shapes."""
+    # Registered rules would hold for the whole process, and JAX takes none for a platform that it cannot run on.
     parameters = mlir.LoweringParameters(override_lowering_rules=_RULES)
     traced = jax.jit(function, keep_unused=True).trace(*shapes)
     return traced.lower(lowering_platforms=(PLATFORM,), _private_parameters=parameters)
 
 
-def wrapped(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+def wrap_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
     """Return a function that has JAX lower `function` for the tensors of each call, and runs the module."""
     if not callable(function):
         raise TraceError(f"`from_jax` takes a function, not {type(function).__name__}.")
     name = getattr(function, "__name__", type(function).__name__)
 
     def call(*arguments: Any, **named: Any) -> Any:
+        """Lower the function for these tensors, with all other leaves as constants, and emit its ops."""
         leaves, tree = jax.tree.flatten((arguments, named))
         if any(isinstance(each, jax.core.Tracer) for each in leaves):  # inside jax.grad, jax.vmap or the like
             if options.checked:
                 raise TraceError("Give checked=True to the outermost `from_jax`, since JAX itself has no such flag.")
             return function(*arguments, **named)
-        current_tracer()
+        current_tracer()  # which refuses a call outside a computation
         if any(isinstance(each, np.ndarray | jax.Array) and each.ndim for each in leaves):
             raise TraceError(
                 f"An array is not a tensor. Pass it to the computation; or, to make it public, let `{name}` close "

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
 from moose_py import ops
 from moose_py.compiler.passes.folding import public
-from moose_py.dsl.movement import broadcast_to, concatenate, reshape, transpose
+from moose_py.dsl.movement import broadcast_to, concatenate, grouped, reshape
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.stablehlo.interpreter import OpCall, handles
 from moose_py.ir.dtypes import bool_, uint32
-
-
-def _arranged(x: Tensor, batch: Sequence[int], *groups: Sequence[int]) -> Tensor:
-    """Put the batch axes first, and merge each group of axes into one."""
-    sizes = [*(x.shape[axis] for axis in batch), *(math.prod(x.shape[axis] for axis in group) for group in groups)]
-    return reshape(transpose(x, [*batch, *(axis for group in groups for axis in group)]), sizes)
 
 
 def contract(op: OpCall, x: Tensor, y: Tensor) -> Tensor:
@@ -39,7 +31,8 @@ def contract(op: OpCall, x: Tensor, y: Tensor) -> Tensor:
     columns = [axis for axis in range(y.ndim) if axis not in (*y_batch, *y_depth)]
     if not x.ndim and not y.ndim:
         return ops.logical_and(x, y) if x.dtype.is_boolean else x * y
-    x, y = _arranged(x, x_batch, rows, x_depth), _arranged(y, y_batch, y_depth, columns)
+    x = grouped(x, [*([axis] for axis in x_batch), rows, x_depth])
+    y = grouped(y, [*([axis] for axis in y_batch), y_depth, columns])
     return reshape(ops.cast(x, uint32) @ ops.cast(y, uint32) != 0 if x.dtype.is_boolean else x @ y, op.shape)
 
 

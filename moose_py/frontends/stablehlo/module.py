@@ -98,7 +98,7 @@ class Module:
 
     def run(self, arguments: Sequence[Any], arranged: Callable[[list[Tensor]], Any]) -> Any:
         """Emit the module on the current placement, and return its results as `arranged` puts them."""
-        current_tracer()
+        current_tracer()  # which refuses a call outside a computation
         if len(arguments) != len(self.inputs):
             raise TraceError(f"{self.name} takes {len(self.inputs)} arguments, not {len(arguments)}.")
         interpreter = Interpreter(self._program, self._real_dtype(arguments), self._options.max_iterations)

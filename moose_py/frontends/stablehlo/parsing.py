@@ -35,7 +35,7 @@ _CLOSING = {b"(": b")", b"[": b"]", b"{": b"}", b"<": b">"}
 
 
 class _Expansion(NamedTuple):
-    """What an alias such as `#loc7` or `!pair` stands for, with the aliases in it written out."""
+    """The depth and the size of an alias such as `#loc7` or `!pair`, with the aliases in it written out."""
 
     depth: int = 0
     size: int = 0
@@ -92,7 +92,7 @@ def new_context() -> Any:
     return context
 
 
-def parsed(data: bytes) -> Any:
+def parse_module(data: bytes) -> Any:
     """Parse text, bytecode or a portable artifact in the current context."""
     if not data.startswith(BYTECODE):
         return ir.Module.parse(data.decode("utf-8-sig"))
@@ -135,7 +135,7 @@ def _print_as_text(bytecode: bytes) -> None:
         with suppress(ValueError):  # the process has a lower limit already
             resource.setrlimit(resource.RLIMIT_DATA, ((4 << 30) + 32 * len(bytecode),) * 2)
         try:
-            parsed(bytecode).operation.print(
+            parse_module(bytecode).operation.print(
                 file=_BoundedOutput((1 << 27) + 4000 * len(bytecode)),
                 binary=True,
                 enable_debug_info=True,

@@ -141,9 +141,6 @@ def quantized(op: OpCall, *operands: Tensor) -> Any:
     )
     is_cast = operation.name.startswith("uniform_")
     results = reals[0] if is_cast else HANDLERS[operation.name](replace(op, operation=plain), *reals)
-    return tuple(
-        x if to is None else _stored(x, to, op.dtype(position))
-        for position, (x, to) in enumerate(
-            zip(results if isinstance(results, tuple) else [results], targets, strict=True)
-        )
-    )
+    results = results if isinstance(results, tuple) else (results,)
+    pairs = enumerate(zip(results, targets, strict=True))
+    return tuple(x if to is None else _stored(x, to, op.dtype(position)) for position, (x, to) in pairs)

@@ -20,7 +20,15 @@ from moose_py.frontends.stablehlo.attributes import BUFFERIZED, UnreadableError,
 from moose_py.frontends.stablehlo.float_formats import without_float_bits
 from moose_py.frontends.stablehlo.hints import has_no_effect, unknown_cause, unknown_on_symbol
 from moose_py.frontends.stablehlo.parsing import MOST_BRACKETS, nesting_problem
-from moose_py.frontends.stablehlo.syntax import MlirType, Operation, ParsedModule, Problem, Region, ValueType, refusal
+from moose_py.frontends.stablehlo.syntax import (
+    MlirType,
+    MlirValueType,
+    Operation,
+    ParsedModule,
+    Problem,
+    Region,
+    refusal,
+)
 from moose_py.ir.graph import Location
 
 _UNKNOWN = MlirType((), np.dtype("int32"))  # stands for a type that has been reported
@@ -75,7 +83,7 @@ class _ModuleReader:
         self.name, self.quotes_source = name, quotes_source
         self.problems: list[Problem] = []
         self._numbers: dict[Any, int] = {}
-        self._types: dict[Any, ValueType] = {}
+        self._types: dict[Any, MlirValueType] = {}
 
     def locate(self, location: Any, what: str) -> Location:
         """Return the location to show for an op: its line of Python source, or else its line and `what` it is."""
@@ -97,7 +105,7 @@ class _ModuleReader:
 
         handler = ir.Context.current.attach_diagnostic_handler(note)
         try:
-            self.module = parsing.parsed(data)
+            self.module = parsing.parse_module(data)
             return
         except UnicodeError:
             self.problems.append(Problem(Location(self.name), "malformed: it is neither UTF-8 text nor sound bytecode"))
@@ -120,7 +128,7 @@ class _ModuleReader:
         """Return a number for each of MLIR's values."""
         return tuple(self._numbers.setdefault(value, len(self._numbers)) for value in values)
 
-    def _typed(self, values: Any, location: Location | None) -> tuple[ValueType, ...]:
+    def _typed(self, values: Any, location: Location | None) -> tuple[MlirValueType, ...]:
         """Return the types of values. An operand's type is reported where it was made, so it needs no `location`."""
         types = []
         for source in (value.type for value in values):
@@ -172,7 +180,7 @@ class _ModuleReader:
                     pending.append(callee)
         return False
 
-    def _is_betaln(self, callee: str, operands: tuple[ValueType, ...], results: tuple[ValueType, ...]) -> bool:
+    def _is_betaln(self, callee: str, operands: tuple[MlirValueType, ...], results: tuple[MlirValueType, ...]) -> bool:
         """Return whether a call is of JAX's `betaln`, element by element.
 
         Its derivatives and its `vmap` over other axes have the same name, but take more operands or move their axes.
@@ -183,6 +191,7 @@ class _ModuleReader:
         return all(len(each.shape) in (0, len(reals[-1].shape)) for each in reals) and not self._transposes(callee)
 
     def _operation(self, source: Any) -> Operation:
+        """Convert one op with its regions, and note why it cannot be imported, if it cannot."""
         location, attributes = self.locate(source.location, source.name), {}
         types, operand_types = self._typed(source.results, location), self._typed(source.operands, None)
         for key in source.attributes:
@@ -194,7 +203,7 @@ class _ModuleReader:
                 self.problems.append(
                     Problem(location, f"`{key}` holds complex numbers or text, which are not supported")
                 )
-        name, attributes = support.resolved(source.name, attributes)
+        name, attributes = support.resolve_handler(source.name, attributes)
         if name == "call" and self._is_betaln(str(attributes.get("callee")), operand_types, types):
             name, attributes = "betaln", {}
         regions = tuple(self.region(each, location) for each in source.regions)

@@ -71,7 +71,7 @@ def _unwrapped(attributes: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def resolved(name: str, attributes: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def resolve_handler(name: str, attributes: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Return the handler's name and its attributes. An artifact wraps CHLO ops in composites and custom calls."""
     name = _without_dialect(name)
     if name == "call" and (match := _SPELLED_OUT_BY_JAX.fullmatch(str(attributes.get("callee")))):
@@ -139,6 +139,7 @@ def structural_problems(program: ParsedModule) -> list[Problem]:
         return found
 
     def measured(region: Region) -> _Extent:
+        """Return the extent of a region, and note the problems in it."""
         count, levels, scalar = 0, 0, True
         for operation in region.operations:
             inner = [measured(each) for each in operation.regions]

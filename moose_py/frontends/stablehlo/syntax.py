@@ -35,7 +35,7 @@ class MlirType(NamedTuple):
     quantization: Quantization | None = None
 
 
-ValueType = MlirType | list["ValueType"]  # a list is a tuple type
+MlirValueType = MlirType | list["MlirValueType"]  # a list is a tuple type
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Region:
     """A block of ops. Values are known by their numbers, and an op may also use those of the regions around it."""
 
     arguments: tuple[int, ...]
-    types: tuple[ValueType, ...]
+    types: tuple[MlirValueType, ...]
     operations: tuple[Operation, ...]
     results: tuple[int, ...]
 
@@ -69,9 +69,9 @@ class Operation:
 
     name: str  # without its dialect
     operands: tuple[int, ...]
-    operand_types: tuple[ValueType, ...]
+    operand_types: tuple[MlirValueType, ...]
     results: tuple[int, ...]
-    types: tuple[ValueType, ...]
+    types: tuple[MlirValueType, ...]
     attributes: Mapping[str, Any]
     regions: tuple[Region, ...]
     location: Location

@@ -23,7 +23,7 @@ from moose_runtime.values import Array
 
 
 class _WindowAxis(NamedTuple):
-    """How a window slides along one axis."""
+    """The size and the steps of a window along one axis."""
 
     size: int
     stride: int

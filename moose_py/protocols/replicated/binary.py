@@ -18,8 +18,8 @@ from moose_runtime.values import Array
 
 def _planes(x: Shared, width: int) -> tuple[Wire, Wire]:
     """Return the lowest `width` bit planes of c and of r."""
-    c, rest = x.split()
-    return c.planes(width), (-rest).planes(width)
+    c, r = x.as_difference()
+    return c.planes(width), r.planes(width)
 
 
 def sign_bit(x: Shared, width: int, costs: ReplicatedCosts) -> Shared:

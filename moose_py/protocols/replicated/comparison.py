@@ -31,7 +31,7 @@ class _ManyInputProducts:
     def _keep(self, terms: tuple[Wire, ...], x: Shared) -> None:
         """Remember `x` as the product of the helper's `terms`, with the helper's two parts given to the pair alone."""
         seconds, firsts, _ = x.parts
-        self._shared[terms] = Shared(self._trio, (firsts.circuit.zeros(x.layout), firsts, seconds))
+        self._shared[terms] = Shared(self._trio, (x.circuit.zeros(x.layout), firsts, seconds))
 
     def of_helper(self, terms: tuple[Wire, ...]) -> Shared:
         """Return the pair's shares of a product of the helper's terms."""

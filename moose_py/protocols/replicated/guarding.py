@@ -22,7 +22,7 @@ def _after_comparing(result: Shared, given: Shared, owner: str) -> Shared:
 
     The six digests take one round, which passes while `result` is computed.
     """
-    trio, circuit = given.trio, given.parts[0].circuit
+    trio, circuit = given.trio, given.circuit
     copies = [*map(circuit.key, groups_with(owner, trio)), given.parts[2]]
     digests: dict[str, list[tuple[Wire, Wire]]] = {host: [] for host in trio}
     for index, copy in enumerate(copies):
@@ -55,8 +55,7 @@ def share_in_range(trio: Trio, owner: str, value: Wire, bits: int, costs: Replic
     bits, shape, ring = max(bits, 0), value.shape, value.dtype
     value = clamped(value, bits)
     given = share(trio, owner, value - (value >> (value.bits - 1)))
-    c, rest = given.split()
-    r = -rest
+    c, r = given.as_difference()
     c_planes, r_planes = c.planes(bits + 1), r.planes(bits + 1)
     borrows = borrow(trio, c_planes[:bits], r_planes[:bits], costs)
     is_negative = borrows + Shared.of_difference(trio, c_planes[bits:], r_planes[bits:])

@@ -29,10 +29,9 @@ def reveal(x: Shared, receiver: str) -> Wire:
 
     Every two senders hide their terms under a stream that cancels, so the receiver learns only the sum.
     """
-    circuit = x.parts[0].circuit
     terms = _terms(x.trio, [part for part in x.parts if not part.known_to(receiver)])
     for one, other in combinations(terms, 2):
-        hidden = shares.mask(circuit, [one, other], x.layout)
+        hidden = shares.mask(x.circuit, [one, other], x.layout)
         terms[one], terms[other] = terms[one] + hidden, terms[other] - hidden
     known = [part for part in x.parts if part.known_to(receiver)]
     return reduce(add, [*known, *(term.sent(sender, receiver) for sender, term in terms.items())]).only(receiver)
@@ -42,5 +41,5 @@ def reshare(x: Shared, trio: Trio) -> Shared:
     """Move a secret to three other parties, or to the same in other roles. Each term is shared anew, in one round."""
     if trio == x.trio:
         return x
-    nothing = Shared.of_pair(trio, x.parts[0].circuit.zeros(x.layout))
+    nothing = Shared.of_pair(trio, x.circuit.zeros(x.layout))
     return reduce(add, (share(trio, host, term) for host, term in _terms(x.trio, x.parts).items()), nothing)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from moose_py.fixedpoint.arithmetic import size_of
+from moose_py.fixedpoint.arithmetic import magnitude_bits
 from moose_py.fixedpoint.primitives import SUMS
 from moose_py.ir.graph import Node
 from moose_py.ir.ops import Trait
@@ -87,7 +87,7 @@ class ReplicatedProtocol(Protocol[Shares]):
     def share(self, site: Site, x: Wire, owner: str, guarded: bool) -> Shares:
         trio = Trio(*site.hosts)
         if guarded and site.dtype.is_fixedpoint:
-            return guarding.share_in_range(trio, owner, x, size_of(site.dtype), self.costs)
+            return guarding.share_in_range(trio, owner, x, magnitude_bits(site.dtype), self.costs)
         deal = guarding.share_consistently if guarded else share
         if site.dtype.is_boolean:
             tail = packed_bits.fewest_axes(x.shape)

@@ -129,7 +129,7 @@ def lookup(table: Shared, index: Shared, signed: bool) -> Shared:
     shape = (*index.layout.shape, *rest)
     matrix = table.replicated.map(lambda part: part.reshaped((rows, math.prod(rest))))
     index = index.map(lambda part: part.reshaped((math.prod(part.shape),)))
-    answers = [Shared.of_pair(table.trio, table.parts[0].circuit.zeros(Layout(table.layout.dtype, shape)))]
+    answers = [Shared.of_pair(table.trio, table.circuit.zeros(Layout(table.layout.dtype, shape)))]
     for helper in range(3):
         part = matrix.rotated(helper).parts[2]
         if not part.is_zero:

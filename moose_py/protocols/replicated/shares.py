@@ -60,6 +60,10 @@ class Shared:
         return cls(trio, (-r, c.circuit.zeros(c.layout), c))
 
     @property
+    def circuit(self) -> Circuit:
+        return self.parts[0].circuit
+
+    @property
     def layout(self) -> Layout:
         return self.parts[0].layout
 
@@ -90,7 +94,7 @@ class Shared:
     def _replicating(self, indices: Sequence[int]) -> Shared:
         """Return the same secret, after each party among `indices` has shared its part if that is additive."""
         additive = [index for index in indices if self.is_additive(index)]
-        zeros = self.parts[0].circuit.zeros(self.layout)
+        zeros = self.circuit.zeros(self.layout)
         result = Shared(self.trio, tuple(zeros if i in additive else part for i, part in enumerate(self.parts)))
         for index in additive:
             result += share(self.trio, self.trio[index], self.parts[index])
@@ -113,10 +117,15 @@ class Shared:
         parts = self._after_pair_exchange.parts
         return parts[2], parts[0] + parts[1]
 
+    def as_difference(self) -> tuple[Wire, Wire]:
+        """Return c and r such that the secret is c - r, where the pair knows c and the helper r. It costs a `split`."""
+        c, rest = self.split()
+        return c, -rest
+
 
 def rearranged(kernel: str, inputs: Sequence[Shared], shape: tuple[int, ...], /, **attributes: object) -> Shared:
     """Move or sum elements, part by part."""
-    circuit, columns = inputs[0].parts[0].circuit, zip(*(each.parts for each in inputs), strict=True)
+    circuit, columns = inputs[0].circuit, zip(*(each.parts for each in inputs), strict=True)
     return Shared(inputs[0].trio, tuple(circuit.rearrange(kernel, each, shape, **attributes) for each in columns))
 
 

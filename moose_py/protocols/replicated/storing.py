@@ -16,14 +16,13 @@ def rerandomised(x: Shared) -> Shared:
     The two parts that a party holds of its own secret add up to it. After this, those in any one file are uniform.
     """
     parts = x.replicated.parts
-    one, other = (shares.mask(parts[0].circuit, x.trio, x.layout) for _ in range(2))
+    one, other = (shares.mask(x.circuit, x.trio, x.layout) for _ in range(2))
     return Shared(x.trio, (parts[0] + one, parts[1] + other, parts[2] - one - other))
 
 
 def save(x: Shared, key: str, dtype: str) -> None:
     """Have each party store the two parts that it knows, and a random tag that all three draw alike. No message."""
-    trio, parts = x.trio, x.replicated.parts
-    circuit = parts[0].circuit
+    circuit, trio, parts = x.circuit, x.trio, x.replicated.parts
     tag = circuit.random(trio, TAG)
     for index, host in enumerate(trio):
         inputs = [parts[index], parts[(index + 1) % 3], tag]

@@ -47,8 +47,8 @@ def shift(
     has_spare_bit = source.is_fixedpoint and source.integ + source.frac + 2 <= k and right <= k - 2
     magnitude_bits = k - 2 if has_spare_bit else k - 1
     offset = 1 << magnitude_bits if source.is_signed else 0
-    c, rest = x.split()
-    c, r = c + offset, -rest
+    c, r = x.as_difference()
+    c += offset
     if right and rounding == "stochastic" and not (x.is_additive(1) or x.is_additive(2)):
         dither = c.circuit.random(trio, c.layout)  # no fresh mask has made r uniform
         c, r = c + dither, r + dither
@@ -70,8 +70,7 @@ def digit(x: Shared, low: int, high: int, ring: str, exact: bool, costs: Replica
     No borrow passes between such digits, so they may be negative, but together they still make up x. An `exact` digit
     is the field of x's own bits, and takes a comparison for the borrow at each of its ends.
     """
-    c, rest = x.split()
-    trio, r = x.trio, -rest
+    trio, (c, r) = x.trio, x.as_difference()
     result = Shared.of_difference(trio, c.bit_field(low, high, ring), r.bit_field(low, high, ring))
     if exact and low:
         result -= _borrow_at(trio, c, r, low, ring, costs)

@@ -45,7 +45,7 @@ test-xgboost: $(XGBOOST_VERSIONS:%=test-xgboost-%)
 
 test-xgboost-%: $(NEWEST)/dev/installed
 	$(NEWEST)/dev/bin/pip install -q --no-deps --upgrade --target $(NEWEST)/xgboost-$* 'xgboost-cpu~=$*.0'
-	PYTHONPATH=$(NEWEST)/xgboost-$* $(NEWEST)/dev/bin/pytest -q tests/frontends/trees/test_xgboost.py
+	PYTHONPATH=$(NEWEST)/xgboost-$* $(NEWEST)/dev/bin/pytest -q tests/frontends/onnx/test_xgboost.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 import moose_py as pm
 from moose_py.frontends.onnx import SUPPORTED
-from moose_py.frontends.onnx.reading import domain_of
+from moose_py.frontends.onnx.steps import domain_of
 
 
 def predict(model: onnx.ModelProto, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from moose_py.frontends.onnx import Port
 from moose_py.frontends.onnx.client import ClientSide, Feed
-from moose_py.frontends.onnx.table import HandlerContext
+from moose_py.frontends.onnx.handlers.context import HandlerContext
 from moose_py.frontends.trees.forest import CODE_DTYPE
 from moose_py.ir.dtypes import DType
 from moose_runtime.errors import InputError, RangeError, out_of_range

@@ -19,7 +19,7 @@ from moose_py.artifacts.interface import Interface
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx import Port
 from moose_py.frontends.onnx.client import ClientSide, Feed
-from moose_py.frontends.onnx.reading import Step
+from moose_py.frontends.onnx.steps import Step
 from moose_py.ir.dtypes import as_dtype
 from moose_runtime.values import Array
 

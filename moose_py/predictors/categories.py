@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.frontends.onnx.client import ClientSide, evaluate
-from moose_py.frontends.onnx.dataflow import needed_for
-from moose_py.frontends.onnx.reading import Step
+from moose_py.frontends.onnx.client import ClientSide
+from moose_py.frontends.onnx.evaluation import evaluate
+from moose_py.frontends.onnx.steps import Step, needed_for
 from moose_py.predictors.notices import InputWarning, UnknownCategoryWarning, warn
 from moose_py.predictors.origins import ENCODERS, column_titles, origins, widths
 from moose_runtime.errors import InputError

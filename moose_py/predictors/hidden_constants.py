@@ -17,7 +17,7 @@ from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError
-from moose_py.frontends.onnx.table import HandlerContext, within
+from moose_py.frontends.onnx.handlers.context import HandlerContext, within
 from moose_py.frontends.public import Rule, is_plain_exponent, publish, summary
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.mapping import map_nodes

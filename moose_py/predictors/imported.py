@@ -15,10 +15,10 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError, TraceError
 from moose_py.frontends.onnx import Labels, Model, Source
 from moose_py.frontends.onnx.client import Feed
-from moose_py.frontends.onnx.dataflow import TREES
-from moose_py.frontends.onnx.emitting import emit
-from moose_py.frontends.onnx.split import Split
-from moose_py.frontends.onnx.table import ML, HandlerContext
+from moose_py.frontends.onnx.handlers.context import HandlerContext
+from moose_py.frontends.onnx.partition.split import Split
+from moose_py.frontends.onnx.steps import ML, TREES
+from moose_py.frontends.onnx.translation import emit
 from moose_py.ir.dtypes import DType, as_dtype, fixed
 from moose_py.predictors.base import Predictor, PredictorOptions
 from moose_py.predictors.batches import Inputs, is_rowwise, most_rows, row_count, take_rows

@@ -14,7 +14,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.vtypes import AesKeyType, AesTensorType
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx import Model, Source
-from moose_py.frontends.onnx.dataflow import TREES
+from moose_py.frontends.onnx.steps import TREES
 from moose_py.ir.dtypes import DType
 from moose_py.ir.placements import Placement
 from moose_py.predictors.base import DEFAULT_FIXED_DTYPE, Predictor

@@ -10,8 +10,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from moose_py.errors import ModelError
-from moose_py.frontends.onnx.table import ML
-from moose_py.frontends.trees.xgboost import COLUMNS
+from moose_py.frontends.onnx.steps import COLUMNS, ML
 from moose_runtime.values import Array
 
 _ACTIVATIONS = {

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moose_py.frontends.onnx.client import ClientSide, evaluate
-from moose_py.frontends.onnx.reading import Step
+from moose_py.frontends.onnx.client import ClientSide
+from moose_py.frontends.onnx.evaluation import evaluate
+from moose_py.frontends.onnx.steps import Step
 from moose_runtime.errors import MooseError
 from moose_runtime.values import Array
 

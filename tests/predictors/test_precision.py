@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 import moose_py as pm
 from moose_py.debug.hosting import HostRuntime
 from moose_py.frontends.onnx import Model
-from moose_py.frontends.onnx.client import evaluate
+from moose_py.frontends.onnx.evaluation import evaluate
 from moose_py.predictors import Tree, TreeEnsembleRegressor, from_onnx
 from tests.predictors.oracle import assert_agrees, parsed, plaintext
 from tests.repeats import repeat

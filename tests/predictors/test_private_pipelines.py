@@ -12,8 +12,8 @@ from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardSca
 import moose_py as pm
 from moose_py.client.processes import PARTIES
 from moose_py.deployment.plans import plan
-from moose_py.frontends.onnx.barring import Barring
-from moose_py.frontends.onnx.split import Split
+from moose_py.frontends.onnx.partition.restrictions import Barring
+from moose_py.frontends.onnx.partition.split import Split
 from moose_py.predictors import from_onnx
 from tests.deployment.test_hidden_weights import assert_twins
 from tests.predictors.oracle import assert_agrees, parsed, plaintext

@@ -1,10 +1,20 @@
-"""The front end for ONNX models. Importing this package fills the table of handlers."""
+"""The front end for ONNX models. Importing this package fills the table of handlers.
 
-from moose_py.frontends.onnx import casts, classical, elementwise, layers, quantized, shapes, svm, trees, windows  # noqa: F401
-from moose_py.frontends.onnx.model import Model
-from moose_py.frontends.onnx.qlinear import QLINEAR
-from moose_py.frontends.onnx.reading import Port, Source
-from moose_py.frontends.onnx.table import HANDLERS, Labels
+A model goes through three stages:
+
+1. `model` reads a file into a list of `steps`, after checking its `fields`. `xgboost` first converts XGBoost's files.
+2. `partition` decides which steps the `client` does before it shares its rows, and refuses what has no `support`.
+3. `translation` emits the other steps as ops of the DSL, through the `handlers`, or in integers if `quantized`.
+
+`evaluation` runs a step in the clear: on the client, and wherever it depends on constants and shapes alone.
+"""
+
+from moose_py.frontends.onnx.handlers import elementwise, forests, layers, ml, shapes  # noqa: F401
+from moose_py.frontends.onnx.handlers.context import HANDLERS, Labels
+from moose_py.frontends.onnx.model import Model, Source
+from moose_py.frontends.onnx.quantized import quantizers  # noqa: F401
+from moose_py.frontends.onnx.quantized.qlinear import QLINEAR
+from moose_py.frontends.onnx.steps import Port
 
 SUPPORTED = [*HANDLERS, *QLINEAR]  # by domain and name
 

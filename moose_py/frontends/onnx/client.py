@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from moose_py.frontends.onnx.clear import in_the_clear
-from moose_py.frontends.onnx.reading import Port, Step
-from moose_py.frontends.onnx.sizes import ElementBudget
+from moose_py.frontends.onnx.evaluation import evaluate
+from moose_py.frontends.onnx.steps import Port, Step
 from moose_py.frontends.trees.forest import order_codes
-from moose_runtime.errors import InputError, MooseError
 from moose_runtime.values import Array
 
 
@@ -22,28 +19,6 @@ class Feed(NamedTuple):
 
     name: str
     coded: bool
-
-
-@contextmanager
-def blaming(error_class: type[MooseError], message: str) -> Iterator[None]:
-    try:
-        yield
-    except MooseError:
-        raise
-    except MemoryError:
-        raise error_class("There is not enough memory to compute this model's steps in the clear.") from None
-    except (ValueError, TypeError, IndexError, KeyError, RuntimeError, ArithmeticError, AssertionError) as error:
-        raise error_class(f"{message}: {error.__cause__ or error}") from None
-
-
-def evaluate(steps: Sequence[Step], opsets: Mapping[str, int], given: Mapping[str, Array]) -> dict[str, Array]:
-    values, budget = dict(given), ElementBudget(given.values())
-    for step in steps:
-        with blaming(InputError, f"The input does not suit the model's {step.label}"):
-            results = in_the_clear(step, opsets, [values[name] if name else None for name in step.inputs])
-        budget.spend(results)
-        values.update((name, result) for name, result in zip(step.outputs, results, strict=False) if name)
-    return values
 
 
 def _lenient(step: Step) -> Step:

@@ -4,24 +4,66 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import numpy_helper
+from onnx import external_data_helper, numpy_helper
 from onnx.shape_inference import InferenceError
 
 from moose_py.errors import ModelError
-from moose_py.frontends.onnx.dataflow import needed_for
-from moose_py.frontends.onnx.fields import refuse
-from moose_py.frontends.onnx.qlinear import expand_qlinear, unsupported_qlinear
-from moose_py.frontends.onnx.reading import Port, Source, Step, dense, domain_of, read
+from moose_py.frontends.onnx.fields import check_nesting, read_parts, refuse, unknown_fields
+from moose_py.frontends.onnx.limits import ElementBudget, check_size
+from moose_py.frontends.onnx.quantized.qlinear import expand_qlinear, unsupported_qlinear
 from moose_py.frontends.onnx.rewrites import fold_batch_norms, name_narrow_casts, scale_before_squaring
-from moose_py.frontends.onnx.sizes import ElementBudget, check_size
+from moose_py.frontends.onnx.steps import COLUMNS, Port, Step, dense, domain_of, needed_for
 from moose_py.frontends.onnx.support import unchecked_versions
+from moose_py.frontends.onnx.xgboost import is_json, xgboost_to_onnx
 from moose_py.frontends.public import PublicValue
-from moose_py.frontends.trees.xgboost import COLUMNS
 from moose_runtime.values import Array
+
+Source = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+_ONNX_START = b"\x08"  # the tag of ir_version, the first field of a model
+
+
+def _parsed(source: Source) -> onnx.ModelProto:
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        source = path.read_bytes()
+        if path.suffix.lower() in (".json", ".ubj") and not source.startswith(_ONNX_START):
+            return xgboost_to_onnx(source)
+    if isinstance(source, onnx.ModelProto):
+        return source
+    if not isinstance(source, bytes):
+        raise ValueError(f"a path, bytes or a ModelProto is needed, not {type(source).__name__}")
+    return xgboost_to_onnx(source) if is_json(source[:64]) else onnx.load_model_from_string(source)
+
+
+def _calls(model: onnx.ModelProto) -> Iterator[str]:
+    functions = {(domain_of(each.domain), each.name) for each in model.functions}
+    for node in model.graph.node:
+        if (domain_of(node.domain), node.op_type) in functions:
+            yield f"the function {node.op_type} (inline it with onnx.inliner)"
+
+
+def read(source: Source, name: str) -> onnx.ModelProto:
+    """Return the checked model, with its external data loaded. Errors call it `name`."""
+    model = _parsed(source)
+    check_nesting(model)
+    refuse(name, [*dict.fromkeys(unknown_fields(model)), *_calls(model)])
+    for part in read_parts(model):
+        if isinstance(part, onnx.TensorProto) and external_data_helper.uses_external_data(part):
+            if not isinstance(source, str | os.PathLike):
+                raise ValueError("it keeps its weights in other files, so give its path")
+            # onnx refuses a location outside the model's folder.
+            external_data_helper.load_external_data_for_tensor(part, str(Path(source).absolute().parent))
+            part.data_location = onnx.TensorProto.DEFAULT
+            part.ClearField("external_data")
+    onnx.checker.check_model(model)
+    return model
+
 
 _INVALID = (onnx.checker.ValidationError, InferenceError, ValueError, TypeError, KeyError, IndexError)
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from onnx import ModelProto, TensorProto, shape_inference
 
-from moose_py.frontends.onnx.exact_layers import batch_norm_terms
-from moose_py.frontends.onnx.reading import Step
+from moose_py.frontends.onnx.numpy_ops.standard import batch_norm_terms
+from moose_py.frontends.onnx.steps import Step
 from moose_py.frontends.public import PublicValue
 from moose_runtime.values import Array
 

@@ -8,8 +8,8 @@ import onnx
 from onnx import defs
 
 from moose_py.frontends.onnx.fields import Known
-from moose_py.frontends.onnx.reading import Step
-from moose_py.frontends.onnx.table import HANDLERS, ML
+from moose_py.frontends.onnx.handlers.context import HANDLERS
+from moose_py.frontends.onnx.steps import ML, Step
 
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
 NEWEST_OPSETS = {"": 29, ML: 5, "com.microsoft": 1}  # whose ops have been checked against onnxruntime

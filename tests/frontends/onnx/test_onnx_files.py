@@ -278,7 +278,7 @@ def test_huge_tensors_are_refused_under_a_cap_on_memory(tmp_path):
 
 
 def test_many_large_constants_are_refused(monkeypatch):
-    monkeypatch.setattr("moose_py.frontends.onnx.sizes.MOST_COMPUTED", 1000)
+    monkeypatch.setattr("moose_py.frontends.onnx.limits.MOST_COMPUTED", 1000)
     body = "a = ConstantOfShape(n) b = Neg(a) c = Neg(b) m = ReduceMax(c) y = Add(x, m)"
     with pytest.raises(pm.ModelError, match="limit of 1,008 elements"):
         from_onnx(parsed(PORTS, body, n=ints(400))).predict(X)

@@ -14,9 +14,9 @@ from onnx import TensorProto, defs, helper, numpy_helper
 
 import moose_py as pm
 from moose_py.frontends.onnx import HANDLERS, SUPPORTED
-from moose_py.frontends.onnx.client import evaluate
-from moose_py.frontends.onnx.dataflow import TREES
-from moose_py.frontends.onnx.qlinear import QLINEAR
+from moose_py.frontends.onnx.evaluation import evaluate
+from moose_py.frontends.onnx.quantized.qlinear import QLINEAR
+from moose_py.frontends.onnx.steps import TREES
 from moose_py.frontends.onnx.support import IN_THE_CLEAR, NEWEST_OPSETS, OLDEST_OPSET, ONLY_AT, attributes_of
 from tests.frontends.onnx.onnx_cases import CASES, CONTRIB, ML, Case, Fixed, normal
 from tests.repeats import repeat

@@ -1,0 +1,97 @@
+"""Running one step in the clear, at its model's opset: on constants and shapes, or among a client's own steps."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, defs, helper
+
+from moose_py.frontends.onnx.fields import Known
+from moose_py.frontends.onnx.limits import ElementBudget, check_results, result_shapes
+from moose_py.frontends.onnx.numpy_ops import ml, standard
+from moose_py.frontends.onnx.steps import Step
+from moose_py.frontends.onnx.support import attributes_of
+from moose_runtime.errors import InputError, MooseError
+from moose_runtime.values import Array
+
+_AS_ONNXRUNTIME = standard.FUNCTIONS | ml.FUNCTIONS
+
+
+@cache
+def _schema(domain: str, op: str, opset: int) -> defs.OpSchema:
+    """A step that the importer wrote itself may use an op that is younger than the model's opset."""
+    while not defs.has(op, opset, domain) and opset < defs.onnx_opset_version():
+        opset += 1
+    if not defs.has(op, opset, domain):
+        raise ValueError(f"ONNX has no op {op}")
+    return defs.get_schema(op, opset, domain)
+
+
+def _standalone(step: Step, schema: defs.OpSchema, inputs: Sequence[Array | None]) -> NodeProto:
+    """The step's node with its version's defaults stated, since the reference would take the newest version's."""
+    names = ["" if value is None else f"input {number}" for number, value in enumerate(inputs)]
+    outputs = [f"output {number}" for number in range(len(step.outputs))]
+    node = helper.make_node(step.op, names, outputs, domain=step.key[0])
+    node.attribute.extend(each for each in step.node.attribute if each.name in step.attributes)
+    defaults = (each.default_value for name, each in schema.attributes.items() if name not in step.attributes)
+    node.attribute.extend(each for each in defaults if each.name)
+    return node
+
+
+def _by_reference(node: NodeProto, opsets: Mapping[str, int], inputs: Sequence[Array | None]) -> list[Array]:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and most models do without
+
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        opsets = {"": max(opsets[""], 19)}  # the reference has no older version, and the meaning is the same
+    feeds = {name: value for name, value in zip(node.input, inputs, strict=True) if value is not None}
+    sources = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None) for name, x in feeds.items()
+    ]
+    results = list(map(helper.make_empty_tensor_value_info, node.output))
+    graph = helper.make_graph([node], "step", sources, results)  # given a bare node, the evaluator ignores `opsets`
+    return list(ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, feeds))  # type: ignore[arg-type]
+
+
+def in_the_clear(step: Step, opsets: Mapping[str, int], inputs: Sequence[Any]) -> list[Array]:
+    """Return the step's results for arrays, with None for each input that is left out."""
+    opset = opsets.get(step.key[0], 1)
+    schema = _schema(*step.key, opset)
+    known = attributes_of(step.key, on_shares=False) or Known()
+    step = step._replace(attributes=known.effective(step.attributes))
+    node = _standalone(step, schema, inputs)
+    if inputs:
+        check_results(step.label, result_shapes(node, schema, inputs), inputs)
+    with np.errstate(all="ignore"):
+        if function := _AS_ONNXRUNTIME.get(step.op):
+            version = {"opset": opset} if "opset" in inspect.signature(function).parameters else {}
+            results = function(*inputs, **version | step.attributes)
+        else:
+            results = _by_reference(node, {**opsets, step.key[0]: max(opset, schema.since_version)}, inputs)
+    return [np.asarray(each) for each in (results if isinstance(results, list | tuple) else [results])]
+
+
+@contextmanager
+def blaming(error_class: type[MooseError], message: str) -> Iterator[None]:
+    try:
+        yield
+    except MooseError:
+        raise
+    except MemoryError:
+        raise error_class("There is not enough memory to compute this model's steps in the clear.") from None
+    except (ValueError, TypeError, IndexError, KeyError, RuntimeError, ArithmeticError, AssertionError) as error:
+        raise error_class(f"{message}: {error.__cause__ or error}") from None
+
+
+def evaluate(steps: Sequence[Step], opsets: Mapping[str, int], given: Mapping[str, Array]) -> dict[str, Array]:
+    values, budget = dict(given), ElementBudget(given.values())
+    for step in steps:
+        with blaming(InputError, f"The input does not suit the model's {step.label}"):
+            results = in_the_clear(step, opsets, [values[name] if name else None for name in step.inputs])
+        budget.spend(results)
+        values.update((name, result) for name, result in zip(step.outputs, results, strict=False) if name)
+    return values

@@ -1,0 +1,199 @@
+"""The table of ONNX ops, and the values that their handlers pass around."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import reduce
+from typing import Any, TypeVar
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.boundary import parameter
+from moose_py.dsl.constants import literal
+from moose_py.dsl.tensor import Tensor
+from moose_py.errors import ModelError
+from moose_py.frontends.onnx.fields import Known
+from moose_py.frontends.public import Rule, publish
+from moose_py.ir.dtypes import DType, as_dtype, int64
+from moose_runtime.values import Array, Shape
+
+HUGE = np.float64(1e37)  # exporters write infinity, or the largest float32, for a mask
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Class labels, as `names[index]`. Whoever learns the index looks the name up, so names may be strings."""
+
+    index: Tensor
+    names: Array
+
+    @property
+    def shape(self) -> Shape:
+        return self.index.shape
+
+
+# An array is a weight, or something else that does not depend on the inputs' values.
+Value = Tensor | Labels | Array
+
+
+@dataclass(frozen=True)
+class HandlerContext:
+    """What a handler is told of its model and its node, and the ways in which it turns arrays into tensors."""
+
+    dtype: DType  # of every float in the model
+    opset: int
+    outputs: int = 1  # of the node at hand
+    private: bool = False  # whether weights are kept out of the graph
+    padding: tuple[int, int] | None = None  # the trees, and the nodes of each, that a forest is to seem to have
+    unscaled: bool = False  # whether the node at hand takes a client's values as they come, and so perhaps huge
+    producer: str = ""  # the program that wrote the model
+    label: str = ""  # of the node at hand
+
+    def dtype_for(self, numpy_dtype: Any) -> DType:
+        """Return the dtype in which the model's values of a NumPy dtype are computed."""
+        return self.dtype if np.dtype(numpy_dtype).kind == "f" else as_dtype(numpy_dtype)
+
+    def publish(self, rule: Rule, fact: str) -> None:
+        """Note that the graph for the node at hand tells this of its weights."""
+        if self.private:
+            publish(self.label, rule, fact)
+
+    def public(self, value: Any) -> Tensor:
+        """Return an array as a constant, which the graph holds even if the model is private."""
+        return replace(self, private=False).tensor(value)
+
+    def tensor(self, value: Any) -> Tensor:
+        """Return a value as a tensor. Every array becomes a weight, whatever its size and dtype."""
+        if isinstance(value, Tensor):
+            return value
+        if isinstance(value, Labels):
+            if value.names.dtype == object:
+                raise ModelError("Strings can be reshaped, cast and returned, but not computed with.")
+            return ops.take(self.tensor(value.names), ops.cast(value.index, int64))
+        array = np.asarray(value)
+        return self.weight(self._sharable(array) if array.dtype.kind == "f" else array, self.dtype_for(array.dtype))
+
+    def _sharable(self, array: Array) -> Array:
+        """Put a large number for each infinity of a private weight. Flags in the graph would tell that it has one."""
+        if array.dtype == np.float16:  # which cannot hold that number
+            array = array.astype(np.float32)
+        if not (self.private and self.dtype.is_fixedpoint):
+            return array
+        return np.where(np.abs(array) >= HUGE, np.sign(array) * finite_infinity(self.dtype), array)
+
+    def limit(self, value: Any, dtype: DType) -> Any:
+        """Return a bound for `ops.clip`. A private one that lies beyond the dtype moves to its end."""
+        if value is None or isinstance(value, Tensor):
+            return value
+        number = np.asarray(value).item()
+        return self.weight(within(np.array(number), dtype), dtype) if self.private else number
+
+    def weight(self, array: Array, dtype: DType) -> Tensor:
+        """Return an array as a secret if the model is private, and otherwise as a constant."""
+        return parameter(array, dtype) if self.private else literal(array, dtype)
+
+    def product(self, times: Callable[[Tensor, Tensor], Tensor], x: Value, w: Value) -> Tensor:
+        """Multiply x and w by `times`, which is `ops.mul` or `ops.matmul`, keeping the digits of small weights.
+
+        Values near 1e9 meet weights near 1e-9, of which the dtype keeps few digits. So the digits that it drops go into
+        further products: for private weights always, or else the graph would tell of their values.
+        """
+        x, frac = self.tensor(x), self.dtype.frac
+        if not (isinstance(w, np.ndarray) and w.dtype.kind == "f" and self.dtype.is_fixedpoint):
+            return times(x, self.tensor(w))
+        exact = np.asarray(self._sharable(w), np.float64)
+        if times is ops.mul:  # which keeps the digits of a public constant by itself
+            return self._times_hidden(x, exact) if self.private else x * self.tensor(w)
+        high = _rounded(exact, frac)
+        needs_digits = self.private or not (np.array_equal(high, exact) or (np.abs(w) >= HUGE).any())
+        if not (needs_digits and self.unscaled and self.dtype.bits == 128):
+            return times(x, self.tensor(w))
+        shift = max(frac - exact.size.bit_length(), 0)  # so that the second product cannot overflow
+        return times(x, self.tensor(high)) + times(x, self.tensor(np.ldexp(exact - high, shift))) * 2.0**-shift
+
+    def quotient(self, x: Value, divisors: Array) -> Tensor:
+        """Divide by hidden numbers, none of them zero, as a product. A secret divisor would cost far more."""
+        exact = np.asarray(divisors, np.float64)
+        reciprocals = np.asarray(1 / exact)
+        pairs = zip(exact.flat, reciprocals.flat, strict=True)
+        lost = [float(1 / Fraction(b) - Fraction(r)) if np.isfinite([b, r]).all() else 0.0 for b, r in pairs]
+        return self._times_hidden(self.tensor(x), self._sharable(reciprocals), np.reshape(lost, exact.shape))
+
+    def _times_hidden(self, x: Tensor, factors: Array, lost: Array | float = 0.0) -> Tensor:
+        """Multiply by the digits of hidden factors in base 2^frac, so that their rounding moves no result by a step.
+
+        How many digits that takes follows from the dtype alone. `lost` is what float64 has rounded off the factors.
+        """
+        integ, frac = self.dtype.integ, self.dtype.frac
+        stride = max(integ - 1, 1)
+        while np.abs(factors).max(initial=0) >= 2.0**integ:
+            self.publish("form", "a factor is larger than the dtype holds")
+            x, factors, lost = x * 2.0**stride, np.ldexp(factors, -stride), np.ldexp(lost, -stride)
+        digits, quarter_step = [_rounded(factors, frac)], 2.0 ** -(frac + 2)
+        lost = np.clip(lost, -quarter_step, quarter_step)  # so that each further digit stays below one
+        while frac and len(digits) * frac < integ + frac:
+            factors, lost = np.ldexp(factors - digits[-1] + lost, frac), 0.0
+            digits.append(_rounded(factors, frac))
+        terms = [x * self.weight(digit, self.dtype) for digit in digits]
+        return reduce(lambda lower, term: term + lower * 2.0**-frac, reversed(terms))
+
+
+def finite_infinity(dtype: DType) -> float:
+    """Return the number that stands for infinity in a private weight or a result. It leaves room for a sum."""
+    return 2.0 ** (dtype.integ - 2)
+
+
+def _rounded(array: Array, frac: int) -> Array:
+    """Round to multiples of 2^-frac."""
+    return np.asarray(np.ldexp(np.rint(np.ldexp(array, frac)), -frac))
+
+
+def within(array: Array, dtype: DType) -> Array:
+    """Move the values that a fixed dtype does not hold to its ends, where they compare as before."""
+    if not dtype.is_fixedpoint:
+        return array
+    end = min(2.0**dtype.integ - 2.0**-dtype.frac, np.nextafter(2.0**dtype.integ, 0))
+    return np.asarray(np.clip(array.astype(np.float64), -end, end))
+
+
+def known(value: Any, what: str) -> Array:
+    """Return a value as an array, or refuse the model if the value depends on the inputs."""
+    if isinstance(value, Tensor | Labels):
+        raise ModelError(f"The {what} must not depend on the values of the inputs.")
+    return np.asarray(value)
+
+
+@dataclass(frozen=True)
+class Handler:
+    """The function that runs an op on shares, and the attributes that it knows.
+
+    `function` takes a HandlerContext, the node's inputs by position (None where left out), and by name the attributes
+    that are read. It never sees those that have no effect.
+    """
+
+    function: Callable[..., Any]
+    attributes: Known
+
+    def __call__(self, context: HandlerContext, /, *inputs: Any, **attributes: Any) -> Any:
+        return self.function(context, *inputs, **self.attributes.effective(attributes))
+
+
+HANDLERS: dict[tuple[str, str], Handler] = {}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def handles(op_type: str, domain: str = "", reads: str = "", no_effect: str = "") -> Callable[[Function], Function]:
+    """Register a handler. It reads the attributes that are its keyword-only parameters, and those in `reads`."""
+
+    def register(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters.values()
+        names = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
+        HANDLERS[domain, op_type] = Handler(function, Known(" ".join([*names, *reads.split()]), no_effect))
+        return function
+
+    return register

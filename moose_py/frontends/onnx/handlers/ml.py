@@ -1,0 +1,239 @@
+"""The ops of ai.onnx.ml, which scikit-learn's models export to. Where the standard is vague, as onnxruntime."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.constants import literal
+from moose_py.dsl.tensor import Tensor
+from moose_py.errors import ModelError
+from moose_py.fixedpoint.primitives import require
+from moose_py.frontends.onnx.handlers.context import HandlerContext, Labels, Value, handles, known
+from moose_py.frontends.onnx.handlers.shapes import gather
+from moose_py.frontends.onnx.numpy_ops.ml import pairwise_weights
+from moose_py.frontends.onnx.steps import ML
+from moose_py.ir.dtypes import int64
+from moose_py.ops.custom import Elementwise
+from moose_runtime.values import Array
+
+Floats = Sequence[float]
+
+
+def as_rows(context: HandlerContext, x: Value) -> Tensor:
+    return ops.atleast_2d(ops.cast(context.tensor(x), context.dtype))
+
+
+def _floats(context: HandlerContext, values: Any) -> Tensor:
+    return context.tensor(np.array(values, np.float64))
+
+
+def _linear(context: HandlerContext, x: Value, coefficients: Floats, intercepts: Floats, targets: int) -> Tensor:
+    rows = as_rows(context, x)
+    if rows.shape[1] * targets != len(coefficients):
+        raise ModelError(f"The model takes {len(coefficients) // targets} features, and the input has {rows.shape[1]}.")
+    scores = context.product(ops.matmul, rows, np.array(coefficients, float).reshape(targets, -1).T)
+    return scores + _floats(context, intercepts) if intercepts else scores
+
+
+def _probit(p: float) -> float:
+    """By Winitzki's approximation of the inverse error function, as in onnxruntime."""
+    logarithm = math.log(4 * p * (1 - p))
+    middle = 2 / (3.14159 * 0.147) + logarithm / 2
+    return math.copysign(math.sqrt(2 * max(math.sqrt(middle**2 - logarithm / 0.147) - middle, 0)), p - 0.5)
+
+
+_PROBIT = Elementwise(_probit, (1e-6, 1 - 1e-6), 1e-5)
+
+
+def class_names(integers: Sequence[int], strings: Sequence[str]) -> Array:
+    if len(strings or integers) < 2:
+        raise ModelError("A classifier needs at least two classes.")
+    return np.array(strings, object) if strings else np.array(integers, np.int64)
+
+
+def transformed(scores: Tensor, post_transform: str) -> Tensor:
+    if post_transform == "NONE":
+        return scores
+    if post_transform == "LOGISTIC":
+        return ops.sigmoid(scores)
+    if post_transform == "PROBIT":
+        return _PROBIT(scores)
+    if post_transform == "SOFTMAX" and scores.shape[1] > 1:
+        return ops.softmax(scores, 1)
+    if post_transform == "SOFTMAX_ZERO" and scores.shape[1] > 1:
+        counts = abs(scores) > 1e-7
+        return ops.where(counts, ops.softmax(ops.where(counts, scores, ops.min(scores, 1, keepdims=True) - 20), 1), 0)
+    raise ModelError(f"The post-transform {post_transform} of {scores.shape[1]} scores is not supported.")
+
+
+@handles("LinearRegressor", domain=ML)
+def linear_regressor(
+    context: HandlerContext,
+    x: Value,
+    *,
+    coefficients: Floats,
+    intercepts: Floats = (),
+    targets: int = 1,
+    post_transform: str = "NONE",
+) -> Tensor:
+    if post_transform != "NONE" and targets == 1:  # runtimes disagree on whether it applies
+        raise ModelError(f"The post-transform {post_transform} of one target is not supported.")
+    return transformed(_linear(context, x, coefficients, intercepts, targets), post_transform)
+
+
+@handles("LinearClassifier", domain=ML, no_effect="multi_class")  # which says how it was trained
+def linear_classifier(
+    context: HandlerContext,
+    x: Value,
+    *,
+    coefficients: Floats,
+    intercepts: Floats = (),
+    classlabels_ints: Sequence[int] = (),
+    classlabels_strings: Sequence[str] = (),
+    post_transform: str = "NONE",
+) -> tuple[Labels, Tensor]:
+    names = class_names(classlabels_ints, classlabels_strings)
+    scores = _linear(context, x, coefficients, intercepts, len(intercepts) or len(names))
+    result = transformed(scores, post_transform)
+    if scores.shape[1] == 1 and len(names) == 2:
+        return Labels(scores[:, 0] > 0, names), ops.concatenate([1 - result, result], 1)
+    if scores.shape[1] != len(names):
+        raise ModelError(f"There are {scores.shape[1]} scores for {len(names)} classes.")
+    return Labels(ops.argmax(scores, 1), names), result
+
+
+@handles("Scaler", domain=ML)
+def scaler(context: HandlerContext, x: Tensor, *, offset: Floats = (0,), scale: Floats = (1,)) -> Tensor:
+    if len(scale) not in (1, x.shape[-1]):
+        raise ModelError(f"The model takes {len(scale)} features, and the input has {x.shape[-1]}.")
+    return context.product(ops.mul, ops.cast(x, context.dtype) - _floats(context, offset), np.array(scale, float))
+
+
+@handles("LpNormalization")
+def lp_normalization(context: HandlerContext, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    """Scaled to unit size before any squaring, which would lose small rows and overflow on large ones."""
+    size = {1: ops.sum, 2: ops.max}[p](abs(x), axis, keepdims=True)
+    x = x / ops.where(size == 0, 1, size)
+    return x if p == 1 else x / ops.sqrt(ops.where(size == 0, 1, ops.sum(x * x, axis, keepdims=True)))
+
+
+@handles("Normalizer", domain=ML)
+def normalizer(context: HandlerContext, x: Tensor, *, norm: str = "MAX") -> Tensor:
+    """A row whose norm is zero stays as it is."""
+    x = ops.cast(x, context.dtype)
+    if norm != "MAX":
+        return lp_normalization(context, x, p={"L1": 1, "L2": 2}[norm])
+    size = ops.max(x, -1, keepdims=True)
+    return x / ops.where(size == 0, 1, size)
+
+
+@handles("Imputer", domain=ML)
+def imputer(
+    context: HandlerContext, x: Tensor, *, imputed_value_floats: Floats, replaced_value_float: float = 0
+) -> Tensor:
+    """`predict` leaves this to the client. Inside a computation, only floats can be NaN or infinite."""
+    if not math.isfinite(replaced_value_float) and not x.dtype.is_float:
+        return x
+    missing = x != x if math.isnan(replaced_value_float) else x == replaced_value_float
+    return ops.where(missing, _floats(context, imputed_value_floats), x)
+
+
+@handles("OneHotEncoder", domain=ML)
+def one_hot_encoder(context: HandlerContext, x: Tensor, *, cats_int64s: Sequence[int], zeros: int = 1) -> Tensor:
+    """`predict` leaves this to the client, unless a private model's weights come before it."""
+    hits = ops.cast(x, int64)[..., None] == context.tensor(np.array(cats_int64s, np.int64))
+    if not zeros:
+        found = ops.broadcast_to(ops.any(hits, -1, keepdims=True), hits.shape)
+        hits = require(hits, found, "A value is not one of the encoder's categories.")
+    return ops.cast(hits, context.dtype)
+
+
+@handles("Binarizer", domain=ML)
+def binarizer(context: HandlerContext, x: Tensor, *, threshold: float = 0) -> Tensor:
+    return ops.cast(ops.cast(x, context.dtype) > context.limit(threshold, context.dtype), x.dtype)
+
+
+@handles("ArrayFeatureExtractor", domain=ML)
+def array_feature_extractor(context: HandlerContext, x: Value, indices: Value) -> Value:
+    """A feature selection learns its indices, so those of a private model are hidden."""
+    flat = ops.reshape(indices, -1) if isinstance(indices, Tensor) else known(indices, "indices").reshape(-1)
+    return gather(context, x, flat[None] if len(x.shape) == 1 else flat, axis=-1)
+
+
+@handles("ZipMap", domain=ML, no_effect="classlabels_int64s classlabels_strings")
+def zip_map(context: HandlerContext, x: Value) -> Value:
+    """The probabilities stay a matrix, with a column for each class."""
+    return x
+
+
+def _decision(
+    context: HandlerContext, x: Value, vectors: Floats, weights: Array, kind: str, parameters: Floats
+) -> Tensor:
+    """The kernel of each row and each support vector, times `weights`."""
+    rows, support = as_rows(context, x), np.reshape(vectors, (len(weights), -1))
+    if rows.shape[1] != support.shape[1]:
+        raise ModelError(f"The model takes {support.shape[1]} features, and the input has {rows.shape[1]}.")
+    if kind == "LINEAR":
+        return context.product(ops.matmul, rows, support.T @ weights)
+    gamma, offset, degree = parameters
+    if kind == "RBF":  # centred and scaled first, so that the three terms are small where they cancel
+        centre, root = support.mean(0), np.sqrt(gamma)
+        rows = context.product(ops.mul, rows - context.tensor(centre), np.array([root]))
+        support = (support - centre) * root
+        near = rows @ context.tensor(2 * support.T) - context.tensor(np.sum(support**2, 1))
+        return ops.exp(near - ops.sum(rows * rows, 1, keepdims=True)) @ context.tensor(weights)
+    if kind == "POLY":
+        context.publish("setting", f"the degree {degree:g}")
+    inner = context.product(ops.matmul, rows, gamma * support.T) + context.tensor(np.array([offset]))
+    return {"POLY": lambda: inner**degree, "SIGMOID": lambda: ops.tanh(inner)}[kind]() @ context.tensor(weights)
+
+
+@handles("SVMRegressor", domain=ML, no_effect="post_transform")  # as in onnxruntime
+def svm_regressor(
+    context: HandlerContext,
+    x: Value,
+    *,
+    coefficients: Floats,
+    support_vectors: Floats,
+    rho: Floats,
+    n_supports: int = 0,
+    kernel_type: str = "LINEAR",
+    kernel_params: Floats = (0, 0, 0),
+    one_class: int = 0,
+) -> Tensor:
+    if n_supports != len(coefficients):
+        raise ModelError(f"n_supports is {n_supports}, and there are {len(coefficients)} coefficients.")
+    weights = np.reshape(coefficients, (-1, 1))
+    scores = _decision(context, x, support_vectors, weights, kernel_type, kernel_params) + context.tensor(np.array(rho))
+    return ops.cast(scores > 0, context.dtype) * 2 - 1 if one_class else scores
+
+
+@handles("SVMClassifier", domain=ML)
+def svm_classifier(
+    context: HandlerContext,
+    x: Value,
+    *,
+    coefficients: Floats,
+    support_vectors: Floats,
+    vectors_per_class: Sequence[int],
+    rho: Floats,
+    classlabels_ints: Sequence[int] = (),
+    classlabels_strings: Sequence[str] = (),
+    kernel_type: str = "LINEAR",
+    kernel_params: Floats = (0, 0, 0),
+    post_transform: str = "NONE",
+) -> tuple[Labels, Tensor]:
+    """Every two classes have a classifier, which gives one of them a vote."""
+    names = class_names(classlabels_ints, classlabels_strings)
+    weights, pairs = pairwise_weights(coefficients, vectors_per_class, len(names)), combinations(range(len(names)), 2)
+    scores = _decision(context, x, support_vectors, weights, kernel_type, kernel_params) + context.tensor(np.array(rho))
+    first, second = (np.eye(len(names), dtype=np.int64)[list(side)] for side in zip(*pairs, strict=True))
+    votes = ops.cast(scores > 0, int64) @ literal(first - second, int64) + literal(second.sum(0), int64)
+    scores = ops.concatenate([-scores, scores], 1) if len(names) == 2 else scores
+    return Labels(ops.argmax(votes, 1), names), transformed(scores, post_transform)

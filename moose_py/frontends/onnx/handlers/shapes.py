@@ -1,0 +1,149 @@
+"""ONNX's ops that rearrange elements, or read shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl import movement
+from moose_py.dsl.constants import constant_value
+from moose_py.dsl.tensor import Tensor
+from moose_py.frontends.onnx.handlers.context import HandlerContext, Labels, Value, handles, known
+from moose_py.frontends.onnx.numpy_ops.standard import slices
+from moose_py.ir.dtypes import int64
+from moose_py.ir.rules import axis_of
+from moose_runtime.values import Array
+
+
+def _rearranged(context: HandlerContext, x: Value, function: Callable[..., Tensor], *arguments: Any) -> Value:
+    if isinstance(x, Labels):
+        return Labels(function(x.index, *arguments), x.names)
+    return function(context.tensor(x), *arguments)
+
+
+def _numbers(given: Any, attribute: Sequence[int] | None, what: str) -> Any:
+    """What older opsets take as an attribute, and newer ones as an input."""
+    return attribute if given is None else known(given, what).reshape(-1).tolist()
+
+
+@handles("Shape")
+def shape(context: HandlerContext, x: Value, *, start: int = 0, end: int | None = None) -> Array:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@handles("Size")
+def size(context: HandlerContext, x: Value) -> Array:
+    return np.array(math.prod(x.shape), np.int64)
+
+
+@handles("Reshape")
+def reshape(context: HandlerContext, x: Value, sizes: Any, *, allowzero: int = 0) -> Value:
+    sizes = [size if size or allowzero else x.shape[axis] for axis, size in enumerate(_numbers(sizes, (), "shape"))]
+    return _rearranged(context, x, ops.reshape, sizes)
+
+
+@handles("Flatten")
+def flatten(context: HandlerContext, x: Value, *, axis: int = 1) -> Value:
+    return _rearranged(context, x, ops.reshape, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@handles("Squeeze")
+def squeeze(context: HandlerContext, x: Value, given: Any = None, /, *, axes: Sequence[int] | None = None) -> Value:
+    return _rearranged(context, x, ops.squeeze, _numbers(given, axes, "axes") or None)
+
+
+@handles("Unsqueeze")
+def unsqueeze(context: HandlerContext, x: Value, given: Any = None, /, *, axes: Sequence[int] | None = None) -> Value:
+    return _rearranged(context, x, ops.expand_dims, _numbers(given, axes, "axes"))
+
+
+@handles("Transpose")
+def transpose(context: HandlerContext, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return _rearranged(context, x, ops.transpose, perm)
+
+
+@handles("Expand")
+def expand(context: HandlerContext, x: Value, sizes: Any) -> Value:
+    return _rearranged(context, x, ops.broadcast_to, np.broadcast_shapes(x.shape, _numbers(sizes, (), "shape")))
+
+
+@handles("Concat")
+def concat(context: HandlerContext, *inputs: Value, axis: int) -> Tensor:
+    return ops.concatenate([context.tensor(each) for each in inputs], axis)
+
+
+@handles("Gather")
+def gather(context: HandlerContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    if isinstance(indices, Tensor) and isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype == object:
+        return Labels(indices, x)
+    return _rearranged(context, x, ops.take, context.tensor(indices), axis)
+
+
+@handles("GatherElements")
+def gather_elements(context: HandlerContext, x: Value, indices: Value, *, axis: int = 0) -> Tensor:
+    axis, index = axis_of(axis, len(x.shape)), ops.cast(context.tensor(indices), int64)
+    key = tuple(slice(None if each == axis else size) for each, size in enumerate(index.shape))
+    choices, length = ops.expand_dims(context.tensor(x)[key], axis + 1), x.shape[axis]
+    hits = ops.one_hot(ops.where(index < 0, index + length, index), length, axis=axis)
+    return ops.any(hits & choices, axis) if choices.dtype.is_boolean else ops.sum(ops.where(hits, choices, 0), axis)
+
+
+@handles("GatherND")
+def gather_nd(context: HandlerContext, x: Value, indices: Value, *, batch_dims: int = 0) -> Tensor:
+    """One lookup in the flattened axes. An index outside its own axis is sent outside them all, to be refused."""
+    batch, sizes = x.shape[:batch_dims], x.shape[batch_dims : batch_dims + indices.shape[-1]]
+    if len(sizes) != indices.shape[-1] or indices.shape[:batch_dims] != batch:
+        raise ValueError("the indices do not match the axes of the data")
+    count, starts = math.prod(batch + sizes), np.arange(math.prod(batch))
+    starts = starts.reshape(batch + (1,) * (len(indices.shape) - 1 - batch_dims))
+    stated = constant_value(indices) if isinstance(indices, Tensor) else indices
+    library, given, flat, inside = cast(tuple[Any, ...], (np, stated, starts, True))
+    if not isinstance(stated, np.ndarray):
+        library, given, flat = ops, ops.cast(context.tensor(indices), int64), context.public(starts)
+    for axis, size in enumerate(sizes):
+        own = given[..., axis]
+        flat, inside = library.where(own < 0, own + size, own) + flat * size, (own >= -size) & (own < size) & inside
+    rows = ops.reshape(context.tensor(x), (count, *x.shape[len(batch + sizes) :]))
+    as_tensor = context.public if isinstance(indices, Tensor) else context.tensor  # a constant is public already
+    return ops.take(rows, as_tensor(library.where(inside, flat, count)), 0)
+
+
+@handles("Slice")
+def slice_axes(
+    context: HandlerContext, x: Value, *given: Any, starts: Any = None, ends: Any = None, axes: Any = None
+) -> Value:
+    inputs = zip([*given, None, None, None, None], (starts, ends, axes, None), strict=False)
+    bounds = (_numbers(each, attribute, "bounds of a slice") for each, attribute in inputs)
+    for axis, part in slices(x.shape, *bounds):
+        x = _rearranged(context, x, movement.sliced, axis, part)
+    return x
+
+
+@handles("Split")
+def split(
+    context: HandlerContext,
+    x: Tensor,
+    given: Any = None,
+    /,
+    *,
+    axis: int = 0,
+    split: Any = None,
+    num_outputs: int = 0,
+) -> tuple[Tensor, ...]:
+    axis = axis_of(axis, x.ndim)
+    step, lengths = -(-x.shape[axis] // context.outputs), _numbers(given, split, "lengths")
+    if num_outputs not in (0, context.outputs):
+        raise ValueError(f"num_outputs is {num_outputs}, and the node has {context.outputs}")
+    if lengths and (len(lengths) != context.outputs or sum(lengths) != x.shape[axis] or min(lengths) < 0):
+        raise ValueError(f"the lengths {lengths} do not split {x.shape[axis]} elements into {context.outputs} parts")
+    ends = np.cumsum(lengths or [step] * context.outputs).tolist()
+    return tuple(movement.sliced(x, axis, slice(start, end)) for start, end in zip([0, *ends], ends, strict=False))
+
+
+@handles("Tile")
+def tile(context: HandlerContext, x: Value, repeats: Value) -> Value:
+    return _rearranged(context, x, ops.tile, _numbers(repeats, (), "repeats"))

@@ -1,0 +1,172 @@
+"""How a private model's arrays are used, which decides whether they are hidden.
+
+Every operand that does not depend on the rows counts as learned, whatever its size and dtype, unless its place among
+the node's inputs is listed here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, combinations_with_replacement, islice
+from typing import Any
+
+import numpy as np
+
+from moose_py.frontends.onnx.steps import ML, SHAPE_READERS, Step, following, varying
+from moose_py.frontends.public import PublicValue, Rule, is_plain_exponent, summary
+from moose_runtime.values import Array
+
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+
+# The positions of the inputs that give sizes or axes, or on whose values the size of the result depends.
+_SHAPES: dict[str, tuple[int, ...]] = {
+    **{f"Reduce{name}": (1,) for name in _REDUCTIONS},
+    **dict.fromkeys(("CumProd", "CumSum", "Expand", "Reshape", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze"), (1,)),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Compress", "OneHot", "Trilu", "Upsample"), (1,)),
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "NonZero", "Unique"), (0,)),
+    **dict.fromkeys(("Col2Im", "DFT"), (1, 2)),
+    "Dropout": (2,),
+    "MaxUnpool": (2,),
+    "MelWeightMatrix": (0, 1),
+    "Pad": (1, 3),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+}
+
+EXTRACTOR = "ArrayFeatureExtractor"
+GATHERS = ("Gather", "GatherElements", "GatherND")
+_SEARCHES = ("ArgMax", "ArgMin", "TopK")
+
+_WITHOUT_WEIGHTS = (EXTRACTOR, "FeatureVectorizer", "Normalizer", "OneHotEncoder")  # of ai.onnx.ml
+_WEIGHT_ATTRIBUTES = {"Clip": ("min", "max"), "Pad": ("value",)}  # which later opsets take as inputs
+
+
+def encoder_values(step: Step) -> Array:
+    """Return what a LabelEncoder gives for each of its keys."""
+    return next(np.asarray(value) for name, value in step.attributes.items() if name.startswith("values_"))
+
+
+def holds_weights(step: Step) -> bool:
+    """Return whether a node has learned numbers among its attributes."""
+    if step.op == "LabelEncoder":  # which may only number its keys, or rename them
+        values = encoder_values(step)
+        return values.dtype.kind in "iuf" and not any(
+            np.array_equal(values, np.arange(len(values)) + n) for n in (0, 1)
+        )
+    if step.op == "TfIdfVectorizer":
+        return any(each != 1 for each in step.attributes.get("weights", ()))
+    if step.key[0] == ML:
+        return step.op not in _WITHOUT_WEIGHTS
+    return any(name in step.attributes for name in _WEIGHT_ATTRIBUTES.get(step.op, ()))
+
+
+def settings(step: Step) -> Iterator[PublicValue]:
+    """List the real numbers among a node's attributes that are not hidden."""
+    for name, value in step.attributes.items():
+        if isinstance(value, float) and (name == "replaced_value_float" or not holds_weights(step)):
+            yield PublicValue(f"{name} of {step.label}", "setting", summary(value))
+
+
+def _are_all_combinations(picks: Sequence[tuple[int, ...]]) -> bool:
+    """Return whether these are all the combinations of some columns, for each size from their least to their most."""
+    picks = sorted(picks, key=lambda each: (len(each), each))
+    columns, sizes = range(max(max(each, default=0) for each in picks) + 1), range(len(picks[0]), len(picks[-1]) + 1)
+    if len(columns) > sum(map(len, picks)) or len(picks) < 2:
+        return False
+    for combine in (combinations, combinations_with_replacement):
+        expected = (each for size in sizes for each in combine(columns, size))
+        if list(islice(expected, len(picks) + 1)) == picks:
+            return True
+    return False
+
+
+def _monomials(steps: Sequence[Step], stored: Mapping[str, Array]) -> set[str]:
+    """Name the results of the extractors that pick the factors of all a polynomial's terms, and so hold no choice."""
+    multiplied = {step.inputs[0] for step in steps if step.op == "ReduceProd"}
+    multiplied |= {step.inputs[0] for step in steps if step.op == "Cast" and step.outputs[0] in multiplied}
+    by_source: dict[str, dict[str, tuple[int, ...]]] = {}
+    for step in steps:
+        is_factors = step.op == EXTRACTOR and step.outputs[0] in multiplied
+        if is_factors and step.inputs[1] in stored and stored[step.inputs[1]].dtype.kind == "i":
+            by_source.setdefault(step.inputs[0], {})[step.outputs[0]] = tuple(stored[step.inputs[1]].ravel().tolist())
+    return {name for picks in by_source.values() if _are_all_combinations(list(picks.values())) for name in picks}
+
+
+def _reads_a_term(step: Step) -> Sequence[str]:
+    """Return the input through which a polynomial's term of ones gets its shape from the factors of another."""
+    return step.inputs[:1] if step.op in ("Cast", "ReduceProd", "Shape") else ()
+
+
+class Uses:
+    """The values of a model that do not depend on its rows: where each comes from, and the rule for each use."""
+
+    def __init__(self, steps: Sequence[Step], weights: Mapping[str, Array], inputs: Sequence[str]) -> None:
+        self.varying = varying(steps, inputs)
+        fixed = [step for step in steps if self.varying.isdisjoint(step.outputs)]
+        self._makers = {name: step for step in fixed for name in step.outputs}
+        self.stored: dict[str, Array] = dict(weights)
+        for step in fixed:
+            if step.op in ("Constant", "ConstantOfShape"):
+                self.stored[step.outputs[0]] = np.asarray(next(iter(step.attributes.values()), 0))
+
+        def reads_values(step: Step) -> Sequence[str]:
+            return () if step.op in SHAPE_READERS else step.inputs
+
+        reals = [name for name, array in self.stored.items() if array.dtype.kind == "f"]
+        found = [name for step in fixed if step.op in _SEARCHES or holds_weights(step) for name in step.outputs]
+        self._from_weights = following(fixed, [*reals, *found], reads_values)
+        sizes = [step.outputs[0] for step in fixed if step.op in SHAPE_READERS and step.inputs[0] not in self.varying]
+        self._from_sizes = following(fixed, sizes, lambda step: step.inputs)
+        self._monomials = _monomials(steps, self.stored)
+        sizes_of_terms = following(steps, self._monomials, _reads_a_term)
+        filled = (step for step in fixed if step.op == "ConstantOfShape" and step.inputs[0] in sizes_of_terms)
+        self._constant_terms = {step.outputs[0] for step in filled if (self.stored[step.outputs[0]] == 1).all()}
+        means = {step.outputs[0] for step in steps if step.op == "ReduceMean"}
+        roots = {step.inputs[0] for step in steps if step.op == "Sqrt"}
+        sums = (step for step in steps if step.op == "Add" and not means.isdisjoint(step.inputs))
+        self._with_epsilon = roots.intersection(step.outputs[0] for step in sums)
+
+    def operands(self, step: Step) -> Iterator[tuple[int, str]]:
+        """Give the position and the name of each input that does not depend on the rows."""
+        return ((position, name) for position, name in enumerate(step.inputs) if name and name not in self.varying)
+
+    def rule(self, step: Step, position: int) -> Rule | None:
+        """Return the rule under which such an input is public, or None if it is hidden."""
+        if position in _SHAPES.get(step.op, ()):
+            return "shape"
+        if step.inputs[position] in self._constant_terms:
+            return "setting"
+        is_gather = step.op in GATHERS or not self._monomials.isdisjoint(step.outputs)
+        picks_from_rows = is_gather and position == 1 and step.inputs[0] in self.varying
+        return "index" if picks_from_rows and step.inputs[1] not in self._from_weights else None
+
+    def is_setting(self, step: Step, position: int, value: Array) -> bool:
+        """Return whether an operand is a plain exponent, a modulus, or the epsilon of a spelt-out normalization."""
+        if step.op == "Pow":
+            return position == 1 and is_plain_exponent(value)
+        if step.op == "Mod" or (step.op == "Div" and value.dtype.kind != "f"):
+            return position == 1 and value.size == 1
+        return step.outputs[0] in self._with_epsilon and value.size == 1
+
+    def needs_weights(self, name: str) -> bool:
+        """Return whether computing a value takes arrays that are hidden, even where the value itself is not."""
+        return name in self._from_sizes or (name in self._from_weights and name not in self.stored)
+
+    def sources(self, name: str) -> dict[str, Any]:
+        """Return the stored arrays, and the attributes with weights, on whose values a value depends."""
+        found: dict[str, Any] = {}
+        pending, seen = [name], {name, ""}
+        while pending:
+            if (current := pending.pop()) in self.stored:
+                found[current] = self.stored[current]
+            if (step := self._makers.get(current)) and step.op not in SHAPE_READERS:
+                if holds_weights(step):
+                    found |= {f"{key} of {step.label}": value for key, value in step.attributes.items()}
+                pending += [each for each in step.inputs if each not in seen]
+                seen.update(step.inputs)
+        return found
+
+    def published(self, name: str, rule: Rule) -> Iterator[PublicValue]:
+        """List the arrays of which something is told when a value is public."""
+        return (PublicValue(source, rule, summary(values)) for source, values in self.sources(name).items())

@@ -1,0 +1,163 @@
+"""Moving a forest's thresholds back through the steps before it, so that a client need not know those steps.
+
+Scalers and imputers make each feature a rising function of one column. A test on the feature is then a test on that
+column, at a float that bisection finds exactly. A test on a value that is looked up by category is one on the sum of
+the one-hot columns of the categories that fail it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from moose_py.frontends.onnx.evaluation import evaluate, in_the_clear
+from moose_py.frontends.onnx.steps import Step
+from moose_py.frontends.trees.forest import MovedTests, check_features, code_of, float_of
+from moose_runtime.values import Array
+
+_CHOOSING = ("ArrayFeatureExtractor", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split")
+
+
+def _rises(step: Step, x: Array, others: Sequence[Array | None]) -> bool:
+    """Whether the step is a non-decreasing function of each element of its first input, NaN apart."""
+    if x.dtype.kind != "f" and step.op not in ("Cast", "Scaler"):  # which round integers as the client's cast does
+        return False
+    match step.op:
+        case "Add" | "Sub" | "Clip" | "Binarizer":
+            return True
+        case "Mul" | "Div":
+            return bool(np.all(np.asarray(others[0]) > 0))
+        case "Scaler":
+            return all(each > 0 for each in step.attributes.get("scale", ()))
+        case "Imputer":
+            return bool(np.isnan(step.attributes.get("replaced_value_float", 0)))
+    return step.op == "Cast" and step.attributes["to"] in (TensorProto.FLOAT, TensorProto.DOUBLE)
+
+
+def _passes(x: Array, values: Array, above: Array, missing: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.where(
+            np.isnan(x), missing, code_of(np.ascontiguousarray(x)) < code_of(values.astype(x.dtype)) + above
+        )
+
+
+def _as_source(x: Array, dtype: np.dtype[Any]) -> Array:
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return x.astype(dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    end = float(high) if high < 2**53 else np.nextafter(float(high), 0)
+    return np.asarray(np.clip(np.nan_to_num(x.astype(float)), low, end)).astype(dtype)
+
+
+@dataclass(frozen=True)
+class Rising:
+    """Steps from `sources`, whose columns the client lays side by side, to a forest's features.
+
+    After those columns come the one-hot forms of the sources in `categories`.
+    """
+
+    steps: Sequence[Step]
+    opsets: Mapping[str, int]
+    constants: Mapping[str, Array]
+    sources: Mapping[str, Array]  # a row of each
+    origins: Array  # for each feature, its column; or -1 if it is no such function of one
+    categories: Mapping[str, int]  # how many, of each source that is an index into learned values
+
+    @classmethod
+    def of(
+        cls,
+        steps: Sequence[Step],
+        opsets: Mapping[str, int],
+        weights: Mapping[str, Array],
+        sources: Mapping[str, Array],
+        categories: Mapping[str, int],
+    ) -> Rising | None:
+        """None unless some feature follows from one column so. The last step gives the features."""
+        if any(row.dtype.kind not in "biuf" or row.shape[:1] != (1,) for row in sources.values()):
+            return None
+        values, columns, start = evaluate(steps, opsets, {**weights, **sources}), {}, 0
+        for name, row in sources.items():
+            columns[name], start = np.arange(start, start + row.size, dtype=float).reshape(row.shape), start + row.size
+        for step in steps:
+            traced = [name in columns for name in step.inputs]
+            if not any(traced):
+                continue
+            inputs, [y, *_] = [columns.get(name, values.get(name)) for name in step.inputs], step.outputs
+            first_alone = not any(traced[1:])
+            if step.op == "Gather" and step.inputs[1] in categories:
+                columns[y] = columns[step.inputs[1]]
+            elif step.op in _CHOOSING and (all(traced) if step.op == "Concat" else first_alone):
+                columns.update(zip(step.outputs, in_the_clear(step, opsets, inputs), strict=True))
+            elif (
+                first_alone
+                and values[y].shape == columns[step.inputs[0]].shape
+                and _rises(step, values[step.inputs[0]], inputs[1:])
+            ):
+                columns[y] = columns[step.inputs[0]]
+            else:
+                columns.update({name: np.full(values[name].shape, -1.0) for name in step.outputs if name})
+        origins = columns[steps[-1].outputs[0]].astype(int).ravel()
+        return cls(steps, opsets, weights, sources, origins, categories) if origins.max() >= 0 else None
+
+    @property
+    def dtype(self) -> np.dtype[np.floating]:
+        doubles = any(step.op == "Cast" and step.attributes["to"] == TensorProto.DOUBLE for step in self.steps)
+        wide = (row.dtype == np.float64 or (doubles and row.dtype.kind in "iu") for row in self.sources.values())
+        return np.dtype(np.float64 if any(wide) else np.float32)
+
+    @property
+    def _counts(self) -> Array:
+        """For each column of the sources, its categories, if any."""
+        return np.concatenate([[self.categories.get(name, 0)] * row.size for name, row in self.sources.items()])
+
+    def _features(self, rows: Array) -> Array:
+        parts = np.split(rows, np.cumsum([each.size for each in self.sources.values()])[:-1], 1)
+        given = {
+            name: _as_source(part, row.dtype).reshape(-1, *row.shape[1:])
+            for (name, row), part in zip(self.sources.items(), parts, strict=True)
+        }
+        return evaluate(self.steps, self.opsets, {**self.constants, **given})[self.steps[-1].outputs[0]]
+
+    def __call__(self, *tests: Array) -> MovedTests:
+        """For tests as `Forest` has them."""
+        check_features(tests[0], len(self.origins))
+        columns, counts = self.origins[tests[0]], self._counts
+        starts, exact = len(counts) + np.cumsum(counts) - counts, columns >= 0
+        chosen, bounds = np.zeros((len(columns), len(counts) + counts.sum()), bool), np.zeros(len(columns), np.int64)
+        missing = np.zeros(len(columns), bool)
+        if (own := exact & (counts[columns] == 0)).any():
+            chosen[own, columns[own]] = True
+            bounds[own], missing[own] = self._bisected(*(each[own] for each in tests))
+        for column in np.flatnonzero(counts):
+            own, rows = columns == column, np.zeros((counts[column], len(counts)))
+            rows[:, column] = np.arange(len(rows))
+            features, *rest = (each[own] for each in tests)
+            chosen[own, starts[column] : starts[column] + len(rows)] = ~_passes(
+                self._features(rows)[:, features], *rest
+            ).T
+            bounds[own] = 1
+        return MovedTests(chosen, bounds, missing, exact)
+
+    def _bisected(self, features: Array, *tests: Array) -> tuple[Array, Array]:
+        """For each test, the least code of its column that fails, and whether NaN passes."""
+        columns, places = self.origins[features], np.empty(len(features), int)
+        order = np.argsort(columns, kind="stable")
+        places[order] = np.arange(len(order)) - np.searchsorted(columns[order], columns[order])
+        rows = np.zeros((places.max() + 1, sum(each.size for each in self.sources.values())), self.dtype)
+
+        def passes(trials: Array) -> Array:
+            rows[places, columns] = trials
+            return _passes(self._features(rows)[places, features], *tests)
+
+        end = code_of(np.array(np.inf, self.dtype))
+        low, high = np.full(len(features), -end), np.full(len(features), end + 1)
+        while (open_ := low < high).any():
+            middle = (low >> 1) + (high >> 1) + (low & high & 1)
+            passed = passes(float_of(np.minimum(middle, end), self.dtype))
+            low, high = np.where(open_ & passed, middle + 1, low), np.where(open_ & ~passed, middle, high)
+        return low, passes(np.array(np.nan))

@@ -1,0 +1,1 @@
+"""Quantized models, whose values stay integers from one quantizer to the next."""

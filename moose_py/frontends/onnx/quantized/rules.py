@@ -1,0 +1,146 @@
+"""How ordinary ops work on dequantized values in integers. Where no rule applies, they use real numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.tensor import Tensor
+from moose_py.frontends.onnx.handlers.context import HANDLERS, HandlerContext
+from moose_py.frontends.onnx.quantized.values import Deferred, DeferredSum, Dequantized, Product, Tabled
+from moose_py.frontends.onnx.steps import Step
+from moose_py.frontends.quantization import ScaledIntegers
+from moose_py.ir.dtypes import as_dtype, int64
+from moose_runtime.values import Array
+
+Clear = Callable[[Sequence[Any]], list[Array]]  # runs the step on arrays
+
+REARRANGING = ("Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+
+_POINTWISE = (
+    *("Abs", "Add", "Ceil", "Clip", "Cos", "Div", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish"),
+    *("LeakyRelu", "Log", "Max", "Min", "Mul", "Neg", "Pow", "Reciprocal", "Relu", "Round", "Selu", "Sigmoid"),
+    *("Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Tanh"),
+)
+
+
+def _tabled(x: Any) -> Tabled | None:
+    return x.tabled if isinstance(x, Dequantized) else x if isinstance(x, Tabled) else None
+
+
+def _pointwise(context: HandlerContext, inputs: Sequence[Any], clear: Clear) -> Tabled | None:
+    """A function of one tensor and of scalars, however many nodes spell it, is one table."""
+    tables, arrays = [table for table in map(_tabled, inputs) if table], []
+    for x in inputs:
+        if isinstance(x, Dequantized) and isinstance(x.q, np.ndarray):
+            x = x.real(context)
+        table = _tabled(x)
+        if not (table or x is None or (isinstance(x, np.ndarray) and x.size == 1 and x.ndim <= 1)):
+            return None
+        arrays.append(table.values if table else x)
+    if len({table.q for table in tables}) != 1 or not tables[0].q.ndim:
+        return None
+    return Tabled(tables[0].q, clear(arrays)[0])
+
+
+def _rearranged(context: HandlerContext, step: Step, x: object, others: Sequence[Any], clear: Clear) -> Deferred | None:
+    if not isinstance(x, Dequantized) and not (isinstance(x, Tabled) and step.op != "MaxPool"):
+        return None
+    if isinstance(x, Dequantized) and x.scale.ndim:
+        if step.op not in ("Transpose", "Identity"):
+            return None
+        x = replace(x, scale=clear([x.scale])[0], zero=clear([x.zero])[0])
+    if isinstance(x, Dequantized) and not any(isinstance(each, Tensor) for each in (x.q, *others)):
+        return replace(x, q=clear([x.q, *others])[0])
+    q = x.q if isinstance(x.q, Tensor) else context.weight(x.q, as_dtype(x.q.dtype))
+    return replace(x, q=HANDLERS[step.key](context, q, *others, **step.attributes))
+
+
+def _product(context: HandlerContext, step: Step, x: Any, w: Any, bias: Any = None) -> DeferredSum | None:
+    """A layer whose weights have one scale, or one for each output channel."""
+    if not (isinstance(x, Dequantized) and isinstance(w, Dequantized) and isinstance(bias, Dequantized | None)):
+        return None
+    channels = 0 if step.op == "Conv" or step.attributes.get("transB") else len(w.shape) - 1
+    plain = step.attributes.get("alpha", 1) == 1 == step.attributes.get("beta", 1) and len(w.shape) > 1
+    if not plain or x.scale.ndim or (w.scale.ndim and w.scale.size != w.scale.shape[channels]):
+        return None
+    left, right = x.term(context), w.term(context)
+    column = (-1, *[1] * (len(w.shape) - 2 if step.op == "Conv" else 0))
+    depth = w.shape[-2] if step.op == "MatMul" else math.prod(w.shape) // w.shape[channels]
+
+    def layer(weights: Tensor) -> Tensor:
+        result: Tensor = HANDLERS[step.key](context, left.integers, weights, **step.attributes)
+        return result
+
+    def times(multipliers: Array) -> Tensor:
+        """They go into the weights, which spares a product of secrets."""
+        along = [-1 if axis == channels else 1 for axis in range(len(w.shape))]
+        return layer(context.weight(right.stored * multipliers.reshape(along), int64))
+
+    factor, largest = (left.factor * right.factor).reshape(column), left.largest * right.largest * depth
+    terms = [ScaledIntegers(layer(right.integers), factor, largest, times=None if right.stored is None else times)]
+    if bias is not None:
+        own = bias.term(context)
+        if column[1:]:
+            stored = None if own.stored is None else own.stored.reshape(column)
+            own = ScaledIntegers(own.integers.reshape(column), own.factor.reshape(column), own.largest, stored)
+        terms.append(own)
+    return DeferredSum(terms)
+
+
+def _terms(context: HandlerContext, x: Any) -> list[ScaledIntegers] | None:
+    if isinstance(x, Dequantized):
+        return [x.term(context)]
+    return x.terms if isinstance(x, DeferredSum) and (x.low, x.high) == (-np.inf, np.inf) else None
+
+
+def _binary(context: HandlerContext, op: str, x: Any, y: Any) -> Deferred | None:
+    if op in ("Add", "Sub"):
+        left, right = _terms(context, x), _terms(context, y)
+        sign = 1 if op == "Add" else -1
+        return (
+            DeferredSum([*left, *(t._replace(factor=np.asarray(sign * t.factor)) for t in right)])
+            if left and right
+            else None
+        )
+    if op == "Mul" and isinstance(x, Dequantized) and isinstance(y, Dequantized):
+        a, b = x.term(context), y.term(context)
+        product = ScaledIntegers(a.integers * b.integers, np.asarray(a.factor * b.factor), a.largest * b.largest)
+        return DeferredSum([product]) if product.largest <= 2**32 else None
+    x, y = (y, x) if op == "Mul" and isinstance(x, Tabled) else (x, y)
+    if not (isinstance(x, Dequantized) and x.tabled and (table := _tabled(y))):
+        return None
+    with np.errstate(all="ignore"):
+        return Product(x, table if op == "Mul" else replace(table, values=1 / table.values.astype(float)))
+
+
+def _clipped(step: Step, x: Any, low: Any = None, high: Any = None) -> DeferredSum | None:
+    if not isinstance(x, DeferredSum) or not all(isinstance(each, np.ndarray | None) for each in (low, high)):
+        return None
+    low = step.attributes.get("min", 0 if step.op == "Relu" else -np.inf) if low is None else low.item()
+    high = step.attributes.get("max", np.inf) if high is None else high.item()
+    return DeferredSum(x.terms, *(min(max(end, low), high) for end in (x.low, x.high)))
+
+
+def in_integers(context: HandlerContext, step: Step, inputs: Sequence[Any], clear: Clear) -> Deferred | None:
+    op, x = step.op, inputs[0]
+    if op in _POINTWISE and (table := _pointwise(context, inputs, clear)):
+        return table
+    if op in (*REARRANGING, "MaxPool") and not any(step.outputs[1:]):
+        return _rearranged(context, step, x, inputs[1:], clear)
+    if op in ("Conv", "Gemm", "MatMul"):
+        return _product(context, step, *inputs)
+    if op in ("Add", "Sub", "Mul", "Div"):
+        return _binary(context, op, *inputs)
+    if op in ("Relu", "Clip"):
+        return _clipped(step, *inputs)
+    if op == "GlobalAveragePool" and isinstance(x, Dequantized) and not x.scale.ndim:
+        each, count = x.term(context), math.prod(x.shape[2:])
+        total = ops.sum(each.integers, range(2, len(x.shape)), keepdims=True)
+        return DeferredSum([ScaledIntegers(total, np.asarray(each.factor / count), each.largest * count)])
+    return None

@@ -1,0 +1,123 @@
+"""Which steps and values follow from which."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from moose_py.frontends.onnx.limits import check_size
+from moose_runtime.values import Array
+
+ML = "ai.onnx.ml"
+COLUMNS = "moose_py.columns"  # the key of the metadata that names a model's columns, as a JSON list
+
+SHAPE_READERS = ("Shape", "Size")
+TREES = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
+
+
+class Port(NamedTuple):
+    """An input or an output. None stands for a length, or a whole shape, that the model leaves open."""
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: tuple[int | None, ...] | None
+
+    @property
+    def fixed_rows(self) -> int | None:
+        """The length of the first axis, if the model states it."""
+        return self.shape[0] if self.shape else None
+
+    @classmethod
+    def of(cls, info: onnx.ValueInfoProto) -> Port:
+        if info.type.sequence_type.elem_type.HasField("map_type"):  # from ZipMap
+            return cls(info.name, np.dtype(np.float32), None)
+        tensor = info.type.tensor_type
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
+        shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
+        return cls(info.name, dtype, shape if tensor.HasField("shape") else None)
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def dense(sparse: onnx.SparseTensorProto) -> Array:
+    """A sparse tensor's indices are positions in the flattened tensor, or rows of coordinates."""
+    values, shape = numpy_helper.to_array(sparse.values), tuple(sparse.dims)
+    check_size(f"The sparse tensor {sparse.values.name!r}", shape)
+    array = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
+    if values.size:
+        indices = numpy_helper.to_array(sparse.indices)
+        array.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape), values)
+    return array
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.type == onnx.AttributeProto.STRINGS:
+        return [each.decode() for each in value]
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    if isinstance(value, onnx.SparseTensorProto):
+        return dense(value)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+class Step(NamedTuple):
+    node: onnx.NodeProto
+    label: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: dict[str, Any]
+
+    @classmethod
+    def of(cls, number: int, node: onnx.NodeProto) -> Step:
+        attributes = {each.name: _attribute(each) for each in node.attribute}
+        return cls(
+            node, f"{node.op_type} node {node.name or number!r}", list(node.input), list(node.output), attributes
+        )
+
+    def derived(self, op: str, inputs: Sequence[str], output: str, domain: str = "", **attributes: Any) -> Step:
+        """A step that does a part of this one's work, under its label."""
+        plain: Any = {k: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v for k, v in attributes.items()}
+        return Step.of(0, helper.make_node(op, inputs, [output], domain=domain, **plain))._replace(label=self.label)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a standard op that holds no subgraph and reads no file, and so is safe to run in the clear."""
+        nested = any(each.HasField("g") or each.graphs or each.t.external_data for each in self.node.attribute)
+        return self.key[0] in ("", ML) and not nested
+
+    @property
+    def op(self) -> str:
+        return self.node.op_type
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return domain_of(self.node.domain), self.op
+
+
+def following(steps: Sequence[Step], names: Iterable[str], reads: Callable[[Step], Sequence[str]]) -> set[str]:
+    """`names`, and all that is computed from them through the inputs that `reads` gives for each step."""
+    found = set(names)
+    for step in steps:
+        found.update(() if found.isdisjoint(reads(step)) else step.outputs)
+    return found - {""}
+
+
+def varying(steps: Sequence[Step], inputs: Iterable[str]) -> set[str]:
+    """What depends on the values of the inputs, and not just on their shapes."""
+    return following(steps, inputs, lambda step: () if step.op in SHAPE_READERS else step.inputs)
+
+
+def needed_for(steps: Sequence[Step], names: Iterable[str]) -> list[Step]:
+    wanted, found = set(names), []
+    for step in reversed(steps):
+        if not wanted.isdisjoint(step.outputs):
+            found.append(step)
+            wanted.update(filter(None, step.inputs))
+    return found[::-1]

@@ -1,0 +1,200 @@
+"""Translates a model's steps through their handlers, on the current placement, and has the result rewritten."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.compiler.passes.importing import IMPORT_RULES, import_traced
+from moose_py.compiler.passes.scratch import ScratchGraph
+from moose_py.dsl.tensor import Tensor
+from moose_py.dsl.tracer import current_tracer
+from moose_py.errors import ModelError
+from moose_py.frontends.onnx.client import Feed
+from moose_py.frontends.onnx.evaluation import blaming, in_the_clear
+from moose_py.frontends.onnx.handlers.context import HANDLERS, HUGE, HandlerContext, Labels, Value, finite_infinity
+from moose_py.frontends.onnx.handlers.ieee import SOURCES, apply_ieee, require_finite, values_before_imputers
+from moose_py.frontends.onnx.limits import ElementBudget, check_results
+from moose_py.frontends.onnx.partition.constants import EXTRACTOR, GATHERS, Uses, settings
+from moose_py.frontends.onnx.partition.split import Split
+from moose_py.frontends.onnx.quantized.rules import REARRANGING, in_integers
+from moose_py.frontends.onnx.quantized.values import Deferred
+from moose_py.frontends.onnx.steps import TREES, Step, following, needed_for
+from moose_py.frontends.onnx.support import unsupported
+from moose_py.frontends.public import PublicValue, publish
+from moose_py.frontends.trees.forest import Codes
+from moose_py.ir.dtypes import DType
+from moose_py.ir.graph import Location
+
+_LEAST_MASK = 1e9  # a smaller constant that the dtype does not hold is a weight that needs a wider one
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+# The ops whose handlers take no array as their first operand.
+_OF_TENSORS = (
+    *("Binarizer", "Imputer", "InstanceNormalization", "LayerNormalization", "Normalizer", "OneHotEncoder"),
+    *("Pad", "PRelu", "Scaler"),
+)
+
+
+def _keeping_size(step: Step) -> Sequence[str]:
+    """Return the inputs whose magnitude passes to the result."""
+    if step.op in ("Add", "Concat", "Sub", "Where"):
+        return step.inputs
+    return step.inputs[:1] if step.op in (*REARRANGING, EXTRACTOR, "Cast", "Clip", "Imputer", "Split") else ()
+
+
+def _publish(values: Iterable[PublicValue]) -> None:
+    for each in values:
+        publish(*each)
+
+
+class _Emitter:
+    """Runs steps one by one, and keeps their results by name."""
+
+    def __init__(self, split: Split, steps: Sequence[Step], given: Mapping[Feed, Any], context: HandlerContext) -> None:
+        self._split, self._given, self._context = split, given, context
+        self._values: dict[str, Any] = {
+            **split.weights,
+            **{feed.name: x for feed, x in given.items() if not feed.coded},
+        }
+        self._reals: dict[str, Value] = {}
+        self._uses = Uses(steps, split.weights, [feed.name for feed in given])
+        self._unscaled = following(split.shared_steps, (feed.name for feed in given), _keeping_size)
+        self._before_imputers = values_before_imputers(steps) if context.dtype.is_fixedpoint else set()
+        self._nonfinite: set[str] = set()  # those of them that may be NaN or infinite
+        self._budget = ElementBudget(split.weights.values())
+
+    def value(self, name: str) -> Any:
+        """Return a result as a plain handler takes it: finite, and with any deferred integers made real."""
+        value = self._values.get(name)
+        if name in self._nonfinite:
+            return require_finite(self._values[name])
+        if not isinstance(value, Deferred):
+            return value
+        if name not in self._reals:
+            self._reals[name] = value.real(self._context)
+        return self._reals[name]
+
+    def run(self, step: Step) -> None:
+        """Compute a step's results, and check their sizes."""
+        unscaled = not self._unscaled.isdisjoint(step.inputs)
+        context = replace(self._context, outputs=len(step.outputs), unscaled=unscaled, label=step.label)
+        with current_tracer().at(Location(self._split.model.name, 0, step.label)):
+            with blaming(ModelError, "The node's inputs and attributes do not fit together"):
+                results = self._apply(context, step)
+            results = results if isinstance(results, tuple | list) else [results]
+            shapes = [getattr(each, "shape", ()) for each in results]
+            check_results(step.label, shapes, map(self._values.get, step.inputs))
+            self._budget.spend(results)
+        self._values.update((name, result) for name, result in zip(step.outputs, results, strict=False) if name)
+        if context.private:
+            self._note_exceptions(step)
+
+    def _note_exceptions(self, step: Step) -> None:
+        """Record what a private model's step makes public."""
+        for position, name in self._uses.operands(step):
+            if rule := self._uses.rule(step, position):
+                _publish(self._uses.published(name, rule))
+        if not self._uses.varying.isdisjoint(step.outputs):
+            _publish(settings(step))
+
+    def _index(self, context: HandlerContext, step: Step) -> Any:
+        """Return the indices of a gather. A handler would hide any array, so those that are public are made so here."""
+        index = self.value(step.inputs[1])
+        if not isinstance(index, np.ndarray) or step.inputs[0] not in self._uses.varying:
+            return index
+        return context.public(index) if self._uses.rule(step, 1) else context.tensor(index)
+
+    def _may_be_nonfinite(self, step: Step, inputs: Sequence[Any]) -> bool:
+        """Return whether a step can make or pass on a NaN or an infinity that an imputer is to replace."""
+        if step.outputs[0] not in self._before_imputers:
+            return False
+        is_real = all(x.dtype == self._context.dtype for x in inputs if isinstance(x, Tensor))
+        return (is_real and step.op in SOURCES) or not self._nonfinite.isdisjoint(step.inputs)
+
+    def _apply(self, context: HandlerContext, step: Step) -> Any:
+        """Compute a step in integers, in the clear or by its handler, whichever its inputs call for."""
+        handler, clear = HANDLERS.get(step.key), partial(in_the_clear, step, self._split.model.opsets)
+        inputs: list[Any] = [self._values.get(name) for name in step.inputs]
+        if handler and step.op in _QUANTIZERS:
+            return handler(context, *inputs, **step.attributes)
+        if context.private and step.op in (*GATHERS, EXTRACTOR):
+            inputs[1] = self._index(context, step)
+        has_integers = handler and any(isinstance(each, Deferred) for each in inputs)
+        if has_integers and (result := in_integers(context, step, inputs, clear)):
+            return result
+        pairs = zip(step.inputs, inputs, strict=True)
+        inputs = [self.value(name) if isinstance(x, Deferred) else x for name, x in pairs]
+        if step.op in TREES and (feed := Feed(step.inputs[0], True)) in self._given:
+            inputs = [Codes(self._given[feed], self._split.rising.get(feed.name), *inputs[1:])]
+        constant = all(isinstance(each, np.ndarray | None) for each in inputs)
+        handler = None if any(unsupported(step, on_shares=True)) else handler
+        if constant and not (handler and (step.key[0] or step.op.startswith("Conv"))):
+            return clear(inputs)
+        if handler is None:
+            raise ModelError("This node works only on a client's own rows, through `predict`.")
+        if step.op in _OF_TENSORS and isinstance(inputs[0], np.ndarray):
+            inputs[0] = context.tensor(inputs[0])
+        if self._may_be_nonfinite(step, inputs):
+            self._nonfinite.add(step.outputs[0])
+            return apply_ieee(context, step, inputs)
+        for position, (name, x) in enumerate(zip(step.inputs, inputs, strict=False)):
+            if name in self._nonfinite and isinstance(x, Tensor):
+                inputs[position] = require_finite(x)
+            elif context.private and isinstance(x, np.ndarray) and self._uses.is_setting(step, position, x):
+                _publish(self._uses.published(name, "setting"))
+                inputs[position] = context.public(x)
+        return handler(context, *inputs, **step.attributes)
+
+
+def _translate(
+    split: Split, given: Mapping[Feed, Any], dtype: DType, padding: tuple[int, int] | None, whole: bool
+) -> dict[str, Value]:
+    """Emit each step as it stands, and return the model's outputs."""
+    names = [port.name for port in split.model.outputs]
+    steps: Sequence[Step] = needed_for(split.model.steps, names) if whole else split.shared_steps
+    context = HandlerContext(
+        dtype, split.model.opsets[""], private=split.private, padding=padding, producer=split.model.producer
+    )
+    emitter = _Emitter(split, steps, given, context)
+    for step in steps:
+        emitter.run(step)
+    if split.private:
+        _publish(split.model.special_forms if whole else split.exceptions)
+    return {name: emitter.value(name) for name in names}
+
+
+def _with_finite_masks(y: Tensor) -> Tensor:
+    """Return a mask in a result as a large number, as a private model does. This folds away if no mask reaches y."""
+    if not y.dtype.is_fixedpoint:
+        return y
+    end, large = 2.0**y.dtype.integ, finite_infinity(y.dtype)
+    threshold = max(math.sqrt(HUGE * end) / 16, 2 * end)  # beyond the range, and below a mask that was scaled down
+    return ops.where(y < -threshold, -large, ops.where(y > threshold, large, y))
+
+
+def emit(
+    split: Split, given: Mapping[Feed, Any], dtype: DType, padding: tuple[int, int] | None = None, whole: bool = False
+) -> dict[str, Value]:
+    """Return the outputs of the shared steps, or of the `whole` model, with its floats in `dtype`."""
+    if not dtype.is_fixedpoint:  # floats are computed as the model spells them out
+        return _translate(split, given, dtype, padding, whole)
+    outputs: dict[str, Value] = {}
+
+    def translate(*inputs: Tensor) -> list[Tensor]:
+        outputs.update(_translate(split, dict(zip(given, inputs, strict=True)), dtype, padding, whole))
+        tensors = (each.index if isinstance(each, Labels) else each for each in outputs.values())
+        return [_with_finite_masks(each) for each in tensors if isinstance(each, Tensor)]
+
+    results = iter(import_traced(translate, list(given.values()), ScratchGraph(IMPORT_RULES, _LEAST_MASK)))
+    for name, value in outputs.items():
+        if isinstance(value, Labels):
+            outputs[name] = replace(value, index=next(results))
+        elif isinstance(value, Tensor):
+            outputs[name] = next(results)
+    return outputs

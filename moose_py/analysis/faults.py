@@ -25,7 +25,7 @@ from moose_py.ir.graph import Graph, Node
 from moose_py.ir.mapping import Rewritten
 from moose_py.ir.ops import Trait
 from moose_py.ir.placements import OBSERVER, stand_in
-from moose_runtime.errors import DomainError, MooseError, holds_it, wider_dtypes
+from moose_runtime.errors import DomainError, MooseError, dtype_advice, wider_dtypes
 from moose_runtime.values import Array
 
 _SCRATCH_HOST = stand_in("moose.bench")
@@ -98,7 +98,7 @@ class _FailedOp:
         for integ, frac in candidates:
             with suppress(ReplayFailure, MooseError):
                 self.result(partial(retyped, old=[self.dtype], new=fixed(integ, frac)))
-                return holds_it(integ, frac)
+                return dtype_advice(integ, frac)
         return None
 
 

@@ -15,7 +15,7 @@ from moose_runtime import kernels
 from moose_runtime.context import RunContext
 from moose_runtime.errors import InputError, SecretTypeError, StorageError
 from moose_runtime.graph import NOTHING
-from moose_runtime.kernels.rules import NATIVE, RINGS, AllowedLayouts, ResultRule, Rule, need, need_within, one_of
+from moose_runtime.kernels.rules import NATIVE, RINGS, AllowedLayouts, LayoutRule, ResultRule, need, need_within, one_of
 from moose_runtime.kernels.table import Function, Kernel, KernelTrait
 from moose_runtime.storage import Storage, to_layout
 from moose_runtime.storage.shares import TAG, Share
@@ -38,7 +38,8 @@ def _effect(name: str, result: ResultRule, *traits: KernelTrait) -> Callable[[Fu
     """Register an effect, as `kernel` registers a kernel."""
 
     def register(function: Function) -> Function:
-        EFFECT_TABLE[name] = Kernel(function, False, Rule(function, result, skipped=2), (KernelTrait.EFFECT, *traits))
+        rule = LayoutRule(function, result, skipped=2)
+        EFFECT_TABLE[name] = Kernel(function, False, rule, (KernelTrait.EFFECT, *traits))
         return function
 
     return register

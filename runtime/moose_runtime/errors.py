@@ -187,7 +187,7 @@ def out_of_range(magnitude: float, integ: int, frac: int) -> RangeError:
     if not math.isfinite(magnitude):
         return RangeError(message, private="It is NaN or infinite, which no fixed dtype holds.")
     fits = wider_dtypes(max(math.frexp(magnitude)[1], integ + 1), frac)
-    advice = holds_it(*fits[0]) if fits else "No fixed dtype holds it, so scale it down first."
+    advice = dtype_advice(*fits[0]) if fits else "No fixed dtype holds it, so scale it down first."
     return RangeError(message, private=f"The largest magnitude is {magnitude:.6g}. {advice}")
 
 
@@ -205,6 +205,6 @@ def wider_dtypes(integ: int, frac: int) -> list[tuple[int, int]]:
     return dtypes
 
 
-def holds_it(integ: int, frac: int) -> str:
+def dtype_advice(integ: int, frac: int) -> str:
     """Return the sentence that recommends fixed(integ, frac), and names its ring."""
     return f"fixed({integ}, {frac}) holds it in the {64 if integ + 2 * frac <= 62 else 128}-bit ring."

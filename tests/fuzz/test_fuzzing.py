@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from moose_runtime import kernels
 from moose_runtime.backends.cpu import buffer_allocator, planner
 from moose_runtime.graph import Instruction, PhysicalGraph
-from moose_runtime.kernels.rules import Rule
+from moose_runtime.kernels.rules import LayoutRule
 from moose_runtime.values import Layout
 from tests.repeats import repeat
 
@@ -57,7 +57,7 @@ def test_it_notices_memory_that_was_never_written(monkeypatch):
     def unwritten(x, *, shape):
         return np.empty(shape, np.uint8) & 1 == 1
 
-    lax = unpack._replace(run=unwritten, rule=Rule(unpack.run, lambda x, shape: Layout("bool", shape)))
+    lax = unpack._replace(run=unwritten, rule=LayoutRule(unpack.run, lambda x, shape: Layout("bool", shape)))
     monkeypatch.setitem(kernels.load(), "bits.unpack", lax)
     with pytest.raises(AssertionError, match="the outcome differs"):
         judge(*call, shape=(9,))

@@ -66,7 +66,7 @@ _TYPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 ResultRule: TypeAlias = Callable[..., Layout | AllowedLayouts]
 
 
-class Rule:
+class LayoutRule:
     """The layout rule of `function`, whose first `skipped` parameters are not operands."""
 
     def __init__(self, function: Callable[..., Any], result: ResultRule, skipped: int = 0) -> None:

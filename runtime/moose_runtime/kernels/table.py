@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
-from moose_runtime.kernels.rules import ResultRule, Rule
+from moose_runtime.kernels.rules import LayoutRule, ResultRule
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,7 +27,7 @@ class Kernel(NamedTuple):
 
     run: Callable[..., Any]  # takes the inputs by position and the attributes by name, and changes neither
     exact: bool  # gives the same bits on every call and every machine, so that any host may compute it
-    rule: Rule  # which a call must have passed
+    rule: LayoutRule  # which a call must have passed
     traits: tuple[KernelTrait, ...]
 
 
@@ -40,7 +40,7 @@ def kernel(name: str, result: ResultRule, *traits: KernelTrait, exact: bool = Tr
     def register(function: Function) -> Function:
         if name in KERNELS:
             raise ValueError(f"kernel {name} is defined twice")
-        KERNELS[name] = Kernel(function, exact, Rule(function, result), traits)
+        KERNELS[name] = Kernel(function, exact, LayoutRule(function, result), traits)
         return function
 
     return register

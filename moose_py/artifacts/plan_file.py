@@ -14,7 +14,7 @@ from moose_py.artifacts.program import Opened, Program, open_program
 from moose_py.frontends.onnx.client import ClientSide
 from moose_runtime.durable import replacing
 from moose_runtime.errors import ProgramError
-from moose_runtime.storage.models import check_name
+from moose_runtime.storage.models.store import check_name
 
 FORMAT_VERSION = 1
 MAGIC = b"PK"

@@ -38,7 +38,7 @@ from moose_py.ir import proto
 from moose_py.ir.graph import Graph
 from moose_runtime.durable import clear_partial_files
 from moose_runtime.errors import MooseError
-from moose_runtime.storage.models import MANIFEST, ModelStore
+from moose_runtime.storage.models.store import MANIFEST, ModelStore
 from moose_runtime.wording import counted
 from moose_runtime.worker import approvals
 from moose_runtime.worker.approvals import DEFAULT_CLASSES, Approval

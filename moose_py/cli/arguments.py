@@ -18,7 +18,7 @@ from moose_py.cli.terminal import say
 from moose_py.ir.limits import MOST_ELEMENTS
 from moose_py.ir.text import printable
 from moose_runtime.errors import InputError
-from moose_runtime.storage.files import read_npz
+from moose_runtime.storage.numpy_files import read_npz
 from moose_runtime.values import Array, Shape
 
 

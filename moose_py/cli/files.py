@@ -19,8 +19,9 @@ from moose_py.predictors.batches import row_count
 from moose_py.predictors.categories import check_codes
 from moose_py.predictors.columns import NamedRows, check_column_count, match_names, warn_of_unchecked_names
 from moose_runtime.errors import InputError, MooseError
-from moose_runtime.storage.files import map_npy, read_npy, read_npz
-from moose_runtime.storage.tables import CELLS_AT_ONCE, Table, joined, read_tables
+from moose_runtime.storage.numpy_files import map_npy, read_npy, read_npz
+from moose_runtime.storage.tables.files import CELLS_AT_ONCE, read_tables, rows_per_piece
+from moose_runtime.storage.tables.table import Table, concatenated
 from moose_runtime.values import Array
 
 
@@ -43,7 +44,7 @@ def read_array(path: Path, last_row_is_data: bool = False) -> Array:
             if not pieces:
                 _say_how_it_is_read(table)
             pieces.append(table.numbers())
-        return joined(pieces)
+        return concatenated(pieces)
 
 
 def _named(rows: Array, names: Sequence[str] | None) -> NamedRows:
@@ -65,10 +66,10 @@ def join_pieces(pieces: Iterable[Piece]) -> Piece:
     first, *rest = pieces = list(pieces)
     if not rest:
         return first
-    ids = {name: joined([piece.ids[name] for piece in pieces]) for name in first.ids}
+    ids = {name: concatenated([piece.ids[name] for piece in pieces]) for name in first.ids}
     if isinstance(first.x, dict):
-        return Piece({name: joined([piece.x[name] for piece in pieces]) for name in first.x}, ids, 1)
-    return Piece(_named(joined([piece.x for piece in pieces]), getattr(first.x, "names", None)), ids, 1)
+        return Piece({name: concatenated([piece.x[name] for piece in pieces]) for name in first.x}, ids, 1)
+    return Piece(_named(concatenated([piece.x for piece in pieces]), getattr(first.x, "names", None)), ids, 1)
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class RowFile:
         if not (shape and math.prod(shape)):
             yield Piece(read_npy(self.path), {}, 1)
             return
-        count = multiple << max((most_values // math.prod(shape[1:]) // multiple).bit_length() - 1, 0)
+        count = rows_per_piece(most_values, math.prod(shape[1:]), multiple)
         for start in range(0, shape[0], count):  # mapped anew, so that what has been read leaves memory
             yield Piece(np.array(map_npy(self.path)[start : start + count]), {}, min((start + count) / shape[0], 1))
 

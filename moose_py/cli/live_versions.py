@@ -14,9 +14,9 @@ from moose_py.errors import ModelError
 from moose_py.ir import proto
 from moose_py.ir.graph import Graph
 from moose_runtime.errors import MooseError
-from moose_runtime.storage.agreement import listed
-from moose_runtime.storage.history import CONFIRMED, INHERITED, history_of
-from moose_runtime.storage.models import MANIFEST, ModelStore
+from moose_runtime.storage.models.history import CONFIRMED, INHERITED, history_of
+from moose_runtime.storage.models.store import MANIFEST, ModelStore
+from moose_runtime.wording import joined
 from moose_runtime.worker import approvals
 from moose_runtime.worker.policy import Policy
 
@@ -82,4 +82,5 @@ def unusable_versions(store: ModelStore, policy: Path) -> Iterator[str]:
         except MooseError as error:
             obstacles = {error.message: {"anyone"}}
         for obstacle, identities in obstacles.items():
-            yield f"The live version {version[:8]} of the model {name} cannot serve {listed(identities)}. {obstacle}"
+            callers = joined(sorted(identities))
+            yield f"The live version {version[:8]} of the model {name} cannot serve {callers}. {obstacle}"

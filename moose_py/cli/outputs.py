@@ -18,7 +18,7 @@ from moose_py.ir.text import printable
 from moose_py.predictors.columns import as_columns
 from moose_runtime.durable import replacing
 from moose_runtime.errors import InputError
-from moose_runtime.storage.tables import write_table
+from moose_runtime.storage.tables.files import write_table
 from moose_runtime.values import Array
 
 

@@ -34,7 +34,7 @@ from moose_py.ir.dtypes import DType, as_dtype
 from moose_py.predictors import Predictor, from_onnx
 from moose_py.predictors.running import prediction_function
 from moose_runtime.errors import ConfigurationError, InputError
-from moose_runtime.storage import formats
+from moose_runtime.storage.tables import formats
 
 _FOR_IMPORTS = ("dtype", "private", "columns", "max_iterations")
 _TABLE_SUFFIXES = (*formats.SUFFIXES, ".tsv")

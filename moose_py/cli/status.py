@@ -16,7 +16,7 @@ from moose_py.client.remote import GrpcMooseRuntime
 from moose_py.deployment.registry import Registry
 from moose_py.ir.text import printable
 from moose_runtime.errors import InputError, MooseError
-from moose_runtime.storage.agreement import listed
+from moose_runtime.wording import joined
 
 _THREADS = 16
 _MOST_PROBLEMS_SHOWN = 5  # for each worker
@@ -113,7 +113,7 @@ def _show_workers(runtime: GrpcMooseRuntime) -> bool:
     if withholding := {host for status in by_lane for host in status.withholding}:
         print(
             f"This covers only the secrets and models that {runtime.local} may use. Others may be damaged or from an "
-            f"earlier release; to see them all takes `repair = true` at {listed(withholding)}."
+            f"earlier release; to see them all takes `repair = true` at {joined(sorted(withholding))}."
         )
     return not any(problems for status in by_lane for problems in status.problems.values())
 

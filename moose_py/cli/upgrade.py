@@ -17,8 +17,8 @@ from moose_py.deployment import old_versions
 from moose_runtime import __version__
 from moose_runtime.errors import ConfigurationError, MooseError, StorageError
 from moose_runtime.storage import FolderStorage, old_shares
-from moose_runtime.storage.models import ModelStore
-from moose_runtime.storage.share_store import ShareStore
+from moose_runtime.storage.models.store import ModelStore
+from moose_runtime.storage.shares.store import ShareStore
 from moose_runtime.wording import counted, joined
 from moose_runtime.worker import approvals
 from moose_runtime.worker.policy import Policy

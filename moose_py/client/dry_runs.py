@@ -29,9 +29,9 @@ from moose_runtime.errors import (
 )
 from moose_runtime.protos.storage_pb2 import Holding
 from moose_runtime.protos.worker_pb2 import DryRunReply, Needs
-from moose_runtime.storage import Storage, shares
-from moose_runtime.storage.agreement import last_committed, secret_faults, secret_name
-from moose_runtime.storage.base import read_query
+from moose_runtime.storage import Storage
+from moose_runtime.storage.base import SHARE_QUERY, read_query
+from moose_runtime.storage.shares.agreement import last_committed, secret_faults, secret_name
 from moose_runtime.values import Array, Layout
 from moose_runtime.wording import counted, joined
 
@@ -275,7 +275,7 @@ class Checklist:
         """
         key, (dtype, shape) = node.attributes["key"], node.type
         try:
-            stored = self._hosts.describe(host, key, node.attributes.get("query", shares.QUERY))
+            stored = self._hosts.describe(host, key, node.attributes.get("query", SHARE_QUERY))
             if node.op == "load" and stored.shape != shape:
                 message = f"Stored value {key!r} does not have shape {shape}."
                 raise StorageError(message, private=f"Its shape is {stored.shape}.", party=host)
@@ -346,7 +346,7 @@ class Checklist:
     def _describe(self, host: str, key: str, query: str) -> Layout:
         """Return the layout of a stored value for tracing, or a guess if the host cannot tell it."""
         self._described[host].loads.append(key)
-        is_secret = query == shares.QUERY
+        is_secret = query == SHARE_QUERY
         if self._can_ask(host):
             with self.noting():
                 self._last_layouts[is_secret] = self._hosts.describe(host, key, query)

@@ -11,8 +11,10 @@ from moose_py.client.remote import GrpcMooseRuntime
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.protos.storage_pb2 import SecretType, Stamp, StoredItem
-from moose_runtime.storage.agreement import StorageFault, last_committed, listed, repairable, secret_faults, secret_name
-from moose_runtime.storage.history import Copies, history_faults, sound_versions
+from moose_runtime.storage.faults import StorageFault, repairable
+from moose_runtime.storage.models.history import Copies, history_faults, sound_versions
+from moose_runtime.storage.shares.agreement import last_committed, secret_faults, secret_name
+from moose_runtime.wording import joined
 
 States = Mapping[str, pb.InventoryReply.State]  # by party
 
@@ -55,9 +57,9 @@ def _judge_secret(item: Item, states: States) -> Finding:
     errors = {party: state.error for party, state in states.items() if state.error}
     if unreadable := [party for party in errors if party in players or not players]:
         faults = [StorageFault(party, f"It cannot read {item}. {errors[party]}", False) for party in unreadable]
-        return Finding(item, players, None, faults, unchecked=f"{listed(unreadable)} cannot read {item}.")
+        return Finding(item, players, None, faults, unchecked=f"{joined(sorted(unreadable))} cannot read {item}.")
     if absent := set(players) - holdings.keys():  # from the cluster, or a policy keeps the secret from this caller
-        reason = f"{listed(absent)} must be among the cluster's workers for {item} to be checked."
+        reason = f"{joined(sorted(absent))} must be among the cluster's workers for {item} to be checked."
         return Finding(item, players, None, [], unchecked=reason, needs_refresh=is_old)
     concerned = players or [party for party, holding in holdings.items() if holding.damage]
     faults = secret_faults(secret_name(item.key, item.model), {party: holdings[party] for party in concerned})

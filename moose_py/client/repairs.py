@@ -12,8 +12,8 @@ from moose_py.client.inventory import Finding, Inventory, Item
 from moose_py.client.remote import GrpcMooseRuntime
 from moose_runtime.errors import ConfigurationError, InputError, MooseError, RefusedError, StorageError
 from moose_runtime.protos.storage_pb2 import Repair
-from moose_runtime.storage.agreement import StorageFault
-from moose_runtime.storage.history import doubtful_activation
+from moose_runtime.storage.faults import StorageFault
+from moose_runtime.storage.models.history import doubtful_activation
 
 _MOST_ERRORS_SHOWN = 5
 

@@ -31,8 +31,9 @@ from moose_runtime.executor import Executor
 from moose_runtime.launch import Outcome
 from moose_runtime.protos.storage_pb2 import Holding
 from moose_runtime.protos.worker_pb2 import Needs
-from moose_runtime.storage import Storage, shares
-from moose_runtime.storage.agreement import last_committed, secret_faults
+from moose_runtime.storage import Storage
+from moose_runtime.storage.base import SHARE_QUERY
+from moose_runtime.storage.shares.agreement import last_committed, secret_faults
 from moose_runtime.storage_checks import storage_faults
 from moose_runtime.values import Array, Layout
 
@@ -234,7 +235,7 @@ class Runtime(ABC):
 
         def describe(host: str, key: str, query: str) -> Layout:
             self._check_hosts([host])
-            if query == shares.QUERY:
+            if query == SHARE_QUERY:
                 secrets.append(key)
             return stored.setdefault((host, key, query), self._describe(host, key, query))
 

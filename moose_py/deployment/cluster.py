@@ -31,8 +31,8 @@ from moose_py.predictors.batches import row_count
 from moose_py.predictors.imported import OnnxPredictor
 from moose_py.predictors.kinds import from_onnx
 from moose_runtime.errors import RefusedError
-from moose_runtime.storage.agreement import StorageFault
-from moose_runtime.storage.models import MANIFEST, check_name
+from moose_runtime.storage.faults import StorageFault
+from moose_runtime.storage.models.store import MANIFEST, check_name
 
 
 class Deployment(NamedTuple):

@@ -17,7 +17,7 @@ from moose_py.deployment.registry import Registry
 from moose_py.ir import proto
 from moose_py.predictors.columns import may_be_a_row
 from moose_runtime.errors import MooseError
-from moose_runtime.storage.models import MANIFEST, ModelStore
+from moose_runtime.storage.models.store import MANIFEST, ModelStore
 
 CURE = (
     "The workers and all who may use the model can read these, even with labels only. The model's owner should deploy "

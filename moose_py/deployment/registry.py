@@ -1,7 +1,7 @@
 """The deployed models, as three workers agree on them.
 
 Each worker keeps a history of activations for a model. The live version is that of the latest entry which has taken
-effect (moose_runtime/storage/history.py), so an interrupted deploy or rollback leaves the old version or the new.
+effect (storage/models/history.py), so an interrupted deploy or rollback leaves the old version or the new.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from moose_py.client.remote import GrpcMooseRuntime
 from moose_py.errors import ModelError
 from moose_runtime.errors import BusyError, MooseError
 from moose_runtime.protos import worker_pb2 as pb
-from moose_runtime.storage.agreement import StorageFault, repairable
-from moose_runtime.storage.history import checksum, effective_entries, history_faults, history_of
-from moose_runtime.storage.models import MANIFEST, MOST_FILE_BYTES, PIECE_BYTES, check_name
+from moose_runtime.storage.faults import StorageFault, repairable
+from moose_runtime.storage.models.history import checksum, effective_entries, history_faults, history_of
+from moose_runtime.storage.models.store import MANIFEST, MOST_FILE_BYTES, PIECE_BYTES, check_name
 
 Copy = pb.ModelReply.Model  # what one worker has of a model: its versions and its history
 State = Literal["live", "kept", "incomplete"]

@@ -25,8 +25,8 @@ from moose_py.ir.limits import MOST_AXES, MOST_ELEMENTS
 from moose_py.ir.ops import Op, Trait, TypeRule, register
 from moose_py.ir.placements import HostPlacement, Placement, get_current_placement, innermost_placement
 from moose_runtime.errors import InputError, out_of_range
-from moose_runtime.storage import describe, shares
-from moose_runtime.storage.base import read_query
+from moose_runtime.storage import describe
+from moose_runtime.storage.base import SHARE_QUERY, read_query
 from moose_runtime.values import Shape, text_to_array
 
 
@@ -207,7 +207,7 @@ def _load_shares(key: str, dtype: DType | None, shape: Sequence[int] | None) -> 
     """Load a stored secret. A player is asked for its type, unless `dtype` and `shape` give all of it."""
     if dtype is not None and shape is not None:
         return emit("load_shares", key=key, dtype=dtype, shape=tuple(as_shape(shape)))
-    stored = current_tracer().describe(get_current_placement().hosts[0], key, shares.QUERY)
+    stored = current_tracer().describe(get_current_placement().hosts[0], key, SHARE_QUERY)
     x = _load_shares(key, as_dtype(stored.dtype), stored.shape if shape is None else shape)
     return x if dtype is None else FUNCTIONS["cast"](x, dtype)
 

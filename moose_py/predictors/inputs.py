@@ -15,7 +15,7 @@ from moose_py.predictors import categories, columns
 from moose_py.predictors.notices import InputWarning, warn
 from moose_runtime.errors import InputError
 from moose_runtime.storage import describe, to_layout
-from moose_runtime.storage.totals import totals_in_frame
+from moose_runtime.storage.tables.totals import totals_in_frame
 from moose_runtime.values import Array, Layout, Shape
 
 _NAMING = "predictor.variant(columns=[...])"

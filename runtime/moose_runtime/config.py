@@ -1,4 +1,4 @@
-"""Reads the TOML files that people write, and notices when files change.
+"""This module reads the TOML files that people write, and notices when files change.
 
 The keys of each table are declared as a subclass of `TomlTable`, and msgspec checks a file against it. This module
 words the errors, since msgspec leaves out keys that the writer chooses, such as the name of an identity.

@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a power cut at any moment leaves the old contents or the new."""
+"""This module writes files so that a kill or a power cut at any moment leaves the old contents or the new."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ def _os_error(code: int) -> OSError:
 
 
 def _nearest_folder(path: Path) -> Path:
+    """Return the innermost of a path's parents that exists."""
     return next(each for each in path.parents if each.exists())
 
 

@@ -18,13 +18,12 @@ from moose_runtime.graph import NOTHING
 from moose_runtime.kernels.rules import NATIVE, RINGS, AllowedLayouts, LayoutRule, ResultRule, need, need_within, one_of
 from moose_runtime.kernels.table import Function, Kernel, KernelTrait
 from moose_runtime.storage import Storage, to_layout
-from moose_runtime.storage.shares import TAG, Share
+from moose_runtime.storage.shares.share import TAG, Share
 from moose_runtime.values import DTYPES, Array, Layout, array_to_text, normalised
 
 _NOTHING = np.empty(NOTHING.shape, NOTHING.dtype)
-_STORED = (*NATIVE, "text")  # the dtypes of plain values in a storage
-_SHARED = (*RINGS, "bool")  # and of the parts of a secret
-
+_PLAIN_DTYPES = (*NATIVE, "text")  # the dtypes of plain values in a storage
+SHARED_DTYPES = (*RINGS, "bool")  # and of the parts of a secret
 
 EFFECT_TABLE: dict[str, Kernel] = {}
 
@@ -71,13 +70,13 @@ def stored_value(
         raise StorageError(error.message, private=error.private) from None
 
 
-@_effect("load", lambda **_: AllowedLayouts(_STORED), KernelTrait.LOADS)
+@_effect("load", lambda **_: AllowedLayouts(_PLAIN_DTYPES), KernelTrait.LOADS)
 def _load(layout: Layout, context: RunContext, *, key: str, query: str) -> Array:
     """Return the plain value that the host stores under `key`."""
     return normalised(stored_value(context.storage, layout, key, query))
 
 
-@_effect("save", lambda x, **_: Layout(one_of(_STORED, x.dtype), x.shape), KernelTrait.SAVES)
+@_effect("save", lambda x, **_: Layout(one_of(_PLAIN_DTYPES, x.dtype), x.shape), KernelTrait.SAVES)
 def _save(layout: Layout, context: RunContext, x: Array, *, key: str) -> Array:
     """Store `x` in the clear under `key`."""
     try:
@@ -89,7 +88,9 @@ def _save(layout: Layout, context: RunContext, x: Array, *, key: str) -> Array:
 
 
 def _save_share_rule(first: Layout, second: Layout, tag: Layout, *, ring: str, **_: Any) -> Layout:
-    need(first == second and first.dtype == one_of(_SHARED, ring), "Its parts are not of one shape in its `ring`.")
+    need(
+        first == second and first.dtype == one_of(SHARED_DTYPES, ring), "Its parts are not of one shape in its `ring`."
+    )
     need(tag == TAG, f"Its tag is not {TAG}.")
     return NOTHING
 
@@ -131,7 +132,7 @@ def check_share(share: Share, layout: Layout, key: str, dtype: str, players: tup
 def _load_share_rule(*tags: Layout, part: int, **_: Any) -> AllowedLayouts:
     need(all(tag == TAG for tag in tags), f"Its operands are not all tags, which are {TAG}.")
     need_within("part", part, 0, 1)
-    return AllowedLayouts(_SHARED)
+    return AllowedLayouts(SHARED_DTYPES)
 
 
 @_effect("load_share", _load_share_rule, KernelTrait.LOADS)

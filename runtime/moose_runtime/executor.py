@@ -25,8 +25,8 @@ from moose_runtime.kernels.table import KernelTrait, names_with
 from moose_runtime.layouts import check_layouts
 from moose_runtime.memory import memory_bytes
 from moose_runtime.storage import Storage
-from moose_runtime.storage.locks import Claim
-from moose_runtime.transaction import Secret, Transaction, claim_for, secrets_of
+from moose_runtime.storage.shares.locks import Claim
+from moose_runtime.transaction import SecretUse, Transaction, claim_for, secrets_of
 from moose_runtime.transport.channel import corking
 from moose_runtime.transport.peers import Peers
 
@@ -77,7 +77,7 @@ class Executor:
     `backend`, the default of the process makes the plans.
     """
 
-    def __init__(self, graph: PhysicalGraph, secrets: Sequence[Secret] = (), backend: Backend | None = None) -> None:
+    def __init__(self, graph: PhysicalGraph, secrets: Sequence[SecretUse] = (), backend: Backend | None = None) -> None:
         check_layouts(graph)
         self.graph, self._backend, self._definitions = graph, backend, all_definitions()
         self.arguments, self.outputs = graph.layouts("argument"), graph.layouts("output")

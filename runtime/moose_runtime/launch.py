@@ -48,7 +48,7 @@ _WITHDRAW = pb.CallerMessage(withdraw=pb.Signal()).SerializeToString()
 
 
 class Launchable(Protocol):
-    """What a launch needs of a program: its digest, its manifest, and each host's graph, arguments and outputs."""
+    """A launch needs these of a program: its digest, its manifest, and each host's graph, arguments and outputs."""
 
     @property
     def digest(self) -> bytes: ...

@@ -1,4 +1,4 @@
-"""Rebuilding one party's storage from the other two, and refreshing shares.
+"""A repair rebuilds one party's storage from the other two, or refreshes the shares of all three.
 
 A caller only says what to repair. Each worker derives its own steps from that, so the right to repair is no right to
 run anything else, and the caller receives nothing.
@@ -22,30 +22,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moose_runtime.context import RunContext
+from moose_runtime.effects import SHARED_DTYPES
 from moose_runtime.errors import InputError, StorageError
 from moose_runtime.executor import Executor
 from moose_runtime.graph import NOTHING, Boundary, Instruction, PhysicalGraph
 from moose_runtime.kernels.randomness import KEY
+from moose_runtime.kernels.rules import words_for
 from moose_runtime.program import digest_of
 from moose_runtime.protos.storage_pb2 import Repair
 from moose_runtime.protos.worker_pb2 import PeerMessage
-from moose_runtime.storage.history import Copies, History, history_faults, repaired_history, sound_versions
-from moose_runtime.storage.models import MOST_FILE_BYTES, ModelStore
-from moose_runtime.storage.shares import TAG
-from moose_runtime.transaction import Secret
+from moose_runtime.storage.models.history import Copies, History, history_faults, repaired_history, sound_versions
+from moose_runtime.storage.models.store import MOST_FILE_BYTES, ModelStore
+from moose_runtime.storage.shares.share import TAG
+from moose_runtime.transaction import SecretUse
 from moose_runtime.transport.peers import Peers
 from moose_runtime.values import Layout
 
-_RINGS = ("bool", "uint8", "uint16", "uint32", "uint64", "uint128")
-
 
 def digest_of_repair(repair: Repair) -> bytes:
-    """No manifest starts with a zero byte, so no party can run a program while its peers take the run for a repair."""
+    """Return the digest that names a repair's run.
+
+    No manifest starts with a zero byte, so no party can run a program while its peers take the run for a repair.
+    """
     return digest_of(b"\0" + repair.SerializeToString(deterministic=True))
 
 
 class RepairProgram(NamedTuple):
-    """What a launcher needs in place of a program."""
+    """This stands in for a program in the launch of a repair. It has a digest, and no graphs, arguments or outputs."""
 
     digest: bytes
     manifest: bytes
@@ -73,8 +76,8 @@ class _GraphWriter:
         self.steps: list[Instruction] = []
         self.layout = Layout.from_proto(repair.type.part)
         self._is_boolean = self.layout.dtype == "bool"
-        self._about = {"key": repair.item.key, "dtype": repair.type.dtype, "players": tuple(repair.players)}
-        self._about["holder"] = host
+        key, dtype, players = repair.item.key, repair.type.dtype, tuple(repair.players)
+        self._share_attributes = {"key": key, "dtype": dtype, "players": players, "holder": host}
 
     def emit(self, kernel: str, layout: Layout, /, *inputs: int, **attributes: Any) -> int:
         self.steps.append(Instruction(kernel, inputs, attributes, layout, 0))
@@ -87,9 +90,10 @@ class _GraphWriter:
         return self.emit("random.draw", layout, key, nonce=nonce, **layout._asdict())
 
     def mask(self, key: int, nonce: int) -> int:
+        """Draw a uniform value in the layout of a part. Booleans are drawn as packed bits."""
         if not self._is_boolean:
             return self.draw(key, nonce, self.layout)
-        words = self.draw(key, nonce, Layout("bits", (-(-math.prod(self.layout.shape) // 64),)))
+        words = self.draw(key, nonce, Layout("bits", (words_for(math.prod(self.layout.shape)),)))
         return self.emit("bits.unpack", self.layout, words, shape=self.layout.shape)
 
     def add(self, x: int, y: int) -> int:
@@ -99,16 +103,17 @@ class _GraphWriter:
         return self.emit("bits.xor" if self._is_boolean else "ring.subtract", self.layout, x, y)
 
     def load(self, part: int) -> int:
-        return self.emit("load_share", self.layout, part=part, **self._about)
+        return self.emit("load_share", self.layout, part=part, **self._share_attributes)
 
     def save(self, first: int, second: int, tag: int) -> None:
-        self.emit("save_share", NOTHING, first, second, tag, ring=self.layout.dtype, **self._about)
+        self.emit("save_share", NOTHING, first, second, tag, ring=self.layout.dtype, **self._share_attributes)
 
 
 def redealing_graph(repair: Repair, host: str) -> PhysicalGraph:
     """Return the graph by which `host` takes part in dealing new shares of a secret."""
-    (receiver, after, before), graph = _roles(repair, host), _GraphWriter(repair, host)
-    if graph.layout.dtype not in _RINGS:
+    receiver, after, before = _roles(repair, host)
+    graph = _GraphWriter(repair, host)
+    if graph.layout.dtype not in SHARED_DTYPES:
         raise InputError(f"No share has parts of {graph.layout.dtype}.")
     if host == receiver:
         part0 = graph.emit("receive", graph.layout, peer=before)
@@ -117,10 +122,11 @@ def redealing_graph(repair: Repair, host: str) -> PhysicalGraph:
         return PhysicalGraph(host, tuple(graph.steps))
 
     if host == after:
-        graph.send(before, key := graph.emit("random.key", KEY))
+        key = graph.emit("random.key", KEY)
+        graph.send(before, key)
     else:
         key = graph.emit("receive", KEY, peer=after)
-    r, s, tag = graph.mask(key, nonce=1), graph.mask(key, nonce=2), graph.draw(key, 3, TAG)
+    r, s, tag = graph.mask(key, nonce=1), graph.mask(key, nonce=2), graph.draw(key, nonce=3, layout=TAG)
     if host == after:
         part1, part2 = graph.add(graph.load(0), s), graph.subtract(graph.load(1), graph.add(r, s))
         graph.send(receiver, part1, tag)
@@ -133,7 +139,7 @@ def redealing_graph(repair: Repair, host: str) -> PhysicalGraph:
 
 
 class SecretRepair(Executor):
-    """Deals new shares of one secret."""
+    """This run deals new shares of one secret."""
 
     def __init__(self, repair: Repair, host: str) -> None:
         super().__init__(redealing_graph(repair, host))
@@ -148,11 +154,12 @@ class SecretRepair(Executor):
 def settling(repair: Repair, host: str) -> Executor:
     """Return a run with no graph, whose transaction commits or deletes the drafts of an interrupted save."""
     players = tuple(sorted(_roles(repair, host)))
-    return Executor(PhysicalGraph(host, ()), [Secret(repair.item.key, players, False, False, origin=0)])
+    secret = SecretUse(repair.item.key, players, is_loaded=False, is_saved=False, origin=0)
+    return Executor(PhysicalGraph(host, ()), [secret])
 
 
 class ModelRepair(Executor):
-    """Gives the receiver a model's history and public files. It has no graph, and leaves the weights to later runs."""
+    """This run gives the receiver a model's history and public files. It leaves the weights to later runs."""
 
     def __init__(self, repair: Repair, host: str, store: ModelStore) -> None:
         super().__init__(PhysicalGraph(host, ()))
@@ -161,6 +168,7 @@ class ModelRepair(Executor):
         self.senders = self.receivers = set(repair.players) - {host}
 
     def run(self, context: RunContext) -> None:
+        """Exchange copies, have the first sound source send each version that the receiver lacks, and record them."""
         peers, changes = Peers(context.inboxes, context.outboxes), self._store.changes[self._name]
         own = self._store.copy_of(self._name, check_files=True)
         peers.send(self.receivers, PeerMessage(model=own))
@@ -187,6 +195,7 @@ class ModelRepair(Executor):
         return entries
 
     def _send_files(self, version: str, peers: Peers) -> None:
+        """Send the receiver the names and sizes of a version's public files, and then their bytes."""
         paths, outbox = self._store.public_files(self._name, version), peers.outboxes[self._receiver]
         files = PeerMessage.Files(names=paths, sizes=[path.stat().st_size for path in paths.values()])
         peers.send([self._receiver], PeerMessage(files=files))
@@ -194,6 +203,7 @@ class ModelRepair(Executor):
             outbox.send([np.fromfile(path, np.uint8)])
 
     def _receive_files(self, version: str, source: str, peers: Peers) -> None:
+        """Store the public files that `source` sends, and check them against the version's digest."""
         files = peers.receive(source, "files").files
         for name, size in zip(files.names, files.sizes, strict=True):
             data = peers.inboxes[source].receive(Layout("uint8", (min(size, MOST_FILE_BYTES),)))

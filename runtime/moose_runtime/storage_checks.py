@@ -1,4 +1,4 @@
-"""What a graph's loads and saves would fail on, found by a run's own checks and without running it.
+"""This module finds what a graph's loads and saves would fail on, by a run's own checks and without running it.
 
 No check here looks at how large a stored number is, since the answer goes to a caller who may not know that.
 """
@@ -11,12 +11,12 @@ from moose_runtime.effects import check_share, stored_value
 from moose_runtime.errors import MooseError
 from moose_runtime.graph import Instruction, PhysicalGraph
 from moose_runtime.storage import Storage
-from moose_runtime.storage.base import of_shape
-from moose_runtime.storage.share_store import ShareStore, draft_in_the_way
+from moose_runtime.storage.conversion import shape_checked
+from moose_runtime.storage.shares.store import ShareStore, draft_in_the_way
 
 
 def _check_loaded_share(step: Instruction, store: ShareStore) -> None:
-    """Whether a share is missing or out of date follows only from all three players' holdings, and is left to them."""
+    """Check a sound share against the graph. Only all three players together can tell that one is missing or old."""
     key, dtype, players, holder = (step.attributes[name] for name in ("key", "dtype", "players", "holder"))
     stored = store.read(key)
     if stored.current and stored.current.holder == holder and not stored.has_draft:
@@ -24,7 +24,7 @@ def _check_loaded_share(step: Instruction, store: ShareStore) -> None:
 
 
 def _check_saved_share(key: str, store: ShareStore, saved: set[str]) -> None:
-    """`saved` gathers the shares that the graph saves, since two keys may name the same one."""
+    """Check that a share can be saved, and add it to `saved`, since two keys may name the same one."""
     store.read(key)  # as a transaction begins by doing
     store.check_save(key)
     if (name := store.lock_name(key)) in saved:
@@ -39,7 +39,7 @@ def storage_faults(graph: PhysicalGraph, storage: Storage) -> Iterator[MooseErro
         try:
             match step.kernel:
                 case "load":
-                    stored_value(storage, step.layout, step.attributes["key"], step.attributes["query"], of_shape)
+                    stored_value(storage, step.layout, step.attributes["key"], step.attributes["query"], shape_checked)
                 case "save":
                     storage.check_save(step.attributes["key"], step.layout)
                 case "load_share":

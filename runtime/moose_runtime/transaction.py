@@ -1,6 +1,6 @@
-"""A run's loads and saves of secrets, as a transaction among the three players of each.
+"""A run's loads and saves of secrets are a transaction among the three players of each.
 
-The run holds its locks at every player (storage/locks.py), and goes through three steps around its graph.
+The run holds its locks at every player (storage/shares/locks.py), and goes through three steps around its graph.
 
 1. Agree. The players tell each other which saves they hold. The last one that any of them has committed counts. Each
    commits a draft of that save, and deletes any other. A load fails here, and names the party, if one lacks that save.
@@ -16,8 +16,8 @@ tags and names, and nothing that depends on a secret.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,14 +25,16 @@ from moose_runtime.errors import MooseError, ProgramError, StorageError
 from moose_runtime.graph import Instruction, PhysicalGraph
 from moose_runtime.protos.storage_pb2 import Holding
 from moose_runtime.protos.worker_pb2 import PeerMessage, Signal
-from moose_runtime.storage.agreement import Holdings, last_committed, secret_faults, secret_name
-from moose_runtime.storage.locks import Claim
-from moose_runtime.storage.share_store import ShareStore
-from moose_runtime.storage.shares import SMALL_BYTES, Share
+from moose_runtime.storage.shares.agreement import Holdings, last_committed, secret_faults, secret_name
+from moose_runtime.storage.shares.locks import Claim
+from moose_runtime.storage.shares.share import SMALL_BYTES, Share
+from moose_runtime.storage.shares.store import ShareStore
 from moose_runtime.transport.peers import Peers
 
+_Drafts = dict[tuple[str, ...], dict[str, str]]  # their tags, by players and then by key
 
-class Secret(NamedTuple):
+
+class SecretUse(NamedTuple):
     """A stored secret that one host's graph uses."""
 
     key: str
@@ -42,7 +44,7 @@ class Secret(NamedTuple):
     origin: int  # of an instruction that uses it, for errors
 
 
-def secrets_of(graph: PhysicalGraph) -> list[Secret]:
+def secrets_of(graph: PhysicalGraph) -> list[SecretUse]:
     """List the secrets that a graph loads or saves, in an order that is the same for all their players."""
     steps = graph.instructions
     tag_receivers = defaultdict[int, set[str]](set)
@@ -65,52 +67,69 @@ def secrets_of(graph: PhysicalGraph) -> list[Secret]:
     for key, players in sorted(uses):
         kernels = {step.kernel for step in uses[key, players]}
         is_loaded, is_saved = kernels != {"save_share"}, "save_share" in kernels
-        secrets.append(Secret(key, players, is_loaded, is_saved, uses[key, players][0].origin))
+        secrets.append(SecretUse(key, players, is_loaded, is_saved, uses[key, players][0].origin))
     return secrets
 
 
 def _players(step: Instruction) -> tuple[str, ...]:
+    """Return the players that an instruction names, or nothing unless they are three."""
     match step.attributes.get("players"):
         case (str() as first, str() as second, str() as third):
             return first, second, third
     return ()
 
 
-def claim_for(secrets: Sequence[Secret], store: ShareStore) -> Claim:
+def claim_for(secrets: Sequence[SecretUse], store: ShareStore) -> Claim:
+    """Return the locks that a run needs: to write what it saves, and to read the rest."""
     reads = frozenset(store.lock_name(each.key) for each in secrets if not each.is_saved)
     return Claim(reads, frozenset(store.lock_name(each.key) for each in secrets if each.is_saved))
 
 
+def _merged(drafts: _Drafts) -> dict[str, str]:
+    """Return the drafts' tags by key, whoever their players are."""
+    return {key: tag for tags in drafts.values() for key, tag in tags.items()}
+
+
+@contextmanager
+def _blamed_on(secret: SecretUse) -> Iterator[None]:
+    """Have an error inside the block point at the source line that uses the secret."""
+    try:
+        yield
+    except MooseError as error:
+        error.origin = secret.origin
+        raise
+
+
 class Transaction:
-    """One host's part in one run. `check_running` raises once the run has been stopped."""
+    """A transaction is one host's part in the three steps. `check_running` raises once the run has been stopped."""
 
     def __init__(
-        self, host: str, secrets: Sequence[Secret], store: ShareStore, peers: Peers, check_running: Callable[[], None]
+        self,
+        host: str,
+        secrets: Sequence[SecretUse],
+        store: ShareStore,
+        peers: Peers,
+        check_running: Callable[[], None],
     ) -> None:
         self._host, self._secrets, self._store, self._peers = host, secrets, store, peers
         self._check_running = check_running
         self._with_draft: set[str] = set()  # the keys under which an earlier save has left one
         self._small_shares: dict[str, Share] = {}  # a large one is not kept, since its mapping holds a descriptor
         self._generations: dict[tuple[str, frozenset[str]], int] = {}  # of the last saves, by key and players
-        self._drafts: dict[tuple[str, ...], dict[str, str]] = {}  # their tags, by players and then by key
+        self._drafts: _Drafts = {}
         self._is_promised = False  # whether another party may count on the drafts
 
     def begin(self) -> None:
         """Agree with the other players on the last save of each secret, and clear up after any unfinished one."""
         for secret, holdings in self._exchange_holdings().items():
             self._check_running()
-            try:
+            with _blamed_on(secret):
                 self._settle(secret, holdings)
-            except MooseError as error:
-                error.origin = secret.origin
-                raise
 
-    def _holding(self, secret: Secret) -> Holding:
-        try:
+    def _holding(self, secret: SecretUse) -> Holding:
+        """Read what this host has of a secret, and return what it tells the other players of that."""
+        with _blamed_on(secret):
             stored = self._store.read(secret.key)
-        except MooseError as error:
-            error.origin = secret.origin
-            raise
         if stored.has_draft:
             self._with_draft.add(secret.key)
         elif stored.current and stored.current.parts[0].nbytes < SMALL_BYTES // 4:
@@ -119,7 +138,8 @@ class Transaction:
         holding.is_needed = secret.is_loaded
         return holding
 
-    def _exchange_holdings(self) -> dict[Secret, Holdings]:
+    def _exchange_holdings(self) -> dict[SecretUse, Holdings]:
+        """Tell each peer what this host has of the secrets that they share, and return all three holdings of each."""
         found = {secret: {self._host: self._holding(secret)} for secret in self._secrets}
         peers = sorted({player for secret in found for player in secret.players} - {self._host})
         in_common = {peer: [secret for secret in found if peer in secret.players] for peer in peers}
@@ -135,7 +155,8 @@ class Transaction:
                 found[secret][peer] = holding
         return dict(found)
 
-    def _settle(self, secret: Secret, holdings: Holdings) -> None:
+    def _settle(self, secret: SecretUse, holdings: Holdings) -> None:
+        """Fail if a party lacks a share that it is to load. Commit a draft of the last save, and delete any other."""
         key, own, last = secret.key, holdings[self._host], last_committed(holdings)
         needed = [party for party, holding in holdings.items() if holding.is_needed]
         if needed and last and tuple(sorted(last.players)) != secret.players:
@@ -154,9 +175,11 @@ class Transaction:
         self._generations[key, frozenset(secret.players)] = last.generation if last else 0
 
     def load(self, key: str) -> Share:
+        """Return this host's share of the save that `begin` agreed on."""
         return self._small_shares.get(key) or self._store.load(key)
 
     def save(self, key: str, share: Share) -> None:
+        """Write a share as the draft of the secret's next generation."""
         generation = self._generations[key, frozenset(share.players)] + 1
         self._store.write_draft(key, replace(share, generation=generation))
         self._drafts.setdefault(share.players, {})[key] = share.tag
@@ -165,7 +188,7 @@ class Transaction:
         """Return once this host's new shares are current and on disk."""
         if not self._drafts:
             return
-        self._store.flush_drafts(key for tags in self._drafts.values() for key in tags)
+        self._store.flush_drafts(_merged(self._drafts))
         led = {players: tags for players, tags in self._drafts.items() if players[0] == self._host}
         followed = {players: tags for players, tags in self._drafts.items() if players[0] != self._host}
         leaders = sorted({players[0] for players in followed})
@@ -178,16 +201,16 @@ class Transaction:
                 self._peers.receive(follower, "prepared")
             self._check_running()
             self._is_promised = True
-            self._store.commit({key: tag for tags in led.values() for key, tag in tags.items()})
+            self._store.commit(_merged(led))
             self._peers.send(followers, PeerMessage(committed=Signal()))
         if followed:
             for leader in leaders:
                 self._peers.receive(leader, "committed")
-            self._store.commit({key: tag for tags in followed.values() for key, tag in tags.items()})
+            self._store.commit(_merged(followed))
 
     def close(self) -> None:
         """Delete the drafts if nobody can commit them any more. Otherwise the next run on their keys decides."""
         if not self._is_promised:
-            for key in (key for tags in self._drafts.values() for key in tags):
+            for key in _merged(self._drafts):
                 with suppress(StorageError):
                     self._store.discard_draft(key)

@@ -1,4 +1,4 @@
-"""Puts lists and counts into words, for messages."""
+"""This module puts lists and counts into words, for messages."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ import pytest
 
 import moose_py as pm
 from moose_py.protocols import replicated
-from moose_runtime.storage.shares import TAG
+from moose_runtime.storage.shares.share import TAG
 from tests.analysis import mutations
 from tests.analysis.programs import PROGRAMS
 from tests.protocols.views import SAMPLES, differ, recording

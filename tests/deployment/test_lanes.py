@@ -11,7 +11,7 @@ import pytest
 
 import moose_py as pm
 from moose_py.predictors import LinearClassifier, predict_dask
-from moose_runtime.storage.shares import read_share
+from moose_runtime.storage.shares.share import read_share
 
 
 def test_a_deploy_covers_every_lane_and_partitions_outlast_one(workers, storage_folders, tmp_path, rng):

@@ -19,7 +19,7 @@ from moose_runtime.graph import Instruction, PhysicalGraph
 from moose_runtime.kernels.checks import DIGEST
 from moose_runtime.kernels.randomness import KEY
 from moose_runtime.kernels.rules import FLOATS, NATIVE, RINGS, AllowedLayouts, words_for
-from moose_runtime.storage.shares import TAG
+from moose_runtime.storage.shares.share import TAG
 from moose_runtime.values import DTYPES, MOST_AXES, Layout
 
 HOST, PEERS = "alice", ("bob", "carole")

@@ -21,7 +21,7 @@ from moose_runtime.context import RunContext
 from moose_runtime.errors import MooseError, ProgramError
 from moose_runtime.graph import PhysicalGraph
 from moose_runtime.kernels import randomness
-from moose_runtime.storage.shares import Share
+from moose_runtime.storage.shares.share import Share
 from moose_runtime.transport.channel import Inbox, Outbox
 from tests.fuzz import heap
 from tests.fuzz.graphs import TABLE, OddGraph, random_array

@@ -10,7 +10,7 @@ import moose_py as pm
 from moose_runtime.executor import Executor
 from moose_runtime.kernels.checks import DIGEST
 from moose_runtime.kernels.randomness import KEY
-from moose_runtime.storage.shares import read_share
+from moose_runtime.storage.shares.share import read_share
 from tests.analysis.mutations import rewritten
 from tests.integers import numbers, to_ring
 from tests.placements import EXACT, alice, bob, carole, client, dave, mir, rep

@@ -19,7 +19,7 @@ from moose_runtime.kernels import randomness
 from moose_runtime.kernels.table import KernelTrait, kernel, names_with
 from moose_runtime.layouts import check_layouts
 from moose_runtime.storage import MemoryStorage
-from moose_runtime.storage.shares import Share
+from moose_runtime.storage.shares.share import Share
 from moose_runtime.values import DTYPES, Layout
 from tests.golden.samples import COMMITS, GOLDEN
 from tests.runtime.backends.graphs import BACKENDS, executor_of, run

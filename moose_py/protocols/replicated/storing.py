@@ -6,7 +6,7 @@ from moose_py.protocols.circuit import Circuit
 from moose_py.protocols.replicated import shares
 from moose_py.protocols.replicated.shares import Shared, Trio
 from moose_runtime.graph import NOTHING
-from moose_runtime.storage.shares import TAG
+from moose_runtime.storage.shares.share import TAG
 from moose_runtime.values import Layout
 
 

@@ -1,44 +1,46 @@
-"""The storage interface, and the conversion of a user's value to the layout that a graph expects."""
+"""This module defines the interface of a storage, and the queries that a load can give it."""
 
 from __future__ import annotations
 
 import json
-from contextlib import suppress
-from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
+from moose_runtime.errors import StorageError
+from moose_runtime.storage.shares.store import ShareStore
+from moose_runtime.values import Layout
 
-from moose_runtime.errors import InputError, StorageError
-from moose_runtime.storage.share_store import ShareStore
-from moose_runtime.storage.shares import Share
-from moose_runtime.values import Array, Layout, text_to_array
+SHARE_QUERY = "share"  # asks a storage for the share under a key, and not for the plain value
 
+# How an error tells the user to load a last row that looks like totals.
 AS_DATA = """the query '{"last_row_is_data": true}'"""
 
 
 class Storage(Protocol):
+    """The values that one host keeps under keys."""
+
     @property
     def shares(self) -> ShareStore:
-        """The host's shares of secrets, which only a transaction changes."""
+        """Return the host's shares of secrets, which only a transaction changes."""
 
     def load(self, key: str, query: str = "") -> Any:
-        """An array, a number or a string; or for `shares.QUERY`, a share."""
+        """Return the array, number or string under `key`. With `SHARE_QUERY`, return the share under it."""
 
-    def save(self, key: str, value: Any) -> None: ...
+    def save(self, key: str, value: Any) -> None:
+        """Store a plain value under `key`, in place of any that is there."""
 
     def check_save(self, key: str, layout: Layout) -> None:
         """Raise the error that `save` would for any value of this layout, and write nothing."""
 
 
 class TableQuery(NamedTuple):
-    """How a table is to be loaded."""
+    """A query says which part of a table to load."""
 
     columns: list[str] | None  # None for all of them
     last_row_is_data: bool  # even if it looks like totals
 
 
 def read_query(query: str) -> TableQuery:
+    """Parse the JSON of a load's query. An empty one asks for everything."""
     try:
         fields = json.loads(query or "{}")
     except ValueError:
@@ -52,63 +54,3 @@ def read_query(query: str) -> TableQuery:
         'A query must be JSON of the form {"select_columns": ["name", ...], "last_row_is_data": true}. '
         "Either field may be left out."
     )
-
-
-def _as_array(value: Any, what: str) -> Array:
-    try:
-        array = np.asarray(value)
-        if isinstance(value, list | tuple) and array.dtype == np.float64 and np.max(array, initial=0) >= 2**63:
-            with suppress(OverflowError):  # NumPy makes floats of a mix of small integers and huge ones
-                if all(isinstance(item, int | np.integer) for item in np.array(value, object).flat):
-                    array = np.array(value, np.uint64)
-        if array.dtype == object and all(isinstance(item, int | float | np.number) for item in array.flat):
-            array = array.astype(np.float64)  # a data frame of mixed dtypes, or integers past 64 bits
-    except (ValueError, TypeError, OverflowError):
-        array = np.empty(0, object)
-    if array.dtype.kind not in "biuf" or np.ma.is_masked(value):
-        raise InputError(f"{what} is not a full, rectangular array of numbers.")
-    return array
-
-
-@lru_cache(64)  # NumPy works a name out each time, in Python
-def _name(dtype: np.dtype[Any]) -> str:
-    """Floats of other widths than 32 and 64 bits count as float64."""
-    return "float64" if dtype.kind == "f" and dtype.itemsize not in (4, 8) else dtype.name
-
-
-def describe(value: Any, what: str) -> Layout:
-    if isinstance(value, Share):
-        return Layout(value.dtype, value.shape)
-    if isinstance(value, str):
-        return Layout("text", text_to_array(value).shape)
-    array = _as_array(value, what)
-    return Layout(_name(array.dtype), array.shape)
-
-
-def of_shape(value: Any, layout: Layout, what: str) -> Array:
-    """Return `value` as an array in its own dtype, if it has the shape of `layout` and is text only where that is."""
-    if isinstance(value, str) != (layout.dtype == "text"):
-        raise InputError(f"{what} is not {'text' if layout.dtype == 'text' else 'an array of numbers'}.")
-    array = text_to_array(value) if isinstance(value, str) else _as_array(value, what)
-    if array.shape != layout.shape:
-        raise InputError(f"{what} does not have shape {layout.shape}.", private=f"Its shape is {array.shape}.")
-    return array
-
-
-def to_layout(value: Any, layout: Layout, what: str) -> Array:
-    """`value` as an array of `layout`. Floats may round, but no other conversion may change a number."""
-    array = of_shape(value, layout, what)
-    if layout.dtype == "text" or array.dtype == layout.dtype:
-        return array
-    if np.can_cast(array.dtype, layout.dtype):  # so there is nothing to look for
-        return array.astype(layout.dtype)
-    with np.errstate(all="ignore"):
-        converted = array.astype(layout.dtype)
-        if converted.dtype.kind == "f":
-            faithful = np.isfinite(converted) == np.isfinite(array)
-        else:
-            faithful = (converted == array) & (converted.astype(array.dtype) == array)
-    if not faithful.all():
-        example = array[~faithful].flat[0]
-        raise InputError(f"{what} holds a value that {layout.dtype} cannot.", private=f"The first is {example}.")
-    return converted

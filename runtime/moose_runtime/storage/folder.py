@@ -1,4 +1,4 @@
-"""Storage in a folder of plain .npy files, of tables, and of shares."""
+"""This storage is a folder of plain .npy files, of tables, and of shares."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ import numpy as np
 
 from moose_runtime.durable import check_permission, check_place, replacing, sync_folders
 from moose_runtime.errors import ConfigurationError, InputError, StorageError
-from moose_runtime.storage import formats, shares
-from moose_runtime.storage.base import AS_DATA, TableQuery, read_query
-from moose_runtime.storage.files import read_npy
-from moose_runtime.storage.formats.base import TableError
+from moose_runtime.storage.base import AS_DATA, SHARE_QUERY, TableQuery, read_query
+from moose_runtime.storage.faults import failing_as
 from moose_runtime.storage.keys import paths_of
-from moose_runtime.storage.share_files import FolderShares
-from moose_runtime.storage.tables import CELLS_AT_ONCE, Table, joined, read_tables, saved_names, write_table
+from moose_runtime.storage.numpy_files import read_npy
+from moose_runtime.storage.shares.folder import FolderShares
+from moose_runtime.storage.tables import formats
+from moose_runtime.storage.tables.files import CELLS_AT_ONCE, read_tables, saved_names, write_table
+from moose_runtime.storage.tables.formats.base import TableError
+from moose_runtime.storage.tables.table import Table, concatenated
 from moose_runtime.values import Array, Layout
 
 _SAVED_SUFFIXES = (".npy", ".csv")
@@ -26,7 +28,7 @@ _SAVED_SUFFIXES = (".npy", ".csv")
 
 @contextmanager
 def _privately(key: str) -> Iterator[None]:
-    """For errors that may quote the file."""
+    """Turn an error that may quote a table's cells into one that shows them only to the table's owner."""
     try:
         yield
     except TableError as error:
@@ -36,27 +38,18 @@ def _privately(key: str) -> Iterator[None]:
         raise StorageError(message, private=str(error)) from None
 
 
-@contextmanager
-def _saving(key: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(f"{key!r} cannot be saved: {error.strerror}.") from None
-
-
-def _is_table(path: Path) -> bool:
+def _is_csv(path: Path) -> bool:
     return path.suffix.lower() == ".csv"
 
 
-def _write(file: BinaryIO, array: Array, as_table: bool) -> None:
-    if not as_table:
-        return np.save(file, array, allow_pickle=False)
+def _write_csv(file: BinaryIO, array: Array) -> None:
+    """Write a vector as one column of a table, or a matrix as several. Booleans become 0 and 1."""
     columns = np.atleast_2d(array.T).astype(np.uint8 if array.dtype == bool else array.dtype)
-    return write_table(file, dict(zip(saved_names(len(columns)), columns, strict=True)))
+    write_table(file, dict(zip(saved_names(len(columns)), columns, strict=True)))
 
 
 def _check_columns(table: Table, columns: list[str]) -> None:
-    """Name every column that cannot be found, and not only the first."""
+    """Raise an error that names every column that the table lacks, and not only the first."""
     faults = []
     for name in columns:
         try:
@@ -67,7 +60,8 @@ def _check_columns(table: Table, columns: list[str]) -> None:
         raise InputError(" ".join(faults))
 
 
-def _numbers(key: str, path: Path, query: TableQuery) -> Array:
+def _load_table(key: str, path: Path, query: TableQuery) -> Array:
+    """Read the columns that the query asks for as a matrix. Anyone may learn that one of them is missing."""
     tables, pieces = read_tables(path, CELLS_AT_ONCE, last_row_is_data=query.last_row_is_data, as_data=AS_DATA), []
     while True:
         with _privately(key):
@@ -78,7 +72,7 @@ def _numbers(key: str, path: Path, query: TableQuery) -> Array:
         with _privately(key):
             pieces.append(table.numbers(query.columns))
         if table.is_last:
-            return joined(pieces)
+            return concatenated(pieces)
 
 
 class FolderStorage:
@@ -102,13 +96,14 @@ class FolderStorage:
         raise StorageError(f"There is no stored value {key!r}. The files that can be loaded end in {kinds}.")
 
     def load(self, key: str, query: str = "") -> Any:
-        if query == shares.QUERY:
+        """Read the share, the table or the .npy file that `key` names."""
+        if query == SHARE_QUERY:
             return self.shares.load(key)
         wanted = read_query(query)
         try:
             path = self._find(key)
             if path.name.lower().endswith(formats.SUFFIXES):
-                return _numbers(key, path, wanted)
+                return _load_table(key, path, wanted)
             if wanted.columns is not None:
                 raise StorageError(f"{key!r} is a .npy file, which has no named columns.")
             array = read_npy(path)
@@ -121,22 +116,25 @@ class FolderStorage:
     def _destination(self, key: str, axes: int, is_text: bool) -> Path:
         """Return the file that a value would be saved in, or raise the reason why it cannot be."""
         path = paths_of(self.folder, key, _SAVED_SUFFIXES)[0]
-        if _is_table(path) and (axes not in (1, 2) or is_text):
+        if _is_csv(path) and (axes not in (1, 2) or is_text):
             raise StorageError(f"Only numbers with one or two axes can be saved as {key!r}; use .npy.")
-        with _saving(key):
+        with failing_as(f"{key!r} cannot be saved"):
             check_place(path)
         return path
 
     def check_save(self, key: str, layout: Layout) -> None:
         path = self._destination(key, len(layout.shape), layout.dtype == "text")
-        with _saving(key):
+        with failing_as(f"{key!r} cannot be saved"):
             check_permission(path)
 
     def save(self, key: str, value: Any) -> None:
         array = np.asarray(value)
         path = self._destination(key, array.ndim, array.dtype.kind == "U")
-        with _saving(key):
+        with failing_as(f"{key!r} cannot be saved"):
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path, 0o600) as file:
-                _write(file, array, _is_table(path))
+                if _is_csv(path):
+                    _write_csv(file, array)
+                else:
+                    np.save(file, array, allow_pickle=False)
             sync_folders(self.folder, path.parent)

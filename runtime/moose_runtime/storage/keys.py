@@ -1,4 +1,4 @@
-"""Which files of a storage folder a key names."""
+"""This module says which files of a storage folder a key names, and keeps keys from naming any other."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ MODELS, STATE = ".models", ".state"  # the subfolders of deployed models and of 
 def paths_of(folder: Path, key: str, suffixes: tuple[str, ...]) -> list[Path]:
     """Return the key's own path if it ends in one of the suffixes, and otherwise its path with each of them."""
 
-    def is_open(path: Path) -> bool:
+    def is_reachable(path: Path) -> bool:
         if not path.is_relative_to(folder):
             return False
         # Some file systems ignore case.
@@ -22,6 +22,6 @@ def paths_of(folder: Path, key: str, suffixes: tuple[str, ...]) -> list[Path]:
     if key and "\0" not in key:
         names = [key] if key.lower().endswith(suffixes) else [key + suffix for suffix in suffixes]
         paths = [Path(os.path.realpath(folder / name)) for name in names]
-        if all(map(is_open, paths)):
+        if all(map(is_reachable, paths)):
             return paths
     raise StorageError(f"The key {key!r} does not name a file inside the storage folder.")

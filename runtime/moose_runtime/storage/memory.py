@@ -1,4 +1,4 @@
-"""Storage that lasts as long as the process."""
+"""This storage lasts as long as the process."""
 
 from __future__ import annotations
 
@@ -7,20 +7,21 @@ from copy import deepcopy
 from typing import Any
 
 from moose_runtime.errors import StorageError
-from moose_runtime.storage import shares
-from moose_runtime.storage.base import AS_DATA, read_query
-from moose_runtime.storage.share_store import MemoryShares
-from moose_runtime.storage.totals import totals_error, totals_in_frame
+from moose_runtime.storage.base import AS_DATA, SHARE_QUERY, read_query
+from moose_runtime.storage.shares.store import MemoryShares
+from moose_runtime.storage.tables.totals import totals_error, totals_in_frame
 from moose_runtime.values import Layout
 
 
 class MemoryStorage:
+    """A storage that keeps its own copies of values, so that no caller can change them in place."""
+
     def __init__(self, values: Mapping[str, Any] | None = None) -> None:
         self._values = deepcopy(dict(values or {}))
         self.shares = MemoryShares()
 
     def load(self, key: str, query: str = "") -> Any:
-        if query == shares.QUERY:
+        if query == SHARE_QUERY:
             return self.shares.load(key)
         if key not in self._values:
             raise StorageError(f"There is no stored value {key!r}.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from moose_runtime.errors import ProgramError
 from moose_runtime.protos.worker_pb2 import ModelReply, ModelRequest
-from moose_runtime.storage.history import HistoryEntry
+from moose_runtime.storage.models.history import HistoryEntry
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.policy import Rights
 

@@ -15,8 +15,8 @@ from moose_runtime.jobs import Order
 from moose_runtime.protos.storage_pb2 import StoredItem
 from moose_runtime.storage import FolderStorage, MemoryStorage
 from moose_runtime.storage.keys import STATE
-from moose_runtime.storage.models import ModelStore
-from moose_runtime.storage.share_store import ShareStore
+from moose_runtime.storage.models.store import ModelStore
+from moose_runtime.storage.shares.store import ShareStore
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.grpc.server import certificate_of

@@ -16,8 +16,8 @@ from moose_runtime.launch import Launcher
 from moose_runtime.protos.storage_pb2 import Repair, StoredItem
 from moose_runtime.repair import RepairProgram
 from moose_runtime.storage import FolderStorage, old_shares
-from moose_runtime.storage.agreement import secret_name
-from moose_runtime.storage.share_store import Stored
+from moose_runtime.storage.shares.agreement import secret_name
+from moose_runtime.storage.shares.store import StoredShare
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.worker.party import Party
 
@@ -30,9 +30,9 @@ _MOST_PAUSE_AFTER_FAILURE = 600  # which needs someone to mend it
 _RUN_SECONDS = 3600
 
 
-def _stored(party: Party, item: StoredItem) -> Stored:
+def _stored(party: Party, item: StoredItem) -> StoredShare:
     store = party.shares_of(item)
-    return store.read(item.key) if store else Stored()
+    return store.read(item.key) if store else StoredShare()
 
 
 def is_refresh_by_a_player(party: Party, caller: str | None, repair: Repair) -> bool:

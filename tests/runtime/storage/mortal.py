@@ -15,12 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
-from moose_runtime.storage import shares
+from moose_runtime.storage.shares import folder as share_folder
 from moose_runtime.transport.peers import Peers
 from tests.runtime.sites import PARTIES, eventually, free_address, listens
 
 STEPS = [(os, name) for name in ("fsync", "replace", "unlink", "mkdir", "rmdir")]
-STEPS += [(shares, "write_share"), (Peers, "send")]
+STEPS += [(share_folder, "write_share"), (Peers, "send")]
 
 
 def before_each_step(action, patch=setattr):

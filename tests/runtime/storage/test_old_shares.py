@@ -14,7 +14,7 @@ from moose_py.cli import status, upgrade
 from moose_py.predictors import Cluster
 from moose_runtime import kernels
 from moose_runtime.protos.storage_pb2 import Repair, StoredItem
-from moose_runtime.storage.shares import read_share
+from moose_runtime.storage.shares.share import read_share
 from moose_runtime.worker import refreshing
 from tests.cli.commands import cluster_file
 from tests.placements import client, rep

@@ -19,9 +19,9 @@ from moose_runtime.backends.reference import ReferenceBackend
 from moose_runtime.launch import Launcher
 from moose_runtime.protos.storage_pb2 import Repair
 from moose_runtime.repair import RepairProgram
-from moose_runtime.storage import shares
-from moose_runtime.storage.models import ModelStore
-from moose_runtime.storage.shares import read_share
+from moose_runtime.storage.models.store import ModelStore
+from moose_runtime.storage.shares import folder as share_folder
+from moose_runtime.storage.shares.share import read_share
 from moose_runtime.transport.channel import Inbox
 from moose_runtime.transport.tls.certificates import issue
 from moose_runtime.worker.server import Worker
@@ -394,16 +394,16 @@ def test_a_run_that_fails_holds_up_no_later_repair(site, monkeypatch):
 
 
 def test_a_share_that_the_disk_cannot_read(site):
-    cluster, read = site.connect(), shares.read_share
+    cluster, read = site.connect(), share_folder.read_share
     put(cluster, 4)
     tag = site.share("carole", "first").tag
 
     def read_unless_old(path, recheck=False):
-        if path == site.root / "carole/first.share" and shares.read_tag(path) == tag:
+        if path == site.root / "carole/first.share" and share_folder.read_tag(path) == tag:
             raise OSError(errno.EIO, "Input/output error")
         return read(path, recheck)
 
-    with mock.patch.object(shares, "read_share", read_unless_old):
+    with mock.patch.object(share_folder, "read_share", read_unless_old):
         assert cluster.repair("carole") == ["Repaired the secret 'first'."] and get(cluster) == 4
 
 

@@ -3,8 +3,9 @@ import pytest
 
 import moose_py as pm
 from moose_runtime.storage import FolderStorage, to_layout
-from moose_runtime.storage.tables import read_table, write_table
+from moose_runtime.storage.tables.files import write_table
 from moose_runtime.values import Layout
+from tests.runtime.storage.tables import read_table
 
 EXPECTED = [[1.5, -2], [3, 4e-3]]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_runtime.storage.shares import read_share
+from moose_runtime.storage.shares.share import read_share
 from tests.placements import alice, bob, carole, client, rep
 
 FIXED, WIDE = pm.fixed(14, 23), pm.fixed(24, 40)

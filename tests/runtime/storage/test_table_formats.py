@@ -1,6 +1,7 @@
 """Encodings, compressed files, Parquet and workbooks; and rows of totals in them."""
 
 import gzip
+import io
 import re
 import sys
 import warnings
@@ -18,10 +19,11 @@ from sklearn import datasets
 
 import moose_py as pm
 from moose_runtime.storage import FolderStorage, MemoryStorage, folder
-from moose_runtime.storage.formats import base, delimited, workbook
-from moose_runtime.storage.tables import read_table, read_tables
-from moose_runtime.storage.totals import totals_in_frame
+from moose_runtime.storage.tables.files import read_tables
+from moose_runtime.storage.tables.formats import base, delimited, workbook
+from moose_runtime.storage.tables.totals import totals_in_frame
 from tests.frames import SUFFIXES, save
+from tests.runtime.storage.tables import read_table
 
 FRAME = pd.DataFrame({"größe": [1.5, -2.25, 1e-7, 8], "n": [3, 40, 5, 6], "flag": [True, False, True, True]})
 
@@ -59,10 +61,12 @@ def test_encodings(encoding, rows_before, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be"])
-def test_a_late_accent_and_a_final_ctrl_z(encoding, tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 64)
+def test_a_late_accent_and_a_final_ctrl_z(encoding, tmp_path):
     for rows_before in (0, *range(40, 104)):  # the accent falls on each place of a block
-        (tmp_path / "t.csv").write_bytes(("n,city\n" + "1,Ulm\r\n" * rows_before + "2,Köln\n\x1a").encode(encoding))
+        text = "n,city\n" + "1,Ulm\r\n" * rows_before + "2,Köln\n\x1a"
+        data = text.encode(encoding)
+        assert data.decode(delimited.detect_encoding(io.BytesIO(data), block_bytes=64)) == text
+        (tmp_path / "t.csv").write_bytes(data)
         assert read_table(tmp_path / "t.csv").rows[-1].cells == ["2", "Köln"]
 
 
@@ -187,7 +191,7 @@ def test_an_endless_line_and_endless_shared_text(tmp_path, monkeypatch):
     (tmp_path / "t.csv.gz").write_bytes(gzip.compress(b"0," * (3 << 20), 1))
     with pytest.raises(pm.InputError, match="4 MiB in one line"):
         read_table(tmp_path / "t.csv.gz")
-    monkeypatch.setattr(workbook, "_MOST_HELD_BYTES", 100)
+    monkeypatch.setattr(workbook, "MOST_HELD_BYTES", 100)
     with pytest.raises(pm.InputError, match="of text and styles"):
         read_table(save(FRAME, tmp_path / "t.xlsx"))
 

@@ -11,8 +11,8 @@ import pytest
 import moose_py as pm
 from moose_runtime.durable import creating
 from moose_runtime.storage import FolderStorage
-from moose_runtime.storage.locks import Claim, Locks
-from moose_runtime.storage.share_store import MemoryShares
+from moose_runtime.storage.shares.locks import Claim, Locks
+from moose_runtime.storage.shares.store import MemoryShares
 from moose_runtime.transport.peers import Peers
 from tests.placements import alice, bob, carole, client, dave, rep
 from tests.runtime.sites import PARTIES, eventually

@@ -1,4 +1,4 @@
-"""A deployed model's history at one party, its file, and how the histories of three parties must agree.
+"""This module defines a deployed model's history at one party, its file, and how three histories must agree.
 
 A deploy or a rollback records an entry at each party in turn, and then confirms it at each. It takes effect once two
 have confirmed it, so that whichever party later loses its storage, another can tell. An entry that some party lacks is
@@ -11,13 +11,14 @@ from __future__ import annotations
 import json
 import re
 import zlib
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from moose_runtime.protos.worker_pb2 import ModelReply
-from moose_runtime.storage.agreement import StorageFault, listed, repairable
+from moose_runtime.storage.faults import StorageFault, repairable
+from moose_runtime.wording import joined
 
 FORMAT_VERSION = 2
 
@@ -47,10 +48,12 @@ def _rows(history: History) -> list[list[Any]]:
 
 
 def checksum(history: History) -> int:
+    """Return the CRC-32 of a history, by which a file shows damage and a request shows what its sender has seen."""
     return _checksum(_rows(history))
 
 
 def encode(history: History) -> bytes:
+    """Return the contents of a history's file."""
     return json.dumps({"version": FORMAT_VERSION, "entries": _rows(history), "crc32": checksum(history)}).encode()
 
 
@@ -69,7 +72,14 @@ def decode(data: bytes) -> History:
     return history
 
 
+def add_history(copy: ModelReply.Model, history: History) -> None:
+    """Append a history's entries to a party's copy of a model, from the oldest on."""
+    for entry, standing in sorted(history.items()):
+        copy.history.add(number=entry.number, version=entry.version, standing=standing)
+
+
 def history_of(copy: ModelReply.Model) -> History:
+    """Return the history in a party's copy of a model."""
     return {HistoryEntry(each.number, each.version): each.standing for each in copy.history}
 
 
@@ -78,11 +88,17 @@ def sound_versions(copy: ModelReply.Model) -> set[str]:
     return {entry.version for entry in copy.history} - set(copy.damaged_versions)
 
 
-def effective_entries(copies: Sequence[ModelReply.Model]) -> set[HistoryEntry]:
+def effective_entries(copies: Iterable[ModelReply.Model]) -> set[HistoryEntry]:
     """Return the entries that have taken effect: all copies have them, and all but at most one have confirmed them."""
     histories = list(map(history_of, copies))
     in_all = set.intersection(*map(set, histories))
-    return {entry for entry in in_all if sum(history[entry] in (RECORDED, WITHDRAWN) for history in histories) <= 1}
+    unconfirmed = Counter(entry for each in histories for entry in each if each[entry] in (RECORDED, WITHDRAWN))
+    return {entry for entry in in_all if unconfirmed[entry] <= 1}
+
+
+def _standings(entry: HistoryEntry, copies: Copies) -> list[str]:
+    """Return an entry's standing at each party that has it."""
+    return [history[entry] for history in map(history_of, copies.values()) if entry in history]
 
 
 def repaired_history(receiver: str, copies: Copies) -> History:
@@ -105,8 +121,7 @@ def repaired_history(receiver: str, copies: Copies) -> History:
 def doubtful_activation(receiver: str, copies: Copies) -> HistoryEntry | None:
     """Return the entry that a repair makes live, if the other two parties cannot show that it had taken effect."""
     repaired = ModelReply.Model()
-    for entry, standing in repaired_history(receiver, copies).items():
-        repaired.history.add(number=entry.number, version=entry.version, standing=standing)
+    add_history(repaired, repaired_history(receiver, copies))
     others = [copy for party, copy in copies.items() if party != receiver]
     live = max(effective_entries([repaired, *others]), default=None)
     if live is None or live in history_of(copies[receiver]):
@@ -116,7 +131,7 @@ def doubtful_activation(receiver: str, copies: Copies) -> HistoryEntry | None:
 
 def _was_everywhere(entry: HistoryEntry, copies: Copies) -> bool:
     """Tell whether all three parties have had this entry, as far as these copies show."""
-    standings = [history[entry] for history in map(history_of, copies.values()) if entry in history]
+    standings = _standings(entry, copies)
     if CONFIRMED in standings or INHERITED not in standings:
         return CONFIRMED in standings
     # An inherited entry at two parties may have been live, so it counts. One at a single party is from an interrupted
@@ -126,13 +141,14 @@ def _was_everywhere(entry: HistoryEntry, copies: Copies) -> bool:
 
 def _may_be_unfinished(entry: HistoryEntry, copies: Copies) -> bool:
     """Tell whether release 0.1.0 may have been interrupted before its last party, which looks the same as a loss."""
-    standings = [history[entry] for history in map(history_of, copies.values()) if entry in history]
+    standings = _standings(entry, copies)
     has_files = all(entry.version in copy.versions for copy in copies.values())
     return has_files and len(standings) == 2 and CONFIRMED not in standings
 
 
 def _unfinished_fault(name: str, entry: HistoryEntry, party: str, copies: Copies) -> StorageFault:
-    effective, version = effective_entries(list(copies.values())), entry.version[:8]
+    """Report that `party` lacks an entry that may be unfinished, with the commands that keep it and that undo it."""
+    effective, version = effective_entries(copies.values()), entry.version[:8]
     cause = (
         f"Its copy of the model {name!r} lacks a deploy or rollback of version {version} that the others have from "
         "release 0.1.0. Either this party has lost it, as after a restore from an older backup, or it was interrupted."
@@ -157,14 +173,16 @@ def _damage_faults(name: str, copies: Copies) -> list[StorageFault]:
         causes |= dict.fromkeys(behind, f"Its copy of the model {name!r} is out of date or gone.")
     if len(causes) == 1:
         return [repairable(party, cause) for party, cause in causes.items()]
-    remedy = f"A repair needs two sound copies. Restore a backup of {listed(causes)}, or remove and deploy the model."
+    parties = joined(sorted(causes))
+    remedy = f"A repair needs two sound copies. Restore a backup of {parties}, or remove and deploy the model."
     return [StorageFault(party, f"{cause} {remedy}", False) for party, cause in causes.items()]
 
 
 def _entry_fault(name: str, entry: HistoryEntry, copies: Copies) -> StorageFault:
+    """Name the party that stands alone about an entry which all once had: the one without it, or the one with it."""
     histories = {party: history_of(copy) for party, copy in copies.items()}
     having = [party for party in copies if entry in histories[party]]
-    lacking = [party for party in copies if party not in having]
+    lacking = sorted(copies.keys() - having)
     if len(lacking) == 1:
         [party] = lacking
         if _may_be_unfinished(entry, copies):
@@ -175,7 +193,7 @@ def _entry_fault(name: str, entry: HistoryEntry, copies: Copies) -> StorageFault
     if all(any(each > entry for each in histories[other]) for other in lacking):
         return repairable(party, f"Its copy of the model {name!r} still has version {version}, unlike the others.")
     message = (
-        f"Only this party has version {version} of the model {name!r} as live. Either {listed(lacking)} have both lost "
+        f"Only this party has version {version} of the model {name!r} as live. Either {joined(lacking)} have both lost "
         "it: then restore newer backups there, or deploy again. Or the model was removed, and this party has gone back "
         f"to a backup from before that: then delete .models/{name} from its storage, and run `moose repair {party}`."
     )
@@ -194,7 +212,7 @@ def history_faults(
         return _damage_faults(name, copies)
     histories = [set(history_of(copy)) for copy in copies.values()]
     disputed = set.union(*histories) - set.intersection(*histories)
-    if only_live and (effective := effective_entries(list(copies.values()))):
+    if only_live and (effective := effective_entries(copies.values())):
         disputed = {entry for entry in disputed if entry > max(effective)}
     faults: dict[str, StorageFault] = {}
     for entry in sorted(disputed, reverse=True):

@@ -1,4 +1,4 @@
-"""One party's shares of stored secrets, and the steps by which a transaction replaces them.
+"""A share store holds one party's shares of secrets, and has the steps by which a transaction replaces them.
 
 Under each key there is the current share, which loads, and during or after an unfinished save a draft of the next one.
 """
@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from moose_runtime.errors import StorageError
 from moose_runtime.protos.storage_pb2 import Holding
-from moose_runtime.storage.agreement import REMEDY
-from moose_runtime.storage.locks import Locks
-from moose_runtime.storage.shares import Share
+from moose_runtime.storage.faults import REMEDY
+from moose_runtime.storage.shares.locks import Locks
+from moose_runtime.storage.shares.share import Share
 
 
-class Stored(NamedTuple):
-    """What lies under one key."""
+class StoredShare(NamedTuple):
+    """The share and the draft that a store has under one key, either of which may be missing."""
 
     current: Share | None = None
     damage: str = ""  # why there is no current share, if there is a file for one
@@ -39,6 +39,7 @@ class Stored(NamedTuple):
 
 
 def draft_in_the_way(key: str) -> StorageError:
+    """Return the error for a save under a key that has a draft already."""
     return StorageError(
         f"{key!r} cannot be saved while another save of it is unfinished. If that was among other players, load it "
         "among them first. Otherwise the run saves it twice, or two parties have the same storage folder."
@@ -46,6 +47,8 @@ def draft_in_the_way(key: str) -> StorageError:
 
 
 class ShareStore(ABC):
+    """The interface to a party's shares. A save calls `write_draft`, then `flush_drafts`, and then `commit`."""
+
     scope = ""  # the model and version whose shares these are, if any
 
     @abstractmethod
@@ -61,7 +64,7 @@ class ShareStore(ABC):
         """List the keys that have a share or a draft."""
 
     @abstractmethod
-    def read(self, key: str, recheck: bool = False) -> Stored:
+    def read(self, key: str, recheck: bool = False) -> StoredShare:
         """Read what lies under a key; with `recheck`, past every cache.
 
         A failure that may pass, such as a lack of memory, is raised and not taken for damage.
@@ -84,7 +87,8 @@ class ShareStore(ABC):
         """Make the drafts with these tags, by key, the current shares: all of them or none, and durably."""
 
     @abstractmethod
-    def discard_draft(self, key: str) -> None: ...
+    def discard_draft(self, key: str) -> None:
+        """Delete the draft under a key, if there is one."""
 
     def load(self, key: str) -> Share:
         """Return the current share."""
@@ -95,6 +99,8 @@ class ShareStore(ABC):
 
 
 class MemoryShares(ShareStore):
+    """A store of shares that lasts as long as the process."""
+
     def __init__(self) -> None:
         self._current: dict[str, Share] = {}
         self._drafts: dict[str, Share] = {}
@@ -106,9 +112,9 @@ class MemoryShares(ShareStore):
     def stored_keys(self) -> list[str]:
         return list({*self._drafts, *self._current})
 
-    def read(self, key: str, recheck: bool = False) -> Stored:
+    def read(self, key: str, recheck: bool = False) -> StoredShare:
         draft = self._drafts.get(key)
-        return Stored(self._current.get(key), "", draft, draft is not None)
+        return StoredShare(self._current.get(key), "", draft, draft is not None)
 
     def check_save(self, key: str) -> None:
         """Any key will do."""

@@ -1,14 +1,14 @@
-"""The kinds of file that hold a table. Each gives its rows as cells of text, which `tables` makes sense of."""
+"""These are the kinds of file that hold a table. Each gives its rows as cells of text, and leaves their sense open."""
 
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from moose_runtime.storage.formats.base import Sheet
-from moose_runtime.storage.formats.delimited import open_csv, open_gzip
-from moose_runtime.storage.formats.parquet import open_parquet
-from moose_runtime.storage.formats.workbook import open_workbook
+from moose_runtime.storage.tables.formats.base import Sheet
+from moose_runtime.storage.tables.formats.delimited import open_csv, open_gzip
+from moose_runtime.storage.tables.formats.parquet import open_parquet
+from moose_runtime.storage.tables.formats.workbook import open_workbook
 
 SUFFIXES = (".csv", ".csv.gz", ".parquet", ".xlsx")
 

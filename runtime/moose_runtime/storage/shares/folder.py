@@ -1,4 +1,4 @@
-"""Shares in a storage folder: the current one in KEY.share, and a draft in KEY.share.next.
+"""A storage folder keeps the current share in KEY.share, and a draft in KEY.share.next.
 
 A commit renames the draft over the current share, so no old generation stays. A commit of several keys first writes a
 journal, `.state/commit-ID.json`, which lists the drafts by key and tag. Whoever comes upon a draft finishes the
@@ -12,8 +12,8 @@ import fcntl
 import json
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from moose_runtime.durable import (
@@ -27,11 +27,11 @@ from moose_runtime.durable import (
     sync_folders,
 )
 from moose_runtime.errors import InputError, StorageError
-from moose_runtime.storage import shares
+from moose_runtime.storage.faults import failing_as
 from moose_runtime.storage.keys import MODELS, STATE, paths_of
-from moose_runtime.storage.locks import Locks
-from moose_runtime.storage.share_store import ShareStore, Stored, draft_in_the_way
-from moose_runtime.storage.shares import Share
+from moose_runtime.storage.shares.locks import Locks
+from moose_runtime.storage.shares.share import SUFFIX, Share, read_share, read_tag, write_share
+from moose_runtime.storage.shares.store import ShareStore, StoredShare, draft_in_the_way
 
 JOURNAL_VERSION = 1
 
@@ -46,28 +46,23 @@ def _draft_of(path: Path) -> Path:
 def _key_of(name: str) -> str | None:
     """Return the shortest key that names this share's or draft's file, or None if it is neither."""
     name = name.removesuffix(_DRAFT)
-    if not name.lower().endswith(shares.SUFFIX) or name != name.encode(errors="replace").decode():
+    if not name.lower().endswith(SUFFIX) or name != name.encode(errors="replace").decode():
         return None
-    stem = name.removesuffix(shares.SUFFIX)
-    return name if not stem or stem.lower().endswith(shares.SUFFIX) else stem
+    stem = name.removesuffix(SUFFIX)
+    return name if not stem or stem.lower().endswith(SUFFIX) else stem
 
 
 def _whole_draft(path: Path) -> Share | None:
+    """Read a draft, or return None if it is gone or was not written to its end."""
     try:
-        return shares.read_share(path)
+        return read_share(path)
     except (InputError, FileNotFoundError):
         return None
 
 
-@contextmanager
-def _failing_as(message: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(f"{message}: {error.strerror}.") from None
-
-
 class FolderShares(ShareStore):
+    """A store of shares in files, which outlast a kill or a power cut at any moment."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._locks: dict[str, Locks] = {}
@@ -80,7 +75,7 @@ class FolderShares(ShareStore):
         return self._locks[host]
 
     def _path(self, key: str) -> Path:
-        return paths_of(self._folder, key, (shares.SUFFIX,))[0]
+        return paths_of(self._folder, key, (SUFFIX,))[0]
 
     def lock_name(self, key: str) -> str:
         return str(self._path(key))
@@ -107,59 +102,62 @@ class FolderShares(ShareStore):
                         remove_if_abandoned(path)
 
     def _read_current(self, path: Path, recheck: bool) -> Share:
-        return shares.read_share(path, recheck)
+        """Read a committed share. A subclass may answer from a cache."""
+        return read_share(path, recheck)
 
-    def read(self, key: str, recheck: bool = False) -> Stored:
+    def read(self, key: str, recheck: bool = False) -> StoredShare:
+        """Read a key's share and draft, after finishing any commit that a stopped process has left."""
         path, draft = self._path(key), None
         # The draft is read first, so that it is seen in one place or the other if it is renamed meanwhile.
         if has_draft := os.path.isfile(f"{path}{_DRAFT}"):
-            with _failing_as(f"The draft of {key!r} cannot be read"):
+            with failing_as(f"The draft of {key!r} cannot be read"):
                 self._finish_journals()
                 draft = _whole_draft(_draft_of(path))
             if recheck and not os.access(path.parent, os.W_OK):
                 raise StorageError(f"An interrupted save of {key!r} cannot be finished while its folder is read-only.")
         try:
-            return Stored(self._read_current(path, recheck), "", draft, has_draft)
+            return StoredShare(self._read_current(path, recheck), "", draft, has_draft)
         except (FileNotFoundError, NotADirectoryError):
-            return Stored(None, "", draft, has_draft)
+            return StoredShare(None, "", draft, has_draft)
         except IsADirectoryError:
             raise StorageError(f"A folder lies where the share of {key!r} belongs. Move {path.name} away.") from None
         except InputError as error:
-            return Stored(None, error.message, draft, has_draft)
+            return StoredShare(None, error.message, draft, has_draft)
         except OSError as error:
             message = f"{key!r} cannot be read: {error.strerror}."
             if error.errno not in _LASTING_ERRORS:
                 raise StorageError(message) from None
-            return Stored(None, message, draft, has_draft)
+            return StoredShare(None, message, draft, has_draft)
 
     def check_save(self, key: str) -> None:
-        with _failing_as(f"{key!r} cannot be saved"):
+        with failing_as(f"{key!r} cannot be saved"):
             check_place(path := _draft_of(self._path(key)))
             check_permission(path)
 
     def write_draft(self, key: str, share: Share) -> None:
         path = _draft_of(self._path(key))
-        with _failing_as(f"{key!r} cannot be saved"):
+        with failing_as(f"{key!r} cannot be saved"):
             check_place(path)
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 with creating(path, 0o600) as file:
-                    shares.write_share(file, share)
+                    write_share(file, share)
             except FileExistsError:
                 raise draft_in_the_way(key) from None
 
     def flush_drafts(self, keys: Iterable[str]) -> None:
-        with _failing_as("The new shares cannot be flushed"):
+        with failing_as("The new shares cannot be flushed"):
             sync_folders(self._folder, *map(self._path, keys))
 
     def commit(self, tags: Mapping[str, str]) -> None:
-        with _failing_as("The new shares cannot be committed"):
+        with failing_as("The new shares cannot be committed"):
             self._commit(tags)
             for key, tag in tags.items():
-                if shares.read_tag(self._path(key)) != tag:
+                if read_tag(self._path(key)) != tag:
                     raise StorageError(f"The new share of {key!r} has vanished from the storage folder.")
 
     def _commit(self, tags: Mapping[str, str]) -> None:
+        """Rename the drafts, under a journal unless there is only one, whose renaming is atomic."""
         if len(tags) == 1:
             self._rename_drafts(tags)
             return
@@ -169,9 +167,10 @@ class FolderShares(ShareStore):
         self._finish_journal(journal)
 
     def _rename_drafts(self, tags: Mapping[str, str]) -> None:
+        """Rename each draft that has its tag over the current share, and flush their folders."""
         paths = {self._path(key): tag for key, tag in tags.items()}
         for path, tag in paths.items():
-            if shares.read_tag(_draft_of(path)) == tag:
+            if read_tag(_draft_of(path)) == tag:
                 with suppress(FileNotFoundError):  # a load beside this one has just done the same
                     _draft_of(path).replace(path)
         sync(*{path.parent for path in paths if path.parent.is_dir()})
@@ -181,7 +180,10 @@ class FolderShares(ShareStore):
             self._finish_journal(journal)
 
     def _finish_journal(self, journal: Path) -> None:
-        """The journal's lock keeps new saves of its keys waiting, since they find a draft and come here too."""
+        """Rename the drafts that a journal lists, and then delete it.
+
+        The journal's lock keeps new saves of its keys waiting, since they find a draft and come here too.
+        """
         with suppress(FileNotFoundError), open(journal, "r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
@@ -197,5 +199,5 @@ class FolderShares(ShareStore):
             journal.unlink()
 
     def discard_draft(self, key: str) -> None:
-        with _failing_as(f"The draft of {key!r} cannot be deleted"):
+        with failing_as(f"The draft of {key!r} cannot be deleted"):
             _draft_of(self._path(key)).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Parquet files, through pyarrow."""
+"""This module reads Parquet files through pyarrow."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from moose_runtime.storage.formats.base import Row, Sheet, as_damage, check_unpacked, from_extra
+from moose_runtime.storage.tables.formats.base import Row, Sheet, as_damage, check_unpacked, from_extra
 
 _ROWS_AT_ONCE = 128  # few, since each may repeat a long value that the file stores once
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")  # as pandas stores it
@@ -21,6 +21,7 @@ def _text(value: object) -> str:
 
 
 def _cells(arrow: Any, column: Any) -> list[str]:
+    """Return the values of an Arrow column as text."""
     if arrow.types.is_dictionary(column.type):  # a long value that many rows share is then in memory once
         used = column.indices.drop_null().unique()
         words = dict(zip(used.to_pylist(), _cells(arrow, column.dictionary.take(used)), strict=True))
@@ -31,7 +32,7 @@ def _cells(arrow: Any, column: Any) -> list[str]:
 
 
 def _rows(arrow: Any, file: Any, fields: list[Any], path: Path) -> Iterator[Row]:
-    """A column of lists or records is not unpacked: its cells name its type, which is no number."""
+    """Yield the rows. A column of lists or records is not unpacked: its cells name its type, which is no number."""
     flat = dict.fromkeys(field.name for field in fields if not arrow.types.is_nested(field.type))
     line = size = 0
     with as_damage(path, "Parquet"):
@@ -49,6 +50,7 @@ def _rows(arrow: Any, file: Any, fields: list[Any], path: Path) -> Iterator[Row]
 
 @contextmanager
 def open_parquet(path: Path) -> Iterator[Sheet]:
+    """Open a Parquet file. The index of a pandas data frame comes first, as it does in CSV."""
     arrow, parquet = from_extra("pyarrow", path), from_extra("pyarrow.parquet", path)
     with open(path, "rb") as raw:
         with as_damage(path, "Parquet"):
@@ -62,7 +64,7 @@ def open_parquet(path: Path) -> Iterator[Sheet]:
             categoricals = {
                 column["field_name"] for column in frame.get("columns", ()) if column["pandas_type"] == "categorical"
             }
-            fields = sorted(file.schema_arrow, key=lambda field: field.name not in index)  # first, as in a CSV file
+            fields = sorted(file.schema_arrow, key=lambda field: field.name not in index)
         fields = fields[:1] + [field for field in fields[1:] if not _UNNAMED_INDEX.fullmatch(field.name)]
         names = ["" if _UNNAMED_INDEX.fullmatch(field.name) else field.name for field in fields]
         yield Sheet(

@@ -1,4 +1,4 @@
-"""What all formats of tables share: rows of text, limits and errors."""
+"""All formats of tables share these rows of text, limits and errors."""
 
 from __future__ import annotations
 
@@ -27,13 +27,15 @@ class TableError(InputError):
 
 
 class Row(NamedTuple):
-    line: int
+    """The cells of one row, as text."""
+
+    line: int  # as the file's users count, from 1
     cells: list[str]
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """An open file."""
+    """An open file of any format, whose rows can be read more than once."""
 
     rows: Callable[[], Iterator[Row]]  # each call starts from the top
     fraction_read: Callable[[Row], float]  # given the last row that was read
@@ -75,10 +77,12 @@ def filled_width(row: Row) -> int:
 
 
 def too_large(path: Path, limit: str) -> TableError:
+    """Return the refusal of a compressed file that stands for more than `limit`."""
     return TableError(f"{path.name} unpacks to more than the limit of {limit}. Split it, or save it as plain CSV.")
 
 
 def check_unpacked(path: Path, size: int = 0, cells: int = 0) -> None:
+    """Refuse a compressed file that unpacks to so many bytes or cells, if that is too many."""
     if size > MOST_UNPACKED_BYTES:
         raise too_large(path, f"{MOST_UNPACKED_BYTES >> 30} GiB")
     if cells > MOST_CELLS:

@@ -1,4 +1,4 @@
-"""CSV files as people and spreadsheets save them, plain or compressed with gzip."""
+"""This module reads CSV files as people and spreadsheets save them, plain or compressed with gzip."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from moose_runtime.storage.formats.base import (
+from moose_runtime.storage.tables.formats.base import (
     NUMBER,
     Row,
     Sheet,
@@ -24,12 +24,12 @@ from moose_runtime.storage.formats.base import (
 )
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_BLOCK_BYTES = 1 << 20
 _LONGEST_PACKED_LINE = 4 << 20
 _SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}( \d{3})+(\.\d+)?", re.ASCII)
 
 
 def _lines(text: TextIO) -> Iterator[str]:
+    """Yield the lines from the top, without the Ctrl-Z in which DOS ends a text. A NUL shows that it is no text."""
     text.seek(0)
     for line in iter(text.readline, ""):
         if "\0" in line:
@@ -38,6 +38,7 @@ def _lines(text: TextIO) -> Iterator[str]:
 
 
 def _rows(text: TextIO, delimiter: str) -> Iterator[Row]:
+    """Yield the rows from the top, without the "#" that `np.savetxt` puts before a header."""
     reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
     for record in reader:
         record = record[1:] if delimiter == " " and record[:1] == ["#"] else record
@@ -60,27 +61,32 @@ def _delimiter(text: TextIO) -> str:
     return ","
 
 
-def _excerpt(file: IO[bytes]) -> bytes:
-    """Return the bytes that chardet sees. Plain ASCII suits several encodings, so they start where that ends."""
+def detect_encoding(file: IO[bytes], block_bytes: int = 1 << 20) -> str | None:
+    """Return the encoding of a text file, or None if it is in none that tables come in.
+
+    Plain ASCII suits several encodings, so chardet sees the first block that holds anything else, and the next one.
+    """
+    import chardet  # which most runs do without
+
     file.seek(0)
-    blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
-    file.seek(next((number for number, block in enumerate(blocks) if not block.isascii()), 0) * _BLOCK_BYTES)
-    return file.read(2 * _BLOCK_BYTES).replace(b"\x1a", b" ")  # DOS ends a text in Ctrl-Z, which looks binary
+    blocks = iter(lambda: file.read(block_bytes), b"")
+    file.seek(next((number for number, block in enumerate(blocks) if not block.isascii()), 0) * block_bytes)
+    excerpt = file.read(2 * block_bytes).replace(b"\x1a", b" ")  # DOS ends a text in Ctrl-Z, which looks binary
+    encoding = chardet.detect(excerpt, max_bytes=2 * block_bytes, include_encodings=_ENCODINGS)["encoding"]
+    return "utf-8" if encoding == "ascii" else encoding
 
 
 @contextmanager
 def _sheet(path: Path, file: IO[bytes] | Any, size: int, packed_rows: int = 0) -> Iterator[Sheet]:
-    import chardet  # which most runs do without
-
+    """Open the `size` bytes of a CSV file in the encoding and with the delimiter that they seem to have."""
     refusal = TableError(
         f"{path.name} is not a CSV file in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8, or as a file named "
         ".csv.gz, .parquet or .xlsx."
     )
-    encoding = chardet.detect(_excerpt(file), max_bytes=2 * _BLOCK_BYTES, include_encodings=_ENCODINGS)["encoding"]
-    if encoding is None:
+    if (encoding := detect_encoding(file)) is None:
         raise refusal
     try:
-        text = io.TextIOWrapper(file, "utf-8" if encoding == "ascii" else encoding, newline="")
+        text = io.TextIOWrapper(file, encoding, newline="")
         delimiter = _delimiter(text)
         yield Sheet(
             lambda: _rows(text, delimiter), lambda row: file.tell() / size, delimiter=delimiter, packed_rows=packed_rows
@@ -91,6 +97,7 @@ def _sheet(path: Path, file: IO[bytes] | Any, size: int, packed_rows: int = 0) -
 
 @contextmanager
 def open_csv(path: Path) -> Iterator[Sheet]:
+    """Open a plain CSV file. A pipe is read into memory, since its rows are needed more than once."""
     with open(path, "rb") as raw:
         file = raw if raw.seekable() else io.BytesIO(raw.read())
         with _sheet(path, file, file.seek(0, io.SEEK_END)) as sheet:
@@ -111,6 +118,7 @@ def _measure(path: Path, file: gzip.GzipFile) -> tuple[int, int]:
 
 @contextmanager
 def open_gzip(path: Path) -> Iterator[Sheet]:
+    """Open a compressed CSV file, after a pass that checks what it unpacks to."""
     with gzip.GzipFile(path) as file:
         with as_damage(path, "gzip"):
             size, lines = _measure(path, file)

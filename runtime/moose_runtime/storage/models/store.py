@@ -1,4 +1,4 @@
-"""One worker's part of the deployed models.
+"""The model store holds one worker's part of the deployed models.
 
 A version is a folder of shares and public files, named by the SHA-256 of its manifest. It can be written until it
 enters the model's history, and read from then on. Callers use the latest entry that has taken effect (history.py).
@@ -22,14 +22,14 @@ from typing import Any
 from moose_runtime.durable import replacing, sync, sync_folders
 from moose_runtime.errors import InputError, RefusedError, StorageError, SupersededError
 from moose_runtime.protos.worker_pb2 import ModelReply
-from moose_runtime.storage import history, shares
-from moose_runtime.storage.agreement import REMEDY
+from moose_runtime.storage.faults import REMEDY, failing_as
 from moose_runtime.storage.folder import FolderStorage
-from moose_runtime.storage.history import CONFIRMED, RECORDED, VERSION, WITHDRAWN, History, HistoryEntry
 from moose_runtime.storage.keys import MODELS, paths_of
-from moose_runtime.storage.locks import Locks
-from moose_runtime.storage.share_files import FolderShares
-from moose_runtime.storage.shares import Share
+from moose_runtime.storage.models import history
+from moose_runtime.storage.models.history import CONFIRMED, RECORDED, VERSION, WITHDRAWN, History, HistoryEntry
+from moose_runtime.storage.shares.folder import FolderShares
+from moose_runtime.storage.shares.locks import Locks
+from moose_runtime.storage.shares.share import SMALL_BYTES, SUFFIX, Share, read_share
 from moose_runtime.values import Layout
 
 MANIFEST = "manifest"
@@ -37,13 +37,14 @@ PIECE_BYTES = 1 << 20
 MOST_FILE_BYTES = 1 << 30
 
 _HISTORY = "history.json"
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)  # from a damaged JSON file
 
 NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 _FILE = re.compile(r"[a-z0-9-]{1,32}")  # with no dot, so that it names no share
 
 
 def check_name(name: str) -> str:
+    """Return `name` if a model may have it, which also makes it safe as the name of a folder."""
     if not isinstance(name, str) or not NAME.fullmatch(name):
         raise InputError(
             f"A model's name is a letter or digit, and then up to 63 of those or of _ . -; not {name!r:.80}."
@@ -53,13 +54,16 @@ def check_name(name: str) -> str:
 
 @lru_cache(1024)  # so at most 64 MiB
 def _small_share(path: Path, *file_identity: int) -> Share:
-    """Only a model's shares are kept. A file that any run may save could be replaced twice in one tick of its clock."""
-    return shares.read_share(path)
+    """Read a small share, once for each state of its file.
+
+    Only a model's shares are kept so. A file that any run may save could be replaced twice in one tick of its clock.
+    """
+    return read_share(path)
 
 
 @lru_cache(4096)  # since every prediction needs it, and a version's folder has no links that could change
 def _share_path(folder: Path, key: str) -> Path:
-    return paths_of(folder, key, (shares.SUFFIX,))[0]
+    return paths_of(folder, key, (SUFFIX,))[0]
 
 
 def _digest(path: Path) -> str:
@@ -80,6 +84,7 @@ def _graph_digests(manifest: str, version: str) -> frozenset[str]:
 
 
 def _changed_meanwhile(name: str) -> StorageError:
+    """Return the error for a request that rests on a history which is no longer this party's."""
     return StorageError(f"The model {name!r} has just been changed by someone else. Look again.")
 
 
@@ -92,7 +97,7 @@ class _VersionShares(FolderShares):
         self._store, self._where, self._for_repair = store, (name, version), for_repair
 
     def locks(self, host: str) -> Locks:
-        return self._store.storage_folder.shares.locks(host)
+        return self._store.shares_of_secrets.locks(host)
 
     def lock_name(self, key: str) -> str:
         return self.scope
@@ -101,10 +106,10 @@ class _VersionShares(FolderShares):
         return _share_path(self._folder, key)
 
     def _read_current(self, path: Path, recheck: bool) -> Share:
-        """A large share is not kept, since its mapping holds a descriptor."""
+        """Read a share, from the cache if it is small. A large one's mapping would hold a descriptor."""
         status = os.stat(path)
-        if recheck or status.st_size > shares.SMALL_BYTES:
-            return shares.read_share(path, recheck)
+        if recheck or status.st_size > SMALL_BYTES:
+            return read_share(path, recheck)
         return _small_share(path, status.st_ino, status.st_size, status.st_ctime_ns)
 
     def write_draft(self, key: str, share: Share) -> None:
@@ -115,7 +120,7 @@ class _VersionShares(FolderShares):
             super().write_draft(key, share)
 
     def _commit(self, tags: Mapping[str, str]) -> None:
-        """A deploy needs no journal, since no part of a version is used before all of it is there."""
+        """Rename the drafts with no journal, since no part of a version is used before all of it is there."""
         self._rename_drafts(tags)
         _small_share.cache_clear()
 
@@ -124,10 +129,11 @@ _SAVES_ONLY_SHARES = "A run for a model can save only shares, and only while it 
 
 
 class VersionStorage:
-    """All that a run for a model can reach."""
+    """The storage of a run for a model, which has that version's weights and nothing else."""
 
     def __init__(self, shares: FolderShares, sealed: bool) -> None:
-        self.shares, self.sealed = shares, sealed
+        self.shares = shares
+        self.sealed = sealed  # whether the version is in the history, so that its deploy is over
 
     def load(self, key: str, query: str = "") -> Any:
         raise RefusedError("A run for a model can load only the shares of a complete deployment.")
@@ -140,37 +146,40 @@ class VersionStorage:
 
 
 class ModelStore:
+    """The models under `.models` in a storage folder. Each has a history, and a folder for each version."""
+
     def __init__(self, storage: FolderStorage) -> None:
-        self.storage_folder, self._root = storage, storage.folder / MODELS
+        self._root = storage.folder / MODELS
+        self.shares_of_secrets = storage.shares  # whose locks also guard the weights
         self.lock = threading.Lock()  # held for every change
         self.changes = Counter[str]()  # by model, how many changes have been asked for, other than by a repair
 
     @contextmanager
     def _changing(self, name: str, is_counted: bool = True) -> Iterator[None]:
-        try:
-            with self.lock:
-                if is_counted:
-                    self.changes[name] += 1
-                yield
-        except OSError as error:
-            raise StorageError(f"The model {name!r} cannot be changed: {error.strerror}.") from None
+        """Hold the lock for a change to a model, and count the change."""
+        with failing_as(f"The model {name!r} cannot be changed"), self.lock:
+            if is_counted:
+                self.changes[name] += 1
+            yield
 
     def _path(self, name: str, version: str, file: str = MANIFEST) -> str:
-        """As text, since every run needs it, and making a `Path` takes longer than a look at the file."""
+        """Return the path of a version's public file, as text: making a `Path` takes longer than a look at the file."""
         if not (VERSION.fullmatch(version) and _FILE.fullmatch(file)):
             raise InputError("The request names no valid version or file of a model.")
         return f"{self._root}/{check_name(name)}/{version}/{file}"
 
     def folder(self, name: str, version: str) -> str:
+        """Return a version's folder, or raise `StorageError` if this party lacks the version."""
         if not os.path.isfile(manifest := self._path(name, version)):
             raise StorageError(f"There is no version {version[:8]} of the model {name!r}. {REMEDY}")
         return os.path.dirname(manifest)
 
     def names(self) -> list[str]:
+        """List the models of which this party has anything."""
         return sorted(path.name for path in self._root.glob("*/") if NAME.fullmatch(path.name))
 
     def versions(self, name: str) -> list[str]:
-        """Also those whose deploy has not finished."""
+        """List the versions that have a folder, including those whose deploy has not finished."""
         return sorted(each.name for each in (self._root / check_name(name)).glob("*/") if VERSION.fullmatch(each.name))
 
     def sealed_versions(self, name: str) -> list[str]:
@@ -185,12 +194,13 @@ class ModelStore:
                     yield name, version, self.storage(name, version).shares
 
     def history(self, name: str) -> History:
+        """Read a model's history, which is empty if it has no file."""
         try:
             with open(f"{self._root}/{check_name(name)}/{_HISTORY}", "rb", buffering=0) as file:
                 return history.decode(file.read())
         except FileNotFoundError:
             return {}
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        except _UNREADABLE:
             raise StorageError(
                 f"Its history of the model {name!r} is damaged, or is of a later release. {REMEDY}"
             ) from None
@@ -199,8 +209,7 @@ class ModelStore:
         """Say what this party has of a model. With `check_files`, its public files are read and checked too."""
         copy = ModelReply.Model(name=name, versions=self.versions(name))
         try:
-            for entry, standing in sorted(self.history(name).items()):
-                copy.history.add(number=entry.number, version=entry.version, standing=standing)
+            history.add_history(copy, self.history(name))
         except StorageError as error:
             copy.damage = error.message.removesuffix(f" {REMEDY}")
         if check_files:
@@ -230,32 +239,33 @@ class ModelStore:
         except _UNREADABLE:
             raise StorageError(f"Its manifest of version {version[:8]} of {name!r} is damaged. {REMEDY}") from None
 
-    def _record(self, name: str, entries: History) -> None:
+    def _write_history(self, name: str, entries: History) -> None:
         with replacing(path := self._root / name / _HISTORY) as file:
             file.write(history.encode(entries))
         sync_folders(self._root.parent, path.parent)
 
     def is_sealed(self, name: str, version: str) -> bool:
+        """Say whether a version is in the history, after which only a repair may write to it."""
         return any(entry.version == version for entry in self.history(name))
 
     def storage(self, name: str, version: str, latest: int = 0, for_repair: bool = False) -> VersionStorage:
-        """With `latest`, only if the history ends with the version under that number."""
+        """Return the storage for a run on a version. With `latest`, the history must end in it, under that number."""
         if latest and max(self.history(name), default=None) != (latest, version):
             raise SupersededError(f"Version {version[:8]} is not the latest of the model {name!r}.")
         sealed = bool(latest) or self.is_sealed(name, version)
         return VersionStorage(_VersionShares(self, name, version, for_repair), sealed)
 
     def read(self, name: str, version: str, file: str, offset: int) -> bytes:
-        try:
-            with open(self._path(name, version, file), "rb") as source:
-                return os.pread(source.fileno(), PIECE_BYTES, min(offset, MOST_FILE_BYTES))
-        except OSError as error:
-            raise StorageError(
-                f"Version {version[:8]} of {name!r} cannot be read: {error.strerror}. {REMEDY}"
-            ) from None
+        """Return one piece of a version's public file, from `offset` on."""
+        path = self._path(name, version, file)
+        with failing_as(f"Version {version[:8]} of {name!r} cannot be read", REMEDY), open(path, "rb") as source:
+            return os.pread(source.fileno(), PIECE_BYTES, min(offset, MOST_FILE_BYTES))
 
     def append(self, name: str, version: str, file: str, offset: int, data: bytes) -> None:
-        """The manifest comes first, so that a version which is removed on the way cannot be completed."""
+        """Add the next piece to a public file of a version that is being deployed.
+
+        Only the manifest's first piece makes the folder, so that a version which is removed on the way stays so.
+        """
         path = Path(self._path(name, version, file))
         if offset + len(data) > MOST_FILE_BYTES:
             raise RefusedError(f"A model's public file has at most {MOST_FILE_BYTES} bytes.")
@@ -270,19 +280,20 @@ class ModelStore:
                 target.write(data)
 
     def activate(self, name: str, entry: HistoryEntry) -> None:
+        """Flush the public files of the entry's version, and then record the entry, as yet unconfirmed."""
         with self._changing(name):
             folder = Path(self.folder(name, entry.version))
             if _digest(folder / MANIFEST) != entry.version or entry.number >= 2**63:
                 raise StorageError(f"The manifest of {name!r} does not match its version.")
             sync(*(path for path in folder.iterdir() if not path.suffix), folder)
-            self._record(name, {entry: RECORDED, **self.history(name)})
+            self._write_history(name, {entry: RECORDED, **self.history(name)})
 
     def confirm(self, name: str, entry: HistoryEntry) -> None:
         """Note that all three parties have the entry, so that any which loses it is noticed."""
         with self._changing(name):
             if (entries := self.history(name)).get(entry, WITHDRAWN) == WITHDRAWN:
                 raise StorageError(f"Version {entry.version[:8]} of {name!r} has been removed meanwhile.")
-            self._record(name, {**entries, entry: CONFIRMED})
+            self._write_history(name, {**entries, entry: CONFIRMED})
 
     def withdraw(self, name: str, version: str, checksum: int) -> None:
         """Withdraw the entries of one version, or else of all, so that their removal is not taken for a loss.
@@ -295,10 +306,14 @@ class ModelStore:
             with suppress(StorageError):  # a model whose history is damaged can still be removed whole
                 if entries := self.history(name):
                     withdrawn = {entry: WITHDRAWN for entry in entries if version in ("", entry.version)}
-                    self._record(name, {**entries, **withdrawn})
+                    self._write_history(name, {**entries, **withdrawn})
 
     def remove(self, name: str, version: str, latest: int) -> None:
-        """One version, or else the whole model. The history goes first, so that no caller picks what is half gone."""
+        """Delete one version, or with an empty `version` the whole model.
+
+        A version must have been withdrawn, and no entry may have come after the number `latest`. The history is changed
+        first, so that no caller picks what is half gone.
+        """
         folder = Path(self._path(name, version)).parent if version else self._root / check_name(name)
         with self._changing(name):
             kept = {}
@@ -309,7 +324,7 @@ class ModelStore:
                 if not is_withdrawn or any(entry.number > latest for entry in entries):
                     raise _changed_meanwhile(name)
             if (self._root / name).is_dir():
-                self._record(name, kept)
+                self._write_history(name, kept)
                 if not set(self.versions(name)) - {version}:
                     folder = self._root / name
                 if folder.is_dir():
@@ -331,4 +346,4 @@ class ModelStore:
             if self.changes[name] != changes:
                 raise StorageError(f"The model {name!r} was changed while it was being repaired. Repair it again.")
             (self._root / check_name(name)).mkdir(parents=True, exist_ok=True)
-            self._record(name, entries)
+            self._write_history(name, entries)

@@ -1,4 +1,4 @@
-"""One party's share of a saved secret, and its file: a line of JSON, then the bytes of two parts."""
+"""This module defines a party's share of a saved secret, and its file: a line of JSON, then two parts' bytes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache, reduce
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,7 +20,6 @@ from moose_runtime.values import DTYPES, Array, Layout
 
 FORMAT_VERSION = 3
 SUFFIX = ".share"
-QUERY = "share"  # asks a storage for the share under a key, and not for the plain value
 
 TAG = Layout("uint64", (2,))
 
@@ -28,15 +27,14 @@ SMALL_BYTES = 1 << 16  # of a file that is quicker to read than to map
 
 _MOST_HEADER_BYTES = 4096
 _ALIGNMENT = 64
-_FIELDS = {  # by format version
-    1: ("tag", "dtype", "players", "holder", "ring", "shape"),
-    2: ("tag", "dtype", "players", "holder", "ring", "shape", "generation"),
-    3: ("tag", "dtype", "players", "holder", "ring", "shape", "generation"),
-}
+_FIRST_FIELDS = ("tag", "dtype", "players", "holder", "ring", "shape")
+_FIELDS = {1: _FIRST_FIELDS, 2: (*_FIRST_FIELDS, "generation"), 3: (*_FIRST_FIELDS, "generation")}  # by format version
 
 
 @dataclass(frozen=True)
 class Share:
+    """The two parts of a secret that `holder` keeps, and what says which save of which secret they are from."""
+
     tag: str  # random, and the same in the three shares of one save
     dtype: str  # of the secret
     players: tuple[str, ...]
@@ -53,6 +51,7 @@ class Share:
 
     @property
     def stamp(self) -> Stamp:
+        """Return what the three shares of one save have in common, and no other save has."""
         return Stamp(generation=self.generation, tag=self.tag, players=self.players)
 
     @property
@@ -61,22 +60,27 @@ class Share:
 
 
 def _checksum(fields: Mapping[str, Any], *data: memoryview) -> int:
-    start = zlib.crc32(json.dumps([fields[name] for name in _FIELDS[fields["version"]]]).encode())
-    return reduce(lambda total, piece: zlib.crc32(piece, total), data, start)
+    """Return the CRC-32 of a header's fields and the bytes of the parts."""
+    total = zlib.crc32(json.dumps([fields[name] for name in _FIELDS[fields["version"]]]).encode())
+    for piece in data:
+        total = zlib.crc32(piece, total)
+    return total
 
 
 def write_share(file: BinaryIO, share: Share) -> None:
+    """Write a share's file. One that needs a refresh keeps format version 2, by which a reader knows that."""
     first, second = (np.ascontiguousarray(part).reshape(-1).view(np.uint8).data for part in share.parts)
     fields = {"version": 2 if share.needs_refresh else FORMAT_VERSION}
     fields |= {name: getattr(share, name) for name in _FIELDS[FORMAT_VERSION]}
     header = json.dumps({**fields, "crc32": _checksum(fields, first, second)})
-    file.write(f"{header}{' ' * (~len(header) % _ALIGNMENT)}\n".encode())
+    padding = " " * (-(len(header) + 1) % _ALIGNMENT)  # so that the parts are aligned when the file is mapped
+    file.write(f"{header}{padding}\n".encode())
     file.writelines([first, second])
 
 
 @lru_cache(4096)
-def _checksums(*file_identity: int) -> set[int]:
-    """Those that a file has been seen to match, so that each is summed once and not in every run."""
+def _matched_checksums(*file_identity: int) -> set[int]:
+    """Return the set of checksums that a file has matched, to which readers add so that it is summed only once."""
     return set()
 
 
@@ -106,13 +110,14 @@ def read_share(path: Path, recheck: bool = False) -> Share:
             else:
                 data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[len(header) :]
             both = np.frombuffer(data, DTYPES[fields["ring"]]).reshape((2, *fields["shape"]))
-            matched = _checksums(status.st_dev, status.st_ino, status.st_ctime_ns)
+            matched = _matched_checksums(status.st_dev, status.st_ino, status.st_ctime_ns)
             if recheck:
                 matched.clear()
             if fields["crc32"] not in matched and fields["crc32"] != _checksum(fields, data):
                 raise ValueError
             matched.add(fields["crc32"])
             names = fields["tag"], fields["dtype"], tuple(fields["players"]), fields["holder"], fields["ring"]
-            return Share(*names, (both[0, ...], both[1, ...]), fields.get("generation", 0), fields["version"] < 3)
+            parts = both[0, ...], both[1, ...]
+            return Share(*names, parts, fields.get("generation", 0), needs_refresh=fields["version"] < 3)
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             raise InputError(f"{path.name} is damaged.") from None

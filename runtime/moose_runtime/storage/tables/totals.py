@@ -1,4 +1,4 @@
-"""Telling a row of totals at the end of a table from a row of data.
+"""This module tells a row of totals at the end of a table from a row of data.
 
 A word such as "Total" may be a name, and 1, 2, 3 ends in a sum, so neither is enough alone. A row holds totals if it
 has such a word where the rows above have numbers, if it has a label and adds up, or if it adds up in more digits than
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from moose_runtime.storage.formats.base import NUMBER, Row, TableError
+from moose_runtime.storage.tables.formats.base import NUMBER, Row, TableError
 from moose_runtime.values import Array
 
 _LABEL = re.compile(
@@ -32,6 +32,7 @@ _MOST_COLUMNS = 512  # that are followed: more add little evidence, and would sl
 
 
 def _number(cell: str) -> float:
+    """Return a cell as a float, which is NaN if it is no number."""
     return float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) else math.nan
 
 
@@ -60,6 +61,11 @@ def _digits(cell: str, slack: float) -> float:
     return max(min(written, math.log10(abs(_number(cell))) - math.log10(slack or math.ulp(0))), 0.5)
 
 
+def _most_agree(evidence: Sequence[float]) -> bool:
+    """Say whether more than half of the columns have any evidence."""
+    return evidence.count(0) < len(evidence) / 2
+
+
 def _texts(series: Any) -> list[str]:
     """Return a pandas column's cells as text, which is empty where one is missing."""
     cells = series.to_numpy(object) if series.dtype.kind != "M" else ["a date"] * len(series)  # which is slow to write
@@ -70,8 +76,9 @@ class _Column:
     """A summary of a column's cells so far."""
 
     def __init__(self) -> None:
-        self.count = self.terms = self.empty = self.words = 0  # of numbers, numbers but zero, and other cells
-        self.total = self.magnitude = self.largest = 0.0
+        self.count = self.terms = 0  # how many cells are numbers, and how many of those are not zero
+        self.empty = self.words = 0  # how many others are empty, and how many are not
+        self.total = self.magnitude = self.largest = 0.0  # the sum, the sum of the absolute values, and their greatest
         self.labels: set[str] = set()  # that rows of data have, such as a rating of "average"
 
     def add(self, cells: Sequence[str]) -> None:
@@ -109,14 +116,15 @@ class _Column:
         return _digits(cell, slack) if is_mean and 0 < abs(value) < self.largest else 0
 
 
-class Totals:
-    """Follows a table's rows, in memory that does not grow with their number."""
+class TotalsFinder:
+    """This follows a table's rows to find its totals, in memory that does not grow with their number."""
 
     def __init__(self, width: int) -> None:
         self._columns = [_Column() for _ in range(min(width, _MOST_COLUMNS))]
         self._last: list[Row] = []
 
     def add(self, rows: Sequence[Row]) -> None:
+        """Add the next rows. The last few are held back, since they may be the totals."""
         rows = [*self._last, *rows]
         self._summarize(rows[:-_LAST_ROWS])
         self._last = rows[-_LAST_ROWS:]
@@ -146,16 +154,17 @@ class Totals:
         return None
 
     def _holds_totals(self, row: Row, is_last: bool) -> bool:
+        """Judge a row against the summaries of the rows above it, by the rule at the top of this module."""
         pairs = list(zip(self._columns, row.cells, strict=False))
         labelled = [column for column, cell in pairs if _LABEL.match(cell) and cell not in column.labels]
         if any(column.count >= _FEWEST_TERMS and not column.words for column in labelled):
             return True
         numeric = [(column, cell) for column, cell in pairs if column.terms and math.isfinite(_number(cell))]
         sums = [column.sum_evidence(cell) for column, cell in numeric]
-        most_add_up = 2 * sum(map(bool, sums)) > len(sums)
+        most_add_up = _most_agree(sums)
         if labelled:
             means = [column.mean_evidence(cell) for column, cell in numeric]
-            are_means = 2 * sum(map(bool, means)) > len(means) and sum(means) >= _CONVINCING_DIGITS
+            are_means = _most_agree(means) and sum(means) >= _CONVINCING_DIGITS
             return most_add_up or are_means or sum(sums) >= _CONVINCING_DIGITS
         lacks_name = any(column.words and not column.empty and not cell for column, cell in pairs)
         has_terms = any(column.count >= _FEWEST_TERMS for column, _ in numeric)
@@ -168,7 +177,7 @@ def totals_in_frame(frame: Any) -> Row | None:
         return None
     labels = [frame.index.to_series()] if frame.index.dtype.kind == "O" else []
     series = labels + [each for _, each in islice(frame.items(), _MOST_COLUMNS - 1)]
-    totals = Totals(len(series))
+    totals = TotalsFinder(len(series))
     totals.add_series(series)
     return totals.find()
 

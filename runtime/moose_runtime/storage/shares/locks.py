@@ -1,4 +1,4 @@
-"""Readers-writer locks on one party's stored secrets.
+"""These readers-writer locks guard one party's stored secrets.
 
 A run holds its locks at all three players before it starts at any, so saves of a secret happen in one order
 everywhere, and no load overlaps one. A run takes all its locks at one party in a single step, and waits for the parties
@@ -46,7 +46,8 @@ class Locks:
 
     @property
     def waiting(self) -> int:
-        return sum(not each.is_granted for each in self._claims)
+        """Count the claims that are not yet granted."""
+        return len([each for each in self._claims if not each.is_granted])
 
     def acquire(self, claim: Claim, while_waiting: Callable[[], object]) -> None:
         """Return once the claim is granted. Until then, `while_waiting` is called often, and raises to give up."""
@@ -73,6 +74,7 @@ class Locks:
                 self._changed.notify_all()
 
     def _can_grant(self, claim: Claim) -> bool:
+        """Say whether no earlier claim and no other process is in the way. If so, the file is now locked."""
         earlier = self._claims[: self._claims.index(claim)]
         if any(map(claim.conflicts_with, earlier)):
             return False
@@ -86,6 +88,7 @@ class Locks:
         return True
 
     def _lock_file(self) -> None:
+        """Lock the file unless that is done already. Raise `BlockingIOError` if another process has it."""
         if self._file is not None and self._descriptor is None:
             descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o600)
             try:

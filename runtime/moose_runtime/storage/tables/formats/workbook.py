@@ -1,4 +1,4 @@
-"""Excel's .xlsx files, through openpyxl."""
+"""This module reads Excel's .xlsx files through openpyxl."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from zipfile import ZipFile
 
 from moose_runtime.errors import InputError
-from moose_runtime.storage.formats.base import (
+from moose_runtime.storage.tables.formats.base import (
     Row,
     Sheet,
     as_damage,
@@ -28,7 +28,7 @@ from moose_runtime.storage.formats.base import (
 )
 
 _MOST_ROWS = 1 << 20  # as in Excel
-_MOST_HELD_BYTES = 256 << 20  # of shared text and styles, which are in memory whole, unlike the sheets
+MOST_HELD_BYTES = 256 << 20  # of shared text and styles, which are in memory whole, unlike the sheets
 
 
 def _text(value: object) -> str:
@@ -38,7 +38,7 @@ def _text(value: object) -> str:
 
 
 class _Workbook:
-    """A formula stands for the result that was saved with it, which openpyxl gives only on a second reading."""
+    """An open workbook. A formula stands for its saved result, which openpyxl gives only on a second reading."""
 
     def __init__(self, openpyxl: Any, path: Path, file: BinaryIO) -> None:
         self._openpyxl, self._path, self._file = openpyxl, path, file
@@ -46,8 +46,8 @@ class _Workbook:
             parts = archive.infolist()  # whose sizes zipfile enforces
             check_unpacked(path, sum(part.file_size for part in parts))
             held = [part for part in parts if not part.filename.startswith(("xl/worksheets/sheet", "xl/media/"))]
-            if sum(part.file_size for part in held) > _MOST_HELD_BYTES:
-                raise too_large(path, f"{_MOST_HELD_BYTES >> 20} MiB of text and styles")
+            if sum(part.file_size for part in held) > MOST_HELD_BYTES:
+                raise too_large(path, f"{MOST_HELD_BYTES >> 20} MiB of text and styles")
             settings = archive.read("xl/workbook.xml") if "xl/workbook.xml" in archive.namelist() else b""
         # Libraries that compute no formulas leave this request for Excel, and some write 0 for each result.
         self._is_uncomputed = bool(re.search(rb'fullCalcOnLoad="(1|true)"', settings))
@@ -61,6 +61,7 @@ class _Workbook:
         return self._load(data_only=True)
 
     def _records(self, sheet: Any) -> Iterator[Any]:
+        """Yield each row of a sheet as openpyxl's cells, up to the limits on rows and cells."""
         sheet.reset_dimensions()  # some writers state them wrongly, and rows would be cut off
         count = 0
         for line, record in enumerate(sheet.iter_rows(), 1):
@@ -71,13 +72,14 @@ class _Workbook:
             yield record
 
     def _result(self, formula: Any, saved: Any) -> object:
-        """Return the formula itself if it has no result, so that it is not taken for a missing value."""
+        """Return a formula's saved result, or else the formula itself, so that it is not taken for a missing value."""
         is_missing = saved.value is None and saved.data_type != "str"
         if is_missing or (self._is_uncomputed and saved.value == 0):
             return getattr(formula.value, "text", formula.value)
         return saved.value
 
     def rows(self, sheet: Any) -> Iterator[Row]:
+        """Yield a sheet's rows as text. The second reading starts at the first formula, and then keeps up."""
         results, position = None, 0
         with as_damage(self._path, ".xlsx"):
             for line, record in enumerate(self._records(sheet), 1):

@@ -1,0 +1,1 @@
+"""This package keeps one party's shares of stored secrets, and decides which save of a secret counts."""

@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any
 
 import moose_py as pm
-from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tls.issuing import issue
 
 PARTIES = ("alice", "bob", "carole")
 WARM_UPS = 2  # the first run uploads a program, and the second fuses it

@@ -8,7 +8,7 @@ import pytest
 
 import moose_py as pm
 from moose_py.predictors import LinearClassifier, predict_dask
-from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tls.issuing import issue
 from tests.runtime.sites import PARTIES, free_address
 
 

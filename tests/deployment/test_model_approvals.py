@@ -9,7 +9,7 @@ import pytest
 import moose_py as pm
 from moose_py.cli import approve
 from moose_py.predictors import Cluster, Predictor
-from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tls.issuing import issue
 from moose_runtime.worker import approvals
 from moose_runtime.worker.policy import Policy
 from tests.cli.commands import without_masks

@@ -22,7 +22,7 @@ from moose_runtime.launch import Launcher
 from moose_runtime.program import digest_of, write_manifest
 from moose_runtime.protos.jobs_pb2 import Job, Progress, Submission
 from moose_runtime.storage.shares.share import read_share
-from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tls.issuing import issue
 from moose_runtime.transport.tls.signing import verify
 from moose_runtime.worker import jobs
 from moose_runtime.worker.ledger import Ledger

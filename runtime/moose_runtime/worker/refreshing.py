@@ -18,12 +18,11 @@ from moose_runtime.repair import RepairProgram
 from moose_runtime.storage import FolderStorage, old_shares
 from moose_runtime.storage.shares.agreement import secret_name
 from moose_runtime.storage.shares.store import StoredShare
-from moose_runtime.transport.grpc import rpc
+from moose_runtime.transport.addresses import own_address
 from moose_runtime.worker.party import Party
 
 log = logging.getLogger("moose")
 
-_POLL_SECONDS = 1.0
 _FIRST_PAUSE_SECONDS = 0.05
 _MOST_PAUSE_SECONDS = 5
 _MOST_PAUSE_AFTER_FAILURE = 600  # which needs someone to mend it
@@ -52,7 +51,7 @@ class Refresher:
     """A thread that waits for the order, and then keeps trying until this party has no old share."""
 
     def __init__(self, party: Party, storage: FolderStorage, address: str) -> None:
-        self._party, self._storage, self._own_address = party, storage, rpc.own_address(address)
+        self._party, self._storage, self._own_address = party, storage, own_address(address)
         self._stopping = threading.Event()
         self._logged: set[str] = set()
         self._thread = threading.Thread(target=self._work, name="moose-refresh", daemon=True)
@@ -74,7 +73,7 @@ class Refresher:
                     self._party.audit.record("old shares refreshed")
             except OSError as error:
                 self._log_once(f"old shares cannot be refreshed: {error.strerror}.")
-            self._stopping.wait(_POLL_SECONDS)
+            self._stopping.wait(self._party.tuning.refresh_poll_seconds)
 
     def _refresh_until_done(self) -> bool:
         """Return true once no old share is left, or false if the worker stops first."""

@@ -15,7 +15,7 @@ from moose_py.predictors import Cluster
 from moose_runtime import kernels
 from moose_runtime.protos.storage_pb2 import Repair, StoredItem
 from moose_runtime.storage.shares.share import read_share
-from moose_runtime.worker import refreshing
+from moose_runtime.transport.tuning import Tuning
 from tests.cli.commands import cluster_file
 from tests.placements import client, rep
 from tests.runtime.sites import PARTIES, audit_of, eventually
@@ -60,11 +60,10 @@ def assert_is_refreshed(root, runtime):
 
 
 @pytest.fixture
-def site(tmp_path, monkeypatch):
+def site(tmp_path):
     """Its policies give the parties themselves no right at all."""
-    monkeypatch.setattr(refreshing, "_POLL_SECONDS", 0.02)
     kernels.load()  # which can take longer than a test waits
-    with closing(Site(tmp_path, has_policies=True)) as workers:
+    with closing(Site(tmp_path, has_policies=True, tuning=Tuning(refresh_poll_seconds=0.02))) as workers:
         save_as_first_release(tmp_path)
         yield workers
 

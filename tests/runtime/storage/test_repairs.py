@@ -23,7 +23,8 @@ from moose_runtime.storage.models.store import ModelStore
 from moose_runtime.storage.shares import folder as share_folder
 from moose_runtime.storage.shares.share import read_share
 from moose_runtime.transport.channel import Inbox
-from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tls.issuing import issue
+from moose_runtime.transport.tuning import DEFAULT_TUNING
 from moose_runtime.worker.server import Worker
 from moose_runtime.worker.settings import Settings
 from tests.cli.commands import cluster_file, moose
@@ -47,7 +48,7 @@ load = ["deep/*"]
 class Site:
     """Workers on threads of this process, with storage."""
 
-    def __init__(self, root, has_policies=False, direct=0):
+    def __init__(self, root, has_policies=False, direct=0, tuning=DEFAULT_TUNING):
         self.root, self._stack = root, ExitStack()
         self.addresses, self.certs = (
             {name: free_address() for name in PARTIES},
@@ -59,9 +60,10 @@ class Site:
             (root / name).mkdir()
             (root / f"{name}.toml").write_text(POLICY)
             security = {"certs": self.certs, "policy": root / f"{name}.toml"} if has_policies else {}
-            worker = Worker(
-                Settings(name, self.addresses[name], root / name, peers=self.addresses, direct=direct, **security)
+            settings = Settings(
+                name, self.addresses[name], root / name, peers=self.addresses, direct=direct, **security
             )
+            worker = Worker(settings, tuning)
             self._stack.callback(worker.stop)
             worker.open()
         self.file = cluster_file(root, self.addresses)

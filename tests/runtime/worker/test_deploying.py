@@ -21,7 +21,7 @@ from moose_runtime.layouts import check_layouts
 from moose_runtime.program import digest_of, write_manifest
 from moose_runtime.protos.worker_pb2 import ModelVersion
 from moose_runtime.storage.shares.share import TAG
-from moose_runtime.transport.tls.certificates import issue
+from moose_runtime.transport.tls.issuing import issue
 from moose_runtime.values import Layout
 from moose_runtime.worker.deploying import check_only_stores_shares
 from tests.golden.samples import COMMITS, GOLDEN

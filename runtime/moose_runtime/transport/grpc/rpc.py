@@ -9,7 +9,6 @@ from google.protobuf.message import DecodeError, Message
 
 from moose_runtime.errors import MooseError, ProgramError, error_class
 from moose_runtime.protos import worker_pb2
-from moose_runtime.transport.addresses import own_address as own_address
 
 PROTOCOL_VERSION = 3
 

@@ -17,10 +17,7 @@ from moose_runtime.config import RETRY_SECONDS, Reloading
 from moose_runtime.errors import ConfigurationError, MooseError, RefusedError
 from moose_runtime.transport.tls import certificate_checks as checks
 from moose_runtime.transport.tls import pem
-from moose_runtime.transport.tls.issuing import issue as issue
-from moose_runtime.transport.tls.pem import AUTHORITY, TRUSTED
-from moose_runtime.transport.tls.pem import CERTIFICATE as CERTIFICATE
-from moose_runtime.transport.tls.pem import KEY as KEY
+from moose_runtime.transport.tls.pem import AUTHORITY, CERTIFICATE, KEY, TRUSTED
 
 log = logging.getLogger("moose")
 

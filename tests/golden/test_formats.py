@@ -185,11 +185,11 @@ def test_a_job_that_was_queued_before_the_upgrade_runs_only_if_its_graphs_are_th
     assert (progress.state, Order.of(progress.job).id) == ("submitted", order.id)
     owner, program = connect("owner"), pm.Program.load(root / "owner/payroll.moose")
     with pytest.raises(pm.RefusedError, match="moose upgrade"):
-        Launcher(owner._dialer, owner.addresses).run(jobs._program(order, submission))
+        Launcher(owner._dialer, owner.addresses).run(jobs.submitted_program(order, submission))
     upgrade_all(root)
     if program.digest != order.job.digest:
         with pytest.raises(pm.RefusedError, match=f"has not approved the program {order.job.digest.hex()[:12]}"):
-            Launcher(owner._dialer, owner.addresses).run(jobs._program(order, submission))
+            Launcher(owner._dialer, owner.addresses).run(jobs.submitted_program(order, submission))
     owner.run(program)
     assert np.load(root / "bob/storage/vault/payroll.npy") == 8200.5
 

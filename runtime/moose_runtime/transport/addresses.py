@@ -16,6 +16,7 @@ Server = TypeVar("Server")
 
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", re.ASCII)
 _WILDCARDS = {"0.0.0.0", "::"}
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 _NOT_ON_THIS_MACHINE = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 
@@ -30,11 +31,12 @@ def split_address(address: str) -> tuple[str, int]:
 def own_address(listening: str) -> str:
     """Return the address at which a worker reaches itself, given the one that it listens on."""
     host, port = split_address(listening)
-    return f"{ {'0.0.0.0': '127.0.0.1', '[::]': '[::1]'}.get(host, host) }:{port}"
+    return f"{_LOOPBACK_OF_WILDCARD.get(host, host)}:{port}"
 
 
 @lru_cache(256)
 def is_loopback(address: str) -> bool:
+    """Say whether an address is on this machine's loopback. No name but "localhost" counts, and none is looked up."""
     host, _ = split_address(address)
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback

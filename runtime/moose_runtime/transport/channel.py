@@ -343,7 +343,7 @@ class IdleChannels(Generic[Kept]):
 
 
 class ServingParty(Protocol):
-    """What the servers of both transports need of their worker."""
+    """A worker, as far as the servers of both transports need it."""
 
     credentials: Callable[[], Credentials] | None
     tuning: Tuning

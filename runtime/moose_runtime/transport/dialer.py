@@ -137,6 +137,7 @@ class Dialer:
             self._remotes.retire_all()
 
     def _remote(self, host: str, address: str) -> _Remote:
+        """Return what is kept open to a worker. An address is checked when it is first used."""
         try:
             return self._remotes[host, address]
         except KeyError:
@@ -146,6 +147,7 @@ class Dialer:
         return self._remotes.setdefault((host, address), _Remote(client, {}))
 
     def _pool(self, remote: _Remote, receiver: str) -> LinkPool:
+        """Return the pool of links to a worker for this receiver, which is a new one if the last is over."""
         if receiver not in remote.pools or remote.pools[receiver].is_over:
             remote.pools[receiver] = LinkPool(remote.client, receiver, self.tuning)
         return remote.pools[receiver]
@@ -188,7 +190,7 @@ class Dialer:
                 pool.join()
 
     def after_fork(self) -> None:
-        """In the child, do without the parent's sockets and whatever its threads may have been holding."""
+        """Start afresh in the child, without the parent's sockets or any lock that its threads were holding."""
         _inherited.extend(self._remotes.values())
         self._remotes.clear()
         self._lock, self.watchdog, self._direct = threading.RLock(), Watchdog(), False

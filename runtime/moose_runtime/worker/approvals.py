@@ -12,7 +12,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
@@ -53,13 +52,13 @@ Approvals = dict[tuple[str, str], Approval]  # by digest and model
 _KINDS = get_type_hints(Approval, include_extras=True)
 
 
-@cache  # a worker asks before each run
 def beside(policy: Path) -> Path:
     """Return the path of the approvals that belong to a policy file."""
     return policy.with_suffix(".approved.json")
 
 
 def _approval(entry: Any, version: int) -> Approval:
+    """Check one entry of a file in this format version, and return it as an approval."""
     approval = Approval(**{key: config.convert(entry[key], _KINDS[key], f"programs.{key}") for key in entry})
     return approval._replace(inherited=True) if version == 1 else approval
 

@@ -1,4 +1,4 @@
-"""What a deploy's run may do. It needs no approval, so the worker judges its graph by where each value comes from.
+"""A deploy's run needs no approval, so the worker judges its graph by where each value comes from.
 
 The caller sends shares, or keys that stand for shares. The players exchange fresh keys, from which they draw a tag and
 the masks that re-randomise those shares. Nothing else enters the graph, and all that leaves it is the fresh keys and
@@ -18,6 +18,8 @@ _LINEAR = ("ring.add", "ring.subtract", "ring.negate", "bits.xor", "bits.unpack"
 
 
 class _Source(Enum):
+    """Where a value of the graph comes from."""
+
     CALLER = auto()  # what it has sent, or a value made from that and from masks
     OWN_KEY = auto()
     PLAYERS_KEY = auto()  # another player's
@@ -25,8 +27,11 @@ class _Source(Enum):
     NONE = auto()  # the result of an effect
 
 
+_KEYS = (_Source.OWN_KEY, _Source.PLAYERS_KEY)
+
+
 class _Forbidden(Exception):
-    """Says what an instruction would do."""
+    """An instruction is not allowed. The text ends the sentence "Instruction 3 would ..."."""
 
 
 def check_only_stores_shares(graph: PhysicalGraph, caller: str) -> None:
@@ -52,6 +57,7 @@ def check_only_stores_shares(graph: PhysicalGraph, caller: str) -> None:
 
 
 def _source(step: Instruction, operands: set[_Source], caller: str, players: Collection[str]) -> _Source:
+    """Return the source of an instruction's result, given those of its operands, or raise `_Forbidden`."""
     peer = step.attributes.get("peer")
     match step.kernel:
         case "receive" if peer == caller:
@@ -80,13 +86,11 @@ def _source(step: Instruction, operands: set[_Source], caller: str, players: Col
 
 
 def _check_save(step: Instruction, steps: Sequence[Instruction], sources: Sequence[_Source], caller: str) -> None:
+    """Raise `_Forbidden` unless a save stores the caller's parts, under a tag that the players have drawn."""
     *parts, tag = step.inputs
     if caller in step.attributes["players"]:  # a secret's players tell each other of their saves
         raise _Forbidden("make the caller a player")
     if any(sources[part] != _Source.CALLER and steps[part].layout.nbytes for part in parts):
         raise _Forbidden("save a part that does not come from the caller")
-    if steps[tag].kernel != "random.draw" or sources[steps[tag].inputs[0]] not in (
-        _Source.OWN_KEY,
-        _Source.PLAYERS_KEY,
-    ):
+    if steps[tag].kernel != "random.draw" or sources[steps[tag].inputs[0]] not in _KEYS:
         raise _Forbidden("save a tag that the players have not drawn")

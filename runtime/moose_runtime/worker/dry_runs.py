@@ -1,4 +1,4 @@
-"""The worker's answer to a dry run: all that would stop the run here, where a real one would name only the first.
+"""A dry run lists all that would stop a run at this worker, where a real one would name only the first problem.
 
 A caller hears which of its own rights are missing, for what it says that the run needs. It hears of the storage only if
 this worker would start the run, and then only what the graph under the approved digest would fail on. So the worker
@@ -15,14 +15,13 @@ from typing import Any
 import grpc
 
 from moose_runtime.errors import MooseError, ProgramError, RefusedError
-from moose_runtime.protos.worker_pb2 import DryRunReply, DryRunRequest, Needs
+from moose_runtime.protos.worker_pb2 import DryRunReply, DryRunRequest
 from moose_runtime.storage_checks import storage_faults
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.worker.party import Party
 from moose_runtime.worker.permit import Permit
-from moose_runtime.worker.policy import Rights
 from moose_runtime.worker.programs import ProgramCache
-from moose_runtime.worker.run import peer_addresses
+from moose_runtime.worker.run import peer_addresses, reportable
 
 _MOST_PROBLEMS = 1000  # so that the reply fits one message
 
@@ -30,6 +29,7 @@ Check = Callable[[], object]
 
 
 def _failures(checks: Iterator[Check]) -> Iterator[MooseError]:
+    """Call each check, and yield the errors that they raise."""
     for check in checks:
         try:
             check()
@@ -38,8 +38,10 @@ def _failures(checks: Iterator[Check]) -> Iterator[MooseError]:
 
 
 class _DryRunChecks:
+    """The checks of one dry run. `extent` says how far they have got, so the caller knows what is left unchecked."""
+
     def __init__(self, party: Party, requests: Iterator[DryRunRequest], call: grpc.ServicerContext) -> None:
-        """Raises an error if the caller or its question is refused outright."""
+        """Read the caller's question, and raise an error if the caller or the question is refused outright."""
         self._party, self._requests, self._call, self._permit = party, requests, call, Permit(party)
         self._permit.check_caller(identity := party.identity(call))
         self._question = next(requests, DryRunRequest()).question
@@ -52,20 +54,29 @@ class _DryRunChecks:
         self.rights, self.extent = party.rights(identity), DryRunReply.RIGHTS
 
     def checks_of_rights(self) -> Iterator[Check]:
+        """Yield a check of the launch, if it names a program, and one of each right that the caller says it needs."""
         launch, rights, needs = self.launch, self.rights, self._question.needs
         if launch.digest:
             yield self._check_launch
-        if launch.model.name:
-            yield from self._checks_of_grant(rights, launch.model.name, needs)
-            return
-        yield rights.check_runs_programs
-        if needs.acts_for_host:
-            yield partial(rights.check_arguments_and_outputs, launch.host)
-        for verb, keys in (("load", needs.loads), ("save", needs.saves)):
-            yield from (partial(rights.check_key, verb, key, self._party.folder) for key in keys)
+        if model := launch.model.name:
+            yield partial(rights.check_sees, model)
+            if needs.scores:
+                yield partial(rights.check_more_than_labels, model)
+            grant = rights.grant(model)
+            if grant and grant.rows is not None:
+                yield partial(self._party.ledger.use_rows, rights.identity, model, needs.rows, grant.rows, trial=True)
+        else:
+            yield rights.check_runs_programs
+            if needs.acts_for_host:
+                yield partial(rights.check_arguments_and_outputs, launch.host)
+            for verb, keys in (("load", needs.loads), ("save", needs.saves)):
+                yield from (partial(rights.check_key, verb, key, self._party.folder) for key in keys)
 
     def _check_launch(self) -> None:
-        """The approval is looked up only for a caller that may run programs, or score with a version that is here."""
+        """Check the launch as a real run does, and note whether that got as far as the program's approval.
+
+        The approval is looked up only for a caller that may run programs, or score with a version that is here.
+        """
         model = self.launch.model.name
         may_run = self.rights.grant(model) is not None if model else self.rights.programs is not None
         try:
@@ -76,14 +87,8 @@ class _DryRunChecks:
             raise
         self.extent = DryRunReply.APPROVAL
 
-    def _checks_of_grant(self, rights: Rights, model: str, needs: Needs) -> Iterator[Check]:
-        yield partial(rights.check_sees, model)
-        if (grant := rights.grant(model)) and needs.scores:
-            yield partial(rights.check_more_than_labels, model)
-        if grant and grant.rows is not None:
-            yield partial(self._party.ledger.use_rows, rights.identity, model, needs.rows, grant.rows, trial=True)
-
-    def _graph_bytes(self, size: int) -> bytes:
+    def _read_graph(self, size: int) -> bytes:
+        """Join the pieces of the graph that follow the question, until there are `size` bytes or no more come."""
         data = bytearray()
         while len(data) < size and (piece := next(self._requests, DryRunRequest()).data):
             data += piece
@@ -93,30 +98,31 @@ class _DryRunChecks:
         """Take the steps of a real run up to its start, and then check what it would load and save."""
         party, launch, admission = self._party, self.launch, self._party.admission
         executor = programs.get(launch.digest) or programs.open(
-            launch.digest, self._question.upload, party.settings, self._graph_bytes
+            launch.digest, self._question.upload, party.settings, self._read_graph
         )
         self._permit.check_graph(executor)
         peers = sorted((executor.senders | executor.receivers) - {launch.caller_host})
         faults = list(_failures(partial(peer_addresses, party, launch, {peer}) for peer in peers))
-        ticket = admission.queue(executor.peak_bytes, waits=True)  # since the files take memory, as in a run
+        place = admission.queue(executor.peak_bytes, waits=True)  # since the files take memory, as in a run
 
         def leave_queue() -> None:
-            if ticket not in admission.running:  # or it keeps its place until it has stopped reading
-                admission.leave(ticket)
+            if place not in admission.running:  # or it keeps its place until it has stopped reading
+                admission.leave(place)
 
         try:
             if not self._call.add_callback(leave_queue):  # the call has ended already
                 leave_queue()
-            admission.wait(ticket)
+            admission.wait(place)
             keys = [] if launch.model.name else [key for verb, key in executor.keys if verb == "load"]
             self.record("dry run reads", vital=True, keys=keys or None)
             faults += islice(storage_faults(executor.graph, self._permit.storage), _MOST_PROBLEMS + 1)
             self.extent = DryRunReply.GRAPH
             return faults
         finally:
-            admission.leave(ticket)
+            admission.leave(place)
 
     def record(self, event: str, **details: Any) -> None:
+        """Write an event to the audit log. What the caller supplied is cut short, so it cannot flood the log."""
         program, model = self.launch.digest[:32].hex(), self.launch.model.name[:64]
         self._party.audit.record(event, identity=self.rights.identity, program=program, model=model, **details)
 
@@ -124,20 +130,19 @@ class _DryRunChecks:
 def answer(
     party: Party, programs: ProgramCache, requests: Iterator[DryRunRequest], call: grpc.ServicerContext
 ) -> DryRunReply:
-    problems = list[MooseError]()
+    """Check the caller's rights, and only if they all hold, the graph and the storage. Reply with the problems."""
+    problems: list[MooseError] = []
     try:
         dry_run = _DryRunChecks(party, requests, call)
     except MooseError as error:
-        party.audit.record("dry run refused", error=type(error).__name__, reason=error.message)
+        party.audit.record_refusal("dry run", error)
         return DryRunReply(problems=[rpc.to_failure(error)])
     try:
         problems += islice(_failures(dry_run.checks_of_rights()), _MOST_PROBLEMS + 1)
         if dry_run.launch.digest and not problems:
             problems += dry_run.faults_of_graph(programs)
-    except MooseError as error:
-        problems.append(error)
-    except Exception as cause:  # its text may quote data
-        problems.append(MooseError(f"{type(cause).__name__} in the worker."))
+    except Exception as cause:
+        problems.append(reportable(cause))
     dry_run.record("dry run", problems=len(problems), reason=problems[0].message if problems else None)
     return DryRunReply(
         problems=map(rpc.to_failure, problems[:_MOST_PROBLEMS]),

@@ -1,4 +1,4 @@
-"""The worker's answer to a request about what it stores. A caller hears only of what its policy lets it use."""
+"""Answers requests about what a worker stores. A caller hears only of what the policy lets it use."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def _stored_items(party: Party) -> Iterator[tuple[str, str, str]]:
 
 
 def _may_know(party: Party, rights: Rights, model: str, key: str) -> bool:
+    """Say whether a caller may learn of an item. One that may repair shares may learn of them all."""
     if rights.repair:
         return True
     if model:
@@ -31,15 +32,19 @@ def _may_know(party: Party, rights: Rights, model: str, key: str) -> bool:
 
 
 def _listing(party: Party, rights: Rights, after: StoredItem) -> Iterator[StoredItem]:
+    """Yield in order the items past `after` that the caller may know of, until they fill one reply."""
     room = _MOST_LISTED_BYTES
     for model, version, key in sorted(_stored_items(party)):
         if (model, version, key) > (after.model, after.version, after.key) and _may_know(party, rights, model, key):
-            yield (item := StoredItem(model=model, version=version, key=key))
-            if (room := room - item.ByteSize()) < 0:
+            item = StoredItem(model=model, version=version, key=key)
+            yield item
+            room -= item.ByteSize()
+            if room < 0:
                 return
 
 
 def _state(party: Party, rights: Rights, item: StoredItem) -> InventoryReply.State:
+    """Check the files of a secret, or without a key of a model. A caller that may not know of it is told nothing."""
     state = InventoryReply.State()
     if not _may_know(party, rights, item.model, item.key):
         return state
@@ -63,6 +68,7 @@ def _state(party: Party, rights: Rights, item: StoredItem) -> InventoryReply.Sta
 
 
 def answer(party: Party, rights: Rights, request: InventoryRequest) -> InventoryReply:
+    """List the stored items, or check those that the request names."""
     match request.WhichOneof("kind"):
         case "list_after":
             return InventoryReply(items=_listing(party, rights, request.list_after), may_repair=rights.repair)

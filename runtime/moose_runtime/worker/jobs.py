@@ -1,4 +1,4 @@
-"""The jobs that a worker leads, and its progress on any job.
+"""A worker leads the jobs whose first host it is, and reports its progress on any job.
 
 A job waits on the broker, retained, for the first of its hosts. That one launches it as a caller would, and
 tries again while a party is down. Every host checks the signature and its own policy, and starts a job only once.
@@ -40,7 +40,7 @@ class _SubmittedProgram(NamedTuple):
     layouts: dict[str, Boundary]
 
 
-def _program(order: Order, submission: Submission) -> _SubmittedProgram:
+def submitted_program(order: Order, submission: Submission) -> _SubmittedProgram:
     """Return the program in a submission, having checked each graph against the signed digest.
 
     Each host checks its own too, but whoever altered a graph on the broker could then have the job refused for good.
@@ -101,10 +101,10 @@ class JobTaker:
                 raise RefusedError(REPLAYED)
             order = found
             jobs.open_job(submission.job, self._credentials(), self._broker.topic, party.settings.lane)
-            program = _program(order, submission)
+            program = submitted_program(order, submission)
         except Exception as cause:
             error = cause if isinstance(cause, MooseError) else RefusedError("The job is malformed.")
-            party.audit.record("job refused", job=job_id, error=type(error).__name__, reason=error.message)
+            party.audit.record_refusal("job", error, job=job_id)
             if order:
                 self._report(order, "ignored", f"{party.name}: {error.message}")
             self._session.clear(topic)
@@ -121,9 +121,10 @@ class JobTaker:
             self._party.audit.record("job taken", **about)
             self._report(order, "queued")
             if ending := self._launch_until_ended(order, signed, program):
-                self._party.audit.record(f"job {ending[0]}", **about, reason=ending[1])
-                self._report(order, *ending)
-                self._party.ledger.end_job(order.id, *ending)
+                state, reason = ending
+                self._party.audit.record(f"job {state}", **about, reason=reason)
+                self._report(order, state, reason)
+                self._party.ledger.end_job(order.id, state, reason)
                 self._session.clear(topic)
         except MooseError as error:
             log.error("job %s cannot be recorded: %s", order.id, error.message)
@@ -150,9 +151,10 @@ class JobTaker:
                 return "done", ""
             except MooseError as error:
                 detail = f"{error.party or party.name}: {error.message}"
-                may_pass = error.retryable or isinstance(error, ReleaseError)  # once the other party has upgraded
-                if launcher.has_started or not may_pass:
-                    return "failed" if launcher.has_started else "refused", detail
+                if launcher.has_started:
+                    return "failed", detail
+                if not (error.retryable or isinstance(error, ReleaseError)):  # which passes with an upgrade
+                    return "refused", detail
             if detail != reason and time.time() < job.expires:
                 reason = detail
                 self._report(order, "queued", reason)

@@ -1,4 +1,4 @@
-"""What a worker must not forget when it restarts: the ids of runs and jobs, and the rows that have been scored."""
+"""A ledger keeps what must outlast a worker's restart: the ids of runs and jobs, and the counts of scored rows."""
 
 from __future__ import annotations
 
@@ -23,8 +23,9 @@ _SCHEMA = f"""
 
 
 class Ledger:
+    """A worker's SQLite database, which any thread may use. Without a path it lasts only as long as the process."""
+
     def __init__(self, path: Path | None) -> None:
-        """Without a path it lasts as long as the process."""
         self._lock, self._is_durable = threading.Lock(), False
         try:
             self._database = sqlite3.connect(path or ":memory:", check_same_thread=False, isolation_level=None)
@@ -41,7 +42,10 @@ class Ledger:
 
     @contextmanager
     def _locked(self, durable: bool = False) -> Iterator[sqlite3.Connection]:
-        """Each statement commits by itself. Any outlasts a crash of the worker, and a `durable` one a power cut."""
+        """Lend the database to one thread, and turn its errors into `StorageError`.
+
+        Each statement commits by itself. Any outlasts a crash of the worker, and a `durable` one a power cut too.
+        """
         try:
             with self._lock:
                 if durable != self._is_durable:
@@ -52,27 +56,28 @@ class Ledger:
             raise StorageError(f"The worker cannot keep its records: {error}.") from None
 
     def claim_run(self, run_id: bytes) -> None:
+        """Note a run's id, and refuse one that has been used before."""
         with self._locked() as database:
             if not database.execute("INSERT OR IGNORE INTO runs VALUES (?)", [run_id]).rowcount:
                 raise RefusedError("A run with this id has been accepted before.")
 
     def job(self, job_id: str) -> tuple[str, str] | None:
-        """Its state and the detail of that, once it has started or been given up."""
+        """Return a job's state and the detail of that, or None if it has neither started nor been given up."""
         with self._locked() as database:
-            found: tuple[str, str] | None = database.execute(
-                "SELECT state, detail FROM jobs WHERE id = ?", [job_id]
-            ).fetchone()
-            return found
+            return next(database.execute("SELECT state, detail FROM jobs WHERE id = ?", [job_id]), None)
 
     def start_job(self, job_id: str) -> bool:
+        """Note that a job is running. Returns false, and changes nothing, if the job is known already."""
         with self._locked(durable=True) as database:
             return bool(database.execute("INSERT OR IGNORE INTO jobs VALUES (?, 'running', '')", [job_id]).rowcount)
 
     def end_job(self, job_id: str, state: str, detail: str) -> None:
+        """Note how a job has ended, whether or not it started."""
         with self._locked(durable=True) as database:
             database.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)", [job_id, state, detail])
 
     def use_rows(self, identity: str, model: str, rows: int, most: int, trial: bool) -> None:
+        """Count `rows` against an identity's limit of `most` for a model, or refuse them. A `trial` only checks."""
         with self._locked(durable=not trial) as database:
             query = "SELECT coalesce(sum(used), 0) FROM usage WHERE identity = ? AND model = ?"
             [used] = database.execute(query, [identity, model]).fetchone()

@@ -1,4 +1,4 @@
-"""The worker's answer to a request about deployed models."""
+"""Answers requests to list, read and change the models that are deployed at a worker."""
 
 from __future__ import annotations
 
@@ -10,17 +10,19 @@ from moose_runtime.worker.policy import Rights
 
 
 def answer(party: Party, rights: Rights, request: ModelRequest) -> ModelReply:
+    """Check the caller's right, and carry out its request. All but a listing and a read take the right to deploy."""
     store, name, version, kind = party.models, request.model.name, request.model.version, request.WhichOneof("kind")
-    if name or kind != "list":
-        (rights.check_sees if kind in ("list", "read") else rights.check_deploy)(name)
+    if kind not in ("list", "read"):
+        rights.check_deploy(name)
+    elif name or kind == "read":
+        rights.check_sees(name)
     if kind in ("activate", "remove"):
         about = {"identity": rights.identity, "model": name[:64], "model_version": version[:64]}
         party.audit.record(f"model {kind}", vital=True, **about)
     match kind:
         case "list":
-            return ModelReply(
-                models=[store.copy_of(each) for each in ([name] if name else store.names()) if rights.sees(each)]
-            )
+            names = [name] if name else store.names()
+            return ModelReply(models=[store.copy_of(each) for each in names if rights.sees(each)])
         case "read":
             return ModelReply(data=store.read(name, version, request.read.file, request.read.offset))
         case "approved":

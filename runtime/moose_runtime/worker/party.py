@@ -1,10 +1,10 @@
-"""All that one worker has and has decided: its storage, keys, peers, policy and records."""
+"""A party holds all that one worker has and has decided: its storage, keys, peers, policy and records."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import grpc
 
@@ -29,6 +29,8 @@ from moose_runtime.worker.ledger import Ledger
 from moose_runtime.worker.metrics import Metrics
 from moose_runtime.worker.policy import EVERYTHING, Policy, Rights
 from moose_runtime.worker.settings import Settings, read_peers
+
+Value = TypeVar("Value")
 
 _NO_POLICY = Policy(fault="The worker has no policy, and so refuses everything. Start it with --policy FILE.")
 _FAULTY_POLICY = Policy(fault="The worker's policy file is faulty, so it refuses everything. Its log says why.")
@@ -61,8 +63,8 @@ class Party:
         self.dialer.check(settings.listen)
         self._policy: Callable[[], Policy] = lambda: _NO_POLICY
         if policy:
-            refusing = lambda old, error: self._not_reloaded("policy", _FAULTY_POLICY, error)  # noqa: E731
-            self._policy = Reloading(lambda: [policy, approvals.beside(policy)], partial(Policy.read, policy), refusing)
+            files = [policy, approvals.beside(policy)]
+            self._policy = Reloading(lambda: files, partial(Policy.read, policy), self._refuse_everything)
         self.peers: Callable[[], Mapping[str, str]] = lambda: settings.peers
         if file:
             keep_peers = partial(self._not_reloaded, "peers")
@@ -76,10 +78,14 @@ class Party:
         self.metrics = Metrics(settings.metrics, self.admission) if settings.metrics else None
         self.report_job: Callable[[Order, str, str], None] = lambda order, state, detail: None
 
-    def _not_reloaded(self, what: str, value: Any, error: MooseError) -> Any:
+    def _not_reloaded(self, what: str, value: Value, error: MooseError) -> Value:
         """Record that a changed file could not be read, and return `value` to stand in for it."""
         self.audit.record(f"{what} not reloaded", error=error.message)
         return value
+
+    def _refuse_everything(self, earlier: Policy, error: MooseError) -> Policy:
+        """Stand in for a faulty policy. The earlier one would not do, since it may allow what was to be taken away."""
+        return self._not_reloaded("policy", _FAULTY_POLICY, error)
 
     @property
     def models(self) -> ModelStore:

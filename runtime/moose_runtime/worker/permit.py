@@ -124,7 +124,7 @@ class Permit:
         else:
             rows, grant = rights.check_scoring(model, digest, self._published_graphs), rights.grant(model)
             if rows and grant:
-                self._party.ledger.use_rows(rights.identity, model, rows, grant.rows or 0, not count_rows)
+                self._party.ledger.use_rows(rights.identity, model, rows, grant.rows or 0, trial=not count_rows)
 
     def _published_graphs(self) -> frozenset[str]:
         return self._party.models.graph_digests(self._launch.model.name, self._launch.model.version)

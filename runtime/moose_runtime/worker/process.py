@@ -97,6 +97,7 @@ def _serve(flags: dict[str, Any], on_ready: Callable[[], object]) -> None:
 
 
 def _set_at_end_of_input(*events: threading.Event) -> None:
+    """Set the events once standard input closes, as it does when the process that started this one ends."""
     with open(0, "rb", buffering=0, closefd=False) as unlocked:  # sys.stdin's lock would block the exit
         unlocked.read()
     for event in events:

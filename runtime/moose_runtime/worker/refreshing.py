@@ -1,4 +1,4 @@
-"""How workers refresh the shares that earlier releases saved, once `moose upgrade` has ordered it.
+"""Workers refresh the shares that earlier releases saved, once `moose upgrade` has ordered it.
 
 A secret's first player launches the same run as `moose refresh` does, which is a transaction. If that is interrupted
 after the first player's commit, another player is left with its old share and a draft, and launches a run that settles
@@ -24,18 +24,19 @@ from moose_runtime.worker.party import Party
 log = logging.getLogger("moose")
 
 _FIRST_PAUSE_SECONDS = 0.05
-_MOST_PAUSE_SECONDS = 5
-_MOST_PAUSE_AFTER_FAILURE = 600  # which needs someone to mend it
+_LONGEST_PAUSE_SECONDS = 5
+_LONGEST_PAUSE_AFTER_FAILURE = 600  # since such a failure lasts until someone mends it
 _RUN_SECONDS = 3600
 
 
 def _stored(party: Party, item: StoredItem) -> StoredShare:
+    """Return this party's share of an item and any draft of it, or nothing if its model's version cannot be used."""
     store = party.shares_of(item)
     return store.read(item.key) if store else StoredShare()
 
 
 def is_refresh_by_a_player(party: Party, caller: str | None, repair: Repair) -> bool:
-    """Tell whether one of a secret's own players asks to refresh its old shares, or to settle their drafts.
+    """Say whether one of a secret's own players asks to refresh its old shares, or to settle their drafts.
 
     That needs no right in the policy, since it changes no value, tells the caller nothing, and deals new shares once.
     """
@@ -54,7 +55,7 @@ class Refresher:
         self._party, self._storage, self._own_address = party, storage, own_address(address)
         self._stopping = threading.Event()
         self._logged: set[str] = set()
-        self._thread = threading.Thread(target=self._work, name="moose-refresh", daemon=True)
+        self._thread = threading.Thread(target=self._await_orders, name="moose-refresh", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -64,7 +65,8 @@ class Refresher:
     def join(self, seconds: float) -> None:
         self._thread.join(seconds)
 
-    def _work(self) -> None:
+    def _await_orders(self) -> None:
+        """Look for the file that orders a refresh, and delete it once the refresh is done."""
         order = old_shares.order_file(self._storage)
         while not self._stopping.is_set():
             try:
@@ -76,13 +78,13 @@ class Refresher:
             self._stopping.wait(self._party.tuning.refresh_poll_seconds)
 
     def _refresh_until_done(self) -> bool:
-        """Return true once no old share is left, or false if the worker stops first."""
+        """Try again and again, with growing pauses, until no old share is left. Returns false if the worker stops."""
         left, pause = old_shares.find(self._storage), _FIRST_PAUSE_SECONDS
         while True:
             left, has_failed = self._refresh_all(left)
             if not left:
                 return True
-            pause = min(2 * pause, _MOST_PAUSE_AFTER_FAILURE if has_failed else _MOST_PAUSE_SECONDS)
+            pause = min(2 * pause, _LONGEST_PAUSE_AFTER_FAILURE if has_failed else _LONGEST_PAUSE_SECONDS)
             if self._stopping.wait(pause):
                 return False
 
@@ -93,14 +95,15 @@ class Refresher:
 
     def _refresh_all(self, items: list[StoredItem]) -> tuple[list[StoredItem], bool]:
         """Try each item. Return those that are still old, and whether one has failed in a way that will not pass."""
-        left, has_failed, absent = [], False, set[str | None]()
+        left, has_failed = [], False
+        absent: set[str | None] = set()  # the parties that are not asked again in this pass
         for item in items:
             try:
                 if self._stopping.is_set() or not self._refresh(item, absent):
                     left.append(item)
             except MooseError as error:
                 left.append(item)
-                if error.retryable or isinstance(error, ReleaseError):  # as until that party has upgraded and started
+                if error.retryable or isinstance(error, ReleaseError):  # which passes with an upgrade
                     absent.add(error.party)
                 else:
                     has_failed = True
@@ -108,7 +111,7 @@ class Refresher:
         return left, has_failed
 
     def _refresh(self, item: StoredItem, absent: set[str | None]) -> bool:
-        """Do this party's part for one secret, unless a player is `absent`, and tell whether its share is new."""
+        """Do this party's part for one secret, unless a player is `absent`, and say whether its share is new."""
         party, stored = self._party, _stored(self._party, item)
         if not (share := stored.current) or not share.needs_refresh:
             return True

@@ -47,6 +47,7 @@ def _handlers(service: Service) -> dict[str, Any]:
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    """Wait until the condition holds, but for no longer than `seconds`."""
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)

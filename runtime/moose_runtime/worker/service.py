@@ -51,7 +51,7 @@ class Service:
 
     def _refuse(self, what: str, error: MooseError, **about: Any) -> pb.Failure:
         """Record in the audit log that a request is refused, and return the failure to answer it with."""
-        self._party.audit.record(f"{what} refused", **about, error=type(error).__name__, reason=error.message)
+        self._party.audit.record_refusal(what, error, **about)
         return rpc.to_failure(error)
 
     def identify(self, request: pb.IdentifyRequest, call: grpc.ServicerContext) -> pb.IdentifyReply:

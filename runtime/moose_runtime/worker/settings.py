@@ -80,7 +80,10 @@ class Settings(_CommonSettings, frozen=True):
     file: Path | None = None  # from which the peers are read again when it changes
 
 
-def _from_file(path: Path) -> dict[str, Any]:
+def _from_file(path: Path | None) -> dict[str, Any]:
+    """Return the checked keys of a settings file, if there is one. Its paths are relative to its own folder."""
+    if path is None:
+        return {}
     with config.about(path):
         fields = config.read_toml(path)
         config.convert(fields, SettingsFile)
@@ -121,19 +124,19 @@ def _with_environment(fields: dict[str, Any]) -> dict[str, Any]:
 
 def read_peers(file: Path | None, lane: int) -> dict[str, str]:
     """Return the address of each other party's worker on this lane."""
-    peers = _with_environment(_from_file(file) if file else {}).get("peers", {})
+    peers = _with_environment(_from_file(file)).get("peers", {})
     return {host: address.replace("{lane}", str(lane)) for host, address in peers.items()}
 
 
 def _settings_file(file: str | Path | None) -> Path | None:
+    """Return the settings file that the flag names, or else the environment."""
     named = file or os.environ.get(f"{ENVIRONMENT_PREFIX}CONFIG")
     return Path(named) if named else None
 
 
 def read_fields(file: str | Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
     """Return whichever settings are given, though they may not be enough to start a worker."""
-    path = _settings_file(file)
-    fields = _with_environment(_from_file(path) if path else {})
+    fields = _with_environment(_from_file(_settings_file(file)))
     fields |= {name: value for name, value in flags.items() if value}
     return fields | {name: Path(fields[name]) for name in _PATHS if name in fields}
 

@@ -1,6 +1,6 @@
 """An identity that may only deploy a model can store shares of that model, and can get nothing out of a worker."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,8 +19,9 @@ from moose_runtime.kernels.randomness import KEY
 from moose_runtime.launch import Launcher
 from moose_runtime.layouts import check_layouts
 from moose_runtime.program import digest_of, write_manifest
-from moose_runtime.protos.worker_pb2 import ModelVersion
+from moose_runtime.protos.worker_pb2 import ModelRequest, ModelVersion
 from moose_runtime.storage.shares.share import TAG
+from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.tls.issuing import issue
 from moose_runtime.values import Layout
 from moose_runtime.worker.deploying import check_only_stores_shares
@@ -29,6 +30,7 @@ from tests.placements import alice, bob, carole, dave, rep
 from tests.runtime.sites import PARTIES, audit_of
 
 WORDS, VERSION = Layout("uint64", (4,)), "0" * 64
+TOY = ModelVersion(name="toy", version=VERSION)
 POLICY = """version = 1
 [identities.bank]
 programs = "any"
@@ -132,7 +134,8 @@ def site(tmp_path_factory):
             stack.enter_context(Cluster(workers.addresses, certs=root / "certs" / name)) for name in ("bank", "intern")
         )
         bank.deploy(LinearRegressor([[2.0, -3.0]], [0.5]), "credit", batch_sizes=[1])
-        intern._registry.upload("toy", VERSION, "manifest", b"x")
+        for name in PARTIES:
+            intern.ask_about_models(ModelRequest(host=name, model=TOY, append={"file": "manifest", "data": b"x"}))
 
         def check_bank():
             np.testing.assert_allclose(bank.model("credit").predict(np.ones((1, 2)))["variable"], -0.5, atol=1e-4)
@@ -150,8 +153,8 @@ def ask_alice_for(value, steps, cluster):
     program = SimpleNamespace(
         digest=digest_of(manifest), manifest=manifest, encoded_graphs=graphs, layouts={"alice": Boundary({}, {})}
     )
-    model = ModelVersion(name="toy", version=VERSION)
-    return Launcher(cluster._dialer, {"alice": cluster.addresses["alice"]}, Executor(own), None, model).run(program)
+    with closing(Dialer(cluster.credentials, insecure=False)) as dialer:
+        return Launcher(dialer, {"alice": cluster.addresses["alice"]}, Executor(own), model=TOY).run(program)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,9 @@ import moose_py as pm
 from moose_py.cli import approve
 from moose_py.dsl.boundary import CALLER
 from moose_py.predictors import Cluster, LinearClassifier
+from moose_runtime.launch import Launcher
 from moose_runtime.protos.worker_pb2 import DryRunReply, Needs
+from moose_runtime.transport.dialer import Dialer
 from moose_runtime.worker.settings import Limits
 from tests.cli.commands import cluster_file
 from tests.debug.commands import moose
@@ -201,17 +203,24 @@ def test_a_caller_who_may_ask_for_shapes_hears_of_them_beside_the_missing_approv
     assert "Its shape is (977,)" in str(found)
 
 
+def ask_bob(runtime, program):
+    """Ask bob for a dry run, saying that it needs no right."""
+    with closing(Dialer(runtime.credentials, insecure=False)) as dialer:
+        own = runtime.local if runtime.local in program.graphs else ""
+        return Launcher(dialer, runtime.addresses).dry_run("bob", own, Needs(), program, timeout=30)
+
+
 def test_a_caller_that_misstates_its_needs_or_its_graph_learns_nothing_of_the_storage(site):
     runtime = site.connect("analyst")
     closed, other = (runtime.compile(payroll(folder), 2.0) for folder in ("shut", "open/other"))
     site.approve(closed, ["bob"])
-    answer = runtime._examine("bob", Needs(), closed)
-    assert answer.extent < DryRunReply.GRAPH and [type(each) for each in answer.problems] == [pm.RefusedError]
+    answer = ask_bob(runtime, closed)
+    assert answer.extent < DryRunReply.GRAPH and [each.kind for each in answer.problems] == ["RefusedError"]
 
     site.approve(unused := runtime.compile(payroll("open/unused"), 2.0), ["bob"])
     forged = replace(other)
     vars(forged)["manifest"] = unused.manifest
-    answer = runtime._examine("bob", Needs(), forged)
+    answer = ask_bob(runtime, forged)
     assert answer.extent < DryRunReply.GRAPH and "not the one that the program gives" in answer.problems[0].message
 
 

@@ -1,8 +1,10 @@
 """What a worker writes down about a run outlasts the worker."""
 
+import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from unittest import mock
 
 import pytest
 
@@ -33,11 +35,12 @@ def test_run_ids_and_rows_outlast_a_crash(tmp_path):
 
 
 def test_rows_are_counted_on_the_disk_itself(tmp_path):
-    with closing(Ledger(tmp_path / "ledger")) as ledger:
+    database = sqlite3.connect(tmp_path / "ledger", isolation_level=None)
+    with mock.patch.object(sqlite3, "connect", return_value=database), closing(Ledger(tmp_path / "ledger")) as ledger:
         for run_id in (b"first", b"second"):
             ledger.claim_run(run_id)
             ledger.use_rows("partner", "credit", 1, 9, trial=False)
-            assert ledger._database.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL
+            assert database.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL
 
 
 def test_the_audit_log_is_private_and_can_be_rotated(tmp_path):

@@ -140,6 +140,7 @@ class LinkInbox(Inbox):
         return super().receive_control()
 
     def _check_heading(self) -> None:
+        """Read the first message of a run on this link, and refuse it unless it names the expected run."""
         if super().receive_control() != self.heading:
             raise ProgramError("This party sent the messages of another run.", party=self.sender)
         self.heading = None

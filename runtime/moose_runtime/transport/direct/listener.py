@@ -144,6 +144,7 @@ class LinkListener:
             link.close(CancelledError("The caller closed the run."))
 
     def _accept(self, listener: socket.socket) -> None:
+        """Give each new connection a thread, or close it if too many handshakes are under way."""
         while self.port is not None:
             try:
                 connection, _ = listener.accept()

@@ -109,6 +109,7 @@ class LinkPool:
 
     @property
     def is_in_use(self) -> bool:
+        """Say whether any link is not idle, as when a run holds it."""
         return len(self._links) > len(self.idle.channels)
 
     @property
@@ -135,6 +136,7 @@ class LinkPool:
         return link
 
     def _check_certificate(self, link: DialledLink) -> None:
+        """Refuse a link under TLS unless its certificate is this worker's, and is valid now."""
         own = self._client.credentials
         if own and own.identify(link.certificate or b"") != self.host:
             raise RefusedError("The certificate there belongs to another party.")

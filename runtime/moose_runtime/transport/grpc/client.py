@@ -104,6 +104,7 @@ class GrpcClient:
             return self._connection
 
     def _open_channel(self) -> grpc.Channel:
+        """Open a channel. Under TLS it trusts only the host's own authority, and expects the host's name."""
         target, own = f"dns:///{self.address}", self.credentials
         if own is None:
             return grpc.insecure_channel(target, self._options)

@@ -1,4 +1,4 @@
-"""What both ends of a gRPC call agree on: its options, and how data and control messages are packed."""
+"""Both ends of a gRPC call agree on its options, and on how data and control messages are packed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What callers and workers agree on beside worker.proto: its version and methods, and how errors travel."""
+"""Beside worker.proto, callers and workers agree on its version and methods, and on how errors travel."""
 
 from __future__ import annotations
 

@@ -123,6 +123,7 @@ class Authority(NamedTuple):
 
 
 def _write(files: dict[Path, bytes]) -> None:
+    """Write the files, and create each private key so that only its owner may read it."""
     for path, data in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.name == AUTHORITY and path.exists() and path.read_bytes() == data:

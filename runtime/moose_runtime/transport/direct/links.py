@@ -213,8 +213,6 @@ class LinkInbox(Inbox):
 class Link:
     """Either end of a direct link."""
 
-    inbox: LinkInbox
-    outbox: LinkOutbox
     certificate: bytes | None = None  # of the other end, under TLS
 
     def __init__(self, peer: str, socket: Socket) -> None:

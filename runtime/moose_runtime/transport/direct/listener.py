@@ -18,7 +18,7 @@ from moose_runtime.errors import CancelledError, MooseError, RefusedError, Unrea
 from moose_runtime.protos.worker_pb2 import LifelineReply, PullRequest
 from moose_runtime.transport.addresses import cannot_listen, listen_on_all, split_address
 from moose_runtime.transport.channel import SECRET_BYTES, Outbox, SenderEnd, ServingParty, WorkerEnd
-from moose_runtime.transport.direct.links import Link
+from moose_runtime.transport.direct.links import Link, LinkInbox, LinkOutbox
 from moose_runtime.transport.direct.sockets import Socket, TlsSocket, tls_context
 from moose_runtime.transport.tls.certificates import Credentials
 
@@ -49,6 +49,8 @@ def open_listener(address: str, port: int) -> tuple[socket.socket, int]:
 class AcceptedLink(Link, WorkerEnd, SenderEnd):
     """The end of a direct link that was dialled, which is a worker's or a sender's according to its lifeline."""
 
+    inbox: LinkInbox
+    outbox: LinkOutbox
     lifeline: _Lifeline  # once the handshake is over
 
     def __init__(self, listener: LinkListener, socket: Socket) -> None:
@@ -61,6 +63,9 @@ class AcceptedLink(Link, WorkerEnd, SenderEnd):
         self.outbox.payload_bytes = 0
         self.outbox.set_heading(request.SerializeToString())
         return self.outbox
+
+    def end_messages(self) -> None:
+        """Do nothing, since a link outlasts the run, and its receiver waits for no end."""
 
     def wait_until_sent(self) -> None:
         self.outbox.flush()

@@ -21,7 +21,7 @@ from moose_runtime.errors import CancelledError, MooseError, RefusedError, Unrea
 from moose_runtime.protos.worker_pb2 import LifelineReply, LifelineRequest, PullRequest
 from moose_runtime.transport.addresses import split_address
 from moose_runtime.transport.channel import SECRET_BYTES, CallerEnd, IdleChannels, Inbox, ReceiverEnd, Screen
-from moose_runtime.transport.direct.links import Link
+from moose_runtime.transport.direct.links import Link, LinkInbox, LinkOutbox
 from moose_runtime.transport.direct.sockets import Socket, TlsSocket, tls_context
 from moose_runtime.transport.grpc import rpc
 from moose_runtime.transport.grpc.client import END_SECONDS, GrpcClient, drain
@@ -35,6 +35,8 @@ _REST_SECONDS = 30  # after a failure to dial
 class DialledLink(Link, CallerEnd, ReceiverEnd):
     """The end of a direct link that dialled it, which is a caller's or a receiver's according to its pool."""
 
+    inbox: LinkInbox
+    outbox: LinkOutbox
     is_pull = False
 
     def __init__(self, pool: LinkPool, socket: Socket) -> None:

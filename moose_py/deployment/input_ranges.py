@@ -48,7 +48,7 @@ class RangeProber:
 
     def __init__(self, graph: Graph, feeds: Sequence[Feed], example: Sequence[Array]) -> None:
         self.check, self.example = RangeCheck(graph), example
-        self.fault: Exception | None = None  # why the last ranges that failed did so
+        self._failed_corners: Sequence[Array] = example  # of the last ranges that did not hold
         indices = _index_arguments(graph)
         self._bounded = [  # whether each feed needs a range
             not feed.coded and (array.dtype.kind == "f" or array.itemsize > 1) and name not in indices
@@ -69,12 +69,18 @@ class RangeProber:
                 scale = (margin or self._margin) if array.dtype.kind == "f" else 1
                 corner = array if ends is None else np.where(high, ends[1], ends[0]) * scale
                 feeds.append(np.asarray(corner, array.dtype))
-            try:
-                self.check.run(as_arguments(feeds))
-            except (RangeError, DomainError) as error:
-                self.fault = error
+            if not self.check.passes(as_arguments(feeds)):
+                self._failed_corners = feeds
                 return False
         return True
+
+    def last_fault(self) -> RangeError | DomainError | None:
+        """Return why the last ranges that did not hold failed."""
+        try:
+            self.check.run(as_arguments(self._failed_corners))
+        except (RangeError, DomainError) as error:
+            return error
+        return None
 
     def _where_bounded(self, ranges: Sequence[Array]) -> Ranges:
         """Return the ranges, with None for each feed that needs none."""

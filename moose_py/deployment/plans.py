@@ -176,7 +176,7 @@ class _DeployPlanner:
         if self._sample is None:
             if (widest := prober.widest(self.predictor.dtype.integ)) is None:
                 advice = "Give a sample of its inputs (--sample), from which to choose its ranges and its dtype."
-                raise ModelError(f"The model holds no range of inputs around zero. {advice}\n{prober.fault}")
+                raise ModelError(f"The model holds no range of inputs around zero. {advice}\n{prober.last_fault()}")
             return widest, True
         prober.check.run(as_arguments(prober.example))
         return prober.around(self._extremes)

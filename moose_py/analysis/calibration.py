@@ -23,7 +23,7 @@ def extremes(sample: Array) -> Array:
     return np.array([sample.min(axis), sample.max(axis)], float)
 
 
-def some_rows(inputs: Mapping[str, Array]) -> dict[str, Array]:
+def evenly_spread_rows(inputs: Mapping[str, Array]) -> dict[str, Array]:
     """Return evenly spread rows of the sample, few enough to run quickly."""
     step = max(sum(each.size for each in inputs.values()) // _MOST_VALUES, 1)
     return {name: each[::step] if each.ndim and step > 1 else each for name, each in inputs.items()}
@@ -36,7 +36,7 @@ def agree(result: Array, expected: Array) -> bool:
     return bool(np.all(np.abs(result - expected) <= _TOLERANCE * np.maximum(1, np.abs(expected))))
 
 
-def narrower(outputs: Callable[[DType], dict[str, Array]], wide: DType, holds: Callable[[DType], bool]) -> DType:
+def narrowest_dtype(outputs: Callable[[DType], dict[str, Array]], wide: DType, holds: Callable[[DType], bool]) -> DType:
     """Return the most precise dtype of the 64-bit ring that suits a sample, or else `wide`.
 
     `outputs` runs the sample in a dtype, and `holds` is the caller's own condition. A dtype suits if it leaves integer

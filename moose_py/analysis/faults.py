@@ -28,7 +28,7 @@ from moose_py.ir.placements import OBSERVER, stand_in
 from moose_runtime.errors import DomainError, MooseError, dtype_advice, wider_dtypes
 from moose_runtime.values import Array
 
-_SCRATCH_HOST = stand_in("moose.bench")
+_SCRATCH_HOST = stand_in("moose.scratch")
 _CHECKS = ("admit", "move", "require")  # which can fail, but compute nothing and so cannot be the cause
 _MORE_BITS = (0, 1, 2, 4, 8, 16, 32)  # than the result needs, which are tried for the inner steps
 _INTEGERS = (dtypes.int16, dtypes.int32, dtypes.int64, dtypes.uint64)

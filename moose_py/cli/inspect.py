@@ -17,7 +17,7 @@ from moose_py.cli.terminal import in_bytes, printing_warnings, say
 from moose_py.compiler.listing import after
 from moose_py.debug import Inspection, compare
 from moose_py.debug.page import Presentable
-from moose_py.debug.subject import Bench, around_model, first_batch, from_predictor
+from moose_py.debug.subject import AnyHostRuntime, around_model, first_batch, from_predictor
 from moose_py.errors import PrivacyError
 from moose_py.predictors import Predictor
 from moose_runtime.errors import ConfigurationError, InputError
@@ -43,7 +43,7 @@ def _compiled(options: SourceOptions, cluster: Path | None = None) -> tuple[Load
         else:
             what, arguments = source.what, source.arguments
         if cluster is None:
-            program = Bench(options.folders, source.target).compile(what, **arguments)
+            program = AnyHostRuntime(options.folders, source.target).compile(what, **arguments)
         else:
             from moose_py.client.cluster import connect
 

@@ -22,7 +22,7 @@ from moose_py.client.processes import PARTIES, LocalWorkers
 from moose_py.client.remote import GrpcMooseRuntime
 from moose_py.client.runtime import CLIENT, Result, Runtime
 from moose_py.debug.hosting import HostRuntime, on_host
-from moose_py.debug.subject import Bench
+from moose_py.debug.subject import AnyHostRuntime
 from moose_py.deployment import dry_runs
 from moose_py.dsl.computation import Computation
 from moose_py.ir.placements import is_stand_in
@@ -52,7 +52,7 @@ def _on_host(source: LoadedSource, folders: Mapping[str, str], in_clear: OnHostO
     if isinstance(source.what, Predictor):
         runtime = HostRuntime(numbers=in_clear.numbers, placements=in_clear.placements, target=source.target)
         return source.what.run(source.arguments, runtime)
-    result = Bench(folders, source.target).run(on_host(source.what, *in_clear), **source.arguments)
+    result = AnyHostRuntime(folders, source.target).run(on_host(source.what, *in_clear), **source.arguments)
     _warn_of_lost_saves(result.program, folders)
     return result
 
@@ -69,7 +69,7 @@ def _check_ranges(source: LoadedSource) -> None:
     """Run the source in the clear to look for an overflow, which shares could not notice."""
     assert not isinstance(source.what, Predictor)
     try:
-        Bench({}, source.target).run(on_host(source.what), **source.arguments)
+        AnyHostRuntime({}, source.target).run(on_host(source.what), **source.arguments)
     except RangeError as error:
         cure = "Give --dtype" if source.rebuild else "Compile it in that dtype"
         error.party, error.private = None, f"{error.private} {cure}, or if the value is unused, --unchecked."
@@ -99,7 +99,7 @@ def _on_local_workers(source: LoadedSource, folders: Mapping[str, str]) -> Resul
     if isinstance(source.what, Predictor):
         with _local_workers(PARTIES, {}, source) as runtime:
             return source.what.run(source.arguments, runtime)
-    program, bench = source.what, Bench(folders, source.target)
+    program, bench = source.what, AnyHostRuntime(folders, source.target)
     arguments = source.arguments if isinstance(program, Program) else program.bind(**source.arguments)
     program = program if isinstance(program, Program) else bench.compile(program, **arguments)
     _warn_of_lost_saves(program, folders)
@@ -121,7 +121,7 @@ def _with_range_check(found: DryRun, source: LoadedSource) -> DryRun:
     """Add what would stop the range check with which a run begins."""
     has_bad_values = any(isinstance(each, InputError | RangeError | DomainError) for each in found.problems)
     if has_bad_values or not found.knows_programs:
-        note = "Whether an op would overflow, which is rehearsed only once the arguments are right."
+        note = "Whether an op would overflow, which is checked only once the arguments are right."
         return replace(found, unchecked=[*found.unchecked, note])
     try:
         _check_ranges(source)
@@ -134,7 +134,7 @@ def _dry_run(options: SourceOptions, cluster: Path | None, unchecked: bool) -> D
     """List all that would stop the run. Without a cluster, only the arguments and the storage folders are checked."""
     source = load(options)
     storage: Mapping[str, Any] = {party: {} for party in PARTIES} if source.is_imported else options.folders
-    with connect(cluster, target=source.target) if cluster else Bench(storage, source.target) as runtime:
+    with connect(cluster, target=source.target) if cluster else AnyHostRuntime(storage, source.target) as runtime:
         if isinstance(source.what, Predictor):
             return dry_runs.of_predictor(source.what, [source.arguments], runtime)
         what = source.what

@@ -22,7 +22,7 @@ from moose_py.cli.source_options import SourceOptions, assignments, column_list
 from moose_py.cli.terminal import printing_warnings
 from moose_py.cli.workers import compile_kernels
 from moose_py.compiler.target import Target
-from moose_py.debug.subject import Bench, Subject, around_model
+from moose_py.debug.subject import AnyHostRuntime, Subject, around_model
 from moose_py.dsl.boundary import CALLER
 from moose_py.dsl.computation import Argument, Computation
 from moose_py.dsl.tensor import Tensor
@@ -216,7 +216,7 @@ def load(options: SourceOptions) -> LoadedSource:
 def check_storage_hosts(options: SourceOptions, source: LoadedSource) -> None:
     """Refuse --storage for a host that takes no part, since what is saved for a misspelt host would be lost."""
     if options.storage:
-        graph = Subject.of(source.what, source.arguments, Bench(options.folders, source.target)).graph
+        graph = Subject.of(source.what, source.arguments, AnyHostRuntime(options.folders, source.target)).graph
         options.check_hosts({host for placement in graph.placements for host in placement.hosts})
 
 

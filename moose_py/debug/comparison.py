@@ -21,7 +21,7 @@ from moose_py.debug.inspection import Inspection
 from moose_py.debug.measuring import Measurements, OpMeasurement
 from moose_py.debug.page import Presentable
 from moose_py.debug.recommending import Recommendation, recommend
-from moose_py.debug.subject import Bench, Debuggable, Subject
+from moose_py.debug.subject import AnyHostRuntime, Debuggable, Subject
 from moose_py.debug.tables import ReportTable, clipped, figure, in_bytes
 from moose_py.dsl.computation import Computation
 from moose_py.dsl.watches import WatchedGraph
@@ -265,6 +265,6 @@ def compare(
     """
     if rebuild is not None and not callable(rebuild):
         raise ConfigurationError(f"rebuild= takes a function from a dtype to a computation, not {rebuild!r}.")
-    runtime = Bench(storage_mapping, target)
+    runtime = AnyHostRuntime(storage_mapping, target)
     again = None if rebuild is None else lambda dtype: (rebuild(dtype), arguments or {})
     return Report(Subject.of(computation, arguments, runtime, again), tolerance, headroom)

@@ -17,7 +17,7 @@ from moose_py.debug.chart import Chart
 from moose_py.debug.costs import Costs, LineCost
 from moose_py.debug.graphviz import to_dot
 from moose_py.debug.page import Presentable, render
-from moose_py.debug.subject import Bench, Debuggable, Subject
+from moose_py.debug.subject import AnyHostRuntime, Debuggable, Subject
 from moose_py.debug.tables import ReportTable, clipped, in_bytes, in_seconds
 from moose_py.errors import PrivacyError
 from moose_py.ir.ops import Trait
@@ -230,7 +230,7 @@ def inspect(
         >>> doubt.doubt
         'Single values of the input "x" of "alice" can be read from it, or worked out.'
     """
-    subject = Subject.of(computation, arguments, Bench(storage_mapping, target))
+    subject = Subject.of(computation, arguments, AnyHostRuntime(storage_mapping, target))
     program = computation if isinstance(computation, Program) else subject.compiled()
     inspection = Inspection(program, subject.name, latency, bandwidth)
     if not isinstance(computation, Program):  # whose author could give a real host a stand-in's name

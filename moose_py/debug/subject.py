@@ -31,7 +31,7 @@ Debuggable = Computation | Program | Predictor
 Rebuild = Callable[[DType], tuple[Computation, Mapping[str, Any]]]
 
 
-class Bench(LocalMooseRuntime):
+class AnyHostRuntime(LocalMooseRuntime):
     """A local runtime that plays whichever hosts it is asked to."""
 
     def __init__(self, storage_mapping: Mapping[Any, Any] | None = None, target: Target | None = None) -> None:
@@ -112,11 +112,11 @@ class Subject:
     name: str
     graph: Graph
     data: RunData
-    runtime: Bench
+    runtime: AnyHostRuntime
     rebuild: Rebuild | None = None  # traces it anew in another dtype
 
     @classmethod
-    def of(cls, source: Debuggable, arguments: Any, runtime: Bench, rebuild: Rebuild | None = None) -> Subject:
+    def of(cls, source: Debuggable, arguments: Any, runtime: AnyHostRuntime, rebuild: Rebuild | None = None) -> Subject:
         """Trace `source` if need be. `arguments` are a dict by name, or a predictor's rows."""
         name = _name(source)
         if isinstance(source, Predictor):

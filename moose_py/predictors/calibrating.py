@@ -28,7 +28,7 @@ def choose_dtype(
 
     If `wide` is None, it is the first split of the 128-bit ring that suits the sample.
     """
-    rows = calibration.some_rows(sample)
+    rows = calibration.evenly_spread_rows(sample)
 
     def try_dtype(dtype: DType) -> tuple[DType, bool]:
         candidate = model.in_dtype(dtype)
@@ -37,4 +37,4 @@ def choose_dtype(
         return dtype, check.keeps_labels(as_arguments(feeds)) and holds(dtype)
 
     wide = wide or first_suitable(SPLITS, try_dtype)
-    return calibration.narrower(lambda dtype: runner.run(model.in_dtype(dtype), rows).outputs, wide, holds)
+    return calibration.narrowest_dtype(lambda dtype: runner.run(model.in_dtype(dtype), rows).outputs, wide, holds)

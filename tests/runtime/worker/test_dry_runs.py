@@ -349,7 +349,7 @@ def test_only_its_owner_hears_whether_a_stored_value_is_in_range(site, dtype):
         assert_a_run_agrees(own.dry_run(job), lambda: runtime.run(job))
 
 
-def test_the_command_rehearses_where_a_run_would(tmp_path):
+def test_the_command_checks_ranges_where_a_run_would(tmp_path):
     @pm.computation
     def job(x: pm.Argument(CALLER, FIXED, shape=())):
         return pm.output("square", pm.mul(x, x, placement=rep), placement=CALLER)

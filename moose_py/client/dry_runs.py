@@ -36,6 +36,7 @@ from moose_runtime.values import Array, Layout
 from moose_runtime.wording import counted, joined
 
 _GUESSED_LENGTH = 2  # of an axis, where tracing must go on without the real one
+_BAD_ARGUMENTS = "The ranges of the arguments that are missing or refused above."
 
 # What a dry run has left out, each for the hosts whose names take the place of the braces.
 _ABSENT = "Anything at {}, which cannot be asked."
@@ -51,7 +52,7 @@ _CUT_SHORT = "What follows at {}, where there are more problems than one answer 
 
 @dataclass(frozen=True)
 class DryRun:
-    """What a dry run found. Printing it gives a report.
+    """The findings of a dry run, which print as a report.
 
     Args:
         problems: Each error as a run would raise it, with its `party` if it is a host's.
@@ -99,8 +100,8 @@ class DryRun:
         return "\n".join(map(printable, lines))
 
 
-class Answer(NamedTuple):
-    """What one host says in a dry run."""
+class HostAnswer(NamedTuple):
+    """One host's reply in a dry run."""
 
     problems: Sequence[MooseError]
     extent: int = DryRunReply.GRAPH  # how far it has looked
@@ -108,19 +109,19 @@ class Answer(NamedTuple):
     has_more: bool = False  # whether it has more problems than it lists
 
 
-class Hosts(NamedTuple):
+class HostAccess(NamedTuple):
     """The hosts of a runtime, and its methods by which a dry run reaches them."""
 
     names: Sequence[str]
     local: str | None  # the host in this process
-    check: Callable[[Iterable[str]], None]
-    describe: Callable[[str, str, str], Layout]
-    holding: Callable[[str, str], Holding | None]
-    examine: Callable[[str, Needs, Program | None], Answer]  # without a program, about rights alone
+    check: Callable[[Iterable[str]], None]  # raises unless the runtime has these hosts
+    describe: Callable[[str, str, str], Layout]  # a stored value, by host, key and query
+    holding: Callable[[str, str], Holding | None]  # what a host has of the secret under a key
+    examine: Callable[[str, Needs, Program | None], HostAnswer]  # without a program, about rights alone
     own_storage: Callable[[str], Storage | None]  # of a host in this process
 
 
-def _needs(graph: Graph) -> dict[str, Needs]:
+def _needs_by_host(graph: Graph) -> dict[str, Needs]:
     """Return what a graph asks of each host's policy."""
     needs = defaultdict[str, Needs](Needs)
     for node in graph.nodes:
@@ -138,7 +139,7 @@ class Checklist:
     `caller` is the host that plays the caller's role, and `model` the deployed one whose shares are loaded, if any.
     """
 
-    def __init__(self, hosts: Hosts, target: Target, caller: str, model: str = "") -> None:
+    def __init__(self, hosts: HostAccess, target: Target, caller: str, model: str = "") -> None:
         self._hosts, self._target, self._caller, self._model = hosts, target, caller, model
         self._problems: dict[tuple[str | None, str, int | None], MooseError] = {}
         self._unchecked = defaultdict[str, set[str]](set)  # each sentence, with the hosts that it is to name
@@ -146,8 +147,8 @@ class Checklist:
         self._knows_programs = True
         self._programs: list[Program] = []
         self._is_guessing = False  # whether tracing has gone on from a shape that is not the real one
-        self._described = defaultdict[str, Needs](Needs)  # what tracing has been seen to load
-        self._last_layouts: dict[bool, Layout] = {}  # of a secret, and of a plain value
+        self._loads_seen = defaultdict[str, Needs](Needs)  # what tracing has been seen to load
+        self._last_layouts: dict[bool, Layout] = {}  # by whether it is a secret's; the next guess copies it
 
     def add(self, error: MooseError, graph: Graph | None = None) -> None:
         """Keep a problem. Of two that say the same, the one with more detail stays."""
@@ -188,9 +189,9 @@ class Checklist:
                 self._absent.add(host)
         return host not in self._absent
 
-    def _ask(self, host: str, needs: Needs, program: Program | None) -> Answer:
+    def _ask(self, host: str, needs: Needs, program: Program | None) -> HostAnswer:
         """Ask one host what would stop the run, and keep the problems that it names."""
-        answer = Answer([], DryRunReply.NOTHING)
+        answer = HostAnswer([], DryRunReply.NOTHING)
         if self._can_ask(host):
             with self.noting():
                 answer = self._hosts.examine(host, needs, program)
@@ -218,7 +219,7 @@ class Checklist:
 
         `rows` are all that a model would be charged, and `refused` names the arguments whose problems are known.
         """
-        graph, needs = program.logical, _needs(program.logical)
+        graph, needs = program.logical, _needs_by_host(program.logical)
         self._programs.append(program)
         if arguments is not None:
             self._check_own_values(program, arguments, refused)
@@ -233,11 +234,10 @@ class Checklist:
         """Check the arguments' types and shapes, and then the ranges of all that this process can compute."""
         arguments: dict[str, Array] = {}
         for name, found in Ports(program).each_argument({**values, **program.logical.parameters}):
-            if name in refused or isinstance(found, InputError):
-                self.leave_unchecked("The ranges of the arguments that are missing or refused above.")
             if name in refused:
-                continue
-            if isinstance(found, InputError):
+                self.leave_unchecked(_BAD_ARGUMENTS)
+            elif isinstance(found, InputError):
+                self.leave_unchecked(_BAD_ARGUMENTS)
                 self.add(found)
             else:
                 arguments[name] = found
@@ -308,7 +308,8 @@ class Checklist:
         graph = None
         try:
             values, abstract, refused = self._bind(computation, arguments, named)
-            graph = computation.trace(abstract, self._describe, partial(self._count, values, refused), self._caller)
+            count = partial(self._guess_count, values, refused)
+            graph = computation.trace(abstract, self._layout_or_guess, count, self._caller)
             if not self._is_guessing:
                 self.check_program(compile_program(graph, self._target), values, refused=refused)
                 return
@@ -317,9 +318,9 @@ class Checklist:
                 self.add(error)
         if graph is None:
             self.leave_unchecked("The rest of the computation and the rights that it needs, since tracing has stopped.")
-            self.check_rights(self._described or {host: Needs() for host in self._hosts.names})
+            self.check_rights(self._loads_seen or {host: Needs() for host in self._hosts.names})
         else:
-            self.check_rights(_needs(graph))
+            self.check_rights(_needs_by_host(graph))
 
     def _bind(
         self, computation: Computation, arguments: Sequence[Any], named: Mapping[str, Any]
@@ -343,9 +344,9 @@ class Checklist:
                 abstract.append(tuple(_GUESSED_LENGTH if length is None else length for length in declared))
         return values, abstract, refused
 
-    def _describe(self, host: str, key: str, query: str) -> Layout:
+    def _layout_or_guess(self, host: str, key: str, query: str) -> Layout:
         """Return the layout of a stored value for tracing, or a guess if the host cannot tell it."""
-        self._described[host].loads.append(key)
+        self._loads_seen[host].loads.append(key)
         is_secret = query == SHARE_QUERY
         if self._can_ask(host):
             with self.noting():
@@ -357,7 +358,7 @@ class Checklist:
         columns = None if is_secret else read_query(query).columns
         return Layout(guess.dtype, (*guess.shape[:1], len(columns))) if columns else guess
 
-    def _count(self, values: Mapping[str, Any], refused: Collection[str], stage: Graph) -> int:
+    def _guess_count(self, values: Mapping[str, Any], refused: Collection[str], stage: Graph) -> int:
         """Check the program that would count the rows which a `select` keeps, and return a guess at their number."""
         if not self._is_guessing:
             self.check_program(compile_stage(stage, self._target, self._hosts.local), values, refused=refused)

@@ -1,4 +1,4 @@
-"""Comparing what the workers of one lane store, to find a party whose storage is out of date, damaged or gone."""
+"""Compares what the workers of one lane store, to find a party whose storage is out of date, damaged or gone."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from moose_runtime.wording import joined
 States = Mapping[str, pb.InventoryReply.State]  # by party
 
 _ITEMS_AT_ONCE = 256
-_MOST_READINGS = 8
+_MOST_READINGS = 8  # of an item that keeps changing
 
 
 class Item(NamedTuple):
     """A secret, a model, or a secret among the weights of one version of a model."""
 
-    model: str
-    version: str
-    key: str
+    model: str = ""  # empty for a secret that belongs to no model
+    version: str = ""
+    key: str = ""  # empty for a model itself
 
     def to_proto(self) -> StoredItem:
         return StoredItem(**self._asdict())
@@ -37,11 +37,13 @@ class Item(NamedTuple):
 
 
 class Finding(NamedTuple):
+    """The state of one item, from comparing what its players hold."""
+
     item: Item
     players: Sequence[str]  # empty if no party has a sound share to tell them by
-    type: SecretType | None  # of a secret, for a caller who may repair it
-    faults: list[StorageFault]
-    has_drafts: bool = False
+    faults: Sequence[StorageFault] = ()
+    type: SecretType | None = None  # of a secret, for a caller who may repair it
+    has_drafts: bool = False  # whether a save is under way, or was interrupted
     unchecked: str = ""  # why the players' shares could not be compared, if they could not
     copies: Copies | None = None  # of a model
     needs_refresh: bool = False  # whether some player's share is one that an earlier release saved
@@ -49,6 +51,7 @@ class Finding(NamedTuple):
 
 
 def _judge_secret(item: Item, states: States) -> Finding:
+    """Find the players that cannot read a secret, or lack their share of its last save."""
     holdings = {party: state.secret for party, state in states.items() if state.HasField("secret")}
     drafts = [holding.draft for holding in holdings.values() if holding.HasField("draft")]
     last = last_committed(holdings)
@@ -57,21 +60,22 @@ def _judge_secret(item: Item, states: States) -> Finding:
     errors = {party: state.error for party, state in states.items() if state.error}
     if unreadable := [party for party in errors if party in players or not players]:
         faults = [StorageFault(party, f"It cannot read {item}. {errors[party]}", False) for party in unreadable]
-        return Finding(item, players, None, faults, unchecked=f"{joined(sorted(unreadable))} cannot read {item}.")
+        return Finding(item, players, faults, unchecked=f"{joined(sorted(unreadable))} cannot read {item}.")
     if absent := set(players) - holdings.keys():  # from the cluster, or a policy keeps the secret from this caller
         reason = f"{joined(sorted(absent))} must be among the cluster's workers for {item} to be checked."
-        return Finding(item, players, None, [], unchecked=reason, needs_refresh=is_old)
+        return Finding(item, players, unchecked=reason, needs_refresh=is_old)
     concerned = players or [party for party, holding in holdings.items() if holding.damage]
     faults = secret_faults(secret_name(item.key, item.model), {party: holdings[party] for party in concerned})
     types = (state.type for state in states.values() if state.secret.current == last and state.HasField("type"))
-    return Finding(item, players, next(types, None), faults, bool(drafts), needs_refresh=is_old)
+    return Finding(item, players, faults, next(types, None), bool(drafts), needs_refresh=is_old)
 
 
 def _judge_model(item: Item, states: States, parties: Sequence[str]) -> Finding:
+    """Find the parties whose history of a model differs, or whose files of some version are damaged."""
     old_versions = list(dict.fromkeys(version for state in states.values() for version in state.old_versions))
     if not parties or not all(states[party].HasField("model") for party in parties):
         reason = f"The cluster must have all three parties of {item}."
-        return Finding(item, parties, None, [], unchecked=reason, old_versions=old_versions)
+        return Finding(item, parties, unchecked=reason, old_versions=old_versions)
     copies = {party: states[party].model for party in parties}
     faults = history_faults(item.model, copies)
     for party, copy in copies.items():
@@ -80,12 +84,9 @@ def _judge_model(item: Item, states: States, parties: Sequence[str]) -> Finding:
             if any(version in sound_versions(other) for other in copies.values()):
                 faults.append(repairable(party, cause))
             else:
-                faults.append(
-                    StorageFault(
-                        party, f"{cause} No party has sound ones. Restore them, or remove that version.", False
-                    )
-                )
-    return Finding(item, parties, None, faults, copies=copies, old_versions=old_versions)
+                remedy = "No party has sound ones. Restore them, or remove that version."
+                faults.append(StorageFault(party, f"{cause} {remedy}", False))
+    return Finding(item, parties, faults, copies=copies, old_versions=old_versions)
 
 
 class Inventory:
@@ -94,12 +95,13 @@ class Inventory:
     def __init__(self, lane: GrpcMooseRuntime) -> None:
         self._lane = lane
         self._model_parties: Sequence[str] = ()
-        with suppress(ConfigurationError):  # which then has no models
+        with suppress(ConfigurationError):  # a cluster without three such parties has no models
             self._model_parties = parties_among(lane.identities)
         self.refusing_repairs: list[str] = []  # the parties whose policies do not let this caller repair
         self.items = sorted({item for host in lane.identities for item in self._list(host)})
 
     def _list(self, host: str) -> list[Item]:
+        """Return a worker's items, page by page, and note whether it refuses this caller repairs."""
         items, after = list[Item](), StoredItem()
         while (reply := self._lane.ask_about_storage(pb.InventoryRequest(host=host, list_after=after))).items:
             items += (Item(each.model, each.version, each.key) for each in reply.items)
@@ -108,7 +110,8 @@ class Inventory:
             self.refusing_repairs.append(host)
         return items
 
-    def _read(self, items: Sequence[Item]) -> dict[Item, States]:
+    def _read(self, items: Sequence[Item]) -> Mapping[Item, States]:
+        """Ask every worker for its state of each item."""
         states: dict[Item, dict[str, pb.InventoryReply.State]] = {item: {} for item in items}
         for start in range(0, len(items), _ITEMS_AT_ONCE):
             some = items[start : start + _ITEMS_AT_ONCE]
@@ -117,28 +120,29 @@ class Inventory:
                 reply = self._lane.ask_about_storage(pb.InventoryRequest(host=host, check=check))
                 for item, state in zip(some, reply.states, strict=True):
                     states[item][host] = state
-        return dict(states)
+        return states
 
-    def _judge(self, item: Item, states: States) -> Finding:
-        return _judge_secret(item, states) if item.key else _judge_model(item, states, self._model_parties)
+    def _settled_findings(self, items: Sequence[Item]) -> list[Finding]:
+        """Judge each item, and read it again until it has no fault or reads the same twice.
 
-    def _examine(self, items: Sequence[Item]) -> list[Finding]:
-        """Workers are asked in turn, so a difference may come from a save meanwhile. One that lasts is a fault."""
+        Workers are asked in turn, so a difference may come from a save meanwhile. Only one that lasts is a fault.
+        """
         findings: dict[Item, Finding] = {}
         earlier: dict[Item, States] = {}
         for _ in range(_MOST_READINGS):
             doubtful = {}
             for item, states in self._read(items).items():
-                findings[item] = self._judge(item, states)
-                if findings[item].faults and states != earlier.get(item):
-                    doubtful[item], findings[item] = states, findings[item]._replace(faults=[])
+                finding = _judge_secret(item, states) if item.key else _judge_model(item, states, self._model_parties)
+                if finding.faults and states != earlier.get(item):
+                    doubtful[item], finding = states, finding._replace(faults=())
+                findings[item] = finding
             earlier, items = doubtful, list(doubtful)
         return [findings[item] for item in sorted(findings)]
 
     def versions(self, models: set[str]) -> dict[str, dict[str, bool]]:
         """Return, by model, each version that any party has, and whether all three histories have it."""
         found = {name: dict[str, bool]() for name in models}
-        for item, states in self._read([Item(name, "", "") for name in models if self._model_parties]).items():
+        for item, states in self._read([Item(name) for name in models] if self._model_parties else []).items():
             copies = [states[party].model for party in self._model_parties]
             complete = set.intersection(*({entry.version for entry in copy.history} for copy in copies))
             found[item.model] = {version: version in complete for copy in copies for version in copy.versions}
@@ -151,9 +155,11 @@ class Inventory:
         or else the check of its model reports it.
         """
         versions = self.versions({item.model for item in items if item.version})
-        return self._examine([item for item in items if not item.version or versions[item.model].get(item.version)])
+        counting = [item for item in items if not item.version or versions[item.model].get(item.version)]
+        return self._settled_findings(counting)
 
 
 def find_faults(lane: GrpcMooseRuntime) -> list[StorageFault]:
+    """Return the faults of all items that the caller may use on a lane."""
     inventory = Inventory(lane)
     return [fault for finding in inventory.findings(inventory.items) for fault in finding.faults]

@@ -1,4 +1,4 @@
-"""Putting a job on the broker, and following what the workers say there."""
+"""Puts a job on the broker, and follows what the workers say there."""
 
 from __future__ import annotations
 
@@ -42,14 +42,14 @@ class Presence(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """One party's signed word on the state of a job."""
+    """One party's signed report on the state of a job."""
 
     job: str
     host: str
     state: str
     detail: str
     is_final: bool  # whether it says how the whole job ended
-    expires: float
+    expires: float  # the time by which the job must start, in seconds since 1970
 
 
 @dataclass(frozen=True)
@@ -234,7 +234,7 @@ class Job:
     _board: Board
     id: str
 
-    def _unheard(self, is_known: bool) -> UnreachableError:
+    def _silence_error(self, is_known: bool) -> UnreachableError:
         """Return the error for a job of which nothing, or nothing since it expired, has been heard."""
         broker = self._board.broker
         if is_known:
@@ -253,7 +253,7 @@ class Job:
 
         Args:
             timeout: The most seconds to wait. The job stays on the broker after that.
-            on_progress: Called with each party's word on the job, as it comes.
+            on_progress: Called with each party's report on the job, as it comes.
 
         Raises:
             RefusedError: A host has refused the job.
@@ -277,5 +277,5 @@ class Job:
                     give_up = event.expires + silence
                     has_run = has_run or event.state in ("running", *jobs.ENDED)
                 if time.time() > give_up and not has_run:
-                    raise self._unheard(bool(heard))
+                    raise self._silence_error(bool(heard))
         raise CancelledError(f"The job has not ended within {timeout} s. It stays on the broker.")

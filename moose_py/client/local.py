@@ -24,9 +24,8 @@ from moose_py.ir.ops import Trait
 from moose_py.ir.placements import OBSERVER, HostPlacement, Placement, host_name, is_stand_in
 from moose_runtime.errors import ConfigurationError, DomainError, MooseError, RangeError
 from moose_runtime.launch import Outcome
-from moose_runtime.protos.storage_pb2 import Holding
-from moose_runtime.storage import FolderStorage, MemoryStorage, Storage, describe
-from moose_runtime.values import Array, Layout
+from moose_runtime.storage import FolderStorage, MemoryStorage, Storage
+from moose_runtime.values import Array
 
 
 @dataclass(frozen=True)
@@ -107,6 +106,7 @@ class LocalMooseRuntime(Runtime):
             self._storages[host_name(host)] = storage
 
     def _storage(self, host: str | Placement) -> Storage:
+        """Return the storage of a host that the user names, or refuse a host that this runtime does not play."""
         if host_name(host) not in self._storages:
             raise ConfigurationError(f"{host_name(host)} is not among this runtime's identities, {self.identities}.")
         return self._storages[host_name(host)]
@@ -164,6 +164,7 @@ class LocalMooseRuntime(Runtime):
         return cast(LocalResult, super().run(computation, *arguments, **named))
 
     def _run_program(self, program: Program, named: Mapping[str, Any], timeout: float | None) -> LocalResult:
+        """Run the program with probes for its watches, and explain a failure. The stats leave the probes out."""
         if program not in self._probed:
             self._probed[program] = _probed(program)
         probed, watched = self._probed[program] or (program, {})
@@ -182,25 +183,15 @@ class LocalMooseRuntime(Runtime):
         return LocalResult(result.outputs, stats, program, result.caller, values)
 
     def _check_hosts(self, hosts: Iterable[str]) -> None:
+        """Let stand-ins pass too, since this process plays them."""
         super()._check_hosts([host for host in hosts if not is_stand_in(host)])
 
-    def _describe(self, host: str, key: str, query: str) -> Layout:
-        try:
-            return describe(self._storage(host).load(key, query), f"Stored value {key!r}")
-        except MooseError as error:
-            error.party = host
-            raise
-
-    def _holding(self, host: str, key: str) -> Holding | None:
-        with suppress(MooseError):
-            return self._storage(host).shares.read(key).holding(key, host)
-        return None
-
     def _own_storage(self, host: str) -> Storage:
+        """Return a host's storage. That of a stand-in, or of a host that is not played here, is empty."""
         return MemoryStorage() if is_stand_in(host) or host not in self._storages else self._storages[host]
 
     def _execute(
-        self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None = None
+        self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None
     ) -> Outcome:
         executors = {host: self._executor(program, host) for host in program.graphs}
         return run_in_process(executors, arguments, self._own_storage, timeout)

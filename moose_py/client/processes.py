@@ -100,6 +100,7 @@ class LocalWorkers:
         )
 
     def _write_settings(self, name: str, peers: Mapping[str, str]) -> Path:
+        """Write a worker's settings file, and return its path."""
         fields = {"version": 1, "peers": peers, **self._settings[name]}
         for key in fields.keys() & {"policy", "audit"}:  # since a file's paths are relative to its own folder
             fields[key] = os.path.abspath(fields[key])

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from google.protobuf.message import Message
 
 from moose_py.artifacts.program import Program
-from moose_py.client.dry_runs import Answer
+from moose_py.client.dry_runs import HostAnswer
 from moose_py.client.runtime import CLIENT, Runtime, as_timeout
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation
@@ -23,7 +23,7 @@ from moose_runtime.launch import Launcher, Outcome
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.protos.storage_pb2 import Holding, Repair, StoredItem
 from moose_runtime.repair import RepairProgram
-from moose_runtime.storage import FolderStorage, MemoryStorage, Storage, describe
+from moose_runtime.storage import FolderStorage, MemoryStorage, Storage
 from moose_runtime.transport.broker import Broker
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.grpc import rpc
@@ -102,7 +102,7 @@ class GrpcMooseRuntime(Runtime):
         if name not in self.identities:
             self.local = name
         self._model: pb.ModelVersion | None = None
-        self._reached: set[tuple[int, str]] = set()
+        self._reached: set[tuple[int, str]] = set()  # the workers that have answered, by lane and host
         self._dialer = Dialer(credentials, insecure, direct, tuning or DEFAULT_TUNING)
         for host, address in (pair for each in self.lanes for pair in each.items()):
             if not isinstance(address, str):
@@ -259,38 +259,30 @@ class GrpcMooseRuntime(Runtime):
                 this number.
         """
         view = copy.copy(self)
-        view.local, view._storage = rpc.CALLER, MemoryStorage()
+        view.local, view._storage, view._model_name = rpc.CALLER, MemoryStorage(), name
         view._model = pb.ModelVersion(name=name, version=version, latest=latest)
         return view
 
     def _describe(self, host: str, key: str, query: str) -> Layout:
         if host == self.local:
-            try:
-                return describe(self._storage.load(key, query), f"Stored value {key!r}")
-            except MooseError as error:
-                error.party = host
-                raise
+            return super()._describe(host, key, query)
         reply = self._ask(host, rpc.DESCRIBE, pb.DescribeRequest(key=key, query=query, host=host), pb.DescribeReply)
         return Layout(reply.layout.dtype, tuple(reply.layout.shape))  # a secret's dtype may be a fixed one
 
     def _holding(self, host: str, key: str) -> Holding | None:
+        if host == self.local:
+            return super()._holding(host, key)
         with suppress(MooseError):
-            if host == self.local:
-                return self._storage.shares.read(key).holding(key, host)
             model = self._model or pb.ModelVersion()
             check = pb.InventoryRequest.Items(items=[StoredItem(model=model.name, version=model.version, key=key)])
             [state] = self.ask_about_storage(pb.InventoryRequest(host=host, check=check)).states
             return state.secret if state.HasField("secret") else None
         return None
 
-    @property
-    def _model_name(self) -> str:
-        return self._model.name if self._model else ""
-
     def _own_storage(self, host: str) -> Storage | None:
         return self._storage if host == self.local else None
 
-    def _examine(self, host: str, needs: pb.Needs, program: Program | None) -> Answer:
+    def _examine(self, host: str, needs: pb.Needs, program: Program | None) -> HostAnswer:
         if host == self.local:
             return super()._examine(host, needs, program)
         own = self.local if program and self.local and self.local in program.graphs else ""
@@ -298,7 +290,7 @@ class GrpcMooseRuntime(Runtime):
         with self._reaching(host):
             reply = launcher.dry_run(host, own, needs, program, self.timeout)
         problems = [rpc.from_failure(each, host) for each in reply.problems]
-        return Answer(problems, reply.extent, reply.describes, reply.has_more)
+        return HostAnswer(problems, reply.extent, reply.describes, reply.has_more)
 
     def _execute(
         self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None

@@ -17,7 +17,7 @@ from cachetools import LRUCache
 from moose_py.analysis.disclosures.listing import Disclosure
 from moose_py.analysis.ports import Ports
 from moose_py.artifacts.program import Program, compile_program, compile_stage
-from moose_py.client.dry_runs import Answer, Checklist, DryRun, Hosts
+from moose_py.client.dry_runs import Checklist, DryRun, HostAccess, HostAnswer
 from moose_py.compiler.schedule import HostPair
 from moose_py.compiler.target import Target
 from moose_py.dsl.computation import Computation, get_current_runtime, set_current_runtime
@@ -31,7 +31,7 @@ from moose_runtime.executor import Executor
 from moose_runtime.launch import Outcome
 from moose_runtime.protos.storage_pb2 import Holding
 from moose_runtime.protos.worker_pb2 import Needs
-from moose_runtime.storage import Storage
+from moose_runtime.storage import Storage, describe
 from moose_runtime.storage.base import SHARE_QUERY
 from moose_runtime.storage.shares.agreement import last_committed, secret_faults
 from moose_runtime.storage_checks import storage_faults
@@ -87,7 +87,7 @@ class Stats:
 
 @dataclass(frozen=True)
 class Result:
-    """What a run returns.
+    """The outputs of a run, with its cost and the program that ran.
 
     Args:
         outputs: The outputs by name. One that the computation does not name is called `output_0`, `output_1` and so on.
@@ -114,14 +114,14 @@ class Result:
 
     @property
     def disclosures(self) -> list[Disclosure]:
-        """Who has learnt what: the program's disclosures, and the other hosts' arguments and outputs.
+        """The program's disclosures, followed by the other hosts' arguments and outputs.
 
         The caller has learnt those, since it has handled them.
         """
-        nodes = [node for node in self.program.logical.nodes if node.has(Trait.NAMED)]
-        foreign = [node for node in nodes if node.placement.name != self.caller]
         handled = [
-            Disclosure(self.caller or "the caller", each.type, each.placement, each.location) for each in foreign
+            Disclosure(self.caller or "the caller", node.type, node.placement, node.location)
+            for node in self.program.logical.nodes
+            if node.has(Trait.NAMED) and node.placement.name != self.caller
         ]
         return [*self.program.disclosures, *handled]
 
@@ -160,10 +160,12 @@ def _has_timeout_option(computation: Computation | Program, named: Mapping[str, 
 class Runtime(ABC):
     """A way to run computations on a set of hosts. Any number of threads may use one.
 
-    A subclass says how the hosts are reached, in `_execute`, `_describe`, `_holding` and `_own_storage`.
+    A subclass says how a program is run, in `_execute`, and which hosts' storage this process holds, in `_own_storage`.
+    If it has other hosts, it extends `_describe`, `_holding` and `_examine` to ask them.
     """
 
     timeout: float | None = None  # in seconds, for each run that states none
+    _model_name = ""  # of the deployed model whose shares this runtime's programs load, if any
 
     def __init__(self, identities: Iterable[str | Placement], local: str | Placement | None, target: Target | None):
         self.identities = [host_name(each) for each in identities]
@@ -179,30 +181,39 @@ class Runtime(ABC):
         self._lock = threading.Lock()
 
     @abstractmethod
-    def _describe(self, host: str, key: str, query: str) -> Layout:
-        """Return the dtype and shape of a value that a host has stored."""
-
-    @abstractmethod
-    def _holding(self, host: str, key: str) -> Holding | None:
-        """Return what a host has of a stored secret, or None if it does not say."""
+    def _execute(
+        self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None
+    ) -> Outcome:
+        """Run each host's graph of the program, on that host's arguments."""
 
     @abstractmethod
     def _own_storage(self, host: str) -> Storage | None:
         """Return a host's storage if this process holds it."""
 
-    def _examine(self, host: str, needs: Needs, program: Program | None) -> Answer:
+    def _describe(self, host: str, key: str, query: str) -> Layout:
+        """Return the dtype and shape of a value that a host has stored."""
+        storage = self._own_storage(host)
+        assert storage is not None
+        try:
+            return describe(storage.load(key, query), f"Stored value {key!r}")
+        except MooseError as error:
+            error.party = host
+            raise
+
+    def _holding(self, host: str, key: str) -> Holding | None:
+        """Return what a host has of a stored secret, or None if it does not say."""
+        storage = self._own_storage(host)
+        with suppress(MooseError):
+            return storage.shares.read(key).holding(key, host) if storage else None
+        return None
+
+    def _examine(self, host: str, needs: Needs, program: Program | None) -> HostAnswer:
         """Ask a host what would stop its part of a run; or without a program, which of these rights it denies.
 
         A host in this process has no policy, so only its storage is looked at.
         """
         storage = self._own_storage(host)
-        return Answer(list(storage_faults(program.graphs[host], storage)) if program and storage else [])
-
-    @abstractmethod
-    def _execute(
-        self, program: Program, arguments: Mapping[str, Mapping[str, Array]], timeout: float | None
-    ) -> Outcome:
-        """Run each host's graph of the program, on that host's arguments."""
+        return HostAnswer(list(storage_faults(program.graphs[host], storage)) if program and storage else [])
 
     def compile(self, computation: Computation, /, *arguments: Any, **named: Any) -> Program:
         """Return the program for these arguments' shapes. The function is traced once for each set of shapes.
@@ -233,7 +244,7 @@ class Runtime(ABC):
         secrets: list[str] = []
         target = self.target
 
-        def describe(host: str, key: str, query: str) -> Layout:
+        def layout_of(host: str, key: str, query: str) -> Layout:
             self._check_hosts([host])
             if query == SHARE_QUERY:
                 secrets.append(key)
@@ -246,7 +257,7 @@ class Runtime(ABC):
             return counts.setdefault(stage, self._count(stage, values))
 
         try:
-            graph = computation.trace(abstract, describe, count, self.local or CLIENT)
+            graph = computation.trace(abstract, layout_of, count, self.local or CLIENT)
         except (TraceError, StorageError) as error:
             if fault := self._storage_fault(secrets, error.where):
                 raise fault from None
@@ -276,9 +287,8 @@ class Runtime(ABC):
     def _still_holds(self, entry: _CachedProgram, values: Mapping[str, Any]) -> bool:
         """Return whether the stored values and the counts are still as they were when the program was traced."""
         try:
-            return all(self._describe(*where) == layout for where, layout in entry.stored.items()) and all(
-                self._count(stage, values) == count for stage, count in entry.counts.items()
-            )
+            same_layouts = all(self._describe(*where) == layout for where, layout in entry.stored.items())
+            return same_layouts and all(self._count(stage, values) == count for stage, count in entry.counts.items())
         except MooseError:  # tracing again raises it with the user's line
             return False
 
@@ -321,7 +331,7 @@ class Runtime(ABC):
 
     def checklist(self) -> Checklist:
         """Begin a dry run that may have several programs, as a prediction has."""
-        hosts = Hosts(
+        hosts = HostAccess(
             self.identities,
             self.local,
             self._check_hosts,
@@ -331,11 +341,6 @@ class Runtime(ABC):
             self._own_storage,
         )
         return Checklist(hosts, self.target, self.local or CLIENT, self._model_name)
-
-    @property
-    def _model_name(self) -> str:
-        """The deployed model whose shares this runtime's programs load, if any."""
-        return ""
 
     def _run_traced(self, computation: Computation, named: Mapping[str, Any], timeout: float | None) -> Result:
         """Compile and run a computation; and again, if another run has meanwhile saved a secret in a new shape.

@@ -32,7 +32,7 @@ Rebuild = Callable[[DType], tuple[Computation, Mapping[str, Any]]]
 
 
 class AnyHostRuntime(LocalMooseRuntime):
-    """A local runtime that plays whichever hosts it is asked to."""
+    """A local runtime that plays whichever hosts a computation names, so that nobody has to list them."""
 
     def __init__(self, storage_mapping: Mapping[Any, Any] | None = None, target: Target | None = None) -> None:
         if not isinstance(storage_mapping, Mapping | None):
@@ -47,14 +47,10 @@ class AnyHostRuntime(LocalMooseRuntime):
         """Return a computation's graph and its data. Nothing is compiled, so a constant need not fit."""
         values, exact = as_computation(computation).bind(**arguments), replace(self.target, rounding="exact")
 
-        def describe(host: str, key: str, query: str) -> Any:
-            self._check_hosts([host])
-            return self._describe(host, key, query)
-
         def count(stage: Graph) -> int:
             return self._count(compile_stage(on_hosts(stage).graph, exact, None), values)
 
-        graph = computation.trace(computation.abstract(values), describe, count, CLIENT)
+        graph = computation.trace(computation.abstract(values), self._describe, count, CLIENT)
         has_counts = any(node.op == "counted" for node in graph.nodes)  # which every later run must find again
         return graph, self.run_data(graph, values, exact if has_counts else self.target)
 
@@ -73,6 +69,7 @@ def labelled_results(graph: Graph) -> dict[str, Node]:
 
 
 def _name(source: Debuggable) -> str:
+    """Return the title for a report: the name of a function, of a predictor's model, or else of the class."""
     name = getattr(source, "__name__", None) or getattr(getattr(source, "model", None), "name", None)
     return name or type(source).__name__
 
@@ -99,9 +96,8 @@ def from_predictor(
     predictor: Predictor, rows: Inputs, dtype: DType | None = None
 ) -> tuple[Computation, dict[str, Any]]:
     """Return the computation that predicts these rows, in `dtype` if one is given, and its arguments."""
-    computation, arguments = (predictor if dtype is None else predictor.variant(dtype=dtype)).computation(
-        rows if len(rows) > 1 else next(iter(rows.values()))
-    )
+    variant = predictor if dtype is None else predictor.variant(dtype=dtype)
+    computation, arguments = variant.computation(rows if len(rows) > 1 else next(iter(rows.values())))
     return around_model(computation, _name(predictor)), arguments
 
 
@@ -143,4 +139,5 @@ class Subject:
         return replace(self, graph=graph, data=data)
 
     def compiled(self) -> Program:
+        """Compile the graph as it is, with its secret placements."""
         return compile_program(self.graph, self.data.target)

@@ -99,9 +99,9 @@ def _on_local_workers(source: LoadedSource, folders: Mapping[str, str]) -> Resul
     if isinstance(source.what, Predictor):
         with _local_workers(PARTIES, {}, source) as runtime:
             return source.what.run(source.arguments, runtime)
-    program, runtime = source.what, AnyHostRuntime(folders, source.target)
+    program, local = source.what, AnyHostRuntime(folders, source.target)
     arguments = source.arguments if isinstance(program, Program) else program.bind(**source.arguments)
-    program = program if isinstance(program, Program) else runtime.compile(program, **arguments)
+    program = program if isinstance(program, Program) else local.compile(program, **arguments)
     _warn_of_lost_saves(program, folders)
     with _local_workers(program.graphs, folders, source) as runtime:
         return runtime.run(program, **arguments)

@@ -25,6 +25,7 @@ from moose_py.debug.hosting import HostRuntime, on_host
 from moose_py.debug.subject import AnyHostRuntime
 from moose_py.deployment import dry_runs
 from moose_py.dsl.computation import Computation
+from moose_py.ir.ops import Trait
 from moose_py.ir.placements import is_stand_in
 from moose_py.ir.text import printable
 from moose_py.predictors import Predictor
@@ -43,7 +44,8 @@ class OnHostOptions(NamedTuple):
 def _warn_of_lost_saves(program: Program, folders: Mapping[str, str]) -> None:
     """Warn if a host saves a value and has no folder in which to keep it."""
     for node in program.logical.nodes:
-        if node.op in ("save", "save_shares") and (lost := [x for x in node.placement.hosts if x not in folders]):
+        is_save = node.has(Trait.STORAGE) and node.has(Trait.EFFECT)
+        if is_save and (lost := [x for x in node.placement.hosts if x not in folders]):
             say(f"{lost[0]} saves {node.attributes['key']!r}, which is not kept without --storage {lost[0]}=DIR.")
             return
 
@@ -61,7 +63,7 @@ def _caller_holds_all_inputs(source: LoadedSource) -> bool:
     """Tell whether the source is a StableHLO module, or a program whose inputs are all the caller's arguments."""
     if not isinstance(source.what, Program):
         return source.rebuild is not None
-    entries = [node for node in source.what.logical.nodes if node.op in ("argument", "load", "load_shares")]
+    entries = [node for node in source.what.logical.nodes if node.has(Trait.INPUT)]
     return all(node.op == "argument" and node.placement.name == CLIENT for node in entries)
 
 

@@ -48,6 +48,7 @@ def _runs_natively(node: Node) -> bool:
 
 
 def _needs_method(node: Node) -> bool:
+    """Return whether the node is approximated. A power of integers is exact."""
     return OPS[node.op].nonlinear and not (node.op == "power" and node.type.dtype.is_integer)
 
 
@@ -136,10 +137,9 @@ class Legalizer:
             return asked
         if not node.placement.is_secret:
             node = replace(node, placement=REFERENCE_PLACEMENT)
-        operands = [
-            (each.type, fingerprint(each.attributes) if each.op == "constant" else None) for each in node.inputs
-        ]
-        key = node.op, node.placement.kind, fingerprint(node.attributes), *operands
+        constants = [fingerprint(each.attributes) if each.op == "constant" else None for each in node.inputs]
+        types = [each.type for each in node.inputs]
+        key = node.op, node.placement.kind, fingerprint(node.attributes), *types, *constants
         if key not in self._quickest:
             self._quickest[key] = min(("polynomial", "table"), key=partial(self._time, node))
         return self._quickest[key]

@@ -95,6 +95,7 @@ class _Writer:
         self._in_flight: dict[str, dict[str, deque[_Task]]] = defaultdict(lambda: defaultdict(deque))
 
     def _write(self, task: _Task, kernel: str, inputs: Iterable[_Task], attributes: Attributes) -> None:
+        """Append the instruction that does `task` to its host's line."""
         line = self.instructions[task.host]
         task.position = len(line)
         line.append(Instruction(kernel, _positions(inputs), attributes, task.wire.layout, task.wire.origin))

@@ -107,6 +107,7 @@ class Argument:
 
 
 def _fits(shape: Shape, declared: Sequence[int | None]) -> bool:
+    """Return whether a shape is the declared one, in which None stands for any length."""
     return len(shape) == len(declared) and all(want in (None, got) for want, got in zip(declared, shape, strict=True))
 
 

@@ -43,10 +43,12 @@ def nothing_counted(stage: Graph) -> int:
 
 
 def is_tracing() -> bool:
+    """Return whether a computation is being traced in this context."""
     return _active.get() is not None
 
 
 def current_tracer() -> Tracer:
+    """Return the tracer that ops add their nodes to, or raise `TraceError` outside a computation."""
     if (tracer := _active.get()) is None:
         raise TraceError("Ops can only be used inside a computation; decorate the function with @pm.computation.")
     return tracer
@@ -137,6 +139,7 @@ class Tracer:
         return self._moves.get((node, placement), node)
 
     def _add(self, op: Op, inputs: tuple[Node, ...], attributes: Attributes, placement: Placement) -> Node:
+        """Infer the type of an op whose inputs are on its placement, and record its node."""
         result = op.infer([operand.type for operand in inputs], attributes, placement)
         location = user_location() if self._location is None else self._location
         return self.record(Node(op.name, inputs, attributes, result, placement, location))

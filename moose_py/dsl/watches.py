@@ -50,6 +50,7 @@ class WatchedGraph(Graph):
 
     @classmethod
     def of(cls, graph: Graph, watching: Graph) -> WatchedGraph:
+        """Return `graph`, with `watching` kept beside it."""
         return cls(**{each.name: getattr(graph, each.name) for each in fields(Graph)}, watching=watching)
 
 

@@ -113,6 +113,7 @@ def logistic_tail(mp: Any, a: Any) -> Any:
 
 
 def tanh_tail(mp: Any, a: Any) -> Any:
+    """Return 1 - tanh(a)."""
     return 2 * logistic_tail(mp, 2 * a)
 
 
@@ -121,16 +122,20 @@ def erf_tail(mp: Any, a: Any) -> Any:
 
 
 def gelu_tail(mp: Any, a: Any) -> Any:
+    """Return gelu(a) - a."""
     return -a * erf_tail(mp, a / mp.sqrt(2)) / 2
 
 
 def tanh_gelu_tail(mp: Any, a: Any) -> Any:
+    """Return gelu(a) - a, for the approximation of GELU by tanh."""
     return -a * tanh_tail(mp, mp.sqrt(2 / mp.pi) * (a + mp.mpf("0.044715") * a**3)) / 2
 
 
 def silu_tail(mp: Any, a: Any) -> Any:
+    """Return silu(a) - a."""
     return -a * logistic_tail(mp, a)
 
 
 def softplus_tail(mp: Any, a: Any) -> Any:
+    """Return softplus(a) - a."""
     return mp.log(1 + mp.exp(-a))

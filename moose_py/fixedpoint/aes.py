@@ -77,6 +77,7 @@ def _sub_bytes(x: Tensor) -> Tensor:
 
 
 def _mix_columns(x: Tensor) -> Tensor:
+    """Apply MixColumns: each byte becomes twice itself, plus three times the next in its column, plus the other two."""
     following = gather(x, 1, _NEXT_IN_COLUMN)
     pairs = x ^ following
     return _linear(pairs, [_doubled])[0] ^ following ^ gather(pairs, 1, _NEXT_IN_COLUMN[_NEXT_IN_COLUMN])

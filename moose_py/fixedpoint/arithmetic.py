@@ -12,7 +12,7 @@ from moose_py.dsl.constants import constant_value, literal
 from moose_py.dsl.movement import broadcast_to
 from moose_py.dsl.tensor import Tensor
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.primitives import Rounding
+from moose_py.fixedpoint.primitives import ShiftRounding
 from moose_py.ir.dtypes import DType, Kind, fixed, inner_fixed
 from moose_py.ir.rules import common_shape
 from moose_runtime.errors import out_of_range
@@ -57,7 +57,7 @@ def wrapping_dtype(dtype: DType) -> DType:
     return DType(Kind.INTEGER, dtype.bits)
 
 
-def rescale(x: Tensor, dtype: DType, rounding: Rounding = "target", approximate: bool = False) -> Tensor:
+def rescale(x: Tensor, dtype: DType, rounding: ShiftRounding = "target", approximate: bool = False) -> Tensor:
     """Return the same number in another dtype, rounded if that has fewer fraction bits."""
     return primitives.shift(x, dtype.frac - x.dtype.frac, dtype, rounding, approximate)
 
@@ -68,6 +68,7 @@ def relabel(x: Tensor, dtype: DType) -> Tensor:
 
 
 def times_power_of_two(x: Tensor, exponent: int, dtype: DType, approximate: bool = False) -> Tensor:
+    """Return x * 2^exponent in `dtype`, by one shift."""
     return primitives.shift(x, exponent + dtype.frac - x.dtype.frac, dtype, approximate=approximate)
 
 

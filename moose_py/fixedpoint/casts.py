@@ -13,6 +13,7 @@ from moose_py.ir.dtypes import DType, bool_, inner_fixed
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
+    """Return `x` in `dtype`. This is the definition of the op `cast`."""
     source = x.dtype
     if source.is_float or dtype.is_float:
         return primitives.convert(x, dtype)

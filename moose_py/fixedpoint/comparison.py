@@ -72,6 +72,7 @@ def is_roughly_below(x: Tensor, bound: float | Fraction, slack: float | Fraction
 
 
 def equal(x: Tensor, y: Tensor) -> Tensor:
+    """Return x == y, for operands of one dtype."""
     return ~(x ^ y) if x.dtype.is_boolean else primitives.is_zero(difference(x, y), width(difference_dtype(x.dtype)))
 
 

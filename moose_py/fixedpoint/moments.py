@@ -41,6 +41,7 @@ class _Spread:
 
 
 def _spread(x: Tensor, axes: Shape) -> _Spread:
+    """Return the deviations of `x` along `axes` and their sum of squares, which are exact if the ring has room."""
     count, frac = math.prod(x.shape[axis] for axis in axes), x.dtype.frac
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     integ = x.dtype.integ + bits_for(count) + 1
@@ -64,6 +65,7 @@ def _spread(x: Tensor, axes: Shape) -> _Spread:
 
 
 def variance(x: Tensor, axes: Shape, ddof: int) -> Tensor:
+    """Return the variance along `axes`. The divisor is applied as a shift and then a fraction, which loses no bits."""
     spread, dtype = _spread(x, axes), x.dtype
     fraction, exponent = math.frexp(1 / (spread.count**2 * (spread.count - ddof)))
 

@@ -19,7 +19,7 @@ from moose_py.ir.ops import Op, Trait, TypeRule, register_pure
 from moose_py.ir.rules import common_shape, matmul_shape, reduction
 from moose_runtime.values import Shape
 
-Rounding = Literal["target", "nearest", "floor"]
+ShiftRounding = Literal["target", "nearest", "floor"]
 
 SUMS = ("ring_sum", "ring_cumsum", "ring_segment_sum")
 
@@ -38,6 +38,8 @@ def _sum_type(*types: Type, dtype: DType) -> Type:
 
 
 def _product_type(shape: Callable[[Shape, Shape], Shape]) -> TypeRule:
+    """Return the type rule of a product whose shape `shape` works out."""
+
     def rule(x: Type, y: Type, *, dtype: DType) -> Type:
         if x.dtype.frac + y.dtype.frac != dtype.frac:
             raise TraceError("A product's scale is the sum of its factors'.")
@@ -95,6 +97,7 @@ register_pure(Op("require", lambda x, condition, **options: x, traits=[Trait.PAS
 
 
 def add(x: Tensor, y: Tensor, dtype: DType) -> Tensor:
+    """Return x + y, for operands of the same ring and scale as `dtype`."""
     return emit("ring_add", x, y, dtype=dtype)
 
 
@@ -161,7 +164,7 @@ def digit(x: Tensor, low: int, high: int, dtype: DType) -> Tensor:
     return emit("digit", x, low=low, high=high, dtype=dtype)
 
 
-def shift(x: Tensor, left: int, dtype: DType, rounding: Rounding = "target", approximate: bool = False) -> Tensor:
+def shift(x: Tensor, left: int, dtype: DType, rounding: ShiftRounding = "target", approximate: bool = False) -> Tensor:
     """Return the ring element times 2^left, in the ring of `dtype`: a truncation, a widening, or just a new label.
 
     An `approximate` result may overshoot its dtype's range by as much as an approximation errs.

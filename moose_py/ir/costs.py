@@ -1,4 +1,4 @@
-"""The cost model, by which the compiler chooses among algorithms for one op.
+"""The compiler chooses among the algorithms for one op by a cost model.
 
 Each protocol has its own subclass of `CostModel`. Every figure is an integer, so all machines make the same choices.
 """

@@ -48,6 +48,7 @@ def to_text(graph: Graph, locations: bool = False, most_values: int | None = Non
 
 
 def _attribute_text(value: Any, most_values: int | None) -> str:
+    """Return an attribute as text. An array with more than `most_values` values shows none of them."""
     if isinstance(value, np.ndarray):
         values = "..." if most_values is not None and value.size > most_values else value.ravel().tolist()
         return f"array({value.dtype.name}, {value.shape}, {values})"

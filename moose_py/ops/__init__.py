@@ -1,4 +1,4 @@
-"""The public ops. Importing this package fills the op table.
+"""This package defines the public ops. Importing it fills the op table.
 
 An op is one function under `@op` (see `moose_py.dsl.define`), whose name is in its module's `__all__`. That makes it
 `ops.NAME` and `pm.NAME`, for type checkers too, and puts it in the coverage table and the parity test.

@@ -75,6 +75,7 @@ def argsort(x: Tensor, axis: int | None = -1) -> Tensor:
 
 
 def _top_k(x: Array, k: int, axis: int = -1) -> tuple[Array, Array]:
+    """Find the largest elements in NumPy, as the reference for `top_k`. Ranks can be negated whatever the dtype."""
     ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
     positions = np.argsort(-ranks, axis, kind="stable").take(range(k), axis)
     return np.take_along_axis(x, positions, axis), positions

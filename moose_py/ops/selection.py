@@ -185,6 +185,7 @@ def _scatter_secret(x: Tensor, indices: Tensor, updates: Tensor, mode: str) -> T
 
 
 def _scatter(x: Array, indices: Array, updates: Array, axis: int = 0, mode: str = "set") -> Array:
+    """Scatter in NumPy, as the reference for `scatter`."""
     result = x.copy()
     key: Any = (*[slice(None)] * (axis % x.ndim), indices)
     if mode == "add":

@@ -90,6 +90,7 @@ def _window_views(x: Array, axes: Sequence[_SlidingAxis], fill: float) -> dict[S
 
 
 def _conv(x: Array, w: Array, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1, groups: int = 1) -> Array:
+    """Convolve in NumPy, one position of the window at a time, as the reference for `conv`."""
     taps = _window_views(x, _sliding_axes(x.shape, w.shape[2:], stride, padding, dilation), 0)
     pairs = [
         zip(np.split(seen, groups, 1), np.split(w.transpose(*range(2, w.ndim), 0, 1)[at], groups), strict=True)

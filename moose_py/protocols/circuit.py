@@ -51,13 +51,16 @@ class Wire:
 
     @property
     def bits(self) -> int:
+        """The width of one element."""
         return 8 * DTYPES[self.dtype].itemsize
 
     @property
     def is_zero(self) -> bool:
+        """Whether the value is public and all zeros, so that work on it can be left out."""
         return self.kernel == "zeros"
 
     def known_to(self, *hosts: str) -> bool:
+        """Return whether all of these hosts know the value."""
         return self.hosts is None or self.hosts.issuperset(hosts)
 
     def at(self, host: str) -> Wire:
@@ -160,6 +163,7 @@ class Wire:
         return self.shifted_right(bits, signed=False)
 
     def shifted_right(self, bits: int, signed: bool) -> Wire:
+        """Shift right, filling with the sign bit if `signed` and otherwise with zeros."""
         return self.linear("ring.shift_right", bits=bits, signed=signed) if bits else self
 
     def bit_field(self, low: int, high: int, ring: str) -> Wire:
@@ -289,6 +293,7 @@ class Circuit:
         return self._zeros[layout]
 
     def constant(self, value: Array, dtype: str) -> Wire:
+        """Return a wire for a public array. One of zeros is marked as such."""
         layout = Layout(dtype, value.shape)
         if not np.ascontiguousarray(value).reshape(-1).view(np.uint8).any():
             return self.zeros(layout)

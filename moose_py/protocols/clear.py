@@ -1,4 +1,4 @@
-"""The protocol of Host and Mirrored placements, which computes in the clear and checks every range that is claimed."""
+"""The protocol of Host and Mirrored placements computes in the clear, and checks every range that is claimed."""
 
 from __future__ import annotations
 
@@ -55,6 +55,8 @@ class ClearProtocol(Protocol[Wire]):
 
 
 def _rule(*primitives: str) -> Callable[[ClearRule], ClearRule]:
+    """Return a decorator that makes a function the clear protocol's rule for these primitives."""
+
     def register(rule: ClearRule) -> ClearRule:
         _RULES.update(dict.fromkeys(primitives, rule))
         return rule
@@ -114,6 +116,7 @@ def _numpy_kernel(site: Site, *inputs: Wire) -> Wire:
 
 @_rule("convert")
 def _convert(site: Site, x: Wire) -> Wire:
+    """Convert between a float and any other dtype. Fixed point goes by way of float64."""
     source, layout = site.node.inputs[0].type.dtype, Layout(_numpy_dtype(site.dtype), x.shape)
     if site.dtype.is_fixedpoint:
         return _encoded(site, x)
@@ -172,12 +175,14 @@ def _sum(site: Site, x: Wire) -> Wire:
 
 @_rule("ring_constant")
 def _ring_constant(site: Site) -> Wire:
+    """Return a constant that is stored as two 64-bit words for each element."""
     elements = site.node.attributes["words"].view(UINT128)[..., 0]
     return site.circuit.constant(elements, "uint128").resized(site.layout.dtype)
 
 
 @_rule("lookup")
 def lookup(site: Site, table: Wire, index: Wire) -> Wire:
+    """Return the rows of `table` at an index in the clear."""
     return site.circuit.apply("lookup.take", [table, index], site.layout, **site.node.attributes)
 
 
@@ -216,6 +221,7 @@ def _truncated(site: Site, x: Wire, bits: int, signed: bool) -> Wire:
 
 @_rule("shift")
 def _shift(site: Site, x: Wire) -> Wire:
+    """Shift and change rings, with a check of the range wherever the new dtype might not hold the result."""
     source, left, dtype = site.node.inputs[0].type.dtype, site.node.attributes["left"], site.dtype
     if left < 0:
         x = _truncated(site, x, -left, source.is_signed)
@@ -259,4 +265,5 @@ def _mask(site: Site, x: Wire, keep: Wire) -> Wire:
 
 @_rule("require")
 def require(site: Site, x: Wire, condition: Wire) -> Wire:
+    """Return `x`, by a kernel that raises the node's error unless `condition` holds everywhere."""
     return site.circuit.apply("fixed.require", [x, condition], x.layout, **site.node.attributes)

@@ -1,4 +1,4 @@
-"""Guards on values in the clear, against a sender who may cheat. Any protocol may use them."""
+"""These functions guard values in the clear against a sender who may cheat. Any protocol may use them."""
 
 from __future__ import annotations
 

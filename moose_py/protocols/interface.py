@@ -1,4 +1,4 @@
-"""The interface between the compiler and a protocol.
+"""Defines the interface between the compiler and a protocol.
 
 A protocol decides how the hosts of a placement hold a value, and writes what they do with it into the circuit. The
 compiler never looks inside such a value. It knows only the `Wire`, which is a value in the clear.

@@ -1,4 +1,4 @@
-"""Public values in a graph: reading them, making them, and the rules that work them out ahead of the run.
+"""Reads and makes the public values in a graph, and has the rules that work them out ahead of the run.
 
 The compiler applies only `FOLDING`, which keeps constants visible so that products with them take the precise, cheap
 path. Arithmetic on a program's constants is left to its dtype. An imported model's is done in floats, by `fold`.
@@ -63,6 +63,7 @@ def extreme(dtype: DType, side: int) -> Any:
 
 
 def _saturating_cast(x: Array, dtype: DType) -> Array:
+    """Clamp floats to an integer dtype's range, and turn NaN into 0. `public` then converts the result."""
     if x.dtype.kind == "f" and dtype.is_integer:  # as in XLA
         low, high = extreme(dtype, -1), extreme(dtype, 1)
         inside = np.where((x > low) & (x < high), x, 0).astype(dtype.name)

@@ -1,4 +1,4 @@
-"""The pass that removes infinities, and keeps a host's checks away from values that a `where` throws away.
+"""This pass removes infinities, and keeps a host's checks away from values that a `where` throws away.
 
 A model computes both sides of `where(x > 0, log(x), 0)` and counts on a NaN doing no harm. On shares it does none. In
 the clear the logarithm would be an error, so there its operand is replaced wherever the result will not be chosen.
@@ -40,10 +40,12 @@ class _Guard:
 
     @cached_property
     def depth(self) -> int:
+        """The number of conditions."""
         return 1 + (self.outer.depth if self.outer else 0)
 
     @cached_property
     def is_scalar(self) -> bool:
+        """Whether every condition is a single flag, so that the guard lines up with any operand."""
         return self.condition.type.size == 1 and (self.outer is None or self.outer.is_scalar)
 
 

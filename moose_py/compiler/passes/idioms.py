@@ -1,4 +1,4 @@
-"""Rules that find a native function where a model spells it out, which would cost more and leave the range sooner.
+"""These rules find a native function where a model spells it out, which would cost more and leave the range sooner.
 
 They apply to fixed point. Floats are computed as the model spells them out.
 """

@@ -1,4 +1,4 @@
-"""The way into a graph for a model from another framework, whose front end then only has to translate its ops."""
+"""Brings a model from another framework into a graph, so that its front end only has to translate its ops."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Extended values, which can also be infinite, NaN or beyond the range of fixed point, and each op's rule for them.
+"""An extended value can also be infinite, NaN or beyond the range of fixed point. Each op has a rule for it here.
 
 Such values come only from constants, and are followed by flags beside the values. Where the flags are public, as for
 the start of a maximum or a causal mask, they are worked out while tracing and cost nothing.
@@ -32,10 +32,12 @@ _NEGLIGIBLE = 64.0  # so far below the largest term, a term of a softmax has no 
 
 
 def either(*flags: Tensor) -> Tensor:
+    """Return where some of the flags are set."""
     return reduce(ops.logical_or, flags)
 
 
 def both(*flags: Tensor) -> Tensor:
+    """Return where all of the flags are set."""
     return reduce(ops.logical_and, flags)
 
 
@@ -89,6 +91,7 @@ class ExtendedOp(NamedTuple):
 
 
 def _from_parts(parts: Iterable[Tensor], least: float = math.inf, most: float = 0) -> Extended:
+    """Return the extended value with these `Extended.parts`."""
     value, high, low, nan = parts
     return Extended(value, high, low, nan, least, most)
 
@@ -292,6 +295,7 @@ def _sum(step: ExtendedOp, x: Extended) -> Extended:
 
 
 def _where(condition: Tensor, a: Extended, b: Extended) -> Extended:
+    """Choose between two extended values, flags and all."""
     if (decided := number(condition)) is not None:
         return a if decided else b
     chosen = (ops.where(condition, *pair) for pair in zip(a.parts, b.parts, strict=True))

@@ -1,4 +1,4 @@
-"""The idioms that have a reduction in them: softmax and its relatives, moments, and layer norm."""
+"""These idioms have a reduction in them: softmax and its relatives, moments, and layer norm."""
 
 from __future__ import annotations
 
@@ -78,6 +78,7 @@ def central_moment(terms: Tensor, axes: Shape) -> Tensor | None:
 
 
 def _central_moment(terms: Tensor, axes: Shape, ddof: int) -> Tensor | None:
+    """Return what the sum of `terms` over their count less `ddof` is, if they are deviations or their squares."""
     x = _centred_along(_base_of_square(terms), axes)
     if x is not None and x.shape == terms.shape:
         return ops.var(x, axes, ddof=ddof, keepdims=True)

@@ -1,4 +1,4 @@
-"""Rewrite rules as data: a pattern, written as a Python expression, and a function that builds the replacement.
+"""A rewrite rule is data: a pattern, written as a Python expression, and a function that builds the replacement.
 
     RewriteRule("x / sqrt(y)", lambda x, y: x * rsqrt(y))
 
@@ -36,6 +36,8 @@ _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", a
 
 
 def _variable(name: str) -> _Matcher:
+    """Return a matcher that binds a name, or if that is bound already, requires the same value."""
+
     def match(value: Any, bound: Bindings) -> list[Bindings]:
         if name in bound:
             return [bound] if bound[name] == value else []
@@ -49,6 +51,8 @@ def _literal(wanted: Any) -> _Matcher:
 
 
 def _number(value: _Matcher) -> _Matcher:
+    """Return a matcher for a constant with one element, which must match `value`."""
+
     def match(node: Node, bound: Bindings) -> list[Bindings]:
         is_number = node.op == "constant" and node.attributes["value"].size == 1
         return value(node.attributes["value"].item(), bound) if is_number else []
@@ -65,6 +69,7 @@ def _match_all(matchers: Sequence[_Matcher], values: Sequence[Any], bound: Bindi
 
 
 def _application(op: str, operands: Sequence[ast.expr], keywords: Sequence[ast.keyword] = ()) -> _Matcher:
+    """Return a matcher for a node of `op` with these operands and attributes."""
     names = [str(each.arg) for each in keywords]
     matchers = [*map(_node_matcher, operands), *(_value_matcher(each.value) for each in keywords)]
 
@@ -112,6 +117,7 @@ def _node_matcher(tree: ast.expr) -> _Matcher:
 
 
 def _may_match(tree: ast.expr, op: str) -> bool:
+    """Return False if no node of `op` can match the pattern, judging by its root alone."""
     match tree:
         case ast.BinOp(left, ast.BitOr(), right):
             return _may_match(left, op) or _may_match(right, op)

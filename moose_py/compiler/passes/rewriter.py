@@ -1,4 +1,4 @@
-"""The rewriter: a tracer that offers each new node to a list of rules, and merges equal nodes."""
+"""The rewriter is a tracer that offers each new node to a list of rules, and merges equal nodes."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class Rewriter(Tracer):
         self._seen: dict[Hashable, Node] = {}
 
     def record(self, node: Node) -> Node:
+        """Return an equal node that was seen before, or else the node's replacement, or else the node itself."""
         key = node.op, node.inputs, fingerprint(node.attributes), node.placement
         if (result := self._seen.get(key)) is None:
             result = self._seen[key] = self._replace(node) or self.keep(node)
@@ -43,6 +44,7 @@ class Rewriter(Tracer):
         return super().record(node)
 
     def _replace(self, node: Node) -> Node | None:
+        """Return what the first rule that takes the node makes of it, or None if none does."""
         if node.op not in self._rules_by_op:
             self._rules_by_op[node.op] = [rule for rule in self._rules if rule.pattern.may_match(node.op)]
         with node.placement:

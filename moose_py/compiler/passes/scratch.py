@@ -1,4 +1,4 @@
-"""The scratch graph in which an imported model is rewritten, before what is left of it goes into the user's graph.
+"""An imported model is rewritten in a scratch graph, and what is left of it then goes into the user's graph.
 
 It has the same nodes as any other graph, but its fixed-point constants may be infinite, NaN or beyond the range.
 """
@@ -44,6 +44,7 @@ class ScratchGraph(Rewriter):
         return super().keep(node)
 
     def _is_unbounded(self, node: Node) -> bool:
+        """Return whether the node is a constant beyond the range, or may inherit one from an operand."""
         if node.op == "constant":
             return not (np.abs(node.attributes["value"]) < max(2.0**node.type.dtype.integ, self._least_mask)).all()
         sources = (each for at, each in enumerate(node.inputs) if each in self.unbounded and not is_factor(node, at))

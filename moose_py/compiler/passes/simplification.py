@@ -1,4 +1,4 @@
-"""Rules for imported models that fold constants, put off broadcasts and reshapes, and drop ops that do nothing.
+"""These rules fold an imported model's constants, put off broadcasts and reshapes, and drop ops that do nothing.
 
 They leave a normal form for the idioms: no operand of an elementwise op is a broadcast, a constant that repeats one
 number has one element, and sums and moments keep their axes.

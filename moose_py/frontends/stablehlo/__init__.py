@@ -1,4 +1,4 @@
-"""The front end for StableHLO modules and JAX functions. It imports jaxlib only when one is used."""
+"""This front end translates StableHLO modules and JAX functions. It imports jaxlib only when one is used."""
 
 from __future__ import annotations
 

@@ -137,6 +137,7 @@ def _as_argmax(op: OpCall, inputs: Columns, starts: Columns, axes: Sequence[int]
 
 @handles("reduce", reads="dimensions")
 def reduce(op: OpCall, *operands: Tensor) -> Columns:
+    """Reduce by a native op if the body is a known one or an argmax, and otherwise by running the body in a tree."""
     (inputs, starts), axes = promoted(op, operands), tuple(sorted(op.integers("dimensions")))
     if not math.prod(inputs[0].shape[axis] for axis in axes):
         return tuple(broadcast_to(start, op.shape) for start in starts)

@@ -1,4 +1,4 @@
-"""The handlers of calls, branches and loops. They skip nothing on the strength of a secret value."""
+"""Translates calls, branches and loops. Nothing is skipped on the strength of a secret value."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def _map_leaves(function: Callable[..., Tensor], *values: Value) -> Any:
 @handles("call", reads="callee")
 @handles("composite", reads="decomposition")
 def call(op: OpCall, *arguments: Value) -> tuple[Value, ...]:
+    """Inline the callee. Its ops that have no line of their own get that of the call."""
     interpreter = replace(op.interpreter, caller=op.interpreter.location_of(op.operation))
     return tuple(interpreter.run(interpreter.program.functions[str(op.operation.callee)], arguments, {}))
 
@@ -50,6 +51,7 @@ def if_(op: OpCall, condition: Tensor) -> tuple[Value, ...]:
 
 @handles("case")
 def case(op: OpCall, index: Tensor) -> tuple[Value, ...]:
+    """Run the region at `index`, or the last one if there is no such region."""
     count, node = len(op.operation.regions), index.node
     if count == 2 and node.op == "cast" and node.inputs[0].type.dtype.is_boolean:  # how JAX writes `cond`
         return _branch(op, [ops.logical_not(Tensor(node.inputs[0]))])

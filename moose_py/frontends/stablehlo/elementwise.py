@@ -1,4 +1,4 @@
-"""The handlers of the ops that work on each element by itself."""
+"""Translates the ops that work on each element by itself."""
 
 from __future__ import annotations
 
@@ -86,6 +86,7 @@ def _count(flags: Tensor, dtype: DType) -> Tensor:
 
 
 def _leading_zeros(x: Tensor) -> Tensor:
+    """Count the bits, from the top, before the first one that is set."""
     return _count(ops.logical_not(scan(primitives.bits(x, x.dtype.bits)[::-1], ops.logical_or)), x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""The ops that depend on the format of a float, as far as they have a meaning in fixed point.
+"""Translates the ops that depend on the format of a float, as far as they have a meaning in fixed point.
 
 A module rounds on purpose by `reduce_precision`, or by adding a large constant. And it reads two things from a float's
 bits: the sign, on which JAX builds `signbit`, `copysign` and `modf`; and the leading digits, on which from 0.12 on it

@@ -1,4 +1,4 @@
-"""The attributes that have no effect on what a module computes. Any other must be read by its op's handler."""
+"""Lists the attributes that have no effect on what a module computes. Any other must be read by its op's handler."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The handlers of gather, scatter and dynamic slices.
+"""Translates gather, scatter and dynamic slices.
 
 The operand is arranged as a table of shape (rows, columns, width). The public parts of an index pick the row and
 the secret parts the column, so `x[arange(n), labels]` costs n choices among the classes, not among all elements.
@@ -188,6 +188,7 @@ def _starts(indices: Tensor, vector_axis: int, axes: Sequence[int], batching: An
 @handles("gather", reads="dimension_numbers slice_sizes")
 @handles("dynamic_gather", reads="dimension_numbers")
 def gather(op: OpCall, x: Tensor, indices: Tensor, *given: Tensor) -> Tensor:
+    """Read a window at each index, and put the axes in the order that the dimension numbers give."""
     n = op["dimension_numbers"]
     sizes = required_constant(given[0], "slice sizes").tolist() if given else op.integers("slice_sizes")
     batching = zip(n.operand_batching_dims, n.start_indices_batching_dims, strict=True)
@@ -199,6 +200,7 @@ def gather(op: OpCall, x: Tensor, indices: Tensor, *given: Tensor) -> Tensor:
 
 @handles("torch_index_select", reads="dim batch_dims")
 def torch_index_select(op: OpCall, x: Tensor, indices: Tensor) -> Tensor:
+    """Take along one axis, as the `gather` that means the same."""
     axis, shared = op["dim"] % x.ndim, op["batch_dims"]
     if shared < 0:
         shared += indices.ndim
@@ -245,6 +247,7 @@ def _offsets(x: Tensor, sizes: Sequence[int], starts: Sequence[Tensor]) -> dict[
 
 @handles("dynamic_slice")
 def dynamic_slice(op: OpCall, x: Tensor, *starts: Tensor) -> Tensor:
+    """Read one window. Along an axis where its start is public, that is a plain slice."""
     secret = {}
     for axis, start in _offsets(x, op.shape, starts).items():
         if isinstance(start, Tensor):
@@ -256,6 +259,8 @@ def dynamic_slice(op: OpCall, x: Tensor, *starts: Tensor) -> Tensor:
 
 @handles("dynamic_update_slice")
 def dynamic_update_slice(op: OpCall, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
+    """Write one window. Along an axis where its start is public, only the part that it covers is touched."""
+
     def updated(x: Tensor, offsets: dict[int, Any]) -> Tensor:
         if (axis := next((each for each, start in offsets.items() if isinstance(start, int)), None)) is None:
             return _write(op, None, [x], offsets, [update])[0] if offsets else update

@@ -52,6 +52,7 @@ class UnrollingBudget:
     spent: int = 0
 
     def spend(self, count: int = 1) -> None:
+        """Count so many more ops, if the limit allows them."""
         self.check(count)
         self.spent += count
 
@@ -77,6 +78,7 @@ class Interpreter:
         return self.real if of.dtype.kind == "f" else as_dtype(of.dtype)
 
     def location_of(self, operation: Operation) -> Location:
+        """Return the op's own location, or that of the call if it has no line."""
         return operation.location if operation.location.line else self.caller or operation.location
 
     def run(self, region: Region, arguments: Sequence[Value], scope: dict[int, Value]) -> list[Value]:
@@ -95,6 +97,7 @@ class Interpreter:
         return [scope[each] for each in region.results]
 
     def _apply(self, op: OpCall, operands: list[Value]) -> Sequence[Value]:
+        """Run one op through its handler, and check the shapes of the results against their declared types."""
         operation = op.operation
         tensors = [each for each in operation.types if isinstance(each, MlirType)]
         if tensors and len(tensors) == len(operation.types) and all(0 in each.shape for each in tensors):
@@ -146,13 +149,16 @@ class OpCall:
         return _tensor(self.operation.types[position])
 
     def operand_type(self, position: int) -> MlirType:
+        """Return the declared type of an operand."""
         return _tensor(self.operation.operand_types[position])
 
     @property
     def shape(self) -> Shape:
+        """The declared shape of the first result."""
         return self.type().shape
 
     def dtype(self, position: int = 0) -> DType:
+        """Return the dtype in which a result is computed."""
         return self.interpreter.dtype_for(self.type(position))
 
     def with_attributes(self, **attributes: Any) -> OpCall:

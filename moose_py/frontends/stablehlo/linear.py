@@ -1,4 +1,4 @@
-"""The handlers of products, factorizations and batch norm."""
+"""Translates products, factorizations and batch norm."""
 
 from __future__ import annotations
 
@@ -126,12 +126,14 @@ def batch_norm_inference(op: OpCall, x: Tensor, *vectors: Tensor) -> Tensor:
 
 @handles("batch_norm_training", reads="epsilon feature_index")
 def batch_norm_training(op: OpCall, x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+    """Return the normalized batch, and the mean and the variance of each feature."""
     axes, (scale, offset) = _features(op, x, *vectors)
     return ops.layer_norm(x, axes, op["epsilon"]) * scale + offset, ops.mean(x, axes), ops.var(x, axes)
 
 
 @handles("batch_norm_grad", reads="epsilon feature_index")
 def batch_norm_grad(op: OpCall, x: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
+    """Return the gradients for the operand, the scale and the offset."""
     *vectors, gradient = operands
     axes, (scale, mean, variance) = _features(op, x, *vectors)
     root = ops.rsqrt(variance + op["epsilon"])

@@ -1,4 +1,4 @@
-"""A parsed module as a function of tensors."""
+"""Turns a parsed module into a function of tensors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The handlers of the ops that make a tensor, or rearrange one in a way that is public."""
+"""Translates the ops that make a tensor, or rearrange one in a way that is public."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The handlers of `sort`, with any comparator, and of `top_k`."""
+"""Translates `sort`, with any comparator, and `top_k`."""
 
 from __future__ import annotations
 
@@ -71,6 +71,7 @@ def _by_native_sort(op: OpCall, columns: Columns) -> Columns | None:
 
 @handles("sort", reads="dimension is_stable")
 def sort(op: OpCall, *operands: Tensor) -> Columns:
+    """Sort by the DSL's own op where that is possible, and otherwise by a network that runs the comparator."""
     axis = op.get("dimension", -1)
     columns = tuple(ops.moveaxis(x, axis, 0) for x in operands)
     return tuple(ops.moveaxis(x, 0, axis) for x in _by_native_sort(op, columns) or _by_comparator(op, columns))

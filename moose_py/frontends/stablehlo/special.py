@@ -1,4 +1,4 @@
-"""The special functions that the DSL has no op for. In each, no step leaves the range before the result does."""
+"""Spells out the special functions that the DSL lacks. In each, no step leaves the range before the result does."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ def _cosine_of_arcsine(x: Tensor) -> Tensor:
 
 
 def _asinh(x: Tensor) -> Tensor:
+    """Return log(x + sqrt(x^2 + 1)), with a large x factored out so that its square is never formed."""
     scale = ops.maximum(abs(x), 1)
     a, b = ops.minimum(abs(x), 1), 1 / scale
     return with_sign(ops.log(scale) + ops.log(a + ops.sqrt(a * a + b * b)), x < 0)
@@ -79,6 +80,7 @@ def _lgamma(x: Tensor) -> Tensor:
 
 
 def _digamma(x: Tensor) -> Tensor:
+    """Apply the asymptotic series at 1 + |x|. From there one step leads down to x, or a reflection if x < 0."""
     z, angle = 1 + abs(x), _half_turns(x)
     pole = ops.where(x < 0, math.pi * ops.cos(angle), 1) / ops.where(x < 0, ops.sin(angle), x)
     return ops.log(z) + _DIGAMMA(1 / z) - pole

@@ -1,4 +1,4 @@
-"""The classes that hold a module in Python's own types, so that only reading it needs MLIR."""
+"""These classes hold a module in Python's own types, so that only reading it needs MLIR."""
 
 from __future__ import annotations
 

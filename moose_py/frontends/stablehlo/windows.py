@@ -1,4 +1,4 @@
-"""The handlers of the ops on sliding windows: reduce_window, select_and_scatter and convolution."""
+"""Translates the ops on sliding windows: reduce_window, select_and_scatter and convolution."""
 
 from __future__ import annotations
 
@@ -84,6 +84,7 @@ def _as_cumulative(x: Tensor, position: int, axis: _WindowAxis, monoid: Monoid) 
 
 @handles("reduce_window", reads="window_dimensions window_strides base_dilations window_dilations padding")
 def reduce_window(op: OpCall, *operands: Tensor) -> Columns:
+    """Reduce each window, one axis after another if the body is a known op that starts from its identity."""
     (inputs, starts), axes = promoted(op, operands), _axes(op, op.integers("window_dimensions"))
     monoid, x = MONOIDS.get(str(operator_of(op))), inputs[0]
     if monoid is None or number(starts[0]) != monoid.identity(x.dtype):

@@ -34,6 +34,7 @@ def is_zero(x: Shared, width: int, costs: ReplicatedCosts) -> Shared:
 
 
 def _rows(x: Shared, indices: Array) -> Shared:
+    """Return the planes at public `indices`."""
     return rearranged("gather", [x], (len(indices), x.layout.shape[1]), axis=0, indices=indices)
 
 

@@ -1,4 +1,4 @@
-"""What the replicated protocol costs. The docstring of each of its functions gives the figures that are used here."""
+"""Estimates what the replicated protocol costs, from the figures in the docstrings of its functions."""
 
 from __future__ import annotations
 

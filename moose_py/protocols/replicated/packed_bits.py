@@ -41,6 +41,7 @@ class PackedBits:
 
     @property
     def unpacked(self) -> Shared:
+        """The same secret with a byte for each boolean."""
         return self.words.map(lambda part: part.unpacked(self.tail))
 
 

@@ -1,4 +1,4 @@
-"""The replicated protocol as the compiler sees it: a rule for each primitive, and the ways in and out."""
+"""Presents the replicated protocol to the compiler, as a rule for each primitive and the ways in and out."""
 
 from __future__ import annotations
 
@@ -164,6 +164,7 @@ class ReplicatedProtocol(Protocol[Shares]):
         return truncation.digit(x, low, high, site.layout.dtype, site.exact_rounding, self.costs)
 
     def _mask(self, site: Site, x: Wire | Shared, keep: Wire | PackedBits) -> Shared:
+        """Keep `x` where the flag is set. That takes messages only if the flag is secret."""
         if isinstance(keep, Wire):
             return _as_shares(site, x).map(lambda part: part.masked(keep))
         if isinstance(x, Shared):
@@ -194,6 +195,7 @@ class ReplicatedProtocol(Protocol[Shares]):
         return products.inject(x.words, x.tail, site.layout.dtype)
 
     def _lookup(self, site: Site, table: Wire | Shared, index: Wire | Shared) -> Shared:
+        """Read a table. At a public index each party reads its own parts, and a secret one takes a private query."""
         if isinstance(index, Wire):
             return _as_shares(site, table).map(lambda part: clear.lookup(site, part, index))
         return retrieval.lookup(_as_shares(site, table), index, site.node.attributes["signed"])

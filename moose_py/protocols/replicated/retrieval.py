@@ -56,6 +56,7 @@ class _PirQuery:
         return negative.like(1) - (negative << 1)
 
     def shared_sign(self, ring: str) -> Shared:
+        """Return the `sign` as a secret, which the helper shares once for each ring."""
         if ring not in self._shared_signs:
             self._shared_signs[ring] = share(self.trio, self.trio.helper, self.sign(ring))
         return self._shared_signs[ring]

@@ -68,6 +68,7 @@ class Shared:
         return self.parts[0].layout
 
     def is_additive(self, index: int) -> bool:
+        """Return whether a part is not yet known to both of its holders."""
         return not self.parts[index].known_to(*self.trio.holders(index))
 
     def rotated(self, by: int) -> Shared:
@@ -102,6 +103,7 @@ class Shared:
 
     @cached_property
     def _after_pair_exchange(self) -> Shared:
+        """The same secret once the pair has replicated its own parts. The helper's may still be additive."""
         return self._replicating([1, 2])
 
     @cached_property

@@ -69,7 +69,7 @@ def as_bytecode(text):
 
     def written():
         with parsing.new_context():
-            parsing.parsed(text.encode()).operation.write_bytecode(file := io.BytesIO())
+            parsing.parse_module(text.encode()).operation.write_bytecode(file := io.BytesIO())
         return file.getvalue()
 
     usual = threading.stack_size(1 << 29)

@@ -51,14 +51,16 @@ def computes(node: Node) -> bool:
 
 
 def _first_index(flags: Array) -> tuple[int, ...]:
+    """Return the index of the first flag that is set."""
     return tuple(map(int, np.unravel_index(np.argmax(flags), flags.shape)))
 
 
-def _at(index: tuple[int, ...]) -> str:
+def _at_index(index: tuple[int, ...]) -> str:
     return f" at index {index}" if index else ""
 
 
 def _operand_values(node: Node, graph: Graph, data: RunData, change: Change) -> list[Array]:
+    """Return the values of a node's operands, from a replay of the changed graph."""
     values = replay(graph, [each for each in node.inputs if each.op != "constant"], data, change)
     return [each.attributes["value"] if each.op == "constant" else values[each] for each in node.inputs]
 
@@ -73,6 +75,7 @@ class _FailedOp:
 
     @property
     def dtype(self) -> DType:
+        """The fixed dtype of its result, or else of its first operand that has one."""
         return next(each.type.dtype for each in (self.node, *self.node.inputs) if each.type.dtype.is_fixedpoint)
 
     def result(self, change: Change) -> Array:
@@ -110,7 +113,7 @@ def _describe_overflow(op: _FailedOp, name: str) -> str:
         return f"In `{name}`, the values run from {low} to {high}. {next(holding, 'No integer dtype')} holds them."
     result = op.result(in_floats)
     if not np.isfinite(result).all():
-        where = _at(_first_index(~np.isfinite(result)))
+        where = _at_index(_first_index(~np.isfinite(result)))
         return f"In `{name}`, a value{where} is NaN or infinite, which no fixed dtype holds."
     magnitude, integ = largest(result), op.dtype.integ
     least = max(bits_to_hold(magnitude), integ + 1)
@@ -132,10 +135,10 @@ def _describe_domain_error(op: _FailedOp, name: str, graph: Graph) -> str | None
         return None
     index = _first_index(undefined)
 
-    def at_index(operands: Sequence[Array]) -> str:
+    def values_there(operands: Sequence[Array]) -> str:
         return " and ".join(f"{np.broadcast_to(each, undefined.shape)[index]:.6g}" for each in operands)
 
-    found = f"`{name}` is given {at_index(op.operands)}{_at(index)}."
+    found = f"`{name}` is given {values_there(op.operands)}{_at_index(index)}."
     unrounded = replace(op, operands=_operand_values(op.node, graph, op.data, in_floats))
     result = unrounded.result(in_floats)
     if not np.isfinite(result).all():
@@ -144,7 +147,7 @@ def _describe_domain_error(op: _FailedOp, name: str, graph: Graph) -> str | None
     integ = max(bits_to_hold(largest(result)), op.dtype.integ)
     frac = max(8 - bits_to_hold(smallest), op.dtype.frac + 4)
     advice = unrounded.advice(wider_dtypes(integ, frac)[-1:]) or "No fixed dtype holds it, so scale it up first."
-    return f"{found} In floats that is {at_index(unrounded.operands)}, so rounding is the cause. {advice}"
+    return f"{found} In floats that is {values_there(unrounded.operands)}, so rounding is the cause. {advice}"
 
 
 def _remark_on_use(node: Node, graph: Graph, error: MooseError) -> str:

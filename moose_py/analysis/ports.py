@@ -75,4 +75,5 @@ class Ports:
         }
 
     def _unshared(self, name: str, array: Array) -> Array:
+        """Return the array of an output if nothing else refers to its memory, and otherwise a copy."""
         return array if name in self._fresh and array.flags.owndata and array.flags.writeable else np.array(array)

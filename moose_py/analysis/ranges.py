@@ -49,6 +49,7 @@ def _stands_for_fixed(node: Node, result: Tensor) -> bool:
 
 
 def _round(x: Tensor, frac: int) -> Tensor:
+    """Round floats to `frac` fraction bits."""
     return ops.round(x * 2.0**frac) * 2.0**-frac
 
 

@@ -99,7 +99,7 @@ def replay(graph: Graph, nodes: Iterable[Node], data: RunData, change: Change = 
 
 
 class PartialReplay(NamedTuple):
-    """What a graph gives before its first fault."""
+    """The values that a graph gives before its first fault, and that fault."""
 
     values: Values
     failure: ReplayFailure | None

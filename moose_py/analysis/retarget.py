@@ -26,6 +26,7 @@ _FEWEST_TELLING_BITS = 4  # of a fraction; with fewer, the last value of a range
 
 
 def _largest_value(dtype: DType) -> float:
+    """Return the last value of a fixed dtype's range, as nearly as a float holds it."""
     return math.ldexp(1 - 2.0 ** -min(dtype.integ + dtype.frac, 52), dtype.integ)
 
 
@@ -61,11 +62,14 @@ def retarget(graph: Graph, place: Place, retype: Retype, compute: Compute | None
 
     @cache
     def bring(node: Node, dtype: DType, placement: Placement) -> Node:
+        """Move a new node to `placement`, which is the current one, and give it `dtype`."""
         # Floats cannot be shared, so they are encoded before a move and decoded after it.
         x = _cast(Tensor(node), dtype) if node.type.dtype.is_float else Tensor(node)
         return _cast(to_current_placement(x), dtype).node
 
     def rebuild(node: Node, inputs: tuple[Node, ...]) -> Node:
+        """Emit the node's op anew, on its new placement and in its new dtypes."""
+
         def new_dtype(dtype: DType) -> DType:
             new = retype(dtype, node.placement) if dtype.is_fixedpoint else dtype
             return dtype if needs_its_dtype(node, new.is_float) else new

@@ -23,6 +23,8 @@ from moose_py.ir.ops import Trait
 from moose_py.ir.text import printable
 from moose_runtime.errors import DomainError
 
+Kind = Literal["overflow", "domain", "precision", "cancellation"]
+
 _CANCELLED_BITS = 8  # of a difference, at the least
 _MOST_SUSPECTS = 8  # among sums, each of which takes two runs to try
 
@@ -31,7 +33,7 @@ _MOST_SUSPECTS = 8  # among sums, each of which takes two runs to try
 class Divergence:
     """The op at which a computation goes wrong in fixed point, and a message that says how."""
 
-    kind: Literal["overflow", "domain", "precision", "cancellation"]
+    kind: Kind
     op: str
     location: Location
     origin: int  # the op's position in the logical graph
@@ -39,6 +41,7 @@ class Divergence:
 
     @property
     def headline(self) -> str:
+        """A line that names the op and the kind of fault."""
         what = {"domain": "domain error", "precision": "too few fraction bits"}.get(self.kind, self.kind)
         return f"First op that diverges: `{self.op}` ({what})"
 
@@ -47,6 +50,7 @@ class Divergence:
 
 
 def _op_at_line(node: Node) -> str:
+    """Name an op with its file and line, or with its node in the user's model."""
     where = node.location._replace(text="") if node.location.line else node.location.text
     return f"`{node.op}` ({printable(str(where))})"
 
@@ -56,7 +60,7 @@ def _failed_check(failure: ReplayFailure, subject: Subject, measured: Measuremen
     error, origin = failure.error, measured.origins[failure.node]
     error.origin, node = origin, subject.graph.nodes[origin]
     explain(error, subject.graph, subject.data)
-    kind: Literal["domain", "overflow"] = "domain" if isinstance(error, DomainError) else "overflow"
+    kind: Kind = "domain" if isinstance(error, DomainError) else "overflow"
     return Divergence(kind, node.op, node.location, origin, f"{error.message} {error.private}".strip())
 
 
@@ -77,7 +81,7 @@ def _cancellation(
     """
     sums = [node for node in nodes if node.op in ("add", "sub", "sum") and not node.type.dtype.is_integer]
     terms = replay(measured.graph, [node.inputs[0] for node in sums], subject.data, in_floats)
-    suspects = {}
+    suspects = {}  # for each sum, which of its elements have lost their digits, and how many bits
     for node in sums:
         size, term = np.abs(measured.floats[node]), np.abs(terms[node.inputs[0]])
         term = np.broadcast_to(largest(term) if node.op == "sum" else term, size.shape)
@@ -87,7 +91,8 @@ def _cancellation(
             suspects[node] = lost, float(np.median(np.log2(term[lost] / np.maximum(size, error)[lost])))
     likeliest = sorted(suspects, key=lambda node: -suspects[node][0].mean())[:_MOST_SUSPECTS]
     for node in (each for each in suspects if each in likeliest):
-        (lost, bits), given = suspects[node], _first_values(measured.nodes.index(node) + 1, measured, fixed)
+        lost, bits = suspects[node]
+        given = _first_values(measured.nodes.index(node) + 1, measured, fixed)
         mended = given | {node: np.where(lost, measured.floats[node], fixed[node])}
         if 2 * _harm(measured, mended) < _harm(measured, given):
             return node, bits
@@ -116,10 +121,9 @@ def _lost_precision(subject: Subject, measured: Measurements, fixed: Values, tol
     later = [node for node in measured.rows if node in affected]
     off = largest(fixed[source].astype(float) - measured.floats[source].astype(float))
     rounding = f"values of up to {largest(measured.floats[source]):.3g} are off by up to {off:.2g}"
-    kind: Literal["cancellation", "precision"] = "precision"
     cancelled = _cancellation([each for each in later if each is not source], subject, measured, fixed, tolerance)
     if cancelled:
-        kind, (node, bits) = "cancellation", cancelled
+        node, bits = cancelled
         message = (
             f"Its terms are nearly equal and opposite, so it loses about {bits:.0f} leading bits, and what is left is "
             f"swamped by earlier rounding: after {_op_at_line(source)}, {rounding}. Rearrange the formula, or use more "
@@ -137,6 +141,7 @@ def _lost_precision(subject: Subject, measured: Measurements, fixed: Values, tol
         elif shows is not source:
             message += f" The error first passes the tolerance at {_op_at_line(shows)}."
     origin = measured.origins[node]
+    kind: Kind = "cancellation" if cancelled else "precision"
     return Divergence(kind, subject.graph.nodes[origin].op, node.location, origin, message)
 
 

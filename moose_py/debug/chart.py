@@ -66,6 +66,8 @@ class _EdgeStrip(NamedTuple):
 
 
 class _Cell(NamedTuple):
+    """One figure in the table beside the steps."""
+
     text: str
     is_over: bool = False  # whether it is past its limit, and so is shown in red
 
@@ -132,7 +134,7 @@ class Chart:
             arriving = {self._x(lane): source for lane, source in enumerate(lanes) if source in step.inputs}
             lanes = [None if source and last_use[source] is step else source for source in lanes]
             passing = {self._x(lane): source for lane, source in enumerate(lanes) if source}
-            own = [*lanes, None].index(None)
+            own = [*lanes, None].index(None)  # the first free lane, or else a new one
             lanes[own : own + 1] = [step if step in last_use else None]
             dot = self._x(own)
             paths = [(source.placement, f"M{x} 0v{self.ROW}") for x, source in passing.items()]
@@ -143,4 +145,5 @@ class Chart:
         return strips
 
     def _x(self, lane: int) -> int:
+        """Return how far from the left a lane is drawn."""
         return (min(lane, _MOST_LANES) + 1) * self.LANE

@@ -16,9 +16,9 @@ from moose_py.analysis.retarget import in_floats, on_hosts
 from moose_py.compiler.target import Target
 from moose_py.debug.blame import first_fault, step_remark
 from moose_py.debug.chart import Chart
-from moose_py.debug.graphviz import to_dot
 from moose_py.debug.inspection import Inspection
 from moose_py.debug.measuring import Measurements, OpMeasurement
+from moose_py.debug.outline import to_dot
 from moose_py.debug.page import Presentable
 from moose_py.debug.recommending import Recommendation, recommend
 from moose_py.debug.subject import AnyHostRuntime, Debuggable, Subject
@@ -42,6 +42,7 @@ class WatchedValue(NamedTuple):
 
 
 def _watched(subject: Subject) -> dict[str, WatchedValue]:
+    """Replay the watches in floats and in fixed point, and return their values by label."""
     if not isinstance(subject.graph, WatchedGraph):
         return {}
     graph = subject.graph.watching
@@ -51,7 +52,7 @@ def _watched(subject: Subject) -> dict[str, WatchedValue]:
 
 
 class Report(Presentable):
-    """What `compare` has found. It prints as a table of ops with a verdict, and shows as a page in a notebook.
+    """The findings of `compare`. They print as a table of ops with a verdict, and show as a page in a notebook.
 
     `fault` is the first op that diverges, or None if all is well. `rows` has the range and the errors of each op that
     computes, `errors` the worst error of each result, and `watched` the watched values by label.
@@ -92,10 +93,8 @@ class Report(Presentable):
         on_shares = measured.errors(measured.on_shares)
         self.errors = {name: max(x, on_shares.get(name, 0)) for name, x in measured.errors(measured.on_host).items()}
         self.watched = _watched(subject)
-        complete = measured.shadow.failure is None
-        self._true_results = (
-            {label: measured.floats[node] for label, node in measured.results.items()} if complete else {}
-        )
+        results = {} if measured.shadow.failure else measured.results
+        self._true_results = {label: measured.floats[node] for label, node in results.items()}
         self._step_remark = step_remark(measured, tolerance)
         sizes = {label: largest(x) for label, x in self._true_results.items() if x.dtype.kind == "f" and subject.dtypes}
         self.small_results = {label: size for label, size in sizes.items() if 0 < size < min(_SMALL * tolerance, 1)}
@@ -126,6 +125,7 @@ class Report(Presentable):
 
     @property
     def _agreement(self) -> str:
+        """A sentence that sets the worst error of the results beside the tolerance."""
         worst = max(self.errors.values(), default=0)
         return f"The results are within {figure(worst)} of floats, and the tolerance is {self.tolerance:g}."
 
@@ -144,6 +144,7 @@ class Report(Presentable):
 
     @property
     def _why_no_dtype(self) -> str:
+        """The end of the sentence that says that no dtype meets the tolerance."""
         if not self._true_results:
             return "it fails in floats too"
         if self._has_nonfinite:
@@ -166,6 +167,7 @@ class Report(Presentable):
         )
 
     def _table(self, rows: list[OpMeasurement]) -> ReportTable:
+        """Return the table of these ops, with a mark at the one that diverges."""
         head = ["", "op", "low", "high", "spare", "made", "inherited", "on Host", "on shares", "source"]
         cells = [
             [

@@ -20,7 +20,7 @@ from moose_runtime.graph import Instruction
 
 @dataclass(frozen=True)
 class LineCost:
-    """What one line of the source costs on the network."""
+    """The cost of one source line on the network."""
 
     location: Location
     rounds: int  # in which it sends anything; lines that do not depend on each other share rounds

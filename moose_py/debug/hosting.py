@@ -26,13 +26,14 @@ Placements = str | Placement | Iterable[str | Placement] | None
 
 @dataclass(frozen=True)
 class _HostMove:
-    """Which placements to move to Host, or None for all, and whether they then compute in floats."""
+    """A move of some placements to Host, where they compute in floats or in fixed point."""
 
     in_floats: bool
-    names: frozenset[str] | None
+    names: frozenset[str] | None  # of the placements, or None for all
 
     @classmethod
     def of(cls, numbers: Numbers, placements: Placements) -> _HostMove:
+        """Check the user's options, and return the move that they ask for."""
         if numbers not in ("fixed", "float"):
             raise ConfigurationError(f'numbers is "fixed" or "float", not {numbers!r}.')
         if placements is None:
@@ -80,6 +81,7 @@ class _HostedComputation(Computation):
         return super().__call__(*arguments, **named)
 
     def with_role_map(self, role_map: RoleMap) -> Computation:
+        """Give the hosts other roles, and keep the moves."""
         moved = super().with_role_map(role_map)
         for host_move in self._host_moves:
             moved = _HostedComputation(moved, host_move)
@@ -92,12 +94,14 @@ class _HostedComputation(Computation):
         count: CountMask = nothing_counted,
         caller: str = CLIENT,
     ) -> Graph:
-        def counted(stage: Graph) -> int:
+        """Trace the function and move its graph, as well as each stage that counts the rows of a `select`."""
+
+        def count_on_host(stage: Graph) -> int:
             for host_move in self._host_moves:
                 stage = host_move.apply_to_stage(stage)
             return count(stage)
 
-        graph = super().trace(abstract, describe, counted, caller)
+        graph = super().trace(abstract, describe, count_on_host, caller)
         for host_move in self._host_moves:
             graph = host_move.apply(graph)
         return graph
@@ -187,14 +191,13 @@ class HostRuntime(LocalMooseRuntime):
             *arguments: Its arguments by position.
             **named: Its arguments by name.
         """
-        moved = self._computations.setdefault(
-            as_computation(computation), _HostedComputation(computation, self._host_move)
-        )
-        program = super().compile(moved, *arguments, **named)
+        moved = _HostedComputation(as_computation(computation), self._host_move)
+        program = super().compile(self._computations.setdefault(computation, moved), *arguments, **named)
         self._already_moved.add(program)
         return program
 
     def _count(self, stage: Program, values: Mapping[str, Any]) -> int:
+        """Run a counting stage as it is, since tracing has moved it."""
         self._already_moved.add(stage)
         return super()._count(stage, values)
 

@@ -15,7 +15,7 @@ from moose_py.compiler.listing import logical_listing, physical_listing
 from moose_py.compiler.target import Target
 from moose_py.debug.chart import Chart
 from moose_py.debug.costs import Costs, LineCost
-from moose_py.debug.graphviz import to_dot
+from moose_py.debug.outline import to_dot
 from moose_py.debug.page import Presentable, render
 from moose_py.debug.subject import AnyHostRuntime, Debuggable, Subject
 from moose_py.debug.tables import ReportTable, clipped, in_bytes, in_seconds
@@ -29,7 +29,7 @@ _PUBLIC = "Everyone may also know the graph, its shapes, all its constants, and 
 
 
 class Inspection(Presentable):
-    """Who learns what from a program, and what each of its lines costs. It prints as a report.
+    """A report on who learns what from a program, and on what each of its lines costs.
 
     `lines` has the rounds, bytes and seconds of each source line that sends anything, and `seconds` is their sum.
 
@@ -122,16 +122,10 @@ class Inspection(Presentable):
         return ReportTable(["owner", "", "name", "type"], rows)
 
     def _cost_table(self, lines: Sequence[LineCost]) -> ReportTable:
-        rows = [
-            [
-                str(each.rounds),
-                str(each.waited),
-                in_bytes(each.bytes_sent),
-                in_seconds(each.seconds),
-                str(each.location),
-            ]
-            for each in lines
-        ]
+        rows = []
+        for line in lines:
+            size, time = in_bytes(line.bytes_sent), in_seconds(line.seconds)
+            rows.append([str(line.rounds), str(line.waited), size, time, str(line.location)])
         return ReportTable(["rounds", "waited", "sent", "time", "source"], rows, range(4))
 
     def __str__(self) -> str:
@@ -149,10 +143,8 @@ class Inspection(Presentable):
         lines.append("\nWho learns what")
         for each in self.exposures:
             if each.verb == "learn":
-                lines += [
-                    f"  {each.headline}{' (doubtful)' if each.doubt else ''}",
-                    f"    {clipped(each.location, 110)}",
-                ]
+                mark = " (doubtful)" if each.doubt else ""
+                lines += [f"  {each.headline}{mark}", f"    {clipped(each.location, 110)}"]
         lines.append(f"  {_PUBLIC}")
         for title, sentences in self._proof_lists().items():
             lines += [f"\n{title}", *(f"  {printable(each)}" for each in sentences)]

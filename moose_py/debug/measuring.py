@@ -88,11 +88,11 @@ class Measurements:
         self.on_host, on_host_failure, _ = replay_until_fault(self.graph, self.nodes, data, on_hosts)
         self.on_shares, on_shares_failure, _ = replay_until_fault(self.graph, self.on_host, data)
         self.failure = on_host_failure or on_shares_failure
-        self._comparable = self.on_shares
+        self._comparable = self.on_shares  # with the elements that do not matter set to zero
         if any(node.op == "assume" for node in self.graph.nodes):  # the results are still those of the true program
             inner = [node for node in self.on_shares if node not in self.results.values()]
             self._comparable = self.on_shares | replay_until_fault(self.graph, inner, data, _with_masks).values
-        from_rounded: Values = {}  # what each op gives in floats, on the operands that fixed point gave
+        from_rounded: Values = {}
         with suppress(ReplayFailure):  # floats may refuse what rounding let through, such as a singular matrix
             shadow = Shadow(self.graph, list(self.on_host), data) if self.failure else self.shadow
             from_rounded = shadow.after(self.on_host)
@@ -104,6 +104,7 @@ class Measurements:
         return {label: distance(values[node], self.floats[node]) for label, node in reached.items()}
 
     def _row(self, node: Node, from_rounded: Values) -> OpMeasurement:
+        """Measure one op. `from_rounded` has what each op gives in floats, on the operands that fixed point gave."""
         true, dtype = self.floats.get(node), node.type.dtype
         low = high = spare = None
         if true is not None and (numbers := true[~np.isnan(true)]).size:
@@ -115,7 +116,7 @@ class Measurements:
             reached = true is not None and node in self.on_host and node in a and node in b
             return distance(a[node], b[node], true) if reached else None
 
-        pairs = (self.on_host, self.floats), (self.on_host, from_rounded), (from_rounded, self.floats)
-        error, made, inherited = (between(*pair) for pair in pairs)
-        place = node.op, node.type, node.placement, node.location, self.origins[node]
-        return OpMeasurement(*place, low, high, spare, error, made, inherited, between(self._comparable, self.floats))
+        error, secret_error = between(self.on_host, self.floats), between(self._comparable, self.floats)
+        made, inherited = between(self.on_host, from_rounded), between(from_rounded, self.floats)
+        which_op = node.op, node.type, node.placement, node.location, self.origins[node]
+        return OpMeasurement(*which_op, low, high, spare, error, made, inherited, secret_error)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
+from typing import NamedTuple
 
 from moose_py.analysis.faults import bits_to_hold, largest
 from moose_py.analysis.replay import Change, Replay, ReplayFailure
@@ -39,6 +40,13 @@ class Recommendation:
     bytes_sent: int
 
 
+class _Candidate(NamedTuple):
+    """A dtype that has met the tolerance, and the program in that dtype."""
+
+    recommendation: Recommendation
+    program: Program
+
+
 class _DtypeSearch:
     """Tries dtypes on one subject, against its `true` results in floats."""
 
@@ -65,7 +73,7 @@ class _DtypeSearch:
                 if worst > self.bound:
                     break
         except (ReplayFailure, RangeError, DomainError, TraceError, ModelError) as error:
-            self.overflowed = isinstance(getattr(error, "error", error), RangeError)
+            self.overflowed = isinstance(error.error if isinstance(error, ReplayFailure) else error, RangeError)
             return math.inf
         return worst
 
@@ -75,14 +83,15 @@ class _DtypeSearch:
             self._errors[dtype] = self.measure(dtype, on_hosts, self._runs)
         return self._errors[dtype]
 
-    def confirmed(self, dtype: DType) -> tuple[Recommendation, Program] | None:
-        """Return a recommendation and its program, if the dtype meets the tolerance on Host and on shares."""
+    def confirmed(self, dtype: DType) -> _Candidate | None:
+        """Return the dtype as a candidate, if it meets the tolerance on Host and on shares."""
         if self.error(dtype) > self.bound or (on_shares := self.measure(dtype, Rewritten.of, 1)) > self._tolerance:
             return None
         program, error = self._subject.in_dtype(dtype).compiled(), max(on_shares, self.error(dtype))
-        return Recommendation(dtype, tuple(self._subject.dtypes), error, program.rounds, program.bytes_sent), program
+        recommendation = Recommendation(dtype, tuple(self._subject.dtypes), error, program.rounds, program.bytes_sent)
+        return _Candidate(recommendation, program)
 
-    def narrowest(self, needed: int, least: int) -> tuple[Recommendation, Program] | None:
+    def narrowest(self, needed: int, least: int) -> _Candidate | None:
         """Return the narrowest dtype that is confirmed, with at least `needed` integer and `least` fraction bits."""
         for integ in (needed + more for more in _MORE_BITS if needed + more <= 126):
             while (frac := self.fewest_fraction_bits(integ, least)) is not None:
@@ -99,13 +108,17 @@ class _DtypeSearch:
         An error mostly halves with each bit, so a candidate's error says which to try next.
         """
         most = (126 - integ) // 2
-        fails, passes, frac = least - 1, most + 1, 4 - bits_to_hold(self.bound)
+        fails, passes = least - 1, most + 1  # the answer lies above the one, and at or below the other
+        frac = 4 - bits_to_hold(self.bound)
         for step in count():
             if passes - fails <= 1:
                 break
             frac = min(max(frac, fails + 1), passes - 1)
             error = self.error(fixed(integ, frac))
-            fails, passes = (fails, frac) if error <= self.bound else (frac, passes)
+            if error <= self.bound:
+                passes = frac
+            else:
+                fails = frac
             if step < _GUESSES and 0 < error < 1:
                 frac += math.ceil(math.log2(error / self.bound))
             else:
@@ -130,10 +143,6 @@ def _integer_bits(subject: Subject, search: _DtypeSearch, magnitude: float, head
     return integ
 
 
-def _seconds(program: Program) -> float:
-    return Costs(program).seconds
-
-
 def recommend(
     subject: Subject, true: Mapping[str, Array], magnitude: float, tolerance: float, headroom: int
 ) -> Recommendation | None:
@@ -151,8 +160,8 @@ def recommend(
     needed, least = _integer_bits(subject, search, magnitude, headroom), max(fitted, default=0)
     found = search.narrowest(needed, least)
     present, *others = subject.dtypes
-    if not others and present.integ >= needed and not (found and found[0].dtype == present):
+    if not others and present.integ >= needed and not (found and found.recommendation.dtype == present):
         with suppress(RangeError, DomainError):  # of a constant
-            if not found or _seconds(subject.compiled()) < _seconds(found[1]):
+            if not found or Costs(subject.compiled()).seconds < Costs(found.program).seconds:
                 found = search.confirmed(present) or found
-    return found[0] if found else None
+    return found.recommendation if found else None

@@ -1,4 +1,4 @@
-"""Shadow execution: a replay in floats, in which any op's result can be replaced by the one that fixed point gave.
+"""A shadow is a replay in floats, in which any op's result can be replaced by the one that fixed point gave.
 
 With none replaced it is Float@Host. With all replaced, each op works exactly on rounded operands, which separates the
 error that it inherits from the error that it makes. With the first few replaced, it shows what harm they do.
@@ -44,6 +44,7 @@ class Shadow:
         return self._replay.run(self._data.with_arguments(self._arguments(given, is_used=True)))
 
     def _arguments(self, given: Values, is_used: bool) -> dict[str, Array]:
+        """Return the arguments that give these values to their nodes' switches, and turn those on or off."""
         values = {self._names[node]: value for node, value in given.items()}
         return values | {f"{name} is used": np.array(is_used) for name in values}
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from moose_py.analysis import calibration
-from moose_py.analysis.precision import SPLITS, PrecisionCheck
+from moose_py.analysis.calibration import SPLITS, PrecisionCheck
 from moose_py.analysis.ranges import RangeCheck
 from moose_py.artifacts.interface import Ranges, as_arguments
 from moose_py.artifacts.manifest import Manifest
@@ -192,7 +192,7 @@ class _DeployPlanner:
             )
 
         try:
-            check = PrecisionCheck(self.graph(rows), self.predictor.dtype, True)
+            check = PrecisionCheck(self.graph(rows), self.predictor.dtype, rounded=True)
             return not all(check.keeps_labels(small_rows()) for _ in range(_SMALL_BATCHES))
         except (RangeError, DomainError):
             return True

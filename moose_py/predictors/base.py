@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from moose_py import ops
-from moose_py.analysis.precision import SPLITS
+from moose_py.analysis.calibration import SPLITS
 from moose_py.artifacts.interface import Interface, Ranges, as_arguments
 from moose_py.artifacts.program import Program
 from moose_py.client.processes import PARTIES

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from moose_py.analysis import calibration, coarse
-from moose_py.analysis.precision import SPLITS, PrecisionCheck, first_suitable
+from moose_py.analysis.calibration import SPLITS, PrecisionCheck, first_suitable
 from moose_py.artifacts.interface import Ranges, as_arguments
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.ir.dtypes import DType
@@ -33,7 +33,7 @@ def choose_dtype(
     def try_dtype(dtype: DType) -> tuple[DType, bool]:
         candidate = model.in_dtype(dtype)
         feeds = candidate.interface.feeds(rows)
-        check = PrecisionCheck(runner.trace(candidate, feeds), dtype, True)
+        check = PrecisionCheck(runner.trace(candidate, feeds), dtype, rounded=True)
         return dtype, check.keeps_labels(as_arguments(feeds)) and holds(dtype)
 
     wide = wide or first_suitable(SPLITS, try_dtype)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from moose_py.analysis.precision import SPLITS, PrecisionCheck, first_suitable
+from moose_py.analysis.calibration import SPLITS, PrecisionCheck, first_suitable
 from moose_py.artifacts.interface import Interface, as_arguments
 from moose_py.artifacts.program import Program
 from moose_py.client.local import LocalMooseRuntime

@@ -59,7 +59,7 @@ class Exposure:
 
 
 class _Doubt(NamedTuple):
-    """Why an exposure may be a mistake, and what its author could do."""
+    """A reason why an exposure may be a mistake, with advice for the program's author."""
 
     reason: str
     advice: str = ""
@@ -125,7 +125,7 @@ class Review:
         self.lineage, self.fates = Lineage(self._graph), Fates(self._graph)
         self._positions = {node: position for position, node in enumerate(self._graph.nodes)}
         self._randomly_rounded = randomly_rounded(program)
-        self._readers: dict[str, Callable[[Node], list[Node]]] = {}
+        self._readers: dict[str, Callable[[Node], list[Node]]] = {}  # the result of `Lineage.readable` for each host
         self._reported = set[tuple[str, Node]]()  # each host with the inputs that it is said to learn
         in_the_clear = [node for node in self._graph.nodes if not node.placement.is_secret]
         # The values that come from an input by steps in the clear alone.
@@ -133,6 +133,7 @@ class Review:
         self.exposures = [*self._moves(), *self._outputs(), *self._safeguards(), *_constants(self._graph)]
 
     def _exposure(self, hosts: tuple[str, ...], what: str, node: Node, doubts: list[_Doubt], operand: str) -> Exposure:
+        """Return the exposure at `node`, with all its doubts in one text."""
         reasons = " ".join(each.reason for each in doubts)
         advice = " ".join(dict.fromkeys(each.advice for each in doubts if each.advice))
         return Exposure(hosts, what, node.location, self._positions[node], reasons, operand, advice)

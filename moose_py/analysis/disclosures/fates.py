@@ -30,7 +30,7 @@ def _loses_nothing(node: Node, operand: Node) -> bool:
 
 
 class Fates:
-    """Which values in the clear are `delivered` as results, `shared` afterwards, or `relayed` to another host."""
+    """Finds the values in the clear that are `delivered` as results, `shared` later, or `relayed` to another host."""
 
     def __init__(self, graph: Graph) -> None:
         # For each value that its holder returns or saves whole, those outputs and saves, from the last to the first.

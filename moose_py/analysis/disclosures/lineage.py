@@ -74,6 +74,7 @@ class Lineage:
             self._sources[node] = self._bits.get(node) or _union(self._sources[each] for each in node.inputs)
 
     def _members(self, bits: int) -> list[Node]:
+        """List the inputs in a set of bits."""
         return [self.inputs[position] for position, bit in enumerate(reversed(f"{bits:b}")) if bit == "1"]
 
     def sources(self, *nodes: Node) -> list[Node]:

@@ -31,6 +31,7 @@ _NUMBERED_NOUNS = {"input_": "input", "output_": "result", "parameter ": "privat
 
 
 def _escaped(character: str) -> str:
+    """Return a character as it stands between double quotes: itself if it is harmless, and otherwise an escape."""
     if character in '"\\':
         return f"\\{character}"
     return character if character.isprintable() and not _DECEPTIVE.match(character) else ascii(character)[1:-1]

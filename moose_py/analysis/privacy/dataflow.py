@@ -90,6 +90,7 @@ class _DataflowBuilder:
         self._disclosed: dict[Hashable, Term] = {}
 
     def _receive(self, host: str, position: int, step: Instruction, term: Term) -> Term:
+        """Record the message that brings `term` to a host. Whoever receives a key becomes one of its holders."""
         sender = step.attributes["peer"]
         if term.step.layout != step.layout:
             raise self.flow.error(step.origin, f"{sender} sends {term.step.layout}, and {host} expects {step.layout}.")

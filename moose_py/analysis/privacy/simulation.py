@@ -32,7 +32,7 @@ class Simulator:
     """Judges views of one dataflow. It works out once which terms are secrets or masks, and who knows each term."""
 
     def __init__(self, flow: Dataflow, outsiders: frozenset[str], shown: set[Term]) -> None:
-        """`shown` are streams that some result may give away, so that they mask nothing."""
+        """Sort the terms. The streams in `shown` may be given away by some result, and so mask nothing."""
         self.flow, self.outsiders = flow, outsiders
         self.secrets = [term for term in flow.terms if term.step.kernel in _SECRETS]
         self.masks = {

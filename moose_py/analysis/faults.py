@@ -14,14 +14,13 @@ from functools import partial
 
 import numpy as np
 
-from moose_py.analysis.dependents import with_dependents
 from moose_py.analysis.probes import decoded
 from moose_py.analysis.replay import Change, ReplayFailure, RunData, replay
 from moose_py.analysis.retarget import in_floats, needs_its_dtype, on_hosts, retyped
 from moose_py.compiler.pipeline import simplify
 from moose_py.ir import dtypes
 from moose_py.ir.dtypes import DType, fixed
-from moose_py.ir.graph import Graph, Node
+from moose_py.ir.graph import Graph, Node, with_dependents
 from moose_py.ir.mapping import Rewritten
 from moose_py.ir.ops import Trait
 from moose_py.ir.placements import OBSERVER, stand_in

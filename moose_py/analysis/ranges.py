@@ -12,7 +12,6 @@ from typing import Literal
 import numpy as np
 
 from moose_py import ops
-from moose_py.analysis.dependents import with_dependents
 from moose_py.analysis.faults import diagnosed
 from moose_py.analysis.replay import Replay, ReplayFailure, RunData, Values, replay
 from moose_py.analysis.retarget import Apply, Compute, retarget
@@ -22,7 +21,7 @@ from moose_py.dsl.constants import constant_value
 from moose_py.dsl.tensor import Tensor, emit
 from moose_py.fixedpoint import primitives
 from moose_py.ir.dtypes import Type, float64
-from moose_py.ir.graph import Graph, Node
+from moose_py.ir.graph import Graph, Node, with_dependents
 from moose_py.ir.mapping import Rewritten
 from moose_py.ir.ops import Op, Trait, register
 from moose_py.ir.placements import HostPlacement

@@ -13,10 +13,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from moose_py.analysis.dependents import with_dependents
 from moose_py.analysis.in_process import run_in_process
 from moose_py.analysis.linking import map_instructions
 from moose_py.artifacts.program import Program
+from moose_py.ir.graph import needed_by, with_dependents
 from moose_runtime.effects import EFFECT_TABLE, stored_value
 from moose_runtime.errors import MooseError
 from moose_runtime.executor import Executor
@@ -58,11 +58,8 @@ def _known_values(graphs: Mapping[str, PhysicalGraph], given: Mapping[tuple[str,
 
 def _worth_computing(values: Sequence[_KnownValue]) -> list[_KnownValue]:
     """Keep the values that depend on a given one, and the constants that those need."""
-    needed = with_dependents((each for each in values if each.given is not None), values)
-    for value in reversed(values):
-        if value in needed:
-            needed.update(value.inputs)
-    return [value for value in values if value in needed]
+    from_given = with_dependents((each for each in values if each.given is not None), values)
+    return list(needed_by(from_given, values))
 
 
 def _compute(values: Sequence[_KnownValue]) -> None:

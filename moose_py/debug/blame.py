@@ -11,14 +11,13 @@ from typing import Literal
 
 import numpy as np
 
-from moose_py.analysis.dependents import with_dependents
 from moose_py.analysis.faults import explain, largest
 from moose_py.analysis.replay import ReplayFailure, Values, replay
 from moose_py.analysis.retarget import in_floats
 from moose_py.debug.measuring import Measurements
 from moose_py.debug.shadow import distance
 from moose_py.debug.subject import Subject
-from moose_py.ir.graph import Location, Node
+from moose_py.ir.graph import Location, Node, with_dependents
 from moose_py.ir.ops import Trait
 from moose_py.ir.text import printable
 from moose_runtime.errors import DomainError

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Reversible
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -76,7 +76,26 @@ class Graph:
         return {node.attributes["name"]: node for node in self.nodes if node.op == op}
 
 
-def needed_by(roots: Iterable[Node], nodes: Reversible[Node]) -> tuple[Node, ...]:
+class _HasInputs(Protocol):
+    """A node, or a value in any other kind of graph."""
+
+    @property
+    def inputs(self) -> Iterable[Any]: ...
+
+
+_Value = TypeVar("_Value", bound=_HasInputs)
+
+
+def with_dependents(sources: Iterable[_Value], nodes: Iterable[_Value]) -> set[_Value]:
+    """Return `sources`, and those `nodes` that depend on one of them. Each node comes after its inputs."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def needed_by(roots: Iterable[_Value], nodes: Reversible[_Value]) -> tuple[_Value, ...]:
     """Return the roots and all that they depend on, in the order of `nodes`."""
     needed = set(roots)
     for node in reversed(nodes):

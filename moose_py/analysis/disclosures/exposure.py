@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moose_py.analysis.dependents import with_dependents
 from moose_py.analysis.disclosures.fates import Fates
 from moose_py.analysis.disclosures.lineage import Lineage
 from moose_py.analysis.disclosures.listing import EVERYONE, disclosures_of
@@ -15,7 +14,7 @@ from moose_py.analysis.disclosures.naming import THE_CALLER, Names, host_words
 from moose_py.analysis.disclosures.rounding import randomly_rounded
 from moose_py.compiler.pipeline import Compilation
 from moose_py.dsl.boundary import CALLER
-from moose_py.ir.graph import Graph, Location, Node, needed_by
+from moose_py.ir.graph import Graph, Location, Node, needed_by, with_dependents
 from moose_py.ir.ops import Trait
 from moose_py.ir.placements import HostPlacement, MirroredPlacement, Placement
 from moose_py.ir.text import printable

@@ -44,7 +44,7 @@ _dtype_of_call: ContextVar[DType] = ContextVar("dtype")
 
 @dataclass(frozen=True)
 class PredictorOptions:
-    """What `variant`, `calibrate` and `padded` have settled about a predictor, beside its public attributes."""
+    """The choices that `variant`, `calibrate` and `padded` have made for a predictor, beside its public attributes."""
 
     dtype_is_stated: bool = False  # by the user, so that no other dtype is tried
     calibrated_dtype: DType | None = None  # which a sample has chosen

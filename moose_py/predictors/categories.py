@@ -12,7 +12,7 @@ import numpy as np
 
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.frontends.onnx.evaluation import evaluate
-from moose_py.frontends.onnx.steps import Step, needed_for
+from moose_py.frontends.onnx.steps import Step, steps_needed_for
 from moose_py.predictors.notices import InputWarning, UnknownCategoryWarning, warn
 from moose_py.predictors.origins import ENCODERS, column_titles, origins, widths
 from moose_runtime.errors import InputError
@@ -55,7 +55,7 @@ def unknown_categories(
 ) -> Iterator[UnknownCategoryWarning]:
     """Yield a warning for each column with unknown categories, or raise `InputError` if its encoder refuses them."""
     steps = [step for step in client.steps if step.op in ENCODERS and _known_categories(step)]
-    before = needed_for(client.steps, [step.inputs[0] for step in steps])
+    before = steps_needed_for(client.steps, [step.inputs[0] for step in steps])
     values = evaluate(before, client.opsets, {**client.weights, **inputs})
     reported: set[str] = set()
     traced = cache(lambda: (origins(client), column_titles(client)))  # which is needed only for a message

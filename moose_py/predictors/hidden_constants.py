@@ -105,7 +105,7 @@ class _ConstantHider:
         steps = 2.0 ** (dtype.integ + dtype.frac)
         if not (np.abs(value) > 1 / steps if node.op == "div" else np.abs(value) < steps).all():
             raise ModelError(f"With this constant, every value but zero gives a result that {dtype} cannot hold.")
-        context = HandlerContext(dtype, 0, private=True, label=str(node.location))
+        context = HandlerContext(dtype, private=True, label=str(node.location))
         y = context.quotient(x, value) if node.op == "div" else context.product(ops.mul, x, value)
         return broadcast_to(y, node.type.shape)
 

@@ -16,9 +16,9 @@ from moose_py.errors import ModelError, TraceError
 from moose_py.frontends.onnx import Labels, Model, Source
 from moose_py.frontends.onnx.client import Feed
 from moose_py.frontends.onnx.handlers.context import HandlerContext
-from moose_py.frontends.onnx.partition.split import Split
+from moose_py.frontends.onnx.partition.split import Partition
 from moose_py.frontends.onnx.steps import ML, TREES
-from moose_py.frontends.onnx.translation import emit
+from moose_py.frontends.onnx.translation import translate
 from moose_py.ir.dtypes import DType, as_dtype, fixed
 from moose_py.predictors.base import Predictor, PredictorOptions
 from moose_py.predictors.batches import Inputs, is_rowwise, most_rows, row_count, take_rows
@@ -29,18 +29,18 @@ from moose_runtime.values import Array
 _FEW_ROWS = 256  # So many rows of a table go at once, without a look at what they cost.
 
 
-def _is_lone_forest(split: Split) -> bool:
+def _is_lone_forest(partition: Partition) -> bool:
     """Return whether the steps on shares are one forest, whose leaves then bound every value."""
-    ops = [step.op for step in split.shared_steps]
+    ops = [step.op for step in partition.shared_steps]
     return bool(ops) and ops[0] in TREES[1:] and all(op in ("Cast", "Identity", "ZipMap") for op in ops[1:])
 
 
-def _forest_dtype(split: Split) -> DType | None:
+def _forest_dtype(partition: Partition) -> DType | None:
     """Return a 64-bit dtype that holds the scores of a lone forest for any rows, or None if there is none."""
-    if not _is_lone_forest(split):
+    if not _is_lone_forest(partition):
         return None
-    attributes = split.shared_steps[0].attributes
-    prefix = "class" if split.shared_steps[0].op == "TreeEnsembleClassifier" else "target"
+    attributes = partition.shared_steps[0].attributes
+    prefix = "class" if partition.shared_steps[0].op == "TreeEnsembleClassifier" else "target"
     if "base_values_as_tensor" in attributes or f"{prefix}_weights" not in attributes:
         return None
     largest = Counter[int]()
@@ -63,10 +63,10 @@ def is_tabular(model: Model) -> bool:
 
 
 class _Division(NamedTuple):
-    """How a model is divided between the client and the parties, which depends on whether its weights are private."""
+    """A model's partition, which depends on whether its weights are private, and the labels found in tracing it."""
 
-    split: Split
-    labels: dict[str, Array]  # the classes of each output that is revealed as an index, which tracing finds
+    partition: Partition
+    labels: dict[str, Array]  # the classes of each output that is revealed as an index
 
 
 class OnnxPredictor(Predictor):
@@ -92,11 +92,11 @@ class OnnxPredictor(Predictor):
         self._divisions: dict[bool, _Division] = {}
         self._row_limits: dict[Hashable, int | None] = {}
         self._predictor_options = PredictorOptions(dtype_is_stated=dtype is not None)
-        self.dtype = (_forest_dtype(self._split) or self.dtype) if dtype is None else as_dtype(dtype)
+        self.dtype = (_forest_dtype(self._partition) or self.dtype) if dtype is None else as_dtype(dtype)
         if not self.dtype.is_fixedpoint:
             raise ModelError(f"Shares hold a dtype such as fixed(24, 40), not {self.dtype}.")
         self.is_tabular, self.mixes_rows = is_tabular(self.model), _mixes_rows(self.model)
-        self.columns = self._split.client.columns
+        self.columns = self._partition.client.columns
         if sample is not None:
             self.calibrate(sample)
 
@@ -136,33 +136,37 @@ class OnnxPredictor(Predictor):
     def variant(self, **attributes: Any) -> Self:
         other = super().variant(**attributes)
         is_default = not self._predictor_options.dtype_is_stated and other.dtype == self.dtype
-        if other.private != self.private and is_default and self.dtype in (Predictor.dtype, _forest_dtype(self._split)):
-            other.dtype = _forest_dtype(other._split) or Predictor.dtype  # other steps may now be on shares
+        if (
+            other.private != self.private
+            and is_default
+            and self.dtype in (Predictor.dtype, _forest_dtype(self._partition))
+        ):
+            other.dtype = _forest_dtype(other._partition) or Predictor.dtype  # other steps may now be on shares
         return other
 
     @property
     def dtype_is_chosen(self) -> bool:
-        follows_leaves = _is_lone_forest(self._split) and not self._predictor_options.dtype_is_stated
+        follows_leaves = _is_lone_forest(self._partition) and not self._predictor_options.dtype_is_stated
         return follows_leaves or super().dtype_is_chosen
 
     @property
     def caveats(self) -> list[str]:
         rounds = "the forest compares some features in fixed point, so a row that lies on a threshold may cross it."
-        return [rounds] if self._split.rounds_features else []
+        return [rounds] if self._partition.rounds_features else []
 
     @property
     def _division(self) -> _Division:
         if self.private not in self._divisions:
-            self._divisions[self.private] = _Division(Split(self.model, self.private), {})
+            self._divisions[self.private] = _Division(Partition(self.model, self.private), {})
         return self._divisions[self.private]
 
     @property
-    def _split(self) -> Split:
-        return self._division.split
+    def _partition(self) -> Partition:
+        return self._division.partition
 
     @property
     def interface(self) -> Interface:
-        client = replace(self._split.client, columns=self._column_list)
+        client = replace(self._partition.client, columns=self._column_list)
         return Interface(client, self.dtype, self._predictor_options.ranges, self.model.outputs, self._division.labels)
 
     def predictor_fn(self, x: Tensor, fixedpoint_dtype: DType) -> Tensor:
@@ -171,18 +175,20 @@ class OnnxPredictor(Predictor):
         [port] = self.model.inputs
         check_shape(port, x.shape)
         feeds = {Feed(port.name, False): x}
-        outputs = emit(self._split, feeds, fixedpoint_dtype, self._predictor_options.padding, whole=True).values()
+        outputs = translate(
+            self._partition, feeds, fixedpoint_dtype, self._predictor_options.padding, whole=True
+        ).values()
         scores = [each for each in outputs if isinstance(each, Tensor) and each.dtype == fixedpoint_dtype]
         if not scores:
             raise ModelError("The model has no output of scores; use `predict`.")
         return scores[0]
 
     def _outputs(self, *inputs: Tensor) -> Mapping[str, Tensor]:
-        split, labels = self._division
-        feeds = dict(zip(split.client.feeds, inputs, strict=True))
-        values = emit(split, feeds, self.dtype, self._predictor_options.padding)
+        partition, labels = self._division
+        feeds = dict(zip(partition.client.feeds, inputs, strict=True))
+        values = translate(partition, feeds, self.dtype, self._predictor_options.padding)
         labels.update({name: value.names for name, value in values.items() if isinstance(value, Labels)})
-        context = HandlerContext(self.dtype, 0, private=self.private)
+        context = HandlerContext(self.dtype, private=self.private)
         return {name: each.index if isinstance(each, Labels) else context.tensor(each) for name, each in values.items()}
 
     def batch_rows(self, inputs: Inputs) -> int | None:

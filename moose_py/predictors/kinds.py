@@ -272,6 +272,8 @@ def AesWrapper(cls: type[Predictor]) -> type[Any]:
     """
 
     class AesPredictor(cls):  # type: ignore[valid-type,misc]
+        """The predictor, whose call gives a computation on encrypted rows."""
+
         @classmethod
         def handle_aes_input(cls, aes_key: Any, aes_data: Any, decryptor: Placement) -> Tensor:
             """Decrypt the rows on the placement `decryptor`."""

@@ -12,8 +12,7 @@ from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardSca
 import moose_py as pm
 from moose_py.client.processes import PARTIES
 from moose_py.deployment.plans import plan
-from moose_py.frontends.onnx.partition.restrictions import Barring
-from moose_py.frontends.onnx.partition.split import Split
+from moose_py.frontends.onnx.partition.restrictions import ClientRestrictions
 from moose_py.predictors import from_onnx
 from tests.deployment.test_hidden_weights import assert_twins
 from tests.predictors.oracle import assert_agrees, parsed, plaintext
@@ -67,11 +66,17 @@ def test_a_public_model_takes_gaps_beside_columns_that_are_passed_through():
 
 
 def test_a_forest_is_refused_if_its_client_would_not_give_the_columns_of_its_moved_thresholds(monkeypatch):
-    def pardoning_anew(split):
-        barring = Barring(split._steps, split.weights, ["X"], split._gaps)
-        return Barring(split._steps, split.weights, ["X"], split._gaps | barring.pardons())
+    class ExemptingAnew(ClientRestrictions):
+        """Works the exemptions out after each rewrite, and so loses those whose steps a rewrite has removed."""
 
-    monkeypatch.setattr(Split, "_barring", pardoning_anew)
+        def __init__(self, steps, weights, inputs, allowed):
+            exempt = ClientRestrictions(steps, weights, inputs, allowed).exemptions()
+            super().__init__(steps, weights, inputs, allowed | exempt)
+
+        def exemptions(self):
+            return set()
+
+    monkeypatch.setattr("moose_py.frontends.onnx.partition.split.ClientRestrictions", ExemptingAnew)
     with pytest.raises(pm.ModelError, match="thresholds were moved"):
         from_onnx(fitted(IMPUTING["alone"](), MODELS["forest"]())[0], private=True)
 

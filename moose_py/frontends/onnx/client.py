@@ -15,13 +15,14 @@ from moose_runtime.values import Array
 
 
 class Feed(NamedTuple):
-    """A value that the client shares. For trees, it shares codes that keep the order of its floats."""
+    """A value that the client shares. If it is `coded`, for a forest, it goes as integers in its floats' order."""
 
     name: str
     coded: bool
 
 
 def _lenient(step: Step) -> Step:
+    """Return a step that takes any value, since blank rows may hold none of an encoder's categories."""
     if step.op != "OneHotEncoder":
         return step
     return step.derived(step.op, step.inputs, step.outputs[0], step.key[0], **{**step.attributes, "zeros": 1})
@@ -29,6 +30,8 @@ def _lenient(step: Step) -> Step:
 
 @dataclass(frozen=True)
 class ClientSide:
+    """All that a client knows of a model: its inputs, and the steps and weights that turn those into the feeds."""
+
     inputs: Sequence[Port]
     feeds: Sequence[Feed]
     columns: Sequence[str] | None = None
@@ -39,18 +42,19 @@ class ClientSide:
     may_take_codes: bool | None = field(default=False, kw_only=True)
 
     def prepare(self, inputs: Mapping[str, Array]) -> list[Array]:
-        """An array for each feed."""
+        """Run the client's steps on its inputs, and return an array for each feed."""
         values = evaluate(self.steps, self.opsets, {**self.weights, **inputs})
         arrays = [order_codes(values[name]) if coded else values[name] for name, coded in self.feeds]
         # The checks of a feed's range would overflow float16.
         return [each.astype(np.float32) if each.dtype == np.float16 else each for each in arrays]
 
     def column_names(self, name: str) -> list[str] | None:
-        """Of a value whose columns are the input's own, if those have names."""
+        """Return the names of a value's columns, if they are the input's own columns and those have names."""
         if name in (ports := [port.name for port in self.inputs]):
             if len(ports) == 1:
                 return list(self.columns) if self.columns else None
-            return [(self.columns if self.columns and len(self.columns) == len(ports) else ports)[ports.index(name)]]
+            titles = self.columns if self.columns and len(self.columns) == len(ports) else ports
+            return [titles[ports.index(name)]]
         step = next((step for step in self.steps if name in step.outputs), None)
         if step is None or step.op not in ("Cast", "Concat", "Identity", "Imputer"):
             return None
@@ -58,7 +62,7 @@ class ClientSide:
         return [each for part in parts for each in part or ()] if all(parts) else None
 
     def blank(self, rows: int) -> list[Array] | None:
-        """The feeds for rows of zeros and empty words; None if the model leaves the shape of a row open."""
+        """Return the feeds for rows of zeros and empty words, or None if the model leaves the shape of a row open."""
         inputs = {}
         for name, dtype, shape in self.inputs:
             if not shape or None in shape[1:]:

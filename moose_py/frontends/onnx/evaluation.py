@@ -1,4 +1,7 @@
-"""Running one step in the clear, at its model's opset: on constants and shapes, or among a client's own steps."""
+"""Runs steps in the clear, at their model's opset: those on constants and shapes, and the client's own.
+
+An op runs by ONNX's reference implementation, unless `numpy_ops` has a version that is closer to onnxruntime.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, defs, helper
 
-from moose_py.frontends.onnx.fields import Known
+from moose_py.frontends.onnx.fields import KnownNames
 from moose_py.frontends.onnx.limits import ElementBudget, check_results, result_shapes
 from moose_py.frontends.onnx.numpy_ops import ml, standard
 from moose_py.frontends.onnx.steps import Step
@@ -24,7 +27,7 @@ _AS_ONNXRUNTIME = standard.FUNCTIONS | ml.FUNCTIONS
 
 @cache
 def _schema(domain: str, op: str, opset: int) -> defs.OpSchema:
-    """A step that the importer wrote itself may use an op that is younger than the model's opset."""
+    """Return an op's schema at the opset, or its first one. A step that the importer wrote may use a younger op."""
     while not defs.has(op, opset, domain) and opset < defs.onnx_opset_version():
         opset += 1
     if not defs.has(op, opset, domain):
@@ -33,7 +36,7 @@ def _schema(domain: str, op: str, opset: int) -> defs.OpSchema:
 
 
 def _standalone(step: Step, schema: defs.OpSchema, inputs: Sequence[Array | None]) -> NodeProto:
-    """The step's node with its version's defaults stated, since the reference would take the newest version's."""
+    """Return the step's node with its version's defaults stated, since the reference would take the newest's."""
     names = ["" if value is None else f"input {number}" for number, value in enumerate(inputs)]
     outputs = [f"output {number}" for number in range(len(step.outputs))]
     node = helper.make_node(step.op, names, outputs, domain=step.key[0])
@@ -44,6 +47,7 @@ def _standalone(step: Step, schema: defs.OpSchema, inputs: Sequence[Array | None
 
 
 def _by_reference(node: NodeProto, opsets: Mapping[str, int], inputs: Sequence[Array | None]) -> list[Array]:
+    """Run one node by ONNX's reference implementation."""
     from onnx.reference import ReferenceEvaluator  # slow to import, and most models do without
 
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
@@ -57,11 +61,11 @@ def _by_reference(node: NodeProto, opsets: Mapping[str, int], inputs: Sequence[A
     return list(ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, feeds))  # type: ignore[arg-type]
 
 
-def in_the_clear(step: Step, opsets: Mapping[str, int], inputs: Sequence[Any]) -> list[Array]:
+def evaluate_step(step: Step, opsets: Mapping[str, int], inputs: Sequence[Any]) -> list[Array]:
     """Return the step's results for arrays, with None for each input that is left out."""
     opset = opsets.get(step.key[0], 1)
     schema = _schema(*step.key, opset)
-    known = attributes_of(step.key, on_shares=False) or Known()
+    known = attributes_of(step.key, on_shares=False) or KnownNames()
     step = step._replace(attributes=known.effective(step.attributes))
     node = _standalone(step, schema, inputs)
     if inputs:
@@ -76,7 +80,8 @@ def in_the_clear(step: Step, opsets: Mapping[str, int], inputs: Sequence[Any]) -
 
 
 @contextmanager
-def blaming(error_class: type[MooseError], message: str) -> Iterator[None]:
+def reported_as(error_class: type[MooseError], message: str) -> Iterator[None]:
+    """Turn what NumPy and onnx raise for operands that do not fit into an error of ours, which opens with `message`."""
     try:
         yield
     except MooseError:
@@ -88,10 +93,11 @@ def blaming(error_class: type[MooseError], message: str) -> Iterator[None]:
 
 
 def evaluate(steps: Sequence[Step], opsets: Mapping[str, int], given: Mapping[str, Array]) -> dict[str, Array]:
+    """Run the steps on a client's arrays, and return every value by name, the given ones too."""
     values, budget = dict(given), ElementBudget(given.values())
     for step in steps:
-        with blaming(InputError, f"The input does not suit the model's {step.label}"):
-            results = in_the_clear(step, opsets, [values[name] if name else None for name in step.inputs])
+        with reported_as(InputError, f"The input does not suit the model's {step.label}"):
+            results = evaluate_step(step, opsets, [values[name] if name else None for name in step.inputs])
         budget.spend(results)
         values.update((name, result) for name, result in zip(step.outputs, results, strict=False) if name)
     return values

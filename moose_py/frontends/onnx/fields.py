@@ -15,13 +15,14 @@ from moose_py.errors import ModelError
 MOST_NESTING = 64  # of messages, of which a subgraph takes three
 
 
-class Known(NamedTuple):
+class KnownNames(NamedTuple):
     """The names that a part of a model may have, separated by spaces. Any other name is refused."""
 
     read: str = ""
     no_effect: str = ""
 
     def unknown(self, names: Iterable[str]) -> list[str]:
+        """Return those of the names that are to be refused."""
         known = f"{self.read} {self.no_effect}".split()
         return [name for name in names if name not in known]
 
@@ -34,37 +35,37 @@ _NOTES = "doc_string metadata_props"
 
 # Subgraphs and functions have no effect unless a node uses them, and such a node is refused.
 FIELDS = {
-    "ModelProto": Known(
+    "ModelProto": KnownNames(
         "ir_version opset_import producer_name graph metadata_props",
         "producer_version domain model_version doc_string training_info configuration functions",
     ),
-    "OperatorSetIdProto": Known("domain version"),
-    "StringStringEntryProto": Known("key value"),
-    "GraphProto": Known(
+    "OperatorSetIdProto": KnownNames("domain version"),
+    "StringStringEntryProto": KnownNames("key value"),
+    "GraphProto": KnownNames(
         "node initializer sparse_initializer input output", f"name value_info quantization_annotation {_NOTES}"
     ),
-    "NodeProto": Known("input output name op_type domain attribute", f"device_configurations {_NOTES}"),
-    "AttributeProto": Known("name type f i s t sparse_tensor floats ints strings", "doc_string g graphs tp"),
-    "TensorProto": Known(
+    "NodeProto": KnownNames("input output name op_type domain attribute", f"device_configurations {_NOTES}"),
+    "AttributeProto": KnownNames("name type f i s t sparse_tensor floats ints strings", "doc_string g graphs tp"),
+    "TensorProto": KnownNames(
         "name dims data_type raw_data float_data double_data int32_data int64_data uint64_data string_data "
         "data_location external_data",
         _NOTES,
     ),
-    "SparseTensorProto": Known("values indices dims"),
-    "ValueInfoProto": Known("name type", _NOTES),
-    "TypeProto": Known("tensor_type sequence_type map_type", "denotation"),
-    "Tensor": Known("elem_type shape"),
-    "Sequence": Known("elem_type"),
-    "Map": Known("key_type value_type"),
-    "TensorShapeProto": Known("dim"),
-    "Dimension": Known("dim_value dim_param", "denotation"),
+    "SparseTensorProto": KnownNames("values indices dims"),
+    "ValueInfoProto": KnownNames("name type", _NOTES),
+    "TypeProto": KnownNames("tensor_type sequence_type map_type", "denotation"),
+    "Tensor": KnownNames("elem_type shape"),
+    "Sequence": KnownNames("elem_type"),
+    "Map": KnownNames("key_type value_type"),
+    "TensorShapeProto": KnownNames("dim"),
+    "Dimension": KnownNames("dim_value dim_param", "denotation"),
 }
 
-EXTERNAL_DATA_KEYS = Known("location offset length", "checksum basepath")
+EXTERNAL_DATA_KEYS = KnownNames("location offset length", "checksum basepath")
 
 
 def _children(value: object) -> Iterable[Message]:
-    """The messages in a field whose type is a message."""
+    """Return the messages in a field whose type is a message."""
     return [value] if isinstance(value, Message) else list(value)  # type: ignore[call-overload]
 
 
@@ -85,7 +86,7 @@ def check_nesting(model: Message) -> None:
 
 
 def read_parts(message: Message) -> Iterator[Message]:
-    """The message, and every message that is reached through fields that are read."""
+    """Yield the message, and every message that is reached through fields that are read."""
     yield message
     read = FIELDS[message.DESCRIPTOR.name].read.split()
     for field in message.DESCRIPTOR.fields:

@@ -19,6 +19,7 @@ _MOST_SIZES = 128  # in an operand that gives a shape, or the padding of each ax
 
 
 def check_size(what: str, shape: Sequence[int], limit: int = MOST_ELEMENTS) -> None:
+    """Refuse a shape of more than `limit` elements. The error calls the tensor `what`."""
     if math.prod(max(size, 1) for size in shape) > limit:
         raise ModelError(f"{what} has shape {list(shape)}, and a tensor is limited to {limit:,} elements.")
 
@@ -32,7 +33,7 @@ def check_results(label: str, results: Iterable[Sequence[int]], operands: Iterab
 
 def result_shapes(node: NodeProto, schema: defs.OpSchema, inputs: Sequence[Array | None]) -> Iterator[Sequence[int]]:
     """Infer the shapes of a node's results from its operands, without allocating them. An unknown length is zero."""
-    yield from _uninferred(node.op_type, inputs)
+    yield from _shapes_beyond_inference(node.op_type, inputs)
     arrays = {name: array for name, array in zip(node.input, inputs, strict=True) if array is not None}
     # Rewritten steps mix widths of float, which inference would refuse and which no shape depends on.
     small = {name: array for name, array in arrays.items() if array.size <= _MOST_SIZES and array.ndim <= 1}
@@ -42,7 +43,7 @@ def result_shapes(node: NodeProto, schema: defs.OpSchema, inputs: Sequence[Array
             for name, array in small.items()
             if array.dtype.kind in "iuf"
         }
-    types = {name: helper.make_tensor_type_proto(_element(array), array.shape) for name, array in arrays.items()}
+    types = {name: helper.make_tensor_type_proto(_element_type(array), array.shape) for name, array in arrays.items()}
     try:
         results = shape_inference.infer_node_outputs(schema, node, types, data)
     except (shape_inference.InferenceError, checker.ValidationError, ValueError):
@@ -51,12 +52,13 @@ def result_shapes(node: NodeProto, schema: defs.OpSchema, inputs: Sequence[Array
         yield [dim.dim_value for dim in result.tensor_type.shape.dim]
 
 
-def _element(array: Array) -> int:
+def _element_type(array: Array) -> int:
+    """Return an array's element type for shape inference, with all floats as one."""
     return TensorProto.FLOAT if array.dtype.kind == "f" else helper.np_dtype_to_tensor_dtype(array.dtype)
 
 
-def _uninferred(op: str, inputs: Sequence[Array | None]) -> Iterable[Sequence[int]]:
-    """The shapes whose inference overflows, rounds or fails just where they are largest."""
+def _shapes_beyond_inference(op: str, inputs: Sequence[Array | None]) -> Iterable[Sequence[int]]:
+    """Yield the shapes of the results for which ONNX's inference overflows, rounds or fails when they are large."""
     if op == "Range":
         start, end, step = (np.asarray(each).item() for each in inputs)
         yield [math.ceil((end - start) / step)]
@@ -74,6 +76,7 @@ class ElementBudget:
         self._limit, self._spent = MOST_COMPUTED + _COPIES * sum(np.size(each) for each in given), 0
 
     def spend(self, results: Iterable[object]) -> None:
+        """Count the arrays among a step's results, and refuse the model once the limit is passed."""
         self._spent += sum(each.size for each in results if isinstance(each, np.ndarray))
         if self._spent > self._limit:
             raise ModelError(f"The model computes more in the clear than its limit of {self._limit:,} elements.")

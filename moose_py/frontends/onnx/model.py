@@ -1,4 +1,4 @@
-"""Reads an ONNX file into a model."""
+"""Reads a file, bytes or a message into a checked list of steps and their weights."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from moose_py.frontends.onnx.fields import check_nesting, read_parts, refuse, un
 from moose_py.frontends.onnx.limits import ElementBudget, check_size
 from moose_py.frontends.onnx.quantized.qlinear import expand_qlinear, unsupported_qlinear
 from moose_py.frontends.onnx.rewrites import fold_batch_norms, name_narrow_casts, scale_before_squaring
-from moose_py.frontends.onnx.steps import COLUMNS, Port, Step, dense, domain_of, needed_for
+from moose_py.frontends.onnx.steps import COLUMNS, Port, Step, dense, domain_of, steps_needed_for
 from moose_py.frontends.onnx.support import unchecked_versions
 from moose_py.frontends.onnx.xgboost import is_json, xgboost_to_onnx
 from moose_py.frontends.public import PublicValue
@@ -29,6 +29,7 @@ _ONNX_START = b"\x08"  # the tag of ir_version, the first field of a model
 
 
 def _parsed(source: Source) -> onnx.ModelProto:
+    """Parse ONNX, or convert a model of XGBoost's, which is known by its suffix or its first bytes."""
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         source = path.read_bytes()
@@ -41,18 +42,19 @@ def _parsed(source: Source) -> onnx.ModelProto:
     return xgboost_to_onnx(source) if is_json(source[:64]) else onnx.load_model_from_string(source)
 
 
-def _calls(model: onnx.ModelProto) -> Iterator[str]:
+def _function_calls(model: onnx.ModelProto) -> Iterator[str]:
+    """Name each call of a function that the model defines, since those are refused."""
     functions = {(domain_of(each.domain), each.name) for each in model.functions}
     for node in model.graph.node:
         if (domain_of(node.domain), node.op_type) in functions:
             yield f"the function {node.op_type} (inline it with onnx.inliner)"
 
 
-def read(source: Source, name: str) -> onnx.ModelProto:
+def _read(source: Source, name: str) -> onnx.ModelProto:
     """Return the checked model, with its external data loaded. Errors call it `name`."""
     model = _parsed(source)
     check_nesting(model)
-    refuse(name, [*dict.fromkeys(unknown_fields(model)), *_calls(model)])
+    refuse(name, [*dict.fromkeys(unknown_fields(model)), *_function_calls(model)])
     for part in read_parts(model):
         if isinstance(part, onnx.TensorProto) and external_data_helper.uses_external_data(part):
             if not isinstance(source, str | os.PathLike):
@@ -75,7 +77,7 @@ class Model:
         self.name = Path(source).name if isinstance(source, str | os.PathLike) else "model"
         self.special_forms: list[PublicValue] = []  # what the choice of rewrites tells of the weights
         try:
-            model = read(source, self.name)
+            model = _read(source, self.name)
             self.opsets = {"": 13} | {domain_of(each.domain): each.version for each in model.opset_import}
             self.weights = _weights(model.graph)
             self.inputs = [Port.of(each) for each in model.graph.input if each.name not in self.weights]
@@ -99,7 +101,7 @@ class Model:
         """Return the rewritten steps. One that no output needs has no effect, and so is not judged."""
         outputs = [port.name for port in self.outputs]
         steps = [Step.of(number, node) for number, node in enumerate(model.graph.node)]
-        needed = needed_for(steps, outputs)
+        needed = steps_needed_for(steps, outputs)
         refuse(self.name, [*dict.fromkeys(unchecked_versions(needed, self.opsets)), *unsupported_qlinear(needed)])
         steps = list(expand_qlinear(name_narrow_casts(steps, model)))
         steps = list(scale_before_squaring(steps, self.weights, self.special_forms))

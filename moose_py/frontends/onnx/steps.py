@@ -1,4 +1,7 @@
-"""Which steps and values follow from which."""
+"""A model's graph as a list of steps in order, and the ways to ask which values depend on which.
+
+A value that the importer adds has a NUL in its name, which sets it apart from the model's own.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,8 @@ ML = "ai.onnx.ml"
 COLUMNS = "moose_py.columns"  # the key of the metadata that names a model's columns, as a JSON list
 
 SHAPE_READERS = ("Shape", "Size")
+EXTRACTOR = "ArrayFeatureExtractor"
+REARRANGING = ("Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 TREES = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 
 
@@ -33,6 +38,7 @@ class Port(NamedTuple):
 
     @classmethod
     def of(cls, info: onnx.ValueInfoProto) -> Port:
+        """Return the port that the graph declares so."""
         if info.type.sequence_type.elem_type.HasField("map_type"):  # from ZipMap
             return cls(info.name, np.dtype(np.float32), None)
         tensor = info.type.tensor_type
@@ -42,11 +48,12 @@ class Port(NamedTuple):
 
 
 def domain_of(name: str) -> str:
+    """Return the usual spelling of a domain, since the standard one has two."""
     return "" if name == "ai.onnx" else name
 
 
 def dense(sparse: onnx.SparseTensorProto) -> Array:
-    """A sparse tensor's indices are positions in the flattened tensor, or rows of coordinates."""
+    """Write a sparse tensor out. Its indices are positions in the flattened tensor, or rows of coordinates."""
     values, shape = numpy_helper.to_array(sparse.values), tuple(sparse.dims)
     check_size(f"The sparse tensor {sparse.values.name!r}", shape)
     array = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
@@ -57,6 +64,7 @@ def dense(sparse: onnx.SparseTensorProto) -> Array:
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:
+    """Return an attribute's value, with tensors as arrays and bytes as text."""
     value = helper.get_attribute_value(attribute)
     if attribute.type == onnx.AttributeProto.STRINGS:
         return [each.decode() for each in value]
@@ -68,6 +76,8 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
 
 
 class Step(NamedTuple):
+    """One node of a model, with its attributes decoded and a label by which messages name it."""
+
     node: onnx.NodeProto
     label: str
     inputs: Sequence[str]
@@ -76,13 +86,13 @@ class Step(NamedTuple):
 
     @classmethod
     def of(cls, number: int, node: onnx.NodeProto) -> Step:
+        """Return the step of a node. Its `number` in the graph labels it if it has no name."""
         attributes = {each.name: _attribute(each) for each in node.attribute}
-        return cls(
-            node, f"{node.op_type} node {node.name or number!r}", list(node.input), list(node.output), attributes
-        )
+        label = f"{node.op_type} node {node.name or number!r}"
+        return cls(node, label, list(node.input), list(node.output), attributes)
 
     def derived(self, op: str, inputs: Sequence[str], output: str, domain: str = "", **attributes: Any) -> Step:
-        """A step that does a part of this one's work, under its label."""
+        """Return a step that does a part of this one's work, under the same label."""
         plain: Any = {k: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v for k, v in attributes.items()}
         return Step.of(0, helper.make_node(op, inputs, [output], domain=domain, **plain))._replace(label=self.label)
 
@@ -93,28 +103,39 @@ class Step(NamedTuple):
         return self.key[0] in ("", ML) and not nested
 
     @property
+    def replaced_value(self) -> float:
+        """The float that an Imputer takes for a missing value, or 0 for any other step."""
+        return float(self.attributes.get("replaced_value_float", 0)) if self.op == "Imputer" else 0
+
+    @property
     def op(self) -> str:
+        """The name of the op, without its domain."""
         return self.node.op_type
 
     @property
     def key(self) -> tuple[str, str]:
+        """The domain and the name of the op."""
         return domain_of(self.node.domain), self.op
 
 
-def following(steps: Sequence[Step], names: Iterable[str], reads: Callable[[Step], Sequence[str]]) -> set[str]:
-    """`names`, and all that is computed from them through the inputs that `reads` gives for each step."""
+def computed_from(
+    steps: Sequence[Step], names: Iterable[str], through: Callable[[Step], Sequence[str]] = lambda step: step.inputs
+) -> set[str]:
+    """Return `names` and all values that are computed from them, following the inputs that `through` gives."""
     found = set(names)
     for step in steps:
-        found.update(() if found.isdisjoint(reads(step)) else step.outputs)
+        if not found.isdisjoint(through(step)):
+            found.update(step.outputs)
     return found - {""}
 
 
 def varying(steps: Sequence[Step], inputs: Iterable[str]) -> set[str]:
-    """What depends on the values of the inputs, and not just on their shapes."""
-    return following(steps, inputs, lambda step: () if step.op in SHAPE_READERS else step.inputs)
+    """Name what depends on the values of `inputs`, and not just on their shapes."""
+    return computed_from(steps, inputs, lambda step: () if step.op in SHAPE_READERS else step.inputs)
 
 
-def needed_for(steps: Sequence[Step], names: Iterable[str]) -> list[Step]:
+def steps_needed_for(steps: Sequence[Step], names: Iterable[str]) -> list[Step]:
+    """Return the steps that compute the named values, directly or not, in their order."""
     wanted, found = set(names), []
     for step in reversed(steps):
         if not wanted.isdisjoint(step.outputs):

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Mapping
 import onnx
 from onnx import defs
 
-from moose_py.frontends.onnx.fields import Known
+from moose_py.frontends.onnx.fields import KnownNames
 from moose_py.frontends.onnx.handlers.context import HANDLERS
 from moose_py.frontends.onnx.steps import ML, Step
 
@@ -23,63 +23,65 @@ _WINDOW = "auto_pad dilations kernel_shape pads strides"
 
 # The ops that have no handler, or that take more attributes in the clear than their handlers do.
 _IN_THE_CLEAR = {
-    **dict.fromkeys(("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Mish", "Sinh", "Tan"), Known()),
-    **dict.fromkeys(("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Det", "NonZero", "Range"), Known()),
-    **dict.fromkeys(("Celu", "Swish", "ThresholdedRelu"), Known("alpha")),
-    **dict.fromkeys(("Compress", "Hardmax", "OneHot"), Known("axis")),
-    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), Known("output_datatype periodic")),
-    "AffineGrid": Known("align_corners"),
-    "BitCast": Known("to"),
-    "BitShift": Known("direction"),
-    "CenterCropPad": Known("axes"),
-    "Col2Im": Known("dilations pads strides"),
-    "Constant": Known("value sparse_value value_float value_floats value_int value_ints value_string value_strings"),
-    "ConstantOfShape": Known("value"),
-    "ConvTranspose": Known(f"{_WINDOW} group output_padding"),
-    "CumProd": Known("exclusive reverse"),
-    "DepthToSpace": Known("blocksize mode"),
-    "DFT": Known("axis inverse onesided"),
-    "EyeLike": Known("dtype k"),
-    "GlobalLpPool": Known("p"),
-    "GridSample": Known("align_corners mode padding_mode"),
-    "GroupNormalization": Known("epsilon num_groups", "stash_type"),
-    "IsInf": Known("detect_negative detect_positive"),
-    "LpPool": Known("auto_pad kernel_shape p pads strides"),
-    "LRN": Known("alpha beta bias size"),
-    "MaxUnpool": Known("kernel_shape strides"),
-    "MeanVarianceNormalization": Known("axes"),
-    "MelWeightMatrix": Known("output_datatype"),
-    "RegexFullMatch": Known("pattern"),
-    "Resize": Known(
+    **dict.fromkeys(("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Mish", "Sinh", "Tan"), KnownNames()),
+    **dict.fromkeys(("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Det", "NonZero", "Range"), KnownNames()),
+    **dict.fromkeys(("Celu", "Swish", "ThresholdedRelu"), KnownNames("alpha")),
+    **dict.fromkeys(("Compress", "Hardmax", "OneHot"), KnownNames("axis")),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), KnownNames("output_datatype periodic")),
+    "AffineGrid": KnownNames("align_corners"),
+    "BitCast": KnownNames("to"),
+    "BitShift": KnownNames("direction"),
+    "CenterCropPad": KnownNames("axes"),
+    "Col2Im": KnownNames("dilations pads strides"),
+    "Constant": KnownNames(
+        "value sparse_value value_float value_floats value_int value_ints value_string value_strings"
+    ),
+    "ConstantOfShape": KnownNames("value"),
+    "ConvTranspose": KnownNames(f"{_WINDOW} group output_padding"),
+    "CumProd": KnownNames("exclusive reverse"),
+    "DepthToSpace": KnownNames("blocksize mode"),
+    "DFT": KnownNames("axis inverse onesided"),
+    "EyeLike": KnownNames("dtype k"),
+    "GlobalLpPool": KnownNames("p"),
+    "GridSample": KnownNames("align_corners mode padding_mode"),
+    "GroupNormalization": KnownNames("epsilon num_groups", "stash_type"),
+    "IsInf": KnownNames("detect_negative detect_positive"),
+    "LpPool": KnownNames("auto_pad kernel_shape p pads strides"),
+    "LRN": KnownNames("alpha beta bias size"),
+    "MaxUnpool": KnownNames("kernel_shape strides"),
+    "MeanVarianceNormalization": KnownNames("axes"),
+    "MelWeightMatrix": KnownNames("output_datatype"),
+    "RegexFullMatch": KnownNames("pattern"),
+    "Resize": KnownNames(
         "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value "
         "keep_aspect_ratio_policy mode nearest_mode"
     ),
-    "ReverseSequence": Known("batch_axis time_axis"),
-    "RMSNormalization": Known("axis epsilon", "stash_type"),
-    "ScatterElements": Known("axis reduction"),
-    "ScatterND": Known("reduction"),
-    "Shrink": Known("bias lambd"),
-    "SpaceToDepth": Known("blocksize mode"),
-    "StringConcat": Known(),
-    "StringNormalizer": Known("case_change_action is_case_sensitive stopwords", "locale"),
-    "StringSplit": Known("delimiter maxsplit"),
-    "TfIdfVectorizer": Known(
+    "ReverseSequence": KnownNames("batch_axis time_axis"),
+    "RMSNormalization": KnownNames("axis epsilon", "stash_type"),
+    "ScatterElements": KnownNames("axis reduction"),
+    "ScatterND": KnownNames("reduction"),
+    "Shrink": KnownNames("bias lambd"),
+    "SpaceToDepth": KnownNames("blocksize mode"),
+    "StringConcat": KnownNames(),
+    "StringNormalizer": KnownNames("case_change_action is_case_sensitive stopwords", "locale"),
+    "StringSplit": KnownNames("delimiter maxsplit"),
+    "TfIdfVectorizer": KnownNames(
         "max_gram_length max_skip_count min_gram_length mode ngram_counts ngram_indexes "
         "pool_int64s pool_strings weights"
     ),
-    "Trilu": Known("upper"),
-    "Upsample": Known("mode"),
-    "Unique": Known("axis sorted"),
+    "Trilu": KnownNames("upper"),
+    "Upsample": KnownNames("mode"),
+    "Unique": KnownNames("axis sorted"),
 }
 _ML_IN_THE_CLEAR = {
-    "FeatureVectorizer": Known("inputdimensions"),
-    "Imputer": Known("imputed_value_floats imputed_value_int64s replaced_value_float replaced_value_int64"),
-    "LabelEncoder": Known(
+    "FeatureVectorizer": KnownNames("inputdimensions"),
+    "Imputer": KnownNames("imputed_value_floats imputed_value_int64s replaced_value_float replaced_value_int64"),
+    "LabelEncoder": KnownNames(
         "default_float default_int64 default_string default_tensor keys_floats keys_int64s keys_strings keys_tensor "
         "values_floats values_int64s values_strings values_tensor"
     ),
-    "OneHotEncoder": Known("cats_int64s cats_strings zeros"),
-    "SVMClassifier": Known(
+    "OneHotEncoder": KnownNames("cats_int64s cats_strings zeros"),
+    "SVMClassifier": KnownNames(
         "classlabels_ints classlabels_strings coefficients kernel_params kernel_type post_transform prob_a prob_b rho "
         "support_vectors vectors_per_class"
     ),
@@ -105,7 +107,7 @@ MOST_COUNT = 1 << 16
 _INSTALLED = {"": defs.onnx_opset_version(), ML: defs.onnx_ml_opset_version()}
 
 
-def attributes_of(key: tuple[str, str], on_shares: bool) -> Known | None:
+def attributes_of(key: tuple[str, str], on_shares: bool) -> KnownNames | None:
     """Return the attributes that an op may have in that place, or None if it does not run there."""
     if not on_shares and key in IN_THE_CLEAR:
         return IN_THE_CLEAR[key]
@@ -132,6 +134,7 @@ def unsupported(step: Step, on_shares: bool, used: Container[str] = ()) -> Itera
 
 
 def _unsupported_modes(step: Step) -> Iterator[str]:
+    """Describe each combination of known attributes that is refused, in words that follow the op's name."""
     given = step.attributes
     match step.op:
         case "BatchNormalization" if given.get("training_mode") or any(step.outputs[1:]):

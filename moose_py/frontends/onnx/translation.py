@@ -1,4 +1,8 @@
-"""Translates a model's steps through their handlers, on the current placement, and has the result rewritten."""
+"""Translates a model's steps into the DSL, on the current placement.
+
+In fixed point the result goes through the importer that all front ends share, which folds constants, finds idioms and
+removes infinities. See `compiler.passes.importing`.
+"""
 
 from __future__ import annotations
 
@@ -17,18 +21,18 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.client import Feed
-from moose_py.frontends.onnx.evaluation import blaming, in_the_clear
+from moose_py.frontends.onnx.evaluation import evaluate_step, reported_as
 from moose_py.frontends.onnx.handlers.context import HANDLERS, HUGE, HandlerContext, Labels, Value, finite_infinity
 from moose_py.frontends.onnx.handlers.ieee import SOURCES, apply_ieee, require_finite, values_before_imputers
 from moose_py.frontends.onnx.limits import ElementBudget, check_results
-from moose_py.frontends.onnx.partition.constants import EXTRACTOR, GATHERS, Uses, settings
-from moose_py.frontends.onnx.partition.split import Split
-from moose_py.frontends.onnx.quantized.rules import REARRANGING, in_integers
+from moose_py.frontends.onnx.partition.constants import GATHERS, ConstantUses, settings
+from moose_py.frontends.onnx.partition.split import Partition
+from moose_py.frontends.onnx.quantized.rules import in_integers
 from moose_py.frontends.onnx.quantized.values import Deferred
-from moose_py.frontends.onnx.steps import TREES, Step, following, needed_for
+from moose_py.frontends.onnx.steps import EXTRACTOR, REARRANGING, TREES, Step, computed_from, steps_needed_for
 from moose_py.frontends.onnx.support import unsupported
 from moose_py.frontends.public import PublicValue, publish
-from moose_py.frontends.trees.forest import Codes
+from moose_py.frontends.trees.forest import CodedRows
 from moose_py.ir.dtypes import DType
 from moose_py.ir.graph import Location
 
@@ -41,7 +45,7 @@ _OF_TENSORS = (
 )
 
 
-def _keeping_size(step: Step) -> Sequence[str]:
+def _inputs_keeping_size(step: Step) -> Sequence[str]:
     """Return the inputs whose magnitude passes to the result."""
     if step.op in ("Add", "Concat", "Sub", "Where"):
         return step.inputs
@@ -53,21 +57,23 @@ def _publish(values: Iterable[PublicValue]) -> None:
         publish(*each)
 
 
-class _Emitter:
+class _Translator:
     """Runs steps one by one, and keeps their results by name."""
 
-    def __init__(self, split: Split, steps: Sequence[Step], given: Mapping[Feed, Any], context: HandlerContext) -> None:
-        self._split, self._given, self._context = split, given, context
+    def __init__(
+        self, partition: Partition, steps: Sequence[Step], given: Mapping[Feed, Any], context: HandlerContext
+    ) -> None:
+        self._partition, self._given, self._context = partition, given, context
         self._values: dict[str, Any] = {
-            **split.weights,
+            **partition.weights,
             **{feed.name: x for feed, x in given.items() if not feed.coded},
         }
-        self._reals: dict[str, Value] = {}
-        self._uses = Uses(steps, split.weights, [feed.name for feed in given])
-        self._unscaled = following(split.shared_steps, (feed.name for feed in given), _keeping_size)
+        self._reals: dict[str, Value] = {}  # of the deferred values, so that each is made real only once
+        self._uses = ConstantUses(steps, partition.weights, [feed.name for feed in given])
+        self._unscaled = computed_from(partition.shared_steps, (feed.name for feed in given), _inputs_keeping_size)
         self._before_imputers = values_before_imputers(steps) if context.dtype.is_fixedpoint else set()
         self._nonfinite: set[str] = set()  # those of them that may be NaN or infinite
-        self._budget = ElementBudget(split.weights.values())
+        self._budget = ElementBudget(partition.weights.values())
 
     def value(self, name: str) -> Any:
         """Return a result as a plain handler takes it: finite, and with any deferred integers made real."""
@@ -84,8 +90,8 @@ class _Emitter:
         """Compute a step's results, and check their sizes."""
         unscaled = not self._unscaled.isdisjoint(step.inputs)
         context = replace(self._context, outputs=len(step.outputs), unscaled=unscaled, label=step.label)
-        with current_tracer().at(Location(self._split.model.name, 0, step.label)):
-            with blaming(ModelError, "The node's inputs and attributes do not fit together"):
+        with current_tracer().at(Location(self._partition.model.name, 0, step.label)):
+            with reported_as(ModelError, "The node's inputs and attributes do not fit together"):
                 results = self._apply(context, step)
             results = results if isinstance(results, tuple | list) else [results]
             shapes = [getattr(each, "shape", ()) for each in results]
@@ -93,9 +99,9 @@ class _Emitter:
             self._budget.spend(results)
         self._values.update((name, result) for name, result in zip(step.outputs, results, strict=False) if name)
         if context.private:
-            self._note_exceptions(step)
+            self._publish_operands(step)
 
-    def _note_exceptions(self, step: Step) -> None:
+    def _publish_operands(self, step: Step) -> None:
         """Record what a private model's step makes public."""
         for position, name in self._uses.operands(step):
             if rule := self._uses.rule(step, position):
@@ -119,23 +125,23 @@ class _Emitter:
 
     def _apply(self, context: HandlerContext, step: Step) -> Any:
         """Compute a step in integers, in the clear or by its handler, whichever its inputs call for."""
-        handler, clear = HANDLERS.get(step.key), partial(in_the_clear, step, self._split.model.opsets)
+        handler, on_arrays = HANDLERS.get(step.key), partial(evaluate_step, step, self._partition.model.opsets)
         inputs: list[Any] = [self._values.get(name) for name in step.inputs]
         if handler and step.op in _QUANTIZERS:
             return handler(context, *inputs, **step.attributes)
         if context.private and step.op in (*GATHERS, EXTRACTOR):
             inputs[1] = self._index(context, step)
         has_integers = handler and any(isinstance(each, Deferred) for each in inputs)
-        if has_integers and (result := in_integers(context, step, inputs, clear)):
+        if has_integers and (result := in_integers(context, step, inputs, on_arrays)):
             return result
         pairs = zip(step.inputs, inputs, strict=True)
         inputs = [self.value(name) if isinstance(x, Deferred) else x for name, x in pairs]
         if step.op in TREES and (feed := Feed(step.inputs[0], True)) in self._given:
-            inputs = [Codes(self._given[feed], self._split.rising.get(feed.name), *inputs[1:])]
+            inputs = [CodedRows(self._given[feed], self._partition.monotone.get(feed.name), *inputs[1:])]
         constant = all(isinstance(each, np.ndarray | None) for each in inputs)
         handler = None if any(unsupported(step, on_shares=True)) else handler
         if constant and not (handler and (step.key[0] or step.op.startswith("Conv"))):
-            return clear(inputs)
+            return on_arrays(inputs)
         if handler is None:
             raise ModelError("This node works only on a client's own rows, through `predict`.")
         if step.op in _OF_TENSORS and isinstance(inputs[0], np.ndarray):
@@ -152,21 +158,22 @@ class _Emitter:
         return handler(context, *inputs, **step.attributes)
 
 
-def _translate(
-    split: Split, given: Mapping[Feed, Any], dtype: DType, padding: tuple[int, int] | None, whole: bool
+def _translate_steps(
+    partition: Partition, given: Mapping[Feed, Any], dtype: DType, padding: tuple[int, int] | None, whole: bool
 ) -> dict[str, Value]:
     """Emit each step as it stands, and return the model's outputs."""
-    names = [port.name for port in split.model.outputs]
-    steps: Sequence[Step] = needed_for(split.model.steps, names) if whole else split.shared_steps
+    model = partition.model
+    names = [port.name for port in model.outputs]
+    steps: Sequence[Step] = steps_needed_for(model.steps, names) if whole else partition.shared_steps
     context = HandlerContext(
-        dtype, split.model.opsets[""], private=split.private, padding=padding, producer=split.model.producer
+        dtype, model.opsets[""], private=partition.private, padding=padding, producer=model.producer
     )
-    emitter = _Emitter(split, steps, given, context)
+    translator = _Translator(partition, steps, given, context)
     for step in steps:
-        emitter.run(step)
-    if split.private:
-        _publish(split.model.special_forms if whole else split.exceptions)
-    return {name: emitter.value(name) for name in names}
+        translator.run(step)
+    if partition.private:
+        _publish(model.special_forms if whole else partition.public_values)
+    return {name: translator.value(name) for name in names}
 
 
 def _with_finite_masks(y: Tensor) -> Tensor:
@@ -178,20 +185,27 @@ def _with_finite_masks(y: Tensor) -> Tensor:
     return ops.where(y < -threshold, -large, ops.where(y > threshold, large, y))
 
 
-def emit(
-    split: Split, given: Mapping[Feed, Any], dtype: DType, padding: tuple[int, int] | None = None, whole: bool = False
+def translate(
+    partition: Partition,
+    given: Mapping[Feed, Any],
+    dtype: DType,
+    padding: tuple[int, int] | None = None,
+    whole: bool = False,
 ) -> dict[str, Value]:
-    """Return the outputs of the shared steps, or of the `whole` model, with its floats in `dtype`."""
+    """Emit the steps on shares for the `given` feeds, with floats in `dtype`, and return the model's outputs.
+
+    With `whole`, the client's steps are emitted too. `padding` is as `HandlerContext` has it.
+    """
     if not dtype.is_fixedpoint:  # floats are computed as the model spells them out
-        return _translate(split, given, dtype, padding, whole)
+        return _translate_steps(partition, given, dtype, padding, whole)
     outputs: dict[str, Value] = {}
 
-    def translate(*inputs: Tensor) -> list[Tensor]:
-        outputs.update(_translate(split, dict(zip(given, inputs, strict=True)), dtype, padding, whole))
+    def traced(*inputs: Tensor) -> list[Tensor]:
+        outputs.update(_translate_steps(partition, dict(zip(given, inputs, strict=True)), dtype, padding, whole))
         tensors = (each.index if isinstance(each, Labels) else each for each in outputs.values())
         return [_with_finite_masks(each) for each in tensors if isinstance(each, Tensor)]
 
-    results = iter(import_traced(translate, list(given.values()), ScratchGraph(IMPORT_RULES, _LEAST_MASK)))
+    results = iter(import_traced(traced, list(given.values()), ScratchGraph(IMPORT_RULES, _LEAST_MASK)))
     for name, value in outputs.items():
         if isinstance(value, Labels):
             outputs[name] = replace(value, index=next(results))

@@ -1,1 +1,1 @@
-"""Decision trees, and the files of the libraries that train them."""
+"""Forests of decision trees on shares, whichever format they were read from."""

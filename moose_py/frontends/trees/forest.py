@@ -1,9 +1,13 @@
-"""A forest of decision trees, evaluated whole: every test at once, then one AND for each branch, level by level."""
+"""A forest of decision trees, evaluated whole: every test at once, then one AND for each branch, level by level.
+
+Fixed point would round a row across a threshold. So a client shares codes of its floats, which are integers in the same
+order, and the tests compare those.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +25,10 @@ CODE_DTYPE = fixed(32, 0)  # of a float32's code; a float64's is int64
 
 MOST_ENTRIES = 1 << 28  # of a table that describes a forest
 
-Weight = Callable[[Array, DType], Tensor]
+Weight = Callable[[Array, DType], Tensor]  # turns an array into a constant, or into a secret if the model is private
 
-# The bounds whose tests `x < bound` XOR to a mode's test, as whether each lies just above the value; and if negated.
+# Each mode of a branch is an XOR of tests `x < bound`. This gives for each of those whether its bound lies just above
+# the branch's value, and then whether the XOR is negated.
 _MODES = {
     "LEQ": ((True,), False),
     "LT": ((False,), False),
@@ -36,6 +41,8 @@ _MODES = {
 
 
 class Branch(NamedTuple):
+    """A node that compares one feature, with the keys of its two children."""
+
     feature: int
     mode: str
     values: Sequence[float]  # the threshold, or the members
@@ -44,7 +51,16 @@ class Branch(NamedTuple):
     missing_is_true: bool
 
 
-Leaf = dict[int, float]  # by target
+Leaf = dict[int, float]  # a score by target
+
+
+class Test(NamedTuple):
+    """The question whether a feature is below a value."""
+
+    feature: int
+    value: float
+    or_equal: bool  # whether the value itself passes
+    missing: bool  # whether NaN passes
 
 
 class MovedTests(NamedTuple):
@@ -56,7 +72,7 @@ class MovedTests(NamedTuple):
     exact: Array  # whether it could be moved; if not, nothing is chosen and the test fails
 
 
-class Codes(NamedTuple):
+class CodedRows(NamedTuple):
     """Rows from `order_codes`: of the forest's features, or of columns to which `moved` takes its tests."""
 
     tensor: Tensor
@@ -65,49 +81,68 @@ class Codes(NamedTuple):
 
 
 def code_of(x: Array) -> Array:
+    """Return integers that are in the same order as the floats x, with neighbouring floats one apart."""
     bits = x.view(f"i{x.itemsize}").astype(np.int64)
     return np.where(bits < 0, -(bits & np.iinfo(f"i{x.itemsize}").max), bits)
 
 
 def float_of(codes: Array, dtype: np.dtype[Any]) -> Array:
+    """Return the floats of `dtype` that have these codes."""
     return np.asarray(np.copysign(np.abs(codes).astype(f"i{dtype.itemsize}").view(dtype), codes), dtype)
 
 
+def bound_codes(values: Array, or_equal: Array, dtype: Any) -> Array:
+    """Return for each test the least code that fails it, among floats of that dtype."""
+    with np.errstate(over="ignore"):
+        codes = code_of(values.astype(dtype))
+    return np.where(or_equal, codes + 1, codes)
+
+
 def order_codes(x: Array) -> Array:
-    """Integers in the order of the floats, each column twice: with NaN below everything, and with it above."""
+    """Return the codes that a client shares of its rows: every column with NaN lowest, then with NaN highest."""
     x = np.atleast_2d(x if x.dtype == np.float64 else x.astype(np.float32))
     codes, end = code_of(x), code_of(np.array(np.inf, x.dtype)) + 2
     both = np.hstack([np.where(np.isnan(x), side * end, codes) for side in (-1, 1)])
     return both if x.dtype == np.float64 else both.astype(np.float64)
 
 
-def _bounds(values: Array, above: Array, rows: Tensor | Codes) -> Array:
-    """The least of the rows' values that is at least each value, or above it."""
-    if isinstance(rows, Codes):
-        with np.errstate(over="ignore"):
-            return np.asarray(code_of(values.astype("f8" if rows.tensor.dtype == int64 else "f4")) + above)
+def _bounds(values: Array, or_equal: Array, rows: Tensor | CodedRows) -> Array:
+    """Return for each test the least value that fails it, in the form that the rows have."""
+    if isinstance(rows, CodedRows):
+        return bound_codes(values, or_equal, np.float64 if rows.tensor.dtype == int64 else np.float32)
     if rows.dtype.is_float:
         rounded = values.astype(rows.dtype.name)
-        return np.where(above, np.nextafter(rounded, np.inf), rounded)
+        return np.where(or_equal, np.nextafter(rounded, np.inf), rounded)
     scaled, end = np.ldexp(values, rows.dtype.frac), np.nextafter(2.0**rows.dtype.integ, 0)
-    steps = np.where(above, np.maximum(np.floor(scaled) + 1, np.nextafter(np.floor(scaled), np.inf)), np.ceil(scaled))
+    steps = np.where(
+        or_equal, np.maximum(np.floor(scaled) + 1, np.nextafter(np.floor(scaled), np.inf)), np.ceil(scaled)
+    )
     return np.clip(np.ldexp(steps, -rows.dtype.frac), -end, end)
 
 
 def check_features(features: Array, count: int) -> None:
+    """Refuse a forest that tests a feature beyond the `count` that its rows have."""
     if features.max() >= count or features.min() < 0:
         raise ModelError(f"The model takes {features.max() + 1} features, and the input has {count}.")
 
 
-def _compared(rows: Tensor | Codes, tests: Sequence[Array], weight: Weight, private: bool, used: Any = True) -> Tensor:
-    """For each test and each row. Of private tests, those that are not `used` fail."""
-    features, values, above, missing = tests
-    x = rows.tensor if isinstance(rows, Codes) else rows
+def _compared(
+    rows: Tensor | CodedRows, tests: Sequence[Array], weight: Weight, private: bool, used: Any = True
+) -> Tensor:
+    """Return whether each row passes each test, with a line for each test. Private tests that are not `used` fail.
+
+    `tests` has an array for each field of a `Test`. A private forest picks its features by a product with a secret
+    matrix.
+    """
+    features, values, or_equal, missing = tests
+    x = rows.tensor if isinstance(rows, CodedRows) else rows
     if x.dtype.is_float:
         x = concatenate([ops.where(x == x, x, side * np.inf) for side in (-1, 1)], 1)
-    count = x.shape[1] // (1 if x.dtype.is_fixedpoint and not isinstance(rows, Codes) else 2)
+    has_halves = isinstance(rows, CodedRows) or not x.dtype.is_fixedpoint  # with NaN low, and with NaN high
+    count = x.shape[1] // 2 if has_halves else x.shape[1]
     check_features(features, count)
-    columns, bounds = features + (x.shape[1] - count) * ~missing, np.where(used, _bounds(values, above, rows), 0)
+    columns = np.where(missing, features, features + count) if has_halves else features
+    bounds = np.where(used, _bounds(values, or_equal, rows), 0)
     if private and not x.dtype.is_float:
         picked = weight(np.equal.outer(np.where(used, columns, -1), np.arange(x.shape[1])), x.dtype) @ x.T
     else:
@@ -117,32 +152,38 @@ def _compared(rows: Tensor | Codes, tests: Sequence[Array], weight: Weight, priv
 
 @dataclass(frozen=True)
 class Forest:
-    tests: list[tuple[int, float, bool, bool]]  # a feature, a value, whether just above it, and whether NaN passes
+    """Decision trees, laid out level by level across all the trees.
+
+    The nodes of a level are the children that passed the branches of the level above, and then those that failed.
+    """
+
+    tests: list[Test]
     spans: list[range]  # the tests of each branch
     levels: list[tuple[list[int], list[int]]]  # which of a level's nodes are branches, and which are leaves
-    leaves: Array  # a row of scores for each
-    trees: list[int]  # of the leaves
+    leaves: Array  # a row of scores for each leaf
+    trees: list[int]  # the tree of each leaf
     scored: Array  # for each leaf and target, whether the leaf states a score, be it zero
 
     @classmethod
     def of(cls, nodes: Mapping[Any, Branch | Leaf], roots: Sequence[Hashable], targets: int) -> Forest:
+        """Lay out the trees under `roots`, whose nodes are given by key, and whose leaves score `targets` targets."""
         forest, leaves = cls([], [], [], np.empty(0), [], np.empty(0)), list[Leaf]()
         level = list(enumerate(roots))
         while level:
             if len(leaves) + len(forest.spans) > 16 * len(nodes):
                 raise ModelError("The trees have a cycle, or share too many of their nodes.")
-            kinds: tuple[list[int], list[int]] = ([], [])
-            passed, failed = [], []
+            branch_places, leaf_places, passed, failed = [], [], [], []
             for position, (tree, key) in enumerate(level):
-                kinds[not isinstance(node := nodes[key], Branch)].append(position)
-                if isinstance(node, Branch):
+                if isinstance(node := nodes[key], Branch):
+                    branch_places.append(position)
                     children = forest._add(node)
                     passed.append((tree, children[0]))
                     failed.append((tree, children[1]))
                 else:
+                    leaf_places.append(position)
                     leaves.append(node)
                     forest.trees.append(tree)
-            forest.levels.append(kinds)
+            forest.levels.append((branch_places, leaf_places))
             level = passed + failed
         if len(leaves) * targets > MOST_ENTRIES:
             raise ModelError(f"A forest is limited to {MOST_ENTRIES:,} for its leaves times its {targets} targets.")
@@ -151,21 +192,22 @@ class Forest:
             if not all(0 <= target < targets for target in leaf):
                 raise ModelError(f"A leaf scores a target or a class that is not among the model's {targets}.")
             scores[number, list(leaf)], scored[number, list(leaf)] = list(leaf.values()), True
-        return cls(forest.tests, forest.spans, forest.levels, scores, forest.trees, scored)
+        return replace(forest, leaves=scores, scored=scored)
 
     def _add(self, branch: Branch) -> tuple[Hashable, Hashable]:
-        """Returns the child for which the branch's tests XOR to true, and the other."""
+        """Add a branch's tests, and return the child for which they XOR to true, and then the other."""
         sides, negated = _MODES[branch.mode]
         missing = (branch.missing_is_true or branch.mode == "NEQ") != negated
-        bounds = [(value, above) for value in dict.fromkeys(branch.values) for above in sides]
+        bounds = [(value, or_equal) for value in dict.fromkeys(branch.values) for or_equal in sides]
         self.spans.append(range(len(self.tests), len(self.tests) + len(bounds)))
-        self.tests.extend((branch.feature, *bound, missing and n == len(bounds)) for n, bound in enumerate(bounds, 1))
+        for number, bound in enumerate(bounds, 1):  # NaN passes the last test or none, so that the XOR is right
+            self.tests.append(Test(branch.feature, *bound, missing and number == len(bounds)))
         return (branch.if_false, branch.if_true) if negated else (branch.if_true, branch.if_false)
 
-    def passed(self, rows: Tensor | Codes, weight: Weight, private: bool) -> Tensor:
-        """For each test and each row."""
+    def passed(self, rows: Tensor | CodedRows, weight: Weight, private: bool) -> Tensor:
+        """Return whether each row passes each test, with a line for each test."""
         tests = list(map(np.array, zip(*self.tests, strict=True)))
-        if not (isinstance(rows, Codes) and rows.moved):
+        if not (isinstance(rows, CodedRows) and rows.moved):
             return _compared(rows, tests, weight, private)
         chosen, bounds, missing, exact = rows.moved(*tests)
         x, halves = rows.tensor, np.hstack([chosen & missing[:, None], chosen & ~missing[:, None]])
@@ -173,20 +215,22 @@ class Forest:
         return passed if rows.features is None else passed ^ _compared(rows.features, tests, weight, True, ~exact)
 
     def _decisions(self, passed: Tensor) -> Tensor:
+        """Return the XOR of each branch's tests, with a line for each branch."""
         if len(self.tests) == len(self.spans):
             return passed
         # The XOR of each span is the parity of a difference of running sums, which cost no message.
         totals = ops.cumsum(ops.cast(concatenate([zeros((1, passed.shape[1]), bool_), passed]), "uint8"), 0)
         ends = [gather(totals, 0, [getattr(span, end) for span in self.spans]) for end in ("stop", "start")]
-        return (ends[0] - ends[1]) * 128 != 0
+        return (ends[0] - ends[1]) * 128 != 0  # the product keeps only the lowest bit
 
-    def reached(self, rows: Tensor | Codes, weight: Weight, private: bool) -> Tensor:
-        """For each leaf and each row, whether the row ends there."""
-        count = len(rows.tensor if isinstance(rows, Codes) else rows)
+    def reached(self, rows: Tensor | CodedRows, weight: Weight, private: bool) -> Tensor:
+        """Return whether each row ends at each leaf, with a line for each leaf."""
+        count = len(rows.tensor if isinstance(rows, CodedRows) else rows)
         decisions = self._decisions(self.passed(rows, weight, private)) if self.tests else None
         level, ends, done = broadcast_to(literal(True, bool_), (sum(map(len, self.levels[0])), count)), [], 0
         for branches, leaves in self.levels:
-            ends += [gather(level, 0, leaves)] if leaves else []
+            if leaves:
+                ends.append(gather(level, 0, leaves))
             if branches and decisions is not None:
                 parents = gather(level, 0, branches)
                 passed = parents & decisions[done : done + len(branches)]
@@ -194,7 +238,7 @@ class Forest:
         return concatenate(ends)
 
     def scores(self, reached: Tensor, values: Tensor, aggregate: str = "SUM") -> Tensor:
-        """A row of scores for each row. `values` has one for each leaf."""
+        """Return each row's scores: the SUM, MIN or MAX of the rows of `values` for the leaves that it has reached."""
         if aggregate == "SUM":
             return emit("route", reached, values)
         each = ops.where(reached[:, :, None], values[:, None], 0)

@@ -14,7 +14,7 @@ import numpy as np
 from moose_py import ops
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
-from moose_py.frontends.trees.forest import MOST_ENTRIES, Codes, Forest, Weight
+from moose_py.frontends.trees.forest import MOST_ENTRIES, CodedRows, Forest, Test, Weight
 from moose_py.ir.dtypes import uint8, uint16
 from moose_runtime.values import Array
 
@@ -24,7 +24,7 @@ Path = tuple[tuple[int, bool], ...]  # each branch on the way, and whether its t
 
 
 def _paths(forest: Forest) -> list[Path]:
-    """To each leaf."""
+    """Return the path from its root to each leaf."""
     level, found, done = [Path()] * sum(map(len, forest.levels[0])), list[Path](), 0
     for branches, leaves in forest.levels:
         found += [level[position] for position in leaves]
@@ -35,12 +35,17 @@ def _paths(forest: Forest) -> list[Path]:
 
 @dataclass(frozen=True)
 class PaddedForest(Forest):
+    """A forest with the same number of tests and leaves in every tree, and no levels that would tell its shape."""
+
     signs: Array  # by tree, leaf and test
-    offsets: Array  # by tree and leaf
+    offsets: Array  # by tree and leaf: the count for a row that fails every test
 
     @classmethod
     def around(cls, forest: Forest, trees: int, nodes: int, adds: bool) -> PaddedForest:
-        """Spare trees repeat the first, scoring nothing if the forest `adds` its trees. No row reaches a spare leaf."""
+        """Pad a forest to so many trees of so many nodes.
+
+        Spare trees repeat the first, and score nothing if the forest `adds` its trees. No row reaches a spare leaf.
+        """
         paths, leaves = _paths(forest), defaultdict(list)
         for leaf, tree in enumerate(forest.trees):
             leaves[tree].append(leaf)
@@ -61,18 +66,18 @@ class PaddedForest(Forest):
         for slot in range(trees):
             tree = slot if slot < len(leaves) else 0
             places = {test: place for place, test in enumerate(tests[tree])}
-            padded += [forest.tests[test] for test in places] + [(0, 0.0, False, False)] * (nodes - len(places))
+            padded += [forest.tests[test] for test in places] + [Test(0, 0.0, False, False)] * (nodes - len(places))
             for row, leaf in enumerate(leaves[tree]):
-                offsets[slot, row] = sum(side for _, side in paths[leaf])
-                scores[slot, row] = forest.leaves[leaf] * (slot == tree or not adds)
+                offsets[slot, row] = [side for _, side in paths[leaf]].count(True)
+                scores[slot, row] = forest.leaves[leaf] * (0 if adds and slot != tree else 1)
                 for branch, side in paths[leaf]:
                     for later, test in enumerate(reversed(forest.spans[branch])):  # x == t is (x <= t) - (x < t)
-                        signs[slot, row, places[test]] = (-1) ** (later + side)
+                        signs[slot, row, places[test]] = (-1 if side else 1) * (-1) ** later
         owners = np.repeat(range(trees), nodes + 1).tolist()
         rows = scores.reshape(len(owners), -1)
         return cls(padded, [], [], rows, owners, rows != 0, signs.astype(dtype), offsets)
 
-    def reached(self, rows: Tensor | Codes, weight: Weight, private: bool) -> Tensor:
+    def reached(self, rows: Tensor | CodedRows, weight: Weight, private: bool) -> Tensor:
         (trees, _, nodes), dtype = self.signs.shape, uint8 if self.signs.dtype == np.uint8 else uint16
         passed = ops.reshape(ops.cast(self.passed(rows, weight, private), dtype), (trees, nodes, -1))
         against = weight(self.signs, dtype) @ passed + weight(self.offsets, dtype)

@@ -1,4 +1,4 @@
-"""The table of ONNX ops, and the values that their handlers pass around."""
+"""The table of handlers, the values that they pass around, and the context in which each one runs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from moose_py.dsl.boundary import parameter
 from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
-from moose_py.frontends.onnx.fields import Known
+from moose_py.frontends.onnx.fields import KnownNames
 from moose_py.frontends.public import Rule, publish
 from moose_py.ir.dtypes import DType, as_dtype, int64
 from moose_runtime.values import Array, Shape
@@ -42,10 +42,10 @@ Value = Tensor | Labels | Array
 
 @dataclass(frozen=True)
 class HandlerContext:
-    """What a handler is told of its model and its node, and the ways in which it turns arrays into tensors."""
+    """The facts about its model and its node that a handler gets, with the ways to turn arrays into tensors."""
 
     dtype: DType  # of every float in the model
-    opset: int
+    opset: int = 0  # of the standard ops
     outputs: int = 1  # of the node at hand
     private: bool = False  # whether weights are kept out of the graph
     padding: tuple[int, int] | None = None  # the trees, and the nodes of each, that a forest is to seem to have
@@ -176,7 +176,7 @@ class Handler:
     """
 
     function: Callable[..., Any]
-    attributes: Known
+    attributes: KnownNames
 
     def __call__(self, context: HandlerContext, /, *inputs: Any, **attributes: Any) -> Any:
         return self.function(context, *inputs, **self.attributes.effective(attributes))
@@ -193,7 +193,7 @@ def handles(op_type: str, domain: str = "", reads: str = "", no_effect: str = ""
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
         names = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
-        HANDLERS[domain, op_type] = Handler(function, Known(" ".join([*names, *reads.split()]), no_effect))
+        HANDLERS[domain, op_type] = Handler(function, KnownNames(" ".join([*names, *reads.split()]), no_effect))
         return function
 
     return register

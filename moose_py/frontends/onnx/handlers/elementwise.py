@@ -1,4 +1,4 @@
-"""The handlers of ONNX's elementwise ops."""
+"""The handlers of the ops that work on each element by itself: arithmetic, activations and casts."""
 
 from __future__ import annotations
 
@@ -95,6 +95,7 @@ def leaky_relu(context: HandlerContext, x: Tensor, *, alpha: float = 0.01) -> Te
 def clip(
     context: HandlerContext, x: Tensor, low: Any = None, high: Any = None, /, *, min: Any = None, max: Any = None
 ) -> Tensor:
+    """Clip x to bounds that newer opsets give as inputs, and older ones as attributes."""
     limits = (min if low is None else low), (max if high is None else high)
     x = context.tensor(x)
     return ops.clip(x, *(context.limit(each, x.dtype) for each in limits))
@@ -102,6 +103,7 @@ def clip(
 
 @handles("Div")
 def divide(context: HandlerContext, a: Value, b: Value) -> Tensor:
+    """Divide. A private scalar divisor becomes a product, and a quotient of integers rounds toward zero."""
     if context.private and isinstance(b, np.ndarray) and b.dtype.kind == "f" and not b.ndim:
         if not b:
             raise ModelError("The node divides by zero.")
@@ -109,11 +111,12 @@ def divide(context: HandlerContext, a: Value, b: Value) -> Tensor:
     x, y = context.tensor(a), context.tensor(b)
     if not x.dtype.is_integer:
         return x / y
-    return x // y + ops.cast(((x < 0) ^ (y < 0)) & (x % y != 0), x.dtype)  # ONNX rounds toward zero
+    return x // y + ops.cast(((x < 0) ^ (y < 0)) & (x % y != 0), x.dtype)
 
 
 @handles("Mod")
 def mod(context: HandlerContext, a: Value, b: Value, *, fmod: int = 0) -> Tensor:
+    """Return the remainder, which has the sign of the divisor, or with `fmod` that of the dividend."""
     x, y = context.tensor(a), context.tensor(b)
     rest = x % y
     return rest - ops.where(((x < 0) ^ (y < 0)) & (rest != 0), y, 0) if fmod else rest
@@ -184,6 +187,7 @@ def _to_half(x: Tensor) -> Tensor:
 
 @handles("Cast", no_effect=_OF_FLOAT8)
 def cast(context: HandlerContext, x: Value, *, to: int) -> Value:
+    """Cast. All floats have the context's dtype, so of the casts among them only that to float16 changes a value."""
     if isinstance(x, Labels):
         return Labels(x.index, standard.cast(x.names, to=to))
     if to == TensorProto.STRING or to > TensorProto.UINT64:
@@ -196,5 +200,5 @@ def cast(context: HandlerContext, x: Value, *, to: int) -> Value:
 
 @handles("CastLike", no_effect=_OF_FLOAT8)
 def cast_like(context: HandlerContext, x: Value, like: Value) -> Tensor:
-    """A cast to a narrow float does not come here: `name_narrow_casts` has made a Cast of it."""
+    """Cast x to the dtype of `like`. If that is a narrow float, `name_narrow_casts` has made a Cast of this."""
     return ops.cast(context.tensor(x), context.tensor(like).dtype)

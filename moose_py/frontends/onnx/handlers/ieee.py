@@ -29,6 +29,7 @@ def _is_infinite(x: Tensor) -> Tensor:
 
 
 def _infinity_or_nan(infinite: Tensor, negative: Tensor, like: Tensor) -> Tensor:
+    """Return an infinity of the stated sign where `infinite` is set, and NaN elsewhere."""
     return ops.where(infinite, ops.where(negative, -math.inf, literal(math.inf, like.dtype)), math.nan)
 
 
@@ -45,6 +46,7 @@ def _log(a: Tensor) -> Tensor:
 
 
 def _pow(a: Tensor, exponent: Tensor) -> Tensor:
+    """Raise to a finite exponent, with the special cases of IEEE 754 for a base of zero, below zero or infinite."""
     exponent, zero, infinite = require_finite(exponent), a == 0, _is_infinite(a)
     whole = ops.floor(exponent) == exponent
     negative = (a < 0) & whole & (ops.floor(exponent * 0.5) * 2 != exponent)
@@ -68,32 +70,27 @@ _IEEE: dict[str, Callable[..., Tensor]] = {
 SOURCES = ("Div", "Log", "Pow", "Sqrt")  # the ops that make NaN or infinity of finite operands
 
 
-def _replaced(step: Step) -> float:
-    """Return the value that an imputer replaces, or 0 for another step."""
-    return float(step.attributes.get("replaced_value_float", 0)) if step.op == "Imputer" else 0
-
-
 def values_before_imputers(steps: Sequence[Step]) -> set[str]:
     """Name the results of the imputers of NaN, and the values that lead to one through the ops of this module."""
     found, wanted = set[str](), set[str]()
     for step in reversed(steps):
-        passes_on = step.op in _IEEE or math.isinf(_replaced(step))
-        if math.isnan(_replaced(step)) or (passes_on and step.outputs[0] in wanted):
+        passes_on = step.op in _IEEE or math.isinf(step.replaced_value)
+        if math.isnan(step.replaced_value) or (passes_on and step.outputs[0] in wanted):
             found.add(step.outputs[0])
             wanted.update(step.inputs)
     return found
 
 
 def apply_ieee(context: HandlerContext, step: Step, inputs: Sequence[Value]) -> Tensor:
-    """Compute one of those values."""
+    """Emit a step whose result `values_before_imputers` names, with its NaNs and infinities."""
     operands = [ops.cast(context.tensor(x), context.dtype) for x in inputs]
     if step.op != "Imputer":
         return _IEEE[step.op](*operands)
-    [x], replaced = operands, _replaced(step)
+    [x], replaced = operands, step.replaced_value
     fills = context.tensor(np.array(step.attributes["imputed_value_floats"]))
     return ops.where(x != x if math.isnan(replaced) else x == replaced, fills, x)
 
 
 def require_finite(x: Tensor) -> Tensor:
-    """Return one of those values for any other use, with a check in the clear that it is finite."""
+    """Pass such a result on to an ordinary op, with a check in the clear that it is finite."""
     return require(x, _is_finite(x), "A value is NaN or infinite, which no fixed dtype holds.")

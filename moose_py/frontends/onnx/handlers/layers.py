@@ -1,4 +1,4 @@
-"""ONNX's ops that work along axes: dense layers, softmax and reductions."""
+"""The handlers of the ops that work along axes: dense layers, reductions, normalizations, convolution and pooling."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from moose_py import ops
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.handlers.context import HandlerContext, Value, handles, known
+from moose_py.frontends.onnx.handlers.shapes import known_list
 from moose_py.frontends.onnx.numpy_ops.standard import batch_norm_terms
-from moose_py.frontends.onnx.numpy_ops.windows import Sizes, geometry
+from moose_py.frontends.onnx.numpy_ops.windows import Sizes, counted_padding, geometry
 from moose_py.ir.dtypes import int64
 from moose_py.ir.rules import axis_of
 
@@ -30,6 +31,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
+    """Compute alpha * a @ b + beta * c, with either matrix transposed first."""
     left, right = context.tensor(a), b if isinstance(b, np.ndarray) else context.tensor(b)
     if transA and left.ndim > 1:  # from opset 29 on, A may have any number of axes
         left = ops.transpose(left, [*range(left.ndim - 2), left.ndim - 1, left.ndim - 2])
@@ -41,8 +43,10 @@ def gemm(
 
 
 def _normalizing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Return the handler of softmax or log_softmax."""
+
     def handler(context: HandlerContext, x: Tensor, *, axis: int | None = None, opset: int | None = None) -> Tensor:
-        """Only a step that was a QLinearSoftmax states an `opset` of its own."""
+        """Normalize as the model's opset says, or as the step's own does if it was a QLinearSoftmax."""
         if (context.opset if opset is None else opset) >= 13:
             return function(x, -1 if axis is None else axis)
         axis = axis_of(1 if axis is None else axis, x.ndim)  # which then meant all axes from it on
@@ -53,28 +57,31 @@ def _normalizing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _reducing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Return the handler of a reduction. Older opsets give its axes as an attribute, and newer ones as an input."""
+
     def handler(
         context: HandlerContext,
         x: Tensor,
         given: Any = None,
-        /,
         *,
         axes: Any = (),
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Tensor:
-        axes = tuple(axes if given is None else known(given, "axes").reshape(-1).tolist())
+        axes = tuple(known_list(given, "axes", axes))
         return function(x, axes if axes or noop_with_empty_axes else None, keepdims=bool(keepdims))
 
     return handler
 
 
 def _searching(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Return the handler of argmax or argmin."""
+
     def handler(
         context: HandlerContext, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> Tensor:
         axis = axis_of(axis, x.ndim)
-        x = x[(*[slice(None)] * axis, slice(None, None, -1))] if select_last_index else x
+        x = ops.flip(x, axis) if select_last_index else x
         found = ops.cast(function(x, axis, keepdims=bool(keepdims)), int64)
         return x.shape[axis] - 1 - found if select_last_index else found
 
@@ -98,6 +105,7 @@ handles("ReduceProd")(_reducing(ops.prod))
 
 
 def _by_channel(context: HandlerContext, x: Tensor, factor: Value, offset: Value) -> Tensor:
+    """Scale and shift each channel, which is the second axis."""
     column = (-1, *[1] * (x.ndim - 2))
     return x * ops.reshape(context.tensor(factor), column) + ops.reshape(context.tensor(offset), column)
 
@@ -123,6 +131,7 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
 ) -> tuple[Tensor, ...]:
+    """Return the normalized values, their mean, and the reciprocal of their standard deviation."""
     axes = range(axis_of(axis, x.ndim), x.ndim)
     y = ops.layer_norm(x, axes, epsilon) * context.tensor(scale)
     spread = ops.rsqrt(ops.var(x, axes, keepdims=True) + epsilon)
@@ -145,71 +154,48 @@ def cumsum(context: HandlerContext, x: Tensor, axis: Value, *, exclusive: int = 
 def top_k(
     context: HandlerContext, x: Tensor, given: Any = None, /, *, k: int = 0, axis: int = -1, largest: int = 1
 ) -> Any:
+    """Return the k largest or smallest values and their positions. From opset 10 on, k is an input."""
     reverse = ops.identity if largest else ops.invert if x.dtype.is_integer else ops.negative
     values, positions = ops.top_k(reverse(x), k if given is None else known(given, "count").item(), axis)
     return reverse(values), positions
 
 
-@handles("Conv")
+_LAYOUT = "auto_pad dilations pads strides"  # the attributes that `geometry` takes
+
+
+@handles("Conv", reads=_LAYOUT)
 def conv(
     context: HandlerContext,
     x: Value,
     w: Value,
     bias: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Sizes = (),
     group: int = 1,
     kernel_shape: Sizes = (),
-    pads: Sizes = (),
-    strides: Sizes = (),
+    **layout: Any,
 ) -> Tensor:
+    """Convolve x with the filters w, and add a bias to each channel."""
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise ValueError(f"kernel_shape is {list(kernel_shape)}, and the filters have shape {list(w.shape[2:])}")
-    x = context.tensor(x)
-    y = ops.conv(
-        x, context.tensor(w), groups=group, **geometry(x.shape, w.shape[2:], auto_pad, pads, strides, dilations)
-    )
+    y = ops.conv(context.tensor(x), context.tensor(w), groups=group, **geometry(x.shape, w.shape[2:], **layout))
     return y if bias is None else y + ops.reshape(context.tensor(bias), (-1, *[1] * (y.ndim - 2)))
 
 
-@handles("MaxPool", no_effect="storage_order")  # which is of the indices, an output that is refused
-def max_pool(
-    context: HandlerContext,
-    x: Tensor,
-    *,
-    kernel_shape: Sizes,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sizes = (),
-    pads: Sizes = (),
-    strides: Sizes = (),
-) -> Tensor:
-    return ops.max_pool(
-        x, kernel_shape, **geometry(x.shape, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    )
+@handles("MaxPool", reads=f"{_LAYOUT} ceil_mode", no_effect="storage_order")  # of the indices, which are refused
+def max_pool(context: HandlerContext, x: Tensor, *, kernel_shape: Sizes, **layout: Any) -> Tensor:
+    return ops.max_pool(x, kernel_shape, **geometry(x.shape, kernel_shape, **layout))
 
 
-@handles("AveragePool")
+@handles("AveragePool", reads=f"{_LAYOUT} ceil_mode")
 def average_pool(
-    context: HandlerContext,
-    x: Tensor,
-    *,
-    kernel_shape: Sizes,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sizes = (),
-    pads: Sizes = (),
-    strides: Sizes = (),
+    context: HandlerContext, x: Tensor, *, kernel_shape: Sizes, count_include_pad: int = 0, **layout: Any
 ) -> Tensor:
-    stated, needed = (
-        geometry(x.shape, kernel_shape, auto_pad, pads, strides, dilations, mode) for mode in (0, ceil_mode)
-    )
-    if count_include_pad:  # the stated padding counts, and what the ceiling adds does not
-        x = ops.pad(x, [(0, 0), (0, 0), *stated["padding"]])
-        needed["padding"] = np.subtract(needed["padding"], stated["padding"]).tolist()
-    return ops.avg_pool(x, kernel_shape, count_include_pad=False, **needed)
+    """Average each window. Padding that counts is added to x first, so that the op never counts any."""
+    placed = geometry(x.shape, kernel_shape, **layout)
+    if count_include_pad:
+        widths, placed = counted_padding(x.shape, kernel_shape, **layout)
+        x = ops.pad(x, widths)
+    return ops.avg_pool(x, kernel_shape, count_include_pad=False, **placed)
 
 
 handles("GlobalAveragePool")(lambda context, x: ops.mean(x, range(2, x.ndim), keepdims=True))
@@ -229,6 +215,7 @@ def pad(
     pads: Sizes = (),
     value: float | None = None,
 ) -> Tensor:
+    """Pad x. Older opsets give the widths and the value as attributes, and newer ones as inputs."""
     widths = np.zeros((x.ndim, 2), int)
     chosen = slice(None) if axes is None else known(axes, "axes")
     widths[chosen] = np.reshape(pads if given is None else known(given, "padding"), (2, -1)).T

@@ -1,4 +1,4 @@
-"""The ops of ai.onnx.ml, which scikit-learn's models export to. Where the standard is vague, as onnxruntime."""
+"""The handlers of ai.onnx.ml, to which scikit-learn's models export. They follow onnxruntime where it is vague."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ Floats = Sequence[float]
 
 
 def as_rows(context: HandlerContext, x: Value) -> Tensor:
+    """Return a value as a matrix of real numbers."""
     return ops.atleast_2d(ops.cast(context.tensor(x), context.dtype))
 
 
@@ -34,6 +35,7 @@ def _floats(context: HandlerContext, values: Any) -> Tensor:
 
 
 def _linear(context: HandlerContext, x: Value, coefficients: Floats, intercepts: Floats, targets: int) -> Tensor:
+    """Return a linear model's scores, with a column for each target."""
     rows = as_rows(context, x)
     if rows.shape[1] * targets != len(coefficients):
         raise ModelError(f"The model takes {len(coefficients) // targets} features, and the input has {rows.shape[1]}.")
@@ -42,7 +44,7 @@ def _linear(context: HandlerContext, x: Value, coefficients: Floats, intercepts:
 
 
 def _probit(p: float) -> float:
-    """By Winitzki's approximation of the inverse error function, as in onnxruntime."""
+    """Return the normal quantile by Winitzki's approximation of the inverse error function, as onnxruntime does."""
     logarithm = math.log(4 * p * (1 - p))
     middle = 2 / (3.14159 * 0.147) + logarithm / 2
     return math.copysign(math.sqrt(2 * max(math.sqrt(middle**2 - logarithm / 0.147) - middle, 0)), p - 0.5)
@@ -52,12 +54,14 @@ _PROBIT = Elementwise(_probit, (1e-6, 1 - 1e-6), 1e-5)
 
 
 def class_names(integers: Sequence[int], strings: Sequence[str]) -> Array:
+    """Return a classifier's labels, from whichever of its two attributes is given."""
     if len(strings or integers) < 2:
         raise ModelError("A classifier needs at least two classes.")
     return np.array(strings, object) if strings else np.array(integers, np.int64)
 
 
 def transformed(scores: Tensor, post_transform: str) -> Tensor:
+    """Apply a model's post-transform to its scores."""
     if post_transform == "NONE":
         return scores
     if post_transform == "LOGISTIC":
@@ -98,6 +102,7 @@ def linear_classifier(
     classlabels_strings: Sequence[str] = (),
     post_transform: str = "NONE",
 ) -> tuple[Labels, Tensor]:
+    """Return the labels and the scores. A single score is that of the second of two classes."""
     names = class_names(classlabels_ints, classlabels_strings)
     scores = _linear(context, x, coefficients, intercepts, len(intercepts) or len(names))
     result = transformed(scores, post_transform)
@@ -117,7 +122,7 @@ def scaler(context: HandlerContext, x: Tensor, *, offset: Floats = (0,), scale: 
 
 @handles("LpNormalization")
 def lp_normalization(context: HandlerContext, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    """Scaled to unit size before any squaring, which would lose small rows and overflow on large ones."""
+    """Divide by the norm. Rows are scaled to unit size first, since squares lose small ones and overflow large ones."""
     size = {1: ops.sum, 2: ops.max}[p](abs(x), axis, keepdims=True)
     x = x / ops.where(size == 0, 1, size)
     return x if p == 1 else x / ops.sqrt(ops.where(size == 0, 1, ops.sum(x * x, axis, keepdims=True)))
@@ -125,7 +130,7 @@ def lp_normalization(context: HandlerContext, x: Tensor, *, axis: int = -1, p: i
 
 @handles("Normalizer", domain=ML)
 def normalizer(context: HandlerContext, x: Tensor, *, norm: str = "MAX") -> Tensor:
-    """A row whose norm is zero stays as it is."""
+    """Divide each row by its norm, unless that is zero."""
     x = ops.cast(x, context.dtype)
     if norm != "MAX":
         return lp_normalization(context, x, p={"L1": 1, "L2": 2}[norm])
@@ -137,7 +142,7 @@ def normalizer(context: HandlerContext, x: Tensor, *, norm: str = "MAX") -> Tens
 def imputer(
     context: HandlerContext, x: Tensor, *, imputed_value_floats: Floats, replaced_value_float: float = 0
 ) -> Tensor:
-    """`predict` leaves this to the client. Inside a computation, only floats can be NaN or infinite."""
+    """Fill in missing values, where the client has not done so. In fixed point, `ieee` imputes NaN and infinity."""
     if not math.isfinite(replaced_value_float) and not x.dtype.is_float:
         return x
     missing = x != x if math.isnan(replaced_value_float) else x == replaced_value_float
@@ -146,7 +151,7 @@ def imputer(
 
 @handles("OneHotEncoder", domain=ML)
 def one_hot_encoder(context: HandlerContext, x: Tensor, *, cats_int64s: Sequence[int], zeros: int = 1) -> Tensor:
-    """`predict` leaves this to the client, unless a private model's weights come before it."""
+    """Encode integers on shares. `predict` leaves that to the client, unless private weights come before it."""
     hits = ops.cast(x, int64)[..., None] == context.tensor(np.array(cats_int64s, np.int64))
     if not zeros:
         found = ops.broadcast_to(ops.any(hits, -1, keepdims=True), hits.shape)
@@ -161,21 +166,21 @@ def binarizer(context: HandlerContext, x: Tensor, *, threshold: float = 0) -> Te
 
 @handles("ArrayFeatureExtractor", domain=ML)
 def array_feature_extractor(context: HandlerContext, x: Value, indices: Value) -> Value:
-    """A feature selection learns its indices, so those of a private model are hidden."""
+    """Pick columns. A feature selection learns its indices, so those of a private model are hidden."""
     flat = ops.reshape(indices, -1) if isinstance(indices, Tensor) else known(indices, "indices").reshape(-1)
     return gather(context, x, flat[None] if len(x.shape) == 1 else flat, axis=-1)
 
 
 @handles("ZipMap", domain=ML, no_effect="classlabels_int64s classlabels_strings")
 def zip_map(context: HandlerContext, x: Value) -> Value:
-    """The probabilities stay a matrix, with a column for each class."""
+    """Leave the probabilities as a matrix, with a column for each class."""
     return x
 
 
-def _decision(
+def _kernel_scores(
     context: HandlerContext, x: Value, vectors: Floats, weights: Array, kind: str, parameters: Floats
 ) -> Tensor:
-    """The kernel of each row and each support vector, times `weights`."""
+    """Return a support vector machine's scores: the kernel of each row and each support vector, times `weights`."""
     rows, support = as_rows(context, x), np.reshape(vectors, (len(weights), -1))
     if rows.shape[1] != support.shape[1]:
         raise ModelError(f"The model takes {support.shape[1]} features, and the input has {rows.shape[1]}.")
@@ -190,7 +195,7 @@ def _decision(
         return ops.exp(near - ops.sum(rows * rows, 1, keepdims=True)) @ context.tensor(weights)
     if kind == "POLY":
         context.publish("setting", f"the degree {degree:g}")
-    inner = context.product(ops.matmul, rows, gamma * support.T) + context.tensor(np.array([offset]))
+    inner = context.product(ops.matmul, rows, gamma * support.T) + _floats(context, [offset])
     return {"POLY": lambda: inner**degree, "SIGMOID": lambda: ops.tanh(inner)}[kind]() @ context.tensor(weights)
 
 
@@ -207,10 +212,11 @@ def svm_regressor(
     kernel_params: Floats = (0, 0, 0),
     one_class: int = 0,
 ) -> Tensor:
+    """Return the score of each row, or with `one_class` its sign."""
     if n_supports != len(coefficients):
         raise ModelError(f"n_supports is {n_supports}, and there are {len(coefficients)} coefficients.")
     weights = np.reshape(coefficients, (-1, 1))
-    scores = _decision(context, x, support_vectors, weights, kernel_type, kernel_params) + context.tensor(np.array(rho))
+    scores = _kernel_scores(context, x, support_vectors, weights, kernel_type, kernel_params) + _floats(context, rho)
     return ops.cast(scores > 0, context.dtype) * 2 - 1 if one_class else scores
 
 
@@ -229,10 +235,10 @@ def svm_classifier(
     kernel_params: Floats = (0, 0, 0),
     post_transform: str = "NONE",
 ) -> tuple[Labels, Tensor]:
-    """Every two classes have a classifier, which gives one of them a vote."""
+    """Return the labels and the scores. Every two classes have a classifier, which gives one of them a vote."""
     names = class_names(classlabels_ints, classlabels_strings)
     weights, pairs = pairwise_weights(coefficients, vectors_per_class, len(names)), combinations(range(len(names)), 2)
-    scores = _decision(context, x, support_vectors, weights, kernel_type, kernel_params) + context.tensor(np.array(rho))
+    scores = _kernel_scores(context, x, support_vectors, weights, kernel_type, kernel_params) + _floats(context, rho)
     first, second = (np.eye(len(names), dtype=np.int64)[list(side)] for side in zip(*pairs, strict=True))
     votes = ops.cast(scores > 0, int64) @ literal(first - second, int64) + literal(second.sum(0), int64)
     scores = ops.concatenate([-scores, scores], 1) if len(names) == 2 else scores

@@ -1,9 +1,10 @@
-"""ONNX's ops that rearrange elements, or read shapes."""
+"""The handlers of the ops that rearrange elements, or read shapes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -20,13 +21,14 @@ from moose_runtime.values import Array
 
 
 def _rearranged(context: HandlerContext, x: Value, function: Callable[..., Tensor], *arguments: Any) -> Value:
+    """Apply a function that only moves elements. Labels keep their names, and their indices move."""
     if isinstance(x, Labels):
         return Labels(function(x.index, *arguments), x.names)
     return function(context.tensor(x), *arguments)
 
 
-def _numbers(given: Any, attribute: Sequence[int] | None, what: str) -> Any:
-    """What older opsets take as an attribute, and newer ones as an input."""
+def known_list(given: Any, what: str, attribute: Sequence[int] | None = ()) -> Any:
+    """Return the numbers of a constant input. If it is left out, return the attribute that older opsets have for it."""
     return attribute if given is None else known(given, what).reshape(-1).tolist()
 
 
@@ -41,8 +43,9 @@ def size(context: HandlerContext, x: Value) -> Array:
 
 
 @handles("Reshape")
-def reshape(context: HandlerContext, x: Value, sizes: Any, *, allowzero: int = 0) -> Value:
-    sizes = [size if size or allowzero else x.shape[axis] for axis, size in enumerate(_numbers(sizes, (), "shape"))]
+def reshape(context: HandlerContext, x: Value, shape: Any, *, allowzero: int = 0) -> Value:
+    """Reshape x. Without `allowzero`, a size of 0 stands for the size that the axis has."""
+    sizes = [size if size or allowzero else x.shape[axis] for axis, size in enumerate(known_list(shape, "shape"))]
     return _rearranged(context, x, ops.reshape, sizes)
 
 
@@ -53,12 +56,12 @@ def flatten(context: HandlerContext, x: Value, *, axis: int = 1) -> Value:
 
 @handles("Squeeze")
 def squeeze(context: HandlerContext, x: Value, given: Any = None, /, *, axes: Sequence[int] | None = None) -> Value:
-    return _rearranged(context, x, ops.squeeze, _numbers(given, axes, "axes") or None)
+    return _rearranged(context, x, ops.squeeze, known_list(given, "axes", axes) or None)
 
 
 @handles("Unsqueeze")
 def unsqueeze(context: HandlerContext, x: Value, given: Any = None, /, *, axes: Sequence[int] | None = None) -> Value:
-    return _rearranged(context, x, ops.expand_dims, _numbers(given, axes, "axes"))
+    return _rearranged(context, x, ops.expand_dims, known_list(given, "axes", axes))
 
 
 @handles("Transpose")
@@ -68,7 +71,7 @@ def transpose(context: HandlerContext, x: Value, *, perm: Sequence[int] | None =
 
 @handles("Expand")
 def expand(context: HandlerContext, x: Value, sizes: Any) -> Value:
-    return _rearranged(context, x, ops.broadcast_to, np.broadcast_shapes(x.shape, _numbers(sizes, (), "shape")))
+    return _rearranged(context, x, ops.broadcast_to, np.broadcast_shapes(x.shape, known_list(sizes, "shape")))
 
 
 @handles("Concat")
@@ -78,6 +81,7 @@ def concat(context: HandlerContext, *inputs: Value, axis: int) -> Tensor:
 
 @handles("Gather")
 def gather(context: HandlerContext, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    """Take slices by index. A lookup in a list of strings gives labels, which the client finishes."""
     if isinstance(indices, Tensor) and isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype == object:
         return Labels(indices, x)
     return _rearranged(context, x, ops.take, context.tensor(indices), axis)
@@ -85,6 +89,7 @@ def gather(context: HandlerContext, x: Value, indices: Value, *, axis: int = 0) 
 
 @handles("GatherElements")
 def gather_elements(context: HandlerContext, x: Value, indices: Value, *, axis: int = 0) -> Tensor:
+    """Pick an element along `axis` for each index, by a one-hot choice."""
     axis, index = axis_of(axis, len(x.shape)), ops.cast(context.tensor(indices), int64)
     key = tuple(slice(None if each == axis else size) for each, size in enumerate(index.shape))
     choices, length = ops.expand_dims(context.tensor(x)[key], axis + 1), x.shape[axis]
@@ -94,19 +99,21 @@ def gather_elements(context: HandlerContext, x: Value, indices: Value, *, axis: 
 
 @handles("GatherND")
 def gather_nd(context: HandlerContext, x: Value, indices: Value, *, batch_dims: int = 0) -> Tensor:
-    """One lookup in the flattened axes. An index outside its own axis is sent outside them all, to be refused."""
+    """Make one lookup in the flattened axes. An index outside its own axis is sent outside them all, to be refused."""
     batch, sizes = x.shape[:batch_dims], x.shape[batch_dims : batch_dims + indices.shape[-1]]
     if len(sizes) != indices.shape[-1] or indices.shape[:batch_dims] != batch:
         raise ValueError("the indices do not match the axes of the data")
     count, starts = math.prod(batch + sizes), np.arange(math.prod(batch))
     starts = starts.reshape(batch + (1,) * (len(indices.shape) - 1 - batch_dims))
     stated = constant_value(indices) if isinstance(indices, Tensor) else indices
+    # The flat index is worked out in NumPy if the indices are known, and else by the same ops of the DSL.
     library, given, flat, inside = cast(tuple[Any, ...], (np, stated, starts, True))
     if not isinstance(stated, np.ndarray):
         library, given, flat = ops, ops.cast(context.tensor(indices), int64), context.public(starts)
     for axis, size in enumerate(sizes):
         own = given[..., axis]
-        flat, inside = library.where(own < 0, own + size, own) + flat * size, (own >= -size) & (own < size) & inside
+        flat = library.where(own < 0, own + size, own) + flat * size
+        inside = (own >= -size) & (own < size) & inside
     rows = ops.reshape(context.tensor(x), (count, *x.shape[len(batch + sizes) :]))
     as_tensor = context.public if isinstance(indices, Tensor) else context.tensor  # a constant is public already
     return ops.take(rows, as_tensor(library.where(inside, flat, count)), 0)
@@ -117,7 +124,7 @@ def slice_axes(
     context: HandlerContext, x: Value, *given: Any, starts: Any = None, ends: Any = None, axes: Any = None
 ) -> Value:
     inputs = zip([*given, None, None, None, None], (starts, ends, axes, None), strict=False)
-    bounds = (_numbers(each, attribute, "bounds of a slice") for each, attribute in inputs)
+    bounds = (known_list(each, "bounds of a slice", attribute) for each, attribute in inputs)
     for axis, part in slices(x.shape, *bounds):
         x = _rearranged(context, x, movement.sliced, axis, part)
     return x
@@ -125,25 +132,19 @@ def slice_axes(
 
 @handles("Split")
 def split(
-    context: HandlerContext,
-    x: Tensor,
-    given: Any = None,
-    /,
-    *,
-    axis: int = 0,
-    split: Any = None,
-    num_outputs: int = 0,
+    context: HandlerContext, x: Tensor, given: Any = None, *, axis: int = 0, split: Any = None, num_outputs: int = 0
 ) -> tuple[Tensor, ...]:
+    """Split x along an axis into the stated lengths, or else into equal parts with a shorter last one."""
     axis = axis_of(axis, x.ndim)
-    step, lengths = -(-x.shape[axis] // context.outputs), _numbers(given, split, "lengths")
+    step, lengths = -(-x.shape[axis] // context.outputs), known_list(given, "lengths", split)
     if num_outputs not in (0, context.outputs):
         raise ValueError(f"num_outputs is {num_outputs}, and the node has {context.outputs}")
     if lengths and (len(lengths) != context.outputs or sum(lengths) != x.shape[axis] or min(lengths) < 0):
         raise ValueError(f"the lengths {lengths} do not split {x.shape[axis]} elements into {context.outputs} parts")
     ends = np.cumsum(lengths or [step] * context.outputs).tolist()
-    return tuple(movement.sliced(x, axis, slice(start, end)) for start, end in zip([0, *ends], ends, strict=False))
+    return tuple(movement.sliced(x, axis, slice(start, end)) for start, end in pairwise([0, *ends]))
 
 
 @handles("Tile")
 def tile(context: HandlerContext, x: Value, repeats: Value) -> Value:
-    return _rearranged(context, x, ops.tile, _numbers(repeats, (), "repeats"))
+    return _rearranged(context, x, ops.tile, known_list(repeats, "repeats"))

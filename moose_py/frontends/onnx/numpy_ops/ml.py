@@ -1,4 +1,4 @@
-"""The ai.onnx.ml ops whose reference implementation departs from onnxruntime, for a client to run in the clear.
+"""The ops of ai.onnx.ml whose reference implementation departs from onnxruntime.
 
 They round as onnxruntime does, since a forest may follow.
 """
@@ -16,6 +16,7 @@ from moose_py.frontends.onnx.limits import check_size
 from moose_py.frontends.onnx.numpy_ops.standard import softmax
 from moose_runtime.values import Array
 
+# For each kind of a LabelEncoder's values: the suffix of the attribute with its default, that default, and the dtype.
 _DEFAULTS = {
     "floats": ("float", -0.0, np.float32),
     "int64s": ("int64", -1, np.int64),
@@ -36,16 +37,19 @@ def _normalizer(x: Array, norm: str = "MAX") -> Array:
 
 
 def _label_encoder(x: Array, opset: int, **attributes: Any) -> Array:
+    """Look each element up among the keys. A key of NaN matches only from opset 4 on."""
     matches_nan = opset >= 4
     [keys] = [np.asarray(value, object).tolist() for name, value in attributes.items() if name.startswith("keys_")]
-    [(kind, values)] = [(name[7:], value) for name, value in attributes.items() if name.startswith("values_")]
+    [(kind, values)] = [
+        (name.removeprefix("values_"), value) for name, value in attributes.items() if name.startswith("values_")
+    ]
     if kind == "tensor":
         kind, dtype = {"f": "floats", "O": "strings"}.get(values.dtype.kind, "int64s"), values.dtype
     else:
         dtype = _DEFAULTS[kind][2]
     name, default, _ = _DEFAULTS[kind]
     default = attributes.get("default_tensor", attributes.get(f"default_{name}", default))
-    places = {key if key == key else None: place for place, key in enumerate(keys)}
+    places = {key if key == key else None: place for place, key in enumerate(keys)}  # None stands for NaN
     index = [places.get(each if each == each or not matches_nan else None, -1) for each in x.ravel().tolist()]
     table: Array = np.array([*values, np.ravel(default).item()], dtype)
     return np.asarray(table[np.array(index, int)].reshape(x.shape))
@@ -62,6 +66,7 @@ def _one_hot_encoder(x: Array, cats_int64s: Any = (), cats_strings: Any = (), ze
 
 
 def _transformed(scores: Array, post_transform: str) -> Array:
+    """Apply a model's post-transform to its scores."""
     if post_transform == "NONE":
         return scores
     if post_transform == "LOGISTIC":
@@ -98,6 +103,7 @@ def _linear_classifier(
     classlabels_strings: Sequence[str] = (),
     post_transform: str = "NONE",
 ) -> tuple[Array, Array]:
+    """Return the labels and the scores. A single score is that of the second of two classes."""
     names = np.array(classlabels_strings, object) if classlabels_strings else np.array(classlabels_ints, np.int64)
     scores = _linear(x, coefficients, intercepts, len(intercepts) or len(names))
     result = _transformed(scores, post_transform)
@@ -107,14 +113,15 @@ def _linear_classifier(
 
 
 def pairwise_weights(coefficients: Sequence[float], vectors_per_class: Sequence[int], classes: int) -> Array:
-    """From libsvm's layout, a column for every two classes with the weight of each support vector."""
+    """Turn libsvm's coefficients into a matrix, with a row for each support vector and a column for two classes."""
     check_size("The table of a support vector machine's weights", [sum(vectors_per_class), math.comb(classes, 2)])
     owners = np.repeat(range(len(vectors_per_class)), vectors_per_class)
+    one_hot = np.equal.outer(range(classes), owners).astype(float)  # the class of each support vector
     duals, pairs = np.reshape(coefficients, (-1, len(owners))), combinations(range(classes), 2)
-    return np.column_stack([duals[j - 1] * (owners == i) + duals[i] * (owners == j) for i, j in pairs])
+    return np.column_stack([duals[j - 1] * one_hot[i] + duals[i] * one_hot[j] for i, j in pairs])
 
 
-def _coupled(chances: Array, classes: int) -> Array:
+def _pairwise_coupling(chances: Array, classes: int) -> Array:
     """Return the classes' probabilities, from the chance that the first of every two classes beats the second.
 
     This is the second method of Wu, Lin and Weng (JMLR 2004). Each row stops early, where libsvm stops.
@@ -133,7 +140,7 @@ def _coupled(chances: Array, classes: int) -> Array:
         if not (moving := np.abs(residuals()).max(1) >= 0.005 / classes).any():
             break
         for each in range(classes):
-            p[:, each] += moving * residuals()[:, each] / form[:, each, each]
+            p[:, each] += np.where(moving, residuals()[:, each] / form[:, each, each], 0)
             p /= p.sum(1, keepdims=True)
     return p.astype(np.float32)
 
@@ -152,6 +159,7 @@ def _svm_classifier(
     prob_b: Sequence[float] = (),
     post_transform: str = "NONE",
 ) -> tuple[Array, Array]:
+    """Return the labels, for which every two classes cast a vote, and the scores or else the probabilities."""
     names = np.array(classlabels_strings, object) if classlabels_strings else np.array(classlabels_ints, np.int64)
     weights, (gamma, offset, degree) = pairwise_weights(coefficients, vectors_per_class, len(names)), kernel_params
     rows, support = np.atleast_2d(x).astype(float), np.reshape(support_vectors, (len(weights), -1))
@@ -166,14 +174,14 @@ def _svm_classifier(
     winners = np.where(scores > 0, *np.transpose(list(combinations(range(len(names)), 2))))
     votes = np.equal.outer(winners, np.arange(len(names))).sum(1)
     if prob_a:  # Platt's scaling
-        scores = _coupled(np.clip(1 / (1 + np.exp(scores * prob_a + prob_b)), 1e-7, 1 - 1e-7), len(names))
+        scores = _pairwise_coupling(np.clip(1 / (1 + np.exp(scores * prob_a + prob_b)), 1e-7, 1 - 1e-7), len(names))
     elif len(names) == 2:
         scores = np.hstack([-scores, scores])
     return names[votes.argmax(1)], _transformed(scores, post_transform)
 
 
 def _feature_vectorizer(*inputs: Array, inputdimensions: Sequence[int]) -> Array:
-    """Each input is cut, or filled up with zeros, to its stated width."""
+    """Lay the inputs side by side, each cut or filled up with zeros to its stated width."""
     parts = []
     for x, width in zip(map(np.atleast_2d, inputs), inputdimensions, strict=True):
         check_size("A feature vector", [len(x), width])

@@ -1,7 +1,7 @@
-"""The standard ops whose reference implementation departs from onnxruntime, to run in the clear.
+"""The standard ops whose reference implementation departs from onnxruntime.
 
-The reference knows only the newest meaning of some, and its older releases compute others wrongly. Layers and
-reductions are in `exact_layers`.
+The reference knows only the newest meaning of some, and its older releases compute others wrongly. Each function takes
+a node's inputs by position and its attributes by name, and the model's `opset` if it has that parameter.
 """
 
 from __future__ import annotations
@@ -23,12 +23,14 @@ T = TypeVar("T")
 
 
 def _constant(**attributes: Any) -> Array:
+    """Return the value of a Constant node, from the one attribute that it has."""
     [(name, value)] = attributes.items()
     dtypes = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
     return np.asarray(value, dtypes.get(name.removesuffix("s")))
 
 
 def cast(x: Array, to: int) -> Array:
+    """Cast to one of ONNX's element types, and write numbers as text in the way of onnxruntime."""
     dtype = helper.tensor_dtype_to_np_dtype(to)
     if to > TensorProto.UINT64 and dtype.name != "bfloat16":  # complex numbers, and types of 8 bits or fewer
         raise ValueError(f"a cast to {TensorProto.DataType.Name(to)} is not supported")
@@ -40,7 +42,7 @@ def cast(x: Array, to: int) -> Array:
 
 
 def slices(shape: Shape, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Iterator[tuple[int, slice]]:
-    """Python's slice for each axis that a Slice node names. The bounds are lists."""
+    """Yield each axis that a Slice node names, with its slice in Python's terms. The bounds are lists."""
     for start, end, axis, step in zip(
         starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
     ):
@@ -65,7 +67,7 @@ def _unsqueeze(x: Array, given: Array | None = None, axes: Sequence[int] = ()) -
 
 
 def _one_hot(indices: Array, depth: Array, values: Array, axis: int = -1) -> Array:
-    """An index that is out of range gives a row with no hot element."""
+    """Compute OneHot. An index that is out of range gives a row with no hot element."""
     count, indices = int(depth.item()), indices.astype(np.int64)
     hot = np.equal.outer(np.where(indices < 0, indices + count, indices), np.arange(count))
     return np.asarray(values[np.moveaxis(hot, -1, axis).astype(np.uint8)])
@@ -77,7 +79,7 @@ def _string_normalizer(
     is_case_sensitive: int = 0,
     stopwords: Sequence[str] = (),
 ) -> Array:
-    """The reference also strips accents, and sets the locale of the process."""
+    """Drop stop words and change the case. The reference would also strip accents, and set the process's locale."""
     changes: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
     compared = changes["NONE" if is_case_sensitive else "LOWER"]
     if x.ndim > 1 and x.shape[:-1] != (1,):
@@ -88,13 +90,14 @@ def _string_normalizer(
 
 
 def dropout(x: T, ratio: Any = None, training: Any = None) -> T:
+    """Return x as it is, and refuse a node that may be in training mode."""
     if training is not None and (not isinstance(training, np.ndarray) or training.any()):
         raise ValueError("dropout in training mode is not supported")
     return x
 
 
 def _along_one_axis(function: Callable[[Array, int], Array]) -> Callable[..., Array]:
-    """Before opset 13, the axis of a softmax and its kin meant all axes from it on."""
+    """Make an op of softmax or a relative. Before opset 13, its axis stood for all axes from that one on."""
 
     def run(x: Array, opset: int, axis: int | None = None) -> Array:
         if opset >= 13:
@@ -122,7 +125,7 @@ def _hardmax(x: Array, axis: int) -> Array:
 
 
 def batch_norm_terms(scale: Array, bias: Array, mean: Array, variance: Array, epsilon: float) -> tuple[Array, Array]:
-    """The factor and the offset of each channel."""
+    """Return the factor and the offset by which a batch norm maps each channel."""
     factor = scale / np.sqrt(variance.astype(np.float64) + epsilon)
     return factor, bias - mean * factor
 
@@ -144,15 +147,11 @@ def _local_response_norm(x: Array, size: int, alpha: float = 1e-4, beta: float =
     return np.asarray(x / (bias + alpha / size * np.stack(sums, 1)) ** beta)
 
 
-def _log_sum_exp(x: Array, axes: Any, keepdims: Any) -> Array:
-    return np.asarray(np.logaddexp.reduce(x, axes, keepdims=keepdims))
-
-
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "ReduceL1": lambda x, axes, keepdims: np.abs(x).sum(axes, keepdims=keepdims),
     "ReduceL2": lambda x, axes, keepdims: np.sqrt((x * x).sum(axes, keepdims=keepdims)),
     "ReduceLogSum": lambda x, axes, keepdims: np.log(x.sum(axes, keepdims=keepdims)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": np.logaddexp.reduce,
     "ReduceMax": np.max,
     "ReduceMean": np.mean,
     "ReduceMin": np.min,
@@ -163,6 +162,8 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def _reducing(function: Callable[..., Any]) -> Callable[..., Array]:
+    """Make an op of a reduction. Older opsets give its axes as an attribute, and newer ones as an input."""
+
     def run(
         x: Array, given: Array | None = None, axes: Sequence[int] = (), keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Array:

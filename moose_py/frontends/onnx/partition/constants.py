@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from moose_py.frontends.onnx.steps import ML, SHAPE_READERS, Step, following, varying
+from moose_py.frontends.onnx.steps import EXTRACTOR, ML, SHAPE_READERS, Step, computed_from, varying
 from moose_py.frontends.public import PublicValue, Rule, is_plain_exponent, summary
 from moose_runtime.values import Array
 
@@ -34,7 +34,6 @@ _SHAPES: dict[str, tuple[int, ...]] = {
     "Slice": (1, 2, 3, 4),
 }
 
-EXTRACTOR = "ArrayFeatureExtractor"
 GATHERS = ("Gather", "GatherElements", "GatherND")
 _SEARCHES = ("ArgMax", "ArgMin", "TopK")
 
@@ -47,13 +46,12 @@ def encoder_values(step: Step) -> Array:
     return next(np.asarray(value) for name, value in step.attributes.items() if name.startswith("values_"))
 
 
-def holds_weights(step: Step) -> bool:
+def has_learned_attributes(step: Step) -> bool:
     """Return whether a node has learned numbers among its attributes."""
     if step.op == "LabelEncoder":  # which may only number its keys, or rename them
         values = encoder_values(step)
-        return values.dtype.kind in "iuf" and not any(
-            np.array_equal(values, np.arange(len(values)) + n) for n in (0, 1)
-        )
+        are_positions = any(np.array_equal(values, np.arange(len(values)) + first) for first in (0, 1))
+        return values.dtype.kind in "iuf" and not are_positions
     if step.op == "TfIdfVectorizer":
         return any(each != 1 for each in step.attributes.get("weights", ()))
     if step.key[0] == ML:
@@ -64,7 +62,7 @@ def holds_weights(step: Step) -> bool:
 def settings(step: Step) -> Iterator[PublicValue]:
     """List the real numbers among a node's attributes that are not hidden."""
     for name, value in step.attributes.items():
-        if isinstance(value, float) and (name == "replaced_value_float" or not holds_weights(step)):
+        if isinstance(value, float) and (name == "replaced_value_float" or not has_learned_attributes(step)):
             yield PublicValue(f"{name} of {step.label}", "setting", summary(value))
 
 
@@ -98,30 +96,32 @@ def _reads_a_term(step: Step) -> Sequence[str]:
     return step.inputs[:1] if step.op in ("Cast", "ReduceProd", "Shape") else ()
 
 
-class Uses:
+class ConstantUses:
     """The values of a model that do not depend on its rows: where each comes from, and the rule for each use."""
 
     def __init__(self, steps: Sequence[Step], weights: Mapping[str, Array], inputs: Sequence[str]) -> None:
         self.varying = varying(steps, inputs)
         fixed = [step for step in steps if self.varying.isdisjoint(step.outputs)]
         self._makers = {name: step for step in fixed for name in step.outputs}
-        self.stored: dict[str, Array] = dict(weights)
+        self._stored: dict[str, Array] = dict(weights)
         for step in fixed:
             if step.op in ("Constant", "ConstantOfShape"):
-                self.stored[step.outputs[0]] = np.asarray(next(iter(step.attributes.values()), 0))
+                self._stored[step.outputs[0]] = np.asarray(next(iter(step.attributes.values()), 0))
 
-        def reads_values(step: Step) -> Sequence[str]:
-            return () if step.op in SHAPE_READERS else step.inputs
-
-        reals = [name for name, array in self.stored.items() if array.dtype.kind == "f"]
-        found = [name for step in fixed if step.op in _SEARCHES or holds_weights(step) for name in step.outputs]
-        self._from_weights = following(fixed, [*reals, *found], reads_values)
+        # What is computed from learned numbers, and what from the sizes of stored arrays.
+        learned = [name for name, array in self._stored.items() if array.dtype.kind == "f"]
+        learned += [name for s in fixed if s.op in _SEARCHES or has_learned_attributes(s) for name in s.outputs]
+        self._from_weights = varying(fixed, learned)
         sizes = [step.outputs[0] for step in fixed if step.op in SHAPE_READERS and step.inputs[0] not in self.varying]
-        self._from_sizes = following(fixed, sizes, lambda step: step.inputs)
-        self._monomials = _monomials(steps, self.stored)
-        sizes_of_terms = following(steps, self._monomials, _reads_a_term)
+        self._from_sizes = computed_from(fixed, sizes)
+
+        # The terms of scikit-learn's PolynomialFeatures, and the column of ones that it puts beside them.
+        self._monomials = _monomials(steps, self._stored)
+        sizes_of_terms = computed_from(steps, self._monomials, _reads_a_term)
         filled = (step for step in fixed if step.op == "ConstantOfShape" and step.inputs[0] in sizes_of_terms)
-        self._constant_terms = {step.outputs[0] for step in filled if (self.stored[step.outputs[0]] == 1).all()}
+        self._constant_terms = {step.outputs[0] for step in filled if (self._stored[step.outputs[0]] == 1).all()}
+
+        # The sums under the root of a spelt-out normalization, as in sqrt(mean(...) + epsilon).
         means = {step.outputs[0] for step in steps if step.op == "ReduceMean"}
         roots = {step.inputs[0] for step in steps if step.op == "Sqrt"}
         sums = (step for step in steps if step.op == "Add" and not means.isdisjoint(step.inputs))
@@ -132,7 +132,7 @@ class Uses:
         return ((position, name) for position, name in enumerate(step.inputs) if name and name not in self.varying)
 
     def rule(self, step: Step, position: int) -> Rule | None:
-        """Return the rule under which such an input is public, or None if it is hidden."""
+        """Return the rule under which a step's constant input is public, or None if it is hidden."""
         if position in _SHAPES.get(step.op, ()):
             return "shape"
         if step.inputs[position] in self._constant_terms:
@@ -151,17 +151,17 @@ class Uses:
 
     def needs_weights(self, name: str) -> bool:
         """Return whether computing a value takes arrays that are hidden, even where the value itself is not."""
-        return name in self._from_sizes or (name in self._from_weights and name not in self.stored)
+        return name in self._from_sizes or (name in self._from_weights and name not in self._stored)
 
     def sources(self, name: str) -> dict[str, Any]:
         """Return the stored arrays, and the attributes with weights, on whose values a value depends."""
         found: dict[str, Any] = {}
         pending, seen = [name], {name, ""}
         while pending:
-            if (current := pending.pop()) in self.stored:
-                found[current] = self.stored[current]
+            if (current := pending.pop()) in self._stored:
+                found[current] = self._stored[current]
             if (step := self._makers.get(current)) and step.op not in SHAPE_READERS:
-                if holds_weights(step):
+                if has_learned_attributes(step):
                     found |= {f"{key} of {step.label}": value for key, value in step.attributes.items()}
                 pending += [each for each in step.inputs if each not in seen]
                 seen.update(step.inputs)

@@ -1,4 +1,8 @@
-"""An imputer that follows private weights, as in a power transform. Shares hold no NaN, so the client foresees each."""
+"""An imputer that follows private weights, as in a power transform.
+
+Shares hold no NaN, so the client foresees from its own values where the imputer would meet one. In this module,
+`before` lists the steps that lead to the imputer from the values that the client can compute, which are its `own`.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +16,18 @@ from moose_runtime.values import Array
 
 
 def _passes_nan(step: Step, own: Collection[str], weights: dict[str, Array]) -> bool:
-    """Whether its result is NaN just where an operand is, or where the client's base of a power is negative."""
+    """Return whether a step gives NaN just where an operand is NaN, or the client's base of a power is negative."""
     if step.op == "Pow":
         return step.inputs[0] in own and bool(np.all(weights.get(step.inputs[1], 0) % 1))
     if step.op == "Imputer":
-        return bool(np.isinf(step.attributes.get("replaced_value_float", 0)))
+        return bool(np.isinf(step.replaced_value))
     if step.op == "Div":
         return bool(np.all(weights.get(step.inputs[1], 0)))
     return step.op in ("Add", "Mul", "Neg", "Scaler", "Sub")
 
 
 def _probe(source: str, readers: Sequence[Step], weights: dict[str, Array]) -> tuple[str, list[str]]:
-    """An op of the client's that is NaN wherever `readers` would be: a negative base, or infinity times zero."""
+    """Return an op and its inputs that give the client NaN wherever `readers` would: by a root, or infinity times 0."""
     if any(step.op == "Pow" for step in readers):
         return "Sqrt", [source]
     if any(step.op == "Mul" and not np.any(weights.get(step.inputs[1], 1)) for step in readers):
@@ -31,7 +35,7 @@ def _probe(source: str, readers: Sequence[Step], weights: dict[str, Array]) -> t
     return "Identity", [source]
 
 
-def special_values(before: Sequence[Step], weights: dict[str, Array]) -> str:
+def steps_with_special_weights(before: Sequence[Step], weights: dict[str, Array]) -> str:
     """Name the steps whose weights have values for which this module writes other steps than usual."""
 
     def is_special(step: Step) -> bool:
@@ -44,16 +48,19 @@ def special_values(before: Sequence[Step], weights: dict[str, Array]) -> str:
 
 
 def can_foresee(imputer: Step, before: Sequence[Step], own: Collection[str], weights: dict[str, Array]) -> bool:
-    """`before` leads from the client's `own` values to the imputer."""
-    fills_nan = np.isnan(imputer.attributes.get("replaced_value_float", 0))
+    """Return whether the client can tell where the imputer will meet a NaN, without knowing a weight."""
     varies = any(name in own for step in before for name in step.inputs)
-    return bool(fills_nan and varies and all(_passes_nan(step, own, weights) for step in before))
+    return bool(np.isnan(imputer.replaced_value) and varies and all(_passes_nan(step, own, weights) for step in before))
 
 
-def foreseen(
+def foresee(
     imputer: Step, before: Sequence[Step], own: Collection[str], weights: dict[str, Array], clients: set[str]
 ) -> Iterator[Step]:
-    """The client puts ones where a NaN would come, and shares a mask of those. What it computes goes into `clients`."""
+    """Yield the steps that replace the imputer, and add the values that the client must compute to `clients`.
+
+    The client puts ones where a NaN would come, and shares a mask of those places. A copy of `before` runs on those
+    values, and the mask then chooses the imputer's values on shares.
+    """
     [y], mask = imputer.outputs, ""
     sources = list(dict.fromkeys(name for step in before for name in step.inputs if name in own))
     names = {name: f"{name}\0for {y}" for name in (*sources, *(step.outputs[0] for step in before))}
@@ -61,7 +68,8 @@ def foreseen(
         readers, name = [step for step in before if source in step.inputs], names[source]
         yield imputer.derived(*_probe(source, readers, weights), f"{name} probe")
         yield imputer.derived("IsNaN", [f"{name} probe"], f"{name} gap")
-        yield imputer.derived("Or", [mask or f"{name} gap", f"{name} gap"], mask := f"{name} gaps")
+        yield imputer.derived("Or", [mask or f"{name} gap", f"{name} gap"], f"{name} gaps")
+        mask = f"{name} gaps"
     yield imputer.derived("Cast", [mask], f"{y}\0ones", to=TensorProto.FLOAT)
     for source in sources:
         yield imputer.derived("Where", [mask, f"{y}\0ones", source], names[source])

@@ -9,8 +9,8 @@ import numpy as np
 
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.frontends.onnx.handlers.context import HUGE
-from moose_py.frontends.onnx.partition.constants import EXTRACTOR, Uses, holds_weights
-from moose_py.frontends.onnx.steps import Step, following, needed_for
+from moose_py.frontends.onnx.partition.constants import ConstantUses, has_learned_attributes
+from moose_py.frontends.onnx.steps import EXTRACTOR, Step, computed_from, steps_needed_for
 from moose_py.frontends.onnx.support import unsupported
 from moose_py.frontends.public import PublicValue, summary
 from moose_runtime.values import Array
@@ -19,51 +19,52 @@ ENCODERS = ("Imputer", "LabelEncoder", "OneHotEncoder")  # of what shares cannot
 DETECTORS = ("IsInf", "IsNaN")  # which the client runs only before the first layer
 
 
-def _all_inputs(step: Step) -> Sequence[str]:
-    return step.inputs
-
-
-def parts_of_rows_with_gaps(steps: Sequence[Step], inputs: Collection[str]) -> set[str]:
+def imputed_table_parts(steps: Sequence[Step], inputs: Collection[str]) -> set[str]:
     """Name the parts into which an input's columns are split, as by a ColumnTransformer, if one leads to an imputer.
 
     Such rows may hold NaN, and so cannot be shared whole.
     """
     picks = [step for step in steps if step.op == EXTRACTOR and step.inputs[0] in inputs]
-    imputed = needed_for(steps, (step.outputs[0] for step in steps if step.op == "Imputer"))
+    imputed = steps_needed_for(steps, (step.outputs[0] for step in steps if step.op == "Imputer"))
     tables = {step.inputs[0] for step in imputed if step.op == EXTRACTOR}
     parts = Counter(step.inputs[0] for step in picks)
     return {step.outputs[0] for step in picks if step.inputs[0] in tables and parts[step.inputs[0]] > 1}
 
 
-class Barring:
-    """`allowed` names the results of steps that the client may do, whatever arrays those take."""
+class ClientRestrictions:
+    """Finds the values that are `withheld` from the client: those of the steps that take a weight, and all after.
+
+    `allowed` names the results of steps that the client may do, whatever arrays those take.
+    """
 
     def __init__(
         self, steps: Sequence[Step], weights: Mapping[str, Array], inputs: Sequence[str], allowed: Set[str]
     ) -> None:
-        self._steps, self._inputs, self._uses = steps, inputs, Uses(steps, weights, inputs)
-        self.causes = {
+        self._steps, self._inputs, self._uses = steps, inputs, ConstantUses(steps, weights, inputs)
+        self._causes = {
             name: cause
             for step in steps
-            if allowed.isdisjoint(step.outputs) and (cause := self._cause(step))
+            if allowed.isdisjoint(step.outputs) and (cause := self._weight_taken_by(step))
             for name in step.outputs
         }
-        self.barred = following(steps, self.causes, _all_inputs)
+        self.withheld = computed_from(steps, self._causes)
 
-    def pardons(self) -> set[str]:
-        """Name the results of the steps that a client may do after all, on the way to one that only it can do."""
+    def exemptions(self) -> set[str]:
+        """Name the results of harmless steps that the client may do after all, to reach one that only it can do."""
         steps = self._steps
-        pardonable = {name for step in steps if self._only_prepares(step) for name in step.outputs}
-        own = self._uses.varying - following(steps, self.causes.keys() - pardonable, _all_inputs)
+        harmless = {name for step in steps if self._only_prepares(step) for name in step.outputs}
+        own = self._uses.varying - computed_from(steps, self._causes.keys() - harmless)
         encoded = [name for step in steps if self._needs_client(step) for name in step.inputs if name in own]
-        needed = needed_for(steps, [*encoded, *parts_of_rows_with_gaps(steps, self._inputs)])
-        return pardonable.intersection(name for step in needed for name in step.outputs)
+        needed = steps_needed_for(steps, [*encoded, *imputed_table_parts(steps, self._inputs)])
+        return harmless.intersection(name for step in needed for name in step.outputs)
 
     @staticmethod
     def _needs_client(step: Step) -> bool:
+        """Return whether a step cannot run on shares, or takes values that shares cannot hold."""
         return step.op in (*ENCODERS, *DETECTORS) or any(unsupported(step, on_shares=True))
 
     def _hidden_operands(self, step: Step) -> Iterator[str]:
+        """Name the constant operands of a step that the client must not know."""
         for position, name in self._uses.operands(step):
             sources = [np.asarray(each) for each in self._uses.sources(name).values()]
             is_text = any(each.dtype.kind in "OU" for each in sources)
@@ -71,11 +72,11 @@ class Barring:
             if not is_public or self._uses.needs_weights(name):
                 yield name
 
-    def _cause(self, step: Step) -> str | None:
+    def _weight_taken_by(self, step: Step) -> str | None:
         """Name a weight that a step on the rows takes, if there is one."""
         if self._uses.varying.isdisjoint(step.outputs):
             return None
-        if holds_weights(step):
+        if has_learned_attributes(step):
             return f"the weights of {step.label}"
         name = next(self._hidden_operands(step), None)
         if name is None:
@@ -85,7 +86,7 @@ class Barring:
 
     def _only_prepares(self, step: Step) -> bool:
         """Return whether a step picks columns, or takes only zeros and stand-ins for infinity, as `nan_to_num` does."""
-        if self._uses.varying.isdisjoint(step.outputs) or holds_weights(step):
+        if self._uses.varying.isdisjoint(step.outputs) or has_learned_attributes(step):
             return False
         names = list(self._hidden_operands(step))
         if any(map(self._uses.needs_weights, names)):
@@ -94,20 +95,20 @@ class Barring:
         are_markers = all(x.dtype.kind in "biuf" and ((x == 0) | (np.abs(x) >= HUGE)).all() for x in arrays)
         return are_markers or step.op == EXTRACTOR
 
-    def cause_before(self, step: Step) -> str | None:
+    def weight_before(self, step: Step) -> str | None:
         """Name a weight that keeps the client from a step."""
-        names = (name for each in needed_for(self._steps, step.outputs) for name in each.outputs)
-        return next(filter(None, map(self.causes.get, names)), None)
+        names = (name for each in steps_needed_for(self._steps, step.outputs) for name in each.outputs)
+        return next(filter(None, map(self._causes.get, names)), None)
 
 
-def client_exceptions(client: ClientSide) -> Iterator[PublicValue]:
+def known_to_client(client: ClientSide) -> Iterator[PublicValue]:
     """List the arrays that the client's steps take, and their attributes other than axes and modes."""
     for name, array in client.weights.items():
         yield PublicValue(name.replace("\0", ": "), "client", summary(array))
     for step in client.steps:
-        is_ours = "\0" in step.outputs[0]
+        is_added = "\0" in step.outputs[0]
         for name, value in step.attributes.items():
-            if is_ours:  # which has only these attributes from the model
+            if is_added:  # by the importer, so that only these attributes come from the model
                 is_listed = name.startswith(("keys", "replaced"))
             else:
                 is_listed = name.startswith(("default", "value")) or not isinstance(value, int | str)

@@ -5,36 +5,41 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from moose_py.frontends.onnx.fields import Known
+from moose_py.frontends.onnx.fields import KnownNames
 from moose_py.frontends.onnx.steps import Step
 
 _CONTRIB = "com.microsoft"  # the domain of the ops that onnxruntime's quantizer writes
 
 
 class QLinear(NamedTuple):
+    """The ordinary op that a QLinear op applies to real numbers, and the form that its node may have."""
+
     op: str
     inputs: Collection[int]  # how many it may have; onnx's checker knows nothing of onnxruntime's own ops
-    attributes: Known = Known()
+    attributes: KnownNames = KnownNames()
 
 
 QLINEAR = {
-    ("", "QLinearConv"): QLinear("Conv", (8, 9), Known("auto_pad dilations group kernel_shape pads strides")),
+    ("", "QLinearConv"): QLinear("Conv", (8, 9), KnownNames("auto_pad dilations group kernel_shape pads strides")),
     ("", "QLinearMatMul"): QLinear("MatMul", (8,)),
-    (_CONTRIB, "QGemm"): QLinear("Gemm", (6, 7, 8, 9), Known("alpha transA transB")),
+    (_CONTRIB, "QGemm"): QLinear("Gemm", (6, 7, 8, 9), KnownNames("alpha transA transB")),
     (_CONTRIB, "QLinearAdd"): QLinear("Add", (7, 8)),
     (_CONTRIB, "QLinearAveragePool"): QLinear(
-        "AveragePool", (4, 5), Known("auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides")
+        "AveragePool",
+        (4, 5),
+        KnownNames("auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides"),
     ),
-    (_CONTRIB, "QLinearConcat"): QLinear("Concat", range(5, 1 << 31, 3), Known("axis")),
-    (_CONTRIB, "QLinearGlobalAveragePool"): QLinear("GlobalAveragePool", (5,), Known("channels_last")),
-    (_CONTRIB, "QLinearLeakyRelu"): QLinear("LeakyRelu", (4, 5), Known("alpha")),
+    (_CONTRIB, "QLinearConcat"): QLinear("Concat", range(5, 1 << 31, 3), KnownNames("axis")),
+    (_CONTRIB, "QLinearGlobalAveragePool"): QLinear("GlobalAveragePool", (5,), KnownNames("channels_last")),
+    (_CONTRIB, "QLinearLeakyRelu"): QLinear("LeakyRelu", (4, 5), KnownNames("alpha")),
     (_CONTRIB, "QLinearMul"): QLinear("Mul", (7, 8)),
     (_CONTRIB, "QLinearSigmoid"): QLinear("Sigmoid", (4, 5)),
-    (_CONTRIB, "QLinearSoftmax"): QLinear("Softmax", (5,), Known("axis opset")),
+    (_CONTRIB, "QLinearSoftmax"): QLinear("Softmax", (5,), KnownNames("axis opset")),
 }
 
 
 def unsupported_qlinear(steps: Iterable[Step]) -> Iterator[str]:
+    """Name each part of a QLinear step that is not understood."""
     for step in steps:
         if not (form := QLINEAR.get(step.key)):
             continue
@@ -48,10 +53,16 @@ def unsupported_qlinear(steps: Iterable[Step]) -> Iterator[str]:
 
 
 def _expanded(step: Step, op: str) -> Iterator[Step]:
+    """Yield the steps that do a QLinear step's work with the ordinary `op`.
+
+    Its inputs are a triple of values, scale and zero point for each operand, and the scale and zero point of the
+    result, which come first in a Concat. A Conv's bias follows those, and a Gemm's comes before them.
+    """
     inputs, result, attributes = list(step.inputs), step.outputs[0], dict(step.attributes)
+    bias = ""
     if op in ("Conv", "Gemm"):
         inputs += [""] * (9 - len(inputs))
-    bias = inputs.pop(8) if op == "Conv" else inputs.pop(6) if op == "Gemm" else ""
+        bias = inputs.pop(8 if op == "Conv" else 6)
     count = len(inputs) // 3 * 3
     operands, quantizer = (inputs[2:], inputs[:2]) if op == "Concat" else (inputs[:count], inputs[count:])
     axis = 0 if op == "Conv" or attributes.get("transB") else -1  # of the weights' channels
@@ -76,5 +87,6 @@ def _expanded(step: Step, op: str) -> Iterator[Step]:
 
 
 def expand_qlinear(steps: Iterable[Step]) -> Iterator[Step]:
+    """Yield the steps, with each QLinear one spelt out."""
     for step in steps:
         yield from _expanded(step, QLINEAR[step.key].op) if step.key in QLINEAR else [step]

@@ -1,4 +1,4 @@
-"""ONNX's ops that quantize and dequantize, and those that work on the integers themselves."""
+"""The handlers of the ops that quantize and dequantize, and of those that work on the integers themselves."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from moose_py.frontends import quantization
 from moose_py.frontends.onnx.handlers.context import HANDLERS, HandlerContext, handles, known
 from moose_py.frontends.onnx.handlers.layers import conv
 from moose_py.frontends.onnx.quantized import scales
-from moose_py.frontends.onnx.quantized.values import Deferred, Dequantized, quantized
+from moose_py.frontends.onnx.quantized.values import Deferred, Dequantized, quantize_array
 from moose_py.ir.dtypes import as_dtype, int32, uint8
 from moose_py.ir.rules import axis_of
 from moose_runtime.values import Array
 
 
-def _parameters(scale: Any, zero: Any, axis: int, ndim: int, block_size: int) -> tuple[Array, Array]:
-    """Scalars, or with all the axes of the tensor."""
+def _scale_and_zero(scale: Any, zero: Any, axis: int, ndim: int, block_size: int) -> tuple[Array, Array]:
+    """Return the checked scale and zero point: as scalars, or with all `ndim` axes of their tensor."""
     scale = known(scale, "scale")
     if block_size or scale.ndim > 1 or scale.dtype.kind != "f" or not (scale > 0).all():
         raise ModelError("A scale is a positive float, for a whole tensor or for each slice along one axis.")
@@ -30,7 +30,8 @@ def _parameters(scale: Any, zero: Any, axis: int, ndim: int, block_size: int) ->
     return scale.reshape(shape), np.broadcast_to(zero.astype(np.int64).ravel(), scale.size).reshape(shape)
 
 
-def _whole(dtype: Any) -> Any:
+def _integer_dtype(dtype: Any) -> Any:
+    """Return the dtype of quantized values, or refuse one that is no integer."""
     if np.dtype(dtype).kind not in "iu":
         raise ModelError(f"Quantized values are integers of 8 bits or more, not {dtype}.")
     return as_dtype(dtype)
@@ -48,16 +49,17 @@ def quantize(
     output_dtype: int = 0,
     precision: int = 0,
 ) -> Any:
+    """Quantize an array, a tensor, or deferred numbers, which then need never be made real."""
     stated = helper.tensor_dtype_to_np_dtype(output_dtype) if output_dtype else np.uint8
-    dtype = _whole(stated if zero is None else known(zero, "zero point").dtype)
+    dtype = _integer_dtype(stated if zero is None else known(zero, "zero point").dtype)
     if precision and helper.tensor_dtype_to_np_dtype(precision) != known(scale, "scale").dtype:
         raise ModelError("A `precision` other than the scale's is not supported.")
     x = x.real(context) if isinstance(x, Deferred) and known(scale, "scale").size > 1 else x
-    scale, zero = _parameters(scale, zero, axis, getattr(x, "ndim", 0), block_size)
+    scale, zero = _scale_and_zero(scale, zero, axis, getattr(x, "ndim", 0), block_size)
     if isinstance(x, Deferred):
         return x.quantize(context, scale, zero, dtype)
     if isinstance(x, np.ndarray):
-        return quantized(x, scale, zero, dtype)
+        return quantize_array(x, scale, zero, dtype)
     return scales.quantize(context, ops.cast(x, context.dtype), scale, zero, dtype)
 
 
@@ -72,15 +74,17 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Dequantized:
-    _whole(x.dtype.name)
+    """Return the real numbers in deferred form, so that the next step can work on the integers."""
+    _integer_dtype(x.dtype.name)
     if output_dtype not in (0, TensorProto.FLOAT) and helper.tensor_dtype_to_np_dtype(output_dtype) != scale.dtype:
         raise ModelError("An `output_dtype` other than float32 or the scale's is not supported.")
     scale = known(scale, "scale").astype(np.float32) if output_dtype == TensorProto.FLOAT else scale
-    return Dequantized(x, *_parameters(scale, zero, axis, x.ndim, block_size))
+    return Dequantized(x, *_scale_and_zero(scale, zero, axis, x.ndim, block_size))
 
 
 @handles("DynamicQuantizeLinear")
 def quantize_dynamically(context: HandlerContext, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Quantize to the tensor's own range, and return its scale and zero point too."""
     low = ops.minimum(ops.min(x), 0)
     span = ops.relu(ops.max(x)) - low
     scale = ops.where(span == 0, 1, span / 255)
@@ -89,7 +93,7 @@ def quantize_dynamically(context: HandlerContext, x: Tensor) -> tuple[Tensor, Te
 
 
 def _centred(context: HandlerContext, q: Any, zero: Any, trailing: int = 0) -> Tensor:
-    """q - zero in the 32-bit ring. A zero point for each slice has `trailing` axes after its own."""
+    """Return q - zero in the 32-bit ring. A zero point for each slice has `trailing` axes after its own."""
     zero = np.zeros((), np.int32) if zero is None else zero
     if zero.ndim == 1:
         zero = zero.reshape(() if zero.shape == (1,) else (-1, *[1] * trailing))

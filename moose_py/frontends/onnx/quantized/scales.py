@@ -30,6 +30,7 @@ _TIE_BITS = 22  # a factor with more fraction bits all but never puts a sum midw
 
 
 def _bound(terms: Sequence[ScaledIntegers], factors: Sequence[Array]) -> float:
+    """Return the most that the magnitude of the terms' sum can be, with these factors."""
     sizes = (each.largest if each.stored is None else np.abs(each.stored) for each in terms)
     return float(sum(np.max(size * np.abs(factor), initial=0) for size, factor in zip(sizes, factors, strict=True)))
 

@@ -20,23 +20,28 @@ from moose_runtime.values import Array, Shape
 _FACTOR_BITS = 22  # of the fraction of a looked-up factor
 
 
-def quantized(x: Array, scale: Array, zero: Array, dtype: DType) -> Array:
+def quantize_array(x: Array, scale: Array, zero: Array, dtype: DType) -> Array:
+    """Quantize an array in the clear, as QuantizeLinear does."""
     with np.errstate(all="ignore"):
         steps = np.nan_to_num(np.rint(x.astype(scale.dtype) / scale))
     return np.asarray(np.clip(steps + zero, *quantization.limits_of(dtype))).astype(dtype.name)
 
 
 class Deferred(ABC):
-    @abstractmethod
-    def real(self, context: HandlerContext) -> Tensor | Array: ...
+    """Real numbers that are not computed until a step needs them, since a quantizer can do without."""
 
     @abstractmethod
-    def quantize(self, context: HandlerContext, scale: Array, zero: Array, dtype: DType) -> Tensor | Array: ...
+    def real(self, context: HandlerContext) -> Tensor | Array:
+        """Return the numbers in the context's dtype."""
+
+    @abstractmethod
+    def quantize(self, context: HandlerContext, scale: Array, zero: Array, dtype: DType) -> Tensor | Array:
+        """Return the numbers as integers of `dtype`, in steps of `scale` from `zero`."""
 
 
 @dataclass(frozen=True, eq=False)
 class DeferredSum(Deferred):
-    """The terms' sum, clipped."""
+    """A sum of scaled integers, such as a layer's result, which is then clipped from `low` to `high`."""
 
     terms: list[ScaledIntegers]
     low: float = -np.inf
@@ -47,7 +52,7 @@ class DeferredSum(Deferred):
         return ops.clip(scales.dequantize(context, self.terms), *ends)
 
     def quantize(self, context: HandlerContext, scale: Array, zero: Array, dtype: DType) -> Tensor:
-        ends = [quantized(np.array(end), scale, zero, dtype) for end in (self.low, self.high)]
+        ends = [quantize_array(np.array(end), scale, zero, dtype) for end in (self.low, self.high)]
         if context.private:
             pairs = zip((self.low, self.high), ends, strict=True)
             limits = [None if np.isinf(real) else context.weight(end, dtype) for real, end in pairs]
@@ -59,13 +64,14 @@ class DeferredSum(Deferred):
 
 
 @dataclass(frozen=True, eq=False)
-class Tabled(Deferred):
-    """Any function of one 8-bit tensor: its value for each byte."""
+class ByteTable(Deferred):
+    """Any function of one 8-bit tensor `q`, given by its value for each of the 256 bytes."""
 
     q: Tensor
     values: Array
 
     def looked_up(self, context: HandlerContext, table: Array, dtype: DType) -> Tensor:
+        """Return the entry of a table of 256 for each element of `q`."""
         return ops.take(context.weight(table, dtype), ops.cast(self.q, uint8))
 
     def real(self, context: HandlerContext) -> Tensor:
@@ -75,15 +81,15 @@ class Tabled(Deferred):
     def quantize(self, context: HandlerContext, scale: Array, zero: Array, dtype: DType) -> Tensor:
         if scale.ndim:
             return scales.quantize(context, self.real(context), scale, zero, dtype)
-        table = quantized(self.values, scale, zero, dtype)
-        if not context.private and dtype == self.q.dtype and table.tobytes() == bytes(range(256)):
+        table = quantize_array(self.values, scale, zero, dtype)
+        if not context.private and dtype == self.q.dtype and table.tobytes() == bytes(range(256)):  # the identity
             return self.q
         return self.looked_up(context, table, dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class Dequantized(Deferred):
-    """(q - zero) * scale. Those two are scalars, or have as many axes as q."""
+    """The numbers (q - zero) * scale, where `scale` and `zero` are scalars or have as many axes as `q`."""
 
     q: Tensor | Array
     scale: Array
@@ -94,20 +100,22 @@ class Dequantized(Deferred):
         return self.q.shape
 
     @cached_property
-    def tabled(self) -> Tabled | None:
+    def table(self) -> ByteTable | None:
+        """The same numbers as a table, if they are a tensor of 8 bits with one scale."""
         if not isinstance(self.q, Tensor) or self.q.dtype.bits != 8 or self.scale.ndim:
             return None
-        return Tabled(self.q, replace(self, q=np.arange(256, dtype=np.uint8).view(self.q.dtype.name))._values())
+        return ByteTable(self.q, replace(self, q=np.arange(256, dtype=np.uint8).view(self.q.dtype.name))._values())
 
     def _values(self) -> Array:
+        """Return the real numbers of a `q` that is an array."""
         return np.asarray((np.asarray(self.q, np.int64) - self.zero).astype(self.scale.dtype) * self.scale)
 
     def term(self, context: HandlerContext) -> ScaledIntegers:
+        """Return the numbers as a term of a sum."""
         scale = self.scale.astype(float)
         if isinstance(self.q, Tensor):
-            return ScaledIntegers(
-                quantization.widened(self.q) - context.weight(self.zero, int64), scale, 1 << self.q.dtype.bits
-            )
+            centred = quantization.widened(self.q) - context.weight(self.zero, int64)
+            return ScaledIntegers(centred, scale, 1 << self.q.dtype.bits)
         stored = np.asarray(self.q.astype(np.int64) - self.zero)
         return ScaledIntegers(context.weight(stored, int64), scale, 1 << as_dtype(self.q.dtype).bits, stored)
 
@@ -116,21 +124,21 @@ class Dequantized(Deferred):
 
     def quantize(self, context: HandlerContext, scale: Array, zero: Array, dtype: DType) -> Tensor | Array:
         if not isinstance(self.q, Tensor):
-            return quantized(self._values(), scale, zero, dtype)
+            return quantize_array(self._values(), scale, zero, dtype)
         is_kept = self.q.dtype == dtype and np.array_equal(self.scale, scale) and np.array_equal(self.zero, zero)
         if context.private and is_kept:  # a table or a product would cost far more
             context.publish("form", "it keeps the scale and the zero point of its input")
             return self.q
-        whole = self.tabled if self.tabled and not scale.ndim else DeferredSum([self.term(context)])
+        whole = self.table if self.table and not scale.ndim else DeferredSum([self.term(context)])
         return whole.quantize(context, scale, zero, dtype)
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Deferred):
-    """Of 8-bit values and a function of others, such as their reciprocals."""
+class TableProduct(Deferred):
+    """The product of 8-bit values and a function of others, such as their reciprocals."""
 
     left: Dequantized
-    right: Tabled
+    right: ByteTable
 
     def real(self, context: HandlerContext) -> Tensor:
         return context.tensor(self.left.real(context)) * self.right.real(context)
@@ -141,7 +149,6 @@ class Product(Deferred):
         left, end = self.left.term(context), 1 << dtype.bits  # a larger factor would saturate just the same
         factors = np.clip(np.nan_to_num(self.right.values * (left.factor / scale)), -end, end)
         steps = self.right.looked_up(context, np.rint(np.ldexp(factors, _FACTOR_BITS)), int64)
-        product = ScaledIntegers(
-            left.integers * steps, np.array(2.0**-_FACTOR_BITS), left.largest * end << _FACTOR_BITS
-        )
+        largest = left.largest * end << _FACTOR_BITS
+        product = ScaledIntegers(left.integers * steps, np.array(2.0**-_FACTOR_BITS), largest)
         return DeferredSum([product]).quantize(context, np.array(1.0), zero, dtype)

@@ -15,6 +15,7 @@ _MOST_LISTED = 10
 
 
 def refusal(cause: str) -> ModelError:
+    """Return the error for a model that cannot be read."""
     return ModelError(f"The XGBoost model cannot be read: {cause}.")
 
 
@@ -25,6 +26,7 @@ def is_json(start: bytes) -> bool:
 
 
 def parse_document(data: bytes) -> dict[str, Any]:
+    """Parse a JSON or UBJSON object, or raise an error that says where it is broken."""
     try:
         document = ubjson.loads(data) if ubjson.opens_an_object(data) else json.loads(data)
     except json.JSONDecodeError as error:
@@ -62,9 +64,11 @@ class Section:
             self._unread.pop(key, None)
 
     def fault(self, key: str, cause: str) -> ModelError:
+        """Return the error that names a key by its whole path."""
         return refusal(f"`{self._path}{key}` {cause}")
 
     def _read(self, key: str, kind: Any, description: str) -> Any:
+        """Return a key's value and mark it as read, or refuse one that is missing or not of that kind."""
         if key not in self._fields:
             raise self.fault(key, "is missing")
         if not isinstance(self._fields[key], kind):
@@ -73,11 +77,13 @@ class Section:
         return self._fields[key]
 
     def section(self, key: str, optional: bool = False) -> Section:
+        """Return the object under a key. An `optional` one that is missing is empty."""
         fields = {} if optional and key not in self else self._read(key, dict, "an object")
         self._children.append(Section(fields, f"{self._path}{key}."))
         return self._children[-1]
 
     def sections(self, key: str) -> list[Section]:
+        """Return the list of objects under a key."""
         items = self._read(key, list, "a list of objects")
         if not all(isinstance(item, dict) for item in items):
             raise self.fault(key, "must be a list of objects")
@@ -107,6 +113,7 @@ class Section:
         return int(digits)
 
     def _list(self, key: str, kinds: set[type], description: str, length: int | None) -> list[Any]:
+        """Return a list whose items have one of these types, and which has that length if one is given."""
         items: list[Any] = self._read(key, list, description)
         if not kinds.issuperset(map(type, items)):
             raise self.fault(key, f"must be {description}")
@@ -131,7 +138,7 @@ class Section:
             raise self.fault(key, "must be a number, or a list of them") from None
 
     def _unread_keys(self) -> dict[str, str]:
-        """Return the path of each, or of its first use where every tree has it."""
+        """Return the path of each unread key here and below. A key that every tree has is listed once."""
         found = {key: f"{self._path}{key[:80]}" for key in self._unread}
         for child in self._children:
             for key, path in child._unread_keys().items():
@@ -139,6 +146,7 @@ class Section:
         return found
 
     def refuse_unread_keys(self) -> None:
+        """Refuse the model if it has a key that was neither read nor ignored."""
         if paths := list(self._unread_keys().values()):
             listed = ", ".join(f"`{path}`" for path in paths[:_MOST_LISTED])
             raise refusal(

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from moose_py.frontends.onnx.steps import ML
 from moose_py.frontends.onnx.xgboost.document import Section, refusal
-from moose_py.frontends.onnx.xgboost.trees import Score, Trees
+from moose_py.frontends.onnx.xgboost.trees import LeafScore, TreeLists
 from moose_runtime.values import Array
 
 _EPSILON = np.float32(1e-6)  # XGBoost's kRtEps
@@ -47,6 +47,7 @@ _POSITION_BIASES = ("ti+", "tj-")  # which unbiased ranking estimates, to weigh 
 
 
 def _port(name: str, element: int, *width: int) -> onnx.ValueInfoProto:
+    """Declare an output that has any number of rows."""
     return helper.make_tensor_value_info(name, element, [None, *width])
 
 
@@ -54,7 +55,8 @@ def _constant(name: str, value: Any) -> onnx.NodeProto:
     return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.asarray(value)))
 
 
-def _sorted(count: int, result: str) -> list[onnx.NodeProto]:
+def _quantiles(count: int, result: str) -> list[onnx.NodeProto]:
+    """Return the nodes that sort each row's `count` margins, so that its quantiles do not cross."""
     return [
         _constant("count", np.array([count], np.int64)),
         helper.make_node("TopK", ["margin", "count"], [result, "order"], axis=1, largest=0),
@@ -62,7 +64,7 @@ def _sorted(count: int, result: str) -> list[onnx.NodeProto]:
 
 
 def _expectiles(count: int, result: str) -> list[onnx.NodeProto]:
-    """The first margin is the lowest expectile. The softplus of each other one is the gap to the next."""
+    """Return the nodes that sum up expectiles. The first margin is the lowest, and each other's softplus is a gap."""
     return [
         _constant("widths", np.array([1, count - 1], np.int64)),
         _constant("epsilon", _EPSILON),
@@ -75,22 +77,23 @@ def _expectiles(count: int, result: str) -> list[onnx.NodeProto]:
     ]
 
 
-def _log_odds(trees: Trees, base: Array) -> tuple[Trees, Array]:
+def _log_odds(trees: TreeLists, base: Array) -> tuple[TreeLists, Array]:
     """Return the one score of two classes, in the form of it that every reader of ONNX takes for log-odds."""
     scores = trees.scores
     if len(base) == 2:  # the softmax of two margins is the logistic function of their difference
         differences = defaultdict[tuple[int, int], float](float)
         for tree, node, output, weight in scores:
             differences[tree, node] += weight if output else -weight
-        scores, base = [Score(*leaf, 0, weight) for leaf, weight in differences.items()], base[1:] - base[:1]
+        scores, base = [LeafScore(*leaf, 0, weight) for leaf, weight in differences.items()], base[1:] - base[:1]
     if all(each.weights >= 0 for each in scores):  # onnxruntime would take these for probabilities
         shift = scores[0].weights + 1  # from the first tree's leaves to the base
         scores = [each._replace(weights=each.weights - shift) if each.treeids == 0 else each for each in scores]
         base = base + shift
-    return Trees(trees.nodes, scores), base
+    return TreeLists(trees.nodes, scores), base
 
 
-def _classifier(trees: Trees, base: Array) -> tuple[list[onnx.NodeProto], list[onnx.ValueInfoProto]]:
+def _classifier(trees: TreeLists, base: Array) -> tuple[list[onnx.NodeProto], list[onnx.ValueInfoProto]]:
+    """Return the one node that gives labels and probabilities, and those outputs."""
     classes = list(range(max(len(base), 2)))
     if len(classes) == 2:
         trees, base = _log_odds(trees, base)
@@ -109,6 +112,8 @@ def _classifier(trees: Trees, base: Array) -> tuple[list[onnx.NodeProto], list[o
 
 @dataclass(frozen=True)
 class Objective:
+    """The objective that a model was trained for, and the link function that turns its margins into predictions."""
+
     name: str
     link: str  # an ONNX op, or one of the other keys of _OBJECTIVES_BY_LINK
     outputs: int
@@ -148,15 +153,16 @@ class Objective:
         return margin
 
     def _link_nodes(self, result: str) -> list[onnx.NodeProto]:
+        """Return the nodes that compute `result` from `margin`."""
         if self.link == "Quantiles":
-            return _sorted(self.outputs, result)
+            return _quantiles(self.outputs, result)
         if self.link == "Expectiles":
             return _expectiles(self.outputs, result)
         if self.link == "Step":
             return [helper.make_node("Binarizer", ["margin"], [result], domain=ML)]
         return [helper.make_node(self.link, ["margin"], [result])]
 
-    def graph(self, trees: Trees, base: Array) -> tuple[list[onnx.NodeProto], list[onnx.ValueInfoProto]]:
+    def graph(self, trees: TreeLists, base: Array) -> tuple[list[onnx.NodeProto], list[onnx.ValueInfoProto]]:
         """Return the nodes that predict from `input`, and their outputs."""
         if self.link == "Softmax" or (self.name == "binary:logistic" and self.outputs == 1):
             return _classifier(trees, base)
@@ -167,8 +173,6 @@ class Objective:
         if self.name == "binary:logistic":  # several labels, each of which a row has or has not
             nodes.append(helper.make_node("Binarizer", ["margin"], ["has"], domain=ML))
             nodes.append(helper.make_node("Cast", ["has"], ["label"], to=TensorProto.INT64))
-            results = [
-                _port("label", TensorProto.INT64, self.outputs),
-                _port("probabilities", TensorProto.FLOAT, self.outputs),
-            ]
+            labels = _port("label", TensorProto.INT64, self.outputs)
+            results = [labels, _port("probabilities", TensorProto.FLOAT, self.outputs)]
         return [*nodes, *self._link_nodes(results[-1].name)], results

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moose_py.frontends.onnx.xgboost.document import Section, refusal
+from moose_py.frontends.trees.forest import MOST_ENTRIES
 from moose_runtime.values import Array
 
 MOST_DEPTH = 1000
-MOST_SCORES = 1 << 28  # leaves times outputs, since a forest holds a score for each pair
 
 _STATISTICS = ("loss_changes", "sum_hessian", "leaf_child_counts", "base_weights")
 _CATEGORY_SETS = ("categories", "categories_nodes", "categories_segments", "categories_sizes")
 
 
 class _TreeNode(NamedTuple):
-    """The fields are ONNX's attributes, without the prefix `nodes_`."""
+    """A branch or a leaf. Its fields are ONNX's attributes, without the prefix `nodes_`."""
 
     treeids: int
     nodeids: int
@@ -31,8 +31,8 @@ class _TreeNode(NamedTuple):
     missing_value_tracks_true: int = 0
 
 
-class Score(NamedTuple):
-    """The fields are ONNX's attributes, without the prefix `class_` or `target_`."""
+class LeafScore(NamedTuple):
+    """One leaf's score for one output. Its fields are ONNX's attributes, without the prefix `class_` or `target_`."""
 
     treeids: int
     nodeids: int
@@ -41,18 +41,22 @@ class Score(NamedTuple):
 
 
 @dataclass
-class Trees:
+class TreeLists:
+    """The nodes and the scores of all trees together."""
+
     nodes: list[_TreeNode] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
+    scores: list[LeafScore] = field(default_factory=list)
 
     def attributes(self, prefix: str) -> dict[str, Any]:
-        """Return them for a classifier, whose prefix is "class", or a regressor, whose prefix is "target"."""
-        names = [*(f"nodes_{name}" for name in _TreeNode._fields), *(f"{prefix}_{name}" for name in Score._fields)]
+        """Return the attributes of a classifier, whose prefix is "class", or a regressor, whose prefix is "target"."""
+        names = [*(f"nodes_{name}" for name in _TreeNode._fields), *(f"{prefix}_{name}" for name in LeafScore._fields)]
         columns = [*zip(*self.nodes, strict=True), *zip(*self.scores, strict=True)]
         return dict(zip(names, map(list, columns), strict=True))
 
 
 class _TreeReader:
+    """Reads one tree, which XGBoost stores as arrays with an entry for each node."""
+
     def __init__(self, source: Section) -> None:
         self.source, parameters = source, source.section("tree_param")
         parameters.ignore("num_deleted", "num_feature")
@@ -88,6 +92,7 @@ class _TreeReader:
         raise refusal(f"tree {self.number} is more than {MOST_DEPTH} levels deep, which is the limit")
 
     def scores(self, node: int, weight: float) -> list[float]:
+        """Return a leaf's scores, times the weight of its tree."""
         if not 0 <= (row := self.leaf_rows[node]) < len(self.leaves):
             raise self.source.fault("right_children", f"gives leaf {node} no row of `leaf_weights`")
         scores = [score * weight for score in self.leaves[row].tolist()]
@@ -96,6 +101,7 @@ class _TreeReader:
         return scores
 
     def branch(self, node: int, features: int, names: Sequence[str], types: Sequence[str]) -> _TreeNode:
+        """Return a branch, checked against the number, the names and the types of the model's features."""
         if not 0 <= (feature := self.features[node]) < features:
             raise self.source.fault("split_indices", f"names feature {feature}, and the model has {features}")
         if self.split_types[node] or (types and types[feature] == "c"):
@@ -123,6 +129,7 @@ def _model_and_weights(booster: Section) -> tuple[Section, Section | None]:
 
 
 def _trees_used(model: Section, count: int, outputs: int, iterations: int | None) -> int:
+    """Return how many of the `count` trees belong to the first `iterations`, or to all."""
     parameters = model.section("gbtree_model_param")
     parameters.ignore("size_leaf_vector")  # each tree has its own
     if parameters.integer("num_trees") != count:
@@ -138,16 +145,16 @@ def _trees_used(model: Section, count: int, outputs: int, iterations: int | None
 
 def read_trees(
     booster: Section, iterations: int | None, features: int, outputs: int, names: Sequence[str], types: Sequence[str]
-) -> Trees:
+) -> TreeLists:
     """Read the trees of the first `iterations`, or of all, with each tree's weight multiplied into its leaves."""
     model, dropout = _model_and_weights(booster)
     model.ignore("cats")  # the names of categories, whose splits are refused
     sources = [_TreeReader(source) for source in model.sections("trees")]
     first_outputs = model.integers("tree_info", len(sources))
     weights = dropout.numbers("weight_drop", len(sources)).tolist() if dropout else [1.0] * len(sources)
-    used, trees = _trees_used(model, len(sources), outputs, iterations), Trees()
-    if (leaves := sum(tree.left.count(-1) for tree in sources[:used])) * outputs > MOST_SCORES:
-        raise refusal(f"it has {leaves} leaves and {outputs} outputs, and the limit of their product is {MOST_SCORES}")
+    used, trees = _trees_used(model, len(sources), outputs, iterations), TreeLists()
+    if (leaves := sum(tree.left.count(-1) for tree in sources[:used])) * outputs > MOST_ENTRIES:
+        raise refusal(f"it has {leaves} leaves and {outputs} outputs, and the limit of their product is {MOST_ENTRIES}")
     for number, (tree, first, weight) in enumerate(zip(sources[:used], first_outputs, weights, strict=False)):
         if tree.number != number:
             raise tree.source.fault("id", f"is {tree.number}, so the trees are out of order")
@@ -158,7 +165,7 @@ def read_trees(
                 trees.nodes.append(tree.branch(node, features, names, types))
                 continue
             trees.nodes.append(_TreeNode(number, node))
-            trees.scores += [Score(number, node, *pair) for pair in enumerate(tree.scores(node, weight), first)]
+            trees.scores += [LeafScore(number, node, *pair) for pair in enumerate(tree.scores(node, weight), first)]
     if not used:  # ONNX has no ensemble without a tree
-        return Trees([_TreeNode(0, 0)], [Score(0, 0, output, 0.0) for output in range(outputs)])
+        return TreeLists([_TreeNode(0, 0)], [LeafScore(0, 0, output, 0.0) for output in range(outputs)])
     return trees

@@ -19,6 +19,8 @@ def opens_an_object(data: bytes) -> bool:
 
 
 class _Decoder:
+    """Reads values one after another. A `level` is how many lists and objects lie around the value."""
+
     def __init__(self, data: bytes) -> None:
         self.data, self.position = data, 0
 
@@ -34,7 +36,8 @@ class _Decoder:
     def skip(self, marker: bytes) -> bool:
         """Pass over the marker if it comes next, and return whether it did."""
         found = self.data.startswith(marker, self.position)
-        self.position += found
+        if found:
+            self.position += 1
         return found
 
     def numbers(self, marker: bytes, count: int) -> list[Any]:
@@ -50,6 +53,7 @@ class _Decoder:
         return self.take(self.length()).decode()
 
     def array(self, level: int) -> list[Any]:
+        """Read a list after its bracket: one of a stated type and count, one of a stated count, or a closed one."""
         if self.skip(b"$"):
             if (marker := self.take(1)) not in _NUMBERS or not self.skip(b"#"):
                 raise self.broken("a counted array of numbers is expected")
@@ -69,6 +73,7 @@ class _Decoder:
         return fields
 
     def value(self, level: int) -> Any:
+        """Read any value, by the marker that opens it."""
         marker = self.take(1)
         if marker in _NUMBERS:
             return self.numbers(marker, 1)[0]

@@ -1,4 +1,7 @@
-"""A worker process dies at each step of a save, a deploy, a repair and a refresh. Then what loads is checked."""
+"""A worker process dies at each step of a save, a deploy, a repair and a refresh. Then what loads is checked.
+
+The last three are made of saves and have many steps, so `make test` samples those, and the exhaustive run takes all.
+"""
 
 from contextlib import closing, suppress
 from itertools import count
@@ -7,7 +10,7 @@ import pytest
 
 import moose_py as pm
 from moose_py.predictors import Cluster
-from tests.repeats import only
+from tests.repeats import only, repeat
 from tests.runtime.sites import PARTIES
 from tests.runtime.storage.mortal import Mortals
 from tests.runtime.storage.vault import deploy, get, put, slope_of
@@ -23,6 +26,11 @@ def site(tmp_path):
 def cluster(site):
     with Cluster(site.addresses, wait=30, timeout=30) as connected:
         yield connected
+
+
+def sampled(party, stride):
+    """Have `party` die at every `stride`th step, and in the exhaustive run each party at every step."""
+    return pytest.mark.parametrize(("party", "stride"), [(party, stride), *(repeat(each, 1) for each in PARTIES)])
 
 
 def dying_at(site, party, step, action):
@@ -67,11 +75,11 @@ def test_saves_that_die_one_after_another_with_no_load_between(site, cluster, rn
             possible = [loaded]
 
 
-@pytest.mark.parametrize("party", only(PARTIES, "carole"))
-def test_a_deploy(party, site, cluster):
+@sampled("carole", 3)
+def test_a_deploy(party, stride, site, cluster):
     deploy(cluster, old := 0)
     model, outcomes = cluster.model("line"), set()
-    for step in count(1):
+    for step in count(1, stride):
         has_succeeded, has_died = dying_at(site, party, step, lambda runtime, new=step: deploy(runtime, new))
         slope = slope_of(model)
         assert slope in ([step] if has_succeeded else [old, step])
@@ -89,12 +97,12 @@ def test_a_deploy(party, site, cluster):
     assert outcomes == {(False, False), (True, True)} | taking_effect_anyway and step > 20
 
 
-@pytest.mark.parametrize("party", only(PARTIES, "bob"))
-def test_a_repair(party, site, cluster):
+@sampled("bob", 5)
+def test_a_repair(party, stride, site, cluster):
     put(cluster, 5)
     deploy(cluster, 7)
     model = cluster.model("line")
-    for step in count(1):
+    for step in count(1, stride):
         site.restart("bob", empty=True)
         has_succeeded, has_died = dying_at(site, party, step, lambda runtime: runtime.repair("bob"))
         for use, expected in ((lambda: get(cluster), 5), (lambda: slope_of(model), 7)):
@@ -109,11 +117,11 @@ def test_a_repair(party, site, cluster):
     assert has_succeeded and step > 20
 
 
-@pytest.mark.parametrize("party", only(PARTIES, "alice"))
-def test_a_refresh(party, site, cluster):
+@sampled("alice", 3)
+def test_a_refresh(party, stride, site, cluster):
     deploy(cluster, 7)
     model = cluster.model("line")
-    for step in count(1):
+    for step in count(1, stride):
         has_succeeded, has_died = dying_at(site, party, step, lambda runtime: runtime.refresh())
         assert (cluster.storage_faults(), slope_of(model), site.leftovers()) == ([], 7, [])
         if not has_died:

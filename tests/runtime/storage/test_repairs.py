@@ -29,6 +29,7 @@ from moose_runtime.worker.server import Worker
 from moose_runtime.worker.settings import Settings
 from tests.cli.commands import cluster_file, moose
 from tests.placements import client, rep
+from tests.repeats import only, repeat
 from tests.runtime.sites import PARTIES, free_address
 from tests.runtime.storage.vault import FIXED, deploy, get, put, slope_of
 
@@ -117,6 +118,12 @@ def interrupt(site, kind, host, action):
         action(dying)
 
 
+def mishaps(parties, kept):
+    """Have each mishap strike the party that `kept` names, and in the exhaustive run the other `parties` too."""
+    cases = [repeat(mishap, party, when=party != kept[mishap]) for mishap in kept for party in parties]
+    return pytest.mark.parametrize(("mishap", "party"), cases)
+
+
 def flip_last_bit(path):
     data = path.read_bytes()
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
@@ -129,8 +136,7 @@ def assert_status(site, capsys, *not_ready):
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("party", PARTIES)
-@pytest.mark.parametrize("mishap", ["older", "gone", "damaged", "another's"])
+@mishaps(PARTIES, {"older": "alice", "gone": "bob", "damaged": "carole", "another's": "bob"})
 def test_the_party_is_named_and_repaired(mishap, party, site, capsys):
     cluster = site.connect()
     put(cluster, 1)
@@ -223,7 +229,7 @@ def as_released(site, lacking):
         path.write_text(json.dumps({"version": 1, "entries": entries[:-1] if name in lacking else entries}))
 
 
-@pytest.mark.parametrize("party", PARTIES)
+@pytest.mark.parametrize("party", only(PARTIES, "bob"))
 def test_a_released_history_that_is_old_or_gone(party, site):
     """The version's files are still there, as when a backup is copied over the folder."""
     cluster = site.connect()
@@ -283,7 +289,7 @@ def test_a_repair_keeps_the_live_version_or_says_that_it_may_not_have(site):
     assert "If another was in use" in cluster.repair("bob")[0] and slope_of(cluster.model("line")) == 2
 
 
-@pytest.mark.parametrize("confirming", ["alice", "bob"])
+@pytest.mark.parametrize("confirming", only(["alice", "bob"], "bob"))
 @pytest.mark.parametrize("removing", [*(("withdraw", party) for party in PARTIES), ("remove", "alice")])
 def test_of_a_rollback_and_a_removal_of_its_version_one_fails(confirming, removing, site):
     """The removal starts within the rollback, and waits before a request until the rollback has ended."""
@@ -322,8 +328,7 @@ def test_a_refresh_names_each_incomplete_version(stop, site):
     assert len(cluster.refresh()) == 3 and not list(site.root.rglob(incomplete))
 
 
-@pytest.mark.parametrize("party", ["alice", "bob"])
-@pytest.mark.parametrize("mishap", ["journal", "link", "folder", "read-only"])
+@mishaps(["alice", "bob"], {"journal": "alice", "link": "bob", "folder": "alice", "read-only": "bob"})
 def test_a_secret_that_cannot_be_read_is_named_and_holds_up_no_other(mishap, party, site, capsys, monkeypatch):
     cluster, share = site.connect(), site.root / party / "deep/second.share"
     put(cluster, 4)
@@ -345,7 +350,7 @@ def test_a_secret_that_cannot_be_read_is_named_and_holds_up_no_other(mishap, par
     assert "'first'" not in assert_status(site, capsys, party)
 
 
-@pytest.mark.parametrize("stop", PARTIES)
+@pytest.mark.parametrize("stop", only(PARTIES, "bob", "carole"))
 def test_whatever_has_answered_is_missed_if_it_is_lost(stop, site):
     cluster = site.connect()
     deploy(cluster, 1)

@@ -26,7 +26,7 @@ _SPELLINGS = dict.fromkeys(("", "na", "n/a", "#n/a", "null"), "nan") | _FLAGS
 
 
 class MarkUse(NamedTuple):
-    """What is known of the dots, or of the commas, in the numbers of some columns."""
+    """This records how some columns have used one mark, the dot or the comma, in their numbers."""
 
     error: InputError  # about its first use
     grouped: bool  # whether every use could separate thousands

@@ -19,7 +19,7 @@ from moose_runtime.storage.numpy_files import read_npy
 from moose_runtime.storage.shares.folder import FolderShares
 from moose_runtime.storage.tables import formats
 from moose_runtime.storage.tables.files import CELLS_AT_ONCE, read_tables, saved_names, write_table
-from moose_runtime.storage.tables.formats.base import TableError
+from moose_runtime.storage.tables.sheet import TableError
 from moose_runtime.storage.tables.table import Table, concatenated
 from moose_runtime.values import Array, Layout
 

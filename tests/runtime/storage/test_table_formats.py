@@ -19,8 +19,9 @@ from sklearn import datasets
 
 import moose_py as pm
 from moose_runtime.storage import FolderStorage, MemoryStorage, folder
+from moose_runtime.storage.tables import delimited, workbook
+from moose_runtime.storage.tables import sheet as limits
 from moose_runtime.storage.tables.files import read_tables
-from moose_runtime.storage.tables.formats import base, delimited, workbook
 from moose_runtime.storage.tables.totals import totals_in_frame
 from tests.frames import SUFFIXES, save
 from tests.runtime.storage.tables import read_table
@@ -175,14 +176,14 @@ def test_a_missing_extra_is_named(suffix, module, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("limit", "message"), [("MOST_CELLS", "10 cells"), ("MOST_UNPACKED_BYTES", "GiB")])
 @pytest.mark.parametrize("suffix", SUFFIXES[1:])
 def test_what_a_file_unpacks_to_is_limited(suffix, limit, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(base, limit, 10)
+    monkeypatch.setattr(limits, limit, 10)
     with pytest.raises(pm.InputError, match=f"more than the limit of .*{message}"):
         read_table(save(FRAME, tmp_path / f"t{suffix}"))
 
 
 def test_a_value_that_parquet_stores_once_counts_for_each_row(tmp_path, monkeypatch):
     pq.write_table(pa.table({"word": ["x" * 1000] * 1000}), tmp_path / "t.parquet")
-    monkeypatch.setattr(base, "MOST_UNPACKED_BYTES", 100_000)
+    monkeypatch.setattr(limits, "MOST_UNPACKED_BYTES", 100_000)
     with pytest.raises(pm.InputError, match="more than the limit"):
         read_table(tmp_path / "t.parquet")
 

@@ -11,15 +11,7 @@ from typing import Any, BinaryIO
 
 from moose_runtime.errors import InputError
 from moose_runtime.storage.tables.formats import open_sheet
-from moose_runtime.storage.tables.formats.base import (
-    NUMBER,
-    Row,
-    Sheet,
-    check_unpacked,
-    filled_width,
-    first_rows,
-    has_number,
-)
+from moose_runtime.storage.tables.sheet import NUMBER, Row, Sheet, check_unpacked, filled_width, first_rows, has_number
 from moose_runtime.storage.tables.table import MarkUse, Table
 from moose_runtime.storage.tables.totals import TotalsFinder, totals_error
 from moose_runtime.values import Array

@@ -11,11 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moose_runtime.errors import InputError
-from moose_runtime.storage.tables.formats.base import (
-    NUMBER,
-    Row,
-    Sheet,
-)
+from moose_runtime.storage.tables.sheet import NUMBER, Row, Sheet
 from moose_runtime.values import Array
 
 _INTEGER = re.compile(r"[-+]?\d{1,20}", re.ASCII)

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from moose_runtime.storage.tables.formats.base import NUMBER, Row, TableError
+from moose_runtime.storage.tables.sheet import NUMBER, Row, TableError
 from moose_runtime.values import Array
 
 _LABEL = re.compile(

@@ -1,4 +1,4 @@
-"""All formats of tables share these rows of text, limits and errors."""
+"""A sheet is what every format of table is opened as: rows of text. Limits on compressed files are here too."""
 
 from __future__ import annotations
 

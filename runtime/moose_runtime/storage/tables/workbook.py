@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from zipfile import ZipFile
 
 from moose_runtime.errors import InputError
-from moose_runtime.storage.tables.formats.base import (
+from moose_runtime.storage.tables.sheet import (
     Row,
     Sheet,
     as_damage,

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from moose_runtime.storage.tables.formats.base import Row, Sheet, as_damage, check_unpacked, from_extra
+from moose_runtime.storage.tables.sheet import Row, Sheet, as_damage, check_unpacked, from_extra
 
 _ROWS_AT_ONCE = 128  # few, since each may repeat a long value that the file stores once
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")  # as pandas stores it

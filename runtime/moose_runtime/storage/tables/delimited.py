@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from moose_runtime.storage.tables.formats.base import (
+from moose_runtime.storage.tables.sheet import (
     NUMBER,
     Row,
     Sheet,

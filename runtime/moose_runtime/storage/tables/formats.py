@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from moose_runtime.storage.tables.formats.base import Sheet
-from moose_runtime.storage.tables.formats.delimited import open_csv, open_gzip
-from moose_runtime.storage.tables.formats.parquet import open_parquet
-from moose_runtime.storage.tables.formats.workbook import open_workbook
+from moose_runtime.storage.tables.delimited import open_csv, open_gzip
+from moose_runtime.storage.tables.parquet import open_parquet
+from moose_runtime.storage.tables.sheet import Sheet
+from moose_runtime.storage.tables.workbook import open_workbook
 
 SUFFIXES = (".csv", ".csv.gz", ".parquet", ".xlsx")
 

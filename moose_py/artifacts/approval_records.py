@@ -1,4 +1,4 @@
-"""Keep what a party has approved, so that a later release can tell whether it still means the same.
+"""Keeps what a party has approved, so that a later release can tell whether it still means the same.
 
 Beside `policy.approved.json`, the folder `policy.approved` has a record for each digest, DIGEST.json. It holds the
 program's manifest and logical graph in Base64, and who learns what as the party was told. The digest vouches for the
@@ -49,6 +49,7 @@ class ApprovedProgram(NamedTuple):
 
     @classmethod
     def of(cls, program: Program) -> ApprovedProgram:
+        """Return the record of a program as this release compiles it."""
         return cls(program.manifest, proto.to_bytes(program.logical), who_learns_what(program))
 
     @property
@@ -62,6 +63,7 @@ class ApprovedProgram(NamedTuple):
         return manifest.logical_digest, manifest.target
 
     def compiled(self) -> Program:
+        """Compile the recorded graph for its target, under this release."""
         return compile_program(proto.from_bytes(self.logical), Target.from_text(self.source[1]))
 
 
@@ -73,6 +75,7 @@ class ApprovalRecords:
         self._pending_file = self.folder / "pending.json"
 
     def digests(self) -> set[str]:
+        """Return the digests that have a record, whole or damaged."""
         return {path.stem for path in self.folder.glob(f"{'[0-9a-f]' * 64}.json")}
 
     def get(self, digest: str) -> ApprovedProgram | None:
@@ -86,6 +89,7 @@ class ApprovalRecords:
             return None
 
     def add(self, record: ApprovedProgram) -> None:
+        """Write a record durably, in place of any of the same digest."""
         encoded = {name: b64encode(getattr(record, name)).decode() for name in ("manifest", "logical")}
         with config.about(self.folder):
             self.folder.mkdir(exist_ok=True)
@@ -108,9 +112,11 @@ class ApprovalRecords:
         return self.folder / f"{digest_of(json.dumps([source[0].hex(), source[1], model]).encode()).hex()}.revoked"
 
     def is_revoked(self, source: Source, model: str) -> bool:
+        """Tell whether the party has revoked this program, under any release."""
         return self._revocation_file(source, model).exists()
 
     def set_revoked(self, source: Source, model: str, is_revoked: bool) -> None:
+        """Mark a program as revoked under every release, or take the mark away."""
         with config.about(self.folder):
             self.folder.mkdir(exist_ok=True)
             if is_revoked:
@@ -124,6 +130,7 @@ class ApprovalRecords:
         return approvals.read(self._pending_file)
 
     def approved_or_pending(self) -> Approvals:
+        """Return the approvals that are in force, together with the pending ones."""
         return self.pending() | approvals.read(self._approvals_file)
 
     def set_aside(self, old: Collection[Approval]) -> None:

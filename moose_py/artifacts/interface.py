@@ -1,4 +1,4 @@
-"""The client's part in a prediction, which a deployed model's manifest publishes."""
+"""Does the client's part in a prediction, which a deployed model's manifest publishes."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _first_fault(faults: Array, first_row: int, columns: Sequence[str] | None) -
 
 @dataclass(frozen=True)
 class Interface:
-    """How a client turns its inputs into a program's arguments, and the program's results into outputs.
+    """The steps by which a client turns inputs into a program's arguments, and its results into outputs.
 
     A feed is an array that the client shares: an input, or what the client's own steps make of the inputs.
     """

@@ -1,4 +1,4 @@
-"""The manifest: what the workers publish of a deployed model, as JSON. Its SHA-256 is the model's version."""
+"""A model's manifest is what the workers publish of it, as JSON. Its SHA-256 is the model's version."""
 
 from __future__ import annotations
 
@@ -20,11 +20,18 @@ from moose_py.errors import ModelError
 from moose_py.frontends.onnx import Port
 from moose_py.frontends.onnx.client import ClientSide, Feed
 from moose_py.frontends.onnx.steps import Step
+from moose_py.ir import proto
 from moose_py.ir.dtypes import as_dtype
+from moose_py.ir.graph import Graph
 from moose_runtime.values import Array
 
 # Version 2 has the fields of version 1, and tells that its deploy kept to the rules of what may be public.
 FORMAT_VERSION = 2
+
+
+def graph_digest(graph: Graph) -> str:
+    """Return the digest by which a model's manifest names a graph."""
+    return sha256(proto.to_bytes(graph, locations=False)).hexdigest()
 
 
 def _write_array(array: Array) -> dict[str, Any]:
@@ -61,7 +68,7 @@ def _read_interface(fields: Mapping[str, Any]) -> Interface:
     client = ClientSide(
         _read_ports(fields["inputs"]),
         [Feed(**each) for each in fields["feeds"]],
-        fields["columns"],
+        fields["columns"] and [str(name) for name in fields["columns"]],
         steps,
         {name: _read_array(each) for name, each in fields["constants"].items()},
         dict(fields["opsets"]),
@@ -73,7 +80,7 @@ def _read_interface(fields: Mapping[str, Any]) -> Interface:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class ModelManifest:
     """All that a client needs of one version of a deployed model, apart from the graphs, which it names by digest."""
 
     interface: Interface
@@ -111,7 +118,7 @@ class Manifest:
         return sha256(self.encoded).hexdigest()
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Manifest:
+    def from_bytes(cls, data: bytes) -> ModelManifest:
         """Parse a manifest of any release. Its deployer is not trusted, so every fault is a `ModelError`."""
         try:
             fields = json.loads(data)

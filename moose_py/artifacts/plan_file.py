@@ -1,4 +1,4 @@
-"""The plan file: a model's programs without its weights, for the parties to approve. It is an uncompressed ZIP."""
+"""A plan file holds a model's programs without its weights, for the parties to approve. It is an uncompressed ZIP."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from moose_py.artifacts.file_errors import writing
-from moose_py.artifacts.program import Opened, Program, open_program
+from moose_py.artifacts.program import OpenedProgram, Program, open_program
 from moose_py.frontends.onnx.client import ClientSide
 from moose_runtime.durable import replacing
 from moose_runtime.errors import ProgramError
@@ -45,7 +45,7 @@ def write(path: Path, model: str, programs: Iterable[Program], columns: Sequence
         archive.writestr(_INDEX, json.dumps({**index, "columns": list(columns)}))
 
 
-def _open_programs(archive: zipfile.ZipFile, path: Path, count: int | None) -> Iterator[Opened]:
+def _open_programs(archive: zipfile.ZipFile, path: Path, count: int | None) -> Iterator[OpenedProgram]:
     """Yield each program of the archive, compiled again.
 
     No checksum covers the archive's directory, so only the `count`, which older plans lack, shows a lost entry.
@@ -60,7 +60,7 @@ def _open_programs(archive: zipfile.ZipFile, path: Path, count: int | None) -> I
             yield open_program(copy)
 
 
-def read(path: Path) -> tuple[str, list[Opened]]:
+def read(path: Path) -> tuple[str, list[OpenedProgram]]:
     """Return the model's name, and its programs, each compiled again from its logical graph."""
     try:
         with zipfile.ZipFile(path) as archive:

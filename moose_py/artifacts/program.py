@@ -12,7 +12,7 @@ from typing import NamedTuple
 from moose_py.analysis.disclosures.listing import Disclosure, disclosures_of
 from moose_py.analysis.privacy.proof import Proof, prove_privacy
 from moose_py.artifacts import program_file
-from moose_py.artifacts.program_file import Contents
+from moose_py.artifacts.program_file import ProgramSections
 from moose_py.compiler.pipeline import LOWERING_VERSION, Compilation, compile_graph
 from moose_py.compiler.target import Target
 from moose_py.errors import PrivacyError
@@ -143,14 +143,14 @@ def compile_stage(graph: Graph, target: Target, receiver: str | None) -> Program
     return program if program.encoded_graphs == exact.encoded_graphs else exact
 
 
-class Opened(NamedTuple):
+class OpenedProgram(NamedTuple):
     """A program file's sections, and the program that they stand for."""
 
-    stored: Contents
+    stored: ProgramSections
     program: Program  # as this release compiles it
 
 
-def _recompiled(stored: Contents) -> Program:
+def _recompiled(stored: ProgramSections) -> Program:
     """Compile a file's logical graph, check the result against the file's other sections, and verify it."""
     manifest = Manifest.FromString(stored.manifest)
     is_whole = proto.digest_of_bytes(stored.logical) == manifest.logical_digest and all(
@@ -175,12 +175,12 @@ def _recompiled(stored: Contents) -> Program:
     return program
 
 
-def open_program(path: Path) -> Opened:
+def open_program(path: Path) -> OpenedProgram:
     """Read a program file, compile its logical graph again, and verify the result."""
     try:
         with within_memory():
             stored = program_file.contents(path)
-            return Opened(stored, _recompiled(stored))
+            return OpenedProgram(stored, _recompiled(stored))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     except PrivacyError as error:

@@ -36,7 +36,7 @@ _MOST_HEAD_BYTES = 4 << 20  # of the JSON and of the manifest, which is also the
 _HEADER = re.compile(re.escape(MAGIC) + rb"(\d{1,9})\n")
 
 
-class Contents(NamedTuple):
+class ProgramSections(NamedTuple):
     """A file's sections, as they were written."""
 
     release: str
@@ -82,7 +82,7 @@ def _release_and_lowering(section: bytes) -> tuple[str, int]:
         raise ProgramError("It is damaged: it does not say which release wrote it.") from None
 
 
-def contents(path: Path) -> Contents:
+def contents(path: Path) -> ProgramSections:
     """Return the sections of a program file. Only their lengths and the manifest's syntax are checked."""
     with path.open("rb") as file:
         size = path.stat().st_size
@@ -111,4 +111,4 @@ def contents(path: Path) -> Contents:
         logical, graphs = section(), {party.host: section() for party in message.parties}
         if file.read(1):
             raise ProgramError("It goes on past its last graph.")
-    return Contents(release or message.compiler_version, lowering, manifest, logical, graphs)
+    return ProgramSections(release or message.compiler_version, lowering, manifest, logical, graphs)

@@ -1,4 +1,4 @@
-"""Write the text that tells the person who approves a program what it does.
+"""Writes the text that tells the person who approves a program what it does.
 
 That person need not be a programmer. The doubtful reveals come first, then who supplies and who learns what, and then
 what is proved. Every statement comes from the logical graph, which the digest covers, and none is left out as
@@ -30,6 +30,7 @@ from moose_py.artifacts.program import Program
 from moose_py.cli.terminal import in_bytes
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir.graph import Node
+from moose_py.ir.ops import Trait
 from moose_runtime.wording import counted, joined
 from moose_runtime.worker.approvals import Approval
 from moose_runtime.worker.policy import Policy, Rights
@@ -64,6 +65,7 @@ class _Statement(NamedTuple):
 
 
 def _sentence(words: str) -> str:
+    """Give the words a capital first letter, and leave the names in them as they are."""
     return f"{words[0].upper()}{words[1:]}"
 
 
@@ -81,6 +83,7 @@ class _StatementWriter:
         self._review = Review(program, self._names)
 
     def statements(self) -> Iterator[_Statement]:
+        """Yield every statement that depends on the program alone, and not on the policy."""
         yield from self.doubts()
         yield from self._supplied()
         yield from self._learned()
@@ -90,6 +93,7 @@ class _StatementWriter:
         yield from (_Statement(_ASSUMED, sentence) for sentence in proof.assumed)
 
     def doubts(self) -> Iterator[_Statement]:
+        """Yield the points that the reader should look at first."""
         yield from self._doubtful_disclosures()
         yield from self._deceptive_names()
 
@@ -99,6 +103,7 @@ class _StatementWriter:
         return self._names.inputs(sources) if sources else "the program's constants"
 
     def _learner(self, exposure: Exposure, node: Node) -> str:
+        """Say who learns of a disclosure. The count of a `select` becomes a shape, which is public."""
         return "everyone learns" if node.op == "counted" else _hosts_learn(exposure.hosts)
 
     def _use(self, effect: Node) -> str:
@@ -115,6 +120,7 @@ class _StatementWriter:
         return f"{self._names.amount(node.type)} ({joined(uses) if uses else 'not a result'})"
 
     def _doubtful_disclosures(self) -> Iterator[_Statement]:
+        """Yield each reveal or safeguard that the review doubts, with the line of the author's code."""
         for exposure in self._review.exposures:
             if not exposure.doubt or exposure.origin is None:
                 continue
@@ -131,6 +137,7 @@ class _StatementWriter:
         return self._inputs_behind(node.inputs[1] if node.op == "counted" else node)
 
     def _deceptive_names(self) -> Iterator[_Statement]:
+        """Yield a warning for each name that may be made to mislead the reader."""
         names = [self._model, *self._columns]
         for node in self._graph.nodes:
             names += [node.attributes[key] for key in ("name", "key") if key in node.attributes]
@@ -142,6 +149,7 @@ class _StatementWriter:
             yield _Statement(_DOUBTFUL, f"The name {name} may be meant to read as something that it is not.")
 
     def _supplied(self) -> Iterator[_Statement]:
+        """Say who supplies each input."""
         inputs = self._review.lineage.inputs
         if self._model:
             yield from self._supplied_to_model(inputs)
@@ -166,6 +174,7 @@ class _StatementWriter:
         return ""
 
     def _supplied_to_model(self, inputs: Sequence[Node]) -> Iterator[_Statement]:
+        """Say what a deployed model's caller supplies, and what its owner does."""
         types = [node.type for node in inputs if node.op == "argument"]
         amounts = " and ".join(map(self._names.amount, types))
         is_one_for_each_column = sum(math.prod(each.shape[1:]) for each in types) == len(self._columns)
@@ -186,6 +195,7 @@ class _StatementWriter:
             yield _Statement(_SUPPLIES, "The model has no secret weights. Any that it has are public.")
 
     def _learned(self) -> Iterator[_Statement]:
+        """Say who learns each result, who learns nothing, and what everyone learns."""
         nodes, learners, told = self._graph.nodes, set[str](), set[Node]()
         for exposure in self._review.exposures:
             if exposure.origin is None or (node := nodes[exposure.origin]) not in self._program.disclosures_by_node:
@@ -196,7 +206,7 @@ class _StatementWriter:
             value = self._value(exposure, node)
             yield _Statement(_LEARNS, f"{value}, which is doubtful" if exposure.doubt else value, heading)
         for node in nodes:
-            if node.op in ("output", "save") and node not in told:
+            if node.has(Trait.EFFECT) and not node.placement.is_secret and node not in told:
                 heading = (
                     f"{host_words(node.placement.name)} works out by itself, based on {self._inputs_behind(node)}:"
                 )
@@ -222,6 +232,7 @@ class _StatementWriter:
             )
 
     def _shares(self) -> Iterator[_Statement]:
+        """Say which hosts compute on shares of which inputs, and which shares they keep."""
         held = defaultdict[tuple[str, ...], list[Node]](list)
         for node in self._graph.nodes:
             if node.placement.is_secret:
@@ -347,9 +358,3 @@ def text_of(
 def doubts_of(program: Program, approval: Approval) -> str:
     """Return the doubtful points of one program alone, or "" if it has none."""
     return "\n".join(_section(dict.fromkeys(_StatementWriter(program, approval, ()).doubts(), "")))
-
-
-def show(
-    proposals: Sequence[tuple[Program, Approval]], policy: Policy | None = None, columns: Sequence[str] = ()
-) -> None:
-    print(text_of(proposals, policy, columns))

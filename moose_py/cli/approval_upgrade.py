@@ -1,4 +1,4 @@
-"""Carry one party's approvals over to a new release.
+"""Carries one party's approvals over to a new release.
 
 Each approved program is compiled and verified again, and its new digest replaces the old. An approval that cannot be
 carried over is revoked all the same, and kept as pending in case its file turns up or the party agrees later.
@@ -18,11 +18,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moose_py.analysis.disclosures.listing import DISCLOSURES_VERSION
+from moose_py.artifacts import plan_file
 from moose_py.artifacts.approval_records import ApprovalRecords, ApprovedProgram, Source, who_learns_what
+from moose_py.artifacts.manifest import ModelManifest, graph_digest
 from moose_py.artifacts.program import Program, compile_program
-from moose_py.artifacts.program_file import Contents
+from moose_py.artifacts.program_file import ProgramSections
 from moose_py.cli import approve
-from moose_py.cli.approval_text import doubts_of, show
+from moose_py.cli.approval_text import doubts_of, text_of
 from moose_py.cli.approve import (
     NEW_PLAN,
     PublishedGraphs,
@@ -48,6 +50,7 @@ TARGETS = [Target.from_text(f"rounding={each} network={network}") for each, netw
 
 
 def _named(approval: Approval) -> str:
+    """Name an approved program by its digest, its model and its file."""
     model = f" of the model {approval.model}" if approval.model else ""
     return f"the program {approval.digest[:12]}{model} ({approval.note})"
 
@@ -92,6 +95,7 @@ class ApprovalsUpgrade:
         self._unrecorded = {each for each in self._known.values() if not self._records.get(each.digest)}
         self._published = PublishedGraphs()  # an inherited approval does not say for which versions it holds
         self._deployed: dict[str, list[_Proposal]] = {}  # by model, the stored graphs that match no approval
+        self._columns = defaultdict[tuple[str, str], set[tuple[str, ...]]](set)  # by model and published graph
         self._is_complete = True
         self.doubtful = 0  # how many of the programs that were carried over without a question have doubts
         clear_partial_files(file.parent, self._records.folder)
@@ -106,7 +110,7 @@ class ApprovalsUpgrade:
         self._is_complete = False
         print_escaped(reason)
 
-    def _keep(self, program: Program, model: str, stored: Contents | None = None) -> bool:
+    def _keep(self, program: Program, model: str, stored: ProgramSections | None = None) -> bool:
         """Keep a record of a program if it was approved, as it is or as `stored` in a file, and tell whether it was."""
         records = [_as_first_approved(program.manifest, proto.to_bytes(program.logical), program)]
         if stored:
@@ -127,6 +131,7 @@ class ApprovalsUpgrade:
         if model:
             for _, program in opened:
                 self._published.add(program.logical)
+                self._columns[model, graph_digest(program.logical)].add(tuple(plan_file.columns(path)))
         if unapproved := [self._keep(program, model, stored) for stored, program in opened].count(False):
             print_escaped(
                 f"{path.name} has {counted(unapproved, 'program')} that this party has not approved. That stays so."
@@ -134,6 +139,8 @@ class ApprovalsUpgrade:
 
     def take_deployed(self, store: ModelStore) -> None:
         """Look among the models in this party's storage for the programs of inherited or unrecorded approvals."""
+        for name in {each.model for each in self._known.values()} & set(store.names()):
+            self._take_columns(store, name)
         models = {each.model for each in self._known.values() if each.inherited or each in self._unrecorded}
         for name in sorted(models & set(store.names())):
             try:
@@ -143,6 +150,20 @@ class ApprovalsUpgrade:
                         self._take_graph(graph, name)
             except MooseError as error:
                 self._leave_undone(f"The graphs of the model {name} cannot be used: {error.message}")
+
+    def _take_columns(self, store: ModelStore, name: str) -> None:
+        """Note the names that each stored version of a model gives to its columns."""
+        for version in store.sealed_versions(name):
+            with suppress(MooseError, KeyError):  # damage is reported with the check of the storage
+                manifest = ModelManifest.from_bytes(store.public_files(name, version)[MANIFEST].read_bytes())
+                for digest in manifest.graphs.values():
+                    self._columns[name, digest].add(tuple(manifest.interface.client.columns or ()))
+
+    def _columns_of(self, proposals: Sequence[_Proposal]) -> Sequence[str]:
+        """Return the columns of the plans and versions that these programs belong to, unless those disagree."""
+        graphs = [(each.approval.model, digest) for each in proposals for digest in each.approval.graphs]
+        found = {columns for graph in graphs for columns in self._columns[graph] if columns}
+        return found.pop() if len(found) == 1 else ()
 
     def _unrecorded_like(self, model: str, graph: Graph) -> set[Approval]:
         """Return the model's approvals that have no record, and are for as many rows as this graph takes."""
@@ -162,6 +183,7 @@ class ApprovalsUpgrade:
             self._deployed.setdefault(name, []).append(proposal)
 
     def _replace(self, old: Sequence[Approval], new: Sequence[_Proposal] = ()) -> None:
+        """Revoke the old approvals and put the new in force, each after its record is written."""
         for proposal in new:
             self._records.add(ApprovedProgram.of(proposal.program))
         self._records.replace(old, [each.approval for each in new])
@@ -174,8 +196,9 @@ class ApprovalsUpgrade:
             self._records.set_aside(in_force)
 
     def _ask(self, why: str, proposals: Sequence[_Proposal], yes: bool) -> bool:
+        """Show the programs as `moose approve` does, and tell whether the party agrees to them."""
         print_escaped(why)
-        show(proposals)
+        print(text_of(proposals, columns=self._columns_of(proposals)))
         return yes or (sys.stdin.isatty() and confirmed(f"Approve {counted(len(proposals), 'program')}?"))
 
     def _carry_over(self) -> None:
@@ -224,6 +247,7 @@ class ApprovalsUpgrade:
             self._decline(group, new)
 
     def _tell_carried(self, group: Sequence[Approval], program: Program, new: Approval) -> None:
+        """Report an approval that was carried over without a question, with all that its party should look at."""
         old = next((each for each in group if each.digest != new.digest), group[0])
         digests = f" over to {new.digest[:12]}, and revoked the old digest" if old.digest != new.digest else " over"
         print_escaped(

@@ -1,4 +1,4 @@
-"""The command `moose approve`, which checks a program or a plan, shows what it discloses, and records the consent."""
+"""`moose approve` checks a program or a plan, shows what it discloses, and records the consent."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from moose_py.analysis.disclosures.naming import quoted
 from moose_py.artifacts import plan_file
 from moose_py.artifacts.approval_records import ApprovalRecords, ApprovedProgram
 from moose_py.artifacts.file_errors import reading
-from moose_py.artifacts.program import Opened, Program, open_program
-from moose_py.artifacts.program_file import Contents
-from moose_py.cli.approval_text import show
+from moose_py.artifacts.manifest import graph_digest
+from moose_py.artifacts.program import OpenedProgram, Program, open_program
+from moose_py.artifacts.program_file import ProgramSections
+from moose_py.cli.approval_text import text_of
 from moose_py.cli.terminal import confirmed, print_escaped
 from moose_py.cli.workers import compile_kernels
 from moose_py.deployment.allowed_graphs import check_graph
 from moose_py.deployment.labels import client_graphs, count_answers
 from moose_py.dsl.boundary import CALLER
-from moose_py.ir import proto
 from moose_py.ir.graph import Graph
 from moose_runtime.errors import InputError, RefusedError
 from moose_runtime.program import digest_of
@@ -34,16 +34,11 @@ NEW_PLAN = (
 )
 
 
-def read_programs(path: Path) -> tuple[str, list[Opened]]:
+def read_programs(path: Path) -> tuple[str, list[OpenedProgram]]:
     """Read a plan or a program file, and return its model's name, if any, and its programs."""
     with reading(path), open(path, "rb") as file:
         is_plan = file.read(len(plan_file.MAGIC)) == plan_file.MAGIC
     return plan_file.read(path) if is_plan else ("", [open_program(path)])
-
-
-def graph_digest(graph: Graph) -> str:
-    """Return the digest by which a model's manifest names a graph."""
-    return digest_of(proto.to_bytes(graph, locations=False)).hex()
 
 
 class PublishedGraphs:
@@ -58,6 +53,7 @@ class PublishedGraphs:
             self.add(graph)
 
     def add(self, published: Graph) -> None:
+        """Enter a published graph, under each graph that a client may derive from it."""
         digest = graph_digest(published)
         for graph in client_graphs(published):
             self._digests[graph_digest(graph)].add(digest)
@@ -146,13 +142,13 @@ def _revoke(what: Path, file: Path) -> None:
         print(f"A version of {joined(models)} that needs one of these is now refused. {NEW_PLAN}")
 
 
-def _earlier(known: Approvals, stored: Contents, approval: Approval) -> list[Approval]:
+def _earlier(known: Approvals, stored: ProgramSections, approval: Approval) -> list[Approval]:
     """Return the approvals of the same program, under its digest and under the one that its file has."""
     keys = {approval.key, (digest_of(stored.manifest).hex(), approval.model)}
     return [known[key] for key in keys & known.keys()]
 
 
-def _record(file: Path, opened: list[Opened], found: list[Approval]) -> None:
+def _record(file: Path, opened: list[OpenedProgram], found: list[Approval]) -> None:
     """Approve programs, in place of the digests that their file had under an earlier release."""
     records, model = ApprovalRecords(file), found[0].model
     published = PublishedGraphs(each.program.logical for each in opened if model)
@@ -171,7 +167,7 @@ def _record(file: Path, opened: list[Opened], found: list[Approval]) -> None:
 
 def run(path: Path, policy: Path, yes: bool, revoke: bool) -> None:
     """Approve or revoke the programs of a file, in the list of approvals that lies beside the policy."""
-    Policy.read(policy)  # a wrong path is refused before anything is written beside it
+    rules = Policy.read(policy)  # a wrong path is refused before anything is written beside it
     compile_kernels()
     file = approvals.beside(policy)
     if revoke:
@@ -179,13 +175,13 @@ def run(path: Path, policy: Path, yes: bool, revoke: bool) -> None:
             _revoke(path, file)
         return
     model, opened = read_programs(path)
-    programs = [each.program for each in opened]
     known, found = ApprovalRecords(file).approved_or_pending(), list[Approval]()
     carried = [each for each in known.values() if each.model == model and each.predates_classes]
     for stored, program in opened:
         approval = approval_of(program, model, path.name)
         found.append(with_earlier_classes(approval, [*carried, *_earlier(known, stored, approval)]))
-    show(list(zip(programs, found, strict=True)), Policy.read(policy), plan_file.columns(path) if model else ())
+    proposals = [(each.program, approval) for each, approval in zip(opened, found, strict=True)]
+    print(text_of(proposals, rules, plan_file.columns(path) if model else ()))
     what = counted(len(found), "program")
     if model:
         what += f" for the model {model}"

@@ -1,4 +1,4 @@
-"""Read the arguments of a computation from the words of a command line."""
+"""Reads the arguments of a computation from the words of a command line."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from moose_runtime.values import Array, Shape
 
 
 class ArgumentSpec(NamedTuple):
-    """What is known of an argument before it is given."""
+    """The shape and kind that a source declares for one of its arguments, and whether it must be given."""
 
     shape: tuple[int | None, ...] | None = None
     kind: Literal["tensor", "text", "shape"] = "tensor"

@@ -1,4 +1,4 @@
-"""`moose demo`, which classifies tumours on shares and compares the results with the model in the clear."""
+"""`moose demo` classifies tumours on shares and compares the results with the model in the clear."""
 
 from __future__ import annotations
 

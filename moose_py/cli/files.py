@@ -48,6 +48,7 @@ def read_array(path: Path, last_row_is_data: bool = False) -> Array:
 
 
 def _named(rows: Array, names: Sequence[str] | None) -> NamedRows:
+    """Return a view of the rows that carries the names of their columns."""
     named = rows.view(NamedRows)
     named.names = names
     return named
@@ -156,6 +157,7 @@ class RowFile:
         return read_tables(self.path, most_values, is_header, multiple, last_row_is_data=self.last_row_is_data)
 
     def _table_pieces(self, most_values: int) -> Iterator[Piece]:
+        """Read a table in pieces. Only the first prints notices, and only the last counts as all done."""
         has_one_input = len(self.client.inputs) == 1
         for number, table in enumerate(self._tables(most_values)):
             if number == 0:

@@ -1,4 +1,4 @@
-"""`moose compile`, `moose inspect` and `moose debug`, which look at a source without running it on workers."""
+"""`moose compile`, `moose inspect` and `moose debug` look at a source without running it on workers."""
 
 from __future__ import annotations
 

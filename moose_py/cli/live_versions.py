@@ -1,4 +1,4 @@
-"""Finding the live versions of models that one party's approvals leave unusable, for `moose upgrade`."""
+"""Finds the live versions of models that one party's approvals leave unusable, for `moose upgrade`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from moose_py.artifacts.approval_records import ApprovalRecords
+from moose_py.artifacts.manifest import graph_digest
 from moose_py.cli.approval_upgrade import TARGETS
-from moose_py.cli.approve import graph_digest
 from moose_py.deployment.labels import only_labels
 from moose_py.errors import ModelError
 from moose_py.ir import proto
@@ -34,7 +34,7 @@ def _live_version(store: ModelStore, name: str) -> str | None:
 
 
 class _Coverage:
-    """What a party's policy promises of its models, and what its approvals allow."""
+    """A comparison of what a party's policy promises of its models with what its approvals allow."""
 
     def __init__(self, policy: Path) -> None:
         file = approvals.beside(policy)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from moose_py.cli.options import RequiredCluster
+from moose_py.cli.terminal import print_escaped
 
 app = typer.Typer()
 
@@ -117,15 +119,32 @@ def upgrade(
     raise typer.Exit(0 if run(config, policy, storage, files or [], yes) else 1)
 
 
+def _print_steps(steps: Iterable[str], advice: str, if_none: str) -> None:
+    """Print each step as it is done. The advice holds for those even if a later step fails."""
+    any_done = False
+    try:
+        for step in steps:
+            print_escaped(step)
+            any_done = True
+    finally:
+        if any_done:
+            print(advice, flush=True)
+    if not any_done:
+        print(if_none)
+
+
 @app.command()
 def repair(
     party: Annotated[str, typer.Argument(metavar="PARTY", help="The one whose storage is old, damaged or gone.")],
     cluster: RequiredCluster,
 ) -> None:
     """Rebuild a party's shares and models from the other two, with no reveal."""
-    from moose_py.cli.repair import repair
+    from moose_py.client.cluster import connect
+    from moose_py.client.repairs import repair
 
-    repair(cluster, party)
+    advice = "All three parties now have new shares of these, and need new backups."
+    with connect(cluster) as runtime:
+        _print_steps(repair(runtime, party), advice, f"{party} lacks nothing that the other parties have.")
 
 
 @app.command()
@@ -135,9 +154,12 @@ def refresh(
     models: Annotated[list[str] | None, typer.Option("--model", metavar="NAME", help="Only these models.")] = None,
 ) -> None:
     """Give stored secrets and models new shares, with which old backups are of no use."""
-    from moose_py.cli.repair import refresh
+    from moose_py.client.cluster import connect
+    from moose_py.client.repairs import refresh
 
-    refresh(cluster, keys or [], models or [])
+    advice = "All three parties now need new backups. Destroy the old ones: any two of those still give the secrets."
+    with connect(cluster) as runtime:
+        _print_steps(refresh(runtime, keys or [], models or []), advice, "There are no shares to refresh.")
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""`moose predict`, which scores a file of rows with a model's file or with a deployed model."""
+"""`moose predict` scores a file of rows with a model's file or with a deployed model."""
 
 from __future__ import annotations
 
@@ -97,6 +97,7 @@ def score(task: PredictionTask, model: Predictor | Version, **options: Any) -> N
 
 
 def _is_named_as_file(model: str) -> bool:
+    """Tell whether a name ends as a model's file does, though a deployed model may have such a name too."""
     return model.lower().endswith((".onnx", ".json", ".ubj"))
 
 

@@ -1,4 +1,4 @@
-"""The command `moose run`, which runs a source on a cluster, on local workers, or in the clear in this process."""
+"""`moose run` runs a source on a cluster, on local workers, or in the clear in this process."""
 
 from __future__ import annotations
 
@@ -24,7 +24,6 @@ from moose_py.client.runtime import CLIENT, Result, Runtime
 from moose_py.debug.hosting import HostRuntime, on_host
 from moose_py.debug.subject import AnyHostRuntime
 from moose_py.deployment import dry_runs
-from moose_py.dsl.computation import Computation
 from moose_py.ir.ops import Trait
 from moose_py.ir.placements import is_stand_in
 from moose_py.ir.text import printable
@@ -44,13 +43,14 @@ class OnHostOptions(NamedTuple):
 def _warn_of_lost_saves(program: Program, folders: Mapping[str, str]) -> None:
     """Warn if a host saves a value and has no folder in which to keep it."""
     for node in program.logical.nodes:
-        is_save = node.has(Trait.STORAGE) and node.has(Trait.EFFECT)
-        if is_save and (lost := [x for x in node.placement.hosts if x not in folders]):
+        lost = [host for host in node.placement.hosts if host not in folders]
+        if node.has(Trait.STORAGE) and node.has(Trait.EFFECT) and lost:
             say(f"{lost[0]} saves {node.attributes['key']!r}, which is not kept without --storage {lost[0]}=DIR.")
             return
 
 
 def _on_host(source: LoadedSource, folders: Mapping[str, str], in_clear: OnHostOptions) -> Result:
+    """Run the source in this process, with its placements moved to Host."""
     if isinstance(source.what, Predictor):
         runtime = HostRuntime(numbers=in_clear.numbers, placements=in_clear.placements, target=source.target)
         return source.what.run(source.arguments, runtime)
@@ -63,8 +63,8 @@ def _caller_holds_all_inputs(source: LoadedSource) -> bool:
     """Tell whether the source is a StableHLO module, or a program whose inputs are all the caller's arguments."""
     if not isinstance(source.what, Program):
         return source.rebuild is not None
-    entries = [node for node in source.what.logical.nodes if node.has(Trait.INPUT)]
-    return all(node.op == "argument" and node.placement.name == CLIENT for node in entries)
+    inputs = [node for node in source.what.logical.nodes if node.has(Trait.INPUT)]
+    return all(node.op == "argument" and node.placement.name == CLIENT for node in inputs)
 
 
 def _check_ranges(source: LoadedSource) -> None:
@@ -98,25 +98,26 @@ def _local_workers(hosts: Iterable[str], folders: Mapping[str, str], source: Loa
 
 
 def _on_local_workers(source: LoadedSource, folders: Mapping[str, str]) -> Result:
+    """Run the source on a new worker process for each host. Only its compiled program tells which hosts there are."""
     if isinstance(source.what, Predictor):
         with _local_workers(PARTIES, {}, source) as runtime:
             return source.what.run(source.arguments, runtime)
-    program, local = source.what, AnyHostRuntime(folders, source.target)
-    arguments = source.arguments if isinstance(program, Program) else program.bind(**source.arguments)
-    program = program if isinstance(program, Program) else local.compile(program, **arguments)
+    if isinstance(source.what, Program):
+        program, arguments = source.what, source.arguments
+    else:
+        arguments = source.what.bind(**source.arguments)
+        program = AnyHostRuntime(folders, source.target).compile(source.what, **arguments)
     _warn_of_lost_saves(program, folders)
     with _local_workers(program.graphs, folders, source) as runtime:
         return runtime.run(program, **arguments)
 
 
 def _on_cluster(source: LoadedSource, cluster: Path) -> Result:
+    """Run the source on the workers that a cluster file names."""
     with connect(cluster, target=source.target) as runtime:
         if isinstance(source.what, Predictor):
             return source.what.run(source.arguments, runtime)
-        what = (
-            for_hosts(source, source.what, runtime.identities) if isinstance(source.what, Computation) else source.what
-        )
-        return runtime.run(what, **source.arguments)
+        return runtime.run(for_hosts(source, source.what, runtime.identities), **source.arguments)
 
 
 def _with_range_check(found: DryRun, source: LoadedSource) -> DryRun:
@@ -139,9 +140,7 @@ def _dry_run(options: SourceOptions, cluster: Path | None, unchecked: bool) -> D
     with connect(cluster, target=source.target) if cluster else AnyHostRuntime(storage, source.target) as runtime:
         if isinstance(source.what, Predictor):
             return dry_runs.of_predictor(source.what, [source.arguments], runtime)
-        what = source.what
-        if cluster and isinstance(what, Computation):
-            what = for_hosts(source, what, runtime.identities)
+        what = for_hosts(source, source.what, runtime.identities) if cluster else source.what
         found = runtime.dry_run(what, **source.arguments)
     if found.knows_programs:  # or it may have only the stage before a `select`
         options.check_hosts(found.programs[-1].graphs)
@@ -149,6 +148,7 @@ def _dry_run(options: SourceOptions, cluster: Path | None, unchecked: bool) -> D
 
 
 def _print(outputs: Mapping[str, Any]) -> None:
+    """Print each output as `name = value`."""
     for name, value in outputs.items():
         start = f"{printable(name)} = "
         print(start + np.array2string(np.asarray(value), 120, prefix=start, threshold=10_000))
@@ -157,6 +157,7 @@ def _print(outputs: Mapping[str, Any]) -> None:
 def run(
     options: SourceOptions, cluster: Path | None, in_clear: OnHostOptions | None, output: Path | None, unchecked: bool
 ) -> None:
+    """Run a source, or only dry-run it, and print its outputs or write them to a file."""
     if cluster and in_clear:
         raise RefusedError("--on-host runs in this process, on data that you hold, and so never on a cluster.")
     if cluster and options.storage:

@@ -1,4 +1,4 @@
-"""Loading what a command names: a computation in Python, a program, a StableHLO module or a model."""
+"""Loads what a command names: a computation in Python, a program, a StableHLO module or a model."""
 
 from __future__ import annotations
 
@@ -60,6 +60,7 @@ class LoadedSource:
 
 
 def _is_predictor(found: object) -> bool:
+    """Tell whether an object is a predictor, or a class of them."""
     return isinstance(found, Predictor) or (isinstance(found, type) and issubclass(found, Predictor))
 
 
@@ -122,6 +123,7 @@ def _load_python(options: SourceOptions, path: Path, name: str, target: Target) 
 
 
 def _load_program(options: SourceOptions, path: Path) -> LoadedSource:
+    """Load a program file, whose compiler options are fixed already."""
     _refuse_options(options, "a program, which is compiled already", *_FOR_IMPORTS, "rounding", "network", "shapes")
     program = Program.load(path)
     specs = {name: ArgumentSpec(node.type.shape) for name, node in program.logical.named("argument").items()}
@@ -220,11 +222,11 @@ def check_storage_hosts(options: SourceOptions, source: LoadedSource) -> None:
         options.check_hosts({host for placement in graph.placements for host in placement.hosts})
 
 
-def for_hosts(source: LoadedSource, computation: Computation, identities: Sequence[str]) -> Computation:
-    """Return the computation with a cluster's three workers as its parties, if it is an imported model."""
+def for_hosts(source: LoadedSource, what: Computation | Program, identities: Sequence[str]) -> Computation | Program:
+    """Return `what` as it is, or with a cluster's three workers as its parties if it is an imported model."""
     ours = Predictor.replicated.hosts
-    if not source.is_imported or set(ours) <= set(identities):
-        return computation
+    if isinstance(what, Program) or not source.is_imported or set(ours) <= set(identities):
+        return what
     if len(identities) != 3:
         raise ConfigurationError(f"{source.name} needs a cluster of three workers, or one that has {', '.join(ours)}.")
-    return computation.with_role_map(dict(zip(ours, identities, strict=True)))
+    return what.with_role_map(dict(zip(ours, identities, strict=True)))

@@ -40,7 +40,7 @@ def _ping(lane: GrpcMooseRuntime, host: str) -> list[str]:
 
 
 class _LaneStatus(NamedTuple):
-    """What a check has found on the workers of one lane."""
+    """The findings of a check on the workers of one lane."""
 
     problems: dict[str, list[str]]  # by host
     findings: list[Finding]
@@ -82,15 +82,10 @@ def _old_versions(lane: GrpcMooseRuntime, findings: list[Finding]) -> list[str]:
     versions = [(finding.item.model, version) for finding in findings for version in finding.old_versions]
     if not versions:
         return []
-    from moose_py.deployment.old_versions import CURE, OldVersion, examine_deployed, unreadable  # slow to import
+    from moose_py.deployment.old_versions import CURE, examine_all, examine_deployed  # slow to import
 
-    def examine(name: str, version: str) -> OldVersion | None:
-        try:
-            return examine_deployed(Registry([lane], parties_among(lane.identities)), name, version)
-        except MooseError as error:  # such as for a caller who may repair the model, and not use it
-            return unreadable(name, version, error)
-
-    lines = [str(old) for name, version in versions if (old := examine(name, version))]
+    examine = partial(examine_deployed, Registry([lane], parties_among(lane.identities)))
+    lines = [str(old) for old in examine_all(versions, examine)]
     return [*lines, CURE] if lines else []
 
 

@@ -1,4 +1,4 @@
-"""The command `moose upgrade`, which brings one party's approvals and storage to a new release.
+"""`moose upgrade` brings one party's approvals and storage to a new release.
 
 It may be interrupted, and repeated.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from moose_py.cli.approval_upgrade import ApprovalsUpgrade
@@ -15,7 +16,7 @@ from moose_py.cli.terminal import print_escaped
 from moose_py.cli.workers import compile_kernels
 from moose_py.deployment import old_versions
 from moose_runtime import __version__
-from moose_runtime.errors import ConfigurationError, MooseError, StorageError
+from moose_runtime.errors import ConfigurationError, StorageError
 from moose_runtime.storage import FolderStorage, old_shares
 from moose_runtime.storage.models.store import ModelStore
 from moose_runtime.storage.shares.store import ShareStore
@@ -81,19 +82,33 @@ def _order_refresh(storage: FolderStorage, knows_peers: bool) -> bool:
 
 def _tell_old_versions(store: ModelStore) -> int:
     """Name the versions from release 0.1.0 that may publish too much, and return how many there are."""
-    count = 0
-    for name in store.names():
-        for version in store.sealed_versions(name):
-            try:
-                old = old_versions.examine_stored(store, name, version)
-            except MooseError as error:
-                old = old_versions.unreadable(name, version, error)
-            if old:
-                print_escaped(str(old))
-                count += 1
-    if count:
+    versions = [(name, version) for name in store.names() for version in store.sealed_versions(name)]
+    found = list(old_versions.examine_all(versions, partial(old_versions.examine_stored, store)))
+    for old in found:
+        print_escaped(str(old))
+    if found:
         print_escaped(old_versions.CURE)
-    return count
+    return len(found)
+
+
+def _upgrade_approvals(policy: Path, store: ModelStore | None, files: Sequence[Path], yes: bool) -> tuple[bool, int]:
+    """Carry a policy's approvals over. Return whether nothing is left to do, and how many programs are doubtful."""
+    Policy.read(policy)  # a wrong path is refused before anything is written beside it
+    if not os.access(policy.parent, os.W_OK):
+        raise ConfigurationError(f"{policy.parent} is read-only. Give --policy with the copy that you edit.")
+    compile_kernels()
+    file = approvals.beside(policy)
+    with approvals.locked(file):
+        upgrade = ApprovalsUpgrade(file, yes)
+        for path in files:
+            upgrade.take_file(path)
+        if store:
+            upgrade.take_deployed(store)
+        is_complete = upgrade.finish()
+        for sentence in unusable_versions(store, policy) if store else ():
+            is_complete = False
+            print_escaped(sentence)
+    return is_complete, upgrade.doubtful
 
 
 def _verdict(is_complete: bool, doubtful_programs: int, old_models: int) -> str:
@@ -120,28 +135,14 @@ def run(config: Path | None, policy: Path | None, folder: Path | None, files: Se
         )
     if files and not policy:
         raise ConfigurationError("The worker has no policy, and so no approvals to carry over. Give --policy.")
+    store = ModelStore(storage) if storage else None
     is_complete, doubtful_programs = True, 0
     if storage:
         is_complete &= _check_storage(storage)
         is_complete &= _order_refresh(storage, knows_peers=bool(fields.get("peers")))
     if policy:
-        Policy.read(policy)
-        if not os.access(policy.parent, os.W_OK):
-            raise ConfigurationError(f"{policy.parent} is read-only. Give --policy with the copy that you edit.")
-        compile_kernels()
-        file = approvals.beside(policy)
-        with approvals.locked(file):
-            upgrade = ApprovalsUpgrade(file, yes)
-            for path in files:
-                upgrade.take_file(path)
-            if storage:
-                upgrade.take_deployed(ModelStore(storage))
-            is_complete &= upgrade.finish()
-            doubtful_programs = upgrade.doubtful
-            if storage:
-                for sentence in unusable_versions(ModelStore(storage), policy):
-                    is_complete = False
-                    print_escaped(sentence)
-    old_models = _tell_old_versions(ModelStore(storage)) if storage else 0
+        are_approvals_done, doubtful_programs = _upgrade_approvals(policy, store, files, yes)
+        is_complete &= are_approvals_done
+    old_models = _tell_old_versions(store) if store else 0
     print_escaped(_verdict(is_complete, doubtful_programs, old_models))
     return is_complete

@@ -1,4 +1,4 @@
-"""What the graph of a deployed model may do.
+"""Checks that the graph of a deployed model only scores its client's rows.
 
 Its deployer is not trusted, so each client and each approving party makes this check too. It allows only what it knows:
 an op that reads, writes or discloses anything in a new way is refused until it is given a rule here.

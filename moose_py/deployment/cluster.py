@@ -1,4 +1,4 @@
-"""A connection to workers, on which models are deployed and found by name."""
+"""A `Cluster` is a connection to workers, on which models are deployed and found by name."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moose_py.artifacts import plan_file
-from moose_py.artifacts.manifest import Manifest
+from moose_py.artifacts.manifest import ModelManifest
 from moose_py.artifacts.program import Program, compile_program
 from moose_py.client import cluster, repairs
 from moose_py.client.dry_runs import DryRun
@@ -36,7 +36,7 @@ from moose_runtime.storage.models.store import MANIFEST, check_name
 
 
 class Deployment(NamedTuple):
-    """What `Cluster.deploy` has done.
+    """The result of `Cluster.deploy`.
 
     Args:
         name: The model's name.
@@ -240,7 +240,7 @@ class Cluster(GrpcMooseRuntime):
                 if state == "incomplete":
                     listings.append(Listing(each, version, state, "", None))
                 else:
-                    manifest = Manifest.from_bytes(self._registry.manifest(each, version))
+                    manifest = ModelManifest.from_bytes(self._registry.manifest(each, version))
                     listings.append(Listing(each, version, state, manifest.created, manifest.private))
         return listings
 

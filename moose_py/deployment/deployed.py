@@ -1,4 +1,4 @@
-"""A deployed model as its client sees it: a name, and whichever version is live."""
+"""Predicts with a deployed model, which its client knows by a name, in whichever version is live."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from moose_py.analysis.ranges import RangeCheck
 from moose_py.artifacts.interface import as_arguments
-from moose_py.artifacts.manifest import Manifest
+from moose_py.artifacts.manifest import ModelManifest
 from moose_py.artifacts.program import Program, compile_program
 from moose_py.client.runtime import Result
 from moose_py.deployment.allowed_graphs import check_graph
@@ -33,7 +33,7 @@ class Version:
 
     def __init__(self, registry: Registry, name: str, version: str, labels_only: bool = False) -> None:
         self.name, self.version, self._registry = name, version, registry
-        self.manifest = Manifest.from_bytes(registry.manifest(name, version))
+        self.manifest = ModelManifest.from_bytes(registry.manifest(name, version))
         self.interface, self.client = self.manifest.interface, self.manifest.interface.client
         self._labels_only = labels_only
         self._programs: dict[int, tuple[Program, RangeCheck | None]] = {}

@@ -1,4 +1,4 @@
-"""Dry runs of predictions, which check the rows here and the rest with each worker."""
+"""Finds all that would stop a prediction, by checking the rows here and the rest with each worker."""
 
 from __future__ import annotations
 

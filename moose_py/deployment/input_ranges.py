@@ -1,4 +1,4 @@
-"""Ranges for the inputs of a private model, whose clients cannot follow their rows through it to look for overflow.
+"""Chooses ranges for a private model's inputs, since its clients cannot follow their rows to look for overflow.
 
 The owner follows the corners of the ranges instead. That is a test and no proof, so they are first moved outward.
 """
@@ -65,7 +65,7 @@ class RangeProber:
             for array, ends in zip(self.example, ranges, strict=True):
                 high = rng.random(array.shape) < 0.5
                 for row in range(start, min(start + rows, 2)):  # the first two are all low and all high
-                    high[row - start] = row
+                    high[row - start] = row == 1
                 scale = (margin or self._margin) if array.dtype.kind == "f" else 1
                 corner = array if ends is None else np.where(high, ends[1], ends[0]) * scale
                 feeds.append(np.asarray(corner, array.dtype))

@@ -1,4 +1,4 @@
-"""What counts as a label, for a caller whose policy lets it learn labels and nothing finer.
+"""Decides what counts as a label, for a caller whose policy lets it learn labels and nothing finer.
 
 The deployer writes a model's manifest and chooses its outputs' names and dtypes, so none of those shows a label. Only
 the graph does. A label is a decision: a boolean, a sign, or the position of a largest or smallest value. It stays one

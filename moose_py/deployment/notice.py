@@ -1,4 +1,4 @@
-"""The notice that tells a model's owner, in words, what a deploy makes known to the workers and to clients."""
+"""Writes the notice that tells a model's owner, in words, what a deploy makes known to the workers and to clients."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class DeployNotice(str):
 
 
 def _printable(text: str) -> str:
+    """Return the text, in quotes and with escapes if it has a character that cannot be printed."""
     return text if text.isprintable() else repr(text)
 
 

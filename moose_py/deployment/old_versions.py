@@ -1,4 +1,4 @@
-"""What a model's version from release 0.1.0 may publish, and a deploy by a later release would hide.
+"""Finds what a model's version from release 0.1.0 may publish, and a deploy by a later release would hide.
 
 That release left some of a private model's learned values in its graphs as constants, and made ranges from a sample's
 exact extremes. Nothing tells such a constant from a harmless one, and a version never changes. So it keeps working, and
@@ -7,12 +7,12 @@ its owner is told to replace it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from moose_py.artifacts.manifest import Manifest
+from moose_py.artifacts.manifest import ModelManifest
 from moose_py.deployment.registry import Registry
 from moose_py.ir import proto
 from moose_py.predictors.columns import may_be_a_row
@@ -37,12 +37,7 @@ class OldVersion(NamedTuple):
         return f"{what} is from release 0.1.0, and may publish {self.may_publish}."
 
 
-def unreadable(name: str, version: str, error: MooseError) -> OldVersion:
-    """Return the worst that an old version may publish, where its files cannot be examined."""
-    return OldVersion(name, version, f"learned values or its sample's extremes ({error.message.rstrip('.')})")
-
-
-def _risks(manifest: Manifest, read_graph: Callable[[int], bytes]) -> Iterator[str]:
+def _risks(manifest: ModelManifest, read_graph: Callable[[int], bytes]) -> Iterator[str]:
     """Yield each kind of private value that the public files of an old version may hold, in words."""
     interface, client = manifest.interface, manifest.interface.client
     if manifest.private:
@@ -61,14 +56,15 @@ def _risks(manifest: Manifest, read_graph: Callable[[int], bytes]) -> Iterator[s
         yield "its exporter's notes"
 
 
-def _examine(name: str, version: str, manifest: Manifest, read_graph: Callable[[int], bytes]) -> OldVersion | None:
+def _examine(name: str, version: str, manifest: ModelManifest, read_graph: Callable[[int], bytes]) -> OldVersion | None:
+    """Say what a version may publish, or return None if it is not from release 0.1.0 or has nothing to hide."""
     risks = list(_risks(manifest, read_graph)) if manifest.format_version == 1 else []
     return OldVersion(name, version, "; ".join(risks)) if risks else None
 
 
 def examine_deployed(registry: Registry, name: str, version: str) -> OldVersion | None:
     """Ask the workers for a version's public files, and say what it may publish; or return None if that is nothing."""
-    manifest = Manifest.from_bytes(registry.manifest(name, version))
+    manifest = ModelManifest.from_bytes(registry.manifest(name, version))
     return _examine(
         name, version, manifest, lambda size: registry.file(name, version, f"graph-{size}", manifest.graphs[size])
     )
@@ -78,5 +74,17 @@ def examine_stored(store: ModelStore, name: str, version: str) -> OldVersion | N
     """Say from one party's storage what a version may publish. One whose files are damaged is left to a repair."""
     if not (store.has_old_manifest(name, version) and (files := store.public_files(name, version))):
         return None
-    manifest = Manifest.from_bytes(files[MANIFEST].read_bytes())
+    manifest = ModelManifest.from_bytes(files[MANIFEST].read_bytes())
     return _examine(name, version, manifest, lambda size: files[f"graph-{size}"].read_bytes())
+
+
+def examine_all(
+    versions: Iterable[tuple[str, str]], examine: Callable[[str, str], OldVersion | None]
+) -> Iterator[OldVersion]:
+    """Examine versions, each a model's name and a digest. Assume the worst of one whose files cannot be read."""
+    for name, version in versions:
+        try:
+            if old := examine(name, version):
+                yield old
+        except MooseError as error:  # such as for a caller who may repair the model, and not use it
+            yield OldVersion(name, version, f"learned values or its sample's extremes ({error.message.rstrip('.')})")

@@ -1,4 +1,4 @@
-"""Scoring a Dask data frame over a cluster's lanes. Dask's processes belong to the data's owner, and to no party."""
+"""Scores a Dask data frame over a cluster's lanes. Dask's processes belong to the data's owner, and to no party."""
 
 from __future__ import annotations
 

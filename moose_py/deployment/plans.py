@@ -1,11 +1,10 @@
-"""Planning a deploy on the owner's machine: choosing batch sizes, a dtype and ranges, and tracing the public graphs."""
+"""Plans a deploy on the owner's machine: chooses batch sizes, a dtype and ranges, and traces the public graphs."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,13 @@ from moose_py.analysis import calibration
 from moose_py.analysis.calibration import SPLITS, PrecisionCheck
 from moose_py.analysis.ranges import RangeCheck
 from moose_py.artifacts.interface import Ranges, as_arguments
-from moose_py.artifacts.manifest import Manifest
+from moose_py.artifacts.manifest import ModelManifest, graph_digest
 from moose_py.deployment.allowed_graphs import check_graph
 from moose_py.deployment.input_ranges import WIDEST, RangeProber
 from moose_py.deployment.sharing import Weight, with_stored_weights
 from moose_py.dsl.boundary import CALLER
 from moose_py.errors import ModelError
 from moose_py.frontends.public import PublicValue, recording, summary
-from moose_py.ir import proto
 from moose_py.ir.dtypes import DType
 from moose_py.ir.graph import Graph
 from moose_py.predictors import batches
@@ -43,7 +41,7 @@ _SMALL_BATCHES = 16  # of values near 1e-6, on which a model without a sample is
 class Plan:
     """All that a deploy will send: the public manifest and graphs, and the weights that it will share."""
 
-    manifest: Manifest
+    manifest: ModelManifest
     graphs: Mapping[int, Graph]  # by batch size
     weights: Mapping[str, Weight]  # by key
     ranges_hold: bool  # whether the model was seen not to overflow at their corners
@@ -60,7 +58,8 @@ def _varied(x: Array, spread: float, rng: np.random.Generator) -> Array:
         return np.asarray(x + spread * rng.random(x.shape) * np.where(x == 0, 1, x))
     changed = rng.random(x.shape) < 0.5
     changed[0], changed[1] = False, True
-    return np.where(changed, x == 0 if spread == 1 else False, x)
+    replacement = np.where(x == 0, 1, 0).astype(x.dtype) if spread == 1 else np.zeros_like(x)
+    return np.where(changed, replacement, x)
 
 
 def _with_sample_columns(predictor: Predictor, sample: Any) -> Predictor:
@@ -247,6 +246,6 @@ def plan(
     with recording() as published:
         graphs = {size: check_graph(with_stored_weights(planner.graph(size), weights), parties) for size in sizes}
     exceptions = [*published, *planner.exceptions(ranges)] if private else []
-    digests = {size: sha256(proto.to_bytes(graph, locations=False)).hexdigest() for size, graph in graphs.items()}
-    manifest = Manifest(replace(planner.predictor.interface, ranges=ranges), digests, private, pads)
+    digests = {size: graph_digest(graph) for size, graph in graphs.items()}
+    manifest = ModelManifest(replace(planner.predictor.interface, ranges=ranges), digests, private, pads)
     return Plan(manifest, graphs, weights, ranges_hold, list(planner.warnings(probed, ranges)), exceptions)

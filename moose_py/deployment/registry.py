@@ -1,4 +1,4 @@
-"""The deployed models, as three workers agree on them.
+"""Reads and changes the deployed models, as three workers agree on them.
 
 Each worker keeps a history of activations for a model. The live version is that of the latest entry which has taken
 effect (storage/models/history.py), so an interrupted deploy or rollback leaves the old version or the new.

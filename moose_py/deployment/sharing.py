@@ -1,4 +1,4 @@
-"""The weights of a deployed private model: how they leave its graph, and reach the workers as stored shares."""
+"""Takes a private model's weights out of its graph, and has the workers store them as shares."""
 
 from __future__ import annotations
 
@@ -44,6 +44,7 @@ def with_stored_weights(graph: Graph, weights: dict[str, Weight]) -> Graph:
     unshared: dict[Node, str] = {}  # the parameters as their owner has them, with their names
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
+        """Follow a parameter from its argument through its casts, and load it where it would be shared."""
         if node.op == "argument":
             name = node.attributes["name"]
         else:

@@ -1,6 +1,7 @@
 """`moose upgrade`, on the approvals that a commit with another lowering stored."""
 
 import json
+import re
 import shutil
 import sys
 from itertools import count
@@ -10,11 +11,12 @@ import pytest
 
 import moose_py as pm
 from moose_py.analysis.disclosures.exposure import exposures
-from moose_py.analysis.disclosures.listing import Disclosure
+from moose_py.analysis.disclosures.listing import Disclosure, disclosures_of
 from moose_py.artifacts import plan_file
 from moose_py.artifacts.program import Program
 from moose_py.cli import approval_upgrade, approve, upgrade
 from moose_py.dsl.boundary import CALLER
+from moose_runtime.protos.physical_pb2 import Manifest
 from moose_runtime.worker import approvals
 from tests.cli.commands import moose, without_masks
 from tests.golden.samples import GOLDEN, OTHER_LOWERING, copy_of, facts_of
@@ -191,14 +193,32 @@ def test_other_disclosures_under_the_same_digest_are_shown_and_said_to_stay_appr
     assert upgrade.run(None, policy, None, [], yes=True) and upgrade.run(None, policy, None, [], yes=False)
 
 
-def test_yes_does_not_approve_a_graph_that_a_deployer_stored_in_place_of_the_approved(bob, workers, storage_folders):
+def assert_is_in_the_signers_words(text):
+    assert 'their columns are "age" and "pay"' in " ".join(text.split())
+    assert not re.search(r"input_0|output_0|moose\.caller", text)
+
+
+def test_a_question_about_a_plan_names_its_columns_as_its_approval_did(tmp_path, capsys):
+    (policy := tmp_path / "policy.toml").write_text("version = 1")
+    model, [(_, program)] = plan_file.read(LINE)
+    plan_file.write(plan := tmp_path / "line.plan", model, [program], ["age", "pay"])
+    approve.run(plan, policy, True, False)
+    assert_is_in_the_signers_words(capsys.readouterr().out)
+    [record] = (tmp_path / "policy.approved").iterdir()
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"learned": []}))
+    assert upgrade.run(None, policy, None, [plan], yes=True)
+    assert_is_in_the_signers_words(capsys.readouterr().out)
+
+
+def test_yes_does_not_approve_a_graph_that_was_stored_in_place_of_the_approved(bob, workers, storage_folders, capsys):
     """It has the rows and the outputs of the graph that was approved."""
     with pm.predictors.Cluster(workers.addresses) as cluster:
-        cluster.deploy(pm.predictors.LinearRegressor([1.0, 2.0]), "smuggled", batch_sizes=[1])
+        cluster.deploy(pm.predictors.LinearRegressor([1.0, 2.0], columns=["age", "pay"]), "smuggled", batch_sizes=[1])
         shutil.rmtree(bob / "storage/.models/line")
         shutil.copytree(storage_folders["bob"] / ".models/smuggled", bob / "storage/.models/line")
         cluster.remove("smuggled")
     assert not run(bob, yes=True) and not approved(bob)
+    assert_is_in_the_signers_words(capsys.readouterr().out)
     assert not run(bob, *FILES, yes=True) and approved(bob) == set(map(digest_now, FILES))
     [manifest], listed = bob.glob("storage/.models/line/*/manifest"), (bob / "policy.approved.json").read_text()
     assert json.loads(manifest.read_text())["graphs"]["1"] not in listed
@@ -214,15 +234,22 @@ def test_a_file_with_an_approved_manifest_and_another_graph_is_refused_and_holds
 
 def in_a_later_release(monkeypatch, discloses_more):
     """One whose manifests all differ."""
-    monkeypatch.setattr("moose_runtime.program._COMPILER_VERSION", "later")
+    written = Program.manifest.func
+
+    def manifest(program):
+        message = Manifest.FromString(written(program))
+        message.compiler_version = "later"
+        return message.SerializeToString()
+
+    monkeypatch.setattr(Program, "manifest", property(manifest))
     if discloses_more:
-        real = Program.disclosures_by_node.func
 
-        def disclosures(program):
-            node = program.logical.nodes[0]
-            return real(program) | {node: [Disclosure("carole", node.type, node.placement, node.location)]}
+        def disclosures(graph):
+            node = graph.nodes[0]
+            return disclosures_of(graph) | {node: [Disclosure("carole", node.type, node.placement, node.location)]}
 
-        monkeypatch.setattr(Program, "disclosures_by_node", property(disclosures))
+        for module in ("moose_py.artifacts.program", "moose_py.analysis.disclosures.exposure"):
+            monkeypatch.setattr(f"{module}.disclosures_of", disclosures)
 
 
 @pytest.mark.parametrize("discloses_more", [False, True])

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import moose_py as pm
-from moose_py.artifacts.manifest import Manifest
+from moose_py.artifacts.manifest import ModelManifest
 from moose_py.cli import approve, models, status, upgrade
 from moose_py.deployment import plans
 from moose_runtime.worker import approvals
@@ -45,7 +45,7 @@ def forget_approvals(site):
 
 
 def as_first_release():
-    return mock.patch.object(plans, "Manifest", partial(Manifest, format_version=1))
+    return mock.patch.object(plans, "ModelManifest", partial(ModelManifest, format_version=1))
 
 
 def keep_only_digests(site, digests=lambda digest: digest):

@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from typer.testing import CliRunner
 
 import moose_py as pm
-from moose_py.artifacts.manifest import Manifest
+from moose_py.artifacts.manifest import ModelManifest
 from moose_py.cli import inspect, predict, sources
 from moose_py.cli.files import RowFile
 from moose_py.cli.main import app
@@ -215,7 +215,9 @@ def test_lightgbm_takes_the_codes_of_a_categorical(private, branches, tmp_path):
     trained = lightgbm.LGBMClassifier(n_estimators=9, min_data_per_group=1, n_jobs=1, verbose=-1).fit(frame, y)
     model = onnxmltools.convert_lightgbm(trained, initial_types=[("x", FloatTensorType([None, 2]))])
     predictor = from_onnx(model, private=private).variant(columns=list(frame))
-    published = Manifest.from_bytes(Manifest(predictor.interface, {1: ""}, private, True).encoded).interface.client
+    published = ModelManifest.from_bytes(
+        ModelManifest(predictor.interface, {1: ""}, private, True).encoded
+    ).interface.client
     for attempt in (
         lambda: predictor.predict(frame),
         lambda: checked_inputs(published, frame),
@@ -236,9 +238,9 @@ def test_scikit_learn_takes_the_values_of_a_categorical(branches):
     trained = tree.DecisionTreeClassifier().fit(frame, y)
     predictor = from_onnx(to_onnx(trained, np.float32([[0, 0]]))).variant(columns=list(frame))
     assert predictor.predict(frame)["output_label"].tolist() == y
-    fields = json.loads(Manifest(predictor.interface, {1: ""}, False, True).encoded)
+    fields = json.loads(ModelManifest(predictor.interface, {1: ""}, False, True).encoded)
     del fields["may_take_codes"]  # which the first release does not write
-    [warning] = notices(Manifest.from_bytes(json.dumps(fields).encode()).interface.client, frame)
+    [warning] = notices(ModelManifest.from_bytes(json.dumps(fields).encode()).interface.client, frame)
     assert "Its values are taken as they are" in warning
 
 

@@ -40,7 +40,7 @@ class CardFile(config.TomlTable, frozen=True):
 
 
 class Card(NamedTuple):
-    """What an organisation tells the others about itself."""
+    """An organisation's name, address and certificate authority, as it tells them to the others."""
 
     name: str
     address: str | None  # of its worker; None if it only calls or deploys
@@ -77,6 +77,7 @@ def check_address(address: str) -> None:
 
 
 def _parse_authority(text: str) -> x509.Certificate:
+    """Return the one certificate in a card's `authority`, if a worker could trust it."""
     if "PRIVATE KEY" in text:
         raise ConfigurationError("It holds a private key. Tell its sender, who must run `moose init --new-keys`.")
     authority, *others = pem.parse_certificates(text.encode(), "`authority`")

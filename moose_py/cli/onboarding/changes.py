@@ -65,11 +65,13 @@ class Changes:
         return [path for path, data in self._after.items() if data != self._before[path]]
 
     def read(self, path: Path) -> bytes | None:
+        """Return a file's contents as they will be, or None if there will be no such file."""
         if path not in self._before:
             self._before[path] = _contents(path)
         return self._after.get(path, self._before[path])
 
     def write(self, files: dict[Path, bytes]) -> None:
+        """Give files new contents, which reach the disk at `commit`."""
         for path, data in files.items():
             self.read(path)  # so that `commit` can tell if someone else has changed it
             self._after[path] = data

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moose_py.cli.onboarding.changes import Changes
-from moose_py.ir.text import printable
+from moose_py.cli.terminal import print_escaped
 from moose_runtime import config
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.worker.policy import Grant, PolicyFile, RightsTable
 
+# What follows the `=` of each flag that takes more than a name.
 _VALUES = {"deploy": "MODEL", "labels": "MODEL", "scores": "MODEL", "load": "KEY", "save": "KEY"}
 
 
-class Granted(NamedTuple):
+class GrantFlag(NamedTuple):
     """One flag that grants a right, such as `--deploy owner=credit`."""
 
     flag: str
@@ -23,7 +24,7 @@ class Granted(NamedTuple):
     subject: str  # the model or the storage key, or "" if the flag takes none
 
 
-def parse_grants(flags: Mapping[str, Sequence[str] | None]) -> list[Granted]:
+def parse_grants(flags: Mapping[str, Sequence[str] | None]) -> list[GrantFlag]:
     """Split the values that each flag was given."""
     found = []
     for flag, values in flags.items():
@@ -32,14 +33,14 @@ def parse_grants(flags: Mapping[str, Sequence[str] | None]) -> list[Granted]:
             if bool(subject) != (flag in _VALUES) or not value.isprintable():
                 form = f"NAME={_VALUES[flag]}" if flag in _VALUES else "NAME"
                 raise ConfigurationError(f"--{flag} takes {form}, not {value!r:.80}.")
-            found.append(Granted(flag, identity, subject))
+            found.append(GrantFlag(flag, identity, subject))
     for flag, identity, model in found:
-        if flag == "labels" and Granted("scores", identity, model) in found:
+        if flag == "labels" and GrantFlag("scores", identity, model) in found:
             raise ConfigurationError(f"{identity} cannot have both --labels and --scores of {model}. Give one.")
     return found
 
 
-def _grant_model(changes: Changes, policy: Path, granted: Granted, rows: int | None, replace: bool) -> None:
+def _grant_model(changes: Changes, policy: Path, granted: GrantFlag, rows: int | None, replace: bool) -> None:
     """Let an identity use a model. Terms that the policy already states change only with `replace`."""
     flag, identity, model = granted
     keys = ("identities", identity, "models", model)
@@ -62,7 +63,7 @@ def _grant_model(changes: Changes, policy: Path, granted: Granted, rows: int | N
         )
 
 
-def add_grant(changes: Changes, policy: Path, granted: Granted, rows: int | None, replace: bool) -> None:
+def add_grant(changes: Changes, policy: Path, granted: GrantFlag, rows: int | None, replace: bool) -> None:
     """Add one right to a policy. `rows` limits the use of a model."""
     flag, identity, subject = granted
     table = ("identities", identity)
@@ -87,11 +88,13 @@ def rights_in(changes: Changes, policy: Path) -> dict[str, RightsTable]:
 
 
 def _terms(model: str, grant: Grant) -> str:
+    """Say on what terms an identity may use a model."""
     rows = "any number of rows" if grant.rows is None else f"{grant.rows:,} rows in all"
     return f"get {'only labels' if grant.labels_only else 'scores and labels'} from the model {model}, for {rows}"
 
 
 def _phrases(rights: RightsTable) -> Iterator[str]:
+    """Yield each right as the words that follow "NAME may" in a sentence."""
     if rights.programs:
         yield "run any program" if rights.programs == "any" else "run the programs that you approve"
     yield from (f"have a program load {key}" for key in rights.load)
@@ -111,4 +114,4 @@ def show_rights(changes: Changes, policy: Path) -> None:
     ]
     print(f"Under {policy}, and nothing else:" if lines else f"{policy} lets nobody start anything at your worker.")
     for line in lines:
-        print(f"  {printable(line)}")
+        print_escaped(f"  {line}")

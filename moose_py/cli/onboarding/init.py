@@ -40,7 +40,7 @@ wait = 60
 
 
 class Endpoint(NamedTuple):
-    """Where a worker is, as far as the flags say."""
+    """A worker's addresses, as far as the flags give them."""
 
     address: str | None  # at which the others reach it
     listen: str | None
@@ -48,7 +48,7 @@ class Endpoint(NamedTuple):
 
 
 class Renewal(NamedTuple):
-    """Which keys to replace, and how long a new certificate lasts."""
+    """The flags that say which keys to replace, and how long a new certificate lasts."""
 
     certificate: bool
     authority: bool

@@ -16,7 +16,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 
 from moose_py.cli.onboarding.cards import Card, read_card
 from moose_py.cli.onboarding.changes import Changes
-from moose_py.cli.onboarding.grants import Granted, add_grant, rights_in, show_rights
+from moose_py.cli.onboarding.grants import GrantFlag, add_grant, rights_in, show_rights
 from moose_py.cli.onboarding.organisation import Organisation
 from moose_py.cli.terminal import confirmed, print_escaped
 from moose_py.client.processes import parties_among
@@ -54,6 +54,7 @@ def _resemble(first: x509.Certificate, second: x509.Certificate) -> bool:
 
 
 def _check_authority_is_its_own(card: Card, known: Authorities) -> None:
+    """Refuse a card whose authority resembles one that is trusted for another name."""
     for name, authorities in known.items():
         if name != card.name and any(_resemble(card.authority, other) for other in authorities):
             raise ConfigurationError(
@@ -73,11 +74,8 @@ def _file_address(changes: Changes, file: Path, table: str, card: Card, replace:
         return
     for name, address in addresses.items():
         if address == card.address:
-            raise ConfigurationError(
-                printable(
-                    f"{card.name} and {name} cannot both be at {address}. One needs a card with another --address."
-                )
-            )
+            clash = printable(f"{card.name} and {name} cannot both be at {address}.")
+            raise ConfigurationError(f"{clash} One needs a card with another --address.")
     # Three parties hold a model's shares in the order of the cluster file, so that must be the same for all.
     changes.set_in_order(file, table, card.name, card.address)
 
@@ -114,7 +112,7 @@ def _take(
 def _grant(
     changes: Changes,
     organisation: Organisation,
-    grants: Sequence[Granted],
+    grants: Sequence[GrantFlag],
     rows: int | None,
     known: Authorities,
     replace: Collection[str],
@@ -134,28 +132,23 @@ def _grant(
 
 
 def _show_next_step(changes: Changes, organisation: Organisation) -> None:
-    workers = list(changes.fields(organisation.cluster_file).get("workers", ()))
+    """Say if workers are still missing, and which command comes next."""
+    cluster_file, worker_file = organisation.cluster_file, organisation.worker_file
+    workers = list(changes.fields(cluster_file).get("workers", ()))
     try:
         parties_among(workers)
     except ConfigurationError:
-        print(
-            printable(
-                f"A model needs three workers, and {organisation.cluster_file} has {', '.join(workers) or 'none'}."
-            )
-        )
+        print_escaped(f"A model needs three workers, and {cluster_file} has {', '.join(workers) or 'none'}.")
     if organisation.runs_worker:
-        settings = shlex.quote(str(organisation.worker_file))
-        print(f"Start the worker, unless it is running: moose worker --config {settings}")
+        print(f"Start the worker, unless it is running: moose worker --config {shlex.quote(str(worker_file))}")
     else:
-        print(
-            f"See whether the workers are ready: moose status --cluster {shlex.quote(str(organisation.cluster_file))}"
-        )
+        print(f"See whether the workers are ready: moose status --cluster {shlex.quote(str(cluster_file))}")
 
 
 def run(
     files: Sequence[Path],
     folder: Path,
-    grants: Sequence[Granted],
+    grants: Sequence[GrantFlag],
     rows: int | None,
     replace: Collection[str],
     yes: bool,

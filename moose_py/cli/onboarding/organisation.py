@@ -35,7 +35,8 @@ class Organisation:
         with config.about(self.worker_file):
             if self.worker_file.exists():
                 worker = config.convert(config.read_toml(self.worker_file), SettingsFile)
-                self.runs_worker, self.name, self.certs = True, worker.name or None, self._certs_folder(worker.certs)
+                self.runs_worker = True
+                self.name, self.certs = worker.name or None, self._certs_folder(worker.certs)
                 self.policy = folder / worker.policy if worker.policy else None
         if self.policy:
             Policy.read(self.policy)  # which names any fault, before the file is edited

@@ -9,7 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import moose_py as pm
-from moose_py.artifacts.manifest import Manifest
+from moose_py.artifacts.manifest import ModelManifest
 from moose_py.deployment.plans import plan
 from moose_py.frontends.onnx import fields, support
 from moose_py.ir import proto
@@ -45,7 +45,7 @@ def test_a_view_by_the_batch_size_at_an_old_opset():
 def test_a_clients_steps_keep_their_opset_in_a_manifest():
     body = "p = Softmax(x) f = Flatten(p) y = ai.onnx.ml.Imputer<imputed_value_floats = [0.0]>(f)"
     model, x = at_opset(parsed("(float[N, 2, 2] x) => (float[N, 4] y)", body), 11), X[None]
-    manifest = Manifest.from_bytes(Manifest(from_onnx(model).interface, {1: ""}, False, True).encoded)
+    manifest = ModelManifest.from_bytes(ModelManifest(from_onnx(model).interface, {1: ""}, False, True).encoded)
     np.testing.assert_allclose(manifest.interface.feeds({"x": x})[0], plaintext(model, x)["y"], 1e-6)
 
 

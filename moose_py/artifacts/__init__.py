@@ -1,1 +1,1 @@
-"""The files that users keep: programs, plans, manifests and records of approvals, each with a format version."""
+"""This package reads and writes the files that users keep: programs, plans, manifests and records of approvals."""

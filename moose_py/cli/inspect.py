@@ -79,11 +79,13 @@ def compile_(
 
 
 def _check_report_files(options: SourceOptions, html: Path | None, dot: Path | None) -> None:
+    """Refuse the paths of --html and --dot, if a report could not be written there."""
     check_destination(html, [".html", ".htm"], *options.input_paths)
     check_destination(dot, [".dot", ".gv"], *options.input_paths)
 
 
 def _save(findings: Presentable, *paths: Path | None) -> None:
+    """Write the findings to each path that is given, in the form that its suffix names."""
     for path in filter(None, paths):
         findings.save(path)
         say(f"Wrote {path}.")

@@ -117,6 +117,8 @@ def _on_cluster(source: LoadedSource, cluster: Path) -> Result:
     with connect(cluster, target=source.target) as runtime:
         if isinstance(source.what, Predictor):
             return source.what.run(source.arguments, runtime)
+        if isinstance(source.what, Program):
+            return runtime.run(source.what, **source.arguments)
         return runtime.run(for_hosts(source, source.what, runtime.identities), **source.arguments)
 
 
@@ -140,7 +142,9 @@ def _dry_run(options: SourceOptions, cluster: Path | None, unchecked: bool) -> D
     with connect(cluster, target=source.target) if cluster else AnyHostRuntime(storage, source.target) as runtime:
         if isinstance(source.what, Predictor):
             return dry_runs.of_predictor(source.what, [source.arguments], runtime)
-        what = for_hosts(source, source.what, runtime.identities) if cluster else source.what
+        what = source.what
+        if cluster and not isinstance(what, Program):
+            what = for_hosts(source, what, runtime.identities)
         found = runtime.dry_run(what, **source.arguments)
     if found.knows_programs:  # or it may have only the stage before a `select`
         options.check_hosts(found.programs[-1].graphs)

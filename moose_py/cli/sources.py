@@ -222,11 +222,11 @@ def check_storage_hosts(options: SourceOptions, source: LoadedSource) -> None:
         options.check_hosts({host for placement in graph.placements for host in placement.hosts})
 
 
-def for_hosts(source: LoadedSource, what: Computation | Program, identities: Sequence[str]) -> Computation | Program:
-    """Return `what` as it is, or with a cluster's three workers as its parties if it is an imported model."""
+def for_hosts(source: LoadedSource, computation: Computation, identities: Sequence[str]) -> Computation:
+    """Return the computation with a cluster's three workers as its parties, if it is an imported model."""
     ours = Predictor.replicated.hosts
-    if isinstance(what, Program) or not source.is_imported or set(ours) <= set(identities):
-        return what
+    if not source.is_imported or set(ours) <= set(identities):
+        return computation
     if len(identities) != 3:
         raise ConfigurationError(f"{source.name} needs a cluster of three workers, or one that has {', '.join(ours)}.")
-    return what.with_role_map(dict(zip(ours, identities, strict=True)))
+    return computation.with_role_map(dict(zip(ours, identities, strict=True)))

@@ -1,1 +1,1 @@
-"""Deploying a model to a cluster, and predicting with a model that is deployed."""
+"""This package deploys a model to a cluster, and predicts with a model that is deployed."""

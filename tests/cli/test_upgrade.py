@@ -245,7 +245,7 @@ def in_a_later_release(monkeypatch, discloses_more):
     if discloses_more:
 
         def disclosures(graph):
-            node = graph.nodes[0]
+            node = next(each for each in graph.nodes if each.op == "cast")
             return disclosures_of(graph) | {node: [Disclosure("carole", node.type, node.placement, node.location)]}
 
         for module in ("moose_py.artifacts.program", "moose_py.analysis.disclosures.exposure"):

@@ -208,3 +208,12 @@ def test_a_limit_that_the_caller_applies_to_itself(place, with_others, is_doubte
 
     doubts = pm.debug.inspect(job, {"factor": np.ones(ROWS)}).doubts
     assert ["a limit that" in each.doubt and "pm.clip" in each.location.text for each in doubts] == [True] * is_doubted
+
+
+def test_a_limit_on_a_value_that_is_stored_as_shares_for_later_programs():
+    @pm.computation
+    def job(factor: pm.Argument(CALLER, FIXED)):
+        pm.save("factor", pm.clip(factor, 0, 1, placement=CALLER), placement=rep)
+
+    [found] = pm.debug.inspect(job, {"factor": np.ones(ROWS)}).doubts
+    assert "a limit that" in found.doubt and "pm.clip" in found.location.text

@@ -12,6 +12,7 @@ from moose_py.analysis.disclosures.lineage import Lineage
 from moose_py.analysis.disclosures.listing import EVERYONE, disclosures_of
 from moose_py.analysis.disclosures.naming import THE_CALLER, Names, host_words
 from moose_py.analysis.disclosures.rounding import randomly_rounded
+from moose_py.compiler.outsiders import moves_to_guard
 from moose_py.compiler.pipeline import Compilation
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir.graph import Graph, Location, Node, needed_by, with_dependents
@@ -229,9 +230,9 @@ class Review:
                 continue
             if isinstance(node.placement, HostPlacement) and any(node.placement.name not in each for each in trios):
                 found[node.placement.name, node.location].append(node)
-        meeting = {host: self._meeting_others(host) for host in {host for host, _ in found}}
+        meeting_others = set(needed_by(moves_to_guard(self._graph), self._graph.nodes))
         for (host, location), nodes in found.items():
-            if nodes := [node for node in nodes if node in meeting[host]]:
+            if nodes := [node for node in nodes if node in meeting_others]:
                 ops = joined(f"`{node.op}`" for node in nodes)
                 kinds, who = joined(_SAFEGUARDS[node.op] for node in nodes), host_words(host)
                 doubt = (
@@ -241,11 +242,6 @@ class Review:
                 advice = "If it is there to protect others, put this line on a Replicated placement."
                 what, origin = f"{ops} on its own machine", self._positions[nodes[-1]]
                 yield Exposure((host,), what, location, origin, doubt, advice=advice, verb="apply")
-
-    def _meeting_others(self, host: str) -> set[Node]:
-        """Return the values that go into anything that also depends on an input of someone other than `host`."""
-        others = [each for each in self.lineage.inputs if each.placement.hosts != (host,)]
-        return set(needed_by(with_dependents(others, self._graph.nodes), self._graph.nodes))
 
 
 def exposures(program: Compilation) -> list[Exposure]:

@@ -33,11 +33,15 @@ class Watchdog:
         with self._lock:
             self._checks.discard(check)
 
+    def _call_checks(self) -> None:
+        """Call each check. In the thread's own loop, the variable would keep the last run alive after its end."""
+        for check in self._checks:
+            check()
+
     def _tick(self) -> None:
         while True:
             with self._lock:
-                for check in self._checks:
-                    check()
+                self._call_checks()
                 if not self._checks:
                     self._ticks_left -= 1
                 if not self._ticks_left:

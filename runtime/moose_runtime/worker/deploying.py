@@ -18,7 +18,7 @@ _LINEAR = ("ring.add", "ring.subtract", "ring.negate", "bits.xor", "bits.unpack"
 
 
 class _Source(Enum):
-    """Where a value of the graph comes from."""
+    """The origins that a value of the graph can have."""
 
     CALLER = auto()  # what it has sent, or a value made from that and from masks
     OWN_KEY = auto()

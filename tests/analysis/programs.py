@@ -6,7 +6,7 @@ import numpy as np
 
 import moose_py as pm
 from moose_py.fixedpoint import primitives
-from moose_py.fixedpoint.arithmetic import relabel, wrapping
+from moose_py.fixedpoint.arithmetic import relabel, wrapping_dtype
 from tests.placements import EXACT, alice, bob, carole, client, dave, mir, rep
 
 SMALL, FIXED, WIDE = pm.fixed(3, 2), pm.fixed(14, 23), pm.fixed(24, 40)
@@ -28,7 +28,7 @@ def compiled(function, dtype, owners=(client, client), receiver=client, shape=(7
 
 def squared(x):
     """A product of ring elements, which needs all three parts of `x`. A reveal alone would leave some masks idle."""
-    x = primitives.inject(x, pm.int64) if x.dtype.is_boolean else relabel(x, wrapping(x.dtype))
+    x = primitives.inject(x, pm.int64) if x.dtype.is_boolean else relabel(x, wrapping_dtype(x.dtype))
     return relabel(primitives.mul(x, x, x.dtype), pm.fixed(70, 0) if x.dtype.bits > 64 else x.dtype)
 
 

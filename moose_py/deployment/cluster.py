@@ -28,8 +28,8 @@ from moose_py.errors import ModelError
 from moose_py.ir import proto
 from moose_py.predictors.base import Predictor
 from moose_py.predictors.batches import row_count
-from moose_py.predictors.imported import OnnxPredictor
 from moose_py.predictors.kinds import from_onnx
+from moose_py.predictors.onnx_predictor import OnnxPredictor
 from moose_runtime.errors import RefusedError
 from moose_runtime.storage.faults import StorageFault
 from moose_runtime.storage.models.store import MANIFEST, check_name

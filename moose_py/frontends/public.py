@@ -11,9 +11,9 @@ import numpy as np
 
 from moose_py.compiler.passes.algebra import is_small_exponent
 
-Rule = Literal["shape", "index", "setting", "client", "labels", "trees", "form", "precision", "ranges", "code"]
+PublicRule = Literal["shape", "index", "setting", "client", "labels", "trees", "form", "precision", "ranges", "code"]
 
-RULES: dict[Rule, str] = {
+RULES: dict[PublicRule, str] = {
     "shape": "Sizes, axes and bounds of slices, from which the graph is built",
     "index": "Stored indices that pick fixed positions of a value",
     "setting": "Numbers that are chosen before training: attributes, epsilons, moduli and plain exponents",
@@ -30,11 +30,21 @@ _MOST_SHOWN = 12
 
 
 class PublicValue(NamedTuple):
-    """One exception to a model's privacy."""
+    """One exception to a private model's privacy.
 
-    name: str  # of an array of the model, a node and its attribute, or a line of a predictor's code
-    rule: Rule
-    value: str  # in words, or by dtype and shape if it is long
+    Args:
+        name: An array of the model, a node and its attribute, or a line of a predictor's code.
+        rule: The key of the rule that allows it, such as "shape" or "setting".
+        value: What is public: in words, or by dtype and shape if it is long.
+
+    Example:
+        >>> pm.predictors.PublicValue("alpha of LeakyRelu node 2", "setting", "0.01").rule
+        'setting'
+    """
+
+    name: str
+    rule: PublicRule
+    value: str
 
 
 _record: ContextVar[dict[PublicValue, None]] = ContextVar("public values")
@@ -51,7 +61,7 @@ def recording() -> Iterator[dict[PublicValue, None]]:
         _record.reset(token)
 
 
-def publish(name: str, rule: Rule, value: str) -> None:
+def publish(name: str, rule: PublicRule, value: str) -> None:
     """Note that the model that is being traced makes something public."""
     _record.get({})[PublicValue(name, rule, value)] = None
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from moose_py import compat
 from moose_py.frontends.public import PublicValue
 from moose_py.predictors.base import DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE, Predictor
-from moose_py.predictors.imported import OnnxPredictor
 from moose_py.predictors.kinds import (
     AesWrapper,
     LinearClassifier,
@@ -20,6 +19,7 @@ from moose_py.predictors.kinds import (
 )
 from moose_py.predictors.notices import InputWarning, UnknownCategoryWarning
 from moose_py.predictors.onnx_builder import Tree
+from moose_py.predictors.onnx_predictor import OnnxPredictor
 
 if TYPE_CHECKING:
     from moose_py.deployment.cluster import Cluster, connect

@@ -16,7 +16,7 @@ from moose_runtime.values import Array
 
 Inputs = Mapping[str, Array]
 
-_ELEMENTS_AT_ONCE = 1 << 22
+_ELEMENTS_AT_ONCE = 1 << 22  # in the largest value of a batch
 _MOST_ROWS = 1 << 13
 
 

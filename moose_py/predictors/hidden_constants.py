@@ -18,7 +18,7 @@ from moose_py.dsl.tensor import Tensor
 from moose_py.dsl.tracer import current_tracer
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.handlers.context import HandlerContext, within
-from moose_py.frontends.public import Rule, is_plain_exponent, publish, summary
+from moose_py.frontends.public import PublicRule, is_plain_exponent, publish, summary
 from moose_py.ir.graph import Graph, Node
 from moose_py.ir.mapping import map_nodes
 from moose_py.ir.ops import Trait
@@ -66,7 +66,7 @@ class _ConstantHider:
     def _value(self, constant: Node) -> Array:
         return self._values[_before_broadcast(constant)]
 
-    def _public_by(self, node: Node, position: int) -> Rule | None:
+    def _public_by(self, node: Node, position: int) -> PublicRule | None:
         """Return the rule under which a constant operand stays public, or None if it is to be hidden."""
         value = self._value(node.inputs[position])
         if not node.placement.is_secret:
@@ -81,21 +81,14 @@ class _ConstantHider:
         dtype, shape = constant.type
         key = _before_broadcast(constant), is_bound
         if key not in self._weights:
-            value = self._value(constant)
-            self._weights[key] = parameter(
-                self._checked_to_fit(within(value, dtype) if is_bound else value, constant), dtype
-            )
+            value = within(self._value(constant), dtype) if is_bound else self._value(constant)
+            if dtype.is_fixedpoint and not (np.abs(value) < 2.0**dtype.integ).all():
+                raise ModelError(
+                    f"A private predictor hides its constants, and this one is a value that {dtype} cannot hold. "
+                    "Give a wider dtype, or make the predictor public."
+                )
+            self._weights[key] = parameter(value, dtype)
         return broadcast_to(self._weights[key], shape)
-
-    @staticmethod
-    def _checked_to_fit(value: Array, constant: Node) -> Array:
-        dtype = constant.type.dtype
-        if dtype.is_fixedpoint and not (np.abs(value) < 2.0**dtype.integ).all():
-            raise ModelError(
-                f"A private predictor hides its constants, and this one is a value that {dtype} cannot hold. "
-                "Give a wider dtype, or make the predictor public."
-            )
-        return value
 
     def _product(self, node: Node, operands: Sequence[Node]) -> Tensor:
         """Multiply or divide by a hidden constant, which keeps the digits that it would have in public."""

@@ -18,8 +18,8 @@ from moose_py.frontends.onnx.steps import TREES
 from moose_py.ir.dtypes import DType
 from moose_py.ir.placements import Placement
 from moose_py.predictors.base import DEFAULT_FIXED_DTYPE, Predictor
-from moose_py.predictors.imported import OnnxPredictor, is_tabular
 from moose_py.predictors.onnx_builder import OnnxBuilder, Tree, finite_array
+from moose_py.predictors.onnx_predictor import OnnxPredictor, is_tabular
 
 Names = Sequence[str] | None
 Classes = Sequence[Any] | None

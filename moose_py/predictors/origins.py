@@ -15,7 +15,7 @@ import numpy as np
 
 from moose_py.frontends.onnx.client import ClientSide
 from moose_py.frontends.onnx.evaluation import evaluate
-from moose_py.frontends.onnx.steps import Step
+from moose_py.frontends.onnx.steps import EXTRACTOR, Step
 from moose_runtime.errors import MooseError
 from moose_runtime.values import Array
 
@@ -23,7 +23,7 @@ ENCODERS = ("CategoryMapper", "LabelEncoder", "OneHotEncoder")
 
 # The ops of ONNX through which a column can be followed.
 _ELEMENTWISE = ("Cast", "Equal", "Identity", "Imputer", "IsInf", "IsNaN", "Less", "Not", "Scaler", "Where", *ENCODERS)
-_MOVING = ("ArrayFeatureExtractor", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
+_MOVING = (EXTRACTOR, "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
 
 
 class Origin(NamedTuple):

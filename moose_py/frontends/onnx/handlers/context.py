@@ -17,7 +17,7 @@ from moose_py.dsl.constants import literal
 from moose_py.dsl.tensor import Tensor
 from moose_py.errors import ModelError
 from moose_py.frontends.onnx.fields import KnownNames
-from moose_py.frontends.public import Rule, publish
+from moose_py.frontends.public import PublicRule, publish
 from moose_py.ir.dtypes import DType, as_dtype, int64
 from moose_runtime.values import Array, Shape
 
@@ -57,7 +57,7 @@ class HandlerContext:
         """Return the dtype in which the model's values of a NumPy dtype are computed."""
         return self.dtype if np.dtype(numpy_dtype).kind == "f" else as_dtype(numpy_dtype)
 
-    def publish(self, rule: Rule, fact: str) -> None:
+    def publish(self, rule: PublicRule, fact: str) -> None:
         """Note that the graph for the node at hand tells this of its weights."""
         if self.private:
             publish(self.label, rule, fact)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from moose_py.frontends.onnx.steps import EXTRACTOR, ML, SHAPE_READERS, Step, computed_from, varying
-from moose_py.frontends.public import PublicValue, Rule, is_plain_exponent, summary
+from moose_py.frontends.public import PublicRule, PublicValue, is_plain_exponent, summary
 from moose_runtime.values import Array
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
@@ -131,7 +131,7 @@ class ConstantUses:
         """Give the position and the name of each input that does not depend on the rows."""
         return ((position, name) for position, name in enumerate(step.inputs) if name and name not in self.varying)
 
-    def rule(self, step: Step, position: int) -> Rule | None:
+    def rule(self, step: Step, position: int) -> PublicRule | None:
         """Return the rule under which a step's constant input is public, or None if it is hidden."""
         if position in _SHAPES.get(step.op, ()):
             return "shape"
@@ -167,6 +167,6 @@ class ConstantUses:
                 seen.update(step.inputs)
         return found
 
-    def published(self, name: str, rule: Rule) -> Iterator[PublicValue]:
+    def published(self, name: str, rule: PublicRule) -> Iterator[PublicValue]:
         """List the arrays of which something is told when a value is public."""
         return (PublicValue(source, rule, summary(values)) for source, values in self.sources(name).items())

@@ -26,21 +26,21 @@ from moose_py.predictors.inputs import check_shape, model_inputs
 from moose_runtime.errors import InputError, RangeError
 from moose_runtime.values import Array
 
+_LEAF_PREFIXES = {"TreeEnsembleClassifier": "class", "TreeEnsembleRegressor": "target"}  # of their attributes
 _FEW_ROWS = 256  # So many rows of a table go at once, without a look at what they cost.
 
 
 def _is_lone_forest(partition: Partition) -> bool:
     """Return whether the steps on shares are one forest, whose leaves then bound every value."""
     ops = [step.op for step in partition.shared_steps]
-    return bool(ops) and ops[0] in TREES[1:] and all(op in ("Cast", "Identity", "ZipMap") for op in ops[1:])
+    return bool(ops) and ops[0] in _LEAF_PREFIXES and all(op in ("Cast", "Identity", "ZipMap") for op in ops[1:])
 
 
 def _forest_dtype(partition: Partition) -> DType | None:
     """Return a 64-bit dtype that holds the scores of a lone forest for any rows, or None if there is none."""
     if not _is_lone_forest(partition):
         return None
-    attributes = partition.shared_steps[0].attributes
-    prefix = "class" if partition.shared_steps[0].op == "TreeEnsembleClassifier" else "target"
+    attributes, prefix = partition.shared_steps[0].attributes, _LEAF_PREFIXES[partition.shared_steps[0].op]
     if "base_values_as_tensor" in attributes or f"{prefix}_weights" not in attributes:
         return None
     largest = Counter[int]()

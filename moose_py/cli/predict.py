@@ -164,7 +164,8 @@ def run(task: PredictionTask) -> None:
     path, _ = split_source(task.model)
     has_file_options = task.dtype or task.sample or task.private
     needs_file = _is_named_as_file(task.model) and (task.cluster is None or has_file_options)
-    if path.is_file() or path.name != task.model or needs_file:
+    has_folder_or_suffix = path.name != task.model  # as in `models/credit` or `model.py:NAME`
+    if path.is_file() or has_folder_or_suffix or needs_file:
         if task.labels_only:
             raise ConfigurationError("--labels-only is for a deployed model, not for a model's file.")
         return _with_model_file(task, path)

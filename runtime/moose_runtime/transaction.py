@@ -46,6 +46,8 @@ class SecretUse(NamedTuple):
 
 def secrets_of(graph: PhysicalGraph) -> list[SecretUse]:
     """List the secrets that a graph loads or saves, in an order that is the same for all their players."""
+    # `load_share` and `save_share` name their players. But the compiler drops a `load_share` whose result this host
+    # does not need, and then only the `load_tag` is left. Its players are the hosts that it is sent to.
     steps = graph.instructions
     tag_receivers = defaultdict[int, set[str]](set)
     for step in steps:
@@ -57,7 +59,6 @@ def secrets_of(graph: PhysicalGraph) -> list[SecretUse]:
     uses = defaultdict[tuple[str, tuple[str, ...]], list[Instruction]](list)
     for position, step in enumerate(steps):
         if step.kernel in ("load_tag", "load_share", "save_share"):
-            # A player whose parts nobody needs has only a `load_tag`, and sends the tag to the other two.
             players = (graph.host, *tag_receivers[position]) if step.kernel == "load_tag" else _players(step)
             if len(set(players)) != 3 or graph.host not in players:
                 raise ProgramError(f"The secret {step.attributes['key']!r:.200} is not among this host and two others.")

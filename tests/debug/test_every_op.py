@@ -11,6 +11,8 @@ from tests.placements import on, rep
 
 pytestmark = pytest.mark.exhaustive
 
+HINT = "An op whose definition names fixed dtypes needs a type rule, and `floats=`, or it stays in fixed point."
+
 
 @pytest.mark.parametrize("name", [name for name, entry in CATALOGUE.items() if Kind.FIXED in entry.accepts])
 def test_an_op_moves_to_floats_is_compared_and_is_stored(name, local, rng, tmp_path):
@@ -22,7 +24,7 @@ def test_an_op_moves_to_floats_is_compared_and_is_stored(name, local, rng, tmp_p
 
     floats = local.run(pm.debug.on_host(secret, "float"), *arrays).outputs.values()
     for result, wanted in zip(floats, call(entry.reference, case, FIXED, arrays), strict=True):
-        np.testing.assert_allclose(result.astype(float), np.asarray(wanted, float), rtol=1e-9, atol=1e-9)
+        np.testing.assert_allclose(result.astype(float), np.asarray(wanted, float), 1e-9, 1e-9, err_msg=HINT)
     report = pm.debug.compare(secret, secret.bind(*arrays), tolerance=1e-3)
     assert report.fault is None
     program = report.inspection.program

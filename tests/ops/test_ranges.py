@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 import moose_py as pm
+from moose_py.dsl.define import CATALOGUE
+from moose_py.ir.dtypes import Kind
+from moose_py.ir.ops import OPS, Trait
 from tests.ops.accuracy import BOUND, FUNCTIONS, error, inputs, mp, truths
 from tests.placements import alice, evaluate, mir, on_grid, rep
 from tests.repeats import only, repeat
@@ -42,6 +45,7 @@ BINARY = {
     "maximum": max,
     "minimum": min,
     "less": lambda x, y: mp.mpf(x < y),
+    "less_equal": lambda x, y: mp.mpf(x <= y),
     "equal": lambda x, y: mp.mpf(x == y),
     "atan2": mp.atan2,
     "power": lambda x, y: mp.power(x, y) if abs(y) <= 8 else None,
@@ -71,6 +75,12 @@ SWEEP = [
     for name in (*UNARY, *BINARY, *BASES)
     if bits[0] or name != "sign"  # whose values a dtype with no whole part cannot hold
 ]
+
+
+def test_every_elementwise_op_is_swept():
+    on_fixed = {name for name, entry in CATALOGUE.items() if Kind.FIXED in entry.accepts and name in OPS}
+    elementwise = {name for name in on_fixed if Trait.ELEMENTWISE in OPS[name].traits} - {"cast", "where"}
+    assert not elementwise - UNARY.keys() - BINARY.keys(), "give the op's true value in UNARY or BINARY"
 
 
 @pytest.mark.parametrize(("name", "dtype"), SWEEP)

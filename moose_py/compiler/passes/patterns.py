@@ -50,12 +50,12 @@ def _literal(wanted: Any) -> _Matcher:
     return lambda value, bound: [bound] if value == wanted else []
 
 
-def _number(value: _Matcher) -> _Matcher:
-    """Return a matcher for a constant with one element, which must match `value`."""
+def _number(match_value: _Matcher) -> _Matcher:
+    """Return a matcher for a constant with one element, whose value `match_value` must accept."""
 
     def match(node: Node, bound: Bindings) -> list[Bindings]:
         is_number = node.op == "constant" and node.attributes["value"].size == 1
-        return value(node.attributes["value"].item(), bound) if is_number else []
+        return match_value(node.attributes["value"].item(), bound) if is_number else []
 
     return match
 

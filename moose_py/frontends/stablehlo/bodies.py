@@ -87,7 +87,7 @@ def key_of(op: OpCall, position: int = 0) -> tuple[int, bool] | None:
     return None
 
 
-def search_of(op: OpCall) -> str | None:
+def extreme_kept_by(op: OpCall) -> str | None:
     """Return whether a body on values and positions keeps the first "maximum", the first "minimum", or neither.
 
     One that only compares and chooses is known in full once it has been tried on every order of its arguments.
@@ -127,9 +127,11 @@ def _as_argmax(op: OpCall, inputs: Columns, starts: Columns, axes: Sequence[int]
     if len(inputs) != 2 or len(axes) != 1 or not inputs[1].dtype.is_integer or (positions := known(inputs[1])) is None:
         return None
     (x, counter), [axis] = inputs, axes
-    if not np.array_equal(positions, positions_along(x.shape, axis)) or (name := search_of(op)) is None:
+    if not np.array_equal(positions, positions_along(x.shape, axis)) or (name := extreme_kept_by(op)) is None:
         return None
-    if number(starts[0]) != MONOIDS[name].identity(x.dtype) or number(starts[1]) is None or number(starts[1]) < 0:
+    # The initial pair competes too. It must never win: its value is the worst, and no position loses a tie to it.
+    first_value, first_position = map(number, starts)
+    if first_value != MONOIDS[name].identity(x.dtype) or first_position is None or first_position < 0:
         return None
     found = (ops.argmax if name == "maximum" else ops.argmin)(x, axis)
     return reshape(MONOIDS[name].reduce(x, (axis,), keepdims=True), op.shape), ops.cast(found, counter.dtype)

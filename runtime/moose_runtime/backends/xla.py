@@ -44,8 +44,8 @@ def _bytes_of_product(x: Any, y: Any) -> Any:
     carry, octets = 0, []
     for place in range(x.shape[-1]):
         column = jnp.einsum("bikd,bkjd->bij", x[..., : place + 1], y[..., place::-1], preferred_element_type=jnp.int32)
-        octets.append((column + carry & 0xFF).astype(jnp.uint8))
-        carry = column + carry >> 8
+        octets.append(((column + carry) & 0xFF).astype(jnp.uint8))
+        carry = (column + carry) >> 8
     return jnp.stack(octets, -1)
 
 

@@ -25,8 +25,8 @@ _FUNCTIONS = {  # by the dtypes that they take
     ("bool",): "logical_or",
 }
 _COMPARISONS = ("less", "less_equal", "equal")
-# The results of these depend on the CPU. IEEE 754 fixes those of the other functions.
-_INEXACT = ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sin", "cos", "arctan2")
+# IEEE 754 fixes the results of a division and of a root. Those of the other functions of floats depend on the CPU.
+_INEXACT = set(_FUNCTIONS[FLOATS].split()) - {"divide", "sqrt"}
 _POSITIONS = ("int64", "uint64")
 
 

@@ -147,6 +147,6 @@ def answer(
     return DryRunReply(
         problems=map(rpc.to_failure, problems[:_MOST_PROBLEMS]),
         extent=dry_run.extent,
-        describes=dry_run.rights.acts_for_host,
+        describes=dry_run.rights.acts_for_host,  # only such a caller may ask for the layouts of stored values
         has_more=len(problems) > _MOST_PROBLEMS,
     )

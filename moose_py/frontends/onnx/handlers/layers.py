@@ -32,7 +32,8 @@ def gemm(
     transB: int = 0,
 ) -> Tensor:
     """Compute alpha * a @ b + beta * c, with either matrix transposed first."""
-    left, right = context.tensor(a), b if isinstance(b, np.ndarray) else context.tensor(b)
+    left = context.tensor(a)
+    right = b if isinstance(b, np.ndarray) else context.tensor(b)  # `product` needs a weight's unrounded values
     if transA and left.ndim > 1:  # from opset 29 on, A may have any number of axes
         left = ops.transpose(left, [*range(left.ndim - 2), left.ndim - 1, left.ndim - 2])
     product = context.product(ops.matmul, left, right.T if transB else right)

@@ -143,7 +143,7 @@ class TlsSocket(Socket):
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
         self._tls: Any = context.wrap_bio(self._incoming, self._outgoing, is_server)  # whose `read` has two types
-        self._cipher = threading.Lock()
+        self._tls_lock = threading.Lock()  # since one thread may read while another writes
         self._unsent: Pieces = []
         self._fetched = memoryview(bytearray(_CIPHER_BYTES))
 
@@ -159,7 +159,7 @@ class TlsSocket(Socket):
                 raise ConnectionResetError
 
     def _encrypt(self, plain: memoryview) -> bytes:
-        with self._cipher:
+        with self._tls_lock:
             while plain:
                 plain = plain[self._tls.write(plain) :]
             return self._outgoing.read()
@@ -182,12 +182,13 @@ class TlsSocket(Socket):
         """Move encrypted bytes from the socket to the decrypter. Returns false at the end of the connection."""
         with self._reading:
             size = self._socket.recv_into(self._fetched, 0, 0 if wait else _NOW)
-        with self._cipher:
+        with self._tls_lock:
             return self._incoming.write(self._fetched[:size]) > 0
 
     def read(self, wait: bool) -> bytes:
+        """Return the next decrypted bytes, or none at the end. Without `wait`, this may raise BlockingIOError."""
         while True:
-            with self._cipher:
+            with self._tls_lock:
                 if self._incoming.pending or self._tls.pending():
                     try:
                         return bytes(self._tls.read(_RECORD_BYTES))
@@ -199,7 +200,7 @@ class TlsSocket(Socket):
     def read_into(self, view: memoryview) -> int:
         filled = 0
         while True:
-            with self._cipher, suppress(ssl.SSLWantReadError):
+            with self._tls_lock, suppress(ssl.SSLWantReadError):
                 while filled < len(view):
                     if not (size := self._tls.read(_RECORD_BYTES, view[filled:])):
                         return filled

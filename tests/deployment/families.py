@@ -151,6 +151,18 @@ def quantized(rng, form):
         return imported(onnx.load(target), x, tolerance=0.02)
 
 
+def masked_attention(rng):
+    """With a stored mask that hides other scores in each model, and its first row whole."""
+    body = """
+        t = Transpose<perm = [0, 2, 1]>(x) scores = MatMul(x, t) s = Add(scores, mask)
+        p = Softmax(s) empty = IsNaN(p) y = Where(empty, zero, p)
+    """
+    mask = rng.choice(np.float32([0, 0.5, -np.inf]), (3, 3))
+    mask[0] = -np.inf
+    model = parsed("(float[N, 3, 2] x) => (float[N, 3, 3] y)", body, mask=mask, zero=np.float32(0))
+    return imported(model, normal(rng, 4, 3, 2))
+
+
 def transformer(rng):
     """With scalars in Constant nodes, as PyTorch exports them, of which the temperature and the slope are learned."""
     body = f"""
@@ -252,6 +264,7 @@ FAMILIES = {
     "LightGBM": (partial(boosted, library="lightgbm", classes=2), "labels"),
     "LightGBM regression": (partial(boosted, library="lightgbm", classes=0), ""),
     "CNN": (convolutional, ""),
+    "masked attention": (masked_attention, ""),
     "transformer": (transformer, "index setting"),
     "quantized in pairs": (partial(quantized, form="QDQ"), "client form"),
     "quantized in ops": (partial(quantized, form="QOperator"), "client"),

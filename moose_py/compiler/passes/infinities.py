@@ -51,6 +51,7 @@ class Extended(NamedTuple):
 
     There `value` is at the end of the range, and the true magnitude is from `least` to `most`.
     `least` may lie within the range, as for a mask of -1e5 that was scaled. Such values cannot be put in order.
+    If only some may be infinite, as where a secret chooses the mask, `marks` may tell which: see `infinite`.
     """
 
     value: Tensor
@@ -59,6 +60,7 @@ class Extended(NamedTuple):
     nan: Tensor
     least: float = math.inf
     most: float = 0
+    marks: Tensor | None = None
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
@@ -74,6 +76,18 @@ class Extended(NamedTuple):
     def finite(self) -> Tensor:
         """The value, with zeros for the elements beyond the range."""
         return ops.where(self.beyond, 0, self.value)
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the elements beyond the range may be infinite or not."""
+        return self.least < self.most == math.inf
+
+    @property
+    def infinite(self) -> Tensor | None:
+        """The flags of the infinite elements, or None if they are not known."""
+        if self.is_mixed:
+            return self.marks
+        return self.beyond if self.most == math.inf else ops.zeros(self.value.shape, bool_)
 
 
 class ExtendedOp(NamedTuple):
@@ -261,6 +275,8 @@ def _compare(step: ExtendedOp, a: Extended, b: Extended) -> Tensor:
     elif a.most < b.least or b.most < a.least:
         if name != "equal":
             results.append(both_high if a.most < b.least else both_low)
+    elif name == "equal" and b.least == math.inf and a.marks is not None:
+        results.append(both(either(both_high, both_low), a.marks))
     else:
         message = f"Two different constants beyond {a.value.dtype} cannot be compared."
         results[0] = step.refuse_where(results[0], either(both_high, both_low), message)
@@ -426,6 +442,19 @@ def _by_rule(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tensor 
     return _function(step, *extended) if is_function else None
 
 
+def _marks(node: Node, operands: Sequence[Tensor | Extended], beyond: Tensor) -> Tensor | None:
+    """Return where a result is infinite, if the op only chooses, moves, adds or multiplies what is known to be so."""
+    flags = [x if isinstance(x, Tensor) and not x.dtype.is_fixedpoint else as_extended(x).infinite for x in operands]
+    found = [each for each in flags if each is not None]
+    if len(found) < len(flags):
+        return None
+    if node.op == "require":
+        return found[0]
+    if node.op in ("take", "where") or node.has(Trait.MOVEMENT):
+        return reapply(node, *found)
+    return both(either(*found), beyond) if node.op in ("add", "sub", "mul") else None
+
+
 def apply_extended(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tensor | Extended:
     """Apply the node's op to operands of which some are extended. The result is plain if no flag can be set."""
     result = _by_rule(step, operands)
@@ -435,4 +464,5 @@ def apply_extended(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> T
     value, high, low, nan = (broadcast_to(x, step.node.type.shape) for x in result.parts)
     if number(high) is False and number(low) is False:
         return value if number(nan) is False else Extended(value, high, low, nan)
-    return Extended(value, high, low, nan, result.least, result.most)
+    marks = _marks(step.node, operands, either(high, low)) if result.is_mixed else None
+    return Extended(value, high, low, nan, result.least, result.most, marks)

@@ -25,6 +25,7 @@ from moose_py.frontends.onnx.evaluation import evaluate_step, reported_as
 from moose_py.frontends.onnx.handlers.context import HANDLERS, HUGE, HandlerContext, Labels, Value, finite_infinity
 from moose_py.frontends.onnx.handlers.ieee import SOURCES, apply_ieee, require_finite, values_before_imputers
 from moose_py.frontends.onnx.limits import ElementBudget, check_results
+from moose_py.frontends.onnx.masks import apply_masking, mask_signs
 from moose_py.frontends.onnx.partition.constants import GATHERS, ConstantUses, settings
 from moose_py.frontends.onnx.partition.split import Partition
 from moose_py.frontends.onnx.quantized.rules import in_integers
@@ -72,6 +73,8 @@ class _Translator:
         self._uses = ConstantUses(steps, partition.weights, [feed.name for feed in given])
         self._unscaled = computed_from(partition.shared_steps, (feed.name for feed in given), _inputs_keeping_size)
         self._before_imputers = values_before_imputers(steps) if context.dtype.is_fixedpoint else set()
+        has_flags = context.private and context.dtype.is_fixedpoint
+        self._mask_signs = mask_signs(steps, self._uses.varying) if has_flags else {}
         self._nonfinite: set[str] = set()  # those of them that may be NaN or infinite
         self._budget = ElementBudget(partition.weights.values())
 
@@ -155,6 +158,8 @@ class _Translator:
             elif context.private and isinstance(x, np.ndarray) and self._uses.is_setting(step, position, x):
                 _publish(self._uses.published(name, "setting"))
                 inputs[position] = context.public(x)
+        if sign := self._mask_signs.get(step.outputs[0]):
+            return apply_masking(context, step, inputs, sign)
         return handler(context, *inputs, **step.attributes)
 
 

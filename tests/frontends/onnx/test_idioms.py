@@ -5,6 +5,7 @@ import pytest
 
 import moose_py as pm
 from moose_py.compiler.pipeline import simplify
+from moose_py.frontends.public import recording
 from moose_py.ir import proto
 from moose_py.ir.ops import OPS
 from moose_py.predictors import from_onnx
@@ -180,6 +181,63 @@ def test_a_mask_hides_scores_from_the_whole_range(name):
 def test_a_row_that_is_all_masked(body, fill):
     onnx_model, inputs = model(body, MASKED_PORTS, fill=fill), {"x": NEAR, "keep": KEEP * [[1], [0]]}
     assert_agrees(from_onnx(onnx_model, FIXED).predict(inputs), plaintext(onnx_model, inputs))
+
+
+SAFE = "p = Softmax(s) empty = IsNaN(p) y = Where(empty, zero, p)"
+FILLED = "k = Cast<to = 9>(keep) m = Where(k, zero, fill)"
+STORED = np.float32([[0, 1, -np.inf, 0], [-np.inf] * 4, [0, LOWEST, 2, 0], [LOWEST] * 4])
+PRIVATE_MASKS = {
+    "chosen": (f"{CHOSEN} {SAFE}", -np.inf),
+    "chosen, but finite": (f"{CHOSEN} {SAFE}", LOWEST),
+    "a factor": MASKS["added"],
+    "stored": (f"s = Add(x, fill) {SAFE}", STORED),
+    "no mask after all": (f"{FILLED} s = Add(x, m) {SAFE}", -2.5),
+    "chosen and added": (f"{FILLED} s = Add(x, m) {SAFE}", -np.inf),
+    "subtracted": (f"{FILLED} s = Sub(x, m) {SAFE}", np.inf),
+    "a positive factor": (f"{DROPPED} s = Sub(x, penalty) {SAFE}", -LOWEST),
+    "looked up": (f"m = Gather(fill, keep) s = Add(x, m) {SAFE}", [LOWEST, 0.5]),
+    "through float16": (f"{FILLED} h = Cast<to = 10>(m) f = Cast<to = 1>(h) s = Add(x, f) {SAFE}", -np.inf),
+}
+
+
+@pytest.mark.parametrize("name", only(PRIVATE_MASKS, "chosen", "chosen, but finite", "a factor", "stored"))
+@pytest.mark.parametrize("dtype", only([FIXED, pm.fixed(18, 22)], FIXED), ids=str)
+def test_a_private_mask_hides_whole_rows_and_scores_from_the_whole_range(name, dtype):
+    body, fill = PRIVATE_MASKS[name]
+    far = np.float32([-0.625, 0.625, -0.625, -0.75]) * 2**dtype.integ + np.float32([0, 0, 1, 0])
+    inputs = {"x": np.stack([*NEAR, far, NEAR[0]]), "keep": np.array([KEEP[0], [0] * 4, KEEP[0], [1] * 4])}
+    onnx_model = model(body, MASKED_PORTS, fill=fill)
+    assert_agrees(from_onnx(onnx_model, dtype, private=True).predict(inputs), plaintext(onnx_model, inputs))
+
+
+def traced_privately(body, **weights):
+    """Return the bytes of a private model's graph, and the rules under which it makes something public."""
+    predictor = from_onnx(model(body, MASKED_PORTS, **weights), FIXED, private=True)
+    with recording() as published:
+        computation, arguments = predictor.computation({"x": NEAR, "keep": KEEP})
+        traced = computation.trace(computation.abstract(arguments), caller="client")
+    return proto.to_bytes(traced, locations=False), [each.rule for each in published]
+
+
+@pytest.mark.parametrize(
+    ("body", "fills", "rules"),
+    [
+        (f"{CHOSEN} {SAFE}", [-np.inf, LOWEST, np.inf, 0, 2.5], []),
+        (f"s = Add(x, fill) {SAFE}", [STORED[:2], STORED[2:], NEAR], []),
+        (f"{DROPPED} s = Add(x, penalty) {SAFE}", [-np.inf, LOWEST, -LOWEST], ["form"]),
+        (f"{DROPPED} s = Add(x, penalty) {SAFE}", [-1e4, 0, 0.125], []),
+    ],
+    ids=["chosen", "stored", "a factor that the dtype cannot hold", "any other factor"],
+)
+def test_a_private_mask_leaves_no_trace_that_is_not_listed(body, fills, rules):
+    first, *others = (traced_privately(body, fill=fill) for fill in fills)
+    assert all(each == first for each in others)
+    assert first[1] == rules
+
+
+def test_a_private_classifier_pays_nothing_for_masks():
+    dense = model("p = MatMul(x, w) s = Add(p, b) y = Softmax(s)", w=np.eye(4), b=NEAR[0])
+    assert "where" not in costly_ops(from_onnx(dense, FIXED, private=True))
 
 
 def test_a_public_mask_is_free():

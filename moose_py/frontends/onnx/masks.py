@@ -1,0 +1,78 @@
+"""A private weight that may mask a softmax becomes a choice, by secret flags, between a public mask and a number.
+
+The importer then follows it as it does any mask. Where such a weight can stand is decided by the structure alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from moose_py import ops
+from moose_py.dsl.tensor import Tensor
+from moose_py.frontends.onnx.handlers.context import HANDLERS, HUGE, HandlerContext
+from moose_py.frontends.onnx.steps import REARRANGING, SHAPE_READERS, Step
+from moose_runtime.values import Array
+
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+def _input_sign(step: Step, position: int, sign: int) -> int:
+    """Return the sign of a mask in an input, from that of one in the result. It is 0 where none can be."""
+    if step.op in ("Add", "Concat", "Sum") or (step.op == "Where" and position > 0):
+        return sign
+    if position == 0:
+        return sign if step.op in (*REARRANGING, "Cast", "Sub") else 0
+    return -sign if step.op == "Sub" else 0
+
+
+def mask_signs(steps: Sequence[Step], varying: Collection[str]) -> dict[str, int]:
+    """Return the sign that a mask would have in each value whose every use takes it, unscaled, to a softmax.
+
+    The bias of a dense layer is not taken for a mask, so that a classifier pays nothing.
+    """
+    products = (step for step in steps if step.op in ("Conv", "MatMul"))
+    dense = {step.outputs[0] for step in products if any(name not in varying for name in step.inputs)}
+    signs: dict[str, int] = {}
+    for step in reversed(steps):
+        is_biased = step.op == "Add" and not dense.isdisjoint(step.inputs)
+        if is_biased and any(name not in varying for name in step.inputs):
+            signs[step.outputs[0]] = 0
+        # A LogSoftmax passes a mask on, and a step after it might refuse that.
+        is_softmax = step.op == "Softmax" or (step.op == "LogSoftmax" and step.outputs[0] not in signs)
+        for position, name in enumerate(() if step.op in SHAPE_READERS else step.inputs):
+            sign = -1 if is_softmax else _input_sign(step, position, signs.get(step.outputs[0], 0))
+            signs[name] = sign if signs.get(name, sign) == sign else 0
+    return signs
+
+
+def _mask(context: HandlerContext, weight: Array, sign: int) -> Tensor:
+    """Return infinity where the weight is infinite, and the largest float32 elsewhere, with that sign."""
+    is_infinite = context.tensor(np.isinf(weight))
+    return ops.where(is_infinite, context.public(sign * np.inf), context.public(sign * _LARGEST_FLOAT))
+
+
+def _choice(context: HandlerContext, weight: Array, sign: int, use: Callable[[Tensor], Tensor] = lambda w: w) -> Tensor:
+    """Return what `use` makes of a mask where the weight is one, and of the weight itself elsewhere."""
+    is_mask = sign * weight >= HUGE
+    number = context.tensor(np.where(is_mask, 0, weight))
+    return ops.where(context.tensor(is_mask), use(_mask(context, weight, sign)), use(number))
+
+
+def apply_masking(context: HandlerContext, step: Step, inputs: list[Any], sign: int) -> Any:
+    """Run the handler of a step in whose result a mask would have that sign."""
+    for position, weight in enumerate(inputs):
+        if not (isinstance(weight, np.ndarray) and weight.dtype.kind == "f"):
+            continue
+        if step.op == "Add":  # one choice after the sum costs less than the three that a sum with a choice takes
+            return _choice(context, weight, sign, partial(ops.add, context.tensor(inputs[1 - position])))
+        if own_sign := _input_sign(step, position, sign):
+            inputs[position] = _choice(context, weight, own_sign)
+        elif step.op == "Mul" and (np.abs(weight) >= HUGE).all():  # only its size tells it from a temperature
+            context.publish("form", "a factor is larger than the dtype holds")
+            masks = (_mask(context, weight, each) for each in (1, -1))
+            inputs[position] = ops.where(context.tensor(weight > 0), *masks)
+    return HANDLERS[step.key](context, *inputs, **step.attributes)

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 
+import numpy as np
+
 import moose_runtime
 from moose_py.errors import TraceError
 from moose_py.ir.costs import Strategy
@@ -26,7 +28,10 @@ DescribeStored = Callable[[str, str, str], Layout]
 # Runs a graph, and gives the number that its last node makes.
 CountMask = Callable[[Graph], int]
 
-_PACKAGES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(moose_runtime.__file__) + os.sep)
+# NumPy is among these, since a function such as `np.mean` calls a tensor's method of the same name.
+_PACKAGES = tuple(
+    os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), moose_runtime.__file__, np.__file__)
+)
 _active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 MOVE = register(Op("move", lambda x: x))
@@ -62,7 +67,7 @@ def current_strategy() -> Strategy:
 
 
 def _is_library_file(file: str) -> bool:
-    """Return whether a frame in this file is moose-py's, and so is no line to show the user."""
+    """Return whether a frame in this file is a library's, and so is no line to show the user."""
     return file.startswith(_PACKAGES) or file.endswith("contextlib.py")
 
 

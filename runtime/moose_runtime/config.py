@@ -91,7 +91,7 @@ def _check_entries(table: dict[str, Any], kind: Any, prefix: str) -> None:
 
 def convert(value: Any, kind: Any, key: str = "") -> Any:
     """Return a file's value as the type `kind`, or raise an error that names the faulty key at or below `key`."""
-    with suppress(msgspec.ValidationError):
+    with suppress(msgspec.ValidationError, UnicodeEncodeError):
         return msgspec.convert(value, kind)
     if isinstance(value, dict):
         _check_entries(value, kind, f"{key}." if key else "")
@@ -172,11 +172,13 @@ class Reloading(Generic[Value]):
                 self._states = states
                 try:
                     self._value, self._retry_at = self._read(), math.inf
-                except MooseError as error:
+                except Exception as cause:  # whatever it is, the files no longer stand for the previous value
+                    unexpected = ConfigurationError(f"A file cannot be read ({type(cause).__name__}).")
+                    error = cause if isinstance(cause, MooseError) else unexpected
                     self._retry_at = time.monotonic() + self._retry_seconds
                     self._value = self._instead(self._value, error)
             elif time.monotonic() > self._retry_at:
                 self._retry_at = time.monotonic() + self._retry_seconds
-                with suppress(MooseError):  # which `instead` has reported already
+                with suppress(Exception):  # which `instead` has reported already
                     self._value, self._retry_at = self._read(), math.inf
             return self._value

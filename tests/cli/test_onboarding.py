@@ -229,6 +229,7 @@ def test_a_policy_that_was_written_by_hand_is_added_to(policy):
     Path("alice/policy.toml").unlink()
     Path("alice/policy.toml").symlink_to("../policies/alice.toml")
     deploys = rights("owner").deploy
+    ok("join owner/owner.card --dir alice --replace owner --yes")
     ok(f"join {CARDS} --dir alice --deploy owner=m --labels owner=m --repair owner --run bob --yes")
     assert rights("owner").models == {"line": Grant(), "m": Grant(labels_only=True)} and rights("owner").repair
     assert rights("owner").deploy == (*deploys, "m") and rights("bob") == Rights("bob", programs="approved")
@@ -312,6 +313,36 @@ def test_cards_in_conflict_are_refused():
     ]:
         Path("other.card").write_bytes(card.to_bytes())
         refused(f"join other.card {others} --dir alice --yes", message)
+
+
+@pytest.mark.parametrize(
+    ("file", "lines"),
+    [
+        ("policy.toml", '[identities.bob]\nprograms = "any"'),
+        ("worker.toml", 'peers.bob = "b:1"'),
+        ("cluster.toml", 'bob = "b:1"'),
+    ],
+)
+def test_a_card_does_not_take_over_a_name_that_ones_own_authority_vouches_for(file, lines):
+    with open(f"alice/{file}", "a") as settings:
+        print(f"\n{lines}", file=settings)
+    refused("join bob/bob.card --dir alice --yes", "already have a bob.*add `--replace bob`")
+    assert "REPLACES" in ok("join bob/bob.card --dir alice --replace bob --yes")
+
+
+def test_a_grant_does_not_lift_the_limits_of_a_pattern():
+    ok("join owner/owner.card --dir alice --labels owner=* --rows 100 --yes")
+    assert ok("join --dir alice --scores owner=risk --labels owner=other --yes").count("other terms") == 2
+    assert rights("owner").grant("risk") == rights("owner").grant("other") == Grant(100, labels_only=True)
+    ok("join --dir alice --scores owner=risk --replace owner --yes")
+    assert rights("owner").models == {"*": Grant(100, labels_only=True), "risk": Grant()}
+
+
+def test_a_fourth_worker_is_pointed_out_before_it_is_saved():
+    for name in "wxyz":
+        ok(f"init {name} --dir {name} --address {name}.example:1")
+    said = ok("join w/w.card x/x.card y/y.card z/z.card --dir owner --yes")
+    assert said.index("Delete the others' lines") < said.index("Saved in")
 
 
 def test_the_fingerprint_covers_all_that_a_card_says():

@@ -24,6 +24,7 @@ MISTAKES = [
     (lambda x: pm.exp(x, placement="alice"), "takes a placement"),
     (lambda x: x + 1e9, "outside fixed"),
     (lambda x: x / 0, "zero"),
+    (lambda x: np.mean(x), "`mean`"),
 ]
 
 

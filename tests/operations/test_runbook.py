@@ -92,7 +92,11 @@ with pm.connect("owner/cluster.toml") as cluster:
 '
 """
 # The samples have no keys. Their settings and policies, which were written by hand, must stay as they are.
-TAKE_CARDS = "for name in alice bob carole owner partner; do moose join */*.card --dir $name --yes; done\n"
+TAKE_CARDS = """
+for name in alice bob carole owner partner; do
+  moose join */*.card --dir $name --replace={alice,bob,carole,owner,partner} --yes
+done
+"""
 
 
 @pytest.mark.parametrize("commit", only(COMMITS, "9246159"))

@@ -57,6 +57,16 @@ def test_families(steps, table, private):
     assert_agrees(pm.predictors.from_onnx(model, private=private).predict(x[::4]), plaintext(model, x[::4]))
 
 
+@pytest.mark.parametrize("private", [repeat(False), True], ids=["public", "private"])
+@pytest.mark.parametrize("dtype", [np.float64, repeat(np.float32)])
+def test_a_pipeline_that_takes_a_whole_data_frame(dtype, private):
+    frame, y = datasets.load_wine(return_X_y=True, as_frame=True)
+    frame = frame.iloc[:, :5].astype(dtype)
+    pipeline = clone(make_pipeline(SCALER, linear_model.Ridge())).fit(frame, y)
+    found = pm.predictors.from_onnx(to_onnx(pipeline, frame[:1]), private=private).predict(frame[::9])
+    np.testing.assert_allclose(found["variable"][:, 0], pipeline.predict(frame[::9]), atol=1e-5)
+
+
 @pytest.fixture(scope="module")
 def mixed():
     """Unscaled columns from 1e-6 to 1e9, with gaps, and a column of words."""

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import moose_py as pm
+from moose_runtime.config import Reloading
 from moose_runtime.worker.policy import Policy
 from moose_runtime.worker.settings import read_settings
 
@@ -51,3 +52,24 @@ def test_a_variable_is_read_as_its_setting_takes_it(monkeypatch):
     settings = read_settings(None, {"listen": "x:1"})
     assert (settings.name, settings.insecure, settings.direct, settings.log_format) == ("1", True, 1, "json")
     assert (settings.limits.drain_seconds, settings.broker.password) == (0.5, "true")
+
+
+def test_a_variable_that_is_not_text_is_refused(monkeypatch):
+    monkeypatch.setenv("MOOSE_WORKER_LOG_FORMAT", "\udcff")
+    with pytest.raises(pm.ConfigurationError, match="MOOSE_WORKER_LOG_FORMAT"):
+        read_settings(None, {"name": "alice", "listen": "x:1"})
+
+
+def test_approvals_whose_entry_is_no_table_are_refused(tmp_path):
+    (tmp_path / "policy.toml").write_text("version = 1")
+    (tmp_path / "policy.approved.json").write_text('{"version": 2, "programs": [[1]]}')
+    with pytest.raises(pm.ConfigurationError, match="not a list of approvals"):
+        Policy.read(tmp_path / "policy.toml")
+
+
+def test_no_fault_of_a_reader_keeps_the_previous_value(tmp_path):
+    path = tmp_path / "number"
+    path.write_text("1")
+    number = Reloading(lambda: [path], lambda: int(path.read_text()), lambda previous, error: error.message)
+    path.write_text("not a number")
+    assert number() == number() == "A file cannot be read (ValueError)."

@@ -47,11 +47,12 @@ def _grant_model(changes: Changes, policy: Path, granted: GrantFlag, rows: int |
     wanted: dict[str, Any] = {} if rows is None else {"rows": rows}
     if flag == "labels":
         wanted["labels_only"] = True
-    stated = rights_in(changes, policy).get(identity, RightsTable()).models.get(model)
-    if stated is None:
-        changes.set(policy, keys, wanted)
-    elif (stated.rows, stated.labels_only) == (rows, flag == "labels"):
+    rights = rights_in(changes, policy).get(identity, RightsTable())
+    stated = rights.grant(model)  # perhaps under a pattern, which an entry for the model itself would override
+    if stated is not None and (stated.rows, stated.labels_only) == (rows, flag == "labels"):
         return
+    if stated is None or (replace and model not in rights.models):
+        changes.set(policy, keys, wanted)
     elif replace:
         changes.set(policy, (*keys, "rows"), rows)
         changes.set(policy, (*keys, "labels_only"), wanted.get("labels_only"))

@@ -80,6 +80,13 @@ def _file_address(changes: Changes, file: Path, table: str, card: Card, replace:
     changes.set_in_order(file, table, card.name, card.address)
 
 
+def _names_in_use(changes: Changes, organisation: Organisation) -> set[str]:
+    """Return the names to which the settings give an address or a right. One's own authority may vouch for them."""
+    names = {*changes.fields(organisation.worker_file).get("peers", ())}
+    names.update(changes.fields(organisation.cluster_file).get("workers", ()))
+    return names.union(rights_in(changes, organisation.policy)) if organisation.policy else names
+
+
 def _take(
     changes: Changes, organisation: Organisation, own: Credentials, card: Card, known: Authorities, replace: bool
 ) -> None:
@@ -92,6 +99,12 @@ def _take(
             f"Another authority is already trusted for {card.name}. If {card.name} confirms the new fingerprint, "
             f"{card.fingerprint}, add `--replace {card.name}`."
         )
+    takes_over = card.name not in known and card.name in _names_in_use(changes, organisation)
+    if takes_over and not replace:
+        raise ConfigurationError(
+            f"Your settings already have a {card.name}, whose place and rights this card would take. If {card.name} "
+            f"confirms its fingerprint, {card.fingerprint}, add `--replace {card.name}`."
+        )
     if card.name == own.name:
         print(f"  {card.name}  {card.fingerprint}  your own")
         return
@@ -100,7 +113,7 @@ def _take(
         state = "trusted already"
     else:
         _check_authority_is_its_own(card, known)
-        state = "REPLACES the card that you have" if card.name in known else "new"
+        state = "REPLACES the one that you have" if card.name in known or takes_over else "new"
         known[card.name] = [card.authority]
         changes.write({own.folder / pem.TRUSTED / f"{card.name}.pem": card.authority_pem})
     print(f"  {card.name}  {card.fingerprint}  {role}; {state}")
@@ -131,14 +144,19 @@ def _grant(
     show_rights(changes, organisation.policy)
 
 
-def _show_next_step(changes: Changes, organisation: Organisation) -> None:
-    """Say if workers are still missing, and which command comes next."""
-    cluster_file, worker_file = organisation.cluster_file, organisation.worker_file
+def _warn_unless_three_parties(changes: Changes, cluster_file: Path) -> None:
+    """Say if the cluster file will have too few workers for a model, or too many to tell which are its parties."""
     workers = list(changes.fields(cluster_file).get("workers", ()))
     try:
         parties_among(workers)
     except ConfigurationError:
-        print_escaped(f"A model needs three workers, and {cluster_file} has {', '.join(workers) or 'none'}.")
+        advice = " Delete the others' lines there before you predict." if len(workers) > 3 else ""
+        print_escaped(f"A model needs three workers, and {cluster_file} has {', '.join(workers) or 'none'}.{advice}")
+
+
+def _show_next_step(organisation: Organisation) -> None:
+    """Say which command comes next."""
+    cluster_file, worker_file = organisation.cluster_file, organisation.worker_file
     if organisation.runs_worker:
         print(f"Start the worker, unless it is running: moose worker --config {shlex.quote(str(worker_file))}")
     else:
@@ -173,8 +191,9 @@ def run(
     if not changes.paths:
         print("Nothing has changed.")
         return
+    _warn_unless_three_parties(changes, organisation.cluster_file)
     if not (yes or confirmed("Is all of this right?")):
         raise RefusedError("Nothing has changed.")
     changes.commit()
-    print(f"Saved in {folder}.")
-    _show_next_step(changes, organisation)
+    print(f"Saved in {folder.resolve()}.")
+    _show_next_step(organisation)

@@ -191,8 +191,7 @@ class Dialer:
 
     def after_fork(self) -> None:
         """Start afresh in the child, without the parent's sockets or any lock that its threads were holding."""
-        _inherited.extend(self._remotes.values())
-        self._remotes.clear()
+        _inherited.extend(self._remotes.pop(key) for key in list(self._remotes))  # `clear` may call `popitem`
         self._lock, self.watchdog, self._direct = threading.RLock(), Watchdog(), False
 
     def close(self) -> None:

@@ -59,7 +59,8 @@ def beside(policy: Path) -> Path:
 
 def _approval(entry: Any, version: int) -> Approval:
     """Check one entry of a file in this format version, and return it as an approval."""
-    approval = Approval(**{key: config.convert(entry[key], _KINDS[key], f"programs.{key}") for key in entry})
+    fields = {key: config.convert(value, _KINDS[key], f"programs.{key}") for key, value in entry.items()}
+    approval = Approval(**fields)
     return approval._replace(inherited=True) if version == 1 else approval
 
 
@@ -73,7 +74,7 @@ def read(path: Path) -> Approvals:
             if fields["version"] not in (1, FORMAT_VERSION):
                 raise ConfigurationError("It is not in format version 1 or 2, which this release reads.")
             found = [_approval(each, fields["version"]) for each in fields["programs"]]
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
             raise ConfigurationError("It is not a list of approvals, as `moose approve` writes it.") from None
         if not all(re.fullmatch(r"[0-9a-f]{64}", each.digest) for each in found):
             raise ConfigurationError("A digest has 64 hexadecimal digits.")

@@ -45,6 +45,12 @@ class RightsTable(TomlTable, frozen=True, kw_only=True):
     repair: bool = False
     models: dict[str, Grant] = field(default_factory=dict)
 
+    def grant(self, model: str) -> Grant | None:
+        """Return the grant under the model's own name, or else under the first pattern that matches it."""
+        if model in self.models:
+            return self.models[model]
+        return next((grant for pattern, grant in self.models.items() if fnmatchcase(model, pattern)), None)
+
 
 class PolicyFile(TomlTable, frozen=True):
     """The keys of a policy file."""
@@ -92,12 +98,6 @@ class Rights(RightsTable, frozen=True):
     def needs_approval(self, grant: Grant) -> bool:
         """Say whether a model's programs must be approved. Only an approval shows that one keeps a grant's limits."""
         return self.programs != "any" or grant != Grant()
-
-    def grant(self, model: str) -> Grant | None:
-        """Return the grant under the model's own name, or else under the first pattern that matches it."""
-        if model in self.models:
-            return self.models[model]
-        return next((grant for pattern, grant in self.models.items() if fnmatchcase(model, pattern)), None)
 
     def check_known(self) -> None:
         """Refuse an identity that the policy lets start nothing at all."""

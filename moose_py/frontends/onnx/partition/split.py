@@ -202,7 +202,8 @@ class Partition:
             fills = step.op == "Where" and step.inputs[0] in masks and deep.isdisjoint(step.outputs)
             halves = step.op == "Cast" and step.attributes["to"] == TensorProto.FLOAT16
             rounds_input = (step.op == "QuantizeLinear" or halves) and step.inputs[0] in rearranged
-            if step.op in ENCODERS or not masks.isdisjoint(step.outputs) or fills or rounds_input:
+            joins_columns = step.op == "FeatureVectorizer"  # which skl2onnx puts first in a model of a data frame
+            if step.op in ENCODERS or not masks.isdisjoint(step.outputs) or fills or rounds_input or joins_columns:
                 wanted.update(step.outputs)
         needed = (name for step in steps_needed_for(self._steps, wanted & own) for name in step.outputs)
         on_client = {*self._inputs, *needed} & own

@@ -209,7 +209,8 @@ class Cluster(GrpcMooseRuntime):
         if lacking:
             raise RefusedError(
                 f"The approval of {' and '.join(lacking)} is missing for the programs of {name!r}. Send them the file "
-                "that the same command writes with --plan FILE, for `moose approve`."
+                "that the same command writes with --plan FILE, for `moose approve`. An earlier approval holds only "
+                "while the graphs stay the same, and a new shape, sample or release of moose-py can change them."
             )
         version = planned.manifest.version
         try:

@@ -60,3 +60,7 @@ def __getattr__(name: str) -> Any:
     if f"predictors.{name}" not in compat.MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return compat.module(f"predictors.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

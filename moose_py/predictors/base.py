@@ -40,6 +40,8 @@ from moose_runtime.values import Array
 DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE = fixed(24, 40), float64  # as in PyMoose
 
 _dtype_of_call: ContextVar[DType] = ContextVar("dtype")
+# Whether the model that is being traced is private, so that any predictor which it calls is a part of it.
+within_private_model: ContextVar[bool] = ContextVar("within a private model", default=False)
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Predictor:
     sample_columns: Sequence[str] | None = None  #: The names of the sample's columns.
     sample_header_may_be_a_row = False  #: Whether those names read as values, so that a deploy must not publish them.
 
-    _predictor_options = PredictorOptions()  # under a long name, which no subclass is likely to use
+    _predictor_options = PredictorOptions()  # Private names here are long, so that no subclass is likely to use them.
 
     def predictor_fn(self, x: Tensor, fixedpoint_dtype: DType) -> Tensor:
         """Compute the model's scores on the current placement. A subclass must define this.
@@ -182,8 +184,9 @@ class Predictor:
             runtime: Where the three parties run; by default as threads of this process.
             first_row: How many rows have come before these, so that messages count on from there.
         """
-        model = self._snapshot()
-        return self._runner.run(model, checked_inputs(model.interface.client, x, first_row), runtime, first_row)
+        model = self._predictor_snapshot()
+        inputs = checked_inputs(model.interface.client, x, first_row)
+        return self._predictor_runner.run(model, inputs, self.prepared, runtime, first_row)
 
     def prepared(self, batch: Inputs, first_row: int, runtime: Runtime) -> tuple[Program, Inputs]:
         """Check one batch, and return the program that suits it, with its arguments.
@@ -193,7 +196,7 @@ class Predictor:
             first_row: How many rows have come before these.
             runtime: The runtime to compile for.
         """
-        return self._runner.prepare(self._snapshot(), batch, first_row, runtime)
+        return self._predictor_runner.prepare(self._predictor_snapshot(), batch, first_row, runtime)
 
     def computation(self, x: Any) -> tuple[Computation, dict[str, Array]]:
         """Return the computation that `predict` would run for these rows as one batch, and its arguments.
@@ -201,9 +204,9 @@ class Predictor:
         Args:
             x: The rows, as `predict` takes them.
         """
-        model = self._snapshot()
+        model = self._predictor_snapshot()
         feeds = model.interface.feeds(model_inputs(model.interface.client, x))
-        return self._runner.computation(model, feeds), as_arguments(feeds)
+        return self._predictor_runner.computation(model, feeds), as_arguments(feeds)
 
     def blank_computation(self, inputs: Inputs) -> tuple[Computation, dict[str, Array]]:
         """Return what `computation` would, but with blank arguments. No value is checked, since none is used.
@@ -211,10 +214,10 @@ class Predictor:
         Args:
             inputs: For each of the model's inputs, an array of the wanted shape.
         """
-        model = self._snapshot()
+        model = self._predictor_snapshot()
         ports = [port._replace(shape=inputs[port.name].shape) for port in model.interface.client.inputs]
         feeds = replace(model.interface.client, inputs=ports).blank(0) or model.interface.feeds(inputs)
-        return self._runner.computation(model, feeds), as_arguments(feeds)
+        return self._predictor_runner.computation(model, feeds), as_arguments(feeds)
 
     def trace(self, feeds: Sequence[Array], parties: Sequence[str] = PARTIES, caller: str = CLIENT) -> Graph:
         """Return the logical graph of a prediction.
@@ -224,7 +227,7 @@ class Predictor:
             parties: The three hosts that hold the shares.
             caller: The client's host.
         """
-        return self._runner.trace(self._snapshot(), feeds, parties, caller)
+        return self._predictor_runner.trace(self._predictor_snapshot(), feeds, parties, caller)
 
     def calibrate(
         self, sample: Any, keep_dtype: bool = False, *, holds: Callable[[DType], bool] = lambda dtype: True
@@ -250,7 +253,7 @@ class Predictor:
         if not (keep_dtype or options.dtype_is_stated) and self.dtype in (Predictor.dtype, options.calibrated_dtype):
             unbounded = self._with_options(ranges=())
             wide = None if self.is_tabular else Predictor.dtype
-            self.dtype = choose_dtype(unbounded._snapshot(), unbounded._runner, inputs, wide, holds)
+            self.dtype = choose_dtype(unbounded._predictor_snapshot(), unbounded._predictor_runner, inputs, wide, holds)
             options = replace(options, calibrated_dtype=self.dtype)
         self._predictor_options = replace(options, ranges=ranges)
 
@@ -261,7 +264,7 @@ class Predictor:
             **attributes: New values, such as `private`, `columns`, or a `dtype`, which then holds for all rows.
 
         Raises:
-            ModelError: The subclass has made one of them a read-only property with another value.
+            ModelError: The subclass has made one of them a property that a copy cannot change.
 
         Example:
             >>> pm.predictors.LinearRegressor([2, -1]).variant(dtype=pm.fixed(14, 23)).dtype
@@ -272,19 +275,32 @@ class Predictor:
             attributes["_predictor_options"] = replace(self._predictor_options, dtype_is_stated=True)
         other = copy.copy(self)
         with suppress(AttributeError):
-            object.__delattr__(other, "_runner")  # whose computations call this instance's methods
+            object.__delattr__(other, "_predictor_runner")  # whose computations call this instance's methods
         for name, value in attributes.items():
-            try:
+            if self._has_property(name):
+                self._set_property_of_copy(other, name, value)
+            else:
                 object.__setattr__(other, name, value)  # which also suits a subclass that is a frozen dataclass
-            except AttributeError:
-                if not np.array_equal(getattr(other, name), value):
-                    raise ModelError(f"{type(self).__name__}.{name} is read-only, so it cannot be changed.") from None
         return other
+
+    def _has_property(self, name: str) -> bool:
+        return isinstance(getattr(type(self), name, None), property)
+
+    def _set_property_of_copy(self, other: Self, name: str, value: Any) -> None:
+        """Set a subclass's property in a shallow copy, or refuse if it has no setter or the two share its value."""
+        own = getattr(self, name)
+        with suppress(AttributeError):
+            object.__setattr__(other, name, value)
+        if not np.array_equal(getattr(self, name), own):
+            object.__setattr__(self, name, own)
+        if not np.array_equal(getattr(other, name), value):
+            raise ModelError(f"{type(self).__name__}.{name} is read-only or shared with copies, so it cannot change.")
 
     @property
     def adapts(self) -> bool:
         """Whether rows that the dtype does not suit get another split of the 128-bit ring."""
-        return self.is_tabular and not self._predictor_options.dtype_is_stated and self.dtype in SPLITS
+        is_stated = self._predictor_options.dtype_is_stated or self._has_property("dtype")
+        return self.is_tabular and not is_stated and self.dtype in SPLITS
 
     @property
     def dtype_is_chosen(self) -> bool:
@@ -327,22 +343,26 @@ class Predictor:
 
     def _outputs(self, *inputs: Tensor) -> Mapping[str, Tensor]:
         """Emit the model on a tensor for each feed, and return its outputs by name."""
-        y = self(*inputs)
+        token = within_private_model.set(self.private)
+        try:
+            y = self(*inputs)
+        finally:
+            within_private_model.reset(token)
         return {"output_0": with_hidden_constants(y) if self.private and isinstance(y, Tensor) else y}
 
     def _with_options(self, **changes: Any) -> Self:
         return self.variant(_predictor_options=replace(self._predictor_options, **changes))
 
-    def _snapshot(self) -> ModelSnapshot:
+    def _predictor_snapshot(self) -> ModelSnapshot:
         """Return the model as its attributes stand now, for the runner and for calibration."""
 
         def in_dtype(dtype: DType) -> ModelSnapshot:
-            return self.variant(dtype=dtype)._snapshot()
+            return self.variant(dtype=dtype)._predictor_snapshot()
 
         return ModelSnapshot(
             self.interface, self.private, self.adapts, self.replicated, self._outputs, self.batch_rows, in_dtype
         )
 
     @cached_property
-    def _runner(self) -> Runner:
+    def _predictor_runner(self) -> Runner:
         return Runner(self.host_placements)

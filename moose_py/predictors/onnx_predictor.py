@@ -20,7 +20,7 @@ from moose_py.frontends.onnx.partition.split import Partition
 from moose_py.frontends.onnx.steps import ML, TREES
 from moose_py.frontends.onnx.translation import translate
 from moose_py.ir.dtypes import DType, as_dtype, fixed
-from moose_py.predictors.base import Predictor, PredictorOptions
+from moose_py.predictors.base import Predictor, PredictorOptions, within_private_model
 from moose_py.predictors.batches import Inputs, is_rowwise, most_rows, row_count, take_rows
 from moose_py.predictors.inputs import check_shape, model_inputs
 from moose_runtime.errors import InputError, RangeError
@@ -174,10 +174,10 @@ class OnnxPredictor(Predictor):
             raise ModelError(f"The model has {len(self.model.inputs)} inputs; give `predict` a dict of them.")
         [port] = self.model.inputs
         check_shape(port, x.shape)
+        # The importer rewrites a public model by the values of its weights, which a private graph must not show.
+        partition = (self.variant(private=True) if within_private_model.get() else self)._partition
         feeds = {Feed(port.name, False): x}
-        outputs = translate(
-            self._partition, feeds, fixedpoint_dtype, self._predictor_options.padding, whole=True
-        ).values()
+        outputs = translate(partition, feeds, fixedpoint_dtype, self._predictor_options.padding, whole=True).values()
         scores = [each for each in outputs if isinstance(each, Tensor) and each.dtype == fixedpoint_dtype]
         if not scores:
             raise ModelError("The model has no output of scores; use `predict`.")

@@ -25,6 +25,8 @@ from moose_py.predictors.batches import Inputs, in_batches
 from moose_runtime.errors import ConfigurationError
 from moose_runtime.values import Array
 
+_Prepare = Callable[[Inputs, int, Runtime], tuple[Program, Inputs]]  # `Predictor.prepared`, or a subclass's own
+
 
 @dataclass(frozen=True)
 class ModelSnapshot:
@@ -105,14 +107,16 @@ class Runner:
 
         return first_suitable(dict.fromkeys([own, *SPLITS]) if model.adapts else [own], try_dtype)
 
-    def run(self, model: ModelSnapshot, inputs: Inputs, runtime: Runtime | None = None, first_row: int = 0) -> Result:
+    def run(
+        self, model: ModelSnapshot, inputs: Inputs, prepare: _Prepare, runtime: Runtime | None, first_row: int
+    ) -> Result:
         """Run the model on checked inputs, in as many batches as they need. Errors count the rows from `first_row`."""
         runtime = runtime or self._local_runtime
         if runtime.local is None:
             raise ConfigurationError("A prediction needs a local host for the client.")
 
         def run_batch(batch: Inputs, start: int) -> Result:
-            program, arguments = self.prepare(model, batch, first_row + start, runtime)
+            program, arguments = prepare(batch, first_row + start, runtime)
             result = runtime.run(program, **arguments)
             return replace(result, outputs=model.interface.finished(result.outputs))
 

@@ -217,3 +217,15 @@ def test_a_limit_on_a_value_that_is_stored_as_shares_for_later_programs():
 
     [found] = pm.debug.inspect(job, {"factor": np.ones(ROWS)}).doubts
     assert "a limit that" in found.doubt and "pm.clip" in found.location.text
+
+
+def test_a_limit_is_doubted_even_if_its_host_is_a_player_of_another_placement():
+    @pm.computation
+    def job(factor: pm.Argument(dave, FIXED), salaries: pm.Argument(carole, FIXED)):
+        factor = pm.clip(factor, 0, 1, placement=dave)
+        factor = pm.add(factor, 0.5, placement=pm.replicated_placement("decoy", [alice, bob, dave]))
+        with rep:
+            return pm.identity(pm.sum(factor * salaries), placement=dave)
+
+    doubts = pm.debug.inspect(job, {"factor": np.ones(ROWS), "salaries": np.ones(ROWS)}).doubts
+    assert any("a limit that" in each.doubt and "pm.clip" in each.location.text for each in doubts)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import tomllib
 from contextlib import suppress
 from pathlib import Path
 
@@ -108,6 +109,9 @@ def test_the_upgrade_of_what_an_earlier_release_stored(commit, programs, tmp_pat
         for file in [*root.glob("owner/*.plan"), *root.glob("owner/*.moose")]:
             shutil.copy(file, root / name)
     make_keys, (_, *after_stopping) = blocks("Set up")[0], blocks("Upgrade")
+    for name in PARTIES:
+        address = tomllib.loads(settings[root / name / "worker.toml"])["listen"]
+        make_keys = re.sub(rf"(--dir {name} --address) \S+", rf"\1 {address}", make_keys)
     said = run_script("".join([make_keys, TAKE_CARDS, *after_stopping, USE_SECRETS]), root, programs)
     assert said.count("ready at") == 3 and "[1200.5, -3.25, 7000.0]" in said and "line: 31.0" in said
     assert_right_labels(root)

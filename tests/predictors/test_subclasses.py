@@ -9,6 +9,7 @@ import moose_py as pm
 from moose_py.client.processes import PARTIES
 from moose_py.deployment.plans import plan
 from moose_py.predictors import Predictor
+from tests.predictors.oracle import parsed
 
 X = np.array([[3.0, 1], [0, 4]])
 
@@ -72,3 +73,50 @@ def test_a_deploy_is_never_called_private_while_a_property_keeps_the_weights_pub
     assert not plan(Public(), PARTIES, False, None, [1]).weights
     with pytest.raises(pm.ModelError, match=r"Public\.private is read-only"):
         plan(Public(), PARTIES, True, None, [1])
+
+
+def test_a_variant_never_changes_the_predictor_through_a_property():
+    class Configured(Score):
+        def __init__(self):
+            self.settings = {"private": False}
+
+        private = property(lambda self: self.settings["private"], lambda self, new: self.settings.update(private=new))
+
+    predictor = Configured()
+    with pytest.raises(pm.ModelError, match="shared with copies"):
+        predictor.variant(private=True)
+    assert not predictor.private
+
+
+def test_a_dtype_that_is_a_property_is_the_only_one_tried():
+    class Table(Score):
+        is_tabular, dtype = True, property(lambda self: Predictor.dtype)
+
+    with pytest.raises(pm.RangeError):
+        Table().predict(X * 1e12)
+
+
+def test_a_prediction_goes_through_an_override_of_prepared():
+    class Tenfold(Score):
+        _runner = _snapshot = None  # names that a subclass may well use
+
+        def prepared(self, batch, first_row, runtime):
+            return super().prepared({name: rows * 10 for name, rows in batch.items()}, first_row, runtime)
+
+    assert scores(Tenfold()) == [50, -40]
+
+
+def test_a_private_predictors_graph_tells_nothing_of_an_onnx_model_that_it_calls():
+    class Wrapper(Predictor):
+        input_shape, private = (None, 2), True
+
+        def __init__(self, factor, bias):
+            ports, body = "(float[N, 2] x) => (float[N, 2] y)", "p = Mul(x, w) y = Add(p, b)"
+            self.inner = pm.predictors.from_onnx(parsed(ports, body, w=np.float32(factor), b=np.float32(bias)))
+
+        def predictor_fn(self, x, fixedpoint_dtype):
+            return pm.relu(self.inner(x, fixedpoint_dtype))
+
+    predictors = [Wrapper(*weights) for weights in [(0.25, [1, -3]), (1, [0, 0]), (0, [2, 2])]]
+    assert len({plan(each, PARTIES, True, None, [1]).manifest.graphs[1] for each in predictors}) == 1
+    assert scores(predictors[0]) == [[1.75, 0], [1, 0]]

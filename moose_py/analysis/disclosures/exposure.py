@@ -230,9 +230,12 @@ class Review:
                 continue
             if isinstance(node.placement, HostPlacement) and any(node.placement.name not in each for each in trios):
                 found[node.placement.name, node.location].append(node)
-        meeting_others = set(needed_by(moves_to_guard(self._graph), self._graph.nodes))
+        # The compiler's guards also cover what is stored for later programs. But they trust a player of any placement,
+        # and the program's author, who may cheat, chooses those.
+        guarded = set(needed_by(moves_to_guard(self._graph), self._graph.nodes))
+        meeting = {host: guarded | self._meeting_others(host) for host in {host for host, _ in found}}
         for (host, location), nodes in found.items():
-            if nodes := [node for node in nodes if node in meeting_others]:
+            if nodes := [node for node in nodes if node in meeting[host]]:
                 ops = joined(f"`{node.op}`" for node in nodes)
                 kinds, who = joined(_SAFEGUARDS[node.op] for node in nodes), host_words(host)
                 doubt = (
@@ -242,6 +245,11 @@ class Review:
                 advice = "If it is there to protect others, put this line on a Replicated placement."
                 what, origin = f"{ops} on its own machine", self._positions[nodes[-1]]
                 yield Exposure((host,), what, location, origin, doubt, advice=advice, verb="apply")
+
+    def _meeting_others(self, host: str) -> set[Node]:
+        """Return the values that go into anything that also depends on an input of someone other than `host`."""
+        others = [each for each in self.lineage.inputs if each.placement.hosts != (host,)]
+        return set(needed_by(with_dependents(others, self._graph.nodes), self._graph.nodes))
 
 
 def exposures(program: Compilation) -> list[Exposure]:

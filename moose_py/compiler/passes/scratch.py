@@ -53,6 +53,8 @@ class ScratchGraph(Rewriter):
 
 def is_factor(node: Node, position: int) -> bool:
     """Return whether an operand is a constant that a product or a quotient takes as it is, even beyond the range."""
+    if (node.op, position) == ("div", 0):  # a mask is negative, and a larger numerator leaves no quotient that fits
+        return 0 < (number(node.inputs[0]) or 0) < 4.0**node.type.dtype.integ
     if (node.op != "mul" and (node.op, position) != ("div", 1)) or (value := known(node.inputs[position])) is None:
         return False
     limit = _LEAST_MASK_IN_AN_ARRAY if node.op == "mul" else math.inf

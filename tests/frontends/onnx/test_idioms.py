@@ -297,3 +297,8 @@ def test_nan_and_infinity_reach_an_imputer(body):
 def test_an_infinity_that_no_imputer_replaces_is_refused():
     with pytest.raises(pm.DomainError, match="NaN or infinite"):
         on_a_host(model(f"v = Log(x) y = {imputed('nan', 9.0)}(v)"))
+
+
+def test_a_numerator_beyond_the_range_is_not_taken_for_a_mask():
+    onnx_model = model("a = Abs(x) s = Add(a, large) y = Div(huge, s)", large=1e6, huge=3e9)
+    assert_agrees(from_onnx(onnx_model, pm.fixed(24, 40)).predict(NEAR), plaintext(onnx_model, NEAR))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from moose_py.dsl.constants import literal
 from moose_py.dsl.movement import reshape
@@ -23,21 +24,34 @@ _MOST_BITS = 122  # of a sum that can still take an epsilon, and be normalized
 class _Spread:
     """The deviations n (x - mean) of n values, and the sum of their squares.
 
-    Where that sum might leave the ring, rows that are not `small` have been scaled by 2^-dropped.
+    Where that sum might leave the ring, a row has been scaled by 2^(-k * stride) for the least k at which it fits.
+    `fits[k]` flags the rows that fit at k, for each k but the last, at which all do.
     """
 
     count: int
     deviations: Tensor
     squares: Tensor
-    small: Tensor | None = None
-    dropped: int = 0
+    fits: Sequence[Tensor] = ()
+    stride: int = 0
 
     def of_squares(self, function: Callable[[Tensor, int], Tensor]) -> Tensor:
         """Apply `function` to the sum of squares. It also takes the bits by which the deviations were scaled down."""
-        if self.small is None:
+        if not self.fits:
             return function(self.squares, 0)
-        fine, coarse = (primitives.assume(self.squares, rows) for rows in (self.small, ~self.small))
-        return choose(self.small, function(fine, 0), function(coarse, self.dropped))
+        rows_at = [self.fits[0], *(coarser & ~finer for finer, coarser in pairwise(self.fits)), ~self.fits[-1]]
+        squares = [primitives.assume(self.squares, rows) for rows in rows_at]
+        *finer_results, result = (function(each, k * self.stride) for k, each in enumerate(squares))
+        for rows, finer in zip(self.fits[::-1], finer_results[::-1], strict=True):
+            result = choose(rows, finer, result)
+        return result
+
+
+def _longest_stride(count: int, frac: int) -> int:
+    """Return by how many bits a row that has just ceased to fit can be scaled down, and keep its result's digits.
+
+    Its norm keeps 60 bits less that many. These must cover the fraction, and the rounding errors of `count` squares.
+    """
+    return max(min(64 - frac, 60 - (frac + bits_for(count) + 1) // 2), 8)  # 52 bits are all that a float64 returns
 
 
 def _spread(x: Tensor, axes: Shape) -> _Spread:
@@ -57,11 +71,14 @@ def _spread(x: Tensor, axes: Shape) -> _Spread:
 
     if needed <= _MOST_BITS:
         return _Spread(count, deviations, sum_of_squares(deviations))
-    dropped = -(-(needed - _MOST_BITS) // 2)
-    coarse = times_power_of_two(deviations, -dropped, wide)
-    small = is_below(sum_of_squares(coarse), 2.0 ** (squared.integ - 2 * dropped - 2))
-    deviations = choose(small, deviations, coarse)
-    return _Spread(count, deviations, sum_of_squares(deviations), small, dropped)
+    dropped = math.ceil((needed - _MOST_BITS) / 2)
+    scales = math.ceil(dropped / _longest_stride(count, frac))
+    stride, fits = math.ceil(dropped / scales), list[Tensor]()
+    scaled = times_power_of_two(deviations, -scales * stride, wide)
+    for k in reversed(range(scales)):  # a row that fails at one scale keeps its sum, and so fails at the finer ones
+        fits.insert(0, is_below(sum_of_squares(scaled), 2.0 ** (squared.integ - 2 * stride - 2)))
+        scaled = choose(fits[0], times_power_of_two(deviations, -k * stride, wide) if k else deviations, scaled)
+    return _Spread(count, scaled, sum_of_squares(scaled), fits, stride)
 
 
 def variance(x: Tensor, axes: Shape, ddof: int) -> Tensor:

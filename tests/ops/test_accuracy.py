@@ -98,6 +98,17 @@ def test_ops_along_an_axis(name, length, dtype, rng):
         )
 
 
+@pytest.mark.parametrize("name", only(["var", "std", "layer_norm"], "std"))
+@pytest.mark.parametrize("bits", only([(80, 20), (100, 13), (60, 30), (40, 43)], (80, 20)), ids=str)
+def test_moments_keep_their_digits_at_every_scale_of_a_very_wide_dtype(name, bits, rng):
+    dtype = pm.fixed(*bits)
+    scales = 2.0 ** np.arange(-4, dtype.integ // 2 if name == "var" else dtype.integ)
+    x = on_grid(scales[:, None] * rng.uniform(-1, 1, (len(scales), 100)), dtype)
+    for placement in (alice, rep):
+        result = evaluate(lambda x: getattr(pm, name)(x, 1), x, dtype=dtype, placement=placement)
+        assert steps_off(result, ALONG_AXES[name](x), dtype) <= BOUND
+
+
 @dtypes
 @both
 def test_inverse(dtype, placement, rng):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from moose_py.analysis import calibration, coarse
 from moose_py.analysis.calibration import SPLITS, PrecisionCheck, first_suitable
@@ -36,5 +38,8 @@ def choose_dtype(
         check = PrecisionCheck(runner.trace(candidate, feeds), dtype, rounded=True)
         return dtype, check.keeps_labels(as_arguments(feeds)) and holds(dtype)
 
-    wide = wide or first_suitable(SPLITS, try_dtype)
-    return calibration.narrowest_dtype(lambda dtype: runner.run(model.in_dtype(dtype), rows).outputs, wide, holds)
+    def outputs_in(dtype: DType) -> dict[str, Any]:
+        candidate = model.in_dtype(dtype)
+        return runner.run(candidate, rows, partial(runner.prepare, candidate)).outputs
+
+    return calibration.narrowest_dtype(outputs_in, wide or first_suitable(SPLITS, try_dtype), holds)

@@ -108,7 +108,12 @@ class Runner:
         return first_suitable(dict.fromkeys([own, *SPLITS]) if model.adapts else [own], try_dtype)
 
     def run(
-        self, model: ModelSnapshot, inputs: Inputs, prepare: _Prepare, runtime: Runtime | None, first_row: int
+        self,
+        model: ModelSnapshot,
+        inputs: Inputs,
+        prepare: _Prepare,
+        runtime: Runtime | None = None,
+        first_row: int = 0,
     ) -> Result:
         """Run the model on checked inputs, in as many batches as they need. Errors count the rows from `first_row`."""
         runtime = runtime or self._local_runtime

@@ -31,11 +31,12 @@ class ScratchGraph(Rewriter):
     """A rewriter that notes which fixed-point values may be infinite, NaN or beyond the range.
 
     A constant below `least_mask` is not noted. If it lies beyond the range, ops treat it as they do in any program.
+    Nor is a positive numerator below `largest_numerator`.
     """
 
-    def __init__(self, rules: Sequence[RewriteRule], least_mask: float = 0) -> None:
+    def __init__(self, rules: Sequence[RewriteRule], least_mask: float = 0, largest_numerator: float = 0) -> None:
         super().__init__(rules)
-        self._least_mask = least_mask
+        self._least_mask, self.largest_numerator = least_mask, largest_numerator
         self.unbounded: set[Node] = set()
 
     def keep(self, node: Node) -> Node:
@@ -53,8 +54,8 @@ class ScratchGraph(Rewriter):
 
 def is_factor(node: Node, position: int) -> bool:
     """Return whether an operand is a constant that a product or a quotient takes as it is, even beyond the range."""
-    if (node.op, position) == ("div", 0):  # a mask is negative, and a larger numerator leaves no quotient that fits
-        return 0 < (number(node.inputs[0]) or 0) < 4.0**node.type.dtype.integ
+    if (node.op, position) == ("div", 0) and isinstance(graph := current_tracer(), ScratchGraph):
+        return 0 < (number(node.inputs[0]) or 0) < graph.largest_numerator
     if (node.op != "mul" and (node.op, position) != ("div", 1)) or (value := known(node.inputs[position])) is None:
         return False
     limit = _LEAST_MASK_IN_AN_ARRAY if node.op == "mul" else math.inf

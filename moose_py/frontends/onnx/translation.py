@@ -210,7 +210,8 @@ def translate(
         tensors = (each.index if isinstance(each, Labels) else each for each in outputs.values())
         return [_with_finite_masks(each) for each in tensors if isinstance(each, Tensor)]
 
-    results = iter(import_traced(traced, list(given.values()), ScratchGraph(IMPORT_RULES, _LEAST_MASK)))
+    graph = ScratchGraph(IMPORT_RULES, _LEAST_MASK, largest_numerator=4.0**dtype.integ)  # or no quotient would fit
+    results = iter(import_traced(traced, list(given.values()), graph))
     for name, value in outputs.items():
         if isinstance(value, Labels):
             outputs[name] = replace(value, index=next(results))

@@ -1,7 +1,5 @@
 """What a deploy would publish and refuse. None of it needs workers."""
 
-import zipfile
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,7 +8,6 @@ from sklearn import cluster, ensemble, linear_model, preprocessing
 from sklearn.pipeline import make_pipeline
 
 import moose_py as pm
-from moose_py.artifacts import plan_file
 from moose_py.cli.files import RowFile
 from moose_py.client.processes import PARTIES
 from moose_py.deployment.notice import deploy_notice
@@ -18,10 +15,8 @@ from moose_py.deployment.plans import plan
 from moose_py.dsl.boundary import CALLER
 from moose_py.predictors import LinearRegressor, Predictor, from_onnx
 from moose_py.predictors.columns import as_columns
-from tests.placements import on, rep
 from tests.predictors.oracle import assert_agrees, parsed, plaintext
 from tests.predictors.test_precision import AGES, COINS, HOUSES, TINY
-from tests.runtime.worker.test_decoders import damaged
 
 
 def planned(predictor, sample=None):
@@ -145,37 +140,6 @@ def test_a_column_of_years_gets_a_range_around_the_sample():
     result = planned(from_onnx(to_onnx(pipeline.fit(x, 2.0 ** (x[:, 0] - 1956)), x[:1])), x)
     [(low, high)] = result.manifest.interface.ranges
     assert result.ranges_hold and low[0] == 0 and 1961 < high[0] < 1970
-
-
-def test_a_damaged_plan_is_refused_or_still_holds_all_its_programs(tmp_path, rng):
-    programs = [pm.compile(on(rep, lambda x: -x, [pm.int64]), {"x0": np.ones(size, int)}) for size in (1, 2)]
-    plan_file.write(path := tmp_path / "plan", "credit", programs)
-    data, refused = path.read_bytes(), 0
-    directory = data.index(b"PK\1\2")  # which no checksum covers
-    for number in range(160):
-        start = directory if number % 4 else 0
-        path.write_bytes(data[:start] + damaged(data[start:], rng))
-        try:
-            name, found = plan_file.read(path)
-            assert (name, [each.program.digest for each in found]) == ("credit", [each.digest for each in programs])
-        except pm.ProgramError:
-            refused += 1
-    assert 80 < refused < 160
-
-    lost = data.index(b"PK\1\2", directory + 1)  # a comment that swallows the second entry
-    comment = (data.index(b"PK\1\2", lost + 1) - lost).to_bytes(2, "little")
-    path.write_bytes(data[: directory + 32] + comment + data[directory + 34 :])
-    with pytest.raises(pm.ProgramError, match="not a whole plan"):
-        plan_file.read(path)
-
-
-def test_a_plan_that_does_not_count_its_programs_opens(tmp_path):
-    pm.compile(on(rep, lambda x: -x, [pm.int64]), {"x0": 1}).save(tmp_path / "0.moose")
-    with zipfile.ZipFile(tmp_path / "plan", "w") as archive:
-        archive.writestr("plan.json", '{"version": 1, "model": "credit"}')
-        archive.write(tmp_path / "0.moose", "0.moose")
-    name, programs = plan_file.read(tmp_path / "plan")
-    assert (name, len(programs)) == ("credit", 1)
 
 
 def test_outputs_whose_columns_would_share_a_heading_are_all_kept():

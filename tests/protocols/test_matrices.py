@@ -8,7 +8,7 @@ from moose_py.protocols.replicated import products
 from tests.integers import from_ring, numbers, to_ring
 from tests.placements import run
 from tests.protocols.test_against_integers import play
-from tests.protocols.test_privacy import CASES, PARTIES, leaks
+from tests.protocols.test_privacy import PARTIES, leaks
 
 
 def sample(shape, k, seed=0):
@@ -37,9 +37,17 @@ def test_each_party_makes_one_full_product(rng):
     assert products_of(result) == [["ring.matmul"], *[["ring.matmul", "ring.matmul_low_bits"]] * 2]
 
 
-def test_no_party_can_tell_two_secrets_apart(monkeypatch):
-    monkeypatch.setattr(products, "SMALLEST_BY_BITS", (1, 1, 1))
-    assert not leaks(*CASES["matmul"], [[host] for host in PARTIES])
+def large_product(x, y):
+    """Multiply two large matrices for each sample. Their inner length is odd, so that the sum keeps its low bits."""
+    left = pm.broadcast_to(x[:, None, None], (x.shape[0], 16, 17))
+    right = pm.broadcast_to(y[:, None, None], (y.shape[0], 17, 48))
+    return (left @ right)[:, 0, 0] * x
+
+
+def test_no_party_can_tell_two_secrets_apart():
+    result = run(large_product, np.array([2]), np.array([4]))
+    assert any("ring.matmul_low_bits" in each for each in products_of(result))
+    assert not leaks(large_product, pm.int64, (2, 4), (-7, 3), [[host] for host in PARTIES])
 
 
 @pytest.mark.parametrize("dtype", [pm.fixed(26, 18), pm.fixed(48, 26)])

@@ -15,7 +15,7 @@ from moose_runtime.values import Layout, Shape
 Bilinear = Callable[[Wire, Wire], Wire]
 
 # The rows, inner length and columns from which a product by bits pays for the passes around it.
-SMALLEST_BY_BITS = 16, 16, 48
+_SMALLEST_BY_BITS = 16, 16, 48
 
 
 def multiply(x: Shared, y: Shared, times: Bilinear = operator.mul) -> Shared:
@@ -57,7 +57,7 @@ def select(x: Shared, flags: Shared, shape: Shape) -> Shared:
 def _is_large(x: Layout, y: Layout) -> bool:
     """Return whether the product of such matrices is large enough for a product by bits to pay."""
     rows = math.prod(x.shape[:-1]) if len(y.shape) == 2 else x.shape[-2]
-    return all(map(operator.ge, (rows, *y.shape[-2:]), SMALLEST_BY_BITS))
+    return all(map(operator.ge, (rows, *y.shape[-2:]), _SMALLEST_BY_BITS))
 
 
 def _by_low_bits(x: Wire, y: Wire) -> Wire:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 FRAME_BYTES = 1 << 20
 SECRET_BYTES = 16  # of a ticket, and of a lifeline's token and proof
-BACKLOG_BYTES = 32 << 20  # how far a host may run ahead of a peer
+_BACKLOG_BYTES = 32 << 20  # how far a host may run ahead of a peer
 
 _CORKED_BYTES = 16 << 10  # at most, so that a peer is not kept waiting for long
 
@@ -92,8 +92,8 @@ class Outbox:
 
     def send(self, arrays: Sequence[Array]) -> None:
         """Queue arrays as the program's payload, however large, once the peer has taken most of what came before."""
-        if self._backlog > BACKLOG_BYTES:
-            self.flush(BACKLOG_BYTES)
+        if self._backlog > _BACKLOG_BYTES:
+            self.flush(_BACKLOG_BYTES)
         self.payload_bytes += self.put(arrays)
 
     def put(self, arrays: Sequence[Array]) -> int:

@@ -17,10 +17,10 @@ from moose_runtime.protos.storage_pb2 import Repair, StoredItem
 from moose_runtime.storage.shares.share import read_share
 from moose_runtime.transport.tuning import Tuning
 from tests.cli.commands import cluster_file
+from tests.client.test_repairs import Site
 from tests.placements import client, rep
 from tests.runtime.sites import PARTIES, audit_of, eventually
 from tests.runtime.storage.mortal import Mortals
-from tests.runtime.storage.test_repairs import Site
 
 SECRET = np.uint64([31337, 42])
 

@@ -18,10 +18,10 @@ import pytest
 from sklearn import datasets
 
 import moose_py as pm
-from moose_runtime.storage import FolderStorage, MemoryStorage, folder
-from moose_runtime.storage.tables import delimited, workbook
+from moose_runtime.storage import FolderStorage, MemoryStorage
+from moose_runtime.storage.tables import delimited
 from moose_runtime.storage.tables import sheet as limits
-from moose_runtime.storage.tables.files import read_tables
+from moose_runtime.storage.tables.files import CELLS_AT_ONCE, read_tables
 from moose_runtime.storage.tables.totals import totals_in_frame
 from tests.frames import SUFFIXES, save
 from tests.runtime.storage.tables import read_table
@@ -73,9 +73,10 @@ def test_a_late_accent_and_a_final_ctrl_z(encoding, tmp_path):
 
 @pytest.mark.parametrize("index", [False, True])
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_every_format_is_loaded_as_pandas_saved_it(suffix, index, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "CELLS_AT_ONCE", 4)
-    save(FRAME.set_axis([7, 2, 9, 4]), tmp_path / f"t{suffix}", index)
+def test_every_format_is_loaded_as_pandas_saved_it(suffix, index, tmp_path):
+    path = save(FRAME.set_axis([7, 2, 9, 4]), tmp_path / f"t{suffix}", index)
+    pieces = [table.numbers().tolist() for table in read_tables(path, most_cells=4)]
+    assert pieces == [[row] for row in FRAME.to_numpy(float).tolist()]
     for key in ("t", f"t{suffix}"):
         assert FolderStorage(tmp_path).load(key).tolist() == FRAME.to_numpy(float).tolist()
     whole = FolderStorage(tmp_path).load("t", '{"select_columns": ["n"]}')
@@ -89,10 +90,11 @@ def test_a_row_of_missing_values_is_not_skipped(suffix, tmp_path):
         read_table(path).numbers()
 
 
-def test_the_largest_integers_are_kept_across_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "CELLS_AT_ONCE", 1)
-    (tmp_path / "t.csv").write_text(f"5\n{2**64 - 1}")
-    assert FolderStorage(tmp_path).load("t")[:, 0].tolist() == [5, 2**64 - 1]
+def test_the_largest_integers_are_kept_across_pieces(tmp_path):
+    width = 64
+    column = [5] * (CELLS_AT_ONCE // width) + [2**64 - 1]  # the last row is a piece by itself
+    (tmp_path / "t.csv").write_text("\n".join(",".join([str(value)] * width) for value in column))
+    assert FolderStorage(tmp_path).load("t")[:, 0].tolist() == column
 
 
 def test_what_is_saved_under_a_tables_name_is_loaded_again(tmp_path):
@@ -188,13 +190,18 @@ def test_a_value_that_parquet_stores_once_counts_for_each_row(tmp_path, monkeypa
         read_table(tmp_path / "t.parquet")
 
 
-def test_an_endless_line_and_endless_shared_text(tmp_path, monkeypatch):
+def test_an_endless_line_and_endless_shared_text(tmp_path):
     (tmp_path / "t.csv.gz").write_bytes(gzip.compress(b"0," * (3 << 20), 1))
     with pytest.raises(pm.InputError, match="4 MiB in one line"):
         read_table(tmp_path / "t.csv.gz")
-    monkeypatch.setattr(workbook, "MOST_HELD_BYTES", 100)
-    with pytest.raises(pm.InputError, match="of text and styles"):
-        read_table(save(FRAME, tmp_path / "t.xlsx"))
+    path = save(FRAME, tmp_path / "t.xlsx")
+    with (
+        zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("xl/sharedStrings2.xml", "w") as text,
+    ):
+        text.writelines([b" " * (1 << 20)] * 256)
+    with pytest.raises(pm.InputError, match="256 MiB of text and styles"):
+        read_table(path)
 
 
 @pytest.mark.parametrize(

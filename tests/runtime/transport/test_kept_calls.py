@@ -14,7 +14,6 @@ import pytest
 import moose_py as pm
 from moose_runtime.launch import Launcher
 from moose_runtime.protos import worker_pb2 as pb
-from moose_runtime.transport import channel
 from moose_runtime.transport.acceptor import PeerChannels
 from moose_runtime.transport.dialer import Dialer
 from moose_runtime.transport.grpc import rpc
@@ -151,13 +150,13 @@ def test_a_failed_run_leaves_nothing_for_the_next(stack):
             runtime.run(job, np.arange(1000))
 
 
-def test_a_party_that_waits_to_send_holds_back_no_message_to_another(stack, monkeypatch):
+def test_a_party_that_waits_to_send_holds_back_no_message_to_another(stack):
     """Bob reads alice's arrays only once carole has had a small one from her."""
-    monkeypatch.setattr(channel, "BACKLOG_BYTES", 1 << 20)
+    size = 100_000  # so that the arrays come to 80 MB, where a host may be 32 MiB ahead of a peer
 
     @pm.computation
     def job():
-        x = pm.load("x", dtype=pm.float64, shape=(40_000,), placement=alice)
+        x = pm.load("x", dtype=pm.float64, shape=(size,), placement=alice)
         t = pm.sum(x, placement=alice)
         for step in range(100):
             t = pm.mul(t, 0.5, placement=carole)
@@ -167,8 +166,8 @@ def test_a_party_that_waits_to_send_holds_back_no_message_to_another(stack, monk
         return pm.identity(t, placement=client)
 
     runtime = (trio := Trio(stack, without=PARTIES)).connect()
-    trio.workers["alice"].party.storage.save("x", np.ones(40_000))
-    expected = 40_000 * np.prod([0.5 * (1 + step) / 50 for step in range(100)])
+    trio.workers["alice"].party.storage.save("x", np.ones(size))
+    expected = size * np.prod([0.5 * (1 + step) / 50 for step in range(100)])
     np.testing.assert_allclose(runtime.run(job, timeout=15).outputs["output_0"], expected)
 
 

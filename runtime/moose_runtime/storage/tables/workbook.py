@@ -28,7 +28,7 @@ from moose_runtime.storage.tables.sheet import (
 )
 
 _MOST_ROWS = 1 << 20  # as in Excel
-MOST_HELD_BYTES = 256 << 20  # of shared text and styles, which are in memory whole, unlike the sheets
+_MOST_HELD_BYTES = 256 << 20  # of shared text and styles, which are in memory whole, unlike the sheets
 
 
 def _text(value: object) -> str:
@@ -46,8 +46,8 @@ class _Workbook:
             parts = archive.infolist()  # whose sizes zipfile enforces
             check_unpacked(path, sum(part.file_size for part in parts))
             held = [part for part in parts if not part.filename.startswith(("xl/worksheets/sheet", "xl/media/"))]
-            if sum(part.file_size for part in held) > MOST_HELD_BYTES:
-                raise too_large(path, f"{MOST_HELD_BYTES >> 20} MiB of text and styles")
+            if sum(part.file_size for part in held) > _MOST_HELD_BYTES:
+                raise too_large(path, f"{_MOST_HELD_BYTES >> 20} MiB of text and styles")
             settings = archive.read("xl/workbook.xml") if "xl/workbook.xml" in archive.namelist() else b""
         # Libraries that compute no formulas leave this request for Excel, and some write 0 for each result.
         self._is_uncomputed = bool(re.search(rb'fullCalcOnLoad="(1|true)"', settings))

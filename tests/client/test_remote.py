@@ -1,3 +1,5 @@
+"""`GrpcMooseRuntime` on three worker processes: its arguments, outputs, traffic and errors."""
+
 import re
 import socket
 import time
@@ -76,7 +78,7 @@ def test_a_missing_key(runtime, request):
         return pm.identity(pm.load("absent", dtype=pm.float64, shape=(2,), placement=bob), placement=alice)
 
     for attempt in (lambda: remote.run(score, np.ones((1, 2)), "absent"), lambda: remote.run(declared)):
-        with pytest.raises(pm.StorageError, match=r"bob: There is no stored value 'absent'\..*\n  test_workers\.py:"):
+        with pytest.raises(pm.StorageError, match=r"bob: There is no stored value 'absent'\..*\n  test_remote\.py:"):
             attempt()
         assert_ready(remote)
 

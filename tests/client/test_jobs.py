@@ -1,4 +1,4 @@
-"""One worker and one client on Mosquitto, under its limits, access lists and TLS, and on a bad network."""
+"""Jobs of one client for one worker on Mosquitto, under its limits, access lists and TLS, and on a bad network."""
 
 import socket
 import ssl

@@ -1,4 +1,7 @@
-"""Every public name has a docstring that gives its arguments and an example, and the examples run."""
+"""Every public name has a docstring that gives its arguments and an example, and the examples run.
+
+A public method has an example of its own, or the example of its class calls it.
+"""
 
 import doctest
 import inspect
@@ -12,6 +15,15 @@ import moose_py as pm
 from tests.golden.interface import RETURNED_CLASSES, members
 
 MODULES = ["moose_py", "moose_py.predictors", "moose_py.debug"]
+
+NEED_A_BROKER = {
+    "Board.events",
+    "Board.submit",
+    "Board.watch",
+    "GrpcMooseRuntime.job",
+    "GrpcMooseRuntime.submit",
+    "Job.wait",
+}
 
 
 def public_names():
@@ -66,7 +78,40 @@ def faults_of(name, value):
         yield from (f"{name} describes `{each}`, which it does not take" for each in described if each not in taken)
 
 
+def owner_of(cls, name):
+    """Return the class whose docstring a member has. An override without a docstring takes its base's."""
+    defining = [base for base in cls.__mro__ if name in vars(base)]
+    return next((base for base in defining if getattr(base, name).__doc__), defining[0])
+
+
+def code_that_runs(docstring):
+    examples = doctest.DocTestParser().get_examples(docstring or "")
+    return "".join(each.source for each in examples if doctest.SKIP not in each.options)
+
+
+def is_shown(cls, name):
+    """Whether an example calls a method or overrides it: its own, or that of its class or of the one that has it."""
+    owner = owner_of(cls, name)
+    docstrings = [getattr(owner, name).__doc__, owner.__doc__, cls.__doc__]
+    return any(re.search(rf"(\.|def ){name}\b", code_that_runs(each)) for each in docstrings)
+
+
+def run_example(name, value):
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    runner.run(doctest.DocTestParser().get_doctest(inspect.getdoc(value), {"pm": pm, "np": np}, name, None, 0))
+    assert runner.tries > 0 and runner.failures == 0
+
+
+def members_with_examples():
+    """Return each member that has an example once, under the class that defines it, which may not be public."""
+    owners = [(owner_of(cls, name), name) for cls in CLASSES.values() for name in public_members(cls)]
+    found = {f"{owner.__name__}.{name}": getattr(owner, name) for owner, name in owners}
+    return {name: member for name, member in sorted(found.items()) if ">>>" in (member.__doc__ or "")}
+
+
 NAMES = public_names()
+CLASSES = {name: value for name, value in NAMES.items() if inspect.isclass(value)}
+MEMBERS = members_with_examples()
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -77,10 +122,20 @@ def test_a_public_name_is_described_and_its_example_runs(name, tmp_path, monkeyp
         described |= {f"{name}.{key}": member for key, member in public_members(value).items()}
     assert [fault for entry in described.items() for fault in faults_of(*entry)] == []
     assert ">>>" in value.__doc__, f"{name} has no example"
-
     monkeypatch.chdir(tmp_path)
-    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    for key, each in described.items():
-        if key == name or key.rpartition(".")[2] in vars(value):  # an inherited example runs with its own class
-            runner.run(doctest.DocTestParser().get_doctest(inspect.getdoc(each), {"pm": pm, "np": np}, key, None, 0))
-    assert runner.tries > 0 and runner.failures == 0
+    run_example(name, value)
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_the_example_of_a_member_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_example(name, MEMBERS[name])
+
+
+def test_an_example_calls_every_public_method():
+    not_shown = set()
+    for cls in CLASSES.values():
+        for name, member in public_members(cls).items():
+            if callable(member) and not is_shown(cls, name):
+                not_shown.add(f"{owner_of(cls, name).__name__}.{name}")
+    assert not_shown == NEED_A_BROKER

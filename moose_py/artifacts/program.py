@@ -76,6 +76,16 @@ class Program(Compilation):
 
         Raises:
             PrivacyError: If the proof fails. It gives the first cause and its line.
+
+        Example:
+            >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+            >>> rep = pm.replicated_placement("rep", [alice, bob, carole])
+            >>> @pm.computation
+            ... def square(x: pm.Argument(alice, pm.int64)):
+            ...     return pm.identity(pm.mul(x, x, placement=rep), placement=bob)
+            >>> proof = pm.compile(square, {"x": [2, 3]}).verify()
+            >>> print(proof.proved[0])
+            The messages that anyone receives tell them nothing beyond what the program lists for them.
         """
         judged = (self.logical, *self.graphs.values())
         key = (*self.graphs, *map(id, judged))

@@ -117,6 +117,11 @@ class LocalMooseRuntime(Runtime):
         Args:
             identity: The host.
             key: The key under which the value is stored.
+
+        Example:
+            >>> runtime = pm.LocalMooseRuntime(["alice"], {"alice": {"x": np.array([1, 2])}})
+            >>> runtime.read_value_from_storage("alice", "x")
+            array([1, 2])
         """
         return self._storage(identity).load(key)
 
@@ -144,6 +149,14 @@ class LocalMooseRuntime(Runtime):
         Args:
             computation: A function decorated with `pm.computation`.
             arguments: Its arguments by name.
+
+        Example:
+            >>> alice = pm.host_placement("alice")
+            >>> @pm.computation
+            ... def double(x: pm.Argument(alice, pm.int64)):
+            ...     return pm.add(x, x, placement=alice)
+            >>> pm.LocalMooseRuntime([alice]).evaluate_computation(double, {"x": [1, 2]})
+            {'output_0': array([2, 4])}
         """
         return self.run(computation, **(arguments or {})).outputs
 

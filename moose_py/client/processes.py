@@ -55,10 +55,10 @@ class LocalWorkers:
         ConfigurationError: If `storage` or `settings` has a name that is not in `names`.
 
     Example:
-        >>> with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses) as runtime:
-        ...     runtime.ping("bob")
-        ...     list(workers.addresses)
-        ['alice', 'bob', 'carole']
+        >>> workers = pm.LocalWorkers()  # or in a `with` block, which closes them
+        >>> workers.addresses
+        {'alice': '127.0.0.1:...', 'bob': '127.0.0.1:...', 'carole': '127.0.0.1:...'}
+        >>> workers.close()
     """
 
     def __init__(

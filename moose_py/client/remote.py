@@ -65,9 +65,30 @@ class GrpcMooseRuntime(Runtime):
         >>> @pm.computation
         ... def square(x: pm.Argument(client, pm.int64)):
         ...     return pm.identity(pm.mul(x, x, placement=rep), placement=client)
-        >>> with pm.LocalWorkers() as workers, pm.GrpcMooseRuntime(workers.addresses) as runtime:
-        ...     runtime.run(square, np.array([3, -4])).outputs["output_0"]
+        >>> workers = pm.LocalWorkers(storage={"bob": "."})
+        >>> runtime = pm.GrpcMooseRuntime(workers.addresses)
+        >>> runtime.ping("bob")
+        >>> runtime.run(square, np.array([3, -4])).outputs["output_0"]
         array([ 9, 16])
+        >>> outputs, microseconds = runtime.evaluate_computation(square, {"x": np.array([5, 6])})
+        >>> outputs
+        {'output_0': array([25, 36])}
+
+        `Cluster` is built on requests to single workers, which are protobuf messages. These refresh a stored secret:
+
+        >>> @pm.computation
+        ... def keep(x: pm.Argument(client, pm.int64)):
+        ...     return pm.save("x", x, placement=rep)
+        >>> _ = runtime.run(keep, 7)
+        >>> from moose_runtime.protos.storage_pb2 import Repair
+        >>> from moose_runtime.protos.worker_pb2 import InventoryRequest, ModelRequest
+        >>> item = {"key": "x"}
+        >>> [state] = runtime.ask_about_storage(InventoryRequest(host="bob", check={"items": [item]})).states
+        >>> runtime.run_repair(Repair(item=item, players=runtime.identities, receiver="alice", type=state.type))
+        >>> len(runtime.ask_about_models(ModelRequest(host="bob", list={})).models)
+        0
+        >>> runtime.close()
+        >>> workers.close()
     """
 
     def __init__(
@@ -257,6 +278,11 @@ class GrpcMooseRuntime(Runtime):
             version: The digest of the version.
             latest: Unless it is 0, a worker takes a run only if the model's history ends with the version under
                 this number.
+
+        Example:
+            >>> runtime = pm.GrpcMooseRuntime({"alice": "127.0.0.1:50000"})
+            >>> runtime.for_model("credit", "0" * 64).addresses
+            {'alice': '127.0.0.1:50000'}
         """
         view = copy.copy(self)
         view.local, view._storage, view._model_name = rpc.CALLER, MemoryStorage(), name

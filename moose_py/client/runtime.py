@@ -79,6 +79,12 @@ class Stats:
 
         Args:
             runs: The stats of each run.
+
+        Example:
+            >>> run = pm.Stats(0.5, 2, {("alice", "bob"): 24}, {"alice": 90, "bob": 40})
+            >>> total = pm.Stats.total([run, run])
+            >>> total.seconds, total.rounds, total.bytes_sent
+            (1.0, 4, 48)
         """
         traffic = sum((Counter(each.bytes_by_link) for each in runs), Counter[HostPair]())
         times = sum((Counter(each.microseconds_by_host) for each in runs), Counter[str]())
@@ -224,6 +230,15 @@ class Runtime(ABC):
             computation: A function decorated with `pm.computation`.
             *arguments: Its arguments by position.
             **named: Its arguments by name.
+
+        Example:
+            >>> alice = pm.host_placement("alice")
+            >>> @pm.computation
+            ... def double(x: pm.Argument(alice, pm.int64)):
+            ...     return pm.add(x, x, placement=alice)
+            >>> runtime = pm.LocalMooseRuntime([alice])
+            >>> runtime.compile(double, [1, 2]) is runtime.compile(double, [3, 4])
+            True
         """
         values = as_computation(computation).bind(*arguments, **named)
         abstract = computation.abstract(values)
@@ -299,6 +314,18 @@ class Runtime(ABC):
             computation: A function decorated with `pm.computation`, or a `Program`.
             *arguments: A computation's arguments by position. A program takes them only by name.
             **named: Its arguments by name, and `timeout` in seconds unless an argument has that name.
+
+        Example:
+            >>> alice = pm.host_placement("alice")
+            >>> @pm.computation
+            ... def double(x: pm.Argument(alice, pm.int64)):
+            ...     return pm.add(x, x, placement=alice)
+            >>> runtime = pm.LocalMooseRuntime([alice])
+            >>> result = runtime.run(double, [1, 2], timeout=60)
+            >>> result.outputs
+            {'output_0': array([2, 4])}
+            >>> runtime.run(result.program, x=[3, 4]).outputs
+            {'output_0': array([6, 8])}
         """
         timeout = as_timeout(named.pop("timeout") if _has_timeout_option(computation, named) else self.timeout)
         if isinstance(computation, Program):
@@ -317,6 +344,14 @@ class Runtime(ABC):
             computation: A function decorated with `pm.computation`, or a `Program`.
             *arguments: A computation's arguments by position.
             **named: Its arguments by name.
+
+        Example:
+            >>> @pm.computation
+            ... def sales():
+            ...     return pm.load("sales", dtype=pm.int64, shape=(2,), placement=pm.host_placement("alice"))
+            >>> print(pm.LocalMooseRuntime(["alice"]).dry_run(sales))
+            1 problem would stop this run:
+              alice: There is no stored value 'sales'...
         """
         checklist = self.checklist()
         if isinstance(computation, Program):
@@ -330,7 +365,19 @@ class Runtime(ABC):
         return checklist.result()
 
     def checklist(self) -> Checklist:
-        """Begin a dry run that may have several programs, as a prediction has."""
+        """Begin a dry run that may have several programs, as a prediction has.
+
+        Example:
+            >>> alice = pm.host_placement("alice")
+            >>> @pm.computation
+            ... def double(x: pm.Argument(alice, pm.int64)):
+            ...     return pm.add(x, x, placement=alice)
+            >>> checklist = pm.LocalMooseRuntime([alice]).checklist()
+            >>> for x in ([1], [1, 2]):
+            ...     checklist.check_computation(double, [x], {})
+            >>> checklist.result().passed
+            True
+        """
         hosts = HostAccess(
             self.identities,
             self.local,
@@ -401,11 +448,30 @@ class Runtime(ABC):
             return executors[host]
 
     def set_default(self) -> None:
-        """Make this the default runtime, on which a computation runs when it is called like a function."""
+        """Make this the default runtime, on which a computation runs when it is called like a function.
+
+        Example:
+            >>> alice = pm.host_placement("alice")
+            >>> @pm.computation
+            ... def double(x: pm.Argument(alice, pm.int64)):
+            ...     return pm.add(x, x, placement=alice)
+            >>> with pm.LocalMooseRuntime([alice]) as runtime:
+            ...     runtime.set_default()
+            ...     double([1, 2])
+            {'output_0': array([2, 4])}
+        """
         set_current_runtime(self)
 
     def close(self) -> None:
-        """Stop being the default runtime. Leaving a `with` block calls this."""
+        """Stop being the default runtime. Leaving a `with` block calls this.
+
+        Example:
+            >>> runtime = pm.LocalMooseRuntime(["alice"])
+            >>> runtime.set_default()
+            >>> runtime.close()
+            >>> pm.get_current_runtime() is None
+            True
+        """
         if get_current_runtime() is self:
             set_current_runtime(None)
 

@@ -64,6 +64,10 @@ class Target:
 
         Args:
             text: Words such as `rounding=exact network=lan`.
+
+        Example:
+            >>> pm.Target.from_text("rounding=exact network=lan") == pm.Target(rounding="exact")
+            True
         """
         options: dict[str, Any] = dict(word.partition("=")[::2] for word in text.split())
         return cls(options.pop("rounding", None), options.pop("network", None), options)

@@ -75,6 +75,16 @@ class Report(Presentable):
         (True, {'output_0': 0.0})
         >>> [(row.op, row.high) for row in report.rows]
         [('cast', 1.5), ('mul', 2.25), ('cast', 2.25)]
+
+        It can be shown in several forms:
+
+        >>> report.text(every_op=True) == str(report)
+        True
+        >>> report.dot()
+        'digraph ...'
+        >>> report.html()
+        '<!doctype html>...'
+        >>> report.save("square.html")
     """
 
     _template = "report.html"

@@ -165,6 +165,8 @@ class HostRuntime(LocalMooseRuntime):
         ...     return pm.cast(y, pm.float64, placement=bob)
         >>> pm.debug.HostRuntime(numbers="float").run(square, [200.0]).outputs
         {'output_0': array([40000.])}
+        >>> pm.debug.HostRuntime().compile(square, [2.0]).bytes_sent < pm.compile(square, {"x": [2.0]}).bytes_sent
+        True
     """
 
     def __init__(

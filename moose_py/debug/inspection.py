@@ -52,6 +52,18 @@ class Inspection(Presentable):
         bob learns fixed(14, 23)[1], revealed by rep
         >>> sum(line.bytes_sent for line in inspection.lines) == inspection.program.bytes_sent
         True
+
+        The graphs as text, and the report as a page or in parts of one:
+
+        >>> "mul(" in inspection.logical(), "ring.mul" in inspection.physical("bob")
+        (True, True)
+        >>> inspection.dot()
+        'digraph ...'
+        >>> inspection.sections() in inspection.html()
+        True
+        >>> inspection.warnings()  # since a square all but gives its root away
+        '<div class="verdict bad">...'
+        >>> inspection.save("square.html")
     """
 
     _template = "inspection.html"

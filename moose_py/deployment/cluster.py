@@ -101,14 +101,45 @@ class Cluster(GrpcMooseRuntime):
         tuning: Other timeouts and limits for the connections.
 
     Example:
+        >>> from pathlib import Path
         >>> from tempfile import mkdtemp
         >>> storage = {name: mkdtemp(dir=".") for name in ("alice", "bob", "carole")}
-        >>> with pm.LocalWorkers(storage=storage) as workers, pm.predictors.Cluster(workers.addresses) as cluster:
-        ...     for weight in (2, 3):
-        ...         _ = cluster.deploy(pm.predictors.LinearRegressor([weight]), "score", batch_sizes=[1])
-        ...     _ = cluster.rollback("score")
-        ...     cluster.model("score").predict([[10]])["variable"].round(6)
+        >>> workers = pm.LocalWorkers(storage=storage)
+        >>> cluster = pm.predictors.Cluster(workers.addresses)
+
+        Deploy two versions of a model, and predict by the live one and by the other:
+
+        >>> first = cluster.deploy(pm.predictors.LinearRegressor([2]), "score", batch_sizes=[1])
+        >>> second = cluster.deploy(pm.predictors.LinearRegressor([3]), "score", batch_sizes=[1])
+        >>> cluster.dry_run_model("score", [[10]]).passed
+        True
+        >>> cluster.model("score").predict([[10]])["variable"].round(6)
+        array([[30.]])
+        >>> cluster.version("score", first.version).run([[10]]).outputs["variable"].round(6)
         array([[20.]])
+
+        Go back to the first, and delete the second:
+
+        >>> cluster.rollback("score") == first.version
+        True
+        >>> cluster.remove("score", second.version)
+        >>> [each.state for each in cluster.models()]
+        ['live']
+
+        Rebuild shares that a party has lost, and then give all three new ones:
+
+        >>> for share in Path(storage["bob"]).rglob("*.share"):
+        ...     share.unlink()
+        >>> {fault.party for fault in cluster.storage_faults()}
+        {'bob'}
+        >>> cluster.repair("bob")
+        ["Repaired the weights of version ... of the model 'score'."]
+        >>> cluster.refresh(models=["score"])
+        ["Refreshed the weights of version ... of the model 'score'."]
+        >>> cluster.model_faults(), cluster.old_versions()
+        ([], [])
+        >>> cluster.close()
+        >>> workers.close()
     """
 
     @property
@@ -193,6 +224,17 @@ class Cluster(GrpcMooseRuntime):
         Raises:
             ModelError: The model cannot be deployed as it is.
             RefusedError: A party's policy does not allow the deploy, or its approval is missing.
+
+        Example:
+            Write the plan that the parties approve, for which no worker is asked. Without `plan`, the same call
+            deploys the model, as in the example of `Cluster`.
+
+            >>> addresses = {"alice": "127.0.0.1:50001", "bob": "127.0.0.1:50002", "carole": "127.0.0.1:50003"}
+            >>> model = pm.predictors.LinearRegressor([2, -1])
+            >>> with pm.predictors.Cluster(addresses) as cluster:
+            ...     deployment = cluster.deploy(model, "score", batch_sizes=[1], plan="score.plan")
+            >>> deployment.name, deployment.version
+            ('score', '')
         """
         check_name(name)
         lacking = [] if plan else self._registry.lacking_approval(name)  # so that a refusal comes before the slow work

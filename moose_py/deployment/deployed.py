@@ -124,8 +124,13 @@ class DeployedModel:
         >>> storage = {name: mkdtemp(dir=".") for name in ("alice", "bob", "carole")}
         >>> with pm.LocalWorkers(storage=storage) as workers, pm.predictors.Cluster(workers.addresses) as cluster:
         ...     deployment = cluster.deploy(pm.predictors.LinearRegressor([2, -1]), "score", batch_sizes=[1])
-        ...     cluster.model("score").predict([[3, 1], [0, 4]])["variable"].ravel().round(6)
+        ...     model = cluster.model("score")
+        ...     model.predict([[3, 1], [0, 4]])["variable"].ravel().round(6)
+        ...     model.run([[3, 1]]).stats.bytes_sent > 0
+        ...     model.live().version == deployment.version
         array([ 5., -4.])
+        True
+        True
     """
 
     def __init__(self, registry: Registry, name: str, labels_only: bool = False) -> None:

@@ -91,6 +91,10 @@ class Argument:
 
         Raises:
             InputError: The value does not fit this annotation.
+
+        Example:
+            >>> pm.Argument(pm.host_placement("alice"), pm.int64).abstract("x", [[1, 2, 3]])
+            (1, 3)
         """
         if isinstance(self.vtype, ShapeType):
             return boundary.as_shape(value)
@@ -127,6 +131,18 @@ class Computation:
         ...     return pm.add(x, x, placement=alice)
         >>> pm.LocalMooseRuntime([alice]).run(pm.Computation(double), [1, 2]).outputs
         {'output_0': array([2, 4])}
+
+        A runtime takes these steps before it compiles:
+
+        >>> computation = pm.Computation(double)
+        >>> values = computation.bind([1, 2])
+        >>> values
+        {'x': [1, 2]}
+        >>> shapes = computation.abstract(values)
+        >>> shapes
+        ((2,),)
+        >>> len(computation.trace(shapes).nodes)  # the argument, the sum and the output
+        3
     """
 
     def __init__(self, func: Callable[..., Any], role_map: RoleMap | None = None) -> None:

@@ -57,6 +57,16 @@ class Tensor:
         >>> pm.evaluate(offsets, [1.0, 2.0, 4.0])
         Tensor(fixed(14, 23)[3] @rep)
         array([3., 1., 0.])
+
+        These methods call the op of the same name, and `astype` calls `pm.cast`:
+
+        >>> def summary(x):
+        ...     return pm.stack([x.sum(), x.mean(), x.max(), x.var(), x.std()])
+        >>> pm.evaluate(summary, [1.0, 5.0]).round(3)
+        array([6., 3., 5., 4., 2.])
+        >>> pm.evaluate(lambda x: x.reshape(2, 1).astype(pm.int64), [1.0, 5.0])
+        array([[1],
+               [5]])
     """
 
     __slots__ = ("node",)

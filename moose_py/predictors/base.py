@@ -94,6 +94,13 @@ class Predictor:
         Args:
             x: The rows.
             fixedpoint_dtype: The dtype of `x`, which the weights must have too.
+
+        Example:
+            >>> class RowSums(pm.predictors.Predictor):
+            ...     def predictor_fn(self, x, fixedpoint_dtype):
+            ...         return pm.sum(x, axis=1)
+            >>> RowSums().predict([[3, 1]])
+            {'output_0': array([4.])}
         """
         raise ModelError(f"{type(self).__name__} needs a method predictor_fn(x, fixedpoint_dtype).")
 
@@ -102,6 +109,16 @@ class Predictor:
 
         Args:
             y: What `predictor_fn` has returned.
+
+        Example:
+            >>> class Excess(pm.predictors.Predictor):
+            ...     def predictor_fn(self, x, fixedpoint_dtype):
+            ...         return x - 2
+            ...
+            ...     def post_transform(self, y):
+            ...         return pm.relu(y)
+            >>> Excess().predict([[3, 1]])
+            {'output_0': array([[1., 0.]])}
         """
         return y
 
@@ -141,6 +158,13 @@ class Predictor:
             x: Its values.
             plc: Its placement; by default the current one.
             dtype: Its dtype.
+
+        Example:
+            >>> class Shifted(pm.predictors.Predictor):
+            ...     def predictor_fn(self, x, fixedpoint_dtype):
+            ...         return x + self.fixedpoint_constant([10, 20], dtype=fixedpoint_dtype)
+            >>> Shifted().predict([[3, 1]])
+            {'output_0': array([[13., 21.]])}
         """
         weight: Tensor = constant(x, dtype=dtype, placement=plc)
         return weight
@@ -153,6 +177,15 @@ class Predictor:
             y: The result.
             prediction_handler: The host that learns it.
             output_dtype: The dtype in which that host gets it.
+
+        Example:
+            >>> alice, bob, carole = map(pm.host_placement, ["alice", "bob", "carole"])
+            >>> @pm.computation
+            ... def total(x: pm.Argument(alice, pm.fixed(14, 23))):
+            ...     with pm.replicated_placement("rep", [alice, bob, carole]):
+            ...         return pm.predictors.Predictor.handle_output(pm.sum(x), bob)
+            >>> print(*pm.compile(total, {"x": [3.0, 1.0]}).disclosures)
+            bob learns fixed(14, 23)..., revealed by rep
         """
         return ops.cast(y, output_dtype, placement=prediction_handler)
 
@@ -183,6 +216,11 @@ class Predictor:
             x: The rows, as `predict` takes them.
             runtime: Where the three parties run; by default as threads of this process.
             first_row: How many rows have come before these, so that messages count on from there.
+
+        Example:
+            >>> result = pm.predictors.LinearRegressor([2, -1]).run([[3, 1]])
+            >>> result.outputs["variable"].round(6), result.stats.bytes_sent == result.program.bytes_sent
+            (array([[5.]]), True)
         """
         model = self._predictor_snapshot()
         inputs = checked_inputs(model.interface.client, x, first_row)
@@ -195,6 +233,14 @@ class Predictor:
             batch: An array for each of the model's inputs.
             first_row: How many rows have come before these.
             runtime: The runtime to compile for.
+
+        Example:
+            >>> predictor = pm.predictors.LinearRegressor([2, -1])
+            >>> runtime = pm.LocalMooseRuntime(["alice", "bob", "carole"])
+            >>> [port] = predictor.interface.client.inputs
+            >>> program, arguments = predictor.prepared({port.name: np.array([[3.0, 1.0]])}, 0, runtime)
+            >>> runtime.run(program, **arguments).outputs["variable"].round(6)
+            array([[5.]])
         """
         return self._predictor_runner.prepare(self._predictor_snapshot(), batch, first_row, runtime)
 
@@ -203,6 +249,11 @@ class Predictor:
 
         Args:
             x: The rows, as `predict` takes them.
+
+        Example:
+            >>> computation, arguments = pm.predictors.LinearRegressor([2, -1]).computation([[3, 1]])
+            >>> print(*pm.compile(computation, arguments).disclosures)
+            client learns fixed(...)[1, 1], revealed by replicated
         """
         model = self._predictor_snapshot()
         feeds = model.interface.feeds(model_inputs(model.interface.client, x))
@@ -213,6 +264,13 @@ class Predictor:
 
         Args:
             inputs: For each of the model's inputs, an array of the wanted shape.
+
+        Example:
+            >>> predictor = pm.predictors.LinearRegressor([2, -1])
+            >>> [port] = predictor.interface.client.inputs
+            >>> computation, arguments = predictor.blank_computation({port.name: np.empty((100, 2))})
+            >>> [each.shape for each in arguments.values()]
+            [(100, 2)]
         """
         model = self._predictor_snapshot()
         ports = [port._replace(shape=inputs[port.name].shape) for port in model.interface.client.inputs]
@@ -226,6 +284,11 @@ class Predictor:
             feeds: The arrays that the client shares, of which only the dtypes and shapes matter.
             parties: The three hosts that hold the shares.
             caller: The client's host.
+
+        Example:
+            >>> graph = pm.predictors.LinearRegressor([2, -1]).trace([np.zeros((1, 2))], caller="dave")
+            >>> graph.nodes[-1].placement.name
+            'dave'
         """
         return self._predictor_runner.trace(self._predictor_snapshot(), feeds, parties, caller)
 
@@ -325,6 +388,16 @@ class Predictor:
 
         Args:
             inputs: An array for each of the model's inputs.
+
+        Example:
+            >>> class RowSums(pm.predictors.Predictor):
+            ...     def predictor_fn(self, x, fixedpoint_dtype):
+            ...         return pm.sum(x, axis=1)
+            ...
+            ...     def batch_rows(self, inputs):
+            ...         return 2
+            >>> RowSums().predict([[3, 1], [0, 4], [2, 5]])  # in two runs
+            {'output_0': array([4., 4., 7.])}
         """
         return None
 
@@ -333,6 +406,10 @@ class Predictor:
 
         Args:
             x: The rows, as `predict` takes them.
+
+        Example:
+            >>> pm.predictors.LinearRegressor([2, -1]).divides([[3, 1]])
+            True
         """
         return self.is_tabular
 

@@ -216,6 +216,12 @@ class TreeEnsembleRegressor(OnnxPredictor):
 
         Args:
             y: The scores, with a column for each target.
+
+        Example:
+            >>> stump = pm.predictors.Tree([0, 0, 0], [0.5, 0, 0], [1, -1, -1], [2, -1, -1], [0, -2, 3])
+            >>> forest = pm.predictors.TreeEnsembleRegressor([stump], 1)
+            >>> pm.evaluate(forest.post_transform, [[-2.0], [3.0]])
+            array([-2.,  3.])
         """
         return y[:, 0] if y.shape[1:] == (1,) else y
 

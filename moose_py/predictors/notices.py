@@ -48,6 +48,12 @@ class UnknownCategoryWarning(InputWarning):
 
         Args:
             other: The warning about later rows of the same column.
+
+        Example:
+            >>> early = pm.predictors.UnknownCategoryWarning("the input", "column 'city'", 2, "The first is in row 4.")
+            >>> late = pm.predictors.UnknownCategoryWarning("the input", "column 'city'", 3, "The first is in row 90.")
+            >>> print(early.with_later(late))
+            5 rows of the input have an unknown category in column 'city'. The first is in row 4.
         """
         return replace(self, rows=self.rows + other.rows)
 

@@ -109,6 +109,11 @@ class OnnxPredictor(Predictor):
             dtype: The fixed dtype to compute in. By default one is chosen.
             sample: Typical rows to calibrate on.
             private: Whether the weights are kept from the workers.
+
+        Example:
+            >>> from moose_py.demo import MODEL
+            >>> pm.predictors.LinearClassifier.from_onnx(MODEL, pm.fixed(24, 40)).dtype
+            fixed(24, 40)
         """
         predictor = cls.__new__(cls)  # a subclass's constructor takes arrays
         OnnxPredictor.__init__(predictor, model, dtype, private, sample)
@@ -122,6 +127,12 @@ class OnnxPredictor(Predictor):
 
         Raises:
             ModelError: The model does not have exactly one tree ensemble.
+
+        Example:
+            >>> stump = pm.predictors.Tree([0, 0, 0], [0.5, 0, 0], [1, -1, -1], [2, -1, -1], [0, -2, 3])
+            >>> forest = pm.predictors.TreeEnsembleRegressor([stump], 1).padded((2, 7))
+            >>> forest.private, forest.predict([[0.9]])["variable"].round(6)
+            (True, array([[3.]]))
         """
         if not (count := sum(step.op in TREES for step in self.model.steps)):
             raise ModelError("Only a forest can be padded, and the model has none.")

@@ -13,7 +13,7 @@ from moose_py.debug.outline import outline
 from moose_py.dsl.tracer import current_tracer
 from moose_py.ir.graph import Graph, Location
 from tests.debug.faults import FIXED, ROWS, is_line_of, planted
-from tests.placements import alice, bob, carole, dave, mir, rep
+from tests.placements import EXACT, alice, bob, carole, dave, mir, rep
 
 HOSTILE = '</td></title><script>alert(1)</script><img src=x> "&lt;\\N\\" \x1b[2J\n{0}'
 

@@ -152,13 +152,14 @@ def test_a_failed_run_leaves_nothing_for_the_next(stack):
 
 def test_a_party_that_waits_to_send_holds_back_no_message_to_another(stack):
     """Bob reads alice's arrays only once carole has had a small one from her."""
-    size = 100_000  # so that the arrays come to 80 MB, where a host may be 32 MiB ahead of a peer
+    # Only a run on small arrays holds messages back. These come to 80 MB, and a host may be 32 MiB ahead of a peer.
+    size, steps = 40_000, 250
 
     @pm.computation
     def job():
         x = pm.load("x", dtype=pm.float64, shape=(size,), placement=alice)
         t = pm.sum(x, placement=alice)
-        for step in range(100):
+        for step in range(steps):
             t = pm.mul(t, 0.5, placement=carole)
             y = pm.add(x, step, placement=alice)
             with bob:
@@ -167,7 +168,7 @@ def test_a_party_that_waits_to_send_holds_back_no_message_to_another(stack):
 
     runtime = (trio := Trio(stack, without=PARTIES)).connect()
     trio.workers["alice"].party.storage.save("x", np.ones(size))
-    expected = size * np.prod([0.5 * (1 + step) / 50 for step in range(100)])
+    expected = size * np.prod([0.5 * (1 + step) / 50 for step in range(steps)])
     np.testing.assert_allclose(runtime.run(job, timeout=15).outputs["output_0"], expected)
 
 

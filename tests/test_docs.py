@@ -20,3 +20,8 @@ def test_links_lead_somewhere():
     for page in [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]:
         for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"\]\(docs/([\w-]+\.md)", (REPOSITORY / "README.md").read_text())
+    assert set(linked) == {page.name for page in (REPOSITORY / "docs").glob("*.md")}

@@ -24,6 +24,11 @@ GUIDES = {
     "own-predictors.md": [],
     "lookups.md": [],
     "encrypted-inputs.md": [],
+    "pymoose.md": [],
+    "numerics.md": [],
+    "storage.md": [],
+    "jobs.md": [],
+    "scale.md": [],
     "security.md": [],
     "internals.md": [],
 }

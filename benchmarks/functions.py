@@ -1,4 +1,6 @@
-"""Print the error, rounds and bytes of each nonlinear function."""
+"""Print the error, rounds and bytes of each nonlinear function, or of those that are named as arguments."""
+
+import sys
 
 import numpy as np
 
@@ -22,7 +24,7 @@ def cost(name: str, dtype: pm.DType, method: str) -> str:
 def main() -> None:
     costed = [(dtype, method) for dtype in (DTYPES[0], DTYPES[3]) for method in METHODS]
     print_headings("Function", *(f"`{d}`" for d in DTYPES), *(f"{m}, {d.bits}-bit" for d, m in costed))
-    for name in ("div", *FUNCTIONS):
+    for name in sys.argv[1:] or ("div", *FUNCTIONS):
         errors = [max(error(name, d, m, np.random.default_rng(0), [rep]) for m in METHODS) for d in DTYPES]
         cells = [*(f"{each:.1f}" for each in errors), *(cost(name, *each) for each in costed)]
         print_row(f"`{name}`", *cells)

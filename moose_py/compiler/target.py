@@ -47,10 +47,10 @@ class Target:
         if not isinstance(self.methods, Mapping):
             raise ConfigurationError('methods is a dict, such as {"sigmoid": "table"}.')
         for name, method in self.methods.items():
-            if name not in OPS or not OPS[name].nonlinear or method not in METHODS:
-                raise ConfigurationError(
-                    f"methods maps a nonlinear op to one of {METHODS}, not {name!r} to {method!r}."
-                )
+            if name not in OPS or not OPS[name].nonlinear:
+                raise ConfigurationError(f"methods names {name!r}, which is no nonlinear op and so takes no method.")
+            if method not in METHODS:
+                raise ConfigurationError(f"methods maps a nonlinear op to one of {METHODS}, not to {method!r}.")
         object.__setattr__(self, "methods", dict(sorted(self.methods.items())))
 
     @property

@@ -80,7 +80,8 @@ SWEEP = [
 def test_every_elementwise_op_is_swept():
     on_fixed = {name for name, entry in CATALOGUE.items() if Kind.FIXED in entry.accepts and name in OPS}
     elementwise = {name for name in on_fixed if Trait.ELEMENTWISE in OPS[name].traits} - {"cast", "where"}
-    assert not elementwise - UNARY.keys() - BINARY.keys(), "give the op's true value in UNARY or BINARY"
+    missing = ", ".join(sorted(elementwise - UNARY.keys() - BINARY.keys()))
+    assert not missing, f"give the true value of {missing} in accuracy.FUNCTIONS if it approximates, or else here"
 
 
 @pytest.mark.parametrize(("name", "dtype"), SWEEP)

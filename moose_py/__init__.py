@@ -22,10 +22,11 @@ else:
         return names | {"predictors": import_module("moose_py.predictors")}
 
     def __getattr__(name: str) -> object:
+        """Load a name on first use: a stand-in for one of PyMoose's modules, a submodule, or a public name."""
         if name == "__all__":
             return sorted(_public_names())
         if name in compat.MODULES:
-            if name != "computation":  # which is also the decorator
+            if name != "computation":  # `pm.computation` is the decorator, and not PyMoose's module of that name
                 return compat.module(name)
         elif name.isidentifier() and find_spec(f"moose_py.{name}"):
             return import_module(f"moose_py.{name}")

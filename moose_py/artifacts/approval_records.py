@@ -34,7 +34,7 @@ Source = tuple[bytes, str]  # the digest of a logical graph, and a target
 
 
 def who_learns_what(program: Program) -> list[Any]:
-    """List each disclosure as its host, the position of its node and its type, in words that no release changes."""
+    """List each disclosure as its host, the position of its node and its type: a form that no release changes."""
     positions = {node: position for position, node in enumerate(program.logical.nodes)}
     disclosures = program.disclosures_by_node.items()
     return sorted([each.host, positions[node], str(each.type)] for node, some in disclosures for each in some)
@@ -98,7 +98,7 @@ class ApprovalRecords:
             sync(self.folder.parent)
 
     def remove_unapproved(self, sources: Collection[Source]) -> None:
-        """Delete the records of these programs under the digests that have been replaced or revoked.
+        """Delete each record of these programs whose digest is neither approved nor pending any more.
 
         Those of other programs stay, since their approvals may have been lost and come back from a backup.
         """

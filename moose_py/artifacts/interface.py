@@ -45,7 +45,7 @@ class Interface:
     A feed is an array that the client shares: an input, or what the client's own steps make of the inputs.
     """
 
-    client: ClientSide
+    client: ClientSide  # the model's inputs, and the steps that turn them into feeds
     dtype: DType  # in which floats are shared
     ranges: Ranges = ()
     outputs: Sequence[Port] = ()  # those whose dtype the model states
@@ -53,6 +53,7 @@ class Interface:
 
     def dtypes(self, feeds: Sequence[Array]) -> list[DType]:
         """Return the dtype in which each feed is shared."""
+        # `dtype_for` gives floats the dtype of the context, and lets other arrays keep their own.
         pairs = zip(self.client.feeds, feeds, strict=True)
         return [
             HandlerContext(CODE_DTYPE if feed.coded else self.dtype, 0).dtype_for(array.dtype) for feed, array in pairs
@@ -61,10 +62,11 @@ class Interface:
     def feeds(self, inputs: Mapping[str, Array], first_row: int = 0) -> list[Array]:
         """Return the feeds for these inputs, or raise `RangeError` if one exceeds its range or its dtype."""
         feeds = self.client.prepare(inputs)
-        for feed, array, ends in zip(self.client.feeds, feeds, self.ranges, strict=False):
+        for feed, array, ends in zip(self.client.feeds, feeds, self.ranges, strict=False):  # there may be no ranges
             if ends is None:
                 continue
-            ends = ends if ends.shape[1:] == array.shape[1:] else np.array([ends.min(), ends.max()])
+            if ends.shape[1:] != array.shape[1:]:  # without a range for each column, the outermost ends hold for all
+                ends = np.array([ends.min(), ends.max()])
             if (far := (array < ends[0]) | (array > ends[1])).any():
                 low, high = (np.broadcast_to(end, array.shape)[far][0] for end in ends)
                 advice = (
@@ -73,13 +75,14 @@ class Interface:
                 )
                 raise self._refusal(feed, "outside the range that the model takes", far, first_row, advice)
         for feed, array, dtype in zip(self.client.feeds, feeds, self.dtypes(feeds), strict=True):
-            if dtype.is_fixedpoint and (unfit := ~(np.abs(array) < 2.0**dtype.integ)).any():
+            if dtype.is_fixedpoint and (unfit := ~(np.abs(array) < 2.0**dtype.integ)).any():  # NaN is unfit too
                 advice = out_of_range(float(np.max(np.abs(array))), dtype.integ, dtype.frac).private
                 raise self._refusal(feed, f"that {dtype} cannot", unfit, first_row, str(advice))
         return feeds
 
     def _refusal(self, feed: Feed, fault: str, faults: Array, first_row: int, advice: str) -> RangeError:
         """Return the error for the `faults` in a feed. Only the rows' owner is told where they are."""
+        # The importer names a value that it adds after one of the model's own, with a NUL and a word appended.
         name, where = feed.name.partition("\0")[0], _first_fault(faults, first_row, self.client.column_names(feed.name))
         return RangeError(f"{name!r} holds a value {fault}.", private=f"{where} {advice}")
 

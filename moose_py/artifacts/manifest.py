@@ -47,6 +47,7 @@ def _write_ports(ports: Sequence[Port]) -> list[Any]:
 
 
 def _read_ports(ports: Sequence[Mapping[str, Any]]) -> list[Port]:
+    """Return the inputs or outputs that a manifest lists. A dtype or a shape that is left open stays None."""
     return [Port(str(p["name"]), p["dtype"] and np.dtype(p["dtype"]), p["shape"] and tuple(p["shape"])) for p in ports]
 
 

@@ -87,6 +87,7 @@ class Program(Compilation):
             >>> print(proof.proved[0])
             The messages that anyone receives tell them nothing beyond what the program lists for them.
         """
+        # A proof is kept for these very graphs, so it is made again if one of them is replaced.
         judged = (self.logical, *self.graphs.values())
         key = (*self.graphs, *map(id, judged))
         if key not in self._proofs:
@@ -142,7 +143,8 @@ def compile_program(graph: Graph, target: Target, *, guard_outsiders: bool = Tru
 def compile_stage(graph: Graph, target: Target, receiver: str | None) -> Program:
     """Compile a program that gives the graph's last value to `receiver`, or else to a host that has it.
 
-    The next stage computes that value again, so if rounding could change it, the target becomes an exact one.
+    A computation with a `select` runs in stages, since its count of rows is needed to trace the rest. The last value is
+    that count. The next stage computes it again, so if rounding could change it, the target becomes an exact one.
     """
     last = graph.nodes[-1]
     host = HostPlacement(receiver or last.placement.hosts[0])
@@ -175,7 +177,7 @@ def _recompiled(stored: ProgramSections) -> Program:
     except MooseError as error:
         if error.message == NO_MEMORY:
             raise
-        if is_of_this_lowering:  # whatever was written had compiled, so the error is not about the user's code
+        if is_of_this_lowering:  # the graph compiled when it was written, so it must have changed since
             raise ProgramError(f"It is damaged or altered; compile it again. ({error.message})") from None
         releases = f"moose-py {stored.release} wrote it, and {__version__} cannot compile it"
         raise ProgramError(f"{releases}: {error.message}") from None
@@ -198,7 +200,7 @@ def open_program(path: Path) -> OpenedProgram:
         raise
     except MooseError as error:
         raise ProgramError(f"{path.name}: {printable(error.message)}") from None
-    except Exception as error:  # a type rule sees to it that a graph can be typed, and not that a tracer made it
+    except Exception as error:  # a graph that no tracer made can pass the type rules, and still break the compiler
         raise ProgramError(
             f"{path.name}: It is damaged: its graph does not compile ({type(error).__name__})."
         ) from None

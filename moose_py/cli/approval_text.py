@@ -60,7 +60,7 @@ class _Statement(NamedTuple):
 
     section: str
     text: str
-    heading: str = ""  # which it shares with others in its section
+    heading: str = ""  # statements with the same heading are listed together under it
     source: str = ""  # the line of the author's code
 
 
@@ -112,8 +112,8 @@ class _StatementWriter:
         return f"saved as {name}" if effect.op == "save" else name
 
     def _value(self, exposure: Exposure, node: Node) -> str:
-        """Say what is learned, by the results that it becomes."""
-        if node.op == "counted":
+        """Describe a disclosed value by its size, and by the outputs and files that it becomes."""
+        if node.op == "counted":  # the count of a `select`
             return "1 whole number" if exposure.doubt else "how many rows a filter keeps"
         effects = [node] if node.op == "output" else self._review.fates.delivered.get(node, [])
         uses = [self._use(each) for each in effects]
@@ -128,11 +128,11 @@ class _StatementWriter:
             if exposure.verb == "apply":
                 fact = f"A step on {self._inputs_behind(node)} only looks like a safeguard."
             else:
-                fact = f"{self._learner(exposure, node)} {self._value(exposure, node)}, based on {self._origin(node)}."
+                fact = f"{self._learner(exposure, node)} {self._value(exposure, node)}, based on {self._basis(node)}."
             source = quoted(" ".join(str(exposure.location).split())) if exposure.location.file else ""
             yield _Statement(_DOUBTFUL, f"{_sentence(fact)} {exposure.doubt}", source=source)
 
-    def _origin(self, node: Node) -> str:
+    def _basis(self, node: Node) -> str:
         """Name the inputs on which a disclosure depends. The count of a `select` depends only on its mask."""
         return self._inputs_behind(node.inputs[1] if node.op == "counted" else node)
 
@@ -196,16 +196,16 @@ class _StatementWriter:
 
     def _learned(self) -> Iterator[_Statement]:
         """Say who learns each result, who learns nothing, and what everyone learns."""
-        nodes, learners, told = self._graph.nodes, set[str](), set[Node]()
+        nodes, learners, told = self._graph.nodes, set[str](), set[Node]()  # `told` has the outputs and saves so far
         for exposure in self._review.exposures:
             if exposure.origin is None or (node := nodes[exposure.origin]) not in self._program.disclosures_by_node:
                 continue
             learners.update(exposure.hosts)
             told.update(self._review.fates.delivered.get(node, ()))
-            heading = _sentence(f"{self._learner(exposure, node)}, based on {self._origin(node)}:")
+            heading = _sentence(f"{self._learner(exposure, node)}, based on {self._basis(node)}:")
             value = self._value(exposure, node)
             yield _Statement(_LEARNS, f"{value}, which is doubtful" if exposure.doubt else value, heading)
-        for node in nodes:
+        for node in nodes:  # the outputs and saves in the clear that no disclosure above accounts for
             if node.has(Trait.EFFECT) and not node.placement.is_secret and node not in told:
                 heading = (
                     f"{host_words(node.placement.name)} works out by itself, based on {self._inputs_behind(node)}:"
@@ -298,16 +298,19 @@ def _scope(numbers: Sequence[int], approvals: Sequence[Approval]) -> str:
 
 
 def _wrapped(text: str, first: str) -> list[str]:
-    """Break the lines here, so that no terminal puts a part of a name at the margin, where it could pass for ours."""
+    """Break a text into lines, of which the first begins with `first` and the others are indented as far.
+
+    A terminal's own wrapping could put part of a name from the program at the margin, where it could pass for our text.
+    """
     width = min(shutil.get_terminal_size((_MOST_COLUMNS, 0)).columns, _MOST_COLUMNS) - 1
-    if any(cell_len(character) > 1 for character in text):
+    if any(cell_len(character) > 1 for character in text):  # textwrap takes every character for one cell
         width //= 2
     indent = " " * len(first)
     return textwrap.wrap(text, max(width, 20), initial_indent=first, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def _section(statements: dict[_Statement, str]) -> Iterator[str]:
-    """Lay out the statements of one section, each with its scope."""
+    """Lay out the statements of one section. Each maps to its scope: the words that say which programs it is about."""
     groups = defaultdict[str | _Statement, list[_Statement]](list)
     for statement in statements:
         groups[statement.heading or statement].append(statement)
@@ -330,7 +333,8 @@ def text_of(
     `columns` has a name for each column of a model's rows. The names are empty if the model has none.
     """
     approvals = [approval for _, approval in proposals]
-    # One program can make the same statement twice, of two values that have the same description.
+    # The numbers of the programs that make a statement, by the statement and by how often each makes it. One program
+    # can make the same statement twice, of two values that have the same description.
     holds_for = defaultdict[tuple[_Statement, int], list[int]](list)
     for number, (program, approval) in enumerate(proposals, 1):
         times = Counter(_StatementWriter(program, approval, columns).statements())

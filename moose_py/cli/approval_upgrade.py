@@ -56,7 +56,10 @@ def _named(approval: Approval) -> str:
 
 
 def _as_first_approved(manifest: bytes, logical: bytes, program: Program) -> ApprovedProgram:
-    """Return the record that release 0.1.0 would have kept."""
+    """Return the record that release 0.1.0 would have kept.
+
+    What that release said of who learns what is known only while `DISCLOSURES_VERSION` is still 1.
+    """
     return ApprovedProgram(manifest, logical, who_learns_what(program) if DISCLOSURES_VERSION == 1 else None)
 
 
@@ -92,8 +95,10 @@ class ApprovalsUpgrade:
     def __init__(self, file: Path, yes: bool) -> None:
         self._file, self._records, self._yes = file, ApprovalRecords(file), yes
         self._known = self._records.approved_or_pending()
+        # The approvals that hold only a digest, since no record has their program.
         self._unrecorded = {each for each in self._known.values() if not self._records.get(each.digest)}
-        self._published = PublishedGraphs()  # an inherited approval does not say for which versions it holds
+        # An approval that is inherited from release 0.1.0 does not say for which published graphs it holds.
+        self._published = PublishedGraphs()
         self._deployed: dict[str, list[_Proposal]] = {}  # by model, the stored graphs that match no approval
         self._columns = defaultdict[tuple[str, str], set[tuple[str, ...]]](set)  # by model and published graph
         self._is_complete = True
@@ -110,8 +115,8 @@ class ApprovalsUpgrade:
         self._is_complete = False
         print_escaped(reason)
 
-    def _keep(self, program: Program, model: str, stored: ProgramSections | None = None) -> bool:
-        """Keep a record of a program if it was approved, as it is or as `stored` in a file, and tell whether it was."""
+    def _record_if_approved(self, program: Program, model: str, stored: ProgramSections | None = None) -> bool:
+        """Tell whether a program was approved, as compiled now or as `stored` in a file, and add a missing record."""
         records = [_as_first_approved(program.manifest, proto.to_bytes(program.logical), program)]
         if stored:
             records.append(_as_first_approved(stored.manifest, stored.logical, program))
@@ -132,7 +137,7 @@ class ApprovalsUpgrade:
             for _, program in opened:
                 self._published.add(program.logical)
                 self._columns[model, graph_digest(program.logical)].add(tuple(plan_file.columns(path)))
-        if unapproved := [self._keep(program, model, stored) for stored, program in opened].count(False):
+        if unapproved := sum(not self._record_if_approved(program, model, stored) for stored, program in opened):
             print_escaped(
                 f"{path.name} has {counted(unapproved, 'program')} that this party has not approved. That stays so."
             )
@@ -173,10 +178,10 @@ class ApprovalsUpgrade:
     def _take_graph(self, graph: Graph, name: str) -> None:
         """Keep a record for each approval that this graph compiles to. If there is none, note it to ask about."""
         programs, is_approved = list[Program](), False
-        for target in TARGETS:
+        for target in TARGETS:  # a digest does not tell its target, so each is tried while some approval may match
             if self._unrecorded_like(name, graph):
                 programs.append(compile_program(graph, target))
-                is_approved |= self._keep(programs[-1], name)
+                is_approved |= self._record_if_approved(programs[-1], name)
         is_revoked = any(self._records.is_revoked(ApprovedProgram.of(each).source, name) for each in programs)
         if programs and not (is_approved or is_revoked):
             proposal = _Proposal(programs[0], approval_of(programs[0], name, "from storage"))
@@ -223,7 +228,7 @@ class ApprovalsUpgrade:
     def _carry_group(self, records: dict[Approval, ApprovedProgram]) -> None:
         """Replace the approvals of one logical graph and target, under one release or several, by a current one."""
         group = list(records)
-        old = group[-1]
+        old = group[-1]  # any of the records would compile to the same program
         try:
             program = records[old].compiled()
             new, learned = approval_of(program, old.model, old.note), who_learns_what(program)
@@ -232,13 +237,12 @@ class ApprovalsUpgrade:
             self._leave_undone(f"Revoked {_named(old)}, which this release cannot carry over: {error.message}")
             return
         for each in group:
-            new = with_graphs(
-                new, self._published.sources_of(program) if each.inherited and each.model else each.graphs
-            )
+            graphs = self._published.sources_of(program) if each.inherited and each.model else each.graphs
+            new = with_graphs(new, graphs)
         new = with_earlier_notes(with_earlier_classes(new, group), group)
         proposals = [_Proposal(program, new)]
         if any(records[each].learned == learned and _allows_no_more(new, each) for each in group):
-            if group != [new] or new.key not in approvals.read(self._file):
+            if group != [new] or new.key not in approvals.read(self._file):  # otherwise it is up to date already
                 self._replace(group, proposals)
                 self._tell_carried(group, program, new)
         elif self._ask(f"Under this release, who learns what has changed in {_named(old)}.", proposals, self._yes):
@@ -266,7 +270,7 @@ class ApprovalsUpgrade:
             print_escaped(f"  To take it back, run `moose approve --revoke {new.digest[:12]} --policy POLICY`.")
 
     def _decline(self, group: Sequence[Approval], new: Approval) -> None:
-        """Keep in force only an approval of the very program that has just been verified."""
+        """Set aside a group that the party has not accepted. One with the new digest stays, unless inherited."""
         standing = approvals.read(self._file).get(new.key)
         stays = standing is not None and not standing.inherited
         self._set_aside([each for each in group if not (stays and each.key == new.key)])

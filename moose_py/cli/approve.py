@@ -59,7 +59,7 @@ class PublishedGraphs:
             self._digests[graph_digest(graph)].add(digest)
 
     def sources_of(self, program: Program) -> set[str]:
-        """Return the digests of the published graphs of which this program is the whole, or the labels."""
+        """Return the digests of the published graphs that are this program's graph, or whose labels-only part is."""
         return self._digests[graph_digest(program.logical)]
 
 
@@ -69,7 +69,10 @@ def with_graphs(approval: Approval, graphs: Iterable[str]) -> Approval:
 
 
 def with_earlier_classes(approval: Approval, earlier: Iterable[Approval]) -> Approval:
-    """Return an approval that the default `classes` does not bound, if an earlier one allowed as many labels."""
+    """Return the approval with `predates_classes` set, if an earlier approval already allowed as many labels.
+
+    A policy's `classes` bounds the labels of a row. Its default spares a model that had more under release 0.1.0.
+    """
     allowed = (
         each.labels_only and (each.inherited or (each.predates_classes and approval.answers <= each.answers))
         for each in earlier
@@ -86,8 +89,8 @@ def with_earlier_notes(approval: Approval, earlier: Iterable[Approval]) -> Appro
 def approval_of(program: Program, model: str, note: str) -> Approval:
     """Check and verify a program, and return what a worker is to know of it.
 
-    A model's program then holds for the versions that publish its own graph. `with_graphs` adds those of which it is
-    the labels.
+    The approval of a model's program holds for the versions that publish the program's own graph. If the program is the
+    labels-only part of other graphs, the caller adds those by `with_graphs`.
     """
     graph = program.logical
     if any(CALLER.name in each.hosts and len(each.hosts) > 1 for each in graph.placements):
@@ -96,11 +99,11 @@ def approval_of(program: Program, model: str, note: str) -> Approval:
     if not model:
         return Approval(program.digest.hex(), note)
     check_graph(graph, [host for host in program.graphs if host != CALLER.name])
-    arguments = {node.type.shape[:1] for node in graph.named("argument").values()}
-    if len(arguments) != 1 or arguments <= {(), (0,)}:
+    first_axes = {node.type.shape[:1] for node in graph.named("argument").values()}
+    if len(first_axes) != 1 or first_axes <= {(), (0,)}:  # a scalar has no rows, and nor has an empty axis
         raise RefusedError("A model's program takes rows, the same number in each input.")
-    [(rows,)] = arguments
-    answers = count_answers(graph) or 0
+    [(rows,)] = first_axes
+    answers = count_answers(graph) or 0  # 0 if it gives more than labels
     return Approval(program.digest.hex(), note, model, rows, bool(answers), answers, (graph_digest(graph),))
 
 
@@ -121,6 +124,7 @@ def _revoke(what: Path, file: Path) -> None:
     """Revoke a program by its file or by the first digits of a digest, with its digests under all other releases."""
     records = ApprovalRecords(file)
     approved = list(records.approved_or_pending().values())
+    # A logical graph, a target and a model name a program under every release, whereas its digest may change.
     sources = {each: (record.source, each.model) for each in approved if (record := records.get(each.digest))}
     if re.fullmatch(r"[0-9a-f]{8,64}", str(what)) and not what.exists():
         named = [each for each in approved if each.digest.startswith(str(what))]
@@ -157,7 +161,7 @@ def _record(file: Path, opened: list[OpenedProgram], found: list[Approval]) -> N
         record = ApprovedProgram.of(program)
         records.add(record)
         records.set_revoked(record.source, model, False)
-        # Two plans can have the same labels with other scores, so the labels keep the graphs that they have.
+        # Two plans can share a labels-only program and differ in their scores, so an approval keeps its earlier graphs.
         graphs = [*published.sources_of(program), *known.get(approval.key, approval).graphs]
         earlier = _earlier(known, stored, approval)
         new.append(with_earlier_notes(with_graphs(approval, graphs), earlier))

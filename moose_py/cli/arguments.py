@@ -68,7 +68,8 @@ def _read_value(name: str, spec: ArgumentSpec, word: str, last_row_is_data: bool
         if spec.shape is None:
             say(f"{path.name} is read as a matrix of shape {array.shape}. For a vector, declare shape=(None,).")
         elif len(spec.shape) < 2:
-            return array.reshape(() if spec.shape == () and array.size == 1 else -1)
+            is_scalar = spec.shape == () and array.size == 1
+            return array.reshape(() if is_scalar else -1)
     return array
 
 
@@ -81,16 +82,16 @@ def read_arguments(
 ) -> tuple[dict[str, Any], bool]:
     """Return the arguments by name, and whether all are real values and not stand-ins for a shape.
 
-    Named inputs go to their arguments, and the others in order to the rest.
-    Where `shapes` is not None, zeros stand for an argument that has a shape there, or a shape of its own. With
-    `may_lack`, an argument that is not given is left out.
+    Words of the form NAME=VALUE go to their arguments, and the others in order to the rest. `shapes` has the words of
+    --shape, and is None if the command needs real values. Otherwise zeros stand for an argument that has a shape there,
+    or that declares its whole shape. With `may_lack`, an argument that is not given is left out.
     """
     values: dict[str, Any] = {}
     unnamed: list[str | Array] = []
     listed = printable(", ".join(specs)) or "none"
 
     def give(name: str, value: Any) -> None:
-        if name not in specs and name.partition("/")[0] not in specs:  # which is a share of a key
+        if name not in specs and name.partition("/")[0] not in specs:  # `KEY/...` names a share of the argument KEY
             raise InputError(f"There is no argument {name!r}. The arguments are: {listed}.")
         if name in values:
             raise InputError(f"Argument `{name}` is given twice.")

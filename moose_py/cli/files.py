@@ -58,7 +58,7 @@ class Piece(NamedTuple):
     """Some consecutive rows of a file."""
 
     x: Any  # as `predict` takes them
-    ids: dict[str, Array]  # the column to copy to the output, if any
+    ids: dict[str, Array]  # the column that --id names, to copy to the output; or else empty
     done: float  # the fraction of the file that has been read
 
 
@@ -127,7 +127,7 @@ class RowFile:
         """Read a .npz file, which has an array for each input or one for each column."""
         arrays, ports = read_npz(self.path), [port.name for port in self.client.inputs]
         ids = {self.id_column: arrays[match_names([self.id_column], list(arrays))[0]]} if self.id_column else {}
-        rest = [name for name in arrays if not any(arrays[name] is each for each in ids.values())]
+        rest = [name for name in arrays if not any(arrays[name] is each for each in ids.values())]  # all but the ids
         if len(ports) > 1:
             if len(self._wanted) != len(ports):
                 raise InputError(f"The model takes {len(ports)} named arrays: {', '.join(ports)}.")
@@ -171,9 +171,10 @@ class RowFile:
     def _as_one_input(self, table: Table) -> NamedRows:
         """Return the model's columns as one array. If it has no names for them, they are all but the ids."""
         [port] = self.client.inputs
-        known = columns = self.columns or (self.client.columns if table.names else None)
+        known = self.columns or (self.client.columns if table.names else None)  # the names to look for, if any
+        columns = known
         # A first column without a name is a data frame's index.
-        header = {index: name for index, name in enumerate(table.names or ()) if name or index}
+        header = {index: name for index, name in enumerate(table.names or ()) if name or index > 0}
         if self.id_column and not known:
             skipped = table.position(self.id_column)
             columns = [name for index, name in header.items() if index != skipped]
@@ -201,7 +202,8 @@ class RowFile:
         """Return some columns as the numbers or the text that an input takes."""
         if port.dtype != object:
             return table.numbers(names, missing=True, whole=np.dtype(port.dtype).kind != "f")
-        # Exporters write a missing category as "nan", and a file has an empty cell for it.
+        # Exporters write a missing category as "nan", and a file has an empty cell for it. So empty cells become "nan",
+        # unless one of the model's steps knows the empty text itself.
         words = table.texts(names)
         settings = [value for step in self.client.steps for value in step.attributes.values()]
         lists = [value if isinstance(value, list) else [value] for value in settings if isinstance(value, str | list)]

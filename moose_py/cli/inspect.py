@@ -103,8 +103,10 @@ def inspect(
     """Print what a source's program costs and discloses, and raise `PrivacyError` if it fails the verifier."""
     _check_report_files(options, html, dot)
     source, program = _compiled(options)
-    inspection = Inspection(program, source.name, milliseconds and milliseconds / 1e3, megabits and megabits * 1e6)
-    hosts = program.graphs if "all" in parties and "all" not in program.graphs else parties
+    seconds = None if milliseconds is None else milliseconds / 1e3
+    bits_per_second = None if megabits is None else megabits * 1e6
+    inspection = Inspection(program, source.name, seconds, bits_per_second)
+    hosts = program.graphs if "all" in parties and "all" not in program.graphs else parties  # a host may be "all"
     sections = [inspection.logical()] if graph else []
     print(*sections, *map(inspection.physical, hosts), inspection, sep="\n\n")
     _save(inspection, html, dot)

@@ -52,7 +52,7 @@ class _Coverage:
         """Say what keeps a caller from a published graph, unless nothing does or the party has revoked its program."""
         try:
             needed = graph_digest(only_labels(published) if labels_only else published)
-        except ModelError as error:
+        except ModelError as error:  # it gives no labels, which matters only if the party has approved some
             return error.message if name in self._models_with_labels else None
         is_revoked = any(self._records.is_revoked((bytes.fromhex(needed), str(each)), name) for each in TARGETS)
         return None if is_revoked or (name, needed, graph_digest(published)) in self._approved else _UNAPPROVED

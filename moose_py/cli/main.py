@@ -83,4 +83,4 @@ def main() -> None:
     except MooseError as error:
         sys.exit(f"{type(error).__name__}: {error}")
     finally:
-        gc.freeze()  # which spares the exit a walk through all of them
+        gc.freeze()  # so that the collector does not walk through every object at the exit

@@ -76,10 +76,10 @@ def write_csv(path: Path | None, pieces: Iterable[tuple[Mapping[str, Array], Map
 
 
 def _write_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
-    """Write an archive as `np.savez` would, if that did not take some names for its own options."""
+    """Write a .npz archive. `np.savez` would take an output named `file` for its own argument."""
     with ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            member = printable(name).replace("/", "_").replace("\\", "_")  # which is no path, once unzipped
+            member = printable(name).replace("/", "_").replace("\\", "_")  # so that it unzips to no other folder
             while f"{member}.npy" in archive.NameToInfo:
                 member += "_"
             with archive.open(f"{member}.npy", "w", force_zip64=True) as entry:

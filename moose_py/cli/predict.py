@@ -69,7 +69,11 @@ def _pieces(task: PredictionTask, model: Predictor | Version) -> Iterator[Piece]
     rest = _row_file(task, task.rows, model.interface.client).pieces(task.values_at_once)
     first = next(rest)
     pieces = chain([first], rest)
-    yield from [join_pieces(pieces)] if first.done < 1 and not model.divides(first.x) else pieces
+    has_more = first.done < 1
+    if has_more and not model.divides(first.x):
+        yield join_pieces(pieces)
+    else:
+        yield from pieces
 
 
 def score(task: PredictionTask, model: Predictor | Version, **options: Any) -> None:
@@ -87,7 +91,8 @@ def score(task: PredictionTask, model: Predictor | Version, **options: Any) -> N
             for x, ids, done in chain([first], pieces):
                 result = model.run(x, first_row=rows, **options)
                 stats = Stats.total([stats, result.stats])
-                rows += (next(iter(result.outputs.values())).shape or [1])[0]
+                shape = next(iter(result.outputs.values())).shape
+                rows += shape[0] if shape else 1  # a scalar is written as one row
                 show(done, rows)
                 yield result.outputs, ids
 
@@ -164,8 +169,8 @@ def run(task: PredictionTask) -> None:
     path, _ = split_source(task.model)
     has_file_options = task.dtype or task.sample or task.private
     needs_file = _is_named_as_file(task.model) and (task.cluster is None or has_file_options)
-    has_folder_or_suffix = path.name != task.model  # as in `models/credit` or `model.py:NAME`
-    if path.is_file() or has_folder_or_suffix or needs_file:
+    has_folder_or_python_name = path.name != task.model  # as in `models/credit` or `model.py:NAME`
+    if path.is_file() or has_folder_or_python_name or needs_file:
         if task.labels_only:
             raise ConfigurationError("--labels-only is for a deployed model, not for a model's file.")
         return _with_model_file(task, path)

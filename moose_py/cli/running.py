@@ -73,7 +73,8 @@ def _check_ranges(source: LoadedSource) -> None:
     try:
         AnyHostRuntime({}, source.target).run(on_host(source.what), **source.arguments)
     except RangeError as error:
-        cure = "Give --dtype" if source.rebuild else "Compile it in that dtype"
+        cure = "Give --dtype" if source.rebuild else "Compile it in that dtype"  # only a module can be rebuilt
+        # The trial ran in this process, so the error names no party.
         error.party, error.private = None, f"{error.private} {cure}, or if the value is unused, --unchecked."
         raise
     except DomainError as error:  # the value may never reach a result
@@ -146,7 +147,7 @@ def _dry_run(options: SourceOptions, cluster: Path | None, unchecked: bool) -> D
         if cluster and not isinstance(what, Program):
             what = for_hosts(source, what, runtime.identities)
         found = runtime.dry_run(what, **source.arguments)
-    if found.knows_programs:  # or it may have only the stage before a `select`
+    if found.knows_programs:  # otherwise it may have only the stage before a `select`, which can lack some hosts
         options.check_hosts(found.programs[-1].graphs)
     return _with_range_check(found, source) if _caller_holds_all_inputs(source) and not unchecked else found
 
@@ -175,7 +176,7 @@ def run(
         report(found)
         return
     folders = options.folders
-    with redirect_stdout(sys.stderr), printing_warnings():  # where watches show, and the user's own prints
+    with redirect_stdout(sys.stderr), printing_warnings():  # the user's own prints stay out of the results
         source = load(options)
         check_storage_hosts(options, source)
         if in_clear:

@@ -23,7 +23,7 @@ _STORAGE_HELP = "A folder for a host's loads and saves."
 
 def assignments(words: Sequence[str], form: str) -> dict[str, str]:
     """Read words of the form NAME=VALUE. An error shows `form` as the right way to write them."""
-    pairs = [word.partition("=")[::2] for word in words]
+    pairs = [(name, value) for name, _, value in (word.partition("=") for word in words)]
     for word, (name, _) in zip(words, pairs, strict=True):
         if not name or "=" not in word:
             raise InputError(f"Write {form}, not {word!r}.")
@@ -59,7 +59,7 @@ class SourceOptions(NamedTuple):
     rounding: Annotated[Rounding | None, Option(help="How products are rounded; stochastic by default.")] = None
     network: Annotated[Network | None, Option(help="What to choose methods for; lan by default.")] = None
     shapes: Sequence[str] | None = None  # None where the values are needed, and not their shapes alone
-    is_dry_run: bool = False  # which lists missing arguments with all else that is missing
+    is_dry_run: bool = False  # if so, a missing argument is no error here, since the dry run will list it
 
     @property
     def input_paths(self) -> list[str]:
@@ -85,7 +85,7 @@ class SourceOptions(NamedTuple):
 def with_source_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the parameters of `SourceOptions`, which it receives together as its first argument.
 
-    Typer has no groups of options. It reads a function's signature, so the wrapper's lists these after the command's.
+    Typer has no groups of options. It reads a function's signature, so the wrapper gets one that lists them all.
     """
     fields = inspect.signature(SourceOptions).parameters.values()
     shared = [each for each in fields if get_origin(each.annotation) is Annotated]

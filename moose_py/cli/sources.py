@@ -36,9 +36,10 @@ from moose_py.predictors.running import prediction_function
 from moose_runtime.errors import ConfigurationError, InputError
 from moose_runtime.storage.tables import formats
 
-_FOR_IMPORTS = ("dtype", "private", "columns", "max_iterations")
+_FOR_IMPORTS = ("dtype", "private", "columns", "max_iterations")  # the options that only a model or a module takes
 _TABLE_SUFFIXES = (*formats.SUFFIXES, ".tsv")
 _MLIR_SUFFIXES = (".mlir", ".mlirbc", ".stablehlo")
+# How a file of MLIR begins: as bytecode, or as text with a comment, an alias, a module or a function.
 _MLIR = re.compile(rb"ML\xefR|(\xef\xbb\xbf)?\s*(//|#|\"?(builtin\.)?module|\"?func\.func)")
 
 
@@ -185,7 +186,8 @@ def _load_model(options: SourceOptions, name: str, model: Any, target: Target) -
         return LoadedSource(name, predictor, _blank_rows(client, options.shapes), target, False)
     if options.inputs and len(options.inputs) == 1 and not options.shapes:
         port, _, file = options.inputs[0].partition("=")
-        takes_table = len(specs) == 1 and len(client.inputs[0].shape or (0, 0)) == 2
+        takes_table = len(specs) == 1 and (not (shape := client.inputs[0].shape) or len(shape) == 2)
+        # A bare FILE holds all of the model's inputs. So does NAME=FILE, if that is a table for its only input.
         if port not in specs or (takes_table and file.lower().endswith(_TABLE_SUFFIXES)):
             path = Path(file if port in specs else options.inputs[0])
             with printing_warnings():
@@ -224,7 +226,7 @@ def check_storage_hosts(options: SourceOptions, source: LoadedSource) -> None:
 
 def for_hosts(source: LoadedSource, computation: Computation, identities: Sequence[str]) -> Computation:
     """Return the computation with a cluster's three workers as its parties, if it is an imported model."""
-    ours = Predictor.replicated.hosts
+    ours = Predictor.replicated.hosts  # the three that an imported model is traced for
     if not source.is_imported or set(ours) <= set(identities):
         return computation
     if len(identities) != 3:

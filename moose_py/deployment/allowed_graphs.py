@@ -27,7 +27,7 @@ def _check_node(node: Node, parties: Sequence[str]) -> None:
         raise ModelError(f"A deployed model cannot use `{node.op}` on {node.placement}.")
     if CALLER.name in hosts and len(hosts) > 1:
         raise ModelError(f"A deployed model cannot make its client one of {node.placement}.")
-    if node.has(Trait.NAMED) and node.placement != CALLER:
+    if node.has(Trait.NAMED) and node.placement != CALLER:  # an argument or an output
         raise ModelError(f"A deployed model has no {node.op} on {node.placement}.")
 
 
@@ -36,10 +36,11 @@ def _check_reveals_are_last(graph: Graph) -> None:
     revealed: set[Node] = set()
     for node in graph.nodes:
         if not revealed.isdisjoint(node.inputs):
-            if node.placement != CALLER or not (node.op == "output" or (node.op, node.type.dtype) == ("cast", float64)):
+            only_returns = node.op == "output" or (node.op == "cast" and node.type.dtype == float64)
+            if node.placement != CALLER or not only_returns:
                 raise ModelError(f"A deployed model only returns what it reveals, and this one goes on to `{node.op}`.")
             revealed.add(node)
-        elif node.placement == CALLER and any(each.placement != CALLER for each in node.inputs):
+        elif node.placement == CALLER and any(each.placement != CALLER for each in node.inputs):  # a reveal
             revealed.add(node)
 
 

@@ -237,7 +237,8 @@ class Cluster(GrpcMooseRuntime):
             ('score', '')
         """
         check_name(name)
-        lacking = [] if plan else self._registry.lacking_approval(name)  # so that a refusal comes before the slow work
+        # The workers are asked who must approve now, so that a refusal of the deploy comes before the slow work.
+        approvers = [] if plan else self._registry.lacking_approval(name)
         planned = self._plan(model, private, sample, pad, batch_sizes)
         disclosure = deploy_notice(planned)
         if review:
@@ -246,7 +247,8 @@ class Cluster(GrpcMooseRuntime):
             columns = plan_file.columns_taken(planned.manifest.interface.client)
             plan_file.write(Path(plan), name, self._programs(planned), columns)
             return Deployment(name, "", disclosure)
-        if lacking:
+        lacking: list[str] = []
+        if approvers:
             lacking = self._registry.lacking_approval(name, [each.digest for each in self._programs(planned)])
         if lacking:
             raise RefusedError(

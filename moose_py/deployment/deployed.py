@@ -25,7 +25,7 @@ from moose_py.predictors.inputs import checked_inputs
 from moose_runtime.errors import InputError, MooseError, SupersededError
 from moose_runtime.values import Array
 
-_MOST_SMALL_BATCHES = 4  # beyond which a batch of the next size takes their place
+_MOST_SMALL_BATCHES = 4  # rows that need more batches than this go in batches of the next size
 
 
 class Version:
@@ -38,7 +38,8 @@ class Version:
         self._labels_only = labels_only
         self._programs: dict[int, tuple[Program, RangeCheck | None]] = {}
         self._lock = threading.Lock()
-        self._runtime = lru_cache(2)(partial(registry.lanes[0].for_model, name, version))  # takes `latest`
+        # `self._runtime(latest)` is the runtime whose storage is this version's shares. `run` says what `latest` is.
+        self._runtime = lru_cache(2)(partial(registry.lanes[0].for_model, name, version))
 
     def program(self, size: int) -> Program:
         """Return the program for batches of this size."""
@@ -63,7 +64,10 @@ class Version:
         return None if check.only_bounds(plain, self.interface.dtype.integ) else check
 
     def batch_rows(self, count: int | None) -> int:
-        """Return the batch size in which so many rows go through."""
+        """Return the batch size in which so many rows go through.
+
+        A model that cannot pad takes exactly one batch, or if it was exported for a fixed number of rows, several.
+        """
         sizes = sorted(self.manifest.graphs)
         if not count:
             raise InputError("The inputs need the same number of rows, and at least one.")
@@ -82,7 +86,8 @@ class Version:
     def run(self, x: Any, *, first_row: int = 0, latest: int = 0) -> Result:
         """Predict with this version. Errors count the rows from `first_row`.
 
-        With `latest`, the first batch runs only if the model's history ends with this version under that number.
+        `latest` is the number of this version's entry in the model's history, as `Registry.live` gives it. Unless it is
+        0, the first batch raises `SupersededError` if the history no longer ends with that entry.
         """
         inputs = checked_inputs(self.client, x, first_row)
         size = self.batch_rows(batches.row_count(inputs))
@@ -104,7 +109,7 @@ class Version:
         program, arguments = self.prepared(inputs, first_row + start)
         if latest and program.graphs.keys().isdisjoint(self._registry.parties):
             raise SupersededError("No worker takes part, who could tell whether the version is still the latest.")
-        result = self._runtime(0 if start else latest).run(program, **arguments)
+        result = self._runtime(latest if start == 0 else 0).run(program, **arguments)
         return replace(result, outputs=self.interface.finished(result.outputs))
 
 
@@ -154,7 +159,8 @@ class DeployedModel:
             x: The rows, as `predict` takes them.
         """
         known, number = self._last_seen
-        if number:  # or a deploy was unfinished, and any worker's next entry could finish it
+        # The number is 0 if a later deploy or rollback was unfinished. It may have finished since, so ask the workers.
+        if number:
             try:
                 with suppress(SupersededError):
                     return known.run(x, latest=number)

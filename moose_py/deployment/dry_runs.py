@@ -53,11 +53,12 @@ def _noting_batch(checklist: Checklist) -> Iterator[None]:
 
 def of_predictor(predictor: Predictor, pieces: Iterable[Any], runtime: Runtime) -> DryRun:
     """Find what would stop a predictor on these inputs, of which each goes to one call of `predict`."""
-    checklist, programs = runtime.checklist(), dict[Program, None]()
+    checklist, programs = runtime.checklist(), dict[Program, None]()  # the programs are a set that keeps its order
     with checklist.noting():
         for batch, first_row in _batches(checklist, predictor.interface.client, pieces, predictor.batch_rows):
             with _noting_batch(checklist):
-                programs[predictor.prepared(batch, first_row, runtime)[0]] = None
+                program, _ = predictor.prepared(batch, first_row, runtime)
+                programs[program] = None
     if programs and not checklist.result().passed:
         checklist.leave_unchecked("The approval of any other program that the rows with a problem would need.")
     for program in programs:
@@ -68,7 +69,7 @@ def of_predictor(predictor: Predictor, pieces: Iterable[Any], runtime: Runtime) 
 
 
 def _rows_by_size(version: Version, count: int) -> Counter[int]:
-    """Return what so many rows would be charged, with their padding, under the size of their batches."""
+    """Return the rows that a caller would be charged, by batch size: 20 rows in batches of 8 give `{8: 24}`."""
     try:
         size = version.batch_rows(count)
     except InputError:  # no batch size suits them, and they would cost at least their number
@@ -110,7 +111,7 @@ def of_deployed(
             checklist.leave_unchecked("The limit on the caller's rows, since these cannot be counted.")
         elif total > rows_by_size.total():
             rows_by_size += _rows_by_size(version, total - rows_by_size.total())
-    for size in rows_by_size or [min(version.manifest.graphs)]:
+    for size in rows_by_size or [min(version.manifest.graphs)]:  # without any rows, the smallest program is checked
         try:
             program = version.program(size)
         except MooseError as error:

@@ -1,6 +1,7 @@
-"""Chooses ranges for a private model's inputs, since its clients cannot follow their rows to look for overflow.
+"""Chooses ranges for a private model's inputs, since clients without its weights cannot check rows for overflow.
 
-The owner follows the corners of the ranges instead. That is a test and no proof, so they are first moved outward.
+The owner runs the model in floats on corners of the ranges instead: rows in which every value is at one end of its
+range. That is a test and no proof, so the corners are first moved outward.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from moose_runtime.values import Array
 
 WIDEST = 2.0**30  # the end of the widest range, just past 1e9
 _STEP = 8  # the ratio between two ranges, which are public and so are kept coarse
-_MOST_COLUMNS = 512  # that each get a range of their own without a sample
+_MOST_COLUMNS = 512  # without a sample, up to so many columns each get a range of their own
 _FEWEST_CORNERS = 8
 _FACTORS = (2**coarse.HEADROOM_BITS, 2, 1)  # by which a range may reach beyond the sample
 _GRID_BITS = (4, 8, 12, 16, 20)
@@ -31,7 +32,7 @@ def _index_arguments(graph: Graph) -> set[str]:
     """Return the integer arguments that look up rows. They need no range, since clients check them against lengths."""
     weights = {node for name, node in graph.named("argument").items() if name in graph.parameters}
     uses_weights: dict[Node, bool] = map_nodes(graph.nodes, lambda node, operands: node in weights or any(operands))
-    found: set[Node] = set()
+    found: set[Node] = set()  # the indices of each `take`, and the integers from which they are computed
     for node in reversed(graph.nodes):
         if node.op == "take":  # a client cannot check an index that weights go into
             found.update(each for each in node.inputs[1:] if not uses_weights[each])
@@ -50,7 +51,7 @@ class RangeProber:
         self.check, self.example = RangeCheck(graph), example
         self._failed_corners: Sequence[Array] = example  # of the last ranges that did not hold
         indices = _index_arguments(graph)
-        self._bounded = [  # whether each feed needs a range
+        self._bounded = [  # whether each feed needs a range; a forest's codes, one-byte values and indices do not
             not feed.coded and (array.dtype.kind == "f" or array.itemsize > 1) and name not in indices
             for feed, (name, array) in zip(feeds, as_arguments(example).items(), strict=True)
         ]
@@ -58,13 +59,16 @@ class RangeProber:
         self._margin = min(2 * math.sqrt(width), 8)  # random corners reach 1 / sqrt(width) of what the worst one does
 
     def holds(self, ranges: Ranges, margin: float | None = None) -> bool:
-        """Return whether nothing overflows at random corners of the ranges, moved outward by the factor `margin`."""
+        """Return whether nothing overflows at random corners of the ranges.
+
+        Floats are first multiplied by `margin`, which by default grows with the number of columns.
+        """
         rng, rows = np.random.default_rng(0), len(self.example[0])
         for start in range(0, max(rows, _FEWEST_CORNERS), rows):
             feeds = []
             for array, ends in zip(self.example, ranges, strict=True):
                 high = rng.random(array.shape) < 0.5
-                for row in range(start, min(start + rows, 2)):  # the first two are all low and all high
+                for row in range(start, min(start + rows, 2)):  # the first corner is all low, and the second all high
                     high[row - start] = row == 1
                 scale = (margin or self._margin) if array.dtype.kind == "f" else 1
                 corner = array if ends is None else np.where(high, ends[1], ends[0]) * scale
@@ -91,9 +95,14 @@ class RangeProber:
         return self._where_bounded(list(map(coarse.with_headroom, extremes)))
 
     def around(self, extremes: Sequence[Array]) -> tuple[Ranges, bool]:
-        """Return the widest ranges that take a sample and hold, or else plain ones; and whether they hold."""
+        """Return the widest ranges that hold and include a sample's extremes, and whether any such were found.
+
+        It tries ranges that include zero, then ranges that keep off it, and then tighter ones without a margin. If none
+        hold, it returns those of `coarse.plain`.
+        """
 
         def each(function: Callable[..., Array], *arguments: int) -> Ranges:
+            """Return the ranges that `function` makes of each feed's extremes."""
             return self._where_bounded([function(ends, *arguments) for ends in extremes])
 
         for ranges in (self.with_headroom(extremes), *(each(coarse.from_zero, factor) for factor in _FACTORS)):
@@ -103,11 +112,12 @@ class RangeProber:
         tighter = [each(coarse.from_zero), each(coarse.off_zero), *(each(coarse.on_grid, n) for n in _GRID_BITS)]
         for ranges, margin in (*tight, *((ranges, 1) for ranges in tighter)):
             if self.holds(ranges, margin):
+                # The first option, a range of zero alone, extends a column's range to zero.
                 return self._loosened(ranges, [each(np.zeros_like), *tighter], margin), True
         return each(coarse.plain), False
 
     def _loosened(self, ranges: Ranges, options: Sequence[Ranges], margin: float | None) -> Ranges:
-        """Widen each column to every option with which the model holds, so that only some need tight ranges."""
+        """Widen each column's range to cover that of each option in turn, wherever the ranges then still hold."""
         result = [None if ends is None else ends.copy() for ends in ranges]
         for option in options:
             for ends, other in zip(result, option, strict=True):
@@ -133,6 +143,7 @@ class RangeProber:
         widest = min(WIDEST, 2.0 ** (integ - 4))
         by_column = sum(array[0].size for array in self.example) <= _MOST_COLUMNS
         limits = [np.full(array.shape[1:] if array.ndim == 2 and by_column else (), widest) for array in self.example]
+        # An integer's range must fit its own dtype. `out` keeps a scalar limit an array, which is assigned to below.
         limits = [np.minimum(x, 2 ** (8 * e.itemsize - 2), out=x) for x, e in zip(limits, self.example, strict=True)]
 
         def ranges(each: Sequence[Array]) -> Ranges:

@@ -42,17 +42,18 @@ class _Decisions:
     """The nodes of one graph that take few values, with a bound on how many."""
 
     def __init__(self, graph: Graph) -> None:
+        # The nodes that depend on the caller's rows, and those that depend on no input, not even weights.
         self._from_rows, self._public = set[Node](), set[Node]()
-        self._counts: dict[Node, int] = {}  # of the values that a node's elements take, over all inputs
+        self._counts: dict[Node, int] = {}  # a bound on how many values a node's elements take, over all inputs
         row_counts = {node.type.shape[:1] for node in graph.named("argument").values()}
-        self._rows = row_counts.pop() if len(row_counts) == 1 else ()
+        self._rows = row_counts.pop() if len(row_counts) == 1 else ()  # such as (8,); empty unless all arguments agree
         for node in graph.nodes:
             if node.op == "argument" or not self._from_rows.isdisjoint(node.inputs):
                 self._from_rows.add(node)
             elif not node.has(Trait.INPUT) and self._public.issuperset(node.inputs):
                 self._public.add(node)
             bounds = [self._count_by_op(node), 2 if node.type.dtype.is_boolean else None]
-            if node not in self._from_rows:
+            if node not in self._from_rows:  # no row affects it, so each element counts as one value
                 bounds.append(node.type.size)
             if count := min(filter(None, bounds), default=None):
                 self._counts[node] = count
@@ -64,18 +65,18 @@ class _Decisions:
             return 1 if value.size and (value == value.flat[0]).all() else None
         if node.op in ("argmax", "argmin"):
             return node.inputs[0].type.size // max(node.type.size, 1)
-        if node.op == "order":  # whose positions are the lowest bits of the sorted keys
+        if node.op == "order":  # a position is the lowest bits of a sorted key, so the length is rounded up to 2^k
             return 1 << max(node.inputs[0].type.shape[0] - 1, 1).bit_length()
         if node.op == "sign":
             return 3
         if not self._counts.keys() >= set(node.inputs):
             return None
         counts = [self._counts[each] for each in node.inputs]
-        if node.op == "where":
+        if node.op == "where":  # the values of both branches
             return sum(counts[1:])
         if node.has(Trait.MOVEMENT) or node.op in _PASSING_ON:
             return sum(counts)
-        if node.op == "take" and (table := node.inputs[0]) not in self._from_rows:
+        if node.op == "take" and (table := node.inputs[0]) not in self._from_rows:  # a table row for each index
             return counts[1] * math.prod(table.type.shape[1:])
         if node.has(Trait.KEEPS_LABELS) and math.prod(counts) == max(counts):  # so all operands but one are fixed
             return max(counts)
@@ -96,7 +97,10 @@ class _Decisions:
             label = operands[0]
 
     def count_beside(self, flag: Node, label: Node) -> int | None:
-        """Return how many values a flag and a label take together, if the flag leaves no label in the rows it marks."""
+        """Return how many values a flag and a label take together, or None if that is not known.
+
+        It is known if the label is `where(flag, a, b)`, and `a` or `b` has a single value. The counts then add.
+        """
         choice = _origin(label)
         if choice.op != "where" or not flag.type.dtype.is_boolean or _origin(choice.inputs[0]) is not _origin(flag):
             return None
@@ -104,7 +108,10 @@ class _Decisions:
         return sum(counts) if min(counts) == 1 else None
 
     def count_together(self, labels: list[Node]) -> int | None:
-        """Return how many values these take for one row, if they are one label, or else a label and its row's flag."""
+        """Return how many values these labels take together for one row.
+
+        They must all follow from one label, or else be a label and the flag that masks it. Otherwise it returns None.
+        """
         labels = list(dict.fromkeys(map(_last_secret, labels)))
         if len(sources := set(map(self.source, labels))) == 1:
             return min(self._counts[sources.pop()], math.prod(self._counts[each] for each in labels))

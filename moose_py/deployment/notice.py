@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import textwrap
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -38,6 +37,7 @@ def _listed(items: Iterable[Any]) -> str:
 
 def _categories(client: ClientSide) -> list[Any]:
     """Return the categories and the other text that the client's steps hold."""
+    # ONNX's encoders keep their categories in attributes such as `cats_strings` and `keys_int64s`.
     lists = [
         value for step in client.steps for key, value in step.attributes.items() if key.startswith(("cats", "keys"))
     ]
@@ -54,7 +54,7 @@ def _public_facts(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Inputs", _listed(inputs)
     yield "Columns", _listed(client.columns or ())
     yield "Categories", _listed(_categories(client))
-    yield "Client's steps", _listed(Counter(step.op for step in client.steps))
+    yield "Client's steps", _listed(dict.fromkeys(step.op for step in client.steps))
     yield "Outputs", _listed(graph.named("output"))
     yield "Labels", _listed(each for labels in interface.labels.values() for each in labels.tolist())
     ranges = ranges_by_column(client, interface.ranges)
@@ -70,7 +70,7 @@ def _public_facts(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _exception_lines(exceptions: Sequence[PublicValue]) -> Iterator[str]:
-    """Yield the lines that list the exceptions by rule. Those of one value share a line, as a network's axes do."""
+    """Yield the lines that list the exceptions by rule. Exceptions with the same value share a line."""
     for rule, statement in RULES.items():
         names: dict[str, list[str]] = {}
         for each in exceptions:

@@ -42,6 +42,7 @@ def _score(rows: Any, file: str, model: tuple[str, str, bool], empty: Any, parti
     """Return the predictions for one partition, with the columns of the data frame `empty`.
 
     A partition that fails leaves no trace on the workers, so the next lane can take it from the start.
+    `model` is a name, a version and `labels_only`. Dask passes `partition_info`, whose number picks the first lane.
     """
     if not len(rows):
         return empty.set_axis(rows.index)
@@ -60,7 +61,7 @@ def _score(rows: Any, file: str, model: tuple[str, str, bool], empty: Any, parti
 
 
 def _live(cluster: Cluster, name: str, labels_only: bool) -> Version:
-    """Return the model's live version, from the first lane that answers."""
+    """Return the model's live version, from the first lane that answers. If none does, raise the last one's error."""
     for lane in range(len(cluster.lanes) - 1):
         try:
             return cluster.on_lane(lane).model(name, labels_only=labels_only).live()
@@ -106,6 +107,7 @@ def predict_dask(cluster_file: str | os.PathLike[str], name: str, frame: Any, *,
         nodes = version.program(min(version.manifest.graphs)).logical.named("output")
     if not version.manifest.pads:
         raise ConfigurationError(f"{name!r} takes only whole batches, so it cannot score partitions.")
+    # Dask needs the result's columns and dtypes in advance, as a data frame without rows.
     blank = {output: np.zeros((0, *node.type.shape[1:]), node.type.dtype.numpy_dtype) for output, node in nodes.items()}
     empty = pandas.DataFrame(as_columns(version.interface.finished(blank).items()), frame._meta.index)
     empty = empty.astype({column: "string" for column, dtype in empty.dtypes.items() if dtype.kind == "O"})

@@ -24,7 +24,7 @@ State = Literal["live", "kept", "incomplete"]
 Worker = tuple[GrpcMooseRuntime, str]  # a lane and a host
 
 _MOST_READINGS = 100  # of the workers' copies, while those keep changing
-_ANY_NUMBER = 1 << 63  # beyond that of any entry in a history
+_ANY_NUMBER = 1 << 63  # a removal with this number holds, whatever entries the history has
 
 
 def _states(copies: Sequence[Copy], has_live: bool = True) -> dict[str, State]:
@@ -58,13 +58,15 @@ class Registry:
 
     def _ask(self, worker: Worker, name: str, version: str = "", **kind: Any) -> pb.ModelReply:
         """Send one worker a request about a model. The keyword names the kind of request."""
-        request = pb.ModelRequest(host=worker[1], model=pb.ModelVersion(name=name, version=version), **kind)
-        return worker[0].ask_about_models(request)
+        lane, host = worker
+        request = pb.ModelRequest(host=host, model=pb.ModelVersion(name=name, version=version), **kind)
+        return lane.ask_about_models(request)
 
     def _copies(self, name: str) -> dict[str, list[Copy]]:
-        """Return every worker's copy of one model, or of each if the name is empty.
+        """Return every worker's copy of one model, or of each if the name is empty, by the model's name.
 
-        Workers are asked in turn, so a difference may come from a change meanwhile. Only one that lasts is real.
+        Workers are asked in turn, so a change meanwhile can make their replies differ. They are asked again
+        until they agree, or until the same replies come twice.
         """
         earlier = None
         for _ in range(_MOST_READINGS):
@@ -78,7 +80,7 @@ class Registry:
 
     def _faults(self, name: str, copies: Sequence[Copy], only_certain: bool = False) -> list[StorageFault]:
         """List the faults, on any lane, that put the live version in doubt."""
-        count = len(self.parties)
+        count = len(self.parties)  # the copies come lane by lane, in the order of the parties
         lanes = (dict(zip(self.parties, copies[at : at + count], strict=True)) for at in range(0, len(copies), count))
         found = (history_faults(name, lane, only_live=True, only_certain=only_certain) for lane in lanes)
         return [fault for faults in found for fault in faults]
@@ -89,7 +91,7 @@ class Registry:
 
     def survey(self, name: str = "") -> dict[str, dict[str, State]]:
         """Return the states of the versions of one model, or of each. None is live while a party has lost that one."""
-        found = self._copies(name and check_name(name))
+        found = self._copies(check_name(name) if name else "")
         return {each: _states(copies, has_live=not self._faults(each, copies)) for each, copies in found.items()}
 
     def _deployed_copies(self, name: str) -> list[Copy]:
@@ -102,7 +104,8 @@ class Registry:
     def _sound_copies(self, name: str, only_certain: bool = False) -> list[Copy]:
         """Return a model's copies, unless its live version is in doubt.
 
-        A caller who names a version gives `only_certain`, and so may undo what release 0.1.0 has left unfinished.
+        `only_certain` overlooks an entry that release 0.1.0 may have left unfinished, so that a rollback or a removal
+        that names a version can undo it.
         """
         copies = self._deployed_copies(name)
         if faults := self._faults(name, copies, only_certain):
@@ -115,11 +118,12 @@ class Registry:
         if not (effective := effective_entries(copies)):
             raise ModelError(f"The workers agree on no version of {name!r}. Deploy it again.")
         entry, last = max(effective), max(each for copy in copies for each in history_of(copy))
-        return entry.version, entry.number if entry == last else 0
+        return entry.version, (entry.number if entry == last else 0)
 
     def _read(self, worker: Worker, name: str, version: str, file: str, digest: str) -> bytes:
         """Download one of a version's public files from a worker, and check it against its SHA-256."""
         pieces: list[bytes] = []
+        # A short piece is the last. The limit stops a worker that would send pieces without end.
         while not pieces or (len(pieces[-1]) == PIECE_BYTES and len(pieces) * PIECE_BYTES <= MOST_FILE_BYTES):
             piece = {"file": file, "offset": len(pieces) * PIECE_BYTES}
             pieces.append(self._ask(worker, name, version, read=piece).data)
@@ -137,7 +141,7 @@ class Registry:
         return self._read(self._workers[0], name, version, file, digest)
 
     def lacking_approval(self, name: str, digests: Sequence[bytes] | None = None) -> list[str]:
-        """Return the parties that have not approved all these programs; or without any, those that will have to."""
+        """Return the parties that lack an approval of these programs, or without `digests` all who require one."""
         replies = [self._ask(worker, name, approved={"digests": digests}) for worker in self._workers]
         lacking = [reply.needs_approvals and (digests is None or reply.unapproved) for reply in replies]
         return list(dict.fromkeys(host for (_, host), lacks in zip(self._workers, lacking, strict=True) if lacks))
@@ -168,7 +172,7 @@ class Registry:
         """Make the version with this prefix live, or else the one before the live one, and return it."""
         states = _states(self._sound_copies(name, only_certain=prefix is not None))
         if prefix is None:
-            if "live" not in states.values() or not (position := list(states.values()).index("live")):
+            if "live" not in states.values() or (position := list(states.values()).index("live")) == 0:
                 raise ModelError(f"{name!r} has no earlier version.")
             prefix = list(states)[position - 1]
         version = _with_prefix(name, states, prefix)

@@ -31,9 +31,13 @@ class Weight(NamedTuple):
 
 
 def _add_weight(weights: dict[str, Weight], name: str, weight: Weight) -> str:
-    """Return the key under which a weight is stored. The graph for another batch size may have used its name."""
+    """Add a weight to `weights` unless it is there under this name, and return its key.
+
+    The graph for another batch size may have given the name to another weight. The key then has a number added.
+    """
     known = weights.get(name, weight)
-    is_same = known[1:] == weight[1:] and np.array_equal(known.array, weight.array)
+    is_held_alike = known.dtype == weight.dtype and known.placement == weight.placement
+    is_same = is_held_alike and np.array_equal(known.array, weight.array)
     key = name if is_same else f"{name}, {len(weights)}"
     weights.setdefault(key, weight)
     return key
@@ -64,7 +68,7 @@ def with_stored_weights(graph: Graph, weights: dict[str, Weight]) -> Graph:
 
 
 def _groups(weights: Mapping[str, Weight]) -> Iterator[dict[str, Weight]]:
-    """Yield the weights in groups that each fit in one run."""
+    """Yield the weights in groups, one for each run. A group ends once it has `_WEIGHTS_AT_ONCE` values."""
     group, size = dict[str, Weight](), 0
     for key, weight in weights.items():
         group[key] = weight
@@ -91,6 +95,6 @@ def share_weights(weights: Mapping[str, Weight], lanes: Sequence[Runtime]) -> No
     """Share the weights among the workers of each lane, with fresh shares for each."""
     for sharing in map(_sharing, _groups(weights)):
         for lane in lanes:
-            # A deployer may store any weights that it likes, so no guard would keep it from anything.
+            # Guards hold a caller to an honest input. A deployer may store any weights, so they would prevent nothing.
             graph = sharing.trace((), caller=lane.local or CLIENT)
             lane.run(compile_program(graph, lane.target, guard_outsiders=False))

@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 _MOST_ADDRESS_CHARACTERS = 260  # a DNS name and a port
 _FINGERPRINT_DIGITS = 32
 # The first two stand for every interface, and gRPC would read the others as the scheme of a URI.
-_NO_HOSTS = ("0.0.0.0", "[::]", "unix", "unix-abstract", "vsock", "dns", "ipv4", "ipv6", "xds", "google-c2p")
+_UNDIALABLE_HOSTS = ("0.0.0.0", "[::]", "unix", "unix-abstract", "vsock", "dns", "ipv4", "ipv6", "xds", "google-c2p")
 
 
 class CardFile(config.TomlTable, frozen=True):
@@ -72,7 +72,7 @@ def check_address(address: str) -> None:
     if len(address) > _MOST_ADDRESS_CHARACTERS:
         raise ConfigurationError(f"An address has at most {_MOST_ADDRESS_CHARACTERS} characters.")
     host, port = addresses.split_address(address)
-    if host.lower() in _NO_HOSTS or port == 0:
+    if host.lower() in _UNDIALABLE_HOSTS or port == 0:
         raise ConfigurationError(f"Nobody can dial {address}. A card needs the address at which others reach a worker.")
 
 

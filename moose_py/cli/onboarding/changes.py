@@ -83,8 +83,8 @@ class Changes:
     def _edit(self, path: Path, keys: Sequence[str], edit: Callable[[Any, bool], None]) -> None:
         """Call `edit(tables, inline)` on a TOML file, and keep its comments and its layout.
 
-        The result is read back, since a policy must never come to mean something else. That happens if a new table's
-        header lands among dotted keys, and then an inline table takes its place.
+        The result is read back and compared with the same edit of plain dicts, since a policy must never come to mean
+        something else. It would if a new table's header landed among dotted keys, so an inline table is tried next.
         """
         expected = self.fields(path)
         edit(expected, False)
@@ -109,7 +109,7 @@ class Changes:
             present = list(tables.get(table, ()))
             _assign(tables, [table, key], value, inline)
             if key not in present:
-                for later in sorted(each for each in present if each > key):
+                for later in sorted(each for each in present if each > key):  # each moves behind the new key
                     tables[table][later] = tables[table].pop(later)
 
         self._edit(path, [table, key], edit)
@@ -137,7 +137,7 @@ class Changes:
                 for folder in self.private_folders:
                     with config.about(folder):
                         _make_folder(folder, made, 0o700)
-                for path in reversed(self.paths):
+                for path in reversed(self.paths):  # the stack renames the last one first
                     self._stage(path, renames, made)
         except BaseException as error:
             for folder in reversed(made):

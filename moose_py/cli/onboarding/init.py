@@ -104,7 +104,7 @@ def _provide_keys(
         authority = Authority.new()
         changes.write(authority.files(folder))
     files = authority.issue(own, name, renewal.days)
-    if changes.read(own / TRUSTED / f"{name}.pem"):  # which would go on vouching for the old keys
+    if changes.read(own / TRUSTED / f"{name}.pem"):  # if that file stayed, it would vouch for the old keys
         files[own / TRUSTED / f"{name}.pem"] = files[own / AUTHORITY]
     changes.write(files)
     return authority.certificate
@@ -138,7 +138,7 @@ def _provide_worker(changes: Changes, organisation: Organisation, card: Card, ce
 def _provide_cluster_file(
     changes: Changes, organisation: Organisation, card: Card, certs: str, old_address: str | None
 ) -> None:
-    """Write a cluster file if there is none, and have it follow the own worker's address unless that was edited."""
+    """Write a cluster file if there is none, and enter this worker's new address unless the old one was edited."""
     file = organisation.cluster_file
     if changes.read(file) is None:
         changes.write({file: _CLUSTER.encode()})

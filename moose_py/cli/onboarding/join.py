@@ -46,7 +46,7 @@ def _subject_of(authority: x509.Certificate) -> list[list[str]]:
 
 
 def _resemble(first: x509.Certificate, second: x509.Certificate) -> bool:
-    """Say whether two authorities have one key, or one subject, with which either could hide the other from TLS."""
+    """Say whether two authorities have the same key or the same subject, so that TLS could take one for the other."""
     with suppress(ValueError, UnsupportedAlgorithm):  # a key of a type that no card can have
         if first.public_key() == second.public_key():
             return True
@@ -63,7 +63,7 @@ def _check_authority_is_its_own(card: Card, known: Authorities) -> None:
             )
 
 
-def _file_address(changes: Changes, file: Path, table: str, card: Card, replace: bool) -> None:
+def _enter_address(changes: Changes, file: Path, table: str, card: Card, replace: bool) -> None:
     """Enter a card's address in a table of workers. One that is there already changes only with `replace`."""
     addresses = changes.fields(file).get(table, {})
     present = addresses.get(card.name)
@@ -81,13 +81,13 @@ def _file_address(changes: Changes, file: Path, table: str, card: Card, replace:
 
 
 def _names_in_use(changes: Changes, organisation: Organisation) -> set[str]:
-    """Return the names to which the settings give an address or a right. One's own authority may vouch for them."""
+    """Return the names to which the settings give an address or a right, whether or not a card has brought them."""
     names = {*changes.fields(organisation.worker_file).get("peers", ())}
     names.update(changes.fields(organisation.cluster_file).get("workers", ()))
     return names.union(rights_in(changes, organisation.policy)) if organisation.policy else names
 
 
-def _take(
+def _take_card(
     changes: Changes, organisation: Organisation, own: Credentials, card: Card, known: Authorities, replace: bool
 ) -> None:
     """Trust a card's authority for its name, enter its address, and print what it says."""
@@ -119,7 +119,7 @@ def _take(
     print(f"  {card.name}  {card.fingerprint}  {role}; {state}")
     for file, table in ((organisation.worker_file, "peers"), (organisation.cluster_file, "workers")):
         if changes.read(file) is not None:
-            _file_address(changes, file, table, card, replace)
+            _enter_address(changes, file, table, card, replace)
 
 
 def _grant(
@@ -186,7 +186,7 @@ def run(
     if cards:
         print("Compare each fingerprint with its sender, by another route than the card took:")
     for card in cards:
-        _take(changes, organisation, own, card, known, card.name in replace)
+        _take_card(changes, organisation, own, card, known, card.name in replace)
     _grant(changes, organisation, grants, rows, known, replace)
     if not changes.paths:
         print("Nothing has changed.")

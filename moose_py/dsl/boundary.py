@@ -124,6 +124,7 @@ def constant(value: Any, dtype: Any = None, vtype: ValueType | None = None, plac
         array([ 10, 200])
     """
     if isinstance(value, str) or vtype == ShapeType():
+        # This adds no node, so note the placement here, in case the computation returns the value.
         current_tracer().latest_placement = placement or innermost_placement()
         return Text(value) if isinstance(value, str) else as_shape(value)
     value = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
@@ -133,6 +134,7 @@ def constant(value: Any, dtype: Any = None, vtype: ValueType | None = None, plac
         raise TraceError(error.message) from None
     with placed_on(placement):
         x = literal(value, dtype)
+    # `not <` refuses NaN too.
     if dtype.is_fixedpoint and not (largest := np.max(np.abs(x.node.attributes["value"]), initial=0)) < 2**dtype.integ:
         raise out_of_range(float(largest), dtype.integ, dtype.frac)
     return x

@@ -67,6 +67,7 @@ def input_key(name: str, emit_input: Callable[[str, Shape], Tensor]) -> AesKey:
     placement = get_current_placement()
     if not placement.is_secret:
         return AesKey(emit_input(name, (KEY_BITS,)))
+    # A share is named after the host that will play the role, since that is the name which its owner knows.
     hosts, shares = placement.renamed(current_tracer().roles).hosts, []
     for party, host in enumerate(placement.hosts):
         with HostPlacement(host):
@@ -126,7 +127,8 @@ def split_key(key: Any, placement: Placement, name: str = "key") -> dict[str, Ar
 def _keystream(key: Any, nonces: Array) -> Array:
     """Return the 16 bytes that hide the value under each nonce."""
     blocks = np.hstack([nonces, np.broadcast_to(np.array([0, 0, 0, 2], np.uint8), (len(nonces), 4))])
-    cipher = Cipher(algorithms.AES128(np.packbits(_key_bits(key)).tobytes()), modes.ECB())  # which makes it CTR
+    # Encrypting counter blocks one by one, as ECB does, gives the keystream of CTR and GCM.
+    cipher = Cipher(algorithms.AES128(np.packbits(_key_bits(key)).tobytes()), modes.ECB())
     return np.frombuffer(cipher.encryptor().update(blocks.tobytes()), np.uint8).reshape(-1, 16)
 
 
@@ -154,6 +156,7 @@ def encrypt(key: Any, values: Any, dtype: DType) -> Array:
     floats = to_layout(values, Layout("float64", shape), "The values").reshape(-1)
     steps = kernels.load()["fixed.encode"].run(floats, integ=dtype.integ, frac=dtype.frac, dtype="uint128")
     nonces = np.frombuffer(os.urandom(12 * len(floats)), np.uint8).reshape(-1, 12)
+    # The steps are little-endian, and a ciphertext has the most significant byte first.
     hidden = np.ascontiguousarray(steps).view(np.uint8).reshape(-1, 16)[:, ::-1] ^ _keystream(key, nonces)
     return np.unpackbits(np.hstack([nonces, hidden]), axis=1).T.astype(bool).reshape(CIPHERTEXT_BITS, *shape)
 

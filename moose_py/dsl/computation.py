@@ -151,7 +151,7 @@ class Computation:
         self.role_map = {host_name(old): host_name(new) for old, new in (role_map or {}).items()}
         code = getattr(func, "__code__", None)
         self.location = line_at(code.co_filename, code.co_firstlineno) if code else Location()
-        if self.location.text.startswith("@"):
+        if self.location.text.startswith("@"):  # the first line of a decorated function is its decorator
             self.location = self.location._replace(text=f"def {func.__name__}(...)")
         try:
             self.signature = inspect.signature(func, eval_str=True)
@@ -209,6 +209,7 @@ class Computation:
             InputError: The arguments do not fit the function's parameters.
         """
         for name in self._key_placements:
+            # The shares from `split_key` may be passed one by one, under names such as "key/alice/share0".
             if shares := {label: named.pop(label) for label in list(named) if label.startswith(f"{name}/")}:
                 named[name] = shares
         try:
@@ -252,12 +253,14 @@ class Computation:
             caller: The host that the calling process plays.
         """
         roles = {**self.role_map, boundary.CALLER.name: caller}
+        # A computation that moose-py builds around a model may have the model's name as its location, with no line
+        # (`around_model`). Its own nodes would be blamed on the user's line that is running, so they get that name.
+        has_name_only = self.location.file and not self.location.line
+        new_locations = {user_location(): self.location} if has_name_only else {}
         tracer: Tracer = Tracer(
             lambda host, key, query: describe(roles.get(host, host), key, query),
-            lambda stage: count(_with_roles(stage, tracer, relocated)),
+            lambda stage: count(_finished(stage, tracer, new_locations)),
         )
-        # What is wrapped around a model has no line of the user's, and would get that of whatever runs it.
-        relocated = {user_location(): self.location} if self.location.file and not self.location.line else {}
         tracer.roles = roles
         try:
             with within_memory(), tracer.active():
@@ -266,9 +269,9 @@ class Computation:
                     with tracer.at(self.location._replace(text=f"argument `{name}`")):
                         values[name] = self._input(name, each)
                 self._emit_outputs(tracer, self.func(**values))
-            graph = verify(_with_roles(Graph.live(tracer.nodes), tracer, relocated))
+            graph = verify(_finished(Graph.live(tracer.nodes), tracer, new_locations))
             watching = with_watches(tracer.nodes)
-            return graph if watching is None else WatchedGraph.of(graph, _with_roles(watching, tracer, relocated))
+            return graph if watching is None else WatchedGraph.of(graph, _finished(watching, tracer, new_locations))
         except MooseError as error:
             self._with_location(error)
             raise
@@ -281,7 +284,7 @@ class Computation:
                 return ciphers.input_key(
                     name, lambda label, shape: boundary.emit_input("argument", bool_, shape, name=label)
                 )
-            if argument.dtype is None:
+            if argument.dtype is None:  # a string or a shape, which stays a Python value
                 return abstract
             x = boundary.emit_input("argument", argument.dtype, abstract, name=name)
         return ciphers.AesTensor(x, argument.vtype) if isinstance(argument.vtype, AesTensorType) else x
@@ -304,12 +307,16 @@ class Computation:
             raise TraceError("The computation neither returns nor saves anything.")
 
 
-def _with_roles(graph: Graph, tracer: Tracer, relocated: Mapping[Location, Location]) -> Graph:
-    """Return the traced graph with the hosts that play its roles, its parameters, and the `relocated` lines."""
+def _finished(graph: Graph, tracer: Tracer, new_locations: Mapping[Location, Location]) -> Graph:
+    """Return a traced graph as it is to be compiled.
+
+    Each role is replaced by the host that plays it, the tracer's parameters are attached, and a node whose source
+    location is a key of `new_locations` gets the location under that key.
+    """
     placements = {each: each.renamed(tracer.roles) for each in graph.placements}
 
     def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
-        location = relocated.get(node.location, node.location)
+        location = new_locations.get(node.location, node.location)
         return replace(node, inputs=inputs, placement=placements[node.placement], location=location)
 
     return map_graph(Graph(graph.nodes, tracer.parameters), rule).graph

@@ -86,6 +86,7 @@ def _as_attribute(value: Any, what: str, depth: int = 0) -> Any:
     """Return an op's option in Python's own immutable types, with tuples for lists and arrays."""
     if not isinstance(value, np.generic | np.ndarray | list | tuple | range):
         return value
+    # The slice is there since `len` overflows on a huge range.
     count = value.size if isinstance(value, np.generic | np.ndarray) else len(value[: MOST_NODES + 1])
     if count > MOST_NODES or depth >= MOST_AXES:
         raise TraceError(f"{what} may have at most {MOST_NODES:,} entries, nested at most {MOST_AXES} deep.")

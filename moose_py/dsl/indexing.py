@@ -44,6 +44,7 @@ def index(x: Tensor, key: Any) -> Tensor:
         at = next(position for position, item in enumerate(used) if item is ...)
         used[at : at + 1] = [slice(None)] * (x.ndim - len(used) + 1)
     for axis, item in enumerate(used):
+        # An integer becomes a slice of length 1, whose axis `reshape` drops. That of -1 ends at None, not at 0.
         x = movement.sliced(x, axis, item if isinstance(item, slice) else slice(item, item + 1 or None))
     return movement.reshape(x, shape)
 
@@ -52,6 +53,7 @@ def _largest_position_count(source: tuple[int, ...], items: tuple[Any, ...]) -> 
     """Return the size of the largest array that `_flat_positions` makes, without making it."""
     if 0 in source:
         return max(source)
+    # NumPy counts what the basic items pick once each array is replaced by 0. The arrays' joint shape multiplies that.
     basic, shapes = [], []
     for item in items:
         if _is_basic(item):

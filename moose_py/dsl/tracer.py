@@ -28,7 +28,8 @@ DescribeStored = Callable[[str, str, str], Layout]
 # Runs a graph, and gives the number that its last node makes.
 CountMask = Callable[[Graph], int]
 
-# NumPy is among these, since a function such as `np.mean` calls a tensor's method of the same name.
+# The folders of moose_py, moose_runtime and NumPy, whose lines are not the user's. NumPy is among them since a function
+# such as `np.mean` calls a tensor's method of the same name.
 _PACKAGES = tuple(
     os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), moose_runtime.__file__, np.__file__)
 )
@@ -102,8 +103,8 @@ class Tracer:
         self.nodes: dict[Node, None] = {}  # an ordered set
         self.saves: dict[tuple[Placement, str], Node] = {}  # the latest for each key
         self.roles: Mapping[str, str] = {}  # the hosts that will take the traced ones' places
-        self.parameters: dict[str, Array] = {}
-        self.latest_placement: Placement | None = None
+        self.parameters: dict[str, Array] = {}  # the values that `boundary.parameter` keeps out of the nodes
+        self.latest_placement: Placement | None = None  # its first host outputs a returned string or shape
         self.strategy: Strategy | None = None  # set by the compiler while it expands an op
         self._moves: dict[tuple[Node, Placement], Node] = {}
         self._location: Location | None = None

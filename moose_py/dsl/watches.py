@@ -34,7 +34,7 @@ def watch(name: str, x: Tensor) -> Tensor:
     if not isinstance(name, str) or (is_tracing() and not isinstance(x, Tensor)):
         raise TraceError(f"`watch` takes a name and a tensor, not {type(name).__name__} and {type(x).__name__}.")
     tracer = current_tracer()
-    latest = tracer.latest_placement
+    latest = tracer.latest_placement  # a watch must not change which host outputs a returned string or shape
     with x.placement:
         emit("watch", x, name=name)
     tracer.latest_placement = latest

@@ -42,6 +42,7 @@ def _sign_ramp_and_tail(x: Tensor, tail: RealFunction) -> tuple[Tensor, Tensor, 
         x = in_ring(x, 128)
     dtype, work, negative = x.dtype, working_dtype(x.dtype), is_negative(x)
     ramp = primitives.mask(x, ~negative)
+    # |x| is 2 max(x, 0) - x, which takes no second selection.
     size = primitives.add(ramp, primitives.sub(ramp, x, difference_dtype(dtype)), difference_dtype(dtype))
     size = rescale(size, dtype, approximate=True)
     reach = _tail_length(tail, work.frac - 5)  # up to there the tail exceeds the fit's error, so its sign is right
@@ -70,6 +71,8 @@ def _from_table(x: Tensor, function: _Activation) -> tuple[Tensor, Tensor]:
     The first and last rows are constants, to which the index is clamped. That is cheap, since it has few bits.
     """
     dtype, whole, frac = x.dtype, wrapping_dtype(x.dtype), segments.precision(x.dtype)
+    # The table has `half` segments on each side of zero, each at least `least` long. They cover `reach`, beyond which
+    # the tail is below half a step or the dtype has no values.
     reach = min(_tail_length(function.tail, frac + 1), 2.0 ** (dtype.integ + 1))
     half = 2 ** (segments.index_bits(Curve(function, -reach, reach), dtype) - 1) - 1
     least = reach / (half - 3)  # the rows beyond are for x that the comparisons let through
@@ -78,11 +81,12 @@ def _from_table(x: Tensor, function: _Activation) -> tuple[Tensor, Tensor]:
     end = exact_math().ldexp(half, low - dtype.frac) / rate
     fit = fit_segments(Curve(function, -end, end), 2 * half, frac)
     limits = (0, 0) if function.lowest is None else (function.lowest, 1)
-    first, last = ([limit << frac + GUARD] + [0] * (len(fit.rows[0]) - 1) for limit in limits)
+    first, last = ([limit << (frac + GUARD)] + [0] * (len(fit.rows[0]) - 1) for limit in limits)
 
     bound = float(end * (half - 2) / half)
     under, over = is_roughly_below(x, -bound, least), ~is_roughly_below(x, bound, least)
     position = primitives.mul(relabel(x, whole), primitives.steps(rate, whole), whole)
+    # Inside the table the index is the segment. It is 0 under the table, and the last row over it.
     index = primitives.mask(segments.index_of(position, low) + half, ~(under ^ over))
     index += primitives.mask(literal(2 * half + 1, index.dtype), over)
     fit = fit._replace(rows=[first, *fit.rows[1:], last], integ=max(fit.integ, 1))

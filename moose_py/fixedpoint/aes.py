@@ -33,18 +33,19 @@ def _doubled(byte: int, times: int = 1) -> int:
 def _squared(byte: int, times: int) -> int:
     """Square a byte in GF(2^8), so many `times`."""
     for _ in range(times):
-        byte = reduce(xor, (_doubled(byte, bit) for bit in range(8) if byte >> bit & 1), 0)
+        byte = reduce(xor, (_doubled(byte, bit) for bit in range(8) if (byte >> bit) & 1), 0)
     return byte
 
 
 def _sbox_matrix(byte: int) -> int:
     """Apply the linear part of the S-box's affine map to a byte."""
-    return reduce(xor, ((byte << turn | byte >> (8 - turn)) & 0xFF for turn in range(5)))
+    return reduce(xor, (((byte << turn) | (byte >> (8 - turn))) & 0xFF for turn in range(5)))
 
 
 def _linear(x: Tensor, maps: Sequence[Callable[[int], int]]) -> Tensor:
     """Apply each of these linear maps of bytes to `x`, and stack the results along a new first axis."""
-    sources = [[[i for i in range(8) if each(1 << i) >> bit & 1] for bit in range(8)] for each in maps]
+    # Each bit of a result is the XOR of some bits of `x`. Index 8, a row of zeros, pads those lists to one length.
+    sources = [[[i for i in range(8) if (each(1 << i) >> bit) & 1] for bit in range(8)] for each in maps]
     most = max(len(terms) for each in sources for terms in each)
     indices = [[terms + [8] * (most - len(terms)) for terms in each] for each in sources]
     return primitives.total(gather(concatenate([x, zeros((1, *x.shape[1:]), bool_)]), 0, indices), (2,), bool_)
@@ -63,7 +64,7 @@ def _field_product(x: Tensor, y: Tensor) -> Tensor:
 
 def _constant_bytes(values: Sequence[int], like: Tensor) -> Tensor:
     """Return public bytes in the form of a state, ready to broadcast with `like`."""
-    bits = np.array(values)[None] >> np.arange(8)[:, None] & 1
+    bits = (np.array(values)[None] >> np.arange(8)[:, None]) & 1
     return literal(bits.reshape(8, len(values), *[1] * (like.ndim - 2)), bool_)
 
 

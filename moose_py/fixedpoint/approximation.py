@@ -30,12 +30,13 @@ def _by_series(curve: Curve, t: Tensor) -> Tensor:
     work, series = t.dtype, fit_series(curve, t.dtype.frac)
     exact, middle = inner_fixed(work.integ, 2 * work.frac, work.bits), len(series) // 2
     terms = [literal(1, work), t]
-    for n in range(2, middle + 1):
+    for n in range(2, middle + 1):  # T_(a+b) = 2 T_a T_b - T_(b-a), where b - a is 0 or 1
         doubled = times_power_of_two(primitives.mul(terms[n // 2], terms[n - n // 2], exact), 1, work)
         terms.append(doubled - terms[n % 2])
 
     def combination(weights: Sequence[int], *more: Tensor) -> Tensor:
-        pairs = [(terms[k], weight) for k, weight in enumerate(weights) if weight or not k]
+        # Weights of zero are left out, except the first, so that the sum has a term.
+        pairs = [(terms[k], weight) for k, weight in enumerate(weights) if weight or k == 0]
         products = [primitives.mul(term, primitives.steps(weight, work), exact) for term, weight in pairs]
         return primitives.add_all([*products, *more], exact)
 
@@ -50,7 +51,7 @@ def tabulate(function: RealFunction, x: Tensor) -> Tensor:
     """Look up the step nearest to the true result, in a table of every value of a narrow dtype and its overshoot."""
     mp, dtype, limit = exact_math(), x.dtype, 1 << magnitude_bits(x.dtype)
     results, faults = [], []
-    for step in (*range(2 * limit), *range(-2 * limit, 0)):
+    for step in (*range(2 * limit), *range(-2 * limit, 0)):  # a negative index counts from the end
         try:
             y = mp.ldexp(mp.mpf(function(mp, mp.ldexp(step, -dtype.frac))), dtype.frac)
         except (TypeError, ZeroDivisionError):  # complex, or a pole

@@ -25,7 +25,7 @@ _LEAST_ROOM = 8  # bits for a factor, without which a value moves to the larger 
 
 def spare_bits(dtype: DType) -> int:
     """Return how many more bits a value of `dtype` could take and still be truncated in its ring."""
-    return dtype.bits - 2 - dtype.integ - dtype.frac
+    return dtype.bits - 2 - dtype.integ - dtype.frac  # one bit is the sign, and truncation needs one more
 
 
 def magnitude_bits(dtype: DType) -> int:
@@ -39,7 +39,10 @@ def wider(dtype: DType, extra: int) -> DType:
 
 
 def widest_dtype(dtype: DType) -> DType:
-    """Return the dtype that shares the 128-bit ring's bits for a product between range and precision."""
+    """Return `dtype` with as much more range and precision as still lets a product fit the 128-bit ring.
+
+    A product takes integ + 2 frac of the 126 bits that can be used. fixed(14, 23) gives fixed(32, 47).
+    """
     integ = dtype.integ + min(dtype.integ + 4, (126 - dtype.integ - 2 * dtype.frac) // 3)
     return inner_fixed(integ, (126 - integ) // 2, 128)
 
@@ -49,6 +52,7 @@ def working_dtype(dtype: DType) -> DType:
 
     It stays in the 64-bit ring while that leaves three guard bits, whatever the ring of `dtype`.
     """
+    # 29 and 61 are the most fraction bits with which a product fits the 64-bit and the 128-bit ring.
     return fixed(3, min(max(dtype.frac + 4, 14), 29 if dtype.bits == 64 or dtype.frac <= 26 else 61))
 
 
@@ -163,7 +167,8 @@ def _exact_bits(values: Array) -> int:
     """Return the number of fraction bits that hold all of `values` exactly."""
     mantissas, exponents = np.frexp(values[values != 0])
     whole = np.ldexp(np.abs(mantissas), 53).astype(np.int64)
-    return int(np.max(53 - exponents - np.bitwise_count((whole & -whole) - 1), initial=0))
+    trailing_zeros = np.bitwise_count((whole & -whole) - 1)
+    return int(np.max(53 - exponents - trailing_zeros, initial=0))
 
 
 def scale(x: Tensor, factors: Array | float, dtype: DType) -> Tensor:
@@ -179,22 +184,23 @@ def scale(x: Tensor, factors: Array | float, dtype: DType) -> Tensor:
     source = x.dtype
     enough = source.integ + dtype.frac + 1  # with these bits a factor errs by a quarter step
     negligible = np.maximum(np.ldexp(np.abs(factors), -1 - max(dtype.frac, 12)), 2.0**-enough)
-    exactly = True
+    is_exact = True
     while (np.abs(rest) > 2.0**-enough).any():
-        size = math.frexp(np.max(np.abs(rest)))[1]
+        size = math.frexp(np.max(np.abs(rest)))[1]  # what is left of the factors is below 2^size
         if size > dtype.integ + source.frac:  # even the smallest step of `x` would overflow
             raise out_of_range(np.max(np.abs(rest)), dtype.integ, dtype.frac)
         integ = min(source.integ + size, dtype.integ) + 1
+        # Take as many fraction bits as fit the ring and are of use, and at least the largest factor's leading bit.
         frac = max(min(source.bits - 2 - integ - source.frac, enough, _exact_bits(rest)), 1 - size)
         part = np.ldexp(np.rint(np.ldexp(rest, frac)), -frac)
         exact = inner_fixed(integ, source.frac + frac, source.bits)
         weight = literal(part, DType(exact.kind, exact.bits, integ=size + 1, frac=frac))
         terms.append(rescale(primitives.mul(in_ring(x, exact.bits), weight, exact), total))
-        exactly &= np.array_equal(part, rest)
+        is_exact &= np.array_equal(part, rest)
         rest = np.where(np.abs(rest - part) <= negligible, 0, rest - part)
     if not terms:
         return zeros(common_shape(x.shape, factors.shape), dtype)
-    return rescale(primitives.add_all(terms, total), dtype, approximate=not exactly)
+    return rescale(primitives.add_all(terms, total), dtype, approximate=not is_exact)
 
 
 def wide_sum(x: Tensor, axes: Shape) -> Tensor:

@@ -32,6 +32,7 @@ def _to_integer(x: Tensor, dtype: DType) -> Tensor:
     source = x.dtype
     step = literal(2.0**-source.frac, source)
     almost_one = primitives.sub(literal(1, difference_dtype(source)), step, source)
+    # With almost 1 added to a negative number, rounding down rounds it toward zero.
     raised = primitives.add(x, primitives.mask(almost_one, is_negative(x)), source)
     whole = rescale(raised, inner_fixed(source.integ + 1, 0, source.bits), "floor")
     limits = np.iinfo(dtype.name)

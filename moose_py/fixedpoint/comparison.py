@@ -37,9 +37,10 @@ def less(x: Tensor, y: Tensor) -> Tensor:
         return ~x & y
     if y.shape == () and constant_value(y) == 0:
         return is_negative(x)
+    # A constant beyond the dtype's range decides by its sign: x < y holds for a huge y, and for a hugely negative x.
     for constant, other, side in ((y, x, 1), (x, y, -1)):
         bound = constant_value(constant) if constant.shape == () and x.dtype.is_fixedpoint else None
-        if bound is not None and abs(bound) >= 2**x.dtype.integ:  # beyond every value of the dtype
+        if bound is not None and abs(bound) >= 2**x.dtype.integ:
             return broadcast_to(literal(side * bound > 0, bool_), other.shape)
     bits = width(difference_dtype(x.dtype))
     negative = primitives.sign_bit(difference(x, y), bits)
@@ -65,10 +66,10 @@ def is_roughly_below(x: Tensor, bound: float | Fraction, slack: float | Fraction
     if abs(bound) >= 2 ** (dtype.integ + 1):
         return broadcast_to(literal(bound > 0, bool_), x.shape)
     bits = width(difference_dtype(dtype) if abs(bound) >= 2 ** (dtype.integ - 1) else dtype)
-    low = min(max(math.frexp(slack)[1] - 1 + dtype.frac, 0), bits - 2)
+    skipped = min(max(math.frexp(slack)[1] - 1 + dtype.frac, 0), bits - 2)
     gap = primitives.sub(relabel(x, whole), primitives.steps(math.ceil(bound * 2**dtype.frac), whole), whole)
-    upper = primitives.digit(gap, low, dtype.bits, int64 if bits - low < 64 else whole)
-    return primitives.sign_bit(upper, bits - low)
+    upper = primitives.digit(gap, skipped, dtype.bits, int64 if bits - skipped < 64 else whole)
+    return primitives.sign_bit(upper, bits - skipped)
 
 
 def equal(x: Tensor, y: Tensor) -> Tensor:

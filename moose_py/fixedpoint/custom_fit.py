@@ -16,6 +16,7 @@ from moose_runtime.values import Array
 MOST_PIECES = 512
 
 _PROBES = 4096  # spread over the domain, so that a long piece cannot pass over a feature wider than their gap
+# Where a piece is sampled, as fractions of its length: evenly, and at Chebyshev's points, which crowd near the ends.
 _SAMPLES = np.unique(np.concatenate([np.linspace(0, 1, 23), (1 - np.cos(np.linspace(0, np.pi, 40))) / 2]))
 
 
@@ -31,6 +32,7 @@ class Grid:
             self._range = -end, end
         low, high = max(domain[0], self._range[0]), min(domain[1], self._range[1])
         smallest = min(abs(each) for each in (low, high, 1) if each)
+        # Floats have no single step, so they get one that is far finer than their spacing at `smallest`.
         self.step = 2.0 ** (max(math.frexp(smallest)[1], -200) - 80 if dtype.is_float else -dtype.frac)
         self.first, self.last = math.ceil(low / self.step), math.floor(high / self.step)
         self.size = self.last - self.first + 1
@@ -101,7 +103,7 @@ def fit_pieces(grid: Grid, tolerance: float) -> Array:
             raise TraceError(
                 f"The function needs over {MOST_PIECES} pieces. Narrow its domain, or raise the tolerance."
             )
-        good, bad = first, grid.last + 1
+        good, bad = first, grid.last + 1  # bisect for the last point up to which one polynomial fits
         while _next_float(good) < bad:
             last = (good + bad) // 2
             if _fit_piece(grid, first, last, probes, degree, tolerance) is None:

@@ -41,7 +41,7 @@ def _inverse(t: Tensor, like: DType) -> Tensor:
     if current_strategy().method == "table":
         return approximate(_RECIPROCAL, t, like)
     m = times_power_of_two(t, -2, working_dtype(like)) + 0.75
-    estimate = 3 - 2 * m
+    estimate = 3 - 2 * m  # its relative error is at most 1/8, for m from 1/2 to 1
     error, correct_bits = 1 - m * estimate, 3
     while correct_bits < m.dtype.frac - 2:
         estimate, error = estimate + estimate * error, error * error
@@ -85,6 +85,7 @@ def times_root(x: Tensor | None, y: Tensor, sign: int, dtype: DType, square: flo
     t = primitives.require(split.t, ~split.negative, "The square root of a negative value.")
     if sign < 0:
         t = primitives.require(t, ~split.zero, "Division by zero.")
+    # `root` is that of the mantissa, and `doubled` is twice the result's exponent, which may end in a half.
     root, doubled = approximate(_ROOTS[sign], t, dtype), sign * (split.exponents - 1)
     factor = 1 if x is None else _constant_scalar(x)
     if x is None or factor is not None:
@@ -92,6 +93,7 @@ def times_root(x: Tensor | None, y: Tensor, sign: int, dtype: DType, square: flo
         shape = y.shape if x is None else common_shape(y.shape, x.shape)
         return broadcast_to(times_entry(root, factors, split.index, dtype), shape)
 
+    # Only the exponent's whole part can shift x. A half that is left over goes into the mantissa.
     fraction, exponent = math.frexp(square)
     doubled += exponent
     factors = split.powers(doubled % 2 / 2, mp.sqrt(fraction))

@@ -55,7 +55,8 @@ def exp(
     fits = is_below(x, Fraction(top, log2_base)) if positive else literal(True, bool_)
     exponents = range(-dtype.frac - 3, top + 2)
 
-    # The product wraps where x does not matter, and its digits need no truncation.
+    # y = x * log2_base has `point` fraction bits. Its digits above and below the point are n and r, so it needs no
+    # truncation. It may wrap where the result vanishes or saturates, since n and r then do not matter.
     kept = max(math.frexp(max(top, 1) / log2_base)[1] + like.frac + 2, 0)
     point = x.dtype.frac + min(kept, 120 - x.dtype.frac)
     has_slack = slack and not x.placement.is_secret  # shares check nothing
@@ -67,6 +68,7 @@ def exp(
     work = working_dtype(like)
     frac = min(point, max(work.frac, like.frac))
     r = primitives.digit(y, point - frac, point, inner_fixed(1, frac, work.bits))
+    # The index picks 2^n. It is 0 where the result vanishes, and past the last factor where it saturates.
     index = primitives.mask(primitives.digit(y, point, whole.bits, uint8) + -exponents.start, fits ^ vanishes)
     index += primitives.mask(literal(len(exponents), uint8), ~fits)
     factors = [0, *(math.ldexp(1, n) for n in exponents[1:])]
@@ -81,17 +83,17 @@ def unit_dtype(dtype: DType) -> DType:
 def _logarithm(split: Normalized, curve: Curve, like: DType, dtype: DType) -> Tensor:
     """Return the logarithm of the magnitude, to a step of `like`, in the base of `curve`. A sign of 0 gives 0."""
     mp = exact_math()
-    whole = [curve.function(mp, 2) * int(each) for each in abs(split.signs) * (split.exponents - 1)]
-    return rescale(approximate(curve, split.t, like), dtype) + table_entry(whole, split.index, dtype)
+    # With |x| = m * 2^e and m from 1 to 2, the curve gives log(m), and a table gives e * log(2).
+    of_powers = [curve.function(mp, 2) * int(each) for each in abs(split.signs) * (split.exponents - 1)]
+    return rescale(approximate(curve, split.t, like), dtype) + table_entry(of_powers, split.index, dtype)
 
 
 def log(x: Tensor, dtype: DType, natural: bool = True) -> Tensor:
     """Return the natural logarithm, or else that to base 2. On shares, it is 0 where x is not positive."""
     split = normalize(x, signed=False)
     result = _logarithm(split, _LOG if natural else _LOG2, dtype, inner_fixed(8, dtype.frac, dtype.bits))
-    result = primitives.require(
-        result, ~(split.negative ^ split.zero), "The logarithm of a value that is not positive."
-    )
+    is_positive = ~(split.negative ^ split.zero)  # never both, so XOR serves as OR, and takes no message
+    result = primitives.require(result, is_positive, "The logarithm of a value that is not positive.")
     return rescale(result, dtype, approximate=True)
 
 
@@ -127,5 +129,6 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     logarithm = primitives.require(logarithm, defined, "A negative value to a fraction, or zero to a negative power.")
     result = exp(_times_logarithm(y, logarithm), dtype, 1, slack=min(2.0 ** (4 - dtype.frac), 0.25))
     result = rescale(result, difference_dtype(dtype))
-    result = choose(negative & primitives.sign_bit(y, dtype.frac + 1), -result, result)
+    is_odd = primitives.sign_bit(y, dtype.frac + 1)
+    result = choose(negative & is_odd, -result, result)
     return rescale(primitives.mask(result, defined & ~(zero & (y != 0))), dtype, approximate=True)

@@ -32,10 +32,11 @@ def times_entry(m: Tensor, factors: Sequence[Any], index: Tensor, dtype: DType, 
     If it `saturates`, the index after the last gives the end of the range. The product keeps as many bits of m as the
     ring has room for, and then up to two more of the factors.
     """
-    end = 2 ** (dtype.integ + 2)  # a larger factor overflows no more surely
+    end = 2 ** (dtype.integ + 2)  # this factor already overflows, so larger ones are cut down to it
     factors = [min(max(each, -end), end) for each in factors]
     integ = dtype.integ + 1 if saturates else min(int(max(map(abs, factors))).bit_length() + 2, dtype.integ + 1)
-    least = max(dtype.frac + (-3 if dtype.bits == 64 else 2), 7)  # of m's bits; lifting a 64-bit dtype costs more
+    # The fewest fraction bits that m must keep. A 64-bit dtype settles for fewer, since the larger ring costs more.
+    least = max(dtype.frac + (-3 if dtype.bits == 64 else 2), 7)
     ring = inner_fixed(integ, min(dtype.frac + least, 126 - integ)).bits
     spare = spare_bits(inner_fixed(integ, dtype.frac, ring))
     m = rescale(m, inner_fixed(2, min(m.dtype.frac, spare, max(dtype.frac + 4, 14)), ring))
@@ -43,7 +44,7 @@ def times_entry(m: Tensor, factors: Sequence[Any], index: Tensor, dtype: DType, 
     exact = inner_fixed(integ, frac + m.dtype.frac, ring)
     rows = [[0, in_steps(each, frac)] for each in factors]
     if saturates:
-        rows.append([(1 << magnitude_bits(dtype)) - 1 << exact.frac - dtype.frac, 0])
+        rows.append([((1 << magnitude_bits(dtype)) - 1) << (exact.frac - dtype.frac), 0])
     return rescale(primitives.polynomial(rows, index, [(m, 1)], exact), dtype, approximate=True)
 
 
@@ -71,8 +72,9 @@ class Normalized:
         """
         product = inner_fixed(dtype.integ, value.dtype.frac, max(dtype.bits, value.dtype.bits))
         spare = spare_bits(inner_fixed(product.integ + 1, product.frac, product.bits))
-        down = min(spare + 1, max(-int(exponents.min()), 1))
+        down = min(spare + 1, max(-int(exponents.min()), 1))  # the product's right shift, and so a band's width
         bands = np.maximum((-exponents - 1) // down, 0)
+        # `value` is shifted right by band * down and the product by down, so the table's powers make up for both.
         lifted = np.minimum(exponents + (bands + 1) * down, product.integ + product.frac + down)
         powers = self.signs.astype(object) << lifted.astype(object)
         value, exact = in_ring(value, product.bits), inner_fixed(product.integ, product.frac + down, product.bits)
@@ -101,6 +103,7 @@ def _combined(columns: Sequence[Array], index: Tensor, terms: Sequence[Tensor], 
 
 def _last_set(flags: Tensor) -> tuple[Tensor, Tensor]:
     """Return whether any row is set, and the binary digits of the last such row, or of 0. About two ANDs a row."""
+    # A block of rows has a flag for whether any is set, and then the last one's digits, lowest first.
     blocks = flags[:, None]
     while len(blocks) > 1:
         if len(blocks) % 2:
@@ -118,14 +121,17 @@ def normalize(x: Tensor, signed: bool) -> Normalized:
     # Flipping a negative number's bits gives |x| - 1, so a row below them catches the x of one step.
     nonzero, digits = _last_set(concatenate([negative[None], planes[:size] ^ negative if signed else planes]))
     weights = [1 << digit for digit in range(len(digits))]
+    # The index is the bit length of x, and 0 for zero. A negative x adds size + 1 to that of |x| - 1 if `signed`, and
+    # otherwise has the one index size + 1.
     if signed:
         index = weighted_bits(concatenate([digits, negative[None]]), [*weights, size + 1], uint8)
         lengths, signs = np.tile(np.arange(size + 1), 2), np.repeat([0, 1, -1], [1, size, size + 1])
     else:
         index = weighted_bits(digits, weights, uint8)
         lengths, signs = np.minimum(np.arange(size + 2), size), np.repeat([0, 1, 0], [1, size, 1])
+    # Each row makes t = -3 + 4 |x| / 2^length, or -1 where the sign is 0.
     rows = [
-        [-3 << size - 2, sign << size - length] if sign else [-1 << size - 2, 0]
+        [-3 << (size - 2), sign << (size - length)] if sign else [-1 << (size - 2), 0]
         for sign, length in zip(signs.tolist(), lengths.tolist(), strict=True)
     ]
     t = primitives.polynomial(rows, index, [(x, 1)], inner_fixed(1, size - 2, x.dtype.bits))

@@ -43,7 +43,7 @@ def exact_math() -> Any:
 
 def rounded(value: int, bits: int) -> int:
     """Return value / 2^bits, to the nearest whole number."""
-    return (value + (1 << bits - 1)) >> bits if bits > 0 else value << -bits
+    return (value + (1 << (bits - 1))) >> bits if bits > 0 else value << -bits
 
 
 def in_steps(value: Any, frac: int) -> int:
@@ -63,6 +63,7 @@ def _chebyshev_nodes(count: int) -> tuple[list[Any], list[list[int]]]:
 def _series(values: Sequence[int]) -> list[int]:
     """Return the Chebyshev coefficients that interpolate `values` at the nodes."""
     rows = _chebyshev_nodes(len(values))[1]
+    # The shift undoes the steps of 2^-128, and doubles every coefficient but the first.
     return [sum(map(mul, row, values)) // (len(values) << (127 if k else 128)) for k, row in enumerate(rows)]
 
 
@@ -79,13 +80,15 @@ def fit_series(curve: Curve, frac: int) -> list[int]:
         if (terms := _terms_needed(series)) < count - 4:
             break
     kept = [rounded(each, GUARD) for each in series[:terms]]
-    values = (1, -1, 1, -1) if curve.pinned else (1, 0, -1, 0)
+    # Move the constant term so that the fit is exact at the pinned t, where T_k repeats with a period of 4.
+    values = (1, 0, -1, 0) if curve.pinned == 0 else (1, -1, 1, -1)
     kept[0] += curve.at(curve.pinned, frac) - sum(each * values[k % 4] for k, each in enumerate(kept))
     return kept
 
 
 def _monomials(series: Sequence[int]) -> list[int]:
     """Rewrite a Chebyshev series as the coefficients of powers, lowest first."""
+    # `term` and `following` are T_k and T_(k+1) as coefficients of powers, and T_(k+2) = 2t T_(k+1) - T_k.
     total, term, following = [0] * len(series), [1] + [0] * len(series), [0, 1] + [0] * (len(series) - 1)
     for weight in series:
         total = [a + weight * b for a, b in zip(total, term, strict=False)]
@@ -116,16 +119,19 @@ def _fine_fit(curve: Curve, frac: int) -> Array:
             _series([curve.at((n + r) / 16, frac + GUARD) for r in _chebyshev_nodes(terms)[0]])
             for n in range(-19, 20, 2)
         ]
-        if max(abs(each) for piece in pieces for each in piece[-2:]) < 1 << GUARD - 8:
+        if max(abs(each) for piece in pieces for each in piece[-2:]) < 1 << (GUARD - 8):
             return np.array([_monomials(piece) for piece in pieces], object)
         terms += terms // 2
 
 
 def _sampled(curve: Curve, t: Array, frac: int) -> Array:
-    """Return the curve at each t, in steps of 2^-128, from `_fine_fit`, which is far quicker than mpmath."""
-    position, one = 8 * t + (10 << 128), 1 << 128
+    """Return the curve at each t from `_fine_fit`, which is far quicker than mpmath.
+
+    `t` is in steps of 2^-128, and the result in steps of 2^-(frac + GUARD).
+    """
+    position, one = 8 * t + (10 << 128), 1 << 128  # counted in pieces, which are 1/8 long and start at -5/4
     pieces, r = _fine_fit(curve, frac)[(position // one).astype(np.int64)], position % one * 2 - one
-    values: Array = reduce(lambda total, term: (total * r >> 128) + term, np.moveaxis(pieces, -1, 0)[::-1])
+    values: Array = reduce(lambda total, term: ((total * r) >> 128) + term, np.moveaxis(pieces, -1, 0)[::-1])
     return values
 
 
@@ -136,15 +142,17 @@ def fit_segments(curve: Curve, count: int, frac: int) -> Segments:
     Row n is a polynomial in r from -1 to 1, for t = 2 (n + r) / count - 1.
     """
     bits, centres = frac + GUARD, np.arange(-count, count + 1, 2).astype(object)[:, None] << 128
-    for terms in range(frac // 5 + 3 | 1, 64, 4):  # an odd number, so that the centre is a node
-        t = (centres + 2 * np.array(_chebyshev_nodes(terms)[1][1], object)) // count
+    for terms in range((frac // 5 + 3) | 1, 64, 4):  # an odd number, so that the centre is a node
+        nodes = np.array(_chebyshev_nodes(terms)[1][1], object)  # T_1 at the nodes, which is the nodes in steps
+        t = (centres + 2 * nodes) // count
         values = _sampled(curve, t, frac).tolist()
         series = [_series(row) for row in values]
         sizes = [max((abs(row[n]) << bits) // max(abs(row[0]), 1 << bits) for row in series) for n in range(terms)]
         if (degree := degree_for(sizes)) < terms - 2:
             break
+    # A row's constant is the function's own value at the segment's centre, which is the middle node.
     rows = [[at[terms // 2], *_monomials(row[: degree + 1])[1:]] for at, row in zip(values, series, strict=True)]
     for t in (-1, 0, 1):  # where a function may have a whole value
         rows[(t + 1) * count // 2][0] = curve.at(t, bits)
     largest = max(sum(map(abs, row)) for row in rows)
-    return Segments(rows, sizes, (largest + (1 << bits - 4) >> bits).bit_length())
+    return Segments(rows, sizes, ((largest + (1 << (bits - 4))) >> bits).bit_length())

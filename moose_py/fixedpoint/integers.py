@@ -44,7 +44,7 @@ def shifted(x: Tensor, amount: Tensor, left: bool) -> Tensor:
     planes = broadcast_to(_planes(x, k, shape), (k, *shape))
     digits, levels = _planes(amount, k, shape), k.bit_length() - 1
     fill = planes[-1:] if extends else literal(False, bool_)
-    for level in range(levels):
+    for level in range(levels):  # bit `level` of the amount shifts by 2^level; any higher bit shifts all out
         entering = broadcast_to(fill, (1 << level, *shape))
         moved = [entering, planes[: -len(entering)]] if left else [planes[len(entering) :], entering]
         planes = choose(digits[level], concatenate(moved), planes)
@@ -61,20 +61,20 @@ def rounded_down(x: Tensor, raised_by: Tensor | None = None) -> Tensor:
 def _small_quotient(n: Tensor, divisors: Array) -> Tensor:
     """Return n // d by one product, for 0 <= n < 2^62 and n / d < 2^33 (Granlund and Montgomery, PLDI 1994)."""
     product = inner_fixed(126, 0)
-    multipliers = primitives.steps(-(-(1 << 92) // divisors), product)
+    multipliers = primitives.steps(-(-(1 << 92) // divisors), product)  # 2^92 / d, rounded up
     return primitives.shift(primitives.mul(relabel(n, product), multipliers, product), -92, n.dtype, "floor")
 
 
 def _by_small_constants(n: Tensor, divisors: Array) -> Tensor:
     """Divide a whole number of at most 64 bits, as two digits of 32, by public divisors, rounding down."""
-    if divisors.size == 1 and (divisor := int(divisors.flat[0])).bit_count() == 1:
+    if divisors.size == 1 and (divisor := int(divisors.flat[0])).bit_count() == 1:  # a power of two
         return primitives.shift(n, 1 - divisor.bit_length(), n.dtype, "floor")
     dtype = inner_fixed(100, 0)
-    d, long, n = primitives.steps(divisors, dtype), magnitude_bits(n.dtype) > 33, relabel(n, dtype)
-    high = primitives.shift(n, -32, dtype, "floor") if long else n
-    offset = primitives.steps(1 << 31, dtype)  # so many divisors make it non-negative
+    d, has_two_digits, n = primitives.steps(divisors, dtype), magnitude_bits(n.dtype) > 33, relabel(n, dtype)
+    high = primitives.shift(n, -32, dtype, "floor") if has_two_digits else n
+    offset = primitives.steps(1 << 31, dtype)  # adding this multiple of d makes the dividend non-negative
     upper = _small_quotient(high + primitives.mul(d, offset, dtype), divisors) - offset
-    if not long:
+    if not has_two_digits:
         return upper
     upper = primitives.shift(upper, 32, dtype)
     return upper + _small_quotient(n - primitives.mul(upper, d, dtype), divisors)
@@ -104,6 +104,7 @@ def floor_quotient(x: Tensor, y: Tensor) -> Tensor:
             return relabel(_by_small_constants(n, np.asarray(np.abs(divisors)).astype(object)), n.dtype)
     d, flipped, defined = as_whole_number(y, 1), is_negative(y), y != 0
     n, d = broadcast_to(choose(flipped, -n, n), shape), choose(flipped, -d, d)
+    # A divisor of 0 becomes 1, and its quotient is masked out.
     quotient = _long_division(primitives.assume(n, defined), d + primitives.inject(~defined, d.dtype), size)
     return primitives.mask(quotient, defined)
 
@@ -120,7 +121,7 @@ def repeated_product(x: Tensor, count: int) -> Tensor:
     """Return x^count, for a positive count. No partial product is further from 1 than the result."""
     if count == 1:
         return x
-    half = 1 << (count - 1).bit_length() - 1
+    half = 1 << ((count - 1).bit_length() - 1)  # the largest power of two below `count`
     lower = repeated_product(x, half)
     return lower * (lower if count == 2 * half else repeated_product(x, count - half))
 

@@ -37,10 +37,12 @@ def inverse(x: Tensor) -> Tensor:
     matrix = transpose(rescale(x, work), [x.ndim - 2, x.ndim - 1, *batch])
     identity = literal(np.eye(size).reshape(size, size, *[1] * len(batch)), work)
     rows = concatenate([matrix, broadcast_to(identity, matrix.shape)], 1)
+    # Each step drops the column that it has cleared, so the pivot is always in column 0, and the inverse is left.
     for done in range(size):
         chosen = _pivot_row(rows[done:, 0])[:, None]
         pivot = primitives.total(primitives.mask(rows[done:], chosen), (0,), work)
         pivot = primitives.require(pivot, pivot[0] != 0, "The matrix is singular.")
+        # The first row that is left takes the pivot's place.
         others = concatenate([rows[:done], choose(chosen[1:], rows[done], rows[done + 1 :])])
         scaled = divide(pivot[1:], pivot[0], work)[None]
         others = others[:, 1:] - others[:, :1] * scaled

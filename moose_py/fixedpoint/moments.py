@@ -99,7 +99,7 @@ def deviation(x: Tensor, axes: Shape, ddof: int) -> Tensor:
     spread, wide = _spread(x, axes), wider(x.dtype, 1)
     divisor = spread.count**2 * (spread.count - ddof)
     result = spread.of_squares(
-        lambda squares, dropped: times_root(None, squares, 1, wide, (1 << 2 * dropped) / divisor)
+        lambda squares, dropped: times_root(None, squares, 1, wide, (1 << (2 * dropped)) / divisor)
     )
     return rescale(result, x.dtype, approximate=True)
 
@@ -108,8 +108,10 @@ def standardized(x: Tensor, axes: Shape, epsilon: float) -> Tensor:
     """Return (x - mean) / sqrt(variance + epsilon)."""
     spread, dtype = _spread(x, axes), x.dtype
     squared = spread.squares.dtype
-    floor = max(epsilon * spread.count**3, 2.0**-squared.frac) if epsilon else 0.0
-    total = inner_fixed(max(squared.integ, math.frexp(floor)[1]) + 1, squared.frac, squared.bits)
-    squares = spread.of_squares(lambda each, dropped: rescale(each, total) + math.ldexp(floor, -2 * dropped))
+    # The sum of squares is count^3 times the variance, so epsilon is scaled alike, and kept to at least one step.
+    added = max(epsilon * spread.count**3, 2.0**-squared.frac) if epsilon else 0.0
+    total = inner_fixed(max(squared.integ, math.frexp(added)[1]) + 1, squared.frac, squared.bits)
+    squares = spread.of_squares(lambda each, dropped: rescale(each, total) + math.ldexp(added, -2 * dropped))
+    # No result exceeds sqrt(count).
     narrow = inner_fixed(min(dtype.integ, bits_for(spread.count) // 2 + 2), dtype.frac, dtype.bits)
     return rescale(times_root(spread.deviations, squares, -1, narrow, spread.count), dtype, approximate=True)

@@ -31,7 +31,10 @@ def _clamped(x: Tensor, low: float, high: float) -> Tensor:
 
 
 def _by_pieces(x: Tensor, pieces: Array, low: float, high: float) -> Tensor:
-    """Count the pieces that start at or below `x`, look up that piece's polynomial, and apply Horner's rule."""
+    """Count the pieces that start at or below `x`, look up that piece's polynomial, and apply Horner's rule.
+
+    Each row of `pieces` has a piece's start, centre and scale, and then its coefficients, lowest power first.
+    """
     dtype, n = x.dtype, _clamped(x, low, high)
     frac, size = dtype.frac + _GUARD, max(math.frexp(np.abs(pieces[:, 3:]).sum(1).max())[1], 0) + 1
     scales = np.ldexp(pieces[:, 2], -dtype.frac)
@@ -41,7 +44,9 @@ def _by_pieces(x: Tensor, pieces: Array, low: float, high: float) -> Tensor:
 
     starts = primitives.steps(_steps(pieces[1:, 0], dtype.frac), n.dtype)
     passed = as_whole_number(x, 2) >= reshape(starts, (len(starts), *[1] * x.ndim))
+    # Ten bits hold any count of pieces, since `custom_fit` makes at most 512.
     index = primitives.total(primitives.inject(passed, inner_fixed(10, 0)), (0,), inner_fixed(10, 0))
+    # The table drops the starts, so its columns are the centre, the scale and then the coefficients.
     table = np.column_stack([_steps(pieces[:, 1], dtype.frac), _steps(scales, exact), _steps(pieces[:, 3:], frac)])
     row = primitives.lookup(primitives.steps(table, DType(Kind.INTEGER, ring)), index)
 

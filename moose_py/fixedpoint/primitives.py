@@ -138,7 +138,10 @@ def lookup(table: Tensor, index: Tensor, signed: bool = False) -> Tensor:
 
 
 def modulus(rows: int, signed: bool) -> int:
-    """Return the power of two modulo which shares take an index, which is one under which no two rows meet."""
+    """Return the power of two modulo which shares take an index, so that indices of different rows stay different.
+
+    A `signed` index may also count from the end. So 5 rows give 8, or 16 if signed, and 8 rows give 8 either way.
+    """
     size = 1 << max(rows - 1, 0).bit_length()
     return 2 * size if signed and size != rows else size
 

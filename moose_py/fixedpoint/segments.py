@@ -19,7 +19,7 @@ from moose_py.ir.dtypes import DType, inner_fixed, uint16
 
 MOST_INDEX_BITS = 9
 
-_SURVEYED = 62  # segments, from whose fit those of other sizes are predicted
+_SURVEYED = 62  # a fit on this many segments predicts the terms' sizes for any other number
 
 
 def precision(like: DType) -> int:
@@ -51,7 +51,8 @@ def _power_widths(sizes: Sequence[int], spare: int, costs: CostModel) -> _PowerW
 
     Higher powers matter less, so where the `spare` bits cannot hold one, it takes a coarser r.
     """
-    needed = [(n * sizes[n] << n - 1 >> GUARD).bit_length() + 1 for n in range(1, degree_for(sizes) + 1)]
+    # These are the bits of r that each power needs: r^n has a coefficient of 2^(n-1) sizes[n], and n times r's error.
+    needed = [((n * sizes[n]) << (n - 1) >> GUARD).bit_length() + 1 for n in range(1, degree_for(sizes) + 1)]
     widths = [max(needed)]
     for n in range(2, len(needed) + 1):
         widths.append(widths[-1] if n * widths[-1] <= spare else max(*needed[n - 1 :], 2) - 1)

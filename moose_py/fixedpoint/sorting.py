@@ -67,6 +67,7 @@ def _sort_classes(x: Tensor, stride: int, count: int) -> Tensor:
     rest, size = x.shape[1:], -(-len(x) // stride)
     largest = primitives.steps((1 << magnitude_bits(x.dtype)) - 1, x.dtype)
     classes = reshape(_joined(x, broadcast_to(largest, (size * stride - len(x), *rest))), (size, stride, *rest))
+    # A row's rank is the number of rows in its class that precede it.
     ranks = primitives.total(primitives.inject(~pairwise_wins(classes, _precedes), uint8), (0,), uint8)
     wanted = literal(np.arange(min(size, count)).reshape(-1, *[1] * classes.ndim), uint8)
     chosen = primitives.mask(classes, primitives.is_zero(ranks - wanted, bits_for(size)))
@@ -75,19 +76,19 @@ def _sort_classes(x: Tensor, stride: int, count: int) -> Tensor:
 
 def _first_stride(x: Tensor, count: int) -> int:
     """Return the stride at which it is cheapest to sort classes by ranks, and to merge from there on."""
-    costs, lanes = current_strategy().costs, math.prod(x.shape[1:])
-    totals, merging = {}, 0
+    costs, sorts = current_strategy().costs, math.prod(x.shape[1:])  # each column is sorted by itself
+    totals, merging = {}, 0  # `merging` is the cost of all merges from this stride down to 1
     for stride in (1 << power for power in range(bits_for(len(x)) + 1)):
         size = -(-len(x) // stride)
         if size == 1:
             totals[stride] = merging
         elif size <= _MOST_RANKED:
-            rows, rounds = size * stride * lanes, 2 + bits_for(bits_for(size))
+            rows, rounds = size * stride * sorts, 2 + bits_for(bits_for(size))
             elements = rows * (size + costs.product_elements * min(size, count))  # to count wins, and to pick rows
             totals[stride] = merging + level_cost(costs, x.dtype, rounds, rows * size // 2, elements)
         length = min(len(x), 2 * count * stride)
         for distance in (0, *_distances(length, stride)):
-            pairs = (length // 2 - distance) * lanes
+            pairs = (length // 2 - distance) * sorts
             merging += level_cost(costs, x.dtype, 1, pairs, costs.selection_elements(1) * pairs)
     return min(totals, key=totals.__getitem__)
 

@@ -40,6 +40,7 @@ def pairwise_wins(x: Tensor, beats: Beats) -> Tensor:
     count = len(x)
     earlier, later = np.triu_indices(count, 1)
     upsets = beats(gather(x, 0, later), gather(x, 0, earlier))
+    # Each pair is compared once. Its later row reads the result in `upsets`, and its earlier row in `~upsets`.
     places = np.empty((count - 1, count), np.int64)
     places[earlier, later], places[later - 1, earlier] = np.arange(2 * len(later)).reshape(2, -1)
     return gather(concatenate([upsets, ~upsets]), 0, places)
@@ -47,10 +48,10 @@ def pairwise_wins(x: Tensor, beats: Beats) -> Tensor:
 
 def _group_sizes(x: Tensor, columns: int) -> tuple[int, ...]:
     """Return the size of the groups at each level of the cheapest tournament."""
-    costs, lanes = current_strategy().costs, math.prod(x.shape[1:])
+    costs, tournaments = current_strategy().costs, math.prod(x.shape[1:])
 
     def level(count: int, size: int) -> int:
-        groups, pairs = -(-count // size) * lanes, size * (size - 1) // 2
+        groups, pairs = -(-count // size) * tournaments, size * (size - 1) // 2
         if size == 2:
             elements = costs.selection_elements(1) * columns
         else:
@@ -109,4 +110,5 @@ def position_of_best(x: Tensor, beats: Beats) -> Tensor:
     position = best((x, broadcast_to(row_numbers(x, dtype), x.shape)), beats)[1]
     if dtype == uint64:
         return position
+    # As fixed point with a spare top bit, the position widens without a comparison.
     return relabel(relabel(position, DType(Kind.FIXED, dtype.bits, integ=dtype.bits - 2)), uint64)

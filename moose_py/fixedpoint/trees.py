@@ -34,12 +34,12 @@ def sklansky(count: int) -> Iterator[tuple[Array, Array, Array]]:
     """Yield the levels of Sklansky's prefix circuit (1960).
 
     Each gives the earlier rows, the later rows that absorb them, and where to find every row afterwards among the old
-    rows followed by the new ones.
+    rows followed by the new ones. Four rows give ([0, 2], [1, 3], [0, 4, 2, 5]) and ([1, 1], [2, 3], [0, 1, 4, 5]).
     """
     check_public("The positions along the axis", count)
     rows = np.arange(count)
     for level in range(max(count - 1, 0).bit_length()):
-        later = rows[rows >> level & 1 == 1]
+        later = rows[((rows >> level) & 1) == 1]
         merged = rows.copy()
         merged[later] = count + np.arange(len(later))
         yield (later >> level << level) - 1, later, merged

@@ -38,6 +38,7 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
     a, b = abs(rescale(x, wider(dtype, 1))), abs(rescale(y, wider(dtype, 1)))
     steep = a < b
     larger = choose(steep, b, a)
+    # At the origin the divisor becomes one step, so the angle is 0.
     divisor = larger + primitives.mask(primitives.steps(1, larger.dtype), larger == 0)
     ratio = divide(choose(steep, a, b), divisor, unit_dtype(dtype))
     angle = rescale(approximate(_ARCTANGENT, _at_most_one(times_power_of_two(ratio, 1, work) - 1), dtype), work)

@@ -38,6 +38,7 @@ class _Labelled(NamedTuple):
         x, labels = self
         for label in dict.fromkeys(labels):
             while len(axes := [axis for axis, each in enumerate(labels) if each == label][:2]) == 2:
+                # With two axes of length n merged, the diagonal is every (n + 1)th row.
                 x = sliced(to_front(x, axes), 0, slice(None, None, x.shape[axes[0]] + 1))
                 labels = [label, *(each for axis, each in enumerate(labels) if axis not in axes)]
         summed = [axis for axis, label in enumerate(labels) if label not in wanted]
@@ -68,6 +69,7 @@ def _parse(subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[_Labelled],
                 raise TraceError(f"In {subscripts!r}, one label has the lengths {sizes[label]} and {size}.")
             sizes[label] = size if size != 1 else sizes.get(label, 1)
     ellipsis_axes = len([label for label in sizes if isinstance(label, int)])
+    # Without "->", the result has the ellipsis and then the letters that occur once, in alphabetical order.
     once = "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
     result = _labels(right if arrow else f"...{once}", ellipsis_axes)
     if len(set(result)) != len(result) or not set(range(-ellipsis_axes, 0)) <= set(result) <= set(sizes):
@@ -99,6 +101,7 @@ def einsum(subscripts: str, *operands: Tensor, placement: Placement | None = Non
             b = others.pop(0)
             later = {*result, *(label for each in others for label in each.labels)}
             a, b = a.reduced({*later, *b.labels}), b.reduced({*later, *a.labels})
+            # Sort the labels into the axes of one product: (batch, rows, depth) @ (batch, depth, columns).
             batch = [label for label in a.labels if label in b.labels and label in later]
             depth = [label for label in a.labels if label in b.labels and label not in later]
             rows = [label for label in a.labels if label not in b.labels]

@@ -26,7 +26,7 @@ __all__ = ["elementwise"]
 
 MOST_TABLE_ROWS = 1 << 16
 
-_CHEAP_TABLE_ROWS = 1 << 12
+_CHEAP_TABLE_ROWS = 1 << 12  # up to this size a table is made unasked, so that the compiler can choose it
 
 
 def _on_floats(x: Tensor, pieces: Array, table: Array | None, low: float, high: float) -> Tensor:

@@ -26,10 +26,11 @@ __all__ = ["decrypt"]
 def _decrypt(key: Tensor, ciphertext: Tensor, dtype: DType) -> Tensor:
     """XOR each ciphertext's bits with the keystream, and read them as a number that must fit `dtype`."""
     shape, size = ciphertext.shape[1:], magnitude_bits(dtype)
+    # The counter is 2, in 32 bits with the most significant first.
     counter = literal(np.reshape(np.arange(32) == 30, (32, *[1] * len(shape))), bool_)
     blocks = concatenate([ciphertext[:NONCE_BITS], broadcast_to(counter, (32, *shape))])
     planes = (ciphertext[NONCE_BITS:] ^ aes.encrypt_blocks(key, blocks))[::-1]
-    fits = ~reductions.any(planes[size + 1 :] ^ planes[size], 0)
+    fits = ~reductions.any(planes[size + 1 :] ^ planes[size], 0)  # every bit above the sign equals it
     message = f"A decrypted value lies outside {dtype}. The key or the dtype may be wrong."
     value = from_bits(planes[: size + 1], difference_dtype(dtype), signed=True)
     return rescale(primitives.require(value, fits, message, overflow=True), dtype)

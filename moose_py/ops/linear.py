@@ -37,8 +37,9 @@ def matmul(lhs: Tensor, rhs: Tensor) -> Tensor:
         array([12, 34])
     """
     dtype, lhs, rhs = lhs.dtype, without_fraction(lhs), without_fraction(rhs)
-    factors = lhs[None] if lhs.ndim == 1 else lhs, rhs[:, None] if rhs.ndim == 1 else rhs
-    return reshape(sum_of_products([factors], dtype, primitives.matmul), matmul_shape(lhs.shape, rhs.shape))
+    left = lhs[None] if lhs.ndim == 1 else lhs
+    right = rhs[:, None] if rhs.ndim == 1 else rhs
+    return reshape(sum_of_products([(left, right)], dtype, primitives.matmul), matmul_shape(lhs.shape, rhs.shape))
 
 
 @op(accepts=NUMERIC, reference=np.dot)

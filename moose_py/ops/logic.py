@@ -52,6 +52,8 @@ def greater(lhs: Operand, rhs: Operand) -> Tensor:
     return rhs < lhs
 
 
+# Its definition negates `<`, which is wrong for NaN, so floats need a kernel of its own. `greater` and `greater_equal`
+# only swap the operands while tracing, so they need neither a node nor a kernel.
 @op(predicate, accepts=ANY, reference=np.less_equal, kernel="numpy.less_equal", traits=[Trait.COMPARES])
 def less_equal(lhs: Operand, rhs: Operand) -> Tensor:
     """Return `lhs <= rhs` as booleans, element by element.

@@ -35,7 +35,7 @@ def _exponentials(x: Tensor, axis: Axes) -> tuple[Tensor, Tensor, Tensor]:
     """Return the largest element along the axes, `exp(x - largest)`, and the sum of that."""
     largest = reductions.max(x, axis, keepdims=True)
     if x.dtype.is_float:
-        largest = where(abs(largest) < math.inf, largest, 0)
+        largest = where(abs(largest) < math.inf, largest, 0)  # subtracting an infinity from itself would give NaN
         weights = functions.exp(x - largest)
         return largest, weights, reductions.sum(weights, axis, keepdims=True)
     largest = rescale(largest, wider(x.dtype, 1))

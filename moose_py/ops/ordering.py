@@ -97,6 +97,7 @@ def top_k(x: Tensor, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
         >>> pm.evaluate(pm.top_k, [10, 40, 20, 30], k=2)
         (array([40, 30]), array([1, 3]))
     """
+    # `keyed` makes the values come from the same sorting network as the positions, so it runs only once.
     values = _sort_along("ordered", x, axis, k, descending=True, keyed=True)
     return values, _sort_along("order", x, axis, k, descending=True)
 

@@ -80,5 +80,6 @@ def round(x: Tensor) -> Tensor:
     """
     if not x.dtype.frac:
         return x
+    # Add one step less than a half, and that step too if the whole part is odd. So a tie goes up only from an odd one.
     odd = primitives.inject(primitives.sign_bit(x, x.dtype.frac + 1), x.dtype)
     return rounded_down(x, _just_below(x, x.dtype.frac - 1) + odd)

@@ -106,7 +106,8 @@ def _one_hot_flags(x: Tensor, count: int) -> Tensor:
     flags, planes = (cast(x, f"uint{x.dtype.bits}") < count)[None], primitives.bits(x, max(bits_for(count), 1))
     for bit in reversed(range(len(planes))):
         odd = flags & planes[bit]
-        flags = movement.reshape(movement.stack([flags ^ odd, odd], 1), (2 * len(flags), *x.shape))[: -(-count >> bit)]
+        needed = -(-count >> bit)  # count / 2^bit, rounded up; later flags lead to no class
+        flags = movement.reshape(movement.stack([flags ^ odd, odd], 1), (2 * len(flags), *x.shape))[:needed]
     return flags
 
 
@@ -179,6 +180,7 @@ def _scatter_secret(x: Tensor, indices: Tensor, updates: Tensor, mode: str) -> T
     hits = one_hot(indices, len(x))
     if mode == "add":
         return x + emit("route", hits, updates)
+    # Row i of `from_here_on` marks the places that update i or a later one hits. It changes at each place's last hit.
     from_here_on = scan(hits[::-1], lambda a, b: a | b)[::-1]
     last = from_here_on ^ movement.concatenate([from_here_on[1:], zeros((1, len(x)), bool_)])
     return where(from_here_on[0][:, None], emit("route", last, updates), x)
@@ -247,9 +249,11 @@ def _true_positions(mask: Tensor) -> Tensor:
     with placement:
         total = reductions.sum(cast(mask, int64))
         if placement.is_secret:  # the count is opened to the hosts
+            # The name is cut so that, with its suffix, it stays within the limit of 128 characters.
             with MirroredPlacement(f"{placement.name[:120]}.public", tuple(map(HostPlacement, placement.hosts))):
                 total = to_current_placement(total)
         count = tracer.count(Graph.live(tracer.nodes, total.node))
+        # A stable descending sort puts the true positions first. `counted` checks that their count still holds.
         return emit("counted", emit("order", mask, count=count, descending=True), total, count=count)
 
 

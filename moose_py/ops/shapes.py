@@ -389,6 +389,7 @@ def pad(x: Tensor, pad_width: int | Sequence[Any], mode: str = "constant", const
     for axis, pair in enumerate(widths):
         if mode == "constant":
             before, after = (movement.broadcast_to(value, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in pair)
+            # Empty padding is left out. `x` stays even if it is empty, so that there is something to join.
             x = movement.concatenate([each for each in (before, x, after) if each.shape[axis] or each is x], axis)
         elif any(pair):
             check_public("The positions of the padded axis", x.shape[axis] + sum(pair))

@@ -58,6 +58,7 @@ def _sliding_axes(shape: Shape, window: Sizes, stride: Sizes, padding: Padding, 
         size, step, gap = sizes
         reach = (size - 1) * gap + 1
         if isinstance(widths, str) and widths.lower() in ("same", "valid"):
+            # "same" pads just enough for length / step windows, rounded up.
             total = max((-(-length // step) - 1) * step + reach - length, 0) if widths.lower() == "same" else 0
             widths = total // 2, total - total // 2
         before, after = _per_axis(widths, 2, "padding")
@@ -77,6 +78,7 @@ def _sliding_axes(shape: Shape, window: Sizes, stride: Sizes, padding: Padding, 
 def _windows(x: Tensor, axes: Sequence[_SlidingAxis]) -> Tensor:
     """Return every window of `x`, in the shape (batch, channels, *window, *outputs), with zeros for padding."""
     x = pad(x, [(0, 0), (0, 0), *(axis.padding for axis in axes)])
+    # Each gather turns one axis into two, for the window and the outputs. Going backwards keeps the others' numbers.
     for number, axis in reversed(list(enumerate(axes, 2))):
         x = gather(x, number, axis.taps)
     return transpose(x, [0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2)])
@@ -203,4 +205,5 @@ def avg_pool(
     if count_include_pad or all(axis.inside.all() for axis in axes):
         return result
     check_public("The sizes of the windows", math.prod(result.shape[2:]))
+    # Divide by the fraction of each window that is inside, which is the outer product of those along each axis.
     return result * literal(1 / math.prod(np.ix_(*(axis.inside.mean(0) for axis in axes))), x.dtype)

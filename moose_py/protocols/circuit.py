@@ -154,7 +154,7 @@ class Wire:
 
     def __invert__(self) -> Wire:
         """Return the complement of booleans."""
-        return self + -1
+        return self + -1  # XOR with all ones
 
     def __lshift__(self, bits: int) -> Wire:
         return self.linear("ring.shift_left", bits=bits) if bits else self

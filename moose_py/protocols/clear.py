@@ -161,7 +161,7 @@ def _matmul(site: Site, x: Wire, y: Wire) -> Wire:
 
 
 def sum_kernel(site: Site) -> tuple[str, dict[str, Any]]:
-    """Return the kernel of a primitive among SUMS, and its attributes."""
+    """Return the kernel of a primitive among SUMS, such as `ring.sum` for `ring_sum`, and its attributes."""
     attributes = {key: value for key, value in site.node.attributes.items() if key != "dtype"}
     return "bits.parity" if site.dtype.is_boolean else site.node.op.replace("_", ".", 1), attributes
 
@@ -210,13 +210,13 @@ def _digit(site: Site, x: Wire) -> Wire:
 
 def _truncated(site: Site, x: Wire, bits: int, signed: bool) -> Wire:
     """Return `x` without its lowest `bits`, rounded as the site asks."""
-    k = x.bits
     if site.rounding == "floor":
         return x.shifted_right(bits, signed)
-    if site.rounding == "nearest" or x.hosts != frozenset([site.acting_host]):  # several hosts must agree
-        return x.shifted_right(bits, signed) + (x << (k - bits) >> (k - 1))
-    dither = site.circuit.random([site.acting_host], x.layout) >> (k - bits)
-    return x.shifted_right(bits, signed) + ((x << (k - bits) >> (k - bits)) + dither >> bits)
+    # Hosts that hold the same value must get the same result, so only a single host rounds at random.
+    if site.rounding == "nearest" or x.hosts != frozenset([site.acting_host]):
+        return x.shifted_right(bits, signed) + x.bit_field(bits - 1, bits, x.dtype)  # the highest dropped bit
+    dither = site.circuit.random([site.acting_host], x.layout) >> (x.bits - bits)
+    return x.shifted_right(bits, signed) + ((x.bit_field(0, bits, x.dtype) + dither) >> bits)
 
 
 @_rule("shift")
@@ -226,7 +226,8 @@ def _shift(site: Site, x: Wire) -> Wire:
     if left < 0:
         x = _truncated(site, x, -left, source.is_signed)
     if magnitude_bits(source) + left > magnitude_bits(dtype):
-        # Rounding up may reach the end of the range, by a fraction of it that is one step.
+        # The check precedes a left shift, which could wrap. A `leeway` of n lets `x` overshoot by 2^-n of the range,
+        # so `rounding_slack` allows the one step that rounding up may add.
         rounding_slack = magnitude_bits(dtype) if left < 0 else None
         slack = leeway(dtype) if site.node.attributes["approximate"] else rounding_slack
         x = site.checked(x, frac=dtype.frac - max(left, 0), signed=source.is_signed, leeway=slack)

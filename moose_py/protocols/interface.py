@@ -68,7 +68,11 @@ class Site:
         return "nearest" if self.exact_rounding else "stochastic"
 
     def checked(self, x: Wire, estimate: Wire | None = None, **options: Any) -> Wire:
-        """Return `x`, once it is seen to lie within the node's dtype. An error names the dtype that the user wrote."""
+        """Return `x`, once it is seen to lie within the node's dtype. An error names the dtype that the user wrote.
+
+        `estimate` is the same value computed in floats, which shows one that has wrapped round the ring into range.
+        `options` are further attributes of the kernel `fixed.check`.
+        """
         if not self.dtype.is_fixedpoint or (x.is_zero and estimate is None):
             return x
         dtypes = [each.type.dtype for each in (self.user_node, *self.user_node.inputs, self.node)]

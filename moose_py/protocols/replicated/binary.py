@@ -45,7 +45,8 @@ def _prefix_borrows(generates: Shared, propagates: Shared) -> Shared:
         upper = _rows(propagates, later)
         borrows = _rows(generates, later) + multiply(upper, _rows(generates, earlier))
         generates = _rows(stacked(generates, borrows.replicated), merged)
-        done = int((later < 2 << level).sum())  # nothing enters a run that has reached the lowest block
+        # The first `done` runs now reach the lowest block. No borrow enters them, so `both` leaves them out.
+        done = int((later < 2 << level).sum())
         both = multiply(upper[done:], _rows(propagates, earlier[done:]))
         propagates = _rows(stacked(propagates, both.replicated), np.where(merged < count, merged, merged - done))
     return generates
@@ -68,6 +69,8 @@ def bits(x: Shared, width: int) -> Shared:
     pair_propagates = both_r + multiply(not_c[upper], shared_r[lower]) + multiply(not_c[lower], propagates[upper])
     from_odd = _prefix_borrows(pair_generates.replicated, pair_propagates.replicated)
 
+    # Row i of `entering` is the borrow into position 2i, and that of `from_even` into 2i + 1. `borrows` interleaves
+    # the two.
     entering = stacked(no_borrow(trio, c), from_odd)
     from_even = generates[0 : 2 * evens : 2] + multiply(propagates[0 : 2 * evens : 2], entering[:evens])
     rows = np.arange(width)

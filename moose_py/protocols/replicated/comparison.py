@@ -17,7 +17,8 @@ from moose_py.protocols.replicated.shares import Shared, Trio, share, stacked
 from moose_runtime.values import Layout
 
 Factor = tuple[Wire, Wire]  # the pair's term of a secret, and the helper's
-# A secret, as the function that multiplies it by some of the helper's terms. Only the pair has parts of the result.
+# A secret x, held as a function that takes some of the helper's terms and returns shares of x times their product. So
+# `x(())` is x itself. Only the pair has parts of the result.
 Scaled = Callable[[tuple[Wire, ...]], Shared]
 
 
@@ -28,30 +29,32 @@ class _ManyInputProducts:
         self._trio = trio
         self._shared: dict[tuple[Wire, ...], Shared] = {}
 
-    def _keep(self, terms: tuple[Wire, ...], x: Shared) -> None:
-        """Remember `x` as the product of the helper's `terms`, with the helper's two parts given to the pair alone."""
-        seconds, firsts, _ = x.parts
-        self._shared[terms] = Shared(self._trio, (x.circuit.zeros(x.layout), firsts, seconds))
+    def _remember(self, terms: tuple[Wire, ...], x: Shared) -> None:
+        """Remember that parts 0 and 1 of `x` add up to the product of `terms`, as additive shares of the pair."""
+        known_to_second, known_to_first, _ = x.parts
+        self._shared[terms] = Shared(self._trio, (x.circuit.zeros(x.layout), known_to_first, known_to_second))
 
     def of_helper(self, terms: tuple[Wire, ...]) -> Shared:
         """Return the pair's shares of a product of the helper's terms."""
         if terms not in self._shared:
-            self._keep(terms, share(self._trio, self._trio.helper, reduce(mul, terms)))
+            self._remember(terms, share(self._trio, self._trio.helper, reduce(mul, terms)))
         return self._shared[terms]
 
     def factor(self, x: Shared) -> Factor:
         """Split a replicated secret, whose helper's term is thus shared already."""
         c, a = x.split()
-        self._keep((a,), x)
+        self._remember((a,), x)
         return c, a
 
     def times(self, factor: Factor, x: Scaled | None = None) -> Scaled:
         """Return `factor` times `x`, or without `x` the factor itself."""
-        (c, a), x = factor, x or self.of_helper
+        c, a = factor
+        other = x or self.of_helper  # as a `Scaled`, `of_helper` is the number 1
 
         def scaled(terms: tuple[Wire, ...]) -> Shared:
-            is_alone = x == self.of_helper and not terms
-            return (Shared.of_pair(self._trio, c) if is_alone else x(terms).map(c.__mul__)) + x((*terms, a))
+            # The pair multiplies by c itself, and a joins the helper's terms.
+            times_c = Shared.of_pair(self._trio, c) if x is None and not terms else other(terms).map(c.__mul__)
+            return times_c + other((*terms, a))
 
         return scaled
 
@@ -74,18 +77,19 @@ class _ManyInputProducts:
         return x(())
 
 
-def _groups(count: int, size: int) -> list[list[slice]]:
-    """Cut `count` rows into groups of `size` and a shorter last one, and return a list of slices for each length.
+def _batches(count: int, size: int) -> list[list[slice]]:
+    """Cut `count` rows into groups of `size`, and return a batch for all full groups and one for a shorter last group.
 
-    Slice j of a list takes row j of every group of that length.
+    The groups of a batch are worked on at once: its slice j takes row j of each. (8, 3) has the groups 0-2, 3-5 and
+    6-7, and gives [[0:6:3, 1:6:3, 2:6:3], [6:7, 7:8]].
     """
     whole = count - count % size
-    groups = []
+    batches = []
     if whole:
-        groups.append([slice(j, whole, size) for j in range(size)])
+        batches.append([slice(j, whole, size) for j in range(size)])
     if whole < count:
-        groups.append([slice(j, j + 1) for j in range(whole, count)])
-    return groups
+        batches.append([slice(j, j + 1) for j in range(whole, count)])
+    return batches
 
 
 def _leaves(trio: Trio, c: Wire, r: Wire, size: int) -> tuple[Shared, Shared]:
@@ -95,17 +99,18 @@ def _leaves(trio: Trio, c: Wire, r: Wire, size: int) -> tuple[Shared, Shared]:
     def generated(not_c: Wire, r: Wire) -> Scaled:
         return lambda terms: products.of_helper((*terms, r)).map(not_c.__mul__)
 
-    groups = [[(~c[rows], r[rows]) for rows in group] for group in _groups(c.shape[0], size)]
-    generates = [products.borrow([generated(*each) for each in group], group[1:]) for group in groups]
-    return stacked(*generates), stacked(*map(products.of_all, groups))
+    # A position generates a borrow if ~c AND r. It propagates one if ~c XOR r, so (~c, r) is that secret as a `Factor`.
+    batches = [[(~c[rows], r[rows]) for rows in batch] for batch in _batches(c.shape[0], size)]
+    generates = [products.borrow([generated(*each) for each in batch], batch[1:]) for batch in batches]
+    return stacked(*generates), stacked(*map(products.of_all, batches))
 
 
 def _and_of_groups(x: Shared, radix: int) -> Shared:
     """Return the AND of each group of `radix` replicated rows."""
     products = _ManyInputProducts(x.trio)
-    groups = [[x[rows] for rows in group] for group in _groups(x.layout.shape[0], radix)]
+    batches = [[x[rows] for rows in batch] for batch in _batches(x.layout.shape[0], radix)]
     return stacked(
-        *(products.of_all([*map(products.factor, group)]) if len(group) > 1 else group[0] for group in groups)
+        *(products.of_all([*map(products.factor, batch)]) if len(batch) > 1 else batch[0] for batch in batches)
     )
 
 
@@ -116,12 +121,12 @@ def _borrows_of_groups(generates: Shared, propagates: Shared, radix: int) -> Sha
     """
     products = _ManyInputProducts(generates.trio)
 
-    def of_group(group: list[slice]) -> Shared:
-        lower = [products.times(products.factor(generates[rows].replicated)) for rows in group[:-1]]
-        upper = [products.factor(propagates[rows.start - 1 : rows.stop - 1 : rows.step]) for rows in group[1:]]
-        return products.borrow([*lower, lambda _: generates[group[-1]]], upper)
+    def of_batch(batch: list[slice]) -> Shared:
+        lower = [products.times(products.factor(generates[rows].replicated)) for rows in batch[:-1]]
+        upper = [products.factor(propagates[rows.start - 1 : rows.stop - 1 : rows.step]) for rows in batch[1:]]
+        return products.borrow([*lower, lambda _: generates[batch[-1]]], upper)
 
-    return stacked(*map(of_group, _groups(generates.layout.shape[0], radix)))
+    return stacked(*map(of_batch, _batches(generates.layout.shape[0], radix)))
 
 
 def no_borrow(trio: Trio, planes: Wire) -> Shared:
@@ -141,7 +146,7 @@ def borrow(trio: Trio, c: Wire, r: Wire, costs: ReplicatedCosts) -> Shared:
     propagates = propagates[1:].replicated  # nothing enters the lowest block
     while generates.layout.shape[0] > radix:
         generates = _borrows_of_groups(generates, propagates, radix)
-        propagates = _and_of_groups(propagates[radix - 1 :], radix).replicated
+        propagates = _and_of_groups(propagates[radix - 1 :], radix).replicated  # without the lowest group
     return _borrows_of_groups(generates, propagates, radix)
 
 

@@ -12,7 +12,7 @@ from moose_py.ir.costs import Cost, CostModel
 from moose_py.ir.graph import Node
 from moose_py.protocols.replicated.retrieval import cheapest_query
 
-# The bits to merge so many blocks of a comparison: the pair's exchange, and the helper's products.
+# For each radix, the bits to merge that many blocks of a comparison: the pair's exchange, and the helper's products.
 _MERGING_BITS = {2: 8, 3: 19, 4: 40}
 
 
@@ -85,9 +85,9 @@ class ReplicatedCosts(CostModel):
 
         def cost(tree: tuple[int, int]) -> int:
             leaf, radix = tree
-            count = -(-width // leaf)
-            bits = ((1 << leaf) - 1) * width // leaf + _MERGING_BITS[radix] * (count - 1) // (radix - 1)
-            rounds = next(depth for depth in range(width + 1) if radix**depth >= count)
-            return 8 * words * bits + rounds * bytes_per_round
+            blocks = -(-width // leaf)
+            bits = ((1 << leaf) - 1) * width // leaf + _MERGING_BITS[radix] * (blocks - 1) // (radix - 1)
+            rounds = next(depth for depth in range(width + 1) if radix**depth >= blocks)
+            return 8 * words * bits + rounds * bytes_per_round  # a bit for each of a word's 64 elements is 8 bytes
 
         return min(product((3, 4, 5), _MERGING_BITS), key=cost)

@@ -46,7 +46,10 @@ class PackedBits:
 
 
 def fewest_axes(shape: Shape) -> Shape:
-    """Return the shortest tail of `shape` that fills its words well."""
+    """Return the shortest tail of `shape` that uses 60 of every 64 bits once packed, or else all of `shape`.
+
+    (5, 128) gives (128,), and (5, 3) gives (5, 3).
+    """
     tails = (shape[start:] for start in reversed(range(len(shape))))
     return next((tail for tail in tails if 60 * words_for(math.prod(tail)) <= math.prod(tail)), shape)
 

@@ -14,7 +14,7 @@ from moose_runtime.values import Layout, Shape
 
 Bilinear = Callable[[Wire, Wire], Wire]
 
-# The rows, inner length and columns from which a product by bits pays for the passes around it.
+# The fewest rows, inner length and columns at which a product by a matrix of bits saves more than it takes to prepare.
 _SMALLEST_BY_BITS = 16, 16, 48
 
 
@@ -56,6 +56,7 @@ def select(x: Shared, flags: Shared, shape: Shape) -> Shared:
 
 def _is_large(x: Layout, y: Layout) -> bool:
     """Return whether the product of such matrices is large enough for a product by bits to pay."""
+    # Against one matrix, a batch is just more rows.
     rows = math.prod(x.shape[:-1]) if len(y.shape) == 2 else x.shape[-2]
     return all(map(operator.ge, (rows, *y.shape[-2:]), _SMALLEST_BY_BITS))
 
@@ -91,6 +92,7 @@ def matmul_by_public(x: Shared, y: Wire) -> Shared:
     """
     if y.kernel == "constant" and _is_large(x.layout, y.layout):
         value = np.ascontiguousarray(y.attributes["value"])
+        # Each element becomes a row of unsigned words, of which a 128-bit one has two.
         words = value.reshape(-1, 1).view(f"u{min(value.itemsize, 8)}")
         present = np.asarray(words.any(axis=1))
         first = present.argmax()

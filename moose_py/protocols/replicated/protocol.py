@@ -97,7 +97,7 @@ class ReplicatedProtocol(Protocol[Shares]):
     def reveal(self, site: Site, x: Shares) -> Wire:
         if isinstance(x, PackedBits):
             return self.reveal(site, x.words).unpacked(x.tail)
-        shares = x.replicated if len(site.hosts) > 1 else x
+        shares = x.replicated if len(site.hosts) > 1 else x  # each receiver then needs fewer senders
         return site.circuit.alias([opening.reveal(shares, host) for host in site.hosts]).disclosed()
 
     def reshare(self, site: Site, x: Shares) -> Shares:
@@ -110,7 +110,7 @@ class ReplicatedProtocol(Protocol[Shares]):
         return PackedBits.of(x) if site.dtype.is_boolean else x
 
     def save(self, site: Site, x: Any) -> Any:
-        if site.dtype.is_boolean:  # masks are whole words
+        if site.dtype.is_boolean:  # masks are drawn as whole words, so they are added to the packed form
             packed = _as_packed(site, x)
             fresh = PackedBits(storing.rerandomised(packed.words), packed.tail).unpacked
         else:
@@ -137,8 +137,9 @@ class ReplicatedProtocol(Protocol[Shares]):
         if not site.dtype.is_boolean:
             return rearranged(kernel, [_as_shares(site, x) for x in inputs], shape, **attributes)
         tail = next(x.tail for x in inputs if isinstance(x, PackedBits))
-        keeps_words = attributes.get("axis") in range(len(shape) - len(tail))
-        operands = [_as_packed(site, x, tail if keeps_words else None) for x in inputs]
+        # Along one axis that is not packed, whole words can move, if public operands are packed as the secret one is.
+        unpacked_axes = range(len(shape) - len(tail))
+        operands = [_as_packed(site, x, tail if attributes.get("axis") in unpacked_axes else None) for x in inputs]
         return packed_bits.rearrange(kernel, operands, shape, attributes)
 
     def _add(self, site: Site, x: Any, y: Any) -> Shares:
@@ -170,6 +171,7 @@ class ReplicatedProtocol(Protocol[Shares]):
         if isinstance(x, Shared):
             return products.select(x, keep.words, keep.tail)
         factor = products.inject(keep.words, keep.tail, x.dtype)
+        # As in `apply`, replicate the flags before a broadcast makes that cost more.
         return (factor if factor.layout == site.layout else factor.replicated).map(lambda part: part * x)
 
     def _assume(self, site: Site, x: Wire | Shared, matters: Any) -> Shared:

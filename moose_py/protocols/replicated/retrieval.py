@@ -46,6 +46,7 @@ class _PirQuery:
         self.r = -rest
         point = _one_hot(self.r, span)
         self._seconds_bits, self._firsts_bits, _ = share(self.trio, self.trio.helper, point).parts
+        # The pair's bits differ only at r. The wanted row is in the sum of whoever has that bit, which gives the sign.
         is_set = (self._firsts_bits * point).viewed("uint64").linear("ring.sum", Layout("uint64", (count,)), axis=(1,))
         self._negative = is_set.apply("ring.is_zero", Layout("bool", (count,))).reshaped(index.layout.shape)
         self._shared_signs: dict[str, Shared] = {}
@@ -95,11 +96,11 @@ def polynomial(table: Wire, index: Shared, terms: Sequence[tuple[Shared, int]]) 
     trio, ring, shape, query = index.trio, table.dtype, index.layout.shape, _query(index, table.shape[0])
     answers = query.answers(table, table.shape[0], signed=False)
     constant, *entries = map(query.difference, *(each.columns(shape) for each in answers))
-    weights: dict[Wire, list[Shared]] = defaultdict(list)  # by what the helper knows, the terms of its coefficient
+    weights: dict[Wire, list[Shared]] = defaultdict(list)  # for each monomial sign * a^n, the terms of its coefficient
     for entry, (x, power) in zip(entries, terms, strict=True):
         c, a = x.split()
         monomials = list(accumulate([a] * power, mul, initial=query.sign(ring)))
-        for n in range(power, 0, -1):
+        for n in range(power, 0, -1):  # expand (c + a)^power by the binomial theorem
             ways = math.comb(power, n)
             weights[monomials[n]].append(entry if ways == 1 else entry.map(partial(mul, c.like(ways))))
             entry = entry.map(partial(mul, c))
@@ -118,6 +119,7 @@ def _retrieve(table: Wire, index: Shared, signed: bool) -> Shared:
     size, width = modulus(table.shape[0], signed), table.shape[1]
     _, span = cheapest_query(size, width, table.bits)
     query = _PirQuery(index, span)
+    # The helper's weights are the sign for the block that r lies in, and zero for the others.
     block = _one_hot(query.r >> (span.bit_length() - 1), size // span).unpacked((size // span,)).resized(ring)
     weights = (block * query.sign(ring).reshaped((count, 1))).reshaped((count, size // span, 1))
     chosen = multiply(share(trio, trio.helper, weights), query.difference(*query.answers(table, size, signed)))

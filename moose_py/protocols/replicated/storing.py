@@ -40,6 +40,7 @@ def load(circuit: Circuit, trio: Trio, key: str, dtype: str, layout: Layout) -> 
     # each in six of its own just before it is used.
     circuit.effects.append(circuit.apply("concatenate", tags, Layout(TAG.dtype, (3 * TAG.shape[0],)), axis=0))
     about = {"key": key, "dtype": dtype, "players": tuple(trio)}
+    # Each part is read by both its holders. The attribute `part` is its place, 0 or 1, in that holder's file.
     copies = [
         [
             circuit.wire("load_share", tags, layout, frozenset([host]), holder=host, part=part, **about)

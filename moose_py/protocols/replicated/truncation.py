@@ -40,7 +40,7 @@ def shift(
     the nearest step, or down, adds a comparison of f bits.
     """
     trio, k, ring = x.trio, source.bits, f"uint{ring_bits}"
-    wrap_bits = ring_bits - k - left
+    wrap_bits = ring_bits - k - left  # w counts 2^(k + left), so only this many of its bits reach the result
     if left >= 0 and wrap_bits <= 0:
         return x.map(lambda part: part.resized(ring) << left)
     right = max(-left, 0)
@@ -53,14 +53,15 @@ def shift(
         dither = c.circuit.random(trio, c.layout)  # no fresh mask has made r uniform
         c, r = c + dither, r + dither
 
-    upper, lower = (c >> right).resized(ring) - (offset >> right), c
-    if right and rounding == "nearest":
-        upper, lower = upper + (c << (k - right) >> (k - 1)).resized(ring), c + (1 << (right - 1))
-    result = Shared.of_difference(trio, upper, (r >> right).resized(ring))
+    shifted_c = (c >> right).resized(ring) - (offset >> right)
+    compared_c = c  # exact rounding compares its dropped bits with those of r
+    if right and rounding == "nearest":  # add half a step, which carries if the highest dropped bit is set
+        shifted_c, compared_c = shifted_c + c.bit_field(right - 1, right, ring), c + (1 << (right - 1))
+    result = Shared.of_difference(trio, shifted_c, (r >> right).resized(ring))
     if wrap_bits > 0:
         result += _wrap_bit(trio, c, r, has_spare_bit, wrap_bits, costs).map(lambda w: w.resized(ring) << (k - right))
     if right and rounding != "stochastic":
-        result -= _borrow_at(trio, lower, r, right, ring, costs)
+        result -= _borrow_at(trio, compared_c, r, right, ring, costs)
     return result.map(lambda part: part << max(left, 0))
 
 
@@ -75,5 +76,5 @@ def digit(x: Shared, low: int, high: int, ring: str, exact: bool, costs: Replica
     if exact and low:
         result -= _borrow_at(trio, c, r, low, ring, costs)
     if exact and high < c.bits:
-        result += _borrow_at(trio, c, r, high, ring, costs).map(lambda borrow: borrow * (1 << high - low))
+        result += _borrow_at(trio, c, r, high, ring, costs).map(lambda borrow: borrow * (1 << (high - low)))
     return result

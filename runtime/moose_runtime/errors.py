@@ -177,6 +177,7 @@ class CancelledError(MooseError):
 
 def error_class(name: str) -> type[MooseError]:
     """Return the class that another party has named, or `MooseError` if this release does not know it."""
+    # No error that travels between parties is more than two levels below `MooseError`.
     known = [cls for base in MooseError.__subclasses__() for cls in (base, *base.__subclasses__())]
     return next((cls for cls in known if cls.__name__ == name), MooseError)
 
@@ -186,6 +187,7 @@ def out_of_range(magnitude: float, integ: int, frac: int) -> RangeError:
     message = f"A value lies outside fixed({integ}, {frac}), which ends at ±{2**integ}."
     if not math.isfinite(magnitude):
         return RangeError(message, private="It is NaN or infinite, which no fixed dtype holds.")
+    # The exponent of `frexp` is the number of integer bits that the magnitude needs.
     fits = wider_dtypes(max(math.frexp(magnitude)[1], integ + 1), frac)
     advice = dtype_advice(*fits[0]) if fits else "No fixed dtype holds it, so scale it down first."
     return RangeError(message, private=f"The largest magnitude is {magnitude:.6g}. {advice}")
@@ -194,7 +196,8 @@ def out_of_range(magnitude: float, integ: int, frac: int) -> RangeError:
 def wider_dtypes(integ: int, frac: int) -> list[tuple[int, int]]:
     """Return the dtypes with `integ` integer bits and the most fraction bits up to `frac`, the cheaper first.
 
-    Each is a pair (integ, frac), and there is at most one for each ring.
+    Each is a pair (integ, frac), and there is at most one for each ring. A ring of k bits holds a dtype if
+    integ + 2 * frac <= k - 2. So (20, 23) gives [(20, 21), (20, 23)].
     """
     frac_in_64, frac_in_128 = min(frac, (62 - integ) // 2), min(frac, (126 - integ) // 2)
     dtypes = []

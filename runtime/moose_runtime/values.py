@@ -55,6 +55,7 @@ class Layout(NamedTuple):
         dtype, shape = self
         if dtype not in DTYPES:
             raise ProgramError(f"Unknown dtype {dtype!r:.64}.")
+        # Axes of length 0 are left out of the product, since NumPy limits the other axes of an empty array too.
         if len(shape) > MOST_AXES or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
             raise ProgramError("An array has too many axes or elements.")
         if shape and min(shape) < 0:

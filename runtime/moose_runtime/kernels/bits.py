@@ -70,7 +70,10 @@ def unpack(x: Array, *, shape: Shape) -> Array:
 
 @inlined
 def _swap_quadrants(tile: Array, size: int, mask: int) -> None:
-    """Swap the top right and bottom left blocks of `size` by `size` bits, throughout a tile of bit matrices."""
+    """Swap the top right and bottom left blocks of `size` by `size` bits, throughout a tile of bit matrices.
+
+    `mask` selects the lower `size` bits of every 2 * `size` in a word.
+    """
     span = size * _LANES
     for corner in range(0, tile.size, 2 * span):
         upper, lower = tile[corner : corner + span], tile[corner + span : corner + 2 * span]
@@ -90,13 +93,13 @@ def _transpose(x: Array, offset: int, step: int, out: Array) -> None:
         present = min(count - 64 * first, 64 * _LANES)
         if present < 64 * _LANES:
             tile[:] = 0
-        for i in range(present):
+        for i in range(present):  # word i becomes row i % 64 of the matrix in lane i // 64
             tile[uint64(i & 63), uint64(i >> 6)] = x[uint64((64 * first + i) * step + offset)]
         size, mask = 32, uint64(0xFFFFFFFF)
         while size:
             _swap_quadrants(flat, size, mask)
             size //= 2
-            mask ^= mask << uint64(size)
+            mask ^= mask << uint64(size)  # 0xFFFFFFFF becomes 0x0000FFFF0000FFFF, and so on
         for plane in range(out.shape[0]):
             for lane in range(min(_LANES, words - first)):
                 out[plane, uint64(first + lane)] = tile[plane, lane]
@@ -110,9 +113,9 @@ def _planes_rule(x: Layout, *, count: int) -> Layout:
 @kernel("bits.planes", _planes_rule, KernelTrait.INFALLIBLE)
 def planes(x: Array, *, count: int) -> Array:
     """Return the lowest `count` bits of ring elements. Row j holds bit j of every element, packed."""
-    step = 2 if x.dtype == UINT128 else 1
+    step = 2 if x.dtype == UINT128 else 1  # words for each element
     flat = ring128.words(x if step == 2 else ring.resize(x, dtype="uint64"))
     out = np.empty((count, words_for(x.size)), np.uint64)
-    for half in range(words_for(count)):
+    for half in range(words_for(count)):  # the planes of the low words, and then those of the high words
         _transpose(flat, half, step, out[64 * half : 64 * half + 64])
     return out

@@ -31,7 +31,9 @@ def _largest_magnitude(x: Array) -> float:
 @compiled(array("float64"), float64, float64, array("uint64", written=True))
 def _round_to_steps(x: Array, bound: float, scale: float, out: Array) -> bool:
     """Write each value times `scale` as an integer of one word or two. Return whether all lay below `bound`."""
-    largest, inside = bound * scale - 1, True  # where floats are too coarse to hold this, nothing rounds up to it
+    # A value just below `bound` must not round up to it, and is held at `largest`. Where floats are too coarse to tell
+    # those two apart, nothing below `bound` rounds up to it.
+    largest, inside = bound * scale - 1, True
     if out.size == x.size:
         for i in range(x.size):
             inside &= abs(x[i]) < bound
@@ -70,7 +72,7 @@ def _admit_rule(x: Layout, *, integ: int, frac: int, dtype: str) -> Layout:
 
 @kernel("fixed.admit", _admit_rule)
 def admit(x: Array, *, integ: int, frac: int, dtype: str = "float64") -> Array:
-    """Pass floats on if fixed(integ, frac) holds them."""
+    """Pass floats on if fixed(integ, frac) holds them. NaN is refused, and `dtype` is ignored."""
     if not (magnitude := _largest_magnitude(x)) < 2.0**integ:
         raise out_of_range(magnitude, integ, frac)
     return x
@@ -97,7 +99,7 @@ def _decode_rule(x: Layout, *, frac: int, signed: bool) -> Layout:
 
 @kernel("fixed.decode", _decode_rule)
 def decode(x: Array, *, frac: int, signed: bool = True) -> Array:
-    """Return the floats that ring elements with `frac` fractional bits stand for."""
+    """Return the floats that ring elements with `frac` fractional bits stand for. 128-bit ones are always signed."""
     if x.itemsize < 8 or not (signed or x.dtype == UINT128):
         return np.asarray((ring.as_signed(x) if signed else x) * 2.0**-frac)
     out = np.empty(x.shape)
@@ -107,7 +109,10 @@ def decode(x: Array, *, frac: int, signed: bool = True) -> Array:
 
 @compiled(array("uint64"), array("uint64"))
 def _all_within(x: Array, window: Array) -> bool:
-    """Say whether all of `x` lie at most `window[1]` past `window[0]`, round the ring. Each is one word or two."""
+    """Say whether (x - start) modulo the ring is at most `width` everywhere.
+
+    `window` holds `start` and then `width`. Each has as many words as an element of `x`, which is one or two.
+    """
     inside = True
     if window.size == 2:
         for i in range(x.size):
@@ -120,13 +125,13 @@ def _all_within(x: Array, window: Array) -> bool:
 
 
 def _is_below(x: Array, limit: int, signed: bool) -> bool:
-    """Say whether |x| < limit everywhere, exactly."""
+    """Say whether |x| < limit everywhere, exactly. 128-bit elements always count as signed."""
     if x.itemsize < 8:
         x = ring.resize(x, dtype="uint64", signed=signed)
     size = 1 << 8 * x.itemsize
     lowest = 1 - limit if signed or x.dtype == UINT128 else 0
-    ends = lowest % size, min(limit - 1 - lowest, size - 1)
-    window = np.frombuffer(b"".join(each.to_bytes(x.itemsize, "little") for each in ends), np.uint64)
+    start_and_width = lowest % size, min(limit - 1 - lowest, size - 1)
+    window = np.frombuffer(b"".join(each.to_bytes(x.itemsize, "little") for each in start_and_width), np.uint64)
     return bool(_all_within(ring128.words(x), window))
 
 
@@ -152,8 +157,9 @@ def check(
 ) -> Array:
     """Pass `x` on if it stays below 2^integ. An error speaks of the user's own dtype, `nominal`.
 
-    `estimate` is the same result computed in floats, which shows a value that went right round the ring.
-    An approximation of a value in range may overshoot by the fraction 2^-leeway.
+    `estimate` is the same result computed in floats, in steps. It shows a value that went right round the ring, and so
+    looks small again. An approximation of a value in range may overshoot by the fraction 2^-leeway. With `revealed`,
+    the error blames an op on shares.
     """
     bits = integ + frac
     limit = 1 << max(bits, 0)
@@ -178,7 +184,10 @@ def _require_rule(x: Layout, condition: Layout, **_: Any) -> Layout:
 
 @kernel("fixed.require", _require_rule)
 def require(x: Array, condition: Array, *, message: str, overflow: bool) -> Array:
-    """Pass `x` on if `condition` holds everywhere. Or raise `RangeError` if `overflow`, and else `DomainError`."""
+    """Pass `x` on if `condition` holds everywhere.
+
+    Otherwise raise `message`, as a `RangeError` if `overflow` and as a `DomainError` if not.
+    """
     if not condition.all():
         first = np.unravel_index(np.argmin(condition), condition.shape)
         private = f"The first such value is at index {tuple(map(int, first))}." if first else ""

@@ -29,6 +29,7 @@ def array(dtype: str, dimensions: int = 1, *, written: bool = False) -> Any:
 
 def has_feature(name: str) -> bool:
     """Say whether loops are compiled for a CPU feature. Numba's cache is keyed by the same list."""
+    # The tuple's third item lists the features, as in "+avx2,-avx512f".
     return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 

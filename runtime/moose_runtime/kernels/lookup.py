@@ -64,6 +64,7 @@ def _point_rule(positions: Layout, *, count: int) -> Layout:
 @kernel("lookup.point", _point_rule, KernelTrait.INFALLIBLE)
 def point(positions: Array, *, count: int) -> Array:
     """Return for each position, modulo `count`, a packed row of `count` bits with that bit alone set."""
+    # For a power of two, a mask gives the remainder without a division.
     positions = positions & np.uint64(count - 1) if count.bit_count() == 1 else positions % np.uint64(count)
     if count <= 64:
         return np.left_shift(np.uint64(1), positions)[:, None]
@@ -89,7 +90,10 @@ def _emit_sum_selected(
     is_128: VectorValue,
     out: Memory,
 ) -> None:
-    """Write the loop of `answer` that visits each set bit. The table stands at 0, and again at `copy_start`."""
+    """Write the loop of `answer` that adds one row of the table for each set bit of the selectors.
+
+    The table stands at position 0, and again at `copy_start`, which is `modulus` if there is no second copy.
+    """
     (rows, width), (count, blocks, _), words = table.shape, out.shape, selectors.shape[1]
     with (
         code.range(0, count) as i,
@@ -97,14 +101,15 @@ def _emit_sum_selected(
         code.range(0, words) as word,
         code.range(0, width, LANES) as j,
     ):
-        flags = Variable(selectors[i * words + word] & _low_mask(code.least(span, 64)))
+        bits_left = Variable(selectors[i * words + word] & _low_mask(code.least(span, 64)))
         place = out + (i * blocks + block) * width + j
         total = RunningSum(code.resumed(place, width - j, word), is_128)
-        with code.range(0, flags.get().bit_count()):
-            position = offsets[i] - block * span - word * 64 - flags.get().trailing_zeros() & modulus - 1
+        with code.range(0, bits_left.get().bit_count()):
+            # The last `&` takes the whole difference modulo `modulus`. A row past the table's end loads no lanes.
+            position = offsets[i] - block * span - word * 64 - bits_left.get().trailing_zeros() & modulus - 1
             row = code.where(position < copy_start, position, position - copy_start)
             total.add((table + code.least(row, rows - 1) * width + j).load(code.where(row < rows, width - j, 0)))
-            flags.set(flags.get() & flags.get() - 1)
+            bits_left.set(bits_left.get() & bits_left.get() - 1)  # clears the lowest set bit
         place.store(total.get(), width - j)
 
 
@@ -123,6 +128,7 @@ def _emit_rotate(code: Code, selectors: Memory, offsets: Memory, span: VectorVal
         offset = (offsets + i).load(count - i) + 1
 
         def flags(word: VectorValue | int) -> VectorValue:
+            """Load this word of each query's selectors, counted cyclically from the word that holds bit `offset`."""
             at = code.lanes() * words + ((offset >> 6) + word & words - 1)
             return (selectors + i * words).gather(at, count - i) & _low_mask(used)
 
@@ -132,6 +138,7 @@ def _emit_rotate(code: Code, selectors: Memory, offsets: Memory, span: VectorVal
             upper = Variable(first)
             with code.only_if(word < words - 1):
                 upper.set(flags(word + 1))
+            # The two shifts of `upper` come to used - shift bits. A single shift by 64 would be undefined.
             rotated = lower.get() >> shift | upper.get() << 1 << (shift ^ used - 1)
             (out + word * count + i).store(rotated & _low_mask(used), count - i)
             lower.set(upper.get())

@@ -26,12 +26,13 @@ class MachineOperation(NamedTuple):
 
     name: str  # LLVM's, for arithmetic
     size: int  # in bytes, of an element of the result
-    source: int  # and of an operand
+    source: int  # in bytes, of an element of an operand
 
 
 _MOVES, _BINARY, _SHIFTS = ("copy", "fill", "stride"), ("add", "sub", "mul", "xor", "and_"), ("shl", "lshr", "ashr")
 _OPERATIONS = [
     *(MachineOperation(name, size, size) for name in (*_MOVES, "neg", *_BINARY[:3], *_SHIFTS) for size in _SIZES),
+    # `xor` and `and_` serve only booleans, which are bytes or are packed in words.
     *(MachineOperation(name, size, size) for name in _BINARY[3:] for size in (1, 8)),
     *(MachineOperation(name, large, small) for small, large in combinations(_SIZES, 2) for name in ("zext", "sext")),
     *(MachineOperation("trunc", small, large) for small, large in combinations(_SIZES, 2)),
@@ -43,8 +44,8 @@ OPCODES = {operation: code for code, operation in enumerate(_OPERATIONS)}
 def _emit_loop(builder: Any, operation: MachineOperation, count: Any, out: Any, a: Any, b: Any, immediate: Any) -> None:
     """Write the loop that applies an operation to `count` elements at the addresses `a` and `b`.
 
-    A shift takes its bits as `immediate`. `stride` takes the steps of its result and of its operand, in bytes, in place
-    of `b` and `immediate`.
+    A shift takes its bits as `immediate`. `fill` repeats the one element at `a`. `stride` is a copy that takes the
+    steps of its result and of its operand, in bytes, in place of `b` and `immediate`.
     """
     name, size, source = operation
     operand, result = ir.IntType(8 * source), ir.IntType(8 * size)
@@ -108,9 +109,10 @@ def loop(typing_context: Any, opcode: Any, count: Any, out: Any, a: Any, b: Any,
 REGISTER_BYTES = 4096
 _MOST_AXES = 64  # NumPy's limit
 
-GATHER, SCATTER = -1, -2
+GATHER, SCATTER = -1, -2  # the opcodes of a copy from a strided view, and of a copy into one
 
-_COPY, _FILL, _STRIDE = (OPCODES[MachineOperation(name, 1, 1)] for name in ("copy", "fill", "stride"))  # + log2(size)
+# These are the opcodes for single bytes. Adding log2(size) gives the opcode for elements of that size.
+_COPY, _FILL, _STRIDE = (OPCODES[MachineOperation(name, 1, 1)] for name in ("copy", "fill", "stride"))
 _DATA = object.__basicsize__  # NumPy's ABI keeps an array's address right after the object's header
 
 
@@ -128,15 +130,17 @@ def _word_at(typing_context: Any, address: Any) -> Any:
 def _move(gathers: bool, code: Array, at: int, start: int, count: int, dense: int, spread: int, index: Array) -> None:
     """Copy `count` elements between a row at `dense` and a view at `spread`, from the view's element `start` on.
 
-    `code[at:]` describes the view, and `index` is room for a position along each of its axes.
+    They go to the row if `gathers`, and else to the view. `code[at:]` describes the view: log2 of the size of an
+    element, the number of axes, and then each axis's length and stride in bytes, innermost first. `index` is room for a
+    position along each axis.
     """
     log_size, axes = code[at], code[at + 1]
     size, length, step = 1 << log_size, code[at + 2], code[at + 3]
-    for axis in range(axes):
+    for axis in range(axes):  # find where the element `start` lies
         extent = code[at + 2 + 2 * axis]
         start, index[axis] = (0, start) if start < extent else divmod(start, extent)
         spread += index[axis] * code[at + 3 + 2 * axis]
-    while count:
+    while count:  # each turn copies one run along the innermost axis
         run = min(count, length - index[0])
         out, source, out_step, source_step = (dense, spread, size, step) if gathers else (spread, dense, step, size)
         if step == size and run > 4:
@@ -145,7 +149,7 @@ def _move(gathers: bool, code: Array, at: int, start: int, count: int, dense: in
             loop((_STRIDE if step else _FILL) + log_size, run, out, source, out_step, source_step)
         count, dense, spread = count - run, dense + run * size, spread - index[0] * step
         index[0] = 0
-        for axis in range(1, axes):
+        for axis in range(1, axes):  # go on to the next run, as an odometer does
             extent, stride = code[at + 2 + 2 * axis], code[at + 3 + 2 * axis]
             index[axis] += 1
             spread += stride
@@ -166,10 +170,13 @@ def _address(code: Array, at: int, bases: Array, start: int, first: int) -> int:
 def run(code: Array, identities: Array, first: int, last: int) -> None:
     """Run the elements `first` to `last` of each group of the code, on the contiguous arrays that have these `id`s.
 
-    The code starts with the number of groups and of registers. A group is its size, its block's size, and the length of
-    its operations. An operation is an opcode, an immediate, and three operands. An operand is an array (0 for the
-    registers), an offset, the bytes for each element, and the same again if the array starts at `first`.
+    The code starts with the number of groups and of registers. A group is its number of elements, how many of them make
+    a block, the number of words in its operations, and then those. An operation has 14 words: an opcode, an immediate,
+    and the operands `out`, `a` and `b`. An operand has 4: an array (0 for the registers), an offset in bytes, the bytes
+    for each element, and the same again if the array holds only the elements from `first` on, or else 0. The code ends
+    with the views that `_move` reads. The immediate of a gather or a scatter says how far from the end its view starts.
     """
+    # One allocation holds the index of `_move`, the address of each array, and the registers, aligned to 64 bytes.
     memory = np.empty(code[1] * (REGISTER_BYTES // 8) + 8 + _MOST_AXES + 1 + len(identities), np.int64)
     index, bases = memory[:_MOST_AXES], memory[_MOST_AXES:]
     bases[0] = (int64(bases[1 + len(identities) :].ctypes.data) + 63) & -64

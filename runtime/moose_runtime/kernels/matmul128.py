@@ -18,7 +18,7 @@ from moose_runtime.values import Array
 
 _DIGIT, _MASK = 22, (1 << 22) - 1
 _POINTS, _PARTS = 5, 7  # an element's parts are its values at the points, and its two words
-_THIRD = pow(3, -1, 1 << 64)
+_THIRD = pow(3, -1, 1 << 64)  # multiplying by it divides a multiple of 3 exactly
 _DEPTH = 48  # a panel of y stays in L1; values lie below 9 * 2^20, so 101 products would still sum exactly
 _HEIGHT = 192  # a block of x stays in L2
 _ROWS = 3 if has_feature("avx512dq") else 1  # of a tile, which is one vector wide, and whose sums stay in registers
@@ -58,18 +58,25 @@ def _take_apart(source: Memory, count: VectorValue, own: SumOfProducts, parts: M
 def _interpolate(
     at_0: VectorValue, at_1: VectorValue, at_minus_1: VectorValue, at_minus_2: VectorValue, c4: VectorValue
 ) -> tuple[VectorValue, VectorValue]:
-    """Return the two words of the number whose digits are the coefficients of the polynomial with these values."""
-    odd = (at_1 - at_minus_1).signed_shift(1)
+    """Return the low and the high word of c0 + c1 t + ... + c4 t^4 at t = 2^_DIGIT.
+
+    The arguments are that polynomial's values at 0, 1, -1 and -2, and at infinity, where it is c4.
+    """
+    odd = (at_1 - at_minus_1).signed_shift(1)  # c1 + c3
     c2 = at_minus_1 + odd - at_0 - c4
     c3 = (at_minus_1 - at_0 - (at_minus_2 - at_1) * _THIRD).signed_shift(1) + c4 * 2
-    carried = odd - c3 + (at_0 >> _DIGIT)
+    carried = odd - c3 + (at_0 >> _DIGIT)  # c1, with the carry from c0
     upper = c2 + (carried >> _DIGIT)
     low = at_0 & _MASK | (carried & _MASK) << _DIGIT | upper << 2 * _DIGIT
     return low, (upper >> 64 - 2 * _DIGIT) + (c3 << 3 * _DIGIT - 64) + (c4 << 4 * _DIGIT - 64)
 
 
 def _tile(code: Code, rows: Memory, panel: Memory, depth: VectorValue) -> list[tuple[VectorValue, VectorValue]]:
-    """Return the low and the high words of a tile, row by row. The terms ab and cd are yet to be subtracted."""
+    """Return the low and the high words of a tile, row by row. The terms ab and cd are yet to be subtracted.
+
+    `rows` holds the parts of a few rows of x, and `panel` those of one vector's width of y, each `depth` terms deep. a,
+    b, c and d are the words that the module's docstring names.
+    """
     totals = [([Variable(code.spread(0)) for _ in range(_POINTS)], SumOfProducts(code.spread(0))) for _ in range(_ROWS)]
     with code.range(0, depth) as k:
         *values, c, d = ((panel + (k * _PARTS + part) * LANES).load() for part in range(_PARTS))
@@ -85,7 +92,10 @@ def _tile(code: Code, rows: Memory, panel: Memory, depth: VectorValue) -> list[t
 
 @emitted
 def _emit_in_tiles(code: Code, x: Memory, y: Memory, out: Memory, scratch: Memory) -> None:
-    """Write the blocked product, which takes a block of x and a panel of y apart and then multiplies them by tiles."""
+    """Write the blocked product, which takes a block of x and a panel of y apart and then multiplies them by tiles.
+
+    `row_terms` and `column_terms` are the sums of ab and of cd. `width` counts words, and `count` elements.
+    """
     (batch, rows, _), (_, inner, width), block = x.shape, y.shape, scratch.aligned()
     panel, row_terms = code.scratch(_DEPTH * _PARTS * LANES), code.scratch(_HEIGHT + _ROWS)
     with code.range(0, batch) as matrix, code.range(0, rows, _HEIGHT) as top, code.range(0, inner, _DEPTH) as start:
@@ -111,6 +121,7 @@ def _emit_in_tiles(code: Code, x: Memory, y: Memory, out: Memory, scratch: Memor
                         (place + ahead).prefetch()
                 tile = _tile(code, block + i * (_PARTS * _DEPTH), panel, depth)
                 for n, place, (low, high) in zip(strip, places, tile, strict=True):
+                    # The first block of terms loads no lanes, and so starts from zero.
                     old_low, old_high = place.load_halves(code.where(start < 1, 0, count))
                     high += old_high - row_terms[n] - column_terms.get()
                     sums.append((old_low + low, code.where((old_low + low).below(low), high + 1, high)))
@@ -134,4 +145,5 @@ def _band(x: Array, y: Array, out: Array) -> None:
 
 
 def multiply(x: Array, y: Array) -> Array:
+    """Return the batch of products. A multiplication of elements counts as four of words."""
     return threads.in_bands(_band, x, y, 4 * x.size * y.shape[2])

@@ -47,13 +47,17 @@ def _own_term(code: Code, row: Memory, depth: VectorValue) -> VectorValue:
 def _tile(
     code: Code, rows: list[Memory], own_terms: list[VectorValue], panels: list[Memory], depth: VectorValue
 ) -> list[VectorValue]:
-    """Return the products of each row by each panel, as one vector for each pair."""
-    ends = [code.spread(0) - (panel + depth * LANES).load() for panel in panels]
-    totals = [SumOfProducts(end - own) for own, end in product(own_terms, ends)]
+    """Return the products of each row by each panel, as one vector for each pair.
+
+    Each sum starts from the row's -a0 a1 and the panel's -b0 b1, and then gains (a0 + b1)(a1 + b0) for each pair of
+    terms.
+    """
+    minus_panel_terms = [code.spread(0) - (panel + depth * LANES).load() for panel in panels]
+    totals = [SumOfProducts(minus_panel - own) for own, minus_panel in product(own_terms, minus_panel_terms)]
     with code.range(1, depth, 2) as k:
         for (row, panel), total in zip(product(rows, panels), totals, strict=True):
             total.add(row[k - 1] + (panel + k * LANES).load(), row[k] + (panel + (k - 1) * LANES).load())
-    with code.range(depth & -2, depth) as k:
+    with code.range(depth & -2, depth) as k:  # the last term, if `depth` is odd
         for (row, panel), total in zip(product(rows, panels), totals, strict=True):
             total.add(row[k], (panel + k * LANES).load())
     return [total.get() for total in totals]
@@ -73,6 +77,7 @@ def _emit_in_tiles(code: Code, x: Memory, y: Memory, out: Memory, scratch: Memor
                 own_terms[i] = _own_term(code, left + i * inner, depth)
             done = code.value(0)
             for vectors in range(_VECTORS, 0, -1):  # narrower tiles take the columns that are left
+                # Round the columns up to whole vectors, and then down to whole tiles of this width.
                 stop = columns + (LANES - 1) & -vectors * LANES
                 with code.range(done, stop, vectors * LANES) as j, code.range(0, height, _ROWS) as i:
                     # Past the edge the last row is made again, so every place is read before any is written.

@@ -15,7 +15,7 @@ from moose_runtime.values import UINT128, Array
 
 _ROWS, _VECTORS = 4, 2  # of a tile
 _DEPTH, _SUBSETS = 256, 1 << PICKING_BITS  # the sums for a tile's rows at that depth fit in L1
-_GROUP = _ROWS * _SUBSETS
+_GROUP = _ROWS * _SUBSETS  # the words of `sums` for each `PICKING_BITS` terms of a tile's rows
 _IN, _OUT = array("uint64", 3), array("uint64", 3, written=True)
 
 
@@ -26,6 +26,7 @@ def _tabulate(code: Code, row: Memory, depth: VectorValue, sums: Memory) -> None
         for first in range(0, _SUBSETS, LANES):
             total = code.spread(0)
             for bit, term in enumerate(terms):
+                # Each lane stands for the subset with the number first + lane, which has a term if that bit is set.
                 total += code.where((code.lanes() + first & 1 << bit).equals(0), 0, term)
             (sums + k * (_GROUP // PICKING_BITS) + first).store(total)
 
@@ -84,6 +85,7 @@ def _emit_carry(code: Code, sums: Memory, out: Memory) -> None:
     rows, _, columns = sums.shape
     with code.range(0, rows) as i, code.range(0, columns, LANES) as j:
         low, middle, high = ((sums + (i * 3 + part) * columns + j).load(columns - j) for part in range(3))
+        # low - (middle << 32) is the sum of the lower halves. With `middle`, that gives the bits past 2^64.
         carry = middle + (low - (middle << 32) >> 32) >> 32
         (out + (i * columns + j) * 2).store_halves(low, high + carry, columns - j)
 
@@ -94,7 +96,10 @@ def _carry(sums: Array, out: Array) -> None:
 
 
 def multiply(x: Array, bits: Array) -> Array:
-    """Multiply (batch, rows, inner) by bits that are packed along `inner`, as (batch, words, columns). None is 0."""
+    """Multiply (batch, rows, inner) by bits that are packed along `inner`, as (batch, words, columns).
+
+    No axis is empty. A 128-bit row is multiplied as three rows of words, which `_carry` puts together again.
+    """
     if x.dtype != UINT128:
         return threads.in_bands(_multiply, x, bits, x.size * bits.shape[2] // 4)
     low, high = ring128.halves(x)
@@ -112,7 +117,7 @@ def _emit_low_bits(code: Code, y: Memory, out: Memory) -> None:
     with code.range(0, batch) as matrix, code.range(0, inner) as k, code.range(0, columns, LANES) as j:
         row, place = y + (matrix * inner + k) * width, out + (matrix * words + (k >> 6)) * columns + j
         low = Variable((row + j).load(columns - j))
-        with code.only_if(columns < width):
+        with code.only_if(columns < width):  # two words for each element
             low.set((row + j * 2).load_halves(columns - j)[0])
         place.store(code.resumed(place, columns - j, k & 63) | (low.get() & 1) << (k & 63), columns - j)
 

@@ -16,7 +16,7 @@ def _with_axis(x: Layout, axis: int, lengths: Shape) -> Layout:
     return Layout(x.dtype, x.shape[:axis] + lengths + x.shape[axis + 1 :])
 
 
-@kernel("zeros", Layout, KernelTrait.CONSTANT, KernelTrait.VIEW)
+@kernel("zeros", Layout, KernelTrait.CONSTANT, KernelTrait.VIEW)  # its rule is Layout(dtype, shape)
 def zeros(*, dtype: str, shape: Shape) -> Array:
     return np.broadcast_to(np.zeros((), DTYPES[dtype]), shape)
 

@@ -70,7 +70,7 @@ for _dtypes, _names in _FUNCTIONS.items():
 
 
 def _reduction_rule(dtypes: Collection[str], fewest: int) -> Callable[..., Layout]:
-    """Return the rule of a reduction that needs `fewest` elements for each result, and `ddof` more."""
+    """Return the rule of a reduction over at least `fewest` + `ddof` elements. A sum needs none, and a maximum one."""
 
     def rule(x: Layout, *, axis: Axes, keepdims: bool | int, dtype: str, ddof: bool | int = 0) -> Layout:
         rules.need_few_axes(len(x.shape))
@@ -93,7 +93,7 @@ def _reduction_kernel(function: Callable[..., Any]) -> Callable[..., Array]:
 
     def reduce(x: Array, *, axis: Axes, keepdims: bool | int = False, dtype: str) -> Array:
         if not math.prod(shape := rules.reduced_shape(Layout.of(x), axis, keepdims)):
-            return np.zeros(shape, dtype)  # which NumPy's median fails on
+            return np.zeros(shape, dtype)  # an empty result, on which NumPy's median fails
         return np.asarray(function(_contiguous(x), axis, keepdims=bool(keepdims))).astype(dtype, copy=False)
 
     return reduce
@@ -163,7 +163,7 @@ def power(x: Array, y: Array, *, dtype: str) -> Array:
 @kernel("numpy.sigmoid", _elementwise_rule(FLOATS), exact=False)
 def sigmoid(x: Array, *, dtype: str) -> Array:
     x = _contiguous(x)
-    small = np.exp(-np.abs(x))
+    small = np.exp(-np.abs(x))  # at most 1, so that it cannot overflow
     return np.asarray(np.where(x < 0, small, 1) / (1 + small), dtype)
 
 
@@ -200,6 +200,7 @@ def _first_rows(x: Layout, count: int) -> Layout:
 def order(x: Array, *, count: int, descending: bool, dtype: str) -> Array:
     """Return the positions of the first `count` rows in sorted order. Of equal ones, the earlier comes first."""
     if descending:
+        # NumPy sorts only upward. Sorting the reversed rows and reversing the result keeps equal ones in order.
         return (len(x) - 1 - np.argsort(x[::-1], axis=0, kind="stable")[::-1][:count]).astype(dtype)
     return np.argsort(x, axis=0, kind="stable")[:count].astype(dtype)
 
@@ -207,7 +208,7 @@ def order(x: Array, *, count: int, descending: bool, dtype: str) -> Array:
 # It is not exact, since the order of 0.0 and -0.0 depends on the CPU.
 @kernel("numpy.ordered", lambda x, *, count, dtype, **_: _with_dtype(_first_rows(x, count), dtype), exact=False)
 def ordered(x: Array, *, count: int, descending: bool, keyed: bool, dtype: str) -> Array:
-    """Return the first `count` rows in sorted order."""
+    """Return the first `count` rows in sorted order. `keyed` matters only to the op's algorithm in fixed point."""
     return np.sort(_contiguous(x), axis=0)[:: -1 if descending else 1][:count]
 
 

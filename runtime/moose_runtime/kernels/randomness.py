@@ -29,8 +29,8 @@ class _Ciphers(threading.local):
     """The ciphers of one thread's run, by key. Setting up a key costs several times what a small draw does."""
 
     def __init__(self) -> None:
-        self.streams: dict[bytes, CipherContext] = {}
-        self.blocks: dict[bytes, CipherContext] = {}
+        self.streams: dict[bytes, CipherContext] = {}  # in CTR mode, for `fill`
+        self.blocks: dict[bytes, CipherContext] = {}  # in ECB mode, for `blocks_at`
 
 
 _ciphers = _Ciphers()
@@ -59,7 +59,7 @@ def fill(out: memoryview, key: Array, nonce: int, block: int = 0) -> None:
         cipher.reset_nonce(counter)
     else:
         cipher = _ciphers.streams[secret] = Cipher(algorithms.AES128(secret), modes.CTR(counter)).encryptor()
-    while len(out) > len(_ZEROS):
+    while len(out) > len(_ZEROS):  # a stream is the encryption of zeros
         out = out[cipher.update_into(_ZEROS, out) :]
     cipher.update_into(_ZEROS[: len(out)], out)
 

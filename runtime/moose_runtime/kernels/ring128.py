@@ -51,6 +51,7 @@ _ADD, _SUBTRACT, _MULTIPLY = range(3)
 def _combine(operation: int, x: Array, y: Array, out: Array) -> None:
     """Add, subtract or multiply two rows of elements, each of two words."""
     x_step, y_step = uint64(x.size > 2), uint64(y.size > 2)  # a single element stands for all
+    # Indices are unsigned throughout, so that Numba does not check for negative ones.
     one = uint64(1)
     for element in range(out.size // 2):
         at = uint64(2 * element)
@@ -86,8 +87,9 @@ add, subtract, multiply = _elementwise(_ADD), _elementwise(_SUBTRACT), _elementw
 @compiled(_IN, int64, boolean, _OUT)
 def _shift(x: Array, left: int, signed: bool, out: Array) -> None:
     """Shift a row of elements, each of two words, as `shift` describes."""
+    # The shift is by a whole word or none, and then by `part` bits more.
     whole, part = abs(left) >= 64, uint64(abs(left) % 64)
-    rest, one, zero = uint64(63) - part, uint64(1), uint64(0)  # 64 - part in two steps, as part may be 0
+    rest, one, zero = uint64(63) - part, uint64(1), uint64(0)  # a shift by 64 - part takes two, as part may be 0
     for element in range(x.size // 2):
         at = uint64(2 * element)
         low, high = x[at], x[at + one]
@@ -110,7 +112,11 @@ def shift(x: Array, left: int, signed: bool = False) -> Array:
 
 
 def accumulate(x: Array, summation: Loop) -> Array:
-    """Apply a NumPy sum over non-negative axes to each 32-bit limb, where no carry can be lost."""
+    """Apply a NumPy sum over non-negative axes to each 32-bit limb, where no carry can be lost.
+
+    The four sums have 64 bits each. Those of limbs 0 and 2 are the two words of one number, and those of limbs 1 and 3
+    of another, which belongs 32 bits higher.
+    """
     limbs = summation(words(x).view(np.uint32).reshape(*x.shape, 4), dtype="uint64")
     even = from_halves(limbs[..., 0], limbs[..., 2])
     odd = from_halves(limbs[..., 1], limbs[..., 3])

@@ -67,7 +67,10 @@ ResultRule: TypeAlias = Callable[..., Layout | AllowedLayouts]
 
 
 class LayoutRule:
-    """The layout rule of `function`, whose first `skipped` parameters are not operands."""
+    """The layout rule of `function`, whose first `skipped` parameters are not operands.
+
+    An effect skips two: the layout of its result, and the run's context.
+    """
 
     def __init__(self, function: Callable[..., Any], result: ResultRule, skipped: int = 0) -> None:
         parameters = list(inspect.signature(function).parameters.values())[skipped:]
@@ -79,13 +82,16 @@ class LayoutRule:
                 raise TypeError(f"The attribute `{each.name}` of {function.__name__} has no type that a rule knows.")
         self._result = result
         self._fewest = len([each for each in named if each.default is each.empty])
-        self._most = len(operands) if named == operands else math.inf
+        self._most = len(operands) if named == operands else math.inf  # a function with *operands takes any number
         self._types = {each.name: _TYPES[each.annotation] for each in attributes}
         self._defaults = {each.name: each.default for each in attributes if each.default is not each.empty}
         self.takes_arrays = any(each.annotation == "Array" for each in attributes)
 
     def derive(self, operands: Sequence[Layout], attributes: Attributes) -> Layout | AllowedLayouts:
-        """Return the layout of such a call's result, or raise `ProgramError` with a sentence about "it"."""
+        """Return the layout of the result of a call with these operands and attributes.
+
+        If they do not fit, raise `ProgramError` with a sentence that calls the instruction "it".
+        """
         if not self._fewest <= len(operands) <= self._most:
             raise ProgramError(f"It does not take {len(operands)} operand{'' if len(operands) == 1 else 's'}.")
         attributes = {**self._defaults, **attributes}
@@ -140,6 +146,7 @@ def broadcast(*shapes: Shape) -> Shape:
     """Return the shape that these broadcast to. NumPy's own function stops at 32 axes."""
     if all(shape == shapes[0] for shape in shapes):
         return shapes[0]
+    # For each axis from the last one on, these are the lengths other than 1 that the shapes have there.
     lengths = [set(each) - {1} for each in zip_longest(*map(reversed, shapes), fillvalue=1)]
     need(all(len(each) <= 1 for each in lengths), "Its operands' shapes do not broadcast.")
     return tuple(max(each, default=1) for each in reversed(lengths))
@@ -151,7 +158,7 @@ def elementwise(dtypes: Collection[str]) -> Callable[..., Layout]:
 
 
 def axis_length(x: Layout, axis: int) -> int:
-    """Return the length of an axis, which does not count from the end."""
+    """Return the length of an axis, or raise `ProgramError` if `x` lacks it. A negative axis is refused."""
     need(0 <= axis < len(x.shape), f"Its operand has no axis {axis}.")
     return x.shape[axis]
 
@@ -175,6 +182,7 @@ def reduced_shape(x: Layout, axis: Axes, keepdims: bool | int = False) -> Shape:
 
 def product_shape(x: Shape, y: Shape) -> Shape:
     """Return the shape of a matrix product, by NumPy's rules for vectors and batches."""
+    # Neither is a scalar. The inner length of `y` is its last but one, or its only one if it is a vector.
     need(x and y and x[-1] == y[-2:][0], "Its operands do not match as matrices.")
     return broadcast(x[:-2], y[:-2]) + x[-2:-1] + (y[-1:] if len(y) > 1 else ())
 

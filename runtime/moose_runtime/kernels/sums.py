@@ -18,9 +18,10 @@ _STREAMS = 16  # rows that are read side by side, few enough for the CPU to fetc
 
 @emitted
 def _emit_sum(code: Code, x: Memory, is_128: VectorValue, out: Memory) -> None:
-    """Write the sum over the middle axis of x, whose last axis counts words.
+    """Write the sum over the middle axis of x, whose last axis counts words. `is_128` is 1 if an element has two.
 
-    It has three loops: for a few single words, for single elements, and for rows of several elements.
+    One of three loops runs. If the last axis holds a single element (`is_single`), the terms lie side by side: a few
+    64-bit ones are added one by one (`is_short`), and any others a vector at a time. Wider rows are added lane by lane.
     """
     outer, count, width = x.shape
     is_single, is_short = width < is_128 + 2, width.equals(1) & (count < 2 * LANES)

@@ -27,7 +27,7 @@ class Kernel(NamedTuple):
 
     run: Callable[..., Any]  # takes the inputs by position and the attributes by name, and changes neither
     exact: bool  # gives the same bits on every call and every machine, so that any host may compute it
-    rule: LayoutRule  # which a call must have passed
+    rule: LayoutRule  # what a call's layouts and attributes must satisfy before `run` gets them
     traits: tuple[KernelTrait, ...]
 
 

@@ -14,7 +14,7 @@ from moose_runtime.values import Array
 
 
 def allowed_threads() -> int:
-    """Return as many threads as NumPy's BLAS takes, so that one setting divides a machine among its workers."""
+    """Return how many threads NumPy's BLAS takes, so that one setting divides a machine among its workers."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = (os.environ.get(name, "") for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"))
     return min(cores, next((int(each) for each in asked if each.isdecimal() and int(each)), cores))
@@ -30,7 +30,7 @@ def in_bands(multiply: Callable[[Array, Array, Array], object], x: Array, y: Arr
     `work` is the cost of all of it, in multiplications of words.
     """
     x, y, out = np.ascontiguousarray(x), np.ascontiguousarray(y), np.empty((*x.shape[:2], y.shape[2]), x.dtype)
-    axis = 0 if len(x) > 1 else 1
+    axis = 0 if len(x) > 1 else 1  # a batch is cut into its matrices, and a single matrix into bands of rows
     count = min(COUNT, work // _LEAST_WORK, x.shape[axis])
     if count < 2:
         multiply(x, y, out)

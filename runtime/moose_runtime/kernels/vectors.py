@@ -113,25 +113,29 @@ class Memory:
             self.code.call(f"llvm.masked.store.v{LANES}i64.p0", ir.VoidType(), *arguments)
 
     def load_halves(self, count: VectorValue) -> tuple[VectorValue, VectorValue]:
-        """Load `count` 128-bit elements, as a vector of low words and one of high words."""
+        """Load `count` 128-bit elements, as a vector of their low words and one of their high words."""
         first, second = self.load(count * 2), (self + LANES).load(count * 2 - LANES)
         return first.shuffled(lambda i: 2 * i, second), first.shuffled(lambda i: 2 * i + 1, second)
 
     def store_halves(self, low: VectorValue, high: VectorValue, count: VectorValue) -> None:
-        """Store `count` 128-bit elements from their low and high words."""
+        """Store `count` 128-bit elements, by interleaving their low and high words."""
         self.store(low.shuffled(lambda i: i // 2 + i % 2 * LANES, high), count * 2)
         (self + LANES).store(low.shuffled(lambda i: (i + LANES) // 2 + i % 2 * LANES, high), count * 2 - LANES)
 
     def pick(self, indices: VectorValue) -> VectorValue:
-        """Load for each lane the word at its lowest `PICKING_BITS`, with no address that depends on them."""
+        """Give each lane the word `self[index]`, where its index is the lowest `PICKING_BITS` bits of `indices`.
+
+        The words are chosen within registers, so no address depends on an index.
+        """
         code, cast = self.code, self.code.builder.bitcast
         if has_feature("avx512f"):
             arguments = self.load().raw, indices.raw, (self + LANES).load().raw
             return VectorValue(code, code.call("llvm.x86.avx512.vpermi2var.q.512", WORDS, *arguments))
-        if has_feature("avx2"):  # it permutes only halves of words
+        if has_feature("avx2"):  # it permutes only 32-bit halves, so index i becomes the pair 2i and 2i + 1
             halves = indices << 1 & 6 | indices << 33 | 1 << 32
             picked = code.call("llvm.x86.avx2.permd", HALVES, cast(self.load().raw, HALVES), cast(halves.raw, HALVES))
             return VectorValue(code, cast(picked, WORDS))
+        # Each bit of the index becomes a mask of all ones or none, and `a ^ (a ^ b) & mask` is then b or a.
         odd, upper = (code.spread(0) - (indices >> bit & 1) for bit in (0, 1))
         low, high = (self[at] ^ (self[at] ^ self[at + 1]) & odd for at in (0, 2))
         return low ^ (low ^ high) & upper
@@ -232,7 +236,10 @@ class Code:
         return Memory(self, cgutils.alloca_once(self.builder, _WORD, words + LINE)).aligned()
 
     def resumed(self, place: Memory, count: VectorValue, start: VectorValue) -> VectorValue:
-        """Return a sum so far that is made in blocks: zero in the block at `start` 0, and later what `place` holds."""
+        """Return the starting value of a sum that is made in blocks, and is kept at `place` between them.
+
+        It is zero in the first block, whose `start` is 0. In any later one it is the `count` lanes at `place`.
+        """
         total = Variable(self.spread(0))
         with self.only_if(self.value(0) < start):
             total.set(place.load(count))
@@ -286,22 +293,26 @@ class RunningSum:
         self._words, self._carries = Variable(initial), Variable(initial.code.spread(0))
 
     def add(self, vector: VectorValue) -> None:
+        """Add a vector, and count a carry in each lane that has wrapped round."""
         self._words.add(vector)
         carries = self._carries.get()
         self._carries.set(self._code.where(self._words.get().below(vector), carries + 1, carries))
 
     def get(self) -> VectorValue:
         """Return the sum, with the carries of each low word added to its high word."""
+        # The mask is all ones in the lanes of high words. The shuffle swaps each lane with its neighbour.
         is_high = self._code.spread(0) - (self._code.lanes() & self._is_128)
         return self._words.get() + (self._carries.get().shuffled(partial(xor, 1)) & is_high)
 
     def folded(self) -> VectorValue:
         """Return a vector whose first element is the sum of all the elements."""
         total = self.get()
+        # Each turn adds the lanes that are 2^bit apart, until only the even and the odd lanes are left to add.
         for bit in range(1, LANES.bit_length() - 1):
             halves = RunningSum(total, self._is_128)
             halves.add(total.shuffled(partial(xor, 1 << bit)))
             total = halves.get()
+        # In the 128-bit ring those two are the element's words, so the mask `is_128 - 1` is zero there.
         return total + (total.shuffled(partial(xor, 1)) & self._is_128 - 1)
 
 
@@ -330,4 +341,4 @@ class SumOfProducts:
         if self._crossed is None:
             return self._straight.get()
         crossed = VectorValue(self._code, self._code.builder.bitcast(self._crossed.get().raw, WORDS))
-        return self._straight.get() + (crossed + (crossed >> 32) << 32)
+        return self._straight.get() + (crossed + (crossed >> 32) << 32)  # a lane's halves hold the bracket's two terms

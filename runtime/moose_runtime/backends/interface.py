@@ -26,7 +26,7 @@ class PlanStep(NamedTuple):
     instruction: Instruction  # which an error of the call is blamed on
     call: Callable[..., Any]
     inputs: tuple[int, ...]
-    result: int | tuple[int, ...]  # a single result is checked against the instruction's layout
+    result: int | tuple[int, ...]  # the number of each result; a single one is checked against the instruction's layout
 
 
 def kernel_step(position: int, instruction: Instruction, definitions: Definitions) -> PlanStep:

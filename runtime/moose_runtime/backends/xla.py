@@ -33,7 +33,10 @@ _DEPTH = 1 << 12  # sixteen bytes of so many terms, each at most 2^14, sum to 2^
 
 
 def _signed_digits(x: Array) -> Array:
-    """Return the base-256 digits of each element along a new last axis, each from -128 to 127."""
+    """Return the base-256 digits of each element along a new last axis, each from -128 to 127.
+
+    128 is added to every byte with carries, and is then taken from each byte without them, by flipping its top bit.
+    """
     offset = np.full(x.itemsize, 0x80, np.uint8).view(x.dtype).reshape(())
     shifted = np.ascontiguousarray(ring.add(x, offset)).view(np.uint8).reshape(*x.shape, x.itemsize)
     return (shifted ^ np.uint8(0x80)).view(np.int8)
@@ -43,6 +46,7 @@ def _bytes_of_product(x: Any, y: Any) -> Any:
     """Multiply two batches of matrices of signed digits, and return the bytes of each element of the product."""
     carry, octets = 0, []
     for place in range(x.shape[-1]):
+        # As in long multiplication, this place sums the products of digits d of x and place - d of y.
         column = jnp.einsum("bikd,bkjd->bij", x[..., : place + 1], y[..., place::-1], preferred_element_type=jnp.int32)
         octets.append(((column + carry) & 0xFF).astype(jnp.uint8))
         carry = (column + carry) >> 8
@@ -85,6 +89,7 @@ class XlaBackend(Backend):
         return {**definitions, **{name: definitions[name]._replace(run=run) for name, run in own.items()}}
 
     def _is_large(self, x: Array, y: Array) -> bool:
+        """Say whether the product has enough multiplications, which are its elements times the inner length."""
         return math.prod(product_shape(x.shape, y.shape), start=x.shape[-1]) >= self._fewest_multiplications
 
     def _matmul(self, x: Array, y: Array) -> Array:
@@ -93,4 +98,5 @@ class XlaBackend(Backend):
     def _matmul_low_bits(self, x: Array, y: Array) -> Array:
         if not self._is_large(x, y):
             return matmul.matmul_low_bits(x, y)
+        # The low bits are taken in uint8, since NumPy has no `&` for 128-bit elements.
         return matmul.batched(x, ring.resize(ring.resize(y, dtype="uint8") & 1, dtype=Layout.of(y).dtype), multiply)

@@ -47,7 +47,7 @@ def describe(value: Any, what: str) -> Layout:
 
 
 def shape_checked(value: Any, layout: Layout, what: str) -> Array:
-    """Return `value` as an array in its own dtype, if it has the shape of `layout` and is text only where that is."""
+    """Return `value` as an array in its own dtype. It must match `layout` in shape, and in whether it is text."""
     if isinstance(value, str) != (layout.dtype == "text"):
         raise InputError(f"{what} is not {'text' if layout.dtype == 'text' else 'an array of numbers'}.")
     array = text_to_array(value) if isinstance(value, str) else _as_array(value, what)
@@ -61,7 +61,7 @@ def to_layout(value: Any, layout: Layout, what: str) -> Array:
     array = shape_checked(value, layout, what)
     if layout.dtype == "text" or array.dtype == layout.dtype:
         return array
-    if np.can_cast(array.dtype, layout.dtype):  # so there is nothing to look for
+    if np.can_cast(array.dtype, layout.dtype):  # NumPy holds the cast to be safe, so no value is checked
         return array.astype(layout.dtype)
     with np.errstate(all="ignore"):
         converted = array.astype(layout.dtype)

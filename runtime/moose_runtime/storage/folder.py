@@ -61,7 +61,10 @@ def _check_columns(table: Table, columns: list[str]) -> None:
 
 
 def _load_table(key: str, path: Path, query: TableQuery) -> Array:
-    """Read the columns that the query asks for as a matrix. Anyone may learn that one of them is missing."""
+    """Read the columns that the query asks for as a matrix.
+
+    Anyone may learn that a column is missing or that there are several sheets, so `_privately` leaves those out.
+    """
     tables, pieces = read_tables(path, CELLS_AT_ONCE, last_row_is_data=query.last_row_is_data, as_data=AS_DATA), []
     while True:
         with _privately(key):
@@ -111,6 +114,7 @@ class FolderStorage:
             raise StorageError(f"{key!r} cannot be read: {error.strerror}.") from None
         except InputError as error:  # about a column's name or the kind of file, and not about the values
             raise StorageError(error.message) from None
+        # `save` stores a string as an array of text with no axes.
         return array.item() if array.dtype.kind == "U" and array.ndim == 0 else array
 
     def _destination(self, key: str, axes: int, is_text: bool) -> Path:

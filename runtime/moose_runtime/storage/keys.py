@@ -11,7 +11,10 @@ MODELS, STATE = ".models", ".state"  # the subfolders of deployed models and of 
 
 
 def paths_of(folder: Path, key: str, suffixes: tuple[str, ...]) -> list[Path]:
-    """Return the key's own path if it ends in one of the suffixes, and otherwise its path with each of them."""
+    """Return the key's own path if it ends in one of the suffixes, and otherwise its path with each of them.
+
+    Raise `StorageError` if one of them, with links followed, lies outside `folder` or in `MODELS` or `STATE`.
+    """
 
     def is_reachable(path: Path) -> bool:
         if not path.is_relative_to(folder):

@@ -45,7 +45,7 @@ class PeerChannels:
         self._incoming: dict[str, ReceiverEnd] = {}
         self._outgoing: list[SenderEnd] = []
         self._deliveries: dict[str, Delivery] = {}
-        self._may_pull = set(receivers)
+        self._may_pull = set(receivers)  # the receivers whose new call of Pull would still be accepted
 
     def offer(self, ready: Links) -> None:
         """Take a channel from each sender, and list in `ready` those that have a ticket."""
@@ -57,19 +57,23 @@ class PeerChannels:
 
     def connect(self, start: Links) -> tuple[dict[str, Inbox], dict[str, Outbox]]:
         """Return the inboxes and the outboxes by peer, on the channels whose tickets `start` names."""
-        name, unnamed, request = self._launch.host, Links.Link(), self._request(self._launch.host)
+        name, no_ticket, request = self._launch.host, Links.Link(), self._request(self._launch.host)
         named = {(each.sender, each.receiver): each for each in start.links}
-        inboxes = {peer: self._inbox(peer, named.get((peer, name), unnamed), request) for peer in self._senders}
-        return inboxes, {peer: self._outbox(peer, named.get((name, peer), unnamed)) for peer in self._receivers}
+        inboxes = {peer: self._inbox(peer, named.get((peer, name), no_ticket), request) for peer in self._senders}
+        return inboxes, {peer: self._outbox(peer, named.get((name, peer), no_ticket)) for peer in self._receivers}
 
     def _request(self, receiver: str) -> PullRequest:
         """Return the name of this run's messages to `receiver`, on which both ends of a channel must agree."""
         return PullRequest(run_id=self._launch.run_id, digest=self._launch.digest, receiver=receiver)
 
     def _inbox(self, peer: str, named: Links.Link, request: PullRequest) -> Inbox:
-        """Begin to receive on the channel that was offered, or on a new one if Start does not name that."""
+        """Begin to receive on the channel that was offered, or on a new one if Start does not name that.
+
+        That happens with a caller that does not pass tickets on. `open_pull` may return an idle call with a ticket of
+        its own, which Start does not name either, so the loop goes on until a channel has none.
+        """
         channel = self._incoming[peer]
-        while channel.ticket not in (named.ticket, b""):  # as with a caller that does not pass tickets on
+        while channel.ticket not in (named.ticket, b""):
             channel.close(CancelledError("The link is not needed."))
             channel.release()
             channel = self._incoming[peer] = self._dialer.client(peer, self._senders[peer]).open_pull()

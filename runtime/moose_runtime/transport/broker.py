@@ -45,7 +45,10 @@ class Broker:
         return broker if broker.ca is None else replace(broker, ca=str(folder / broker.ca))
 
     def path(self, kind: str, *levels: object) -> str:
-        """Return a topic, or with `ANY` a filter. Names are quoted, so that none can add a level."""
+        """Return a topic, or with `ANY` a filter. Names are quoted, so that none can add a level.
+
+        `path("jobs", 0, "alice", ANY)` gives "moose/jobs/0/alice/+".
+        """
         return "/".join([self.topic, kind, *(ANY if each is ANY else quote(str(each), safe="") for each in levels)])
 
     def levels(self, topic: str) -> list[str]:

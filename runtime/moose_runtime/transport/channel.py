@@ -27,7 +27,7 @@ FRAME_BYTES = 1 << 20
 SECRET_BYTES = 16  # of a ticket, and of a lifeline's token and proof
 _BACKLOG_BYTES = 32 << 20  # how far a host may run ahead of a peer
 
-_CORKED_BYTES = 16 << 10  # at most, so that a peer is not kept waiting for long
+_CORKED_BYTES = 16 << 10  # the most that a corked outbox holds back, so that a peer is not kept waiting for long
 
 Item = TypeVar("Item")
 Pieces = list[memoryview]
@@ -38,7 +38,7 @@ class Pipe(Generic[Item]):
     """A queue with one reader, whose iteration ends, or fails, when it is closed."""
 
     def __init__(self) -> None:
-        self._entries: SimpleQueue[tuple[Item] | None] = SimpleQueue()
+        self._entries: SimpleQueue[tuple[Item] | None] = SimpleQueue()  # each item in a tuple; None is the end
         self.error: MooseError | None = None
 
     def put(self, item: Item) -> None:
@@ -81,12 +81,13 @@ class Outbox:
     """A queue of arrays and control messages on their way to one host. One thread at a time fills it."""
 
     def __init__(self) -> None:
-        self.payload_bytes = 0  # what the program has sent, as against arguments and outputs
+        self.payload_bytes = 0  # what the program has sent, which leaves out arguments and outputs
         self.queue = Pipe[Pieces | bytes]()
-        # While it is corked, with these outboxes of its run, small messages wait for `push` and then travel together.
+        # While an outbox is corked (see `corking`), small messages wait for `push` and then travel together. These are
+        # all the outboxes that are corked with this one, or none if it is not corked.
         self.corked_with: Sequence[Outbox] = ()
         self._corked: list[Pieces | bytes] = []
-        self._backlog = 0
+        self._backlog = 0  # the bytes that are queued, and that the transport has not taken yet
         self._lock = threading.Lock()
         self._progress: threading.Condition | None = None  # made when first needed, which most runs never do
 
@@ -121,7 +122,8 @@ class Outbox:
 
     def flush(self, leaving: int = 0) -> None:
         """Wait until the transport has taken all but `leaving` bytes of what is queued, or the run has failed."""
-        for outbox in self.corked_with:  # since the peer may be waiting for a third party, and that for this one
+        # All are pushed, since the peer may be waiting for a third party, which waits for what is corked here.
+        for outbox in self.corked_with:
             outbox.push()
         if self._backlog > leaving:
             with self._lock:
@@ -133,7 +135,7 @@ class Outbox:
         if error is None:
             self.push()
         self.queue.close(error)
-        self._add_to_backlog(0)
+        self._add_to_backlog(0)  # wakes a thread in `flush`, so that it sees the error
 
     def _add_to_backlog(self, change: int) -> None:
         """Change the count of queued bytes, and wake a thread that waits in `flush`."""
@@ -280,7 +282,7 @@ class ReceiverEnd(Channel, Protocol):
     """The end at which a worker receives from one peer."""
 
     ticket: bytes  # by which the sender knows the channel, if it is open already
-    is_pull: bool  # which tells the sender where to look the ticket up
+    is_pull: bool  # a gRPC call of Pull, and not a direct link; it tells the sender where to look the ticket up
 
     def begin(self, request: PullRequest) -> Inbox:
         """Use up the ticket, and return the inbox for the run that `request` names."""
@@ -310,7 +312,8 @@ class IdleChannels(Generic[Kept]):
     """The channels that wait for another run, by key and oldest first. Past `most`, the longest idle is hung up."""
 
     def __init__(self, most: float) -> None:
-        self._lock, self._most = threading.RLock(), most  # a collection of garbage may close it, in any thread
+        # The lock is reentrant, since the garbage collector may call `close` in a thread that holds it.
+        self._lock, self._most = threading.RLock(), most
         self.channels: dict[Hashable, Kept] = {}
 
     def add(self, key: Hashable, channel: Kept) -> None:
@@ -332,12 +335,12 @@ class IdleChannels(Generic[Kept]):
         """Hang up the longest idle channels, until at most `most` are left."""
         while len(self.channels) > most:
             with self._lock:
-                oldest = self.channels.pop(next(iter(self.channels), None), None)
+                oldest = self.channels.pop(next(iter(self.channels), None), None)  # None if emptied meanwhile
             if oldest:
                 oldest.hang_up()
 
     def close(self) -> None:
-        """Hang up the channels that wait, and any that would."""
+        """Hang up the channels that wait, and from now on any that is added."""
         self._most = 0
         self.trim(0)
 

@@ -35,7 +35,7 @@ class _Remote(NamedTuple):
     """All that is kept open to one worker."""
 
     client: GrpcClient
-    pools: dict[str, LinkPool]  # by receiver, and under "" for runs
+    pools: dict[str, LinkPool]  # by the host that receives on the links, and under "" for a caller's runs
 
 
 class _Remotes(LRUCache[tuple[str, str], _Remote]):
@@ -85,11 +85,12 @@ class Dialer:
         self._remotes, self._lock, self.watchdog = _Remotes(_MOST_WORKERS), threading.RLock(), Watchdog()
         _dialers.add(self)
         weakref.finalize(self, self._remotes.hang_up)
-        self._in_use = credentials() if credentials else None
+        self._credentials_in_use = credentials() if credentials else None
         self._options = client_options()
 
     def check(self, address: str) -> None:
         """Refuse an address that is malformed, or that would take plain text off this machine."""
+        # `is_loopback` comes first, since it raises the error for a malformed address.
         if not (is_loopback(address) or self.credentials or self._insecure):
             raise ConfigurationError(
                 f"{address} is not on loopback, and plain text would expose the shares. "
@@ -118,7 +119,10 @@ class Dialer:
                 pool.dial()
 
     def routes(self, addresses: Mapping[str, str], receiver: str = "") -> list[tuple[GrpcClient, LinkPool | None]]:
-        """Return for each host its gRPC client, and its pool of direct links unless those are turned off."""
+        """Return for each host its gRPC client, and its pool of direct links unless those are turned off.
+
+        The links carry what the host sends to `receiver`, or without one a caller's runs.
+        """
         with self._lock:
             self._follow_renewal()
             remotes = [self._remote(host, address) for host, address in addresses.items()]
@@ -132,8 +136,8 @@ class Dialer:
 
     def _follow_renewal(self) -> None:
         """Give up all connections if the certificates have changed since they were made."""
-        if self.credentials and (own := self.credentials()) is not self._in_use:
-            self._in_use = own
+        if self.credentials and (own := self.credentials()) is not self._credentials_in_use:
+            self._credentials_in_use = own
             self._remotes.retire_all()
 
     def _remote(self, host: str, address: str) -> _Remote:
@@ -143,11 +147,11 @@ class Dialer:
         except KeyError:
             pass
         self.check(address)
-        client = GrpcClient(host, address, self._in_use, self._options, self.tuning.spare_channels)
+        client = GrpcClient(host, address, self._credentials_in_use, self._options, self.tuning.spare_channels)
         return self._remotes.setdefault((host, address), _Remote(client, {}))
 
     def _pool(self, remote: _Remote, receiver: str) -> LinkPool:
-        """Return the pool of links to a worker for this receiver, which is a new one if the last is over."""
+        """Return the pool of links to a worker for this receiver, and replace it first if it `is_over`."""
         if receiver not in remote.pools or remote.pools[receiver].is_over:
             remote.pools[receiver] = LinkPool(remote.client, receiver, self.tuning)
         return remote.pools[receiver]
@@ -191,7 +195,8 @@ class Dialer:
 
     def after_fork(self) -> None:
         """Start afresh in the child, without the parent's sockets or any lock that its threads were holding."""
-        _inherited.extend(self._remotes.pop(key) for key in list(self._remotes))  # `clear` may call `popitem`
+        # `clear` may call `popitem`, which would close the parent's connections.
+        _inherited.extend(self._remotes.pop(key) for key in list(self._remotes))
         self._lock, self.watchdog, self._direct = threading.RLock(), Watchdog(), False
 
     def close(self) -> None:

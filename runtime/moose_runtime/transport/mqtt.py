@@ -72,11 +72,11 @@ class MqttConnection:
         self._messages: deque[MqttMessage] = deque()
         self._answers: dict[int, ReasonCode] = {}  # by the packet's number
         self._connack: ReasonCode | None = None  # the broker's answer to connecting
-        self._limits: Properties | None = None
+        self._limits: Properties | None = None  # what the broker has stated in that answer; MQTT 3.1.1 states nothing
         self._is_closed = False
         self._hangup_reason = ""  # as the broker gave it, in parentheses
-        self._heard_at = self._beat_at = monotonic()
-        self._wakeup, self._waker = socket.socketpair()
+        self._heard_at = self._beat_at = monotonic()  # the broker's last sign of life, and the last heartbeat
+        self._wakeup, self._waker = socket.socketpair()  # `wake` writes to one, to end a wait on the other
         self._waker.setblocking(False)
 
     def __enter__(self) -> Self:
@@ -155,7 +155,10 @@ class MqttConnection:
     def _run_until(
         self, is_done: Callable[[], object], seconds: float | None = None, silence: float | None = None
     ) -> None:
-        """Move bytes until `is_done`. With `seconds`, stop also when they have passed, or at a call of `wake`."""
+        """Move bytes until `is_done`. With `seconds`, stop also when they have passed, or at a call of `wake`.
+
+        Raise `UnreachableError` if the connection closes, or the broker sends nothing for `silence` seconds.
+        """
         client, started, silence = self._paho, monotonic(), silence or self._silence
         while not is_done():
             if (connection := client.socket()) is None:

@@ -26,7 +26,7 @@ class Tuning:
 
     # A worker has each of these limits once for its callers, and once for its peers.
     most_idle_calls: int = 128
-    most_lifelines: int = 128  # past this or the next, gRPC carries the runs
+    most_lifelines: int = 128  # past this limit or `most_links`, gRPC carries the runs (see direct/pool.py)
     most_links: int = 256
 
     dial_seconds: float = 5  # to connect a direct link, and again for its handshake at either end

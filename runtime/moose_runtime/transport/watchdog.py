@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 _TICK_SECONDS = 0.025
-_LINGERING_TICKS = 40  # for which the thread stays without a check
+_LINGERING_TICKS = 40  # how long the thread lives on after the last check is removed
 
 Check = Callable[[], object]
 
@@ -34,7 +34,7 @@ class Watchdog:
             self._checks.discard(check)
 
     def _call_checks(self) -> None:
-        """Call each check. In the thread's own loop, the variable would keep the last run alive after its end."""
+        """Call each check. This is a function of its own, so that `check` does not keep a finished run alive."""
         for check in self._checks:
             check()
 

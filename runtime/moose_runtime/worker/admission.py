@@ -51,6 +51,7 @@ class Admission:
     def queue(self, memory: int, waits: bool) -> Place:
         """Admit a run at once if it fits. Otherwise queue it if the caller `waits`, or else raise `BusyError`."""
         if memory > self._limits.memory_mb << 20:
+            # The two negations round the megabytes up.
             raise RefusedError(f"The run needs {-(-memory >> 20)} MB, and the limit is {self._limits.memory_mb} MB.")
         place = Place(memory)
         with self._changed:

@@ -31,13 +31,13 @@ class Approval(NamedTuple):
     digest: Text
     note: Text = ""  # the name of the file with which it was approved
     model: Text = ""  # whose shares it may load
-    rows: Count = 0
+    rows: Count = 0  # how many one run scores
     labels_only: bool = False
     answers: Count = 0  # if it is labels only, how many different ones a row can get
     # The SHA-256 of each published graph of which this program is the whole, or the labels. It runs only on a version
     # whose manifest has one of them.
     graphs: Texts = ()
-    inherited: bool = False
+    inherited: bool = False  # first recorded in format version 1, and so it allows nothing yet
     # Whether the model had this many labels under release 0.1.0, and so is spared the default for `classes`.
     predates_classes: bool = False
     other_notes: Texts = ()  # the files besides `note` with which it was approved

@@ -20,7 +20,8 @@ log = logging.getLogger("moose")
 
 _ONLINE, _OFFLINE = b"online", b"offline"
 _MOST_UNSENT, _MOST_REPEATED = 4096, 256
-_BACKLOG = 20  # so many jobs may be all that a broker delivers at a time, with the rest dropped from its queue
+# A broker may deliver only this many jobs at a time, and drop the rest from its queue. They stay retained.
+_BACKLOG = 20
 
 
 class BrokerSession:
@@ -40,8 +41,9 @@ class BrokerSession:
         self._client_id = f"moose{secrets.token_hex(9)}"
         self._lock = threading.Lock()
         self._unsent: dict[str, bytes] = {}  # by topic; all are retained, so only the latest of each matters
-        self._reported: deque[tuple[str, bytes]] = deque(maxlen=_MOST_REPEATED)  # for a broker that has forgotten
-        self._cleared = 0  # jobs, since the last subscription
+        # The latest reports are sent again after each new connection, in case the broker has forgotten them.
+        self._reported: deque[tuple[str, bytes]] = deque(maxlen=_MOST_REPEATED)
+        self._cleared = 0  # how many jobs were taken off the broker since the backlog was last fetched
         self._connection: MqttConnection | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._stay_connected, daemon=True)
@@ -102,7 +104,8 @@ class BrokerSession:
         else:
             log.warning(UNREPORTED_REFUSALS, self._broker.address)
         self._publish(connection, self._presence, _ONLINE)
-        # The worker can do without these two, so an access list need not allow them.
+        # These are its own presence, and the inbox in which release 0.1.0 leaves jobs if that is another one. The
+        # worker can do without both, so an access list need not allow them.
         for topics in {self._presence, self._broker.quoted.path("jobs", self._lane, self._name, ANY)} - {self._inbox}:
             with suppress(RefusedError):
                 connection.subscribe(topics)
@@ -140,7 +143,7 @@ class BrokerSession:
             if message is None:
                 self._fetch_backlog(connection)
             elif message.topic == self._presence:
-                announce_at = math.inf if message.payload == _ONLINE else 0
+                announce_at = math.inf if message.payload == _ONLINE else 0  # never, or at once after a stale will
             elif message.payload:
                 self._take(*message)
             if monotonic() > announce_at:

@@ -23,7 +23,7 @@ from moose_runtime.worker.permit import Permit
 from moose_runtime.worker.programs import ProgramCache
 from moose_runtime.worker.run import peer_addresses, reportable
 
-_MOST_PROBLEMS = 1000  # so that the reply fits one message
+_MOST_PROBLEMS = 1000  # so that the reply fits one message; one more is collected, to tell that there are more
 
 Check = Callable[[], object]
 
@@ -106,7 +106,7 @@ class _DryRunChecks:
         place = admission.queue(executor.peak_bytes, waits=True)  # since the files take memory, as in a run
 
         def leave_queue() -> None:
-            if place not in admission.running:  # or it keeps its place until it has stopped reading
+            if place not in admission.running:  # once admitted, it keeps its place until it has stopped reading
                 admission.leave(place)
 
         try:

@@ -84,7 +84,8 @@ class JobTaker:
     def _take(self, topic: str, payload: bytes) -> None:
         """Check a job from the broker, and begin to lead it.
 
-        Anyone may have written it, so what is not genuine, or not new, must not change how a job ends.
+        Anyone may have written it, so what is not genuine, or not new, must not change how a job ends. A faulty job is
+        reported as "ignored" only once `order` is set, which says that it is new and belongs on this topic.
         """
         if self._stopping.is_set():
             return
@@ -145,7 +146,7 @@ class JobTaker:
             try:
                 if unknown := workers.keys() - addresses.keys():
                     raise RefusedError(f"The worker's configuration has no address for {min(unknown)[:128]}.")
-                if len(self._pending) > _MOST_PENDING and not reason:
+                if len(self._pending) > _MOST_PENDING and not reason:  # only at the first attempt
                     raise RefusedError(f"The worker has {_MOST_PENDING} jobs waiting already.")
                 launcher.run(program, timeout=job.timeout or None)
                 return "done", ""

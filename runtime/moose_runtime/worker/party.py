@@ -46,7 +46,7 @@ class Party:
             raise ConfigurationError("A broker's jobs work on stored values, so the worker needs --storage.")
         self.settings, self.tuning, self.name = settings, tuning, settings.name
         self.storage = FolderStorage(settings.storage) if settings.storage else MemoryStorage()
-        self.folder, self._models, state = None, None, None
+        self.folder, self._models, state = None, None, None  # `state` is the folder for this worker's records
         if isinstance(self.storage, FolderStorage):
             self.folder, self._models = self.storage.folder, ModelStore(self.storage)
             state = self.folder / STATE / self.name
@@ -76,6 +76,7 @@ class Party:
         self.ledger = Ledger(self._ledger_file)
         self.admission = Admission(settings.limits)
         self.metrics = Metrics(settings.metrics, self.admission) if settings.metrics else None
+        # A `JobTaker` replaces this with a function that publishes a job's progress.
         self.report_job: Callable[[Order, str, str], None] = lambda order, state, detail: None
 
     def _not_reloaded(self, what: str, value: Value, error: MooseError) -> Value:

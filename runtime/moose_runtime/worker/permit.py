@@ -79,6 +79,7 @@ class Permit:
         if model.name:
             self._rights.check_sees(model.name)
             storage = party.models.storage(model.name, model.version, model.latest)
+            # A run for a version that is not yet in the model's history is taken to be its deploy.
             self.storage, self._is_deploy = storage, not storage.sealed
         self._check_rights(count_rows=False)
         if launch.HasField("repair"):
@@ -98,7 +99,11 @@ class Permit:
             raise RefusedError(REPLAYED)
 
     def _take_repair(self) -> None:
-        """Check the repair in a launch, and build what runs in place of a program."""
+        """Check the repair in a launch, and build what runs in place of a program.
+
+        An item without a key is a model's history and public files. For a secret, a repair with a `type` deals new
+        shares, and one without only settles the drafts of an interrupted save.
+        """
         party, launch, repair = self._party, self._launch, self._launch.repair
         if launch.digest != digest_of_repair(repair) or launch.caller_host or launch.model.name or launch.job:
             raise RefusedError("The launch is not that of the repair.")
@@ -127,6 +132,7 @@ class Permit:
                 self._party.ledger.use_rows(rights.identity, model, rows, grant.rows or 0, trial=not count_rows)
 
     def _published_graphs(self) -> frozenset[str]:
+        """Return the digests of the graphs in the manifest of the version that the run is for."""
         return self._party.models.graph_digests(self._launch.model.name, self._launch.model.version)
 
     def check_graph(self, executor: Executor) -> None:

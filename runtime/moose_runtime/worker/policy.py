@@ -28,7 +28,10 @@ class Grant(TomlTable, frozen=True):
     classes: Positive | None = None  # None if the policy does not state it
 
     def most_answers(self, approval: Approval) -> int:
-        """Return how many different answers a row may get from this program, if the grant is for labels only."""
+        """Return how many different answers a row may get from this program, if the grant is for labels only.
+
+        Unless the policy states `classes`, a model from before that limit existed keeps as many as it has.
+        """
         if self.classes:
             return self.classes
         return approval.answers if approval.predates_classes else DEFAULT_CLASSES
@@ -82,7 +85,10 @@ class Rights(RightsTable, frozen=True):
         return RefusedError(f"This party's policy does not let {self.identity} {what}.")
 
     def _approval(self, digest: bytes, model: str, published: Callable[[], frozenset[str]] = frozenset) -> Approval:
-        """Return the approval of a program for a model, or for no model if that is "", or refuse with the cause."""
+        """Return the approval of a program for a model, or for no model if that is "", or refuse with the cause.
+
+        `published` is as in `check_scoring`, and serves only to explain a refusal.
+        """
         approval = self.approved.get((digest.hex(), model))
         if approval is None:
             purpose = f" for the model {model!r}" if model else ""
@@ -97,7 +103,7 @@ class Rights(RightsTable, frozen=True):
 
     def needs_approval(self, grant: Grant) -> bool:
         """Say whether a model's programs must be approved. Only an approval shows that one keeps a grant's limits."""
-        return self.programs != "any" or grant != Grant()
+        return self.programs != "any" or grant != Grant()  # the default grant has no limits
 
     def check_known(self) -> None:
         """Refuse an identity that the policy lets start nothing at all."""

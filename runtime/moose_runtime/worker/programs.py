@@ -24,7 +24,8 @@ _INSTRUCTION_BYTES = 1 << 10
 _INPUT_BYTES = 192
 _ATTRIBUTE_BYTES = 192
 _ITEM_BYTES = 48  # of a shape or another tuple
-# A plan holds constants a second time, and the counters of draws: all if they are small on average, or else the small.
+# A plan holds a second copy of constants, and the counters of draws. It does so for all of them if they are small on
+# average, so that the graph may run in one buffer, and otherwise only for the small ones.
 _PREPARED_KERNELS = ("constant", "zeros", "random.draw")
 _SMALL_BYTES = 1 << 10
 
@@ -48,7 +49,10 @@ def held_bytes(graph: PhysicalGraph, encoded_bytes: int) -> int:
 
 
 class ProgramCache:
-    """A cache of executors by digest, which drops the least recently used. One past `most_bytes` is kept alone."""
+    """A cache of executors by digest, which drops the least recently used.
+
+    An executor that is larger than `most_bytes` counts as exactly that size, and so is kept alone.
+    """
 
     def __init__(self, most_bytes: int = 256 << 20) -> None:
         self._entries = LRUCache[bytes, tuple[Executor, int]](most_bytes, lambda entry: min(entry[1], most_bytes))

@@ -44,7 +44,7 @@ def is_refresh_by_a_player(party: Party, caller: str | None, repair: Repair) -> 
         return False
     with suppress(MooseError):
         if (share := _stored(party, repair.item).current) and share.players == tuple(repair.players):
-            return share.needs_refresh or not repair.HasField("type")
+            return share.needs_refresh or not repair.HasField("type")  # a repair without a type only settles drafts
     return False
 
 
@@ -111,7 +111,11 @@ class Refresher:
         return left, has_failed
 
     def _refresh(self, item: StoredItem, absent: set[str | None]) -> bool:
-        """Do this party's part for one secret, unless a player is `absent`, and say whether its share is new."""
+        """Do this party's part for one secret, unless a player is `absent`, and say whether its share is new.
+
+        The first player deals new shares. Another launches a run only if it is left with a draft, and gives no `type`,
+        so that the run just settles that. It learns in the next pass whether its share is new.
+        """
         party, stored = self._party, _stored(self._party, item)
         if not (share := stored.current) or not share.needs_refresh:
             return True

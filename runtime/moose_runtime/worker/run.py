@@ -55,9 +55,9 @@ class Run:
         self.peers = PeerChannels(party.dialer, acceptor, launch, {p: addresses[p] for p in senders}, receivers)
         self._context = RunContext(permit.storage)
         self._lock = threading.Lock()  # so that `close` cannot reach an outbox that has gone on to another run
-        self._closed: threading.Event | None = None
+        self._closed: threading.Event | None = None  # made after a failure, to wait for the caller to leave
         self._is_executing = False
-        self._claim = executor.claim(permit.storage)
+        self._claim = executor.claim(permit.storage)  # the locks that it needs on stored secrets, if any
         self._place = Place(0)  # until the run has joined the queue
 
     def admit(self) -> bytes:
@@ -101,7 +101,7 @@ class Run:
             self.peers.close(error)
             if self._closed:
                 self._closed.set()
-        if not self._is_executing:  # or it keeps its place until its memory is free
+        if not self._is_executing:  # a run that is executing keeps its place until its memory is free
             self._party.admission.leave(self._place)
 
     def end(self) -> None:
@@ -123,7 +123,8 @@ class Run:
             self.check()  # since a peer may have noticed first that the caller has left
             error = (self._context.error or reportable(cause)).with_traceback(None)
         self._context.arguments, self._context.outputs = {}, {}
-        with suppress(MooseError):  # a job that cannot be recorded as ended has been as started
+        # If a job's end cannot be recorded, the ledger still has its start, so it cannot run again.
+        with suppress(MooseError):
             sent = sum(each.payload_bytes for each in self._context.outboxes.values())
             self._permit.end(error, message.done.microseconds / 1e6, sent)
         if error:

@@ -23,7 +23,7 @@ from moose_runtime.worker.settings import Settings
 LIVENESS = "liveness"  # a health service that is serving from the start, while "" waits until runs can be taken
 
 _SPARE_CALLS = 128  # beyond those of runs. Each holds a thread; one more is refused, since waiting could deadlock.
-_LAST_WORDS_SECONDS = 1
+_LAST_WORDS_SECONDS = 1  # at a stop, for the last messages of runs and calls to leave
 
 
 def _handlers(service: Service) -> dict[str, Any]:
@@ -65,6 +65,7 @@ class Worker:
         self._jobs: Any = None
         self._refresher: Refresher | None = None
         kept_calls = 2 * (tuning.most_lifelines + tuning.most_idle_calls)  # of callers, and of peers
+        # A run holds calls from its caller and two peers. One queue of runs waits for places, and another for locks.
         calls = 3 * settings.limits.runs + 2 * settings.limits.queue + kept_calls + _SPARE_CALLS
         self._service = Service(party)
         self.acceptor = self._service.acceptor

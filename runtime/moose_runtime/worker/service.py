@@ -138,7 +138,7 @@ class Service:
 
     def _serve_run(self, caller: WorkerEnd) -> bool:
         """Serve one run from its Launch to its end, and return whether its channel can serve another."""
-        party, permit, run, is_clean = self._party, Permit(self._party), None, False
+        party, permit, run, is_reusable = self._party, Permit(self._party), None, False
         try:
             permit.check_caller(party.identify(caller.certificate))
             launch = _expect(caller, "launch").launch
@@ -152,26 +152,27 @@ class Service:
             message = _expect(caller, "start", "withdraw")
             if message.HasField("start"):
                 permit.start(executor)
-                is_clean = run.execute(message.start)
+                is_reusable = run.execute(message.start)
             else:
                 run.end()
-                is_clean = True
+                is_reusable = True
         except _CallerLeft:
             pass
         except Exception as cause:
             error = reportable(cause)
-            is_clean = isinstance(error, BusyError)
-            if not is_clean or launch.waits:  # or the caller will ask again, to wait
+            is_reusable = isinstance(error, BusyError)
+            # Being busy is not recorded as a refusal if the caller did not ask to wait, since it will now ask again.
+            if not is_reusable or launch.waits:
                 permit.end(error)
             caller.outbox.send_control(failure_message(error))
         finally:
             if run:
                 party.dialer.watchdog.remove(run.check)
                 del self._runs[launch.run_id]
-                if not is_clean:
+                if not is_reusable:
                     run.close()
                     run.end()
-        return is_clean
+        return is_reusable
 
     def _fetch(self, launch: pb.Launch, caller: WorkerEnd) -> Executor:
         """Ask the caller for a program that is not in the cache, and check it."""

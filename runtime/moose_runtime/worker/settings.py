@@ -62,7 +62,7 @@ class SettingsFile(_CommonSettings, frozen=True):
     certs: Text | None = None
     policy: Text | None = None
     audit: Text | None = None
-    direct: Port | bool = True
+    direct: Port | bool = True  # true picks a free port, and false turns direct links off
     broker: BrokerTable = BrokerTable()
 
 
@@ -144,7 +144,7 @@ def read_fields(file: str | Path | None, flags: Mapping[str, Any]) -> dict[str, 
 def read_settings(file: str | None, flags: Mapping[str, Any]) -> Settings:
     """Return a worker's settings, from its file, the environment and the values of its flags."""
     path, fields = _settings_file(file), read_fields(file, flags)
-    if flags.get("direct") is not None:
+    if flags.get("direct") is not None:  # `read_fields` drops the flag if it is 0 or False
         fields["direct"] = config.convert(flags["direct"], Port | bool, "direct")
     if isinstance(fields.get("direct"), bool):
         fields["direct"] = 0 if fields["direct"] else None

@@ -29,9 +29,9 @@ _POOL_BYTES = 1 << 15
 class Batch:
     """A step that has the machine run any number of groups of at most a chunk's size, or one larger group.
 
-    It returns only the results in `stored`. Those in `begun` are concatenations that an earlier batch has allocated.
-    Masks are drawn a chunk at a time, just before their use. A mask that is not stored needs only a window, which is
-    an array that holds one chunk after another.
+    It returns only the results in `stored`. Those in `begun` are concatenations that an earlier batch has allocated,
+    and are inputs here. Masks are drawn a chunk at a time, just before their use. A mask that is not stored needs only
+    a window, which is an array that holds one chunk after another.
     """
 
     def __init__(
@@ -50,7 +50,9 @@ class Batch:
         dtypes = {base: DTYPES[layouts[base].dtype] for base in (*self.inputs, *written)}
         itemsizes = {base: dtype.itemsize for base, dtype in dtypes.items()}
         self._size, self._chunk_size = max(each.size for each in work), chunk_size
+        # Each call allocates the results and the windows, with these shapes and dtypes.
         self._new = [(windows.get(base, layouts[base].shape), dtypes[base]) for base in arrays[len(self.inputs) :]]
+        # A draw is its array, its key's array, its nonce, its bytes, an element's bytes, and whether it has a window.
         self._draws = [
             (numbers[base], numbers[key.base], nonce, size * itemsizes[base], itemsizes[base], base in windows)
             for _, nonce, (base, *_), (key,), size in draws
@@ -94,7 +96,8 @@ def _cut_into_groups(pending: Sequence[Work], layouts: Sequence[Layout]) -> tupl
     """Cut work into groups that each pass over memory once. Return them in order, and the results that need arrays.
 
     A group's depth counts the groups that must follow it. Work goes as late as it can: into the group of a reader that
-    takes its whole result in order, and otherwise one deeper.
+    takes its whole result in order, and otherwise one deeper. A result can do without an array only if it is written
+    whole, has readers, and all of those are in its own group.
     """
     readers: dict[int, list[tuple[int, int, bool]]] = defaultdict(list)  # depth, size, and whether it reads in order
     groups: dict[tuple[int, int], Group] = defaultdict(list)
@@ -106,7 +109,7 @@ def _cut_into_groups(pending: Sequence[Work], layouts: Sequence[Layout]) -> tupl
             depth = max(depth, reader_depth if is_whole and in_order and size == work.size else reader_depth + 1)
         if not (is_whole and readers[base]) or any(reader[0] != depth for reader in readers[base]):
             stored.add(base)
-        groups[-depth, work.size].append(work)
+        groups[-depth, work.size].append(work)  # negated, so that the deepest sorts first
         for x in work.operands:
             readers[x.base].append((depth, work.size, x.strides is None))
     return [groups[key][::-1] for key in sorted(groups)], stored
@@ -160,12 +163,14 @@ class ArrayAllocator(Allocator):
     def absorb(self, position: int) -> list[Work] | None:
         """Take over a send that is left empty, and a draw, which joins a pool if it is small and a batch if not."""
         kernel, inputs, attributes, layout, _ = self._instructions[position]
-        if kernel == "send" and not inputs and self._last_use[position] == position:  # it has moved into a later one
+        # `_join_sends` has moved this send's data into a later one, and nothing reads its result.
+        if kernel == "send" and not inputs and self._last_use[position] == position:
             return []
         if kernel != "random.draw" or 0 in layout.shape:
             return None
         key = self._views[inputs[0]]
-        if key.base != inputs[0] or key.base in self._unwritten:  # a batch draws first, under keys that are arrays
+        # A batch makes its draws before its other work, so the key must be an array of its own, already written.
+        if key.base != inputs[0] or key.base in self._unwritten:
             return None
         if layout.nbytes > self._pooled_draw_bytes:
             return [Work(DRAW, attributes["nonce"], self.allocate(position), (key,), math.prod(layout.shape))]
@@ -175,12 +180,12 @@ class ArrayAllocator(Allocator):
 
     def _pool_for(self, draw: Instruction) -> tuple[DrawPool, int]:
         """Return a pool with room for a small draw, and the number of the value that holds the pool's array."""
-        name = draw.inputs[0], draw.layout.dtype
-        if name not in self._pools or self._pools[name][0].is_full:
-            pool, base = self._pools[name] = DrawPool(draw.layout.dtype), len(self._layouts)
+        key_and_dtype = draw.inputs[0], draw.layout.dtype
+        if key_and_dtype not in self._pools or self._pools[key_and_dtype][0].is_full:
+            pool, base = self._pools[key_and_dtype] = DrawPool(draw.layout.dtype), len(self._layouts)
             self._layouts.append(draw.layout)  # for its dtype
             self._steps.append(PlanStep(draw, pool, draw.inputs, (base,)))
-        return self._pools[name]
+        return self._pools[key_and_dtype]
 
     def call(self, position: int) -> None:
         """Add a step for the instruction, after steps that make arrays of any operands that are only views."""
@@ -202,19 +207,20 @@ class ArrayAllocator(Allocator):
                 if not (is_whole and x.base in self._unwritten):  # which can stay in registers
                     self._hold(x.base)
         self._work_count += len(work)
+        # An array whose last reader is this instruction would be freed now, were the work not put off.
         self._overdue_bytes += self._held_bytes.pop(position, 0)
         return self._overdue_bytes > _MOST_OVERDUE_BYTES or self._work_count >= self._most_work
 
     def _hold(self, base: int) -> None:
-        """Count an array that stays in memory until the pending work is done."""
-        if base not in self._held and base < len(self._instructions):  # a pool is small
+        """Count an array that stays in memory until the pending work is done. A pool of draws is too small to count."""
+        if base not in self._held and base < len(self._instructions):  # pools are numbered after the instructions
             self._held.add(base)
             self._held_bytes[self._last_use[base]] += self._layouts[base].nbytes
 
     def flush(self, work: Sequence[Work], position: int) -> None:
         """Add a batch for each large group of the work, and one for each run of small groups."""
         groups, stored = _cut_into_groups(work, self._layouts)
-        stored.update(base for base in self._unwritten if self._last_use[base] >= position)
+        stored.update(base for base in self._unwritten if self._last_use[base] >= position)  # needed later
         begun: set[int] = set()
         for is_large, neighbours in groupby(groups, lambda group: group[0].size > self._chunk_size):
             for together in [[group] for group in neighbours] if is_large else [list(neighbours)]:

@@ -56,6 +56,7 @@ class Assembler:
         free: list[_Operand] = []
 
         def register_key(x: StridedView) -> Hashable:
+            """Return what a register's contents are known by: a result's base, or a whole gathered view."""
             return x.base if x.strides is None else (x.base, x.offset, (x.shape, x.strides))
 
         def place(x: StridedView) -> _Operand:
@@ -63,15 +64,16 @@ class Assembler:
             if x.strides is None and x.base in self._arrays:
                 return self._in_memory(x)
             if (key := register_key(x)) not in registers:
+                # With none free, all registers so far are in use, so their count is the number of a new one.
                 registers[key] = free.pop() if free else (0, len(registers) * REGISTER_BYTES, 0, 0)
                 self._most_registers = max(self._most_registers, len(registers))
                 if x.strides is not None:
                     code.extend((GATHER, self._add_view(x), *registers[key], *self._in_memory(x), *_UNUSED))
             return registers[key]
 
-        group = [work for work in group if work.opcode != DRAW]
+        group = [work for work in group if work.opcode != DRAW]  # a batch makes the draws itself
         last_use = {register_key(x): work for work in group for x in work.operands}
-        widest = 1
+        widest = 1  # the largest element in bytes, which decides how many fit in a register
         for work in group:
             (opcode, immediate, out, operands, size), x = work, work.operands[0]
             widest = max(widest, self._itemsizes[out.base], self._itemsizes[x.base])
@@ -82,7 +84,7 @@ class Assembler:
             else:
                 if opcode == COPY:
                     opcode = OPCODES[MachineOperation("copy", self._itemsizes[x.base], self._itemsizes[x.base])]
-                sources = (*place(x), *place(operands[-1]))
+                sources = (*place(x), *place(operands[-1]))  # a single operand is given twice
                 line = (opcode, immediate, *place(out), *sources)
             code += line
             for key in map(register_key, operands):

@@ -26,7 +26,7 @@ def _without_marks(instructions: Sequence[Instruction]) -> list[Instruction]:
         if instruction.kernel == "disclose":
             new_positions.append(new_positions[instruction.inputs[0]])
             continue
-        if len(kept) < len(new_positions):
+        if len(kept) < len(new_positions):  # a mark has been dropped, so positions have shifted
             instruction = instruction._replace(inputs=tuple(new_positions[index] for index in instruction.inputs))
         new_positions.append(len(kept))
         kept.append(instruction)

@@ -122,7 +122,7 @@ class Stretch:
             _array_at(place, buffer)[...] = value
         for action in self.actions:
             if isinstance(action, np.ndarray):
-                machine.run(action, identities, 0, len(buffer))
+                machine.run(action, identities, 0, len(buffer))  # the buffer's length covers every group whole
             else:
                 action(buffer, context)
         return [_array_at(place, buffer) for place in self.results.values()]
@@ -207,7 +207,7 @@ class BufferAllocator(Allocator):
         return None
 
     def _receive(self, out: StridedView, layout: Layout, peer: str) -> list[Work]:
-        """Return the work that takes one value out of a peer's bytes."""
+        """Return the work that takes one value out of a peer's bytes. Here a view's `base` is its item size."""
         start = self._next_incoming[peer]
         self._first_unreceived.setdefault(peer, start)
         self._next_incoming[peer] += layout.nbytes
@@ -221,7 +221,7 @@ class BufferAllocator(Allocator):
         start, work = self._reserve(size), []
         self._unsent = Send(peer, slice(start, start + size))
         for x, layout in zip(map(self.locate, inputs), layouts, strict=True):
-            if x.strides is not None:
+            if x.strides is not None:  # its elements are first put in a row, so that they can be copied as bytes
                 dense = _view_at(self._reserve(layout.nbytes), layout)
                 work.append(Work(COPY, 0, dense, (x,), math.prod(x.shape)))
                 x = dense
@@ -265,6 +265,7 @@ class BufferAllocator(Allocator):
         for peer, start in self._first_unreceived.items():
             stop = self._next_incoming[peer]
             actions.append(Receive(peer, Layout("uint8", (stop - start,)), slice(start, stop)))
+        # Each pass is a group of its own, since it may read any part of an earlier one's result.
         if groups := [[each] for each in work if each.size]:
             actions.append(Assembler(ITEMSIZES, (), {size: size for size in ITEMSIZES}).code(groups))
         if self._unsent:

@@ -56,7 +56,10 @@ class Work(NamedTuple):
 
 
 def _arithmetic_of(instruction: Instruction, graph: Sequence[Instruction]) -> tuple[int, int] | None:
-    """Return the opcode and the bits of a shift, if the instruction is an elementwise one that the machine has."""
+    """Return the opcode and the bits of a shift, if the instruction is an elementwise one that the machine has.
+
+    A shift by the whole width or more is left to its kernel, since LLVM does not define it.
+    """
     kernel, inputs, attributes, (dtype, _), _ = instruction
     size, signed = DTYPES[dtype].itemsize, attributes.get("signed")
     if kernel in _MACHINE_NAMES and (bits := attributes.get("bits", 0)) < 8 * size:
@@ -135,6 +138,7 @@ def plan(instructions: Sequence[Instruction], allocator: Allocator) -> list[Plan
         unwritten.clear()
 
     for position, instruction in enumerate(instructions):
+        # The work is None if the instruction needs a call of its kernel, and is empty if it only names memory.
         work = allocator.absorb(position)
         if work is None and 0 not in instruction.layout.shape:
             work = _as_work(position, instructions, allocator)
@@ -142,7 +146,7 @@ def plan(instructions: Sequence[Instruction], allocator: Allocator) -> list[Plan
             if not unwritten.isdisjoint(instruction.inputs) or allocator.must_flush_before(position):
                 flush(position)
             allocator.call(position)
-        elif work or not unwritten.isdisjoint(instruction.inputs):
+        elif work or not unwritten.isdisjoint(instruction.inputs):  # a view of a pending result is pending too
             pending += work
             unwritten.add(position)
         if allocator.must_flush_after(position, work or ()):

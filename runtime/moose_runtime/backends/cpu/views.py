@@ -35,10 +35,13 @@ class StridedView(NamedTuple):
 
     @property
     def axes(self) -> StridedAxes:
-        """Return the fewest axes that describe the same elements in the same order."""
+        """Return the fewest axes that describe the same elements in the same order, innermost first.
+
+        Each is a length and a stride. A dense (2, 3) gives ((6, 1),), and its transpose gives ((2, 3), (3, 1)).
+        """
         merged: list[tuple[int, int]] = []
         for length, stride in zip(reversed(self.shape), reversed(self._strides), strict=True):
-            if merged and stride == merged[-1][0] * merged[-1][1]:
+            if merged and stride == merged[-1][0] * merged[-1][1]:  # it goes on where the axis inside it ends
                 merged[-1] = merged[-1][0] * length, merged[-1][1]
             elif length > 1:
                 merged.append((length, stride))
@@ -68,15 +71,18 @@ class StridedView(NamedTuple):
         return self._derived(self.offset, shape, (0,) * added + tuple(strides))
 
     def reshape(self, shape: Shape) -> StridedView | None:
-        """Return the same elements in another shape, or None if that takes a copy."""
+        """Return the same elements in another shape, or None if that takes a copy.
+
+        From the innermost on, each new axis must divide what remains of one of the merged `axes`.
+        """
         if self.strides is None:
             return self._replace(shape=shape)
         axes, strides = list(reversed(self.axes)), []
         for length in reversed(shape):
-            left, stride = axes.pop() if length > 1 else (1, 0)
-            if left % length:
+            remaining, stride = axes.pop() if length > 1 else (1, 0)
+            if remaining % length:
                 return None
             strides.append(stride)
-            if left > length:
-                axes.append((left // length, stride * length))
+            if remaining > length:
+                axes.append((remaining // length, stride * length))
         return self._replace(shape=shape, strides=tuple(reversed(strides)))

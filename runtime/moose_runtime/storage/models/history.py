@@ -112,9 +112,9 @@ def repaired_history(receiver: str, copies: Copies) -> History:
             standings[entry].append(standing)
     own = history_of(copies[receiver])
     return {
-        entry: own.get(entry, CONFIRMED if CONFIRMED in some else some[0])
-        for entry, some in standings.items()
-        if len(some) > 1
+        entry: own.get(entry, CONFIRMED if CONFIRMED in found else found[0])
+        for entry, found in standings.items()
+        if len(found) > 1
     }
 
 
@@ -132,8 +132,10 @@ def doubtful_activation(receiver: str, copies: Copies) -> HistoryEntry | None:
 def _was_everywhere(entry: HistoryEntry, copies: Copies) -> bool:
     """Tell whether all three parties have had this entry, as far as these copies show."""
     standings = _standings(entry, copies)
-    if CONFIRMED in standings or INHERITED not in standings:
-        return CONFIRMED in standings
+    if CONFIRMED in standings:
+        return True
+    if INHERITED not in standings:
+        return False
     # An inherited entry at two parties may have been live, so it counts. One at a single party is from an interrupted
     # change if the others have the version's files, which a deploy sends before any entry.
     return len(standings) > 1 or any(entry.version not in copy.versions for copy in copies.values())
@@ -179,7 +181,7 @@ def _damage_faults(name: str, copies: Copies) -> list[StorageFault]:
 
 
 def _entry_fault(name: str, entry: HistoryEntry, copies: Copies) -> StorageFault:
-    """Name the party that stands alone about an entry which all once had: the one without it, or the one with it."""
+    """Name the odd party out about an entry that all once had: the only one without it, or the only one with it."""
     histories = {party: history_of(copy) for party, copy in copies.items()}
     having = [party for party in copies if entry in histories[party]]
     lacking = sorted(copies.keys() - having)
@@ -190,6 +192,7 @@ def _entry_fault(name: str, entry: HistoryEntry, copies: Copies) -> StorageFault
         state = "is out of date, as after a restore from an older backup" if histories[party] else "is gone"
         return repairable(party, f"Its copy of the model {name!r} {state}.")
     [party], version = having, entry.version[:8]
+    # Both others have later entries, so they are not merely behind: the version was removed there.
     if all(any(each > entry for each in histories[other]) for other in lacking):
         return repairable(party, f"Its copy of the model {name!r} still has version {version}, unlike the others.")
     message = (

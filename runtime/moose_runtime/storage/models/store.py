@@ -54,9 +54,9 @@ def check_name(name: str) -> str:
 
 @lru_cache(1024)  # so at most 64 MiB
 def _small_share(path: Path, *file_identity: int) -> Share:
-    """Read a small share, once for each state of its file.
+    """Read a small share, once for each state of its file. `file_identity` is only there to key the cache.
 
-    Only a model's shares are kept so. A file that any run may save could be replaced twice in one tick of its clock.
+    Only a model's shares are cached. A file that any run may save could be replaced twice in one tick of its clock.
     """
     return read_share(path)
 
@@ -72,7 +72,10 @@ def _digest(path: Path) -> str:
 
 
 def _graphs_in(manifest: str, version: str) -> dict[str, str]:
-    """Return the digest of each graph's file by its name, or raise one of `_UNREADABLE`."""
+    """Return the digest of each graph's file by its name, given the path of a version's manifest.
+
+    Raise one of `_UNREADABLE` if the manifest is damaged, or does not hash to `version`.
+    """
     if sha256(data := Path(manifest).read_bytes()).hexdigest() != version:
         raise ValueError
     return {f"graph-{size}": str(digest) for size, digest in json.loads(data)["graphs"].items()}
@@ -100,6 +103,7 @@ class _VersionShares(FolderShares):
         return self._store.shares_of_secrets.locks(host)
 
     def lock_name(self, key: str) -> str:
+        """Return one name for all the version's weights, so that they share a single lock."""
         return self.scope
 
     def _path(self, key: str) -> Path:
@@ -249,7 +253,11 @@ class ModelStore:
         return any(entry.version == version for entry in self.history(name))
 
     def storage(self, name: str, version: str, latest: int = 0, for_repair: bool = False) -> VersionStorage:
-        """Return the storage for a run on a version. With `latest`, the history must end in it, under that number."""
+        """Return the storage for a run on a version.
+
+        A `latest` other than 0 is the number of the entry that the caller takes to be the last. Unless the history ends
+        in that number and this version, raise `SupersededError`.
+        """
         if latest and max(self.history(name), default=None) != (latest, version):
             raise SupersededError(f"Version {version[:8]} is not the latest of the model {name!r}.")
         sealed = bool(latest) or self.is_sealed(name, version)
@@ -285,12 +293,13 @@ class ModelStore:
             folder = Path(self.folder(name, entry.version))
             if _digest(folder / MANIFEST) != entry.version or entry.number >= 2**63:
                 raise StorageError(f"The manifest of {name!r} does not match its version.")
-            sync(*(path for path in folder.iterdir() if not path.suffix), folder)
-            self._write_history(name, {entry: RECORDED, **self.history(name)})
+            sync(*(path for path in folder.iterdir() if not path.suffix), folder)  # a public file has no suffix
+            self._write_history(name, {entry: RECORDED, **self.history(name)})  # an earlier standing is kept
 
     def confirm(self, name: str, entry: HistoryEntry) -> None:
         """Note that all three parties have the entry, so that any which loses it is noticed."""
         with self._changing(name):
+            # An entry that is missing has been withdrawn, and then removed.
             if (entries := self.history(name)).get(entry, WITHDRAWN) == WITHDRAWN:
                 raise StorageError(f"Version {entry.version[:8]} of {name!r} has been removed meanwhile.")
             self._write_history(name, {**entries, entry: CONFIRMED})
@@ -298,7 +307,8 @@ class ModelStore:
     def withdraw(self, name: str, version: str, checksum: int) -> None:
         """Withdraw the entries of one version, or else of all, so that their removal is not taken for a loss.
 
-        The caller has seen that the version is not live in the history with this checksum, and so it must be the same.
+        For one version, `checksum` is that of the history in which the caller saw that it is not live. If the history
+        has changed since, the request is refused.
         """
         with self._changing(name):
             if version and history.checksum(self.history(name)) != checksum:
@@ -325,7 +335,7 @@ class ModelStore:
                     raise _changed_meanwhile(name)
             if (self._root / name).is_dir():
                 self._write_history(name, kept)
-                if not set(self.versions(name)) - {version}:
+                if not set(self.versions(name)) - {version}:  # no other version is left, so the whole model goes
                     folder = self._root / name
                 if folder.is_dir():
                     shutil.rmtree(folder)

@@ -57,6 +57,7 @@ def secret_faults(what: str, holdings: Holdings) -> list[StorageFault]:
     rest = f"Only {sound[0]} has a share of the last save" if sound else "No party has a sound share"
     remedy = f"{rest}, and a repair needs two. Restore a backup of {joined(causes)} that has it, or save it again."
     others = [holdings[party].current for party in causes]
+    # A party that has no share has an empty tag, and two such parties do not count as agreeing.
     others_agree = len(others) == 2 and others[0].tag and others[0] == others[1]
     if sound and others_agree:
         remedy += (

@@ -44,7 +44,11 @@ def _draft_of(path: Path) -> Path:
 
 
 def _key_of(name: str) -> str | None:
-    """Return the shortest key that names this share's or draft's file, or None if it is neither."""
+    """Return the shortest key that names this share's or draft's file, or None if it is neither.
+
+    "x.share" and "x.share.next" give "x". "x.share.share" gives itself, since the key "x.share" names the file
+    "x.share". A name that is not valid Unicode has no key.
+    """
     name = name.removesuffix(_DRAFT)
     if not name.lower().endswith(SUFFIX) or name != name.encode(errors="replace").decode():
         return None
@@ -69,7 +73,7 @@ class FolderShares(ShareStore):
 
     def locks(self, host: str) -> Locks:
         if host not in self._locks:
-            with suppress(OSError):  # which a save reports, and a load does without
+            with suppress(OSError):  # a save reports this later, and a load needs no lock file
                 (self._folder / STATE / host).mkdir(0o700, parents=True, exist_ok=True)
             self._locks.setdefault(host, Locks(self._folder / STATE / host / "shares.lock"))
         return self._locks[host]

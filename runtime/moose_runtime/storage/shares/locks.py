@@ -32,10 +32,10 @@ class Claim:
 
 
 class Locks:
-    """Grants claims in the order of their arrival, as far as they conflict, so that loads cannot starve a save.
+    """One party's locks. Claims that conflict are granted in the order of arrival, so loads cannot starve a save.
 
-    Other processes may use the same storage folder. They are kept out by a lock on `file`, which is held for as long
-    as any claim is granted here.
+    Other processes may use the same storage folder. They are kept out by a lock on `file`, which is held for as long as
+    any claim is granted here.
     """
 
     def __init__(self, file: Path | None) -> None:

@@ -80,7 +80,10 @@ def write_share(file: BinaryIO, share: Share) -> None:
 
 @lru_cache(4096)
 def _matched_checksums(*file_identity: int) -> set[int]:
-    """Return the set of checksums that a file has matched, to which readers add so that it is summed only once."""
+    """Return the checksums that a file is known to match.
+
+    The cache keeps one set for each state of a file. `read_share` adds to that set, so that it sums the file only once.
+    """
     return set()
 
 

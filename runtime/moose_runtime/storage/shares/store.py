@@ -56,7 +56,7 @@ class ShareStore(ABC):
         """Return the locks that runs of `host` take on these shares."""
 
     def lock_name(self, key: str) -> str:
-        """Return a name that is the same for all keys of one share."""
+        """Return the name under which a key is locked. Two keys that name the same share have the same one."""
         return key
 
     @abstractmethod
@@ -129,7 +129,7 @@ class MemoryShares(ShareStore):
 
     def commit(self, tags: Mapping[str, str]) -> None:
         for key in tags:
-            if draft := self._drafts.get(key):  # or a load beside this one has just committed it
+            if draft := self._drafts.get(key):  # it is gone if a load beside this one has just committed it
                 self._current[key] = draft
                 self.discard_draft(key)
 

@@ -46,7 +46,11 @@ def _rows(text: TextIO, delimiter: str) -> Iterator[Row]:
 
 
 def _delimiter(text: TextIO) -> str:
-    """Find what separates the cells. The comma comes last, since it may be the decimal mark."""
+    """Find what separates the cells. The comma comes last, since it may be the decimal mark.
+
+    A delimiter must split every row in the second half of a sample, which is past any titles. A space counts only
+    between plain numbers, and not if each row could be one number such as "1 234 567".
+    """
     for candidate in ";\t|":
         with suppress(csv.Error):  # a wide line is one huge cell under the wrong delimiter
             sample = first_rows(_rows(text, candidate))
@@ -55,8 +59,8 @@ def _delimiter(text: TextIO) -> str:
     with suppress(csv.Error):
         sample = first_rows(_rows(text, " "))
         rows = [list(filter(None, row.cells)) for row in sample[len(sample) // 2 :]]
-        numbers = all(len(row) > 1 and all(NUMBER.fullmatch(cell) and "," not in cell for cell in row) for row in rows)
-        if numbers and not all(_SPACED_THOUSANDS.fullmatch(" ".join(row)) for row in rows):
+        numeric = all(len(row) > 1 and all(NUMBER.fullmatch(cell) and "," not in cell for cell in row) for row in rows)
+        if numeric and not all(_SPACED_THOUSANDS.fullmatch(" ".join(row)) for row in rows):
             return " "
     return ","
 
@@ -105,7 +109,7 @@ def open_csv(path: Path) -> Iterator[Sheet]:
 
 
 def _measure(path: Path, file: gzip.GzipFile) -> tuple[int, int]:
-    """Return the bytes and the lines that it unpacks to. Its own record of the size is only modulo 4 GiB."""
+    """Return how many bytes and lines a gzip file unpacks to. Its own record of the size is only modulo 4 GiB."""
     size = lines = 0
     while block := file.read(_LONGEST_PACKED_LINE):
         ends = block.count(b"\n") or block.count(b"\r")

@@ -16,27 +16,28 @@ from moose_runtime.storage.tables.table import MarkUse, Table
 from moose_runtime.storage.tables.totals import TotalsFinder, totals_error
 from moose_runtime.values import Array
 
+# These cells are data and no column's name: an empty one, N/A, an error such as #DIV/0!, a truth value, or a number.
 _NOT_A_NAME = re.compile(r"|#?n/?a|#\w+[!?]|null|none|true|false|[-?.\d]+", re.IGNORECASE)
 _SEPARATOR = re.compile(r'[,;\t"\r\n]')
 _MOST_TITLES = 10
 CELLS_AT_ONCE = 1 << 18  # since a cell takes ten times the memory as text that it takes as a number
 
 
-def _is_no_title(row: Row, width: int) -> bool:
-    """Say whether a row belongs to a table of this width. A title has one cell, which is no number."""
+def _is_in_table(row: Row, width: int) -> bool:
+    """Say whether a row belongs to a table of this width, and is no title, which has one cell and no number."""
     return filled_width(row) >= min(width, 2) or has_number(row)
 
 
 def _find_header(source: str, unit: str, rows: list[Row]) -> tuple[Row | None, int]:
     """Return the header, if any, and the table's width. Above the first number may stand titles, and then a header."""
-    first = next((index for index, row in enumerate(rows) if has_number(row)), None)
-    if first is None:
+    first_numeric = next((index for index, row in enumerate(rows) if has_number(row)), None)
+    if first_numeric is None:
         hint = " separated by commas, semicolons or tabs" if unit == "line" else ""
         raise InputError(f"{source} has no rows of numbers{hint}.")
-    width = Counter(map(filled_width, rows[first:])).most_common(1)[0][0]
-    top = next((index for index in range(first) if _is_no_title(rows[index], width)), first)
+    width = Counter(map(filled_width, rows[first_numeric:])).most_common(1)[0][0]  # the commonest
+    top = next((index for index in range(first_numeric) if _is_in_table(rows[index], width)), first_numeric)
     head = rows[top].cells[: filled_width(rows[top])]
-    if top < first and not all(map(_NOT_A_NAME.fullmatch, head)):
+    if top < first_numeric and not all(map(_NOT_A_NAME.fullmatch, head)):
         return rows[top], len(head)
     without_index = head if head[0] else head[1:]
     if without_index == list(map(str, range(len(without_index)))):  # as pandas names columns
@@ -45,7 +46,11 @@ def _find_header(source: str, unit: str, rows: list[Row]) -> tuple[Row | None, i
 
 
 def _data_rows(source: str, sheet: Sheet, header: Row | None, start: int, width: int) -> Iterator[Row]:
-    """Yield the rows from line `start` on, each `width` cells wide. Blank lines are skipped."""
+    """Yield the rows from line `start` on, each `width` cells wide.
+
+    Blank lines are skipped. An empty row of the table's full width, such as ",,", is refused unless only empty ones
+    follow it.
+    """
     unit, empty = sheet.unit, None
     for row in sheet.rows():
         if row.line < start:
@@ -72,7 +77,7 @@ def _find_table(
     sample = first_rows(sheet.rows())
     header = next((row for row in sample[:_MOST_TITLES] if is_header(row.cells)), None)
     header, width = (header, filled_width(header)) if header else _find_header(source, sheet.unit, sample)
-    start = header.line + 1 if header else next(row.line for row in sample if _is_no_title(row, width))
+    start = header.line + 1 if header else next(row.line for row in sample if _is_in_table(row, width))
     return header and header.cells[:width], width, _data_rows(source, sheet, header, start, width)
 
 
@@ -82,7 +87,10 @@ def saved_names(width: int) -> list[str]:
 
 
 def rows_per_piece(most_cells: int, width: int, multiple: int) -> int:
-    """Return the largest power of two times `multiple` of rows that `most_cells` allows, or `multiple` itself."""
+    """Return the largest power of two times `multiple` of rows that `most_cells` allows, or `multiple` itself.
+
+    1000 cells allow 100 rows of width 10, so with a `multiple` of 3 this gives 96.
+    """
     return multiple << max((most_cells // max(width, 1) // multiple).bit_length() - 1, 0)
 
 
@@ -122,7 +130,8 @@ def read_tables(
 def _cell(value: object) -> str:
     """Return a value as a cell of CSV.
 
-    Text stays as it is, so that ids still join. It is quoted if it is like a number, and marked if like a formula.
+    Text stays as it is, so that ids still join. It is quoted if it looks like a number, and gets an apostrophe in front
+    if a spreadsheet would take it for a formula.
     """
     if not isinstance(value, str):
         return str(value)

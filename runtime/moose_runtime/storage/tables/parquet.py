@@ -65,6 +65,7 @@ def open_parquet(path: Path) -> Iterator[Sheet]:
                 column["field_name"] for column in frame.get("columns", ()) if column["pandas_type"] == "categorical"
             }
             fields = sorted(file.schema_arrow, key=lambda field: field.name not in index)
+        # An unnamed index is kept only as the first column, where it has an empty name, as in CSV.
         fields = fields[:1] + [field for field in fields[1:] if not _UNNAMED_INDEX.fullmatch(field.name)]
         names = ["" if _UNNAMED_INDEX.fullmatch(field.name) else field.name for field in fields]
         yield Sheet(

@@ -41,10 +41,10 @@ class Sheet:
     fraction_read: Callable[[Row], float]  # given the last row that was read
     unit: str = "line"  # what the file's users call a row
     delimiter: str = ","
-    names: list[str] | None = None  # where the format keeps them apart from the rows
-    packed_rows: int = 0  # how many a compressed file is known to hold
+    names: list[str] | None = None  # of the columns, in a format that keeps them apart from the rows
+    packed_rows: int = 0  # how many rows a compressed file is known to hold
     titles: Sequence[str] = ()  # of a workbook's sheets that hold a table, of which this is the first
-    categoricals: Collection[str] = ()  # the columns that were so in pandas
+    categoricals: Collection[str] = ()  # the columns that pandas had as categorical
 
 
 def as_typed(cell: str) -> str:

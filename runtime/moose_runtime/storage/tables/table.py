@@ -38,14 +38,15 @@ class Table:
     rows: list[Row]
     done: float  # the fraction of the file that has been read
     is_last: bool
-    marks: dict[Any, dict[str, MarkUse]]  # by columns, in this piece and those before: only all can settle a doubt
+    # The marks in this piece and those before it, by the chosen columns. Only the whole file can settle their sense.
+    marks: dict[Any, dict[str, MarkUse]]
 
     def _chosen(self, columns: Sequence[str] | None) -> list[int]:
         """Return the positions of these columns, or else of all but an unnamed first one, a data frame's index."""
         if columns is not None:
             return [self.position(name) for name in columns]
         if self.names is not None:
-            return [index for index, name in enumerate(self.names) if name or index]
+            return [index for index, name in enumerate(self.names) if name or index > 0]
         return list(range(len(self.rows[0].cells)))
 
     def texts(self, columns: Sequence[str] | None = None) -> Array:
@@ -82,7 +83,9 @@ class Table:
     def _with_decimal_points(self, chosen: list[int], cells: list[str]) -> list[str]:
         """Return the numbers with dots for decimal commas, or refuse them if a mark may separate thousands.
 
-        That is so if the columns have both marks, or if the one that is unusual in such a file always could.
+        They are refused if the columns have both marks. They are also refused if every use of the unusual mark looks
+        like "1,234", which is known only at the last piece. The unusual mark is the dot in a file with semicolons
+        between its cells, and the comma in any other.
         """
         marks = self.marks.setdefault(tuple(chosen), {})
         for mark in ".,":
@@ -126,7 +129,10 @@ def _parsed(cells: list[str]) -> Array:
 
 
 def concatenated(pieces: Sequence[Array]) -> Array:
-    """Put the pieces' values together. Integers stay exact where only some pieces need all 64 bits."""
+    """Put the pieces' values together.
+
+    NumPy makes floats of int64 beside uint64. So if any piece is uint64, those without a negative value become so too.
+    """
     if all(piece.dtype.kind in "iu" for piece in pieces) and any(piece.dtype == np.uint64 for piece in pieces):
         pieces = [piece.astype(np.uint64) if (piece >= 0).all() else piece for piece in pieces]
     return np.concatenate(pieces)

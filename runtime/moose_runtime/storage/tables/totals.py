@@ -26,7 +26,7 @@ _LABEL = re.compile(
 )
 _LAST_ROWS = 3  # that are looked at, since totals may be followed by averages
 _FEWEST_TERMS = 3  # of a sum without a label: rows such as x, 2x, 3x are common
-_CONVINCING_DIGITS = 4
+_CONVINCING_DIGITS = 4  # of agreement over all columns, beyond which chance is ruled out
 _MOST_LABELS = 1000  # that are remembered of a column
 _MOST_COLUMNS = 512  # that are followed: more add little evidence, and would slow down rows of pixels
 
@@ -51,12 +51,15 @@ def _decimal(cell: str) -> Decimal:
 
 
 def _last_place(cell: str) -> float:
-    """Return the value of a number's last decimal, or 1 if it has none."""
+    """Return the value of a number's last decimal place: 0.01 for "1.25", and 1 if it has no decimals."""
     return 10.0 ** min(int(_decimal(cell).as_tuple().exponent), 0)
 
 
 def _digits(cell: str, slack: float) -> float:
-    """Count a number's digits above `slack`, without zeros at its end, since round numbers agree by chance."""
+    """Count a number's digits above `slack`, without zeros at its end, since round numbers agree by chance.
+
+    "1234" has 4 if the slack is small, and "1200" has 2. The least is 0.5, so that any agreement counts for something.
+    """
     written = len(_decimal(cell).normalize().as_tuple().digits)
     return max(min(written, math.log10(abs(_number(cell))) - math.log10(slack or math.ulp(0))), 0.5)
 
@@ -79,7 +82,7 @@ class _Column:
         self.count = self.terms = 0  # how many cells are numbers, and how many of those are not zero
         self.empty = self.words = 0  # how many others are empty, and how many are not
         self.total = self.magnitude = self.largest = 0.0  # the sum, the sum of the absolute values, and their greatest
-        self.labels: set[str] = set()  # that rows of data have, such as a rating of "average"
+        self.labels: set[str] = set()  # words like those of totals that rows of data have, such as "average"
 
     def add(self, cells: Sequence[str]) -> None:
         values = _numbers(cells)
@@ -110,7 +113,10 @@ class _Column:
         return _digits(cell, slack) + stands_out
 
     def mean_evidence(self, cell: str) -> float:
-        """Return the same for the column's mean. In a constant column, every row equals that."""
+        """Return in about how many digits the cell agrees with the column's mean; zero if it does not.
+
+        The cell must be smaller in magnitude than the largest, since every row of a constant column equals its mean.
+        """
         value, slack = _number(cell), _last_place(cell) + 1e-6 * self.largest
         is_mean = abs(value - self.total / self.count) <= slack / 2
         return _digits(cell, slack) if is_mean and 0 < abs(value) < self.largest else 0
@@ -166,6 +172,7 @@ class TotalsFinder:
             means = [column.mean_evidence(cell) for column, cell in numeric]
             are_means = _most_agree(means) and sum(means) >= _CONVINCING_DIGITS
             return most_add_up or are_means or sum(sums) >= _CONVINCING_DIGITS
+        # This is so if the row leaves empty a column of text that every row above it fills.
         lacks_name = any(column.words and not column.empty and not cell for column, cell in pairs)
         has_terms = any(column.count >= _FEWEST_TERMS for column, _ in numeric)
         return is_last and most_add_up and (lacks_name or (has_terms and sum(sums) >= _CONVINCING_DIGITS))

@@ -86,6 +86,7 @@ class _Workbook:
                 values = [cell.value for cell in record]
                 if formulas := [index for index, cell in enumerate(record) if cell.data_type == "f"]:
                     results = results or self._records(self._results[sheet.title])
+                    # The second reading skips the rows between the last one with a formula and this one.
                     saved, position = next(islice(results, line - position - 1, None)), line
                     for index in formulas:
                         values[index] = self._result(record[index], saved[index])
@@ -105,7 +106,7 @@ def _aligned(path: Path, rows: Iterator[Row], margin: int, width: int) -> Iterat
 
 @contextmanager
 def open_workbook(path: Path) -> Iterator[Sheet]:
-    """Open the first visible sheet that has numbers, and so is no cover; or else the first that is not empty."""
+    """Open the first visible sheet that has numbers, which skips a cover; or else the first that is not empty."""
     openpyxl = from_extra("openpyxl", path)
     warnings.filterwarnings("ignore", module=r"openpyxl\.")  # they quote cells, and would reach a worker's log
     with open(path, "rb") as file:
@@ -117,6 +118,7 @@ def open_workbook(path: Path) -> Iterator[Sheet]:
         if not (used := used or [sheet for sheet, rows in samples.items() if rows]):
             raise InputError(f"{path.name} has no rows in any visible sheet.")
         sample = samples[used[0]]
+        # The margin is the number of empty columns left of the table.
         margin = min(next(index for index, cell in enumerate(row.cells) if cell) for row in sample)
         width = max(map(filled_width, sample))
         yield Sheet(

@@ -1,7 +1,8 @@
 """A direct link, which is a TCP connection that carries the channels of one run after another.
 
 The thread that runs the graph does the reading, and the writing too while the socket has room. A frame is a
-little-endian word of eight bytes, with twice the size of its body and 1 more for a control message, and that body.
+header and a body. The header is a little-endian word of eight bytes: 2n for n bytes of data, and 2n + 1 for a control
+message of n bytes.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ from moose_runtime.transport.grpc import rpc
 from moose_runtime.values import Array
 
 _HEADER = struct.Struct("<Q")
-_STRAIGHT_BYTES = 8 << 10  # from which a read goes straight into its array
-_WRITTEN_BYTES = 4 << 20  # between two counts of the backlog
+_STRAIGHT_BYTES = 8 << 10  # a read of at least this size goes straight into its array
+_WRITTEN_BYTES = 4 << 20  # the writer thread updates the backlog after this many bytes
 _POLLED_BYTES = 4 << 20  # at most, in one poll
 
 
@@ -59,13 +60,15 @@ class LinkOutbox(Outbox):
             return
         try:
             buffers = [start, *arrays]
+            # While there is a backlog, new bytes must queue behind it.
             pieces = views_of(buffers) if self._backlog else self._socket.try_write(buffers, len(start) + size)
         except OSError:
             self.close(UnreachableError("The link is broken."))
             return
         if not pieces:
             return
-        self._add_to_backlog(1 + sum(map(len, pieces)))  # the 1 stands for what the socket may have left to write
+        # The extra 1 keeps the backlog above zero while a `TlsSocket` holds encrypted bytes that are not in `pieces`.
+        self._add_to_backlog(1 + sum(map(len, pieces)))
         self.queue.put(pieces)
         if not self._has_writer:
             self._has_writer = True
@@ -105,7 +108,7 @@ class LinkInbox(Inbox):
         self._due = 0  # bytes of a frame of data that are still to be read from the socket
 
     def wait(self) -> bool:
-        """Wait until something comes. Returns false if the link ends first."""
+        """Wait until something comes, and leave it to be read. Returns false if the link ends first."""
         try:
             self._parsed.appendleft(self._next())
         except MooseError:
@@ -146,6 +149,7 @@ class LinkInbox(Inbox):
         self.heading = None
 
     def _fill(self, missing: memoryview) -> int:
+        """Fill the start of `missing`: straight from the socket if it is large and nothing has been read ahead."""
         if self.heading is not None:
             self._check_heading()
         if len(missing) >= _STRAIGHT_BYTES and not self._unread:

@@ -1,4 +1,8 @@
-"""The direct links that others have dialled to this worker, and the lifelines on which they depend."""
+"""The direct links that others have dialled to this worker, and the lifelines on which they depend.
+
+A lifeline is a gRPC call that stays open (see pool.py). It gives the dialling end a token to send on each new link, and
+a proof to expect in answer. Its links are closed when it ends.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ class _Lifeline:
     """One call of the method Lifeline, and the links that have been dialled with its token."""
 
     identity: str | None
-    receiver: str
+    receiver: str  # the peer to which its links carry messages, or "" if they carry a caller's runs
     call: grpc.ServicerContext
     proof: bytes = field(default_factory=_secret)
     links: set[AcceptedLink] = field(default_factory=set)
@@ -47,7 +51,7 @@ def open_listener(address: str, port: int) -> tuple[socket.socket, int]:
 
 
 class AcceptedLink(Link, WorkerEnd, SenderEnd):
-    """The end of a direct link that was dialled, which is a worker's or a sender's according to its lifeline."""
+    """The listening end of a direct link: a worker's end for a caller, or a sender's for a peer."""
 
     inbox: LinkInbox
     outbox: LinkOutbox
@@ -121,11 +125,14 @@ class LinkListener:
         return any(link.socket.has_unsent() and not link.has_left() for link in links)
 
     def _lifelines_like(self, receiver: str) -> list[_Lifeline]:
-        """Return the lifelines that count against the same limits: those of peers, or without a receiver of callers."""
+        """Return the lifelines of all peers if there is a `receiver`, and else of all callers. Each kind has limits."""
         return [each for each in self.lifelines.values() if bool(each.receiver) == bool(receiver)]
 
     def hold(self, identity: str | None, receiver: str, call: grpc.ServicerContext) -> Iterator[bytes]:
-        """Yield the messages of a new lifeline: the offer, and then beats. Past the limit there are none."""
+        """Yield the messages of a new lifeline: its port, token and proof, and then an empty one at each beat.
+
+        Past the limit on lifelines there are none, and gRPC carries the runs.
+        """
         token, lifeline = _secret(), _Lifeline(identity, receiver, call)
         with self._lock:
             if (port := self.port) is None or len(self._lifelines_like(receiver)) >= self.party.tuning.most_lifelines:
@@ -224,7 +231,10 @@ class LinkListener:
             self.drop(link)
 
     def park(self, link: AcceptedLink, prefix: bytes = b"") -> None:
-        """Keep a peer's link for a later run, and send the peer the ticket by which that run will claim it."""
+        """Keep a peer's link for a later run, and send the peer the ticket by which that run will claim it.
+
+        On a new link, `prefix` is the lifeline's proof, which goes in the same message.
+        """
         with self._lock:  # so that no run can write on the link before the ticket is written
             if not link.lifeline.ended.is_set():
                 ticket = _secret()

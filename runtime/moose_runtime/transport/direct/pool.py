@@ -33,7 +33,7 @@ _REST_SECONDS = 30  # after a failure to dial
 
 
 class DialledLink(Link, CallerEnd, ReceiverEnd):
-    """The end of a direct link that dialled it, which is a caller's or a receiver's according to its pool."""
+    """The dialling end of a direct link: a caller's end, or a receiver's if its pool has a `receiver`."""
 
     inbox: LinkInbox
     outbox: LinkOutbox
@@ -44,12 +44,16 @@ class DialledLink(Link, CallerEnd, ReceiverEnd):
         self._pool, self.ticket, self.released_at = pool, b"", monotonic()
 
     def is_ready(self, was_idle: bool) -> bool:
-        """Say whether the link can serve another run. A sender gives the next ticket when it has done with the link."""
+        """Say whether the link can serve another run, or raise an error if it never will.
+
+        A receiver's link needs a new ticket, which the sender gives once it has done with the last run. `was_idle` says
+        that the link has lain unused for long enough to check that the other end is still there.
+        """
         self.inbox.bytes_read = self.outbox.payload_bytes = 0
         if was_idle and self.has_left():
             raise self.inbox.sender_left()
         if not self._pool.receiver:
-            return True  # or the launch finds out, and is made again
+            return True  # if a caller's link is dead after all, the launch fails and is made again
         ticket = self.inbox.poll_control()
         if ticket and self.ticket:
             raise RefusedError("The worker spoke out of turn.")
@@ -74,6 +78,7 @@ class DialledLink(Link, CallerEnd, ReceiverEnd):
 
     def release(self) -> None:
         self.inbox.screen, self.released_at = None, monotonic()
+        # A heading that is still expected shows that the run never read its messages, which may yet come.
         if self.inbox.error or self.inbox.heading is not None:
             self.hang_up()
         else:
@@ -96,8 +101,8 @@ class LinkPool:
         self._links: set[DialledLink] = set()
         self.idle = IdleChannels[DialledLink](math.inf)  # trimmed at each beat, so that a burst of runs keeps its links
         self._opening: DialledLink | None = None  # whose handshake is not over
-        self._offer, self._answered = LifelineReply(), threading.Event()
-        self._used, self._rests_until = monotonic(), 0.0
+        self._offer, self._answered = LifelineReply(), threading.Event()  # the lifeline's first message
+        self._used, self._rests_until = monotonic(), 0.0  # when a link was last wanted, and when dialling may go on
         self._is_retired = False
         self._dialling = threading.Lock()
         self._has_failed = False  # the last time that it dialled
@@ -212,6 +217,7 @@ class LinkPool:
             if failure.code() == grpc.StatusCode.CANCELLED:
                 address = self._client.address
                 error = UnreachableError(f"The worker at {address} has lost a direct link.", party=self.host)
+        # A worker that was reached and made no offer is not asked again at once.
         declined = not self._answered.is_set() and not isinstance(error, UnreachableError)
         self._rests_until = monotonic() + _REST_SECONDS if declined and not self._is_retired else 0
         self.retire(error)
@@ -232,6 +238,6 @@ class LinkPool:
             opening.hang_up()
         if error:
             for link in links:
-                link.close(type(error)(error.message, party=error.party))  # each run adds to its own
+                link.close(type(error)(error.message, party=error.party))  # a copy, since each run adds to its error
         if not links:
             self._lifeline.cancel()

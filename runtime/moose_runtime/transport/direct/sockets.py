@@ -23,8 +23,8 @@ _CHUNK_BYTES = 64 << 10  # read ahead of need
 _CIPHER_BYTES = 256 << 10  # encrypted or decrypted at a time, so that the copies stay in the cache
 _RECORD_BYTES = 16 << 10  # of TLS, which one read does not go beyond
 _HUNG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP
-_RESET = struct.pack("ii", 1, 0)
-_PROBES = 3
+_RESET = struct.pack("ii", 1, 0)  # SO_LINGER with a time of zero, under which closing resets the connection
+_PROBES = 3  # of TCP's keepalive, which go unanswered before the connection fails
 _NOW, _WHOLE = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 
 
@@ -165,6 +165,11 @@ class TlsSocket(Socket):
             return self._outgoing.read()
 
     def try_write(self, buffers: Buffers, size: int) -> Pieces:
+        """Encrypt and write a small message, and leave a large one to `write`.
+
+        Encrypted bytes that do not fit are kept in `_unsent`. The result is then one empty piece, so that `write` is
+        called and sends them.
+        """
         if size > _CIPHER_BYTES:
             return views_of(buffers)
         encrypted = self._encrypt(memoryview(b"".join(buffers)))

@@ -131,7 +131,7 @@ class GrpcClient:
             connection.pulls.trim(0)
 
     def open_run(self, screen: Screen) -> RunCall:
-        """Return a call for a run: one that has served another, if there is one."""
+        """Return a call for a run: an idle one that is still open, or else a new one."""
         connection = self.connect()
         while call := connection.runs.take():
             if not call.error:
@@ -217,7 +217,8 @@ class RunCall(CallerEnd):
             raise self.error
 
     def drop_if_stale(self) -> bool:
-        # A call that fails later has found its worker silent, and a new one would only wait as long again.
+        # A dead connection fails within a quarter of the patience, here in seconds. A call that fails later has found
+        # its worker silent, and a new one would only wait as long again.
         if is_stale := perf_counter() - self.taken_at < patience_ms() / 4000:
             self._client.disconnect()
         return is_stale
@@ -256,6 +257,7 @@ class PullCall(ReceiverEnd):
         self.ticket = b""
 
     def begin(self, request: PullRequest) -> Inbox:
+        """Return the run's inbox. A call with a ticket is open already, and the sender goes on in it."""
         is_reused, self.ticket = bool(self.ticket), b""
         if not is_reused:
             self._open(request)
@@ -284,7 +286,10 @@ class PullCall(ReceiverEnd):
             raise self._client.explain(failure) from None
 
     def _resumes(self, request: PullRequest) -> bool:
-        """Say whether the sender goes on with this run in this call. If the call has ended, it waits for a new one."""
+        """Say whether the next message of a reused call is the heading of this run.
+
+        If it is not, or the call has ended, the receiver must fetch the run's messages in a new call.
+        """
         try:
             first = next(self._received, None)
         except grpc.RpcError:

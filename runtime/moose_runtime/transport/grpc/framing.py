@@ -57,7 +57,7 @@ def pack(outbox: Outbox, heading: bytes = b"", ending: Callable[[], bytes] | Non
 def _data_header(size: int) -> bytes:
     """Return protobuf's tag and length for field 1. Writing them here saves two copies of the data."""
     header = bytearray(_DATA_TAG)
-    while size > 0x7F:
+    while size > 0x7F:  # a varint has seven bits in each byte, and the top bit says that more follow
         header.append(size & 0x7F | 0x80)
         size >>= 7
     return bytes([*header, size])
@@ -82,6 +82,7 @@ def _data_or_control(message: bytes) -> memoryview | bytes:
     """Return the `data` field of a message without copying it, or the message itself if it is a control message."""
     if not message.startswith(_DATA_TAG):
         return message
+    # The header has 2 to 4 bytes. Its size is the one at which it states the length of the rest.
     for start in range(2, min(len(message), 4) + 1):
         if message[:start] == _data_header(len(message) - start):
             return memoryview(message)[start:]

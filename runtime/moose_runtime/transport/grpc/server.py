@@ -54,6 +54,7 @@ def _tls(credentials: Callable[[], Credentials]) -> grpc.ServerCredentials:
     served: Credentials | None = None
 
     def changed() -> Any:
+        """Return gRPC's form of the certificates if they are new, or None to have it keep those that it has."""
         nonlocal served
         if (own := credentials()) is served:
             return None
@@ -127,7 +128,7 @@ class AnsweredPull:
     receiver: str
     certificate: bytes | None
     delivery: Delivery
-    further: SimpleQueue[Delivery | None] = field(default_factory=SimpleQueue)
+    further: SimpleQueue[Delivery | None] = field(default_factory=SimpleQueue)  # of later runs; None ends the call
     ticket: bytes = b""  # while it waits for another run
     is_over: bool = False
 
@@ -160,8 +161,8 @@ class CallServer:
         try:
             while self._serve_run(caller):
                 self._idle_runs.add(caller, caller)
-                has_spoken = caller.wait()
-                if not (self._idle_runs.remove(caller) and has_spoken):
+                has_new_run = caller.wait()
+                if not (self._idle_runs.remove(caller) and has_new_run):
                     break
         finally:
             caller.outbox.close()
@@ -174,7 +175,10 @@ class CallServer:
         return self._deliver(pull)
 
     def _deliver(self, pull: AnsweredPull) -> Iterator[bytes]:
-        """Yield the messages of one delivery after another. All but the first begin with a heading."""
+        """Yield the messages of one delivery after another, each of which ends in a ticket for the next.
+
+        All but the first begin with a heading, which names their run. The first run is named by the call's own request.
+        """
         delivery: Delivery | None = pull.delivery
         heading = b""
         while delivery:

@@ -110,7 +110,10 @@ def authority_problem(authority: x509.Certificate) -> str | None:
 
 
 def issuer_problem(certificate: x509.Certificate, authorities: Sequence[x509.Certificate], file: str) -> str | None:
-    """Check that one of the `authorities`, which come from `file`, has issued the certificate and is usable."""
+    """Check that one of the `authorities`, which come from `file`, has issued the certificate and is usable.
+
+    Several may have issued it, as after a renewal under the same key, and one that is usable is enough.
+    """
     with suppress(UnsupportedAlgorithm):
         if (digest := certificate.signature_hash_algorithm) and digest.name not in _HASHES:
             return f"is signed with {digest.name.upper()}, which is not accepted. Have it signed with SHA-256"
@@ -137,7 +140,7 @@ def openssl_error(authorities: bytes, certificate: Path, key: Path) -> ssl.SSLEr
         server.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         server.load_verify_locations(cadata=authorities.decode())
         ends = client.wrap_bio(to_client, to_server), server.wrap_bio(to_server, to_client, server_side=True)
-        for end in ends * 3:
+        for end in ends * 3:  # the ends take turns, and three each are enough to finish
             with suppress(ssl.SSLWantReadError):
                 end.do_handshake()
     except ssl.SSLError as error:
@@ -156,4 +159,4 @@ def describe(error: ssl.SSLError) -> str:
     """Return the cause of a failed handshake in plain words."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return error.verify_message
-    return (error.reason or str(error)).lower().replace("_", " ").removeprefix("ee ")
+    return (error.reason or str(error)).lower().replace("_", " ").removeprefix("ee ")  # OpenSSL's "end entity"

@@ -37,7 +37,7 @@ class Credentials:
     authority: bytes
     certificate: bytes
     key: bytes = field(repr=False)
-    trusted: Mapping[str, bytes] = field(default_factory=dict)  # the authorities of those whose own is not ours
+    trusted: Mapping[str, bytes] = field(default_factory=dict)  # by name, for parties that have their own authority
     folder: Path = Path()  # since Python's ssl takes a key only from a file
 
     @classmethod
@@ -91,8 +91,9 @@ class Credentials:
     ) -> Callable[[], Credentials]:
         """Return a function that gives the credentials as the folder now holds them.
 
-        Files that do not fit together, as in the middle of a renewal, leave the earlier key in use. Trust is always as
-        the files now say, and a faulty or missing file vouches for nobody.
+        Files that do not fit together, as in the middle of a renewal, leave the earlier key in use: `instead` gets the
+        earlier credentials and the error to report, and returns those to keep. Trust is always as the files now say,
+        and a faulty or missing file vouches for nobody.
         """
         own = own_folder(Path(folder), name).absolute()
 
@@ -115,7 +116,7 @@ class Credentials:
     @property
     def authorities(self) -> bytes:
         """All the authorities that a handshake accepts. `identify` then holds each to its own name."""
-        return b"\n".join([self.authority, *filter(_authorities, self.trusted.values())])
+        return b"\n".join([self.authority, *filter(_parsed_authorities, self.trusted.values())])
 
     def identify(self, certificate: bytes) -> str:
         """Return the name in a certificate that is valid now. One party's authority cannot vouch for another."""
@@ -128,7 +129,10 @@ class Credentials:
 
 
 def own_folder(folder: Path, name: str | None) -> Path:
-    """Return the folder with a party's key, given either that or the authority's folder above it."""
+    """Return the folder with a party's key, given either that or the authority's folder above it.
+
+    `moose certs` puts each party in a subfolder of its name. A caller that gives no name gets "client".
+    """
     below = folder / (name or "client")
     return below if not (folder / CERTIFICATE).exists() and below.is_dir() else folder
 
@@ -169,7 +173,8 @@ def _trusted(folder: Path) -> dict[str, bytes]:
     return {path.stem: _trust_in(path) for path in _pem_files(folder / TRUSTED)}
 
 
-def _authorities(data: bytes) -> list[x509.Certificate]:
+def _parsed_authorities(data: bytes) -> list[x509.Certificate]:
+    """Return the certificates in PEM text, or none if it is faulty, as `_NOBODY` is."""
     try:
         return x509.load_pem_x509_certificates(data)
     except ValueError:
@@ -191,4 +196,4 @@ def _claims(certificate: bytes) -> tuple[str, datetime, datetime]:
 def _vouches(authority: bytes, certificate: bytes) -> bool:
     """Say whether one of the certificates in `authority` has issued this one directly."""
     parsed = x509.load_pem_x509_certificate(certificate)
-    return any(checks.is_issued_by(parsed, issuer) for issuer in _authorities(authority))
+    return any(checks.is_issued_by(parsed, issuer) for issuer in _parsed_authorities(authority))

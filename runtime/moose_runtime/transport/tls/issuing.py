@@ -62,7 +62,8 @@ def _draft(name: str, key: ec.EllipticCurvePrivateKey, days: int, is_authority: 
         .subject_name(_subject(name))
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
-        .not_valid_before(min(end, datetime.now(UTC)) - timedelta(hours=1))  # clocks differ
+        # It starts an hour early, since clocks differ. With negative `days`, it must still start before it ends.
+        .not_valid_before(min(end, datetime.now(UTC)) - timedelta(hours=1))
         .not_valid_after(end)
         .add_extension(x509.BasicConstraints(ca=is_authority, path_length=None), critical=True)
         .add_extension(usage, critical=True)

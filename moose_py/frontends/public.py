@@ -62,7 +62,7 @@ def recording() -> Iterator[dict[PublicValue, None]]:
 
 
 def publish(name: str, rule: PublicRule, value: str) -> None:
-    """Note that the model that is being traced makes something public."""
+    """Note that the model that is being traced makes something public. Outside `recording`, this does nothing."""
     _record.get({})[PublicValue(name, rule, value)] = None
 
 

@@ -29,7 +29,8 @@ class ScaledIntegers(NamedTuple):
     factor: Array  # which broadcasts to them
     largest: int  # of their magnitudes, as their dtypes and shapes bound it
     stored: Array | None = None  # the integers, if they are a weight
-    times: Callable[[Array], Tensor] | None = None  # for a layer's, their product with integers shaped as `factor`
+    # For a layer's result: returns `integers` times multipliers shaped as `factor`, by putting those into the weights.
+    times: Callable[[Array], Tensor] | None = None
 
 
 def widened(q: Tensor) -> Tensor:
@@ -52,10 +53,12 @@ def requantize(
     bound = sum(each.largest * size.max() for each, size in zip(terms, sizes, strict=True)) + span
     # The largest integers whose results do not saturate are those that magnify a factor's rounding most.
     reach = max(min(t.largest, span / size[size > 0].min(initial=1)) for t, size in zip(terms, sizes, strict=True))
+    # The sum is taken in int64, with `integ` whole bits and up to `wanted` fraction bits. frexp gives a bit length.
     integ, wanted = math.frexp(bound)[1], math.frexp(reach)[1] + _GUARD_BITS
     if not math.isfinite(bound) or 62 - integ < wanted - _GUARD_BITS:
         raise ModelError("The scales of this quantized op are zero, not finite, or too far apart.")
     most = min(wanted, 62 - integ)
+    # These are the fewest fraction bits that hold every factor exactly, if any below `most` do.
     exact = next((bits for bits in range(most) if not any((np.ldexp(f, bits) % 1).any() for f in factors)), None)
     frac = most if exact is None else exact  # only exact factors make ties
     parts = [t.integers * literal(np.rint(np.ldexp(f, frac)), int64) for t, f in zip(terms, factors, strict=True)]

@@ -39,7 +39,7 @@ from moose_runtime.values import Array
 
 DEFAULT_FIXED_DTYPE, DEFAULT_FLOAT_DTYPE = fixed(24, 40), float64  # as in PyMoose
 
-_dtype_of_call: ContextVar[DType] = ContextVar("dtype")
+_dtype_of_call: ContextVar[DType] = ContextVar("dtype")  # of the `__call__` under way, and the default of `parameter`
 # Whether the model that is being traced is private, so that any predictor which it calls is a part of it.
 within_private_model: ContextVar[bool] = ContextVar("within a private model", default=False)
 
@@ -147,7 +147,7 @@ class Predictor:
             dtype: Its dtype; by default that of the call.
         """
         dtype = _dtype_of_call.get(self.dtype) if dtype is None else as_dtype(dtype)
-        describe(array, f"The parameter {name!r}")
+        describe(array, f"The parameter {name!r}")  # only for its error, if this is no array of numbers
         return parameter(array, dtype) if self.private else self.fixedpoint_constant(array, None, dtype)
 
     @classmethod
@@ -274,6 +274,7 @@ class Predictor:
         """
         model = self._predictor_snapshot()
         ports = [port._replace(shape=inputs[port.name].shape) for port in model.interface.client.inputs]
+        # The ports now state their rows, so `blank` needs no count. If it gives nothing, the inputs themselves serve.
         feeds = replace(model.interface.client, inputs=ports).blank(0) or model.interface.feeds(inputs)
         return self._predictor_runner.computation(model, feeds), as_arguments(feeds)
 
@@ -313,9 +314,10 @@ class Predictor:
         self.sample, self.sample_columns = inputs, column_names(sample)
         self.sample_header_may_be_a_row = header_may_be_a_row(sample)
         ranges = ranges_around(client, inputs)
+        # Only the default dtype, or one that an earlier sample chose, is replaced.
         if not (keep_dtype or options.dtype_is_stated) and self.dtype in (Predictor.dtype, options.calibrated_dtype):
-            unbounded = self._with_options(ranges=())
-            wide = None if self.is_tabular else Predictor.dtype
+            unbounded = self._with_options(ranges=())  # an earlier sample's ranges might refuse this sample
+            wide = None if self.is_tabular else Predictor.dtype  # None lets the sample choose the 128-bit dtype too
             self.dtype = choose_dtype(unbounded._predictor_snapshot(), unbounded._predictor_runner, inputs, wide, holds)
             options = replace(options, calibrated_dtype=self.dtype)
         self._predictor_options = replace(options, ranges=ranges)
@@ -354,14 +356,14 @@ class Predictor:
         own = getattr(self, name)
         with suppress(AttributeError):
             object.__setattr__(other, name, value)
-        if not np.array_equal(getattr(self, name), own):
+        if not np.array_equal(getattr(self, name), own):  # the setter has changed the original too, so undo that
             object.__setattr__(self, name, own)
         if not np.array_equal(getattr(other, name), value):
             raise ModelError(f"{type(self).__name__}.{name} is read-only or shared with copies, so it cannot change.")
 
     @property
     def adapts(self) -> bool:
-        """Whether rows that the dtype does not suit get another split of the 128-bit ring."""
+        """Whether rows that the dtype does not suit get another 128-bit dtype, with more or fewer fraction bits."""
         is_stated = self._predictor_options.dtype_is_stated or self._has_property("dtype")
         return self.is_tabular and not is_stated and self.dtype in SPLITS
 

@@ -43,11 +43,15 @@ def largest_value(graph: Graph) -> int:
 
 def most_rows(one_row: Graph) -> int:
     """Return a batch size, a power of two, that keeps every value of this graph for one row within bounds."""
-    return min(1 << max((_ELEMENTS_AT_ONCE // largest_value(one_row)).bit_length() - 1, 0), _MOST_ROWS)
+    fitting = max(_ELEMENTS_AT_ONCE // largest_value(one_row), 1)
+    return min(1 << (fitting.bit_length() - 1), _MOST_ROWS)
 
 
 def is_rowwise(inputs: Inputs, in_floats: Callable[[Inputs], Mapping[str, Array]]) -> bool:
-    """Return whether the first and the last row give the same results alone as among the others."""
+    """Return whether the first and the last row give the same results alone as among the others.
+
+    `in_floats` runs the model in the clear, and returns its outputs by name.
+    """
     together = in_floats(inputs)
     if row_count(together) != row_count(inputs):
         return False

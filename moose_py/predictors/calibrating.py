@@ -28,7 +28,8 @@ def choose_dtype(
 ) -> DType:
     """Return a 64-bit dtype that `holds` and gives the sample the results of the dtype `wide`, or else that one.
 
-    If `wide` is None, it is the first split of the 128-bit ring that suits the sample.
+    `holds` is the caller's own test of a dtype. If `wide` is None, it is the first of `SPLITS`, which are 128-bit
+    dtypes, that suits the sample.
     """
     rows = calibration.evenly_spread_rows(sample)
 

@@ -20,7 +20,10 @@ from moose_runtime.values import Array
 
 
 def _known_categories(step: Step) -> list[Any]:
-    """Return an encoder's categories. A lookup that gives 1 or else 0 is an imputer's test for a missing value."""
+    """Return an encoder's categories.
+
+    A lookup that gives 1 for one key and 0 for all else has none: it is only an imputer's test for a missing value.
+    """
     if np.array_equal(step.attributes.get("values_int64s", ()), [1]) and step.attributes.get("default_int64") == 0:
         return []
     lists = [value for name, value in step.attributes.items() if name.startswith(("cats_", "keys_", "classes_"))]
@@ -58,14 +61,14 @@ def unknown_categories(
     before = steps_needed_for(client.steps, [step.inputs[0] for step in steps])
     values = evaluate(before, client.opsets, {**client.weights, **inputs})
     reported: set[str] = set()
-    traced = cache(lambda: (origins(client), column_titles(client)))  # which is needed only for a message
+    origins_and_titles = cache(lambda: (origins(client), column_titles(client)))  # which only a message needs
     for step in steps:
         given = values[step.inputs[0]]
         unknown = _are_unknown(step, given)
         if not unknown.any():
             continue
-        found, titles = traced()
-        sources = found.get(step.inputs[0])
+        found, titles = origins_and_titles()
+        sources = found.get(step.inputs[0])  # for each column of the encoder's input, the user's column, if known
         shape = (-1, len(sources)) if sources else (len(np.atleast_1d(given)), -1)
         given, unknown = given.reshape(shape), unknown.reshape(shape)
         for index in np.flatnonzero(unknown.any(0)).tolist():
@@ -122,6 +125,7 @@ def check_codes(client: ClientSide, names: Mapping[int, Any], are_codes: bool = 
 
 def check_categoricals(client: ClientSide, values: Sequence[Any]) -> None:
     """Check each `Categorical` in the values of a model's inputs."""
+    # Both map a column's position to its name. Values from the categories 0, 1, 2, ... are their own codes.
     like_codes, others = dict[int, Any](), dict[int, Any]()
     for start, value in zip(accumulate(widths(client), initial=0), values, strict=False):
         for position, name, categories in _categoricals(value):

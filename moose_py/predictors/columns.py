@@ -15,7 +15,7 @@ from moose_py.predictors.notices import InputWarning, warn
 from moose_runtime.errors import InputError
 from moose_runtime.values import Array
 
-_ID = re.compile(r"(.*[\W_])?(id|key|index|no|nr)|unnamed.*", re.IGNORECASE)
+_ID = re.compile(r"(.*[\W_])?(id|key|index|no|nr)|unnamed.*", re.IGNORECASE)  # names such as customer_id
 _SHOWN_NAMES = 3
 
 # What a cell of data looks like, and the name of a column does not.
@@ -53,6 +53,7 @@ def match_names(wanted: Sequence[str], given: Sequence[Any]) -> list[Any]:
     loosely: dict[str, list[Any]] = {}
     for name in given:
         loosely.setdefault(simplified(name), []).append(name)
+    # Among the names that match loosely, an exact match wins.
     candidates = [loosely.get(simplified(name), []) for name in wanted]
     found = [[each for each in some if each == name] or some for name, some in zip(wanted, candidates, strict=True)]
     if missing := [name for name, some in zip(wanted, found, strict=True) if len(some) != 1]:
@@ -110,17 +111,18 @@ def as_columns(arrays: Iterable[tuple[str, Array]]) -> dict[str, Array]:
 
 
 def may_be_a_row(names: Sequence[str], texts: Mapping[str, Collection[str]] | None = None) -> bool:
-    """Return whether some name is a number with a fraction, or every name reads as a value of its column.
+    """Return whether a header may be a row of data: one name is a number with a fraction, or all read as values.
 
-    `texts` has the values of the columns of text. Any word may be such a value, but where all the names are words, each
-    must also occur in its column.
+    `texts` has the values of each column of text, by its name. A word reads as a value only above such a column. If all
+    the names are words, each must also occur in its own column.
     """
     if list(names) in ([str(start + each) for each in range(len(names))] for start in (0, 1)):  # mere positions
         return False
     if any(_REAL.fullmatch(name.strip()) for name in names):
         return True
     words, texts = [name for name in names if not _VALUE.fullmatch(name.strip())], texts or {}
-    return all(name in texts and (len(words) < len(names) or name in texts[name]) for name in words)
+    has_other_values = len(words) < len(names)
+    return all(name in texts and (has_other_values or name in texts[name]) for name in words)
 
 
 def header_may_be_a_row(sample: Any) -> bool:

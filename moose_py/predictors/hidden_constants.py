@@ -33,7 +33,7 @@ def _before_broadcast(node: Node) -> Node:
 
 
 def _epsilons(nodes: Sequence[Node]) -> set[Node]:
-    """Return each sum of a variance and a number under a root, of which the compiler makes a layer norm."""
+    """Return each `add` as in sqrt(variance + epsilon). Its epsilon stays public, so the compiler sees a layer norm."""
 
     def is_variance(node: Node) -> bool:
         return (node.inputs[0] if node.op == "reshape" else node).op in ("mean", "var")
@@ -95,7 +95,7 @@ class _ConstantHider:
         dtype = node.type.dtype
         side = 1 if node.inputs[1] in self.constants else 0  # on which the constant stands
         x, value = Tensor(operands[1 - side]), np.asarray(self._value(node.inputs[side]), np.float64)
-        steps = 2.0 ** (dtype.integ + dtype.frac)
+        steps = 2.0 ** (dtype.integ + dtype.frac)  # a factor of this size takes the least nonzero value out of range
         if not (np.abs(value) > 1 / steps if node.op == "div" else np.abs(value) < steps).all():
             raise ModelError(f"With this constant, every value but zero gives a result that {dtype} cannot hold.")
         context = HandlerContext(dtype, private=True, label=str(node.location))

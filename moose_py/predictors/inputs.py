@@ -80,7 +80,8 @@ def _as_input(port: Port, value: Any, names: Sequence[Any] | None) -> Array:
             raise
         _check_whole(port, np.atleast_1d(value), what)
         array = to_layout(value, Layout(np.dtype(port.dtype).name, shape), what)
-    array = array[:, None] if array.ndim == 1 and port.shape and port.shape[1:] == (1,) else array
+    if array.ndim == 1 and port.shape and port.shape[1:] == (1,):  # a vector will do for an input of one column
+        array = array[:, None]
     check_shape(port, array.shape)
     return array
 
@@ -112,7 +113,7 @@ def model_inputs(client: ClientSide, x: Any) -> dict[str, Array]:
             columns.check_column_count(ports[0], list(x.columns), "rows.drop(columns={name!r})", _NAMING)
         values = [x[columns.match_names(client.columns, list(x.columns))] if client.columns else x]
         names = [list(values[0].columns)]
-    elif is_frame or isinstance(x, Mapping) or len(ports) > 1:
+    elif is_frame or isinstance(x, Mapping) or len(ports) > 1:  # each input is one column, or one entry of a dict
         given = list(x) if isinstance(x, Mapping) else list(getattr(x, "columns", ()))
         wanted = client.columns if is_frame and client.columns and len(client.columns) == len(ports) else None
         names = [[name] for name in columns.match_names(wanted or [port.name for port in ports], given)]
@@ -127,7 +128,7 @@ def checked_inputs(client: ClientSide, x: Any, first_row: int = 0, what: str = "
     """Return `model_inputs`, and warn of what may make the results other than the caller expects."""
     inputs, names = model_inputs(client, x), columns.column_names(x)
     if names and len(client.inputs) == 1 and not client.columns:
-        client = replace(client, columns=names)
+        client = replace(client, columns=names)  # so that the warnings below can name a column
         if not isinstance(x, columns.NamedRows):  # or its reader has warned, and named the file
             columns.warn_of_unchecked_names("the data frame", names, _NAMING)
     if row := totals_in_frame(x):

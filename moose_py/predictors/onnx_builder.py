@@ -67,6 +67,8 @@ def _float64_thresholds(thresholds: Array) -> Array:
     """
     with np.errstate(over="ignore", invalid="ignore"):
         near = thresholds.astype(np.float32)
+        # `written` marks the short decimals, and `last` is the greatest float32 that passes. Float64s round to `last`
+        # up to the middle between it and the next float32, and the middle itself may round either way.
         written = (near.astype(str).astype(float) == thresholds) & (thresholds != np.rint(thresholds))
         last = np.where((near <= thresholds) | written, near, np.nextafter(near, -np.inf))
         middle = (last.astype(float) + np.nextafter(last, np.inf)) / 2
@@ -121,7 +123,8 @@ class OnnxBuilder:
 
         A leaf in ONNX scores one target, so a tree is repeated for each target that it scores.
         """
-        # A branch has its feature, threshold and side for gaps; then each child's place, and whether that is a leaf.
+        # A branch is (feature, threshold, NaN goes left, left's place, left is a leaf, right's place, right is a leaf).
+        # A place is a position in `leaves` for a leaf, and in `nodes` for a branch.
         nodes: list[tuple[Any, ...]] = []
         leaves: list[tuple[int, float]] = []  # each with its target and its value
         roots, self.width = [], finite_array(trees[0].value, "leaves' values", 1, 2, 3)[0].size
@@ -148,7 +151,7 @@ class OnnxBuilder:
             tree_roots=roots,
             nodes_featureids=features,
             nodes_splits=numpy_helper.from_array(_float64_thresholds(np.array(splits, float))),
-            nodes_modes=numpy_helper.from_array(np.zeros(len(nodes), np.uint8)),
+            nodes_modes=numpy_helper.from_array(np.zeros(len(nodes), np.uint8)),  # mode 0 is `<=`
             leaf_targetids=[target for target, _ in leaves],
             leaf_weights=numpy_helper.from_array(np.array([value for _, value in leaves])),
             **{f"nodes_{name}": list(map(int, each)) for name, each in zip(names, flags, strict=True)},

@@ -43,10 +43,11 @@ def _forest_dtype(partition: Partition) -> DType | None:
     attributes, prefix = partition.shared_steps[0].attributes, _LEAF_PREFIXES[partition.shared_steps[0].op]
     if "base_values_as_tensor" in attributes or f"{prefix}_weights" not in attributes:
         return None
-    largest = Counter[int]()
+    largest = Counter[int]()  # by tree, the magnitude of its largest leaf
     for tree, weight in zip(attributes.get(f"{prefix}_treeids", ()), attributes[f"{prefix}_weights"], strict=False):
         largest[tree] = max(largest[tree], abs(weight))
     bound = sum(largest.values()) + max(map(abs, attributes.get("base_values", [0])), default=0)
+    # Take the fewest integer bits that hold the bound with a margin, and as many fraction bits as the ring then allows.
     return next((fixed(integ, (62 - integ) // 2) for integ in (6, 12, 18) if bound + 32 < 2**integ), None)
 
 
@@ -187,7 +188,7 @@ class OnnxPredictor(Predictor):
         check_shape(port, x.shape)
         # The importer rewrites a public model by the values of its weights, which a private graph must not show.
         partition = (self.variant(private=True) if within_private_model.get() else self)._partition
-        feeds = {Feed(port.name, False): x}
+        feeds = {Feed(port.name, coded=False): x}
         outputs = translate(partition, feeds, fixedpoint_dtype, self._predictor_options.padding, whole=True).values()
         scores = [each for each in outputs if isinstance(each, Tensor) and each.dtype == fixedpoint_dtype]
         if not scores:
@@ -198,6 +199,7 @@ class OnnxPredictor(Predictor):
         partition, labels = self._division
         feeds = dict(zip(partition.client.feeds, inputs, strict=True))
         values = translate(partition, feeds, self.dtype, self._predictor_options.padding)
+        # Only an index is revealed. `interface` holds this same dict, in which the client then looks up its class.
         labels.update({name: value.names for name, value in values.items() if isinstance(value, Labels)})
         context = HandlerContext(self.dtype, private=self.private)
         return {name: each.index if isinstance(each, Labels) else context.tensor(each) for name, each in values.items()}
@@ -219,14 +221,14 @@ class OnnxPredictor(Predictor):
         return bool(self.is_tabular or fixed_rows or self._row_limit(model_inputs(self.interface.client, x)))
 
     def _row_limit(self, inputs: Inputs) -> int | None:
-        """Return `_most_rows`, which is worked out once for each shape of a row."""
+        """Return how many rows like these fit in a batch, or None if all must go at once. The answer is cached."""
         key = (self.private, self._predictor_options.padding, *(each.shape[1:] for each in inputs.values()))
         if key not in self._row_limits:
-            self._row_limits[key] = self._most_rows(inputs)
+            self._row_limits[key] = self._measure_row_limit(inputs)
         return self._row_limits[key]
 
-    def _most_rows(self, inputs: Inputs) -> int | None:
-        """Return how many rows like these fit in a batch, or None if they must all go through at once."""
+    def _measure_row_limit(self, inputs: Inputs) -> int | None:
+        """Find the size of a batch from the graph for one row, or return None if the rows affect each other."""
 
         def in_floats(rows: Inputs) -> Mapping[str, Array]:
             feeds = self.interface.client.prepare(rows)
@@ -236,7 +238,8 @@ class OnnxPredictor(Predictor):
             return None
         try:
             size = most_rows(self.trace(self.interface.client.prepare(take_rows(inputs, [0]))))
-            some = take_rows(inputs, np.linspace(0, (row_count(inputs) or 1) - 1, 3, dtype=int))
+            some = take_rows(inputs, np.linspace(0, (row_count(inputs) or 1) - 1, 3, dtype=int))  # first, middle, last
             return size if self.is_tabular or is_rowwise(some, in_floats) else None
-        except (ModelError, TraceError, RangeError):  # it takes no row alone; or overflows, which the run will tell
+        except (ModelError, TraceError, RangeError):
+            # The model does not take one row alone, or it overflows, which the run itself will report.
             return None

@@ -36,7 +36,7 @@ class Origin(NamedTuple):
 def widths(client: ClientSide) -> list[int]:
     """Return how many columns each input has: none if it is no table."""
     open_width = len(client.columns or ()) if len(client.inputs) == 1 else 0
-    shapes = [(None, None) if port.shape is None else port.shape for port in client.inputs]
+    shapes = [(None, None) if port.shape is None else port.shape for port in client.inputs]  # unknown: take for a table
     shapes = [(*shape, 1) if len(shape) == 1 else shape for shape in shapes]  # a vector is one column
     return [(shape[1] or open_width) if len(shape) == 2 else 0 for shape in shapes]
 
@@ -66,7 +66,9 @@ def _results(client: ClientSide, step: Step, given: Mapping[str, Array]) -> dict
 def origins(client: ClientSide) -> dict[str, list[Origin]]:
     """Return the origin of each element of one row, for the values in which no columns are mixed."""
     rows, start = client.inputs[0].fixed_rows or 1, 0
-    constants, found = dict(client.weights), dict[str, Array]()  # twice a column's number, plus 1 once it is encoded
+    constants = dict(client.weights)
+    # Each element here is an `Origin` as one number, so that steps can move it: 2 * column, plus 1 if it is encoded.
+    found: dict[str, Array] = {}
     for port, width in zip(client.inputs, widths(client), strict=True):
         numbers = np.tile(2 * np.arange(start, start + width), (rows, 1))
         start += width
@@ -82,7 +84,7 @@ def origins(client: ClientSide) -> dict[str, list[Origin]]:
         elif joins or (step.op in _MOVING and varying == [step.inputs[0]]):
             found |= _results(client, step, ChainMap(found, constants))
         elif step.op in _ELEMENTWISE and all(np.array_equal(found[x] // 2, found[varying[0]] // 2) for x in varying):
-            result = found[varying[-1]] | 1 if step.op in ENCODERS else found[varying[-1]]
+            result = (found[varying[-1]] | 1) if step.op in ENCODERS else found[varying[-1]]
             if step.op == "OneHotEncoder":
                 count = len(step.attributes.get("cats_strings") or step.attributes["cats_int64s"])
                 result = np.repeat(result[..., None], count, -1)
@@ -104,14 +106,15 @@ def ranges_by_column(client: ClientSide, ranges: Sequence[Array | None]) -> list
     A column that is shared in several forms has the range that all of them accept.
     """
     found, titles = origins(client), column_titles(client)
-    spans: dict[tuple[int, str], tuple[float, float]] = {}
+    spans: dict[tuple[int, str], tuple[float, float]] = {}  # by a column's position and title
     for feed, ends in zip(client.feeds, ranges, strict=False):
         if ends is None:
             continue
-        pairs, sources, name = ends.reshape(2, -1).T.tolist(), found.get(feed.name), feed.name.partition("\0")[0]
+        pairs = ends.reshape(2, -1).T.tolist()  # a low and a high end for each element of a row, or one pair for all
+        sources, name = found.get(feed.name), feed.name.partition("\0")[0]  # the importer's suffixes start with a NUL
         if sources and len(pairs) in (1, len(sources)):
             keys = [(each.column, _title(each, titles)) for each in sources]
-        else:
+        else:  # the feed's columns cannot be traced, so they go under its own name, after all the others
             keys = [(len(titles), f"{name}[{index}]" if len(pairs) > 1 else name) for index in range(len(pairs))]
         for key, (low, high) in zip(keys, cycle(pairs)):
             known = spans.get(key, (low, high))

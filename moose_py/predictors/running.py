@@ -51,6 +51,7 @@ def prediction_function(
             outputs = model(*inputs.values())
         return [output(name, value, CALLER) for name, value in outputs.items()]
 
+    # Tracing reads a function's arguments from its signature, so give `predict` one with a parameter for each feed.
     parameters = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=argument)
         for name, argument in as_arguments(arguments).items()
@@ -99,7 +100,8 @@ class Runner:
             arguments = as_arguments(feeds)
             computation = self.computation(candidate, feeds, parties_among(runtime.identities))
             program = runtime.compile(computation, **arguments)
-            if any(map(is_stand_in, program.graphs)):  # a program that is moved to a host checks itself
+            # A program that debug/hosting.py has moved to a stand-in host runs in the clear, and checks its own ranges.
+            if any(map(is_stand_in, program.graphs)):
                 return (program, arguments), True
             if program not in self._checks:
                 self._checks[program] = PrecisionCheck(program.logical, dtype, model.adapts)

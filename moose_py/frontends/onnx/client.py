@@ -15,14 +15,14 @@ from moose_runtime.values import Array
 
 
 class Feed(NamedTuple):
-    """A value that the client shares. If it is `coded`, for a forest, it goes as integers in its floats' order."""
+    """A value that the client shares. A `coded` one is for a forest, and goes as integers that sort as it does."""
 
     name: str
     coded: bool
 
 
 def _lenient(step: Step) -> Step:
-    """Return a step that takes any value, since blank rows may hold none of an encoder's categories."""
+    """Return the step, but let a OneHotEncoder give zeros for an unknown category, which a blank row may well hold."""
     if step.op != "OneHotEncoder":
         return step
     return step.derived(step.op, step.inputs, step.outputs[0], step.key[0], **{**step.attributes, "zeros": 1})
@@ -53,6 +53,7 @@ class ClientSide:
         if name in (ports := [port.name for port in self.inputs]):
             if len(ports) == 1:
                 return list(self.columns) if self.columns else None
+            # A model with several inputs takes one column in each.
             titles = self.columns if self.columns and len(self.columns) == len(ports) else ports
             return [titles[ports.index(name)]]
         step = next((step for step in self.steps if name in step.outputs), None)
@@ -67,6 +68,6 @@ class ClientSide:
         for name, dtype, shape in self.inputs:
             if not shape or None in shape[1:]:
                 return None
-            sizes: Any = (shape[0] or rows, *shape[1:])
+            sizes: Any = (shape[0] or rows, *shape[1:])  # a number of rows that the model states comes first
             inputs[name] = np.full(sizes, "" if np.dtype(dtype).hasobject else 0, dtype)
         return replace(self, steps=list(map(_lenient, self.steps))).prepare(inputs)

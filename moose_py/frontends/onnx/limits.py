@@ -35,7 +35,8 @@ def result_shapes(node: NodeProto, schema: defs.OpSchema, inputs: Sequence[Array
     """Infer the shapes of a node's results from its operands, without allocating them. An unknown length is zero."""
     yield from _shapes_beyond_inference(node.op_type, inputs)
     arrays = {name: array for name, array in zip(node.input, inputs, strict=True) if array is not None}
-    # Rewritten steps mix widths of float, which inference would refuse and which no shape depends on.
+    # Inference gets the values of short operands, which may give a shape. All floats go as float32: rewritten steps mix
+    # their widths, which inference would refuse and which no shape depends on.
     small = {name: array for name, array in arrays.items() if array.size <= _MOST_SIZES and array.ndim <= 1}
     with np.errstate(over="ignore"):
         data = {

@@ -1,6 +1,8 @@
-"""A private weight that may mask a softmax becomes a choice, by secret flags, between a public mask and a number.
+"""Private weights that may hold a mask: a huge negative number that makes a softmax ignore a position, as in attention.
 
-The importer then follows it as it does any mask. Where such a weight can stand is decided by the structure alone.
+No fixed dtype holds a mask, and the importer can remove only one that it sees as a constant. So such a weight becomes a
+choice, by secret flags, between a public mask and an ordinary secret number. The model's structure decides which
+weights are treated so, so that the graph does not tell whether they hold a mask. Only a huge factor is disclosed.
 """
 
 from __future__ import annotations
@@ -32,7 +34,8 @@ def _input_sign(step: Step, position: int, sign: int) -> int:
 def mask_signs(steps: Sequence[Step], varying: Collection[str]) -> dict[str, int]:
     """Return the sign that a mask would have in each value whose every use takes it, unscaled, to a softmax.
 
-    The bias of a dense layer is not taken for a mask, so that a classifier pays nothing.
+    For `Softmax(a - b)`, that is -1 for a and 1 for b. A value that cannot be a mask has 0. `varying` names the values
+    that depend on the rows. The bias of a dense layer is not taken for a mask, so that a classifier pays nothing.
     """
     products = (step for step in steps if step.op in ("Conv", "MatMul"))
     dense = {step.outputs[0] for step in products if any(name not in varying for name in step.inputs)}
@@ -63,7 +66,7 @@ def _choice(context: HandlerContext, weight: Array, sign: int, use: Callable[[Te
 
 
 def apply_masking(context: HandlerContext, step: Step, inputs: list[Any], sign: int) -> Any:
-    """Run the handler of a step in whose result a mask would have that sign."""
+    """Run a step's handler with its weights as choices, where `sign` is what `mask_signs` gives for its result."""
     for position, weight in enumerate(inputs):
         if not (isinstance(weight, np.ndarray) and weight.dtype.kind == "f"):
             continue
@@ -71,7 +74,7 @@ def apply_masking(context: HandlerContext, step: Step, inputs: list[Any], sign: 
             return _choice(context, weight, sign, partial(ops.add, context.tensor(inputs[1 - position])))
         if own_sign := _input_sign(step, position, sign):
             inputs[position] = _choice(context, weight, own_sign)
-        elif step.op == "Mul" and (np.abs(weight) >= HUGE).all():  # only its size tells it from a temperature
+        elif step.op == "Mul" and (np.abs(weight) >= HUGE).all():  # a smaller factor is no mask, and only scales
             context.publish("form", "a factor is larger than the dtype holds")
             masks = (_mask(context, weight, each) for each in (1, -1))
             inputs[position] = ops.where(context.tensor(weight > 0), *masks)

@@ -22,10 +22,10 @@ _FREE = {"epsilon", "momentum"}
 
 
 def fold_batch_norms(steps: Sequence[Step], weights: dict[str, Array], outputs: Iterable[str]) -> list[Step]:
-    """Fold each batch norm that alone follows a convolution into that one's weights."""
+    """Fold each batch norm into the convolution before it, if nothing else uses that. This adds to `weights`."""
     uses = Counter([*outputs, *(name for step in steps for name in step.inputs)])
-    folded: dict[int, Step] = {}
-    makers: dict[str, int] = {}
+    folded: dict[int, Step] = {}  # the steps so far, by their first position
+    makers: dict[str, int] = {}  # for each value, the position of the step that computes it
     for position, step in enumerate(steps):
         folded[position] = step
         makers.update(dict.fromkeys(step.outputs, position))
@@ -38,7 +38,7 @@ def fold_batch_norms(steps: Sequence[Step], weights: dict[str, Array], outputs: 
             continue
         if not all(name in weights for name in (*step.inputs[1:], *filter(None, conv.inputs[1:]))):
             continue
-        filters, *bias = (weights[name] for name in conv.inputs[1:] if name)
+        filters, *bias = (weights[name] for name in conv.inputs[1:] if name)  # `sum(bias)` is 0 if there is none
         scale, shift, mean, variance = (weights[name] for name in step.inputs[1:])
         factor, offset = batch_norm_terms(scale, shift, mean, variance, step.attributes.get("epsilon", 1e-5))
         names = [f"{step.outputs[0]}\0{part}" for part in ("filters", "bias")]
@@ -71,7 +71,7 @@ def scale_before_squaring(
 
 
 def name_narrow_casts(steps: Sequence[Step], model: ModelProto) -> Iterator[Step]:
-    """Turn each CastLike to a narrow float into a Cast, since all floats have one dtype on shares."""
+    """Turn each CastLike to a narrow float into a Cast. On shares all floats have one dtype, so the type is lost."""
     types: dict[str, int] = {}
     if any(step.key == ("", "CastLike") for step in steps):
         graph = shape_inference.infer_shapes(model).graph

@@ -14,7 +14,7 @@ from moose_py.frontends.onnx.steps import ML, Step
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
 NEWEST_OPSETS = {"": 29, ML: 5, "com.microsoft": 1}  # whose ops have been checked against onnxruntime
 
-# The ops whose other versions are refused: ONNX's reference lacks them, or onnxruntime does.
+# The opsets at which these ops are taken. ONNX's reference lacks their other versions, or onnxruntime does.
 ONLY_AT = {"HammingWindow": range(17, 29), "LabelEncoder": range(2, 99), "Resize": range(11, 99), "Upsample": [9]}
 
 _FIRST_OUTPUT_ONLY = ("Dropout", "MaxPool")  # the mask and the indices may be named, if nothing uses them

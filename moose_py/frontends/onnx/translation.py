@@ -59,7 +59,11 @@ def _publish(values: Iterable[PublicValue]) -> None:
 
 
 class _Translator:
-    """Runs steps one by one, and keeps their results by name."""
+    """Runs steps one by one, and keeps their results by name.
+
+    A result is an array if it is known now, and else a `Tensor` or `Labels`. In a quantized model it may be `Deferred`:
+    real numbers that are still held as integers.
+    """
 
     def __init__(
         self, partition: Partition, steps: Sequence[Step], given: Mapping[Feed, Any], context: HandlerContext
@@ -71,11 +75,12 @@ class _Translator:
         }
         self._reals: dict[str, Value] = {}  # of the deferred values, so that each is made real only once
         self._uses = ConstantUses(steps, partition.weights, [feed.name for feed in given])
+        # These values are still as large as the client's own, since no weight has scaled them.
         self._unscaled = computed_from(partition.shared_steps, (feed.name for feed in given), _inputs_keeping_size)
         self._before_imputers = values_before_imputers(steps) if context.dtype.is_fixedpoint else set()
-        has_flags = context.private and context.dtype.is_fixedpoint
-        self._mask_signs = mask_signs(steps, self._uses.varying) if has_flags else {}
-        self._nonfinite: set[str] = set()  # those of them that may be NaN or infinite
+        hides_masks = context.private and context.dtype.is_fixedpoint  # of softmaxes; see masks.py
+        self._mask_signs = mask_signs(steps, self._uses.varying) if hides_masks else {}
+        self._nonfinite: set[str] = set()  # the values before imputers that may be NaN or infinite
         self._budget = ElementBudget(partition.weights.values())
 
     def value(self, name: str) -> Any:
@@ -130,7 +135,7 @@ class _Translator:
         """Compute a step in integers, in the clear or by its handler, whichever its inputs call for."""
         handler, on_arrays = HANDLERS.get(step.key), partial(evaluate_step, step, self._partition.model.opsets)
         inputs: list[Any] = [self._values.get(name) for name in step.inputs]
-        if handler and step.op in _QUANTIZERS:
+        if handler and step.op in _QUANTIZERS:  # whose handlers take arrays and deferred values as they are
             return handler(context, *inputs, **step.attributes)
         if context.private and step.op in (*GATHERS, EXTRACTOR):
             inputs[1] = self._index(context, step)
@@ -139,11 +144,13 @@ class _Translator:
             return result
         pairs = zip(step.inputs, inputs, strict=True)
         inputs = [self.value(name) if isinstance(x, Deferred) else x for name, x in pairs]
-        if step.op in TREES and (feed := Feed(step.inputs[0], True)) in self._given:
+        if step.op in TREES and (feed := Feed(step.inputs[0], coded=True)) in self._given:
             inputs = [CodedRows(self._given[feed], self._partition.monotone.get(feed.name), *inputs[1:])]
         constant = all(isinstance(each, np.ndarray | None) for each in inputs)
         handler = None if any(unsupported(step, on_shares=True)) else handler
-        if constant and not (handler and (step.key[0] or step.op.startswith("Conv"))):
+        # A step on constants runs in the clear, unless it has a handler and is a convolution or no standard op.
+        keeps_handler = handler and (step.key[0] != "" or step.op.startswith("Conv"))
+        if constant and not keeps_handler:
             return on_arrays(inputs)
         if handler is None:
             raise ModelError("This node works only on a client's own rows, through `predict`.")
@@ -182,7 +189,10 @@ def _translate_steps(
 
 
 def _with_finite_masks(y: Tensor) -> Tensor:
-    """Return a mask in a result as a large number, as a private model does. This folds away if no mask reaches y."""
+    """Put a large finite number for each infinity or softmax's mask in an output, as a private model's weights have.
+
+    Only such a constant can pass a threshold beyond the dtype, so the importer removes all this if none reaches y.
+    """
     if not y.dtype.is_fixedpoint:
         return y
     end, large = 2.0**y.dtype.integ, finite_infinity(y.dtype)
@@ -199,7 +209,8 @@ def translate(
 ) -> dict[str, Value]:
     """Emit the steps on shares for the `given` feeds, with floats in `dtype`, and return the model's outputs.
 
-    With `whole`, the client's steps are emitted too. `padding` is as `HandlerContext` has it.
+    With `whole`, the client's steps are emitted too. `padding` is the number of trees, and of nodes in each, that a
+    forest is to seem to have.
     """
     if not dtype.is_fixedpoint:  # floats are computed as the model spells them out
         return _translate_steps(partition, given, dtype, padding, whole)
@@ -210,9 +221,10 @@ def translate(
         tensors = (each.index if isinstance(each, Labels) else each for each in outputs.values())
         return [_with_finite_masks(each) for each in tensors if isinstance(each, Tensor)]
 
-    graph = ScratchGraph(IMPORT_RULES, _LEAST_MASK, largest_numerator=4.0**dtype.integ)  # or no quotient would fit
+    # No divisor that the dtype holds would bring a larger numerator into its range.
+    graph = ScratchGraph(IMPORT_RULES, _LEAST_MASK, largest_numerator=4.0**dtype.integ)
     results = iter(import_traced(traced, list(given.values()), graph))
-    for name, value in outputs.items():
+    for name, value in outputs.items():  # which `traced` has filled with scratch tensors, in the order of `results`
         if isinstance(value, Labels):
             outputs[name] = replace(value, index=next(results))
         elif isinstance(value, Tensor):

@@ -27,8 +27,8 @@ MOST_ENTRIES = 1 << 28  # of a table that describes a forest
 
 Weight = Callable[[Array, DType], Tensor]  # turns an array into a constant, or into a secret if the model is private
 
-# Each mode of a branch is an XOR of tests `x < bound`. This gives for each of those whether its bound lies just above
-# the branch's value, and then whether the XOR is negated.
+# Each mode of a branch is an XOR of tests, such as (x < t) ^ (x <= t) for x == t. This gives for each of those tests
+# whether it is `<=`, and then whether the XOR is negated.
 _MODES = {
     "LEQ": ((True,), False),
     "LT": ((False,), False),
@@ -83,6 +83,7 @@ class CodedRows(NamedTuple):
 def code_of(x: Array) -> Array:
     """Return integers that are in the same order as the floats x, with neighbouring floats one apart."""
     bits = x.view(f"i{x.itemsize}").astype(np.int64)
+    # A float's bits are a sign and a magnitude, so a negative float's code is minus its bits without the sign.
     return np.where(bits < 0, -(bits & np.iinfo(f"i{x.itemsize}").max), bits)
 
 
@@ -99,11 +100,14 @@ def bound_codes(values: Array, or_equal: Array, dtype: Any) -> Array:
 
 
 def order_codes(x: Array) -> Array:
-    """Return the codes that a client shares of its rows: every column with NaN lowest, then with NaN highest."""
+    """Return the codes that a client shares of its rows: every column with NaN lowest, then with NaN highest.
+
+    So n columns give 2n. A test that NaN passes reads the first half, and any other test reads the second.
+    """
     x = np.atleast_2d(x if x.dtype == np.float64 else x.astype(np.float32))
     codes, end = code_of(x), code_of(np.array(np.inf, x.dtype)) + 2
     both = np.hstack([np.where(np.isnan(x), side * end, codes) for side in (-1, 1)])
-    return both if x.dtype == np.float64 else both.astype(np.float64)
+    return both if x.dtype == np.float64 else both.astype(np.float64)  # floats, to be shared in CODE_DTYPE
 
 
 def _bounds(values: Array, or_equal: Array, rows: Tensor | CodedRows) -> Array:
@@ -114,6 +118,7 @@ def _bounds(values: Array, or_equal: Array, rows: Tensor | CodedRows) -> Array:
         rounded = values.astype(rows.dtype.name)
         return np.where(or_equal, np.nextafter(rounded, np.inf), rounded)
     scaled, end = np.ldexp(values, rows.dtype.frac), np.nextafter(2.0**rows.dtype.integ, 0)
+    # Past 2^53 steps, adding one may change no float64, and the next float is taken instead.
     steps = np.where(
         or_equal, np.maximum(np.floor(scaled) + 1, np.nextafter(np.floor(scaled), np.inf)), np.ceil(scaled)
     )
@@ -143,7 +148,7 @@ def _compared(
     check_features(features, count)
     columns = np.where(missing, features, features + count) if has_halves else features
     bounds = np.where(used, _bounds(values, or_equal, rows), 0)
-    if private and not x.dtype.is_float:
+    if private and not x.dtype.is_float:  # each test has a one-hot row, or zeros if it is not used
         picked = weight(np.equal.outer(np.where(used, columns, -1), np.arange(x.shape[1])), x.dtype) @ x.T
     else:
         picked = gather(x.T, 0, columns)
@@ -170,7 +175,7 @@ class Forest:
         forest, leaves = cls([], [], [], np.empty(0), [], np.empty(0)), list[Leaf]()
         level = list(enumerate(roots))
         while level:
-            if len(leaves) + len(forest.spans) > 16 * len(nodes):
+            if len(leaves) + len(forest.spans) > 16 * len(nodes):  # a node is laid out once for each path to it
                 raise ModelError("The trees have a cycle, or share too many of their nodes.")
             branch_places, leaf_places, passed, failed = [], [], [], []
             for position, (tree, key) in enumerate(level):
@@ -197,7 +202,7 @@ class Forest:
     def _add(self, branch: Branch) -> tuple[Hashable, Hashable]:
         """Add a branch's tests, and return the child for which they XOR to true, and then the other."""
         sides, negated = _MODES[branch.mode]
-        missing = (branch.missing_is_true or branch.mode == "NEQ") != negated
+        missing = (branch.missing_is_true or branch.mode == "NEQ") != negated  # whether the XOR is true for NaN
         bounds = [(value, or_equal) for value in dict.fromkeys(branch.values) for or_equal in sides]
         self.spans.append(range(len(self.tests), len(self.tests) + len(bounds)))
         for number, bound in enumerate(bounds, 1):  # NaN passes the last test or none, so that the XOR is right
@@ -210,9 +215,13 @@ class Forest:
         if not (isinstance(rows, CodedRows) and rows.moved):
             return _compared(rows, tests, weight, private)
         chosen, bounds, missing, exact = rows.moved(*tests)
+        # The codes have every column twice: NaN passes in the first half, and fails in the second.
         x, halves = rows.tensor, np.hstack([chosen & missing[:, None], chosen & ~missing[:, None]])
         passed = weight(halves, x.dtype) @ x.T < weight(bounds[:, None], x.dtype)
-        return passed if rows.features is None else passed ^ _compared(rows.features, tests, weight, True, ~exact)
+        if rows.features is None:
+            return passed
+        # Each test is made in one of the two ways and fails in the other, so the XOR joins them.
+        return passed ^ _compared(rows.features, tests, weight, private=True, used=~exact)
 
     def _decisions(self, passed: Tensor) -> Tensor:
         """Return the XOR of each branch's tests, with a line for each branch."""
@@ -220,14 +229,17 @@ class Forest:
             return passed
         # The XOR of each span is the parity of a difference of running sums, which cost no message.
         totals = ops.cumsum(ops.cast(concatenate([zeros((1, passed.shape[1]), bool_), passed]), "uint8"), 0)
-        ends = [gather(totals, 0, [getattr(span, end) for span in self.spans]) for end in ("stop", "start")]
-        return (ends[0] - ends[1]) * 128 != 0  # the product keeps only the lowest bit
+        after = gather(totals, 0, [span.stop for span in self.spans])
+        before = gather(totals, 0, [span.start for span in self.spans])
+        return (after - before) * 128 != 0  # the product keeps only the lowest bit
 
     def reached(self, rows: Tensor | CodedRows, weight: Weight, private: bool) -> Tensor:
         """Return whether each row ends at each leaf, with a line for each leaf."""
         count = len(rows.tensor if isinstance(rows, CodedRows) else rows)
         decisions = self._decisions(self.passed(rows, weight, private)) if self.tests else None
-        level, ends, done = broadcast_to(literal(True, bool_), (sum(map(len, self.levels[0])), count)), [], 0
+        roots = sum(map(len, self.levels[0]))
+        level = broadcast_to(literal(True, bool_), (roots, count))  # whether each row reaches each node of the level
+        ends, done = [], 0  # those lines for the leaves so far, and the number of branches so far
         for branches, leaves in self.levels:
             if leaves:
                 ends.append(gather(level, 0, leaves))
@@ -240,7 +252,7 @@ class Forest:
     def scores(self, reached: Tensor, values: Tensor, aggregate: str = "SUM") -> Tensor:
         """Return each row's scores: the SUM, MIN or MAX of the rows of `values` for the leaves that it has reached."""
         if aggregate == "SUM":
-            return emit("route", reached, values)
+            return emit("route", reached, values)  # in effect, reached.T @ values
         each = ops.where(reached[:, :, None], values[:, None], 0)
         by_tree = ops.scatter(zeros((max(self.trees) + 1, *each.shape[1:]), each.dtype), self.trees, each, mode="add")
         return {"MIN": ops.min, "MAX": ops.max}[aggregate](by_tree, 0)

@@ -25,7 +25,8 @@ Path = tuple[tuple[int, bool], ...]  # each branch on the way, and whether its t
 
 def _paths(forest: Forest) -> list[Path]:
     """Return the path from its root to each leaf."""
-    level, found, done = [Path()] * sum(map(len, forest.levels[0])), list[Path](), 0
+    level = [Path()] * sum(map(len, forest.levels[0]))  # the path to each node of the level, which is empty for a root
+    found, done = list[Path](), 0  # the paths of the leaves so far, and the number of branches so far
     for branches, leaves in forest.levels:
         found += [level[position] for position in leaves]
         level = [(*level[position], (done + n, side)) for side in (True, False) for n, position in enumerate(branches)]
@@ -60,7 +61,8 @@ class PaddedForest(Forest):
                 f"Padding is limited to {MOST_TREES} trees, and to {MOST_ENTRIES} for the trees times the square of "
                 "the nodes."
             )
-        dtype = np.uint8 if nodes < 256 else np.uint16
+        dtype = np.uint8 if nodes < 256 else np.uint16  # which holds any count; a sign of -1 wraps around in it
+        # A tree of n tests has at most n + 1 leaves. A spare leaf keeps its offset of 1, so its count is never zero.
         signs, offsets = np.zeros((trees, nodes + 1, nodes), np.int16), np.ones((trees, nodes + 1, 1), dtype)
         scores, padded = np.zeros((trees, nodes + 1, forest.leaves.shape[1])), []
         for slot in range(trees):
@@ -78,6 +80,7 @@ class PaddedForest(Forest):
         return cls(padded, [], [], rows, owners, rows != 0, signs.astype(dtype), offsets)
 
     def reached(self, rows: Tensor | CodedRows, weight: Weight, private: bool) -> Tensor:
+        """Return whether each row ends at each leaf, which is where it goes against no branch on the leaf's path."""
         (trees, _, nodes), dtype = self.signs.shape, uint8 if self.signs.dtype == np.uint8 else uint16
         passed = ops.reshape(ops.cast(self.passed(rows, weight, private), dtype), (trees, nodes, -1))
         against = weight(self.signs, dtype) @ passed + weight(self.offsets, dtype)

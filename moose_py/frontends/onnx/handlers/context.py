@@ -21,7 +21,9 @@ from moose_py.frontends.public import PublicRule, publish
 from moose_py.ir.dtypes import DType, as_dtype, int64
 from moose_runtime.values import Array, Shape
 
-HUGE = np.float64(1e37)  # exporters write infinity, or the largest float32, for a mask
+# A number of this size or more counts as infinite. Exporters write infinity, or the largest float32, for a softmax's
+# mask: a huge negative number that makes the softmax ignore a position, as in attention.
+HUGE = np.float64(1e37)
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class HandlerContext:
         return self.dtype if np.dtype(numpy_dtype).kind == "f" else as_dtype(numpy_dtype)
 
     def publish(self, rule: PublicRule, fact: str) -> None:
-        """Note that the graph for the node at hand tells this of its weights."""
+        """Record that a private model's graph discloses `fact` about the weights of the node at hand."""
         if self.private:
             publish(self.label, rule, fact)
 
@@ -78,7 +80,10 @@ class HandlerContext:
         return self.weight(self._sharable(array) if array.dtype.kind == "f" else array, self.dtype_for(array.dtype))
 
     def _sharable(self, array: Array) -> Array:
-        """Put a large number for each infinity of a private weight. Flags in the graph would tell that it has one."""
+        """Return a weight of floats, in which a private model has a large finite number for each infinity.
+
+        The importer follows a public infinity with flags, but those would show in the graph that the weight has one.
+        """
         if array.dtype == np.float16:  # which cannot hold that number
             array = array.astype(np.float32)
         if not (self.private and self.dtype.is_fixedpoint):
@@ -86,7 +91,7 @@ class HandlerContext:
         return np.where(np.abs(array) >= HUGE, np.sign(array) * finite_infinity(self.dtype), array)
 
     def limit(self, value: Any, dtype: DType) -> Any:
-        """Return a bound for `ops.clip`. A private one that lies beyond the dtype moves to its end."""
+        """Return a bound to clip or compare with: a plain number if it is public, or else a secret within the dtype."""
         if value is None or isinstance(value, Tensor):
             return value
         number = np.asarray(value).item()
@@ -100,7 +105,9 @@ class HandlerContext:
         """Multiply x and w by `times`, which is `ops.mul` or `ops.matmul`, keeping the digits of small weights.
 
         Values near 1e9 meet weights near 1e-9, of which the dtype keeps few digits. So the digits that it drops go into
-        further products: for private weights always, or else the graph would tell of their values.
+        further products. Private weights get those whatever their values, of which the graph must not tell.
+
+        A matrix product gets a second one only in the 128-bit ring, and only at a node that is `unscaled`.
         """
         x, frac = self.tensor(x), self.dtype.frac
         if not (isinstance(w, np.ndarray) and w.dtype.kind == "f" and self.dtype.is_fixedpoint):
@@ -120,6 +127,7 @@ class HandlerContext:
         exact = np.asarray(divisors, np.float64)
         reciprocals = np.asarray(1 / exact)
         pairs = zip(exact.flat, reciprocals.flat, strict=True)
+        # The dtype may be finer than float64, so keep what float64 has rounded off each reciprocal.
         lost = [float(1 / Fraction(b) - Fraction(r)) if np.isfinite([b, r]).all() else 0.0 for b, r in pairs]
         return self._times_hidden(self.tensor(x), self._sharable(reciprocals), np.reshape(lost, exact.shape))
 
@@ -130,7 +138,7 @@ class HandlerContext:
         """
         integ, frac = self.dtype.integ, self.dtype.frac
         stride = max(integ - 1, 1)
-        while np.abs(factors).max(initial=0) >= 2.0**integ:
+        while np.abs(factors).max(initial=0) >= 2.0**integ:  # move a power of two from the factors to x
             self.publish("form", "a factor is larger than the dtype holds")
             x, factors, lost = x * 2.0**stride, np.ldexp(factors, -stride), np.ldexp(lost, -stride)
         digits, quarter_step = [_rounded(factors, frac)], 2.0 ** -(frac + 2)
@@ -139,7 +147,7 @@ class HandlerContext:
             factors, lost = np.ldexp(factors - digits[-1] + lost, frac), 0.0
             digits.append(_rounded(factors, frac))
         terms = [x * self.weight(digit, self.dtype) for digit in digits]
-        return reduce(lambda lower, term: term + lower * 2.0**-frac, reversed(terms))
+        return reduce(lambda lower, term: term + lower * 2.0**-frac, reversed(terms))  # Horner's rule
 
 
 def finite_infinity(dtype: DType) -> float:
@@ -188,7 +196,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def handles(op_type: str, domain: str = "", reads: str = "", no_effect: str = "") -> Callable[[Function], Function]:
-    """Register a handler. It reads the attributes that are its keyword-only parameters, and those in `reads`."""
+    """Register a handler. It reads the attributes that are its keyword-only parameters, and those in `reads`.
+
+    The attributes in `no_effect` are accepted and dropped. Both strings hold names that are separated by spaces.
+    """
 
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()

@@ -25,6 +25,7 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     return ops.power(x, ops.cast(y, x.dtype) if known is None else literal(known, x.dtype))
 
 
+# The DSL has each of these ops under the same name, in lower case.
 _NAMESAKES = """Abs Add Ceil Cos Erf Floor Log Round Sign Sin Softplus Sqrt Equal Exp Greater Less Reciprocal Relu
     Sigmoid Sub Tanh Where"""
 _DIRECT: dict[str, Callable[..., Tensor]] = {
@@ -73,6 +74,7 @@ def matmul(context: HandlerContext, x: Value, y: Value) -> Tensor:
 
 @handles("Mul")
 def mul(context: HandlerContext, x: Value, y: Value) -> Tensor:
+    # `product` keeps the digits of a weight only if that is its last operand.
     return context.product(ops.mul, *((y, x) if isinstance(x, np.ndarray) else (x, y)))
 
 
@@ -111,6 +113,7 @@ def divide(context: HandlerContext, a: Value, b: Value) -> Tensor:
     x, y = context.tensor(a), context.tensor(b)
     if not x.dtype.is_integer:
         return x / y
+    # `//` rounds down, which is one too low for a negative quotient that is not whole.
     return x // y + ops.cast(((x < 0) ^ (y < 0)) & (x % y != 0), x.dtype)
 
 
@@ -153,12 +156,12 @@ handles("HardSwish")(lambda context, x: x * hard_sigmoid(context, x, alpha=1 / 6
 handles("IsNaN")(lambda context, x: x != x)
 
 
-_OF_FLOAT8 = "saturate round_mode"  # a cast to one of those is refused
+_OF_FLOAT8 = "saturate round_mode"  # attributes that matter only in a cast to float8, which is refused
 
 _HALF = np.finfo(np.float16)
 _HALF_OVERFLOW = 65520  # the least number that rounds to infinity
-_STEPS = 2.0 ** np.arange(_HALF.minexp - _HALF.nmant, _HALF.maxexp - _HALF.nmant)  # between neighbouring values
-_HOLDS_STEPS = fixed(26, 43)  # and their reciprocals
+_STEPS = 2.0 ** np.arange(_HALF.minexp - _HALF.nmant, _HALF.maxexp - _HALF.nmant)  # the gaps between float16s
+_HOLDS_STEPS = fixed(26, 43)  # a dtype that holds each of those gaps, and its reciprocal
 
 
 def _rounded_to_half(x: Tensor) -> Tensor:
@@ -166,13 +169,14 @@ def _rounded_to_half(x: Tensor) -> Tensor:
     reached = abs(x)[..., None] >= literal(_STEPS[1:] * 2**_HALF.nmant, x.dtype)
 
     def chosen(values: Any) -> Tensor:
+        """Return for each element the entry of `values` for its step, by adding up the rises that it has reached."""
         return ops.sum(ops.where(reached, literal(np.diff(values), x.dtype), 0), -1) + float(values[0])
 
     return ops.round(x * chosen(1 / _STEPS)) * chosen(_STEPS)
 
 
 def _to_half(x: Tensor) -> Tensor:
-    """Round as a cast to float16 does. In fixed point a mask stays as it is, and any other overflow is refused."""
+    """Round as a cast to float16 does. In fixed point, an overflow is refused unless it is a softmax's mask."""
 
     def rounded(x: Tensor) -> Tensor:
         return ops.cast(_rounded_to_half(ops.cast(x, _HOLDS_STEPS if x.dtype.is_fixedpoint else float64)), x.dtype)
@@ -190,7 +194,7 @@ def cast(context: HandlerContext, x: Value, *, to: int) -> Value:
     """Cast. All floats have the context's dtype, so of the casts among them only that to float16 changes a value."""
     if isinstance(x, Labels):
         return Labels(x.index, standard.cast(x.names, to=to))
-    if to == TensorProto.STRING or to > TensorProto.UINT64:
+    if to == TensorProto.STRING or to > TensorProto.UINT64:  # complex, bfloat16, and types of 8 bits or fewer
         raise ModelError(f"A cast to {TensorProto.DataType.Name(to)} is not supported on shares.")
     dtype = helper.tensor_dtype_to_np_dtype(to)
     x = context.tensor(x)

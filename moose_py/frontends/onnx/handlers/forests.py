@@ -18,6 +18,7 @@ from moose_py.frontends.onnx.steps import ML
 from moose_py.frontends.trees.forest import Branch, CodedRows, Forest, Leaf
 from moose_py.frontends.trees.padding import PaddedForest
 
+# TreeEnsemble gives these choices by number, and the older ops give them by name.
 _MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
@@ -47,14 +48,17 @@ def _missing_is_true(attributes: dict[str, Any]) -> Sequence[int]:
 
 
 def _forest_by_tree(attributes: dict[str, Any], prefix: str, targets: int) -> Forest:
-    """Read the forest of a TreeEnsembleClassifier or a TreeEnsembleRegressor, whose nodes are numbered by tree."""
+    """Read the forest of a TreeEnsembleClassifier or a TreeEnsembleRegressor, whose nodes are numbered by tree.
+
+    `prefix` opens the names of the leaves' attributes, and is "class" or "target".
+    """
     nodes: dict[Any, Branch | Leaf] = {}
     roots: dict[int, Any] = {}
     names = ("treeids", "nodeids", "featureids", "modes", "truenodeids", "falsenodeids")
     fields = [attributes[f"nodes_{name}"] for name in names]
     fields += [_numbers(attributes, "nodes_values"), _missing_is_true(attributes)]
     for tree, node, feature, mode, yes, no, value, missing in zip(*fields, strict=True):
-        roots.setdefault(tree, (tree, node))
+        roots.setdefault(tree, (tree, node))  # the first node of a tree is its root
         branch = Branch(feature, mode.removeprefix("BRANCH_"), (value,), (tree, yes), (tree, no), bool(missing))
         nodes[tree, node] = {} if mode == "LEAF" else branch
     fields = [attributes[f"{prefix}_{name}"] for name in ("treeids", "nodeids", "ids")]
@@ -67,7 +71,7 @@ def _forest_by_tree(attributes: dict[str, Any], prefix: str, targets: int) -> Fo
 def _may_leave_unscored(forest: Forest) -> bool:
     """Return whether some target has no tree whose every leaf scores it."""
     trees = np.array(forest.trees)
-    lacks = np.zeros((trees.max() + 1, forest.scored.shape[1]), bool)
+    lacks = np.zeros((trees.max() + 1, forest.scored.shape[1]), bool)  # by tree and target: whether a leaf omits it
     np.logical_or.at(lacks, trees, ~forest.scored)
     return bool(lacks.all(0).any())
 
@@ -86,7 +90,8 @@ def _scores(context: HandlerContext, x: Any, forest: Forest, aggregate: str, bas
         context.publish("trees", f"{len(forest.leaves)} leaves on {len(forest.levels)} levels")
     reached = forest.reached(x if isinstance(x, CodedRows) else as_rows(context, x), context.weight, context.private)
     scores = forest.scores(reached, context.tensor(forest.leaves), aggregate)
-    return scores + context.tensor(np.array(base, float)) if any(base) or (base and context.private) else scores
+    adds_base = any(base) or (base and context.private)  # a private graph must not show that they are all zero
+    return scores + context.tensor(np.array(base, float)) if adds_base else scores
 
 
 def _transformed_targets(scores: Tensor, transform: str) -> Tensor:
@@ -112,13 +117,14 @@ def _classify_many(context: HandlerContext, x: Any, forest: Forest, base: Sequen
         return ops.argmax(scores, 1), scores
     context.publish("form", "a row may reach no leaf that scores some class")
     count = forest.leaves.shape[1]
+    # Further columns count the reached leaves that score each class. A class with none is put below all the others.
     both = _scores(context, x, replace(forest, leaves=np.hstack([forest.leaves, forest.scored])), "SUM")
     scores, scored = both[:, :count], both[:, count:] > 0.5
     return ops.argmax(ops.where(scored, scores, ops.min(scores, 1, keepdims=True) - 1), 1), scores
 
 
 def _probability_threshold(context: HandlerContext, forest: Forest) -> float:
-    """Return what a probability must exceed. A tie, which the rounding of the leaves must not break, does not."""
+    """Return what a probability must exceed: just over 0.5, so that a tie loses even if its leaves are rounded up."""
     trees = context.padding[0] if context.padding else max(forest.trees) + 1
     rounding = trees * 2.0 ** -(context.dtype.frac + 1) if context.dtype.is_fixedpoint else 0
     return 0.5 + max(rounding, 2.0**-20)
@@ -133,7 +139,9 @@ def _classify_by_one_score(
     score = _scores(context, x, forest, "SUM", base)
     # onnxruntime takes leaves that are never negative for probabilities when it picks a label, whatever the transform.
     as_probability = forest.leaves.min() >= 0
-    if transform == "NONE":  # both cases have the same graph, which so does not tell the signs of the leaves
+    if transform == "NONE":
+        # The first class scores 1 - score if that is a probability, and else -score. Only weights differ between the
+        # two cases, so that the graph does not tell the signs of the leaves.
         cut, whole = (_probability_threshold(context, forest), 1.0) if as_probability else (0.0, 0.0)
         return score[:, 0] > context.tensor(cut), ops.concatenate([context.tensor(whole) - score, score], 1)
     second = transformed(score, transform)
@@ -169,6 +177,7 @@ def classifier(context: HandlerContext, x: Any, **attributes: Any) -> tuple[Labe
     names = class_names(attributes.get("classlabels_int64s", ()), attributes.get("classlabels_strings", ()))
     transform, base = attributes.get("post_transform", "NONE"), _numbers(attributes, "base_values")
     scored, is_converted = set(attributes["class_ids"]), context.producer in _CONVERTERS
+    # A forest of two classes often has a single score. That is the second class's, even where it is filed under 0.
     if len(names) == 2 and len(base) < 2 and (scored == {0} or (scored == {1} and is_converted)):
         forest = _forest_by_tree(attributes | {"class_ids": [0] * len(attributes["class_ids"])}, "class", 1)
         index, scores = _classify_by_one_score(context, x, forest, base, transform)
@@ -191,9 +200,10 @@ def classifier(context: HandlerContext, x: Any, **attributes: Any) -> tuple[Labe
 )
 def ensemble(context: HandlerContext, x: Any, **attributes: Any) -> Tensor:
     """Return the scores of a TreeEnsemble, the newer op, which numbers its branches and its leaves apart."""
-    nodes: dict[Any, Branch | Leaf] = {}  # by 1 for a leaf or 0 for a branch, and the number
-    for number, leaf in enumerate(zip(attributes["leaf_targetids"], _numbers(attributes, "leaf_weights"), strict=True)):
-        nodes[1, number] = dict([leaf])
+    nodes: dict[Any, Branch | Leaf] = {}  # the key is (1, number) for a leaf, and (0, number) for a branch
+    leaves = zip(attributes["leaf_targetids"], _numbers(attributes, "leaf_weights"), strict=True)
+    for number, (target, weight) in enumerate(leaves):
+        nodes[1, number] = {target: weight}
     fields = [attributes["nodes_featureids"], attributes["nodes_modes"].tolist(), _numbers(attributes, "nodes_splits")]
     for side in ("true", "false"):
         fields.append(zip(attributes[f"nodes_{side}leafs"], attributes[f"nodes_{side}nodeids"], strict=True))

@@ -34,10 +34,12 @@ def _infinity_or_nan(infinite: Tensor, negative: Tensor, like: Tensor) -> Tensor
 
 
 def _mul(a: Tensor, b: Tensor) -> Tensor:
+    """Multiply, and give NaN for infinity times zero."""
     return ops.where((_is_infinite(a) & (b == 0)) | (_is_infinite(b) & (a == 0)), math.nan, a * b)
 
 
 def _div(a: Tensor, b: Tensor) -> Tensor:
+    """Divide, and give infinity for a nonzero number over zero. `a == a` says that a is not NaN."""
     return ops.where((b != 0) & (b == b), a / b, _infinity_or_nan((b == 0) & (a != 0) & (a == a), a < 0, a))
 
 
@@ -49,7 +51,7 @@ def _pow(a: Tensor, exponent: Tensor) -> Tensor:
     """Raise to a finite exponent, with the special cases of IEEE 754 for a base of zero, below zero or infinite."""
     exponent, zero, infinite = require_finite(exponent), a == 0, _is_infinite(a)
     whole = ops.floor(exponent) == exponent
-    negative = (a < 0) & whole & (ops.floor(exponent * 0.5) * 2 != exponent)
+    negative = (a < 0) & whole & (ops.floor(exponent * 0.5) * 2 != exponent)  # a negative base to an odd power
     size = abs(a) ** exponent
     vanishes = (zero & (exponent > 0)) | (infinite & (exponent < 0))
     special = ops.where(vanishes, 0, _infinity_or_nan(zero | infinite, negative, a))
@@ -92,5 +94,5 @@ def apply_ieee(context: HandlerContext, step: Step, inputs: Sequence[Value]) -> 
 
 
 def require_finite(x: Tensor) -> Tensor:
-    """Pass such a result on to an ordinary op, with a check in the clear that it is finite."""
+    """Return a result of `apply_ieee` for an ordinary op to take, with a check in the clear that it is finite."""
     return require(x, _is_finite(x), "A value is NaN or infinite, which no fixed dtype holds.")

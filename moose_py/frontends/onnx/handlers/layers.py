@@ -50,7 +50,7 @@ def _normalizing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Normalize as the model's opset says, or as the step's own does if it was a QLinearSoftmax."""
         if (context.opset if opset is None else opset) >= 13:
             return function(x, -1 if axis is None else axis)
-        axis = axis_of(1 if axis is None else axis, x.ndim)  # which then meant all axes from it on
+        axis = axis_of(1 if axis is None else axis, x.ndim)  # before opset 13, it stood for all axes from it on
         rows = ops.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
         return ops.reshape(function(rows, 1), x.shape)
 
@@ -111,7 +111,7 @@ def _by_channel(context: HandlerContext, x: Tensor, factor: Value, offset: Value
     return x * ops.reshape(context.tensor(factor), column) + ops.reshape(context.tensor(offset), column)
 
 
-@handles("BatchNormalization", no_effect="momentum spatial training_mode")  # `unsupported` admits inference alone
+@handles("BatchNormalization", no_effect="momentum spatial training_mode")  # support.py refuses training mode
 def batch_norm(context: HandlerContext, x: Tensor, *terms: Value, epsilon: float = 1e-5) -> Tensor:
     scale, bias, mean, variance = (known(each, "statistics of a batch norm") for each in terms)
     return _by_channel(context, x, *batch_norm_terms(scale, bias, mean, variance, epsilon))
@@ -135,8 +135,8 @@ def layer_norm(
     """Return the normalized values, their mean, and the reciprocal of their standard deviation."""
     axes = range(axis_of(axis, x.ndim), x.ndim)
     y = ops.layer_norm(x, axes, epsilon) * context.tensor(scale)
-    spread = ops.rsqrt(ops.var(x, axes, keepdims=True) + epsilon)
-    return y if bias is None else y + context.tensor(bias), ops.mean(x, axes, keepdims=True), spread
+    inverse_deviation = ops.rsqrt(ops.var(x, axes, keepdims=True) + epsilon)
+    return y if bias is None else y + context.tensor(bias), ops.mean(x, axes, keepdims=True), inverse_deviation
 
 
 @handles("Einsum")
@@ -156,6 +156,7 @@ def top_k(
     context: HandlerContext, x: Tensor, given: Any = None, /, *, k: int = 0, axis: int = -1, largest: int = 1
 ) -> Any:
     """Return the k largest or smallest values and their positions. From opset 10 on, k is an input."""
+    # The smallest are the largest in reversed order. Integers are inverted, since negating one can wrap around.
     reverse = ops.identity if largest else ops.invert if x.dtype.is_integer else ops.negative
     values, positions = ops.top_k(reverse(x), k if given is None else known(given, "count").item(), axis)
     return reverse(values), positions
@@ -191,12 +192,16 @@ def max_pool(context: HandlerContext, x: Tensor, *, kernel_shape: Sizes, **layou
 def average_pool(
     context: HandlerContext, x: Tensor, *, kernel_shape: Sizes, count_include_pad: int = 0, **layout: Any
 ) -> Tensor:
-    """Average each window. Padding that counts is added to x first, so that the op never counts any."""
-    placed = geometry(x.shape, kernel_shape, **layout)
+    """Average each window.
+
+    With `count_include_pad`, ONNX counts the stated padding in the divisor, but not what `ceil_mode` adds to it.
+    `ops.avg_pool` counts all its padding or none, so the part that counts is put into x as zeros.
+    """
+    window_geometry = geometry(x.shape, kernel_shape, **layout)
     if count_include_pad:
-        widths, placed = counted_padding(x.shape, kernel_shape, **layout)
+        widths, window_geometry = counted_padding(x.shape, kernel_shape, **layout)
         x = ops.pad(x, widths)
-    return ops.avg_pool(x, kernel_shape, count_include_pad=False, **placed)
+    return ops.avg_pool(x, kernel_shape, count_include_pad=False, **window_geometry)
 
 
 handles("GlobalAveragePool")(lambda context, x: ops.mean(x, range(2, x.ndim), keepdims=True))
@@ -219,9 +224,10 @@ def pad(
     """Pad x. Older opsets give the widths and the value as attributes, and newer ones as inputs."""
     widths = np.zeros((x.ndim, 2), int)
     chosen = slice(None) if axes is None else known(axes, "axes")
+    # ONNX lists the width before each axis, and then the width after each.
     widths[chosen] = np.reshape(pads if given is None else known(given, "padding"), (2, -1)).T
     if (widths < 0).any():
         raise ModelError("Negative padding is not supported.")
     if fill is None and value is not None and context.private:
-        fill = np.array(value)
+        fill = np.array(value)  # an array becomes a hidden weight, where a plain number would stand in the graph
     return ops.pad(x, widths.tolist(), mode, (value or 0) if fill is None else ops.reshape(context.tensor(fill), ()))

@@ -71,8 +71,9 @@ def transformed(scores: Tensor, post_transform: str) -> Tensor:
     if post_transform == "SOFTMAX" and scores.shape[1] > 1:
         return ops.softmax(scores, 1)
     if post_transform == "SOFTMAX_ZERO" and scores.shape[1] > 1:
-        counts = abs(scores) > 1e-7
-        return ops.where(counts, ops.softmax(ops.where(counts, scores, ops.min(scores, 1, keepdims=True) - 20), 1), 0)
+        # A score of zero stays zero and takes no part. Moved 20 below the least score, it has next to no weight.
+        nonzero = abs(scores) > 1e-7
+        return ops.where(nonzero, ops.softmax(ops.where(nonzero, scores, ops.min(scores, 1, keepdims=True) - 20), 1), 0)
     raise ModelError(f"The post-transform {post_transform} of {scores.shape[1]} scores is not supported.")
 
 
@@ -123,7 +124,7 @@ def scaler(context: HandlerContext, x: Tensor, *, offset: Floats = (0,), scale: 
 @handles("LpNormalization")
 def lp_normalization(context: HandlerContext, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     """Divide by the norm. Rows are scaled to unit size first, since squares lose small ones and overflow large ones."""
-    size = {1: ops.sum, 2: ops.max}[p](abs(x), axis, keepdims=True)
+    size = {1: ops.sum, 2: ops.max}[p](abs(x), axis, keepdims=True)  # for p = 1, this is the norm already
     x = x / ops.where(size == 0, 1, size)
     return x if p == 1 else x / ops.sqrt(ops.where(size == 0, 1, ops.sum(x * x, axis, keepdims=True)))
 
@@ -142,7 +143,10 @@ def normalizer(context: HandlerContext, x: Tensor, *, norm: str = "MAX") -> Tens
 def imputer(
     context: HandlerContext, x: Tensor, *, imputed_value_floats: Floats, replaced_value_float: float = 0
 ) -> Tensor:
-    """Fill in missing values, where the client has not done so. In fixed point, `ieee` imputes NaN and infinity."""
+    """Fill in missing values, where the client has not done so.
+
+    Fixed point holds no NaN or infinity to replace. Where earlier steps may make one, ieee.py runs the imputer instead.
+    """
     if not math.isfinite(replaced_value_float) and not x.dtype.is_float:
         return x
     missing = x != x if math.isnan(replaced_value_float) else x == replaced_value_float
@@ -187,7 +191,8 @@ def _kernel_scores(
     if kind == "LINEAR":
         return context.product(ops.matmul, rows, support.T @ weights)
     gamma, offset, degree = parameters
-    if kind == "RBF":  # centred and scaled first, so that the three terms are small where they cancel
+    if kind == "RBF":
+        # -|x - s|^2 is 2 x.s - |s|^2 - |x|^2. Centring and scaling first keeps these terms small where they cancel.
         centre, root = support.mean(0), np.sqrt(gamma)
         rows = context.product(ops.mul, rows - context.tensor(centre), np.array([root]))
         support = (support - centre) * root
@@ -239,6 +244,7 @@ def svm_classifier(
     names = class_names(classlabels_ints, classlabels_strings)
     weights, pairs = pairwise_weights(coefficients, vectors_per_class, len(names)), combinations(range(len(names)), 2)
     scores = _kernel_scores(context, x, support_vectors, weights, kernel_type, kernel_params) + _floats(context, rho)
+    # These have a one-hot row for each pair. A positive score votes for its first class, and any other for its second.
     first, second = (np.eye(len(names), dtype=np.int64)[list(side)] for side in zip(*pairs, strict=True))
     votes = ops.cast(scores > 0, int64) @ literal(first - second, int64) + literal(second.sum(0), int64)
     scores = ops.concatenate([-scores, scores], 1) if len(names) == 2 else scores

@@ -91,6 +91,7 @@ def gather(context: HandlerContext, x: Value, indices: Value, *, axis: int = 0) 
 def gather_elements(context: HandlerContext, x: Value, indices: Value, *, axis: int = 0) -> Tensor:
     """Pick an element along `axis` for each index, by a one-hot choice."""
     axis, index = axis_of(axis, len(x.shape)), ops.cast(context.tensor(indices), int64)
+    # Along the other axes, the indices may be shorter than x, which is cut to their size.
     key = tuple(slice(None if each == axis else size) for each, size in enumerate(index.shape))
     choices, length = ops.expand_dims(context.tensor(x)[key], axis + 1), x.shape[axis]
     hits = ops.one_hot(ops.where(index < 0, index + length, index), length, axis=axis)
@@ -99,7 +100,11 @@ def gather_elements(context: HandlerContext, x: Value, indices: Value, *, axis: 
 
 @handles("GatherND")
 def gather_nd(context: HandlerContext, x: Value, indices: Value, *, batch_dims: int = 0) -> Tensor:
-    """Make one lookup in the flattened axes. An index outside its own axis is sent outside them all, to be refused."""
+    """Pick slices by tuples of indices, as one lookup in the flattened axes: [i, j] becomes i * sizes[1] + j.
+
+    An index that is outside its own axis could still land inside the flattened one. So it becomes `count`, which is
+    past the end, and which the lookup refuses.
+    """
     batch, sizes = x.shape[:batch_dims], x.shape[batch_dims : batch_dims + indices.shape[-1]]
     if len(sizes) != indices.shape[-1] or indices.shape[:batch_dims] != batch:
         raise ValueError("the indices do not match the axes of the data")
@@ -123,6 +128,7 @@ def gather_nd(context: HandlerContext, x: Value, indices: Value, *, batch_dims: 
 def slice_axes(
     context: HandlerContext, x: Value, *given: Any, starts: Any = None, ends: Any = None, axes: Any = None
 ) -> Value:
+    """Slice x. Newer opsets give the starts, ends, axes and steps as inputs, and older ones three as attributes."""
     inputs = zip([*given, None, None, None, None], (starts, ends, axes, None), strict=False)
     bounds = (known_list(each, "bounds of a slice", attribute) for each, attribute in inputs)
     for axis, part in slices(x.shape, *bounds):
@@ -136,12 +142,13 @@ def split(
 ) -> tuple[Tensor, ...]:
     """Split x along an axis into the stated lengths, or else into equal parts with a shorter last one."""
     axis = axis_of(axis, x.ndim)
-    step, lengths = -(-x.shape[axis] // context.outputs), known_list(given, "lengths", split)
+    equal_length = -(-x.shape[axis] // context.outputs)  # rounded up
+    lengths = known_list(given, "lengths", split)
     if num_outputs not in (0, context.outputs):
         raise ValueError(f"num_outputs is {num_outputs}, and the node has {context.outputs}")
     if lengths and (len(lengths) != context.outputs or sum(lengths) != x.shape[axis] or min(lengths) < 0):
         raise ValueError(f"the lengths {lengths} do not split {x.shape[axis]} elements into {context.outputs} parts")
-    ends = np.cumsum(lengths or [step] * context.outputs).tolist()
+    ends = np.cumsum(lengths or [equal_length] * context.outputs).tolist()
     return tuple(movement.sliced(x, axis, slice(start, end)) for start, end in pairwise([0, *ends]))
 
 

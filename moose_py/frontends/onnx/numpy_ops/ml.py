@@ -51,7 +51,7 @@ def _label_encoder(x: Array, opset: int, **attributes: Any) -> Array:
     default = attributes.get("default_tensor", attributes.get(f"default_{name}", default))
     places = {key if key == key else None: place for place, key in enumerate(keys)}  # None stands for NaN
     index = [places.get(each if each == each or not matches_nan else None, -1) for each in x.ravel().tolist()]
-    table: Array = np.array([*values, np.ravel(default).item()], dtype)
+    table: Array = np.array([*values, np.ravel(default).item()], dtype)  # an index of -1 picks the default
     return np.asarray(table[np.array(index, int)].reshape(x.shape))
 
 
@@ -113,7 +113,7 @@ def _linear_classifier(
 
 
 def pairwise_weights(coefficients: Sequence[float], vectors_per_class: Sequence[int], classes: int) -> Array:
-    """Turn libsvm's coefficients into a matrix, with a row for each support vector and a column for two classes."""
+    """Turn libsvm's coefficients into a matrix with a row per support vector, and a column per pair of classes."""
     check_size("The table of a support vector machine's weights", [sum(vectors_per_class), math.comb(classes, 2)])
     owners = np.repeat(range(len(vectors_per_class)), vectors_per_class)
     one_hot = np.equal.outer(range(classes), owners).astype(float)  # the class of each support vector
@@ -129,6 +129,7 @@ def _pairwise_coupling(chances: Array, classes: int) -> Array:
     first, second = np.triu_indices(classes, 1)
     beats = np.zeros((len(chances), classes, classes))
     beats[:, first, second], beats[:, second, first] = chances, 1 - chances
+    # The probabilities minimise the quadratic form of this matrix, which is the paper's Q.
     form = np.eye(classes) * (beats**2).sum(1)[:, None] - beats * beats.swapaxes(1, 2)
     p = np.full((len(chances), classes), 1 / classes)
 
@@ -171,7 +172,8 @@ def _svm_classifier(
         "SIGMOID": lambda: np.tanh(gamma * inner + offset),
     }[kernel_type]()
     scores = (kernel @ weights + rho).astype(np.float32)
-    winners = np.where(scores > 0, *np.transpose(list(combinations(range(len(names)), 2))))
+    first, second = np.transpose(list(combinations(range(len(names)), 2)))  # the classes of each pair
+    winners = np.where(scores > 0, first, second)
     votes = np.equal.outer(winners, np.arange(len(names))).sum(1)
     if prob_a:  # Platt's scaling
         scores = _pairwise_coupling(np.clip(1 / (1 + np.exp(scores * prob_a + prob_b)), 1e-7, 1 - 1e-7), len(names))

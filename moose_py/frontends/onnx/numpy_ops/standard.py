@@ -17,7 +17,7 @@ from moose_py.ir.rules import axis_of
 from moose_runtime.values import Array, Shape
 
 _NOT_FINITE = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
-_TO_THE_END = (2**31 - 1, 2**63 - 1)  # in whichever direction a slice goes
+_TO_THE_END = (2**31 - 1, 2**63 - 1)  # as a slice's end, these mean "as far as it goes", even with a negative step
 
 T = TypeVar("T")
 

@@ -28,12 +28,14 @@ def geometry(
     strides, dilations, pads = strides or [1] * count, dilations or [1] * count, pads or [0] * 2 * count
     padding = []
     for axis, (length, size, step, gap) in enumerate(zip(shape[2:], window, strides, dilations, strict=True)):
-        reach, before, after = (size - 1) * gap + 1, pads[axis], pads[axis + count]
-        if auto_pad.startswith("SAME"):
+        reach = (size - 1) * gap + 1  # how many elements a dilated window spans
+        before, after = pads[axis], pads[axis + count]
+        if auto_pad.startswith("SAME"):  # pad so that there are length / step windows, rounded up
             total = max((-(-length // step) - 1) * step + reach - length, 0)
             before = (total + 1) // 2 if auto_pad == "SAME_LOWER" else total // 2
             after = total - before
         elif ceil_mode and (left_over := (before + length + after - reach) % step):
+            # One more window covers the elements that are left over, and the padding grows to hold it.
             start = before + length + after - reach - left_over + step
             after += step - left_over if start < before + length else 0  # no window starts in the padding
         padding.append((before, after))
@@ -89,10 +91,11 @@ def max_pool(x: Array, kernel_shape: Sizes, **layout: Any) -> Array:
 
 def average_pool(x: Array, kernel_shape: Sizes, count_include_pad: int = 0, **layout: Any) -> Array:
     """Return the sum of each window, over the number of its elements that count."""
-    placed = geometry(x.shape, kernel_shape, **layout)
-    windows, counted = _windows(x, 0, kernel_shape, **placed), np.ones_like(x[:1, :1])
+    window_geometry = geometry(x.shape, kernel_shape, **layout)
+    windows = _windows(x, 0, kernel_shape, **window_geometry)
+    counted = np.ones_like(x[:1, :1])  # one channel with a 1 for each element that counts, pooled to give the divisors
     if count_include_pad:
-        widths, placed = counted_padding(x.shape, kernel_shape, **layout)
+        widths, window_geometry = counted_padding(x.shape, kernel_shape, **layout)
         counted = np.pad(counted, widths, constant_values=1)
     axes = tuple(range(x.ndim, windows.ndim))
-    return np.asarray(windows.sum(axes) / _windows(counted, 0, kernel_shape, **placed).sum(axes))
+    return np.asarray(windows.sum(axes) / _windows(counted, 0, kernel_shape, **window_geometry).sum(axes))

@@ -67,7 +67,10 @@ def settings(step: Step) -> Iterator[PublicValue]:
 
 
 def _are_all_combinations(picks: Sequence[tuple[int, ...]]) -> bool:
-    """Return whether these are all the combinations of some columns, for each size from their least to their most."""
+    """Return whether these are all the combinations of some columns, for each size from their least to their most.
+
+    They may be with or without repeats. `[(0,), (1,), (0, 0), (0, 1), (1, 1)]` are all those of two columns.
+    """
     picks = sorted(picks, key=lambda each: (len(each), each))
     columns, sizes = range(max(max(each, default=0) for each in picks) + 1), range(len(picks[0]), len(picks[-1]) + 1)
     if len(columns) > sum(map(len, picks)) or len(picks) < 2:
@@ -80,7 +83,10 @@ def _are_all_combinations(picks: Sequence[tuple[int, ...]]) -> bool:
 
 
 def _monomials(steps: Sequence[Step], stored: Mapping[str, Array]) -> set[str]:
-    """Name the results of the extractors that pick the factors of all a polynomial's terms, and so hold no choice."""
+    """Name the results of the extractors that pick the factors of each term of scikit-learn's PolynomialFeatures.
+
+    An extractor's indices are usually learned, and so hidden. These list every term, and so tell nothing of training.
+    """
     multiplied = {step.inputs[0] for step in steps if step.op == "ReduceProd"}
     multiplied |= {step.inputs[0] for step in steps if step.op == "Cast" and step.outputs[0] in multiplied}
     by_source: dict[str, dict[str, tuple[int, ...]]] = {}
@@ -92,7 +98,7 @@ def _monomials(steps: Sequence[Step], stored: Mapping[str, Array]) -> set[str]:
 
 
 def _reads_a_term(step: Step) -> Sequence[str]:
-    """Return the input through which a polynomial's term of ones gets its shape from the factors of another."""
+    """Return the inputs to follow from a term's factors to its shape, in which a polynomial makes its column of 1s."""
     return step.inputs[:1] if step.op in ("Cast", "ReduceProd", "Shape") else ()
 
 
@@ -100,7 +106,7 @@ class ConstantUses:
     """The values of a model that do not depend on its rows: where each comes from, and the rule for each use."""
 
     def __init__(self, steps: Sequence[Step], weights: Mapping[str, Array], inputs: Sequence[str]) -> None:
-        self.varying = varying(steps, inputs)
+        self.varying = varying(steps, inputs)  # the values that do depend on the rows
         fixed = [step for step in steps if self.varying.isdisjoint(step.outputs)]
         self._makers = {name: step for step in fixed for name in step.outputs}
         self._stored: dict[str, Array] = dict(weights)
@@ -168,5 +174,5 @@ class ConstantUses:
         return found
 
     def published(self, name: str, rule: PublicRule) -> Iterator[PublicValue]:
-        """List the arrays of which something is told when a value is public."""
+        """List the stored arrays from which a value is computed, as what `rule` makes public along with that value."""
         return (PublicValue(source, rule, summary(values)) for source, values in self.sources(name).items())

@@ -17,17 +17,20 @@ from moose_runtime.values import Array
 
 def _passes_nan(step: Step, own: Collection[str], weights: dict[str, Array]) -> bool:
     """Return whether a step gives NaN just where an operand is NaN, or the client's base of a power is negative."""
-    if step.op == "Pow":
+    if step.op == "Pow":  # every exponent must be a weight with a fraction
         return step.inputs[0] in own and bool(np.all(weights.get(step.inputs[1], 0) % 1))
     if step.op == "Imputer":
         return bool(np.isinf(step.replaced_value))
-    if step.op == "Div":
+    if step.op == "Div":  # every divisor must be a weight other than zero
         return bool(np.all(weights.get(step.inputs[1], 0)))
     return step.op in ("Add", "Mul", "Neg", "Scaler", "Sub")
 
 
 def _probe(source: str, readers: Sequence[Step], weights: dict[str, Array]) -> tuple[str, list[str]]:
-    """Return an op and its inputs that give the client NaN wherever `readers` would: by a root, or infinity times 0."""
+    """Return an op without weights, and its inputs, that gives NaN wherever the steps that read `source` would.
+
+    A square root does so for a negative base, as a fractional power does. x - x does so for infinity, as x * 0 does.
+    """
     if any(step.op == "Pow" for step in readers):
         return "Sqrt", [source]
     if any(step.op == "Mul" and not np.any(weights.get(step.inputs[1], 1)) for step in readers):
@@ -64,13 +67,13 @@ def foresee(
     [y], mask = imputer.outputs, ""
     sources = list(dict.fromkeys(name for step in before for name in step.inputs if name in own))
     names = {name: f"{name}\0for {y}" for name in (*sources, *(step.outputs[0] for step in before))}
-    for source in sources:
+    for source in sources:  # `mask` names the OR of the NaNs that the sources so far would give
         readers, name = [step for step in before if source in step.inputs], names[source]
         yield imputer.derived(*_probe(source, readers, weights), f"{name} probe")
         yield imputer.derived("IsNaN", [f"{name} probe"], f"{name} gap")
         yield imputer.derived("Or", [mask or f"{name} gap", f"{name} gap"], f"{name} gaps")
         mask = f"{name} gaps"
-    yield imputer.derived("Cast", [mask], f"{y}\0ones", to=TensorProto.FLOAT)
+    yield imputer.derived("Cast", [mask], f"{y}\0ones", to=TensorProto.FLOAT)  # which is 1 wherever it is chosen
     for source in sources:
         yield imputer.derived("Where", [mask, f"{y}\0ones", source], names[source])
     clients.update([mask, *map(names.__getitem__, sources)])

@@ -15,7 +15,7 @@ from moose_py.frontends.onnx.support import unsupported
 from moose_py.frontends.public import PublicValue, summary
 from moose_runtime.values import Array
 
-ENCODERS = ("Imputer", "LabelEncoder", "OneHotEncoder")  # of what shares cannot hold
+ENCODERS = ("Imputer", "LabelEncoder", "OneHotEncoder")  # they take what shares cannot hold, such as NaN or text
 DETECTORS = ("IsInf", "IsNaN")  # which the client runs only before the first layer
 
 
@@ -41,7 +41,7 @@ class ClientRestrictions:
         self, steps: Sequence[Step], weights: Mapping[str, Array], inputs: Sequence[str], allowed: Set[str]
     ) -> None:
         self._steps, self._inputs, self._uses = steps, inputs, ConstantUses(steps, weights, inputs)
-        self._causes = {
+        self._causes = {  # for the result of each step that takes a weight, that weight in words
             name: cause
             for step in steps
             if allowed.isdisjoint(step.outputs) and (cause := self._weight_taken_by(step))
@@ -50,7 +50,10 @@ class ClientRestrictions:
         self.withheld = computed_from(steps, self._causes)
 
     def exemptions(self) -> set[str]:
-        """Name the results of harmless steps that the client may do after all, to reach one that only it can do."""
+        """Name the results of harmless steps that the client may do after all, to reach one that only it can do.
+
+        For example, the client picks a column by a stored index, so that it can then encode that column's words.
+        """
         steps = self._steps
         harmless = {name for step in steps if self._only_prepares(step) for name in step.outputs}
         own = self._uses.varying - computed_from(steps, self._causes.keys() - harmless)
@@ -68,7 +71,8 @@ class ClientRestrictions:
         for position, name in self._uses.operands(step):
             sources = [np.asarray(each) for each in self._uses.sources(name).values()]
             is_text = any(each.dtype.kind in "OU" for each in sources)
-            is_public = self._uses.rule(step, position) or is_text or (step.op == "QuantizeLinear" and position)
+            is_scale_or_zero = step.op == "QuantizeLinear" and position > 0  # with which a client quantizes its rows
+            is_public = self._uses.rule(step, position) or is_text or is_scale_or_zero
             if not is_public or self._uses.needs_weights(name):
                 yield name
 
@@ -81,7 +85,7 @@ class ClientRestrictions:
         name = next(self._hidden_operands(step), None)
         if name is None:
             return None
-        source = next(iter(self._uses.sources(name)), name).partition("\0")[0]
+        source = next(iter(self._uses.sources(name)), name).partition("\0")[0]  # less what the importer appended
         return f"the array {source!r}"
 
     def _only_prepares(self, step: Step) -> bool:
@@ -106,9 +110,9 @@ def known_to_client(client: ClientSide) -> Iterator[PublicValue]:
     for name, array in client.weights.items():
         yield PublicValue(name.replace("\0", ": "), "client", summary(array))
     for step in client.steps:
-        is_added = "\0" in step.outputs[0]
+        is_added = "\0" in step.outputs[0]  # only the importer's own steps have a NUL in their results' names
         for name, value in step.attributes.items():
-            if is_added:  # by the importer, so that only these attributes come from the model
+            if is_added:  # then only these attributes come from the model
                 is_listed = name.startswith(("keys", "replaced"))
             else:
                 is_listed = name.startswith(("default", "value")) or not isinstance(value, int | str)

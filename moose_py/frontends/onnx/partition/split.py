@@ -2,6 +2,9 @@
 
 The client encodes its own columns, and does all that comes before a forest, to round as the model does. For a private
 model it does none of that which needs a learned value.
+
+Here the client's `own` values are those that it could compute from its rows, and `withheld` ones are those that it must
+not. A NUL in a name marks a value that a rewrite has added.
 """
 
 from __future__ import annotations
@@ -42,8 +45,8 @@ class Partition:
         self._special_forms = list(model.special_forms)
         self._categories: dict[str, int] = {}  # how many, of each index into an encoder's private values
         self._set_steps(model.steps)
-        self._parts = imputed_table_parts(self._steps, self._inputs)
-        self._exemptions: set[str] = set()
+        self._table_parts = imputed_table_parts(self._steps, self._inputs)
+        self._exemptions: set[str] = set()  # the results of steps that the client may do, though they take arrays
         if private:
             self._rewrite_for_privacy()
         self._divide()
@@ -56,10 +59,11 @@ class Partition:
 
     def _rewrite_for_privacy(self) -> None:
         """Split each step that has weights but needs the client into a part without them and a part on shares."""
-        # The rewrites rely on these and may remove the steps that earned them, so they are granted once.
+        # The exemptions are found once, since the rewrites rely on them and may remove the steps that called for them.
         self._exemptions = self._restrictions().exemptions()
+        # The rewrites run steps in the clear. So if one cannot run there, let `_check` refuse the model first.
         if any(any(unsupported(step, on_shares=False)) for step in self._steps):
-            self._divide()  # the rewrites run steps, and so come only after a refusal of any that cannot run
+            self._divide()
             self._check()
         for rewrite in (self._split_encoder, self._move_thresholds, self._split_imputer, self._split_fill):
             withheld = self._withheld()
@@ -87,7 +91,7 @@ class Partition:
         return computed_from(self._steps, forests)
 
     def _note_form(self, step: Step, fact: str) -> None:
-        """Note a fact about the weights that decides which steps are written, and that the graph so tells."""
+        """Record a fact about the weights that the graph discloses, because the fact decides which steps it has."""
         self._special_forms.append(PublicValue(step.label, "form", fact))
 
     def _client(self, feeds: Iterable[Feed]) -> ClientSide:
@@ -109,7 +113,7 @@ class Partition:
             return None
         before, own = self._steps_since_client(forest, withheld)
         names = list(dict.fromkeys(name for each in before for name in each.inputs if name in own))
-        if not (rows := self._client(Feed(name, False) for name in names).blank(1)):
+        if not (rows := self._client(Feed(name, coded=False) for name in names).blank(1)):
             return None
         sources = dict(zip(names, rows, strict=True))
         categories = {name: self._categories[name] for name in names if name in self._categories}
@@ -119,14 +123,15 @@ class Partition:
         """Give a forest the client's own columns, for the features that are only scaled, imputed or looked up."""
         if step.op in TREES and step.inputs[0] in withheld:
             monotone = self._monotone_features(step, withheld)
-            is_whole = monotone is not None and monotone.origins.min() >= 0
-            if not is_whole:
+            moves_all = monotone is not None and monotone.origins.min() >= 0  # -1 marks a feature with no column
+            if not moves_all:
                 self._note_form(step, "not every feature rises with one column")
             if monotone:
                 name = f"{step.outputs[0]}\0columns"
                 yield from monotone.client_steps(step, name)
                 self.monotone[name] = monotone
-                step = step._replace(inputs=[name] if is_whole else [name, *step.inputs])
+                # The tests that cannot move still need the features, which stay as a second input.
+                step = step._replace(inputs=[name] if moves_all else [name, *step.inputs])
         yield step
 
     def _split_encoder(self, step: Step, withheld: set[str]) -> Iterator[Step]:
@@ -139,7 +144,7 @@ class Partition:
         stated = given.get("default_float", 0) if values.dtype.kind == "f" else given.get("default_int64", -1)
         default = given.get("default_tensor", stated)
         self.weights[f"{y}\0values"] = np.append(values, default).astype(values.dtype)
-        self._categories[f"{y}\0index"] = len(values) + 1
+        self._categories[f"{y}\0index"] = len(values) + 1  # the last index is for an unknown key
         keys = {name: value for name, value in given.items() if name.startswith("keys")}
         positions = {"values_int64s": list(range(len(values))), "default_int64": len(values)}
         yield step.derived("LabelEncoder", [x], f"{y}\0index", ML, **keys, **positions)
@@ -150,7 +155,7 @@ class Partition:
         if step.op != "Imputer":
             yield step
             return
-        if step.inputs[0] in withheld:
+        if step.inputs[0] in withheld:  # the client cannot compute the input, and so must foresee its NaNs
             before, own = self._steps_since_client(step, withheld)
             arguments = step, before, own, self.weights
             if special := steps_with_special_weights(before, self.weights):
@@ -196,31 +201,33 @@ class Partition:
         """Give the client the steps that only it can do and all that they need, and the parties the rest."""
         own = self._varying - self._withheld()
         rearranged = computed_from(self._steps, self._inputs, lambda s: s.inputs[:1] if s.op in REARRANGING else ())
-        wanted = self._for_imputers | self._parts | {step.inputs[0] for step in self._steps if step.op in TREES}
+        wanted = self._for_imputers | self._table_parts | {step.inputs[0] for step in self._steps if step.op in TREES}
         deep, masks = self._after_first_layer(), self._client_masks()
+        # Only the client has its rows as they came, with their NaNs and text, and not yet rounded to fixed point.
         for step in self._steps:
             fills = step.op == "Where" and step.inputs[0] in masks and deep.isdisjoint(step.outputs)
-            halves = step.op == "Cast" and step.attributes["to"] == TensorProto.FLOAT16
-            rounds_input = (step.op == "QuantizeLinear" or halves) and step.inputs[0] in rearranged
+            to_float16 = step.op == "Cast" and step.attributes["to"] == TensorProto.FLOAT16
+            rounds_input = (step.op == "QuantizeLinear" or to_float16) and step.inputs[0] in rearranged
             joins_columns = step.op == "FeatureVectorizer"  # which skl2onnx puts first in a model of a data frame
             if step.op in ENCODERS or not masks.isdisjoint(step.outputs) or fills or rounds_input or joins_columns:
                 wanted.update(step.outputs)
         needed = (name for step in steps_needed_for(self._steps, wanted & own) for name in step.outputs)
         on_client = {*self._inputs, *needed} & own
         self.shared_steps = [step for step in self._steps if on_client.isdisjoint(step.outputs)]
-        uses = [Feed(name, step.op in TREES) for step in self.shared_steps for name in step.inputs]
-        uses += [Feed(name, False) for name in self._outputs]
+        uses = [Feed(name, coded=step.op in TREES) for step in self.shared_steps for name in step.inputs]
+        uses += [Feed(name, coded=False) for name in self._outputs]
         self.client = self._client(dict.fromkeys(feed for feed in uses if feed.name in on_client))
 
     def _check(self) -> None:
         """Refuse the model, in one error, for all that is not supported in the place where it would run."""
         model, shared = self.model, {feed.name for feed in self.client.feeds}
+        # An input may be text, which is NumPy's kind "O", only if the client encodes it before it shares anything.
         problems = [
             f"input {port.name!r}, which is not a tensor of numbers"
             for port in model.inputs
             if port.dtype is None or port.dtype.kind not in ("biuf" if port.name in shared else "biufO")
         ]
-        if any(Feed(name, True) not in self.client.feeds for name in self.monotone):
+        if any(Feed(name, coded=True) not in self.client.feeds for name in self.monotone):
             problems.append("a forest whose thresholds were moved to columns that its client does not compute")
         if not model.inputs or not model.outputs:
             problems.append("a graph without inputs or without outputs")
@@ -229,7 +236,7 @@ class Partition:
         restrictions = self._restrictions() if self.private else None
         for step in self._steps:
             found = list(unsupported(step, id(step) in on_shares, used))
-            suits_client = found and not any(unsupported(step, False, used))
+            suits_client = found and not any(unsupported(step, on_shares=False, used=used))
             if restrictions and suits_client and (cause := restrictions.weight_before(step)):
                 reason = f"which only a client can run, and for which it would need {cause} of a private model"
                 found = [f"{each} ({reason})" for each in found]

@@ -3,6 +3,8 @@
 Scalers and imputers make each feature a rising function of one column. A test on the feature is then a test on that
 column, at a float that bisection finds exactly. A test on a value that is looked up by category is one on the sum of
 the one-hot columns of the categories that fail it.
+
+A test is a `Test` of trees/forest.py. A float's code is an integer that sorts as the float does, from `code_of` there.
 """
 
 from __future__ import annotations
@@ -82,6 +84,7 @@ class MonotoneFeatures:
         """
         if any(row.dtype.kind not in "biuf" or row.shape[:1] != (1,) for row in sources.values()):
             return None
+        # `values` has each value for a real row, and `columns` has the number of the column that each element follows.
         values, columns, start = evaluate(steps, opsets, {**weights, **sources}), {}, 0
         for name, row in sources.items():
             columns[name], start = np.arange(start, start + row.size, dtype=float).reshape(row.shape), start + row.size
@@ -90,7 +93,8 @@ class MonotoneFeatures:
             if not any(traced):
                 continue
             inputs = [columns.get(name, values.get(name)) for name in step.inputs]
-            x, y, first_alone = step.inputs[0], step.outputs[0], not any(traced[1:])
+            x, y = step.inputs[0], step.outputs[0]
+            first_alone = not any(traced[1:])  # whether the other inputs are all constants
             if step.op == "Gather" and step.inputs[1] in categories:
                 columns[y] = columns[step.inputs[1]]
             elif step.op in _CHOOSING and (all(traced) if step.op == "Concat" else first_alone):
@@ -137,8 +141,9 @@ class MonotoneFeatures:
     def __call__(self, *tests: Array) -> MovedTests:
         """Move a forest's tests to the client's columns. `tests` has an array for each field of a `Test`."""
         check_features(tests[0], len(self.origins))
-        columns, counts = self.origins[tests[0]], self._counts
-        starts, exact = len(counts) + np.cumsum(counts) - counts, columns >= 0  # `starts` is of the one-hot forms
+        columns, counts = self.origins[tests[0]], self._counts  # the first field is the feature that is tested
+        starts = len(counts) + np.cumsum(counts) - counts  # where the one-hot form of each column begins
+        exact = columns >= 0  # which tests can be moved
         chosen, bounds = np.zeros((len(columns), len(counts) + counts.sum()), bool), np.zeros(len(columns), np.int64)
         missing = np.zeros(len(columns), bool)
         if (numeric := exact & (counts[columns] == 0)).any():
@@ -158,6 +163,7 @@ class MonotoneFeatures:
         All tests are bisected at once. Those on one column get different rows of a table of trial values.
         """
         columns, places = self.origins[features], np.empty(len(features), int)
+        # A test's place is its row in the table: columns [4, 7, 4] give places [0, 0, 1].
         order = np.argsort(columns, kind="stable")
         places[order] = np.arange(len(order)) - np.searchsorted(columns[order], columns[order])
         rows = np.zeros((places.max() + 1, sum(each.size for each in self.sources.values())), self.dtype)

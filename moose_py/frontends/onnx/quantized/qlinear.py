@@ -49,6 +49,7 @@ def unsupported_qlinear(steps: Iterable[Step]) -> Iterator[str]:
         if len(step.inputs) not in form.inputs or len(step.outputs) != 1:
             yield f"{step.op} with {len(step.inputs)} inputs and {len(step.outputs)} outputs"
         elif form.op != "Concat" and not step.inputs[2] and not any(step.inputs[max(form.inputs) - 1 :]):
+            # The result takes its type from its own zero point, or else from the first operand's, which is input 2.
             yield f"{step.op} with no zero point for its input or its output"
 
 
@@ -63,13 +64,13 @@ def _expanded(step: Step, op: str) -> Iterator[Step]:
     if op in ("Conv", "Gemm"):
         inputs += [""] * (9 - len(inputs))
         bias = inputs.pop(8 if op == "Conv" else 6)
-    count = len(inputs) // 3 * 3
+    count = len(inputs) // 3 * 3  # of the inputs that make whole triples
     operands, quantizer = (inputs[2:], inputs[:2]) if op == "Concat" else (inputs[:count], inputs[count:])
     axis = 0 if op == "Conv" or attributes.get("transB") else -1  # of the weights' channels
     names = [f"{result}\0operand {start}" for start in range(0, len(operands), 3)]
-    for number, name in enumerate(names):
+    for number, name in enumerate(names):  # the first operand's scales, if it has several, are by row
         yield step.derived("DequantizeLinear", operands[3 * number : 3 * number + 3], name, axis=axis if number else -2)
-    if bias:
+    if bias:  # whose scale is the product of the two operands' scales
         names.append(f"{result}\0bias")
         yield step.derived("Mul", [operands[1], operands[4]], f"{result}\0bias scale")
         yield step.derived("DequantizeLinear", [bias, f"{result}\0bias scale"], names[-1], axis=-1)

@@ -93,7 +93,7 @@ def quantize_dynamically(context: HandlerContext, x: Tensor) -> tuple[Tensor, Te
 
 
 def _centred(context: HandlerContext, q: Any, zero: Any, trailing: int = 0) -> Tensor:
-    """Return q - zero in the 32-bit ring. A zero point for each slice has `trailing` axes after its own."""
+    """Return q - zero in the 32-bit ring. A vector of zero points lies along the axis that `trailing` axes follow."""
     zero = np.zeros((), np.int32) if zero is None else zero
     if zero.ndim == 1:
         zero = zero.reshape(() if zero.shape == (1,) else (-1, *[1] * trailing))
@@ -104,7 +104,8 @@ def _centred(context: HandlerContext, q: Any, zero: Any, trailing: int = 0) -> T
 
 @handles("MatMulInteger")
 def matmul_integer(context: HandlerContext, a: Any, b: Any, a_zero: Any = None, b_zero: Any = None) -> Tensor:
-    return _centred(context, a, a_zero, 1) @ _centred(context, b, b_zero)
+    """Multiply quantized matrices, where a may have a zero point for each row, and b one for each column."""
+    return _centred(context, a, a_zero, trailing=1) @ _centred(context, b, b_zero)
 
 
 @handles("ConvInteger", reads=HANDLERS["", "Conv"].attributes.read)

@@ -43,7 +43,7 @@ def _pointwise(context: HandlerContext, inputs: Sequence[Any], on_arrays: OnArra
         if not (table or x is None or (isinstance(x, np.ndarray) and x.size == 1 and x.ndim <= 1)):
             return None
         arrays.append(table.values if table else x)
-    if len({table.q for table in tables}) != 1 or not tables[0].q.ndim:
+    if len({table.q for table in tables}) != 1 or not tables[0].q.ndim:  # all must be of one tensor, and no scalar
         return None
     return ByteTable(tables[0].q, on_arrays(arrays)[0])
 
@@ -52,9 +52,10 @@ def _rearranged(
     context: HandlerContext, step: Step, x: object, others: Sequence[Any], on_arrays: OnArrays
 ) -> Deferred | None:
     """Move or pool the integers themselves, if their scales allow it."""
+    # A table cannot be max-pooled by its bytes, since the largest byte need not give the largest value.
     if not isinstance(x, Dequantized) and not (isinstance(x, ByteTable) and step.op != "MaxPool"):
         return None
-    if isinstance(x, Dequantized) and x.scale.ndim:
+    if isinstance(x, Dequantized) and x.scale.ndim:  # a scale for each slice must move along with the integers
         if step.op not in ("Transpose", "Identity"):
             return None
         x = replace(x, scale=on_arrays([x.scale])[0], zero=on_arrays([x.zero])[0])
@@ -68,13 +69,14 @@ def _layer(context: HandlerContext, step: Step, x: Any, w: Any, bias: Any = None
     """Compute a Conv, Gemm or MatMul in integers, if its weights have one scale, or one for each output channel."""
     if not (isinstance(x, Dequantized) and isinstance(w, Dequantized) and isinstance(bias, Dequantized | None)):
         return None
-    channels = 0 if step.op == "Conv" or step.attributes.get("transB") else len(w.shape) - 1
+    channel_axis = 0 if step.op == "Conv" or step.attributes.get("transB") else len(w.shape) - 1  # of the weights
     plain = step.attributes.get("alpha", 1) == 1 == step.attributes.get("beta", 1) and len(w.shape) > 1
-    if not plain or x.scale.ndim or (w.scale.ndim and w.scale.size != w.scale.shape[channels]):
+    if not plain or x.scale.ndim or (w.scale.ndim and w.scale.size != w.scale.shape[channel_axis]):
         return None
     left, right = x.term(context), w.term(context)
+    # A vector of shape `column` broadcasts along the result's channels. Each element of that sums `depth` products.
     column = (-1, *[1] * (len(w.shape) - 2 if step.op == "Conv" else 0))
-    depth = w.shape[-2] if step.op == "MatMul" else math.prod(w.shape) // w.shape[channels]
+    depth = w.shape[-2] if step.op == "MatMul" else math.prod(w.shape) // w.shape[channel_axis]
 
     def layer(weights: Tensor) -> Tensor:
         result: Tensor = HANDLERS[step.key](context, left.integers, weights, **step.attributes)
@@ -82,7 +84,7 @@ def _layer(context: HandlerContext, step: Step, x: Any, w: Any, bias: Any = None
 
     def times(multipliers: Array) -> Tensor:
         """Return the layer times multipliers. Those go into the weights, which spares a product of secrets."""
-        along = [-1 if axis == channels else 1 for axis in range(len(w.shape))]
+        along = [-1 if axis == channel_axis else 1 for axis in range(len(w.shape))]
         return layer(context.weight(right.stored * multipliers.reshape(along), int64))
 
     factor, largest = (left.factor * right.factor).reshape(column), left.largest * right.largest * depth
@@ -114,6 +116,7 @@ def _binary(context: HandlerContext, op: str, x: Any, y: Any) -> Deferred | None
         a, b = x.term(context), y.term(context)
         product = ScaledIntegers(a.integers * b.integers, np.asarray(a.factor * b.factor), a.largest * b.largest)
         return DeferredSum([product]) if product.largest <= 2**32 else None
+    # What is left is 8-bit values times a table. A division is a product with the table of the reciprocals.
     x, y = (y, x) if op == "Mul" and isinstance(x, ByteTable) else (x, y)
     if not (isinstance(x, Dequantized) and x.table and (table := _as_table(y))):
         return None

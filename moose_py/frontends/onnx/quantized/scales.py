@@ -23,7 +23,7 @@ from moose_runtime.values import Array
 
 _BITS = 61  # of a sum, whole part and fraction together
 _WHOLE_STEPS, _WHOLE_REALS = 24, 20  # the usual bits of the whole part, for a quantized and for a real result
-_WIDTH_STEP = 4  # between the other widths
+_WIDTH_STEP = 4  # any other width is rounded up to a multiple of this if it can be, so that it tells less
 _GUARD_BITS = 8  # a multiplier's rounding then moves a quantized result by at most 2^-9 steps
 _SIGNIFICANT_BITS = 16  # of the largest multiplier, for a real result
 _TIE_BITS = 22  # a factor with more fraction bits all but never puts a sum midway between two steps
@@ -36,7 +36,10 @@ def _bound(terms: Sequence[ScaledIntegers], factors: Sequence[Array]) -> float:
 
 
 def _whole_bits(context: HandlerContext, usual: int, bound: float, wanted: int, needed: int) -> int:
-    """Return the width of a sum's whole part. Its fraction should have `wanted` bits, and must have `needed`."""
+    """Return how many bits the whole part of a sum up to `bound` gets. The rest of `_BITS` go to its fraction.
+
+    That is `usual` if it holds the sum and leaves `wanted` bits. Any other width is public, and must leave `needed`.
+    """
     if bound < 2.0**usual and _BITS - usual >= wanted:
         return usual
     least = max(math.frexp(bound)[1], 1)
@@ -69,13 +72,16 @@ def requantize(
     with np.errstate(all="ignore"):
         factors = [np.asarray(each.factor / np.asarray(scale, float)) for each in terms]
     span, (low, high) = 1 << dtype.bits, quantization.limits_of(dtype)
+    # A multiplier's rounding grows with the integer that it multiplies, and `reach` is the largest such integer whose
+    # result does not saturate. A stored term is multiplied in the clear, and only then rounded.
     rounded = [(term, np.abs(f)) for term, f in zip(terms, factors, strict=True) if term.stored is None]
     reach = max((min(term.largest, span / size[size > 0].min(initial=1)) for term, size in rounded), default=1)
     needed = math.frexp(reach)[1]
     integ = _whole_bits(context, _WHOLE_STEPS, _bound(terms, factors) + 2 * span, needed + _GUARD_BITS, needed)
     frac = _BITS - integ
     total, options = _sum(context, terms, factors, frac), {"integ": integ, "frac": frac, "zero": np.zeros((), np.int64)}
-    if all(not (f % 1).any() for f in factors) or any((np.ldexp(f, _TIE_BITS) % 1).any() for f in factors):
+    are_whole = all(not (f % 1).any() for f in factors)
+    if are_whole or any((np.ldexp(f, _TIE_BITS) % 1).any() for f in factors):  # either way, ties need no care
         total += context.weight(np.asarray(zero, np.int64) << frac, int64)
         return emit("requantize", total, even=False, low=low, high=high, dtype=dtype, **options)
     context.publish("form", "its scales are in a ratio that makes ties, which it rounds to even")

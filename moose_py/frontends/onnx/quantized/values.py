@@ -58,7 +58,7 @@ class DeferredSum(Deferred):
             limits = [None if np.isinf(real) else context.weight(end, dtype) for real, end in pairs]
             return ops.clip(scales.requantize(context, self.terms, scale, zero, dtype), *limits)
         low, high = map(np.unique, ends)
-        if max(len(low), len(high)) > 1:
+        if max(len(low), len(high)) > 1:  # the bounds differ by channel, and `requantize` takes only one pair
             return quantization.quantize(self.real(context), scale, zero, dtype)
         return quantization.requantize(self.terms, scale, zero, dtype, (low.item(), high.item()))
 
@@ -104,7 +104,8 @@ class Dequantized(Deferred):
         """The same numbers as a table, if they are a tensor of 8 bits with one scale."""
         if not isinstance(self.q, Tensor) or self.q.dtype.bits != 8 or self.scale.ndim:
             return None
-        return ByteTable(self.q, replace(self, q=np.arange(256, dtype=np.uint8).view(self.q.dtype.name))._values())
+        every_byte = np.arange(256, dtype=np.uint8).view(self.q.dtype.name)
+        return ByteTable(self.q, replace(self, q=every_byte)._values())
 
     def _values(self) -> Array:
         """Return the real numbers of a `q` that is an array."""
@@ -129,8 +130,8 @@ class Dequantized(Deferred):
         if context.private and is_kept:  # a table or a product would cost far more
             context.publish("form", "it keeps the scale and the zero point of its input")
             return self.q
-        whole = self.table if self.table and not scale.ndim else DeferredSum([self.term(context)])
-        return whole.quantize(context, scale, zero, dtype)
+        deferred = self.table if self.table and not scale.ndim else DeferredSum([self.term(context)])
+        return deferred.quantize(context, scale, zero, dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,8 +148,9 @@ class TableProduct(Deferred):
         if scale.ndim:
             return scales.quantize(context, self.real(context), scale, zero, dtype)
         left, end = self.left.term(context), 1 << dtype.bits  # a larger factor would saturate just the same
+        # Both scales go into the table, so that a lookup and one product of integers give the result in its steps.
         factors = np.clip(np.nan_to_num(self.right.values * (left.factor / scale)), -end, end)
         steps = self.right.looked_up(context, np.rint(np.ldexp(factors, _FACTOR_BITS)), int64)
-        largest = left.largest * end << _FACTOR_BITS
+        largest = (left.largest * end) << _FACTOR_BITS
         product = ScaledIntegers(left.integers * steps, np.array(2.0**-_FACTOR_BITS), largest)
         return DeferredSum([product]).quantize(context, np.array(1.0), zero, dtype)

@@ -20,7 +20,11 @@ MOST_OUTPUTS = 1 << 16
 
 
 def _iterations(learner: Section) -> int | None:
-    """Return how many iterations predict. The scikit-learn classes stop at the best one, and a Booster does not."""
+    """Return how many boosting iterations take part in a prediction, or None if all do.
+
+    XGBoost's scikit-learn classes stop at the best iteration, and a Booster does not. This also refuses the settings of
+    those classes that would change a prediction.
+    """
     attributes = learner.section("attributes", optional=True)
     attributes.ignore(*attributes.keys())  # `set_attr` stores any note here, and XGBoost's core reads none
     if "scikit_learn" not in attributes:
@@ -28,7 +32,7 @@ def _iterations(learner: Section) -> int | None:
     estimator = parse_document(attributes.text("scikit_learn").encode(errors="replace"))
     # Before XGBoost 2, these classes also stored the settings with which they prepare rows and name classes.
     missing, classes = estimator.get("missing"), estimator.get("classes_")
-    if missing is not None and missing == missing:
+    if missing is not None and missing == missing:  # it is stated, and is not NaN
         raise refusal(f"it was trained with missing={missing!r:.40}, and only NaN stands for a missing value here")
     if isinstance(classes, list) and classes != list(range(len(classes))):
         raise refusal("its estimator renames the classes. Save `get_booster()`, which numbers them from 0")

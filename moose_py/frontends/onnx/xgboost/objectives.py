@@ -78,7 +78,7 @@ def _expectiles(count: int, result: str) -> list[onnx.NodeProto]:
 
 
 def _log_odds(trees: TreeLists, base: Array) -> tuple[TreeLists, Array]:
-    """Return the one score of two classes, in the form of it that every reader of ONNX takes for log-odds."""
+    """Return trees and a base that give two classes a single score, which every reader of ONNX takes for log-odds."""
     scores = trees.scores
     if len(base) == 2:  # the softmax of two margins is the logistic function of their difference
         differences = defaultdict[tuple[int, int], float](float)
@@ -86,7 +86,7 @@ def _log_odds(trees: TreeLists, base: Array) -> tuple[TreeLists, Array]:
             differences[tree, node] += weight if output else -weight
         scores, base = [LeafScore(*leaf, 0, weight) for leaf, weight in differences.items()], base[1:] - base[:1]
     if all(each.weights >= 0 for each in scores):  # onnxruntime would take these for probabilities
-        shift = scores[0].weights + 1  # from the first tree's leaves to the base
+        shift = scores[0].weights + 1  # moving this from the first tree's leaves to the base makes one leaf -1
         scores = [each._replace(weights=each.weights - shift) if each.treeids == 0 else each for each in scores]
         base = base + shift
     return TreeLists(trees.nodes, scores), base
@@ -147,7 +147,7 @@ class Objective:
                 margin = np.log(margin)
             elif self.link == "Expectiles":
                 gaps = np.maximum(np.diff(margin) - _EPSILON, _EPSILON)
-                margin[1:] = gaps + np.log(-np.expm1(-gaps))
+                margin[1:] = gaps + np.log(-np.expm1(-gaps))  # the inverse of softplus
         if not np.isfinite(margin).all():
             raise refusal(f"its `base_score` gives an infinite or NaN margin for {self.name}")
         return margin

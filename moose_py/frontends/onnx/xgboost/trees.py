@@ -55,7 +55,10 @@ class TreeLists:
 
 
 class _TreeReader:
-    """Reads one tree, which XGBoost stores as arrays with an entry for each node."""
+    """Reads one tree, which XGBoost stores as arrays with an entry for each node.
+
+    A leaf is a node whose `left` is -1, and has `width` scores.
+    """
 
     def __init__(self, source: Section) -> None:
         self.source, parameters = source, source.section("tree_param")
@@ -72,10 +75,11 @@ class _TreeReader:
 
     def _leaf_table(self, count: int) -> tuple[Array, Sequence[int]]:
         """Return rows of scores, and for each node the row that it has if it is a leaf."""
-        if self.width == 1:
+        if self.width == 1:  # a single score is stored in place of the threshold
             return self.thresholds[:, None], range(count)
         if "leaf_weights" not in self.source:  # before XGBoost 3.2
             return self.source.numbers("base_weights", count * self.width).reshape(count, self.width), range(count)
+        # Only leaves have a row here, and its number is stored in place of the right child.
         return self.source.numbers("leaf_weights", self.left.count(-1) * self.width).reshape(-1, self.width), self.right
 
     def reachable(self) -> list[int]:
@@ -96,7 +100,7 @@ class _TreeReader:
         if not 0 <= (row := self.leaf_rows[node]) < len(self.leaves):
             raise self.source.fault("right_children", f"gives leaf {node} no row of `leaf_weights`")
         scores = [score * weight for score in self.leaves[row].tolist()]
-        if not all(abs(score) < 2.0**128 for score in scores):
+        if not all(abs(score) < 2.0**128 for score in scores):  # the end of float32, in which ONNX stores them
             raise refusal(f"leaf {node} of tree {self.number} is infinite or NaN, as when training diverges")
         return scores
 
@@ -125,7 +129,8 @@ def _model_and_weights(booster: Section) -> tuple[Section, Section | None]:
     if name != "gbtree":
         raise refusal(f"the booster {name[:40]!r} is not supported. Only `gbtree` and `dart` are")
     model = booster.section("model")
-    return model, next((each for each in (model, booster) if "weight_drop" in each), None)  # in 3.4, and in 3.3
+    # XGBoost 3.4 keeps the weights in the model, and 3.3 keeps them in the booster.
+    return model, next((each for each in (model, booster) if "weight_drop" in each), None)
 
 
 def _trees_used(model: Section, count: int, outputs: int, iterations: int | None) -> int:
@@ -150,7 +155,7 @@ def read_trees(
     model, dropout = _model_and_weights(booster)
     model.ignore("cats")  # the names of categories, whose splits are refused
     sources = [_TreeReader(source) for source in model.sections("trees")]
-    first_outputs = model.integers("tree_info", len(sources))
+    first_outputs = model.integers("tree_info", len(sources))  # for each tree, the first output that it scores
     weights = dropout.numbers("weight_drop", len(sources)).tolist() if dropout else [1.0] * len(sources)
     used, trees = _trees_used(model, len(sources), outputs, iterations), TreeLists()
     if (leaves := sum(tree.left.count(-1) for tree in sources[:used])) * outputs > MOST_ENTRIES:

@@ -53,7 +53,11 @@ class _Decoder:
         return self.take(self.length()).decode()
 
     def array(self, level: int) -> list[Any]:
-        """Read a list after its bracket: one of a stated type and count, one of a stated count, or a closed one."""
+        """Read a list whose opening bracket has been read. It has one of three forms.
+
+        `$type#count` is followed by that many bare numbers, and `#count` by that many values. Any other list has values
+        up to a closing bracket.
+        """
         if self.skip(b"$"):
             if (marker := self.take(1)) not in _NUMBERS or not self.skip(b"#"):
                 raise self.broken("a counted array of numbers is expected")

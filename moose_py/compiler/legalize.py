@@ -76,7 +76,7 @@ def _by_definition(node: Node, method: str | None) -> Tensor | None:
 
 
 def _awaited_inputs(node: Node) -> tuple[Node, ...]:
-    """Return the inputs that shares compute, which leaves out a condition that only a check in the clear needs."""
+    """Return the inputs that the node waits for on shares, where the condition of `require` or `assume` is unused."""
     return node.inputs[:1] if node.has(Trait.PASSES_ON_SHARES) else node.inputs
 
 
@@ -114,11 +114,11 @@ class Legalizer:
         if OPS[node.op].definition is None:
             return None
         tracer = current_tracer()
-        outer = tracer.strategy
+        outer = tracer.strategy  # set if this node is part of another op's definition, whose method it inherits
         method = outer.method if outer else None
         chooses = method is None and _needs_method(node)
         if chooses:
-            method = self._method(node)
+            method = self._choose_method(node)
             self.choices.append(MethodChoice(node.op, node.type, method, node.location))
         tracer.strategy = Strategy(self._protocols.of(node.placement).costs, method)
         try:
@@ -128,23 +128,23 @@ class Legalizer:
         finally:
             tracer.strategy = outer
 
-    def _method(self, node: Node) -> str:
+    def _choose_method(self, node: Node) -> str:
         """Return the method that the node or the target asks for, or else the one that is quickest on shares."""
         if node.type.dtype.is_float:
             return "float"
         asked: str | None = node.attributes.get("method") or self._target.methods.get(node.op)
         if asked:
             return asked
-        if not node.placement.is_secret:
+        if not node.placement.is_secret:  # a host chooses as shares would, so that both give the same results
             node = replace(node, placement=REFERENCE_PLACEMENT)
         constants = [fingerprint(each.attributes) if each.op == "constant" else None for each in node.inputs]
         types = [each.type for each in node.inputs]
         key = node.op, node.placement.kind, fingerprint(node.attributes), *types, *constants
         if key not in self._quickest:
-            self._quickest[key] = min(("polynomial", "table"), key=partial(self._time, node))
+            self._quickest[key] = min(("polynomial", "table"), key=partial(self._estimated_time, node))
         return self._quickest[key]
 
-    def _time(self, node: Node, method: str) -> float:
+    def _estimated_time(self, node: Node, method: str) -> float:
         """Estimate the node's time under `method`, by legalizing a graph that has nothing else."""
         placement = node.placement
         inputs = [

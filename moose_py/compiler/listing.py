@@ -24,7 +24,7 @@ _MOST_VALUES = 16  # of an array that is written out
 def logical_listing(graph: Graph) -> str:
     """Return the graph's text form, with a comment for each source line."""
     lines, above = to_text(graph, most_values=_MOST_VALUES).split("\n")[:-1], None
-    listing = lines[: len(lines) - len(graph.nodes)]
+    listing = lines[: len(lines) - len(graph.nodes)]  # the header and the placements; one line for each node follows
     for node, line in zip(graph.nodes, lines[len(listing) :], strict=True):
         if node.location != above:
             listing.append(f"# {printable(str(node.location))}")
@@ -33,7 +33,7 @@ def logical_listing(graph: Graph) -> str:
     return "\n".join(listing)
 
 
-def _call(position: int, kernel: str, inputs: Iterable[int], attributes: Mapping[str, Any], layout: Layout) -> str:
+def _call_text(position: int, kernel: str, inputs: Iterable[int], attributes: Mapping[str, Any], layout: Layout) -> str:
     """Return one kernel call as a line of text."""
     words = [f"%{index}" for index in inputs]
     words += [
@@ -47,13 +47,17 @@ def physical_listing(program: Compilation, host: str) -> str:
     if host not in program.graphs:
         raise ConfigurationError(f"The program has no party {host!r}. It has {', '.join(program.graphs)}.")
     steps = program.graphs[host].instructions
-    lines = [f"{_call(n, *step[:4])}  # for %{step.origin}" for n, step in enumerate(steps)]
+    lines = [
+        f"{_call_text(position, step.kernel, step.inputs, step.attributes, step.layout)}  # for %{step.origin}"
+        for position, step in enumerate(steps)
+    ]
     return "\n".join([f"host {host}", *lines])
 
 
 def _circuit_listing(circuit: Circuit) -> str:
     """Return each wire that an output or a save needs, with the hosts that know it."""
-    names, lines, stack = dict[Wire, int](), ["circuit"], circuit.effects[::-1]
+    names: dict[Wire, int] = {}
+    lines, stack = ["circuit"], circuit.effects[::-1]
     while stack:
         wire = stack.pop()
         pending = [each for each in wire.inputs if each not in names]
@@ -61,7 +65,9 @@ def _circuit_listing(circuit: Circuit) -> str:
             stack += [wire, *reversed(pending)]
         elif wire not in names:
             names[wire] = len(names)
-            call = _call(names[wire], wire.kernel, [names[each] for each in wire.inputs], wire.attributes, wire.layout)
+            call = _call_text(
+                names[wire], wire.kernel, [names[each] for each in wire.inputs], wire.attributes, wire.layout
+            )
             lines.append(f"{call} @{'everyone' if wire.hosts is None else ','.join(sorted(wire.hosts))}")
     return "\n".join(lines)
 

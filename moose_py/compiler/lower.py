@@ -22,7 +22,10 @@ from moose_runtime.errors import DomainError, MooseError, RangeError
 
 
 class _Lowerer:
-    """Lowers nodes one by one, and keeps the value of each: a `Wire`, or whatever its protocol holds."""
+    """Lowers nodes one by one, and keeps the value of each: a `Wire`, or whatever its protocol holds.
+
+    `guarded` holds the moves by a host that may cheat, and `leaders` is the result of `outsiders.leading_moves`.
+    """
 
     def __init__(self, protocols: Protocols, guarded: set[Node], leaders: dict[Node, Node]) -> None:
         self.values: dict[Node, Any] = {}
@@ -48,7 +51,8 @@ class _Lowerer:
         if isinstance(x, Wire):
             if x.known_to(*site.hosts):  # so it stays in the clear, even on a secret placement
                 return x.only(*site.hosts)
-            return taker.share(site, x, sender_of(site.node, site.parties), guarded and 0 not in x.shape)
+            is_empty = 0 in x.shape
+            return taker.share(site, x, sender_of(site.node, site.parties), guarded and not is_empty)
         if not placement.is_secret:  # this is the first chance to notice an overflow
             return site.checked(giver.reveal(site, x), leeway=leeway(site.dtype), revealed=True)
         if giver is not taker:
@@ -58,9 +62,10 @@ class _Lowerer:
     def _follow(self, site: Site, leader: Node) -> Any:
         """Lower a guarded move so that it gives the same value as the move `leader` did."""
         first_copy = self.values[leader]
-        if not isinstance(first_copy, Wire):
+        if not isinstance(first_copy, Wire):  # it is shares, so the parties pass it on and the sender has no say
             return self._move(site, leader, guarded=False)
         copy, owner = self._move(site, site.node.inputs[0], guarded=True), sender_of(site.node, site.parties)
+        # Only a copy in the clear can be compared, and one that everyone knows (`hosts` is None) needs no check.
         if not isinstance(copy, Wire) or copy.hosts is None:
             return copy
         witness = most_trusted((host for host in leader.placement.hosts if host != owner), site.parties)
@@ -79,6 +84,7 @@ def lower(legal: Rewritten, logical: Graph, target: Target, guard_outsiders: boo
             users[operand].append(node)
 
     circuit, lowerer = Circuit(), _Lowerer(protocols, guarded, leaders)
+    # This is the graph's order, except that a leader is brought forward if one of its followers comes before it.
     leaders_first = dict.fromkeys(each for node in nodes for each in (leaders.get(node, node), node))
     for node in leaders_first:
         circuit.origin = legal.origins[node]

@@ -27,7 +27,10 @@ def sender_of(move: Node, parties: frozenset[str]) -> str:
 
 
 def _outside_senders(graph: Graph) -> dict[Node, str]:
-    """Return the sender of each move that is made by a host which may cheat."""
+    """Return the sender of each move that is made by a host which may cheat.
+
+    A move to shares trusts the parties of that placement. A move in the clear trusts those of any secret placement.
+    """
     parties, senders = parties_of(graph), {}
     for node in graph.nodes:
         if node.op == "move" and not node.inputs[0].placement.is_secret:
@@ -45,9 +48,9 @@ def _owners(graph: Graph, outside_senders: dict[Node, str]) -> dict[Node, str]:
         found = {owners[operand] for operand in node.inputs if operand in owners}
         if node in outside_senders:
             found.add(outside_senders[node])
-        elif node.has(Trait.ON_SHARES):  # other programs may bring a stored secret to any other
+        elif node.has(Trait.ON_SHARES):  # another program may combine a stored secret with anyone's secret
             found.add(_SEVERAL)
-        elif node.has(Trait.INPUT) or node.has(Trait.STORAGE):  # other programs take what a host saved for its own
+        elif node.has(Trait.INPUT) or node.has(Trait.STORAGE):  # a host owns what it gives, loads or saves
             found.add(node.placement.name)
         if found:
             owners[node] = found.pop() if len(found) == 1 else _SEVERAL

@@ -83,6 +83,7 @@ def compile_graph(graph: Graph, target: Target, *, guard_outsiders: bool = True)
         if error.origin is not None:  # only constants are computed with while compiling
             op = graph.nodes[error.origin].op
             blamed = "It is a constant." if op == "constant" else f"The op is `{op}`, with a constant."
+            # `private` is the part of an error's message that is not sent to other parties.
             error.private = f"{blamed} {error.private}".strip()
         raise
     return Compilation(graph, target, plan.graphs, plan.rounds, plan.bytes_by_link, tuple(legalize.choices))

@@ -36,8 +36,8 @@ class _Task:
     is_transfer: bool  # whether the work is to receive the wire
     inputs: list[_Task] = field(default_factory=list)
     ready: int = 0  # the first round after which it can be done
-    due: int = 1 << 62  # the last
-    last_message: int = 0  # the round of the last message that goes into its value, which a guard's digests do not
+    due: int = 1 << 62  # the last round after which it can be done without delaying a result
+    last_message: int = 0  # as `ready`, but not counting the digests that a guard compares
     position: int | None = None  # among its host's instructions, once it is written
 
 
@@ -51,6 +51,7 @@ def _tasks_of(circuit: Circuit) -> tuple[list[_Task], list[_Task]]:
         if len(task.inputs) == len(task.wire.inputs):
             tasks.append(stack.pop())
             continue
+        # Find the task of the next input. A transfer's input is computed by its sender.
         host = task.wire.attributes["sender"] if task.is_transfer else task.host
         wire = task.wire.inputs[len(task.inputs)].at(host)
         operand = known[host].get(wire)
@@ -72,11 +73,13 @@ def _assign_rounds(effects: list[_Task], tasks: list[_Task]) -> None:
         if task.is_transfer:
             task.ready += 1
             task.last_message += 1
-        elif task.wire.kernel == "check.same":
+        elif task.wire.kernel == "check.same":  # a guard, which passes on its first input once two digests agree
             task.last_message = task.inputs[0].last_message
     # The effects of one node end together. A host that could finish its own rounds before the others would send
     # early, and they would have to hold its messages.
-    finished = {effect.wire.origin: effect.ready for effect in sorted(effects, key=attrgetter("ready"))}
+    finished: dict[int, int] = defaultdict(int)  # by origin
+    for effect in effects:
+        finished[effect.wire.origin] = max(finished[effect.wire.origin], effect.ready)
     for effect in effects:
         effect.due = effect.ready = finished[effect.wire.origin]
     for task in reversed(tasks):
@@ -111,7 +114,7 @@ class _Writer:
             task = stack[-1]
             if task.position is not None:
                 stack.pop()
-            elif task.is_transfer:
+            elif task.is_transfer:  # messages are read in order, so this repeats until the task's own has been read
                 self._receive(task.host, task.inputs[0].host)
             elif pending := [each for each in task.inputs if each.position is None]:
                 # Work that needs no new message comes first, and so overlaps the wait.
@@ -136,6 +139,7 @@ class _Writer:
 
 
 def _positions(tasks: Iterable[_Task]) -> tuple[int, ...]:
+    """Return where the tasks' instructions are. All of them have been written, so the test only narrows the type."""
     return tuple([task.position for task in tasks if task.position is not None])
 
 
@@ -144,6 +148,8 @@ def schedule(circuit: Circuit) -> Schedule:
     effects, tasks = _tasks_of(circuit)
     _assign_rounds(effects, tasks)
     rounds = max((effect.ready for effect in effects), default=0)
+    # Both lists are indexed by round, from 1. A result that is ready after one round is computed once the next round's
+    # messages have been sent, so the lists go one past the last round.
     messages: list[dict[HostPair, list[_Task]]] = [defaultdict(list) for _ in range(rounds + 2)]
     results: list[list[_Task]] = [[] for _ in messages]
     for task in tasks:

@@ -62,7 +62,7 @@ class CostModel(ABC):
 
     @abstractmethod
     def power_elements(self, powers: int, truncated: bool) -> int:
-        """Return the elements for so many powers in that polynomial. `truncated` ones are computed beforehand."""
+        """Return the elements for so many powers in a table's polynomial. `truncated` ones are computed beforehand."""
 
 
 class Strategy(NamedTuple):

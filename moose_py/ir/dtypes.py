@@ -62,6 +62,7 @@ class DType:
     def name(self) -> str:
         """The name of this dtype, such as "int32" or "fixed(14, 23)"."""
         if self.is_fixedpoint:
+            # The name gives the ring, as in fixed128(14, 23), only if `fixed` would not choose that ring.
             ring = "" if self.bits == _ring_for(self.integ + 2 * self.frac) else self.bits
             return f"fixed{ring}({self.integ}, {self.frac})"
         if self.is_integer:

@@ -105,12 +105,12 @@ def needed_by(roots: Iterable[_Value], nodes: Reversible[_Value]) -> tuple[_Valu
 
 
 def depth_first(roots: Iterable[Node]) -> list[Node]:
-    """List the roots and all that they depend on, each after its inputs, and those from the first to the last."""
+    """List the roots and all that they depend on. Each comes after its inputs, which are visited left to right."""
     done: dict[Node, None] = {}
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:
-        node, ready = pending.pop()
-        if ready:
+        node, inputs_are_done = pending.pop()
+        if inputs_are_done:
             done[node] = None
         elif node not in done:
             pending += [(node, True), *((each, False) for each in reversed(node.inputs))]

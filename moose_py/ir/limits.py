@@ -22,7 +22,7 @@ def check_shape(op: str, shape: Shape) -> None:
     """Refuse the shape of an op's result if it is past a limit. An empty axis counts as one element, as in NumPy."""
     if len(shape) > MOST_AXES:
         raise TraceError(f"`{op}` would make a tensor with {len(shape)} axes, and a tensor has at most {MOST_AXES}.")
-    if math.prod(filter(None, shape)) > MOST_ELEMENTS:
+    if math.prod(size for size in shape if size != 0) > MOST_ELEMENTS:
         raise TraceError(f"`{op}` would make the shape {shape}, and a tensor has at most 2^40 elements.")
 
 
@@ -45,7 +45,7 @@ def check_nodes(what: str, count: int) -> None:
 
 @contextmanager
 def within_memory() -> Iterator[None]:
-    """Report a lack of memory as an error of ours, since a computation within the limits can still meet a cap."""
+    """Turn a `MemoryError` into a `MooseError`. A computation within these limits can still exhaust the memory."""
     try:
         yield
     except MemoryError:

@@ -35,8 +35,8 @@ def map_nodes(nodes: Iterable[Node], rule: Callable[[Node, tuple[T, ...]], T]) -
 def map_graph(graph: Graph, rule: Callable[[Node, tuple[Node, ...]], Node]) -> Rewritten:
     """Return the graph in which each node is replaced by `rule(node, inputs)`.
 
-    `inputs` are the replacements of the node's inputs. The rule may return one of them, or a new node that stands on
-    further new nodes. The new graph keeps the parameters, and keeps the nodes that nothing uses.
+    `inputs` are the replacements of the node's inputs. The rule may return one of them, or a new node whose inputs
+    are new too. The new graph keeps the parameters, and keeps the nodes that nothing uses.
     """
     origins: dict[Node, int] = {}
 

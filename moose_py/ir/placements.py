@@ -156,12 +156,12 @@ def host_name(host: str | Placement) -> str:
     """Return the name of a host that is given by its name or its placement, and refuse anything else."""
     if isinstance(host, Placement) and not isinstance(host, HostPlacement):
         raise TraceError(f"A host is needed here, not {host}.")
-    return (host if isinstance(host, HostPlacement) else HostPlacement(host)).name
+    return (host if isinstance(host, HostPlacement) else HostPlacement(host)).name  # which checks the name
 
 
 def stand_in(name: str) -> HostPlacement:
     """Return a host that takes the place of `name` while debugging. Only the local runtime plays such hosts."""
-    return HostPlacement(name[: 128 - len(_STAND_IN_SUFFIX)] + _STAND_IN_SUFFIX)
+    return HostPlacement(name[: 128 - len(_STAND_IN_SUFFIX)] + _STAND_IN_SUFFIX)  # a name has at most 128 characters
 
 
 def is_stand_in(host: str) -> bool:

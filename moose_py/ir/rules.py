@@ -44,7 +44,8 @@ def common_shape(*shapes: Shape) -> Shape:
     """Return the shape that the shapes broadcast to."""
     if len(set(shapes)) == 1:
         return shapes[0]
-    # NumPy has one error for shapes that do not match and for a result that is too large.
+    # `np.broadcast_shapes` would raise the same error for a mismatch as for a result that is too large.
+    # Each set has the lengths other than 1 along one axis, starting from the last axis.
     lengths = [set(each) - {1} for each in zip_longest(*map(reversed, shapes), fillvalue=1)]
     if any(len(each) > 1 for each in lengths):
         raise TraceError(f"The shapes {' and '.join(map(str, shapes))} do not broadcast.")
@@ -88,4 +89,6 @@ def matmul_shape(x: Shape, y: Shape) -> Shape:
         raise TraceError("A matrix product takes no scalars; use `*`.")
     if x[-1] != (depth := y[-2 if len(y) > 1 else 0]):
         raise TraceError(f"Shape {x} has {x[-1]} columns, but shape {y} has {depth} rows.")
-    return common_shape(x[:-2], y[:-2]) + x[-2:-1] + (y[-1:] if len(y) > 1 else ())
+    rows = (x[-2],) if len(x) > 1 else ()
+    columns = (y[-1],) if len(y) > 1 else ()
+    return common_shape(x[:-2], y[:-2]) + rows + columns

@@ -27,10 +27,12 @@ HEADER = "moose 1"
 
 _PLACEMENT = re.compile(rf"(\w+) ({NAME.pattern})(?:\((.*)\))?")
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+# The group `attributes` runs to the first colon outside a string, so it includes the closing parenthesis.
 _NODE = re.compile(
     rf"%(?P<name>\w+) = (?P<op>\w+)\((?P<inputs>(?:%\w+,? ?)*+)(?P<attributes>(?:{_STRING}|[^:'\"]++)*+)"
     rf"(?<=\) ): (?P<dtype>[^\[]+)\[(?P<shape>[\d, ]*)\] @(?P<placement>{NAME.pattern})(?: +# (?P<location>.*))?"
 )
+# This also matches whole strings, so that it never takes the text inside one for an array.
 _ARRAY_VALUES = re.compile(rf"{_STRING}|(?P<head>array\(\w++, *+\([\d, ]*+\), *+)\[(?P<values>[^\[\]()]*+)\]")
 _MOST_PARSED_CHARACTERS = 1 << 18  # on one line, since Python's parser takes hundreds of bytes for each
 
@@ -97,11 +99,12 @@ def _parse_node(match: re.Match[str], nodes: dict[str, Node], placements: dict[s
 
     def set_aside(found: re.Match[str]) -> str:
         """Put a number in the place of an array's values, which are too many for Python's parser."""
-        if not found["head"]:
+        if not found["head"]:  # a string
             return found[0]
         arrays.append(found["values"])
         return f"{found['head']}{len(arrays) - 1}"
 
+    # The attributes are parsed as the keywords of a call. They end with its closing parenthesis already.
     call = _parse_expression(f"_({_ARRAY_VALUES.sub(set_aside, match['attributes'])}")
     if not isinstance(call, ast.Call) or call.args or not isinstance(call.func, ast.Name):
         raise ValueError("attributes are written name=value")
@@ -119,7 +122,8 @@ def _parse_array(values: str, dtype: DType) -> Array:
     """Return a vector from its values, which commas separate."""
     words = (found[0] for found in re.finditer(r"[^,\s]+", values))
     element = np.dtype(dtype.numpy_dtype)
-    read: Any = {"f": float, "b": ("False", "True").index}.get(element.kind, int)
+    read_boolean = ("False", "True").index  # which gives 0 or 1, and refuses any other word
+    read: Any = {"f": float, "b": read_boolean}.get(element.kind, int)
     return np.fromiter(map(read, words), element)
 
 

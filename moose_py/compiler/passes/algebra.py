@@ -29,7 +29,7 @@ def is_small_exponent(exponent: float) -> bool:
     return abs(exponent) in (0.5, *range(_MOST_FACTORS + 1))
 
 
-def _method(*nodes: Node) -> dict[str, Any]:
+def _method_attribute(*nodes: Node) -> dict[str, Any]:
     """Return the attribute `method` of the last node that has one, to be passed on to their replacement."""
     return {key: value for node in nodes for key, value in node.attributes.items() if key == "method"}
 
@@ -37,12 +37,13 @@ def _method(*nodes: Node) -> dict[str, Any]:
 @rule("x ** number(count)")
 def small_power(node: Node, x: Tensor, count: float) -> Tensor | None:
     """Turn x ** 3 into products, x ** -2 into products of the reciprocal, and x ** 0.5 into a root."""
-    if not (is_small_exponent(count) if x.dtype.is_fixedpoint else x.dtype.is_integer and count >= 0):
+    applies = is_small_exponent(count) if x.dtype.is_fixedpoint else (x.dtype.is_integer and count >= 0)
+    if not applies:
         return None
     if abs(count) == 0.5:
-        return emit("sqrt" if count > 0 else "rsqrt", x, **_method(node))
+        return emit("sqrt" if count > 0 else "rsqrt", x, **_method_attribute(node))
     if count < 0:
-        x = emit("reciprocal", x, **_method(node))
+        x = emit("reciprocal", x, **_method_attribute(node))
     return repeated_product(x, int(abs(count))) if count else literal(1, x.dtype)
 
 
@@ -63,19 +64,23 @@ def broadcast_divisor(node: Node, x: Tensor, y: Tensor) -> Tensor:
 @rule("x / (root := sqrt(y)) | x * (root := rsqrt(y))", fixed_point=True)
 def root_divisor(node: Node, x: Tensor, y: Tensor, root: Tensor) -> Tensor | None:
     """Divide by a root in one op, in which the root keeps its own exponent."""
-    if node.op == "mul" and x.node.op == "constant" and x.size > 1:  # a plain product keeps their precision
+    if node.op == "mul" and x.node.op == "constant" and x.size > 1:  # a plain product is more precise for constants
         return None
-    return emit("mul_rsqrt", x, y, **_method(root.node, node))
+    return emit("mul_rsqrt", x, y, **_method_attribute(root.node, node))
 
 
-def _reduced(node: Node, op: str) -> tuple[Node, tuple[int, ...]] | None:
-    """Return the operand and the axes of a reduction whose result, perhaps reshaped, lines up with its operand."""
+def _match_reduction(node: Node, op: str) -> tuple[Node, tuple[int, ...]] | None:
+    """Return the operand and the axes if the node is the reduction `op`, perhaps reshaped, and otherwise None.
+
+    The result must broadcast against the operand as it would with `keepdims=True`, and a variance must have no `ddof`.
+    """
     inner = node.inputs[0] if node.op == "reshape" else node
     if inner.op != op or inner.attributes.get("ddof"):
         return None
     [x], axis, shape = inner.inputs, inner.attributes["axis"], node.type.shape
     kept = reduction(x.type, axis=axis, keepdims=True).shape
-    return (x, axes_of(axis, len(x.type.shape))) if (1,) * (len(kept) - len(shape)) + shape == kept else None
+    lines_up = (1,) * (len(kept) - len(shape)) + shape == kept
+    return (x, axes_of(axis, len(x.type.shape))) if lines_up else None
 
 
 @rule("mul_rsqrt((centred := _ - _) | (centred := _ - _) * gain, v + number(epsilon) | v)", fixed_point=True)
@@ -84,21 +89,21 @@ def layer_norm(
 ) -> Tensor | None:
     """Find a layer norm, whose variance v is either `var(x)` or the mean of the squared deviations."""
     x, mean = centred.node.inputs
-    source, axes = _reduced(mean, "mean") or (None, None)
+    source, axes = _match_reduction(mean, "mean") or (None, None)
     if source is not x or not 0 <= epsilon < np.inf:
         return None
-    squares, their_axes = _reduced(v.node, "mean") or (v.node, None)
+    squares, their_axes = _match_reduction(v.node, "mean") or (v.node, None)
     by_squares = their_axes == axes and (squares.op, *squares.inputs) == ("mul", centred.node, centred.node)
-    if not by_squares and _reduced(v.node, "var") != (source, axes):
+    if not by_squares and _match_reduction(v.node, "var") != (source, axes):
         return None
-    result = ops.layer_norm(Tensor(x), axes, epsilon, **_method(node))
+    result = ops.layer_norm(Tensor(x), axes, epsilon, **_method_attribute(node))
     return result if gain is None else result * gain
 
 
 @rule("1 / (1 + (power := exp(z))) | reciprocal(1 + (power := exp(z)))", fixed_point=True)
 def logistic(power: Tensor, z: Tensor) -> Tensor:
     """Find a sigmoid, since the exponential alone soon leaves the range."""
-    return emit("sigmoid", -z, **_method(power.node))
+    return emit("sigmoid", -z, **_method_attribute(power.node))
 
 
 PATTERNS = [small_power, public_divisor, broadcast_divisor, root_divisor, layer_norm, logistic]
@@ -107,9 +112,10 @@ PATTERNS = [small_power, public_divisor, broadcast_divisor, root_divisor, layer_
 def _is_rounded_product(node: Node) -> bool:
     """Return whether a `shift` only truncates a product, within its ring, and nothing else needs the result."""
     source, dtype = node.inputs[0].type.dtype, node.type.dtype
-    plain = node.attributes["rounding"] == "target" and not node.attributes["approximate"]
-    same = source.kind == dtype.kind == Kind.FIXED and source.bits == dtype.bits
-    return used_once(node) and plain and same and node.attributes["left"] == dtype.frac - source.frac < 0
+    rounds_as_usual = node.attributes["rounding"] == "target" and not node.attributes["approximate"]
+    same_ring = source.kind == dtype.kind == Kind.FIXED and source.bits == dtype.bits
+    only_drops_fraction_bits = node.attributes["left"] == dtype.frac - source.frac < 0
+    return used_once(node) and rounds_as_usual and same_ring and only_drops_fraction_bits
 
 
 @rule("ring_add(shift(_), shift(_)) | ring_sub(shift(_), shift(_)) | ring_sum(shift(_))")
@@ -120,7 +126,8 @@ def one_truncation(node: Node) -> Tensor | None:
     dtype, products = node.type.dtype, [each.inputs[0] for each in node.inputs]
     exact = DType(Kind.FIXED, dtype.bits, integ=dtype.integ, frac=products[0].type.dtype.frac)
     same_scale = products[-1].type.dtype.frac == exact.frac
-    if not same_scale or spare_bits(exact) < 0 or node.type.size > max(each.type.size for each in products):
+    grows = node.type.size > max(each.type.size for each in products)  # by broadcasting, so there is more to truncate
+    if not same_scale or spare_bits(exact) < 0 or grows:
         return None
     total = emit(node.op, *map(Tensor, products), **{**node.attributes, "dtype": exact})
     return emit("shift", total, **{**node.inputs[0].attributes, "dtype": dtype})

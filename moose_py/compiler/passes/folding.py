@@ -48,6 +48,7 @@ def number(x: Tensor | Node) -> Any:
 def public(value: Any, dtype: DType) -> Tensor:
     """Return a constant, which may be infinite, and takes no memory along the axes that it is broadcast over."""
     value = np.asarray(value)
+    # A broadcast axis has the stride 0, and one element of it is kept. The `...` keeps a scalar an array.
     distinct = value[(*(slice(None) if stride else slice(1) for stride in value.strides), ...)]
     with np.errstate(all="ignore"):
         array = np.array(distinct, dtype.numpy_dtype, order="C")
@@ -56,7 +57,7 @@ def public(value: Any, dtype: DType) -> Tensor:
 
 
 def extreme(dtype: DType, side: int) -> Any:
-    """Return the value that nothing lies above, or for a negative `side` below."""
+    """Return the dtype's largest value, or for a negative `side` its smallest. For real numbers that is infinity."""
     if dtype.is_integer:
         return np.iinfo(dtype.name).max if side > 0 else np.iinfo(dtype.name).min
     return side > 0 if dtype.is_boolean else side * math.inf
@@ -71,6 +72,7 @@ def _saturating_cast(x: Array, dtype: DType) -> Array:
     return x
 
 
+# `evaluate` uses these in place of an op's kernel or its NumPy reference.
 _EVALUATORS: dict[str, Callable[..., Any]] = {
     "bits": lambda x, width: np.stack([x >> bit & 1 for bit in range(width)]),
     "cast": _saturating_cast,
@@ -111,7 +113,8 @@ def uniform_constant(value: Array, dtype: DType) -> Tensor | None:
     if not value.ndim or not value.size:
         return None
     first = value.flat[0]
-    alike = (value == first).all() or (first != first and np.isnan(value).all())
+    first_is_nan = first != first
+    alike = (value == first).all() or (first_is_nan and np.isnan(value).all())
     return public(first, dtype) if alike else None
 
 

@@ -2,6 +2,7 @@
 
 A model computes both sides of `where(x > 0, log(x), 0)` and counts on a NaN doing no harm. On shares it does none. In
 the clear the logarithm would be an error, so there its operand is replaced wherever the result will not be chosen.
+A guard here is the condition under which a value is chosen. It is unrelated to the guards against cheating callers.
 """
 
 from __future__ import annotations
@@ -55,7 +56,10 @@ def _covers(shape: Shape, inner: Shape) -> bool:
 
 
 def one_unless(x: Tensor, matters: Tensor) -> Tensor:
-    """Return x, with 1 in the clear where it does not matter, so that it passes as a divisor or under a logarithm."""
+    """Return x, with 1 in the clear where it does not matter, so that it passes as a divisor or under a logarithm.
+
+    `assume` gives 0 there in the clear. On shares it changes nothing, so the result is x + (1 - 1).
+    """
     return primitives.assume(x, matters) + (1 - primitives.assume(public(1, x.dtype), matters))
 
 
@@ -73,7 +77,8 @@ class _Guards:
     def _within(self, outer: _Guard | None, condition: Node, wanted: bool) -> _Guard:
         """Return the one guard that adds a condition to `outer`."""
         guard = self._made.setdefault((outer, condition, wanted), _Guard(outer, condition, wanted))
-        _ = guard.depth, guard.is_scalar  # now, while the outer one's are known and no recursion is needed
+        # Cache both properties now. The outer guard's are cached already, so a long chain causes no deep recursion.
+        _ = guard.depth, guard.is_scalar
         return guard
 
     def _chained(self, outer: _Guard | None, innermost_first: list[_Guard]) -> _Guard | None:
@@ -85,7 +90,7 @@ class _Guards:
     def _common(self, a: _Guard | None, b: _Guard | None) -> _Guard | None:
         """Return the guard of the conditions that both have."""
         of_a, of_b = [], set()
-        while a is not b:
+        while a is not b:  # step outward from the deeper one, until both have reached the same guard
             if a is not None and (b is None or a.depth >= b.depth):
                 of_a.append(a)
                 a = a.outer
@@ -99,12 +104,12 @@ class _Guards:
         if node.op == "move":  # or the condition would have to go to the operand's host
             return None
         guard, operand = self.of[node], node.inputs[position]
-        if node.op == "where" and position:
+        if node.op == "where" and position > 0:  # one of the two branches
             guard = self._within(guard, node.inputs[0], position == 1)
-        lined_up, kept = node.has(Trait.ELEMENTWISE), []
+        is_elementwise, kept = node.has(Trait.ELEMENTWISE), []
         while guard is not None and not guard.is_scalar:
-            of = guard.condition.type
-            if of.size == 1 or (lined_up and _covers(operand.type.shape, of.shape)):
+            flags = guard.condition.type
+            if flags.size == 1 or (is_elementwise and _covers(operand.type.shape, flags.shape)):
                 kept.append(guard)
             guard = guard.outer
         return self._chained(guard, kept)
@@ -139,14 +144,14 @@ class _Recomputation:
         if guard is None or not x.dtype.is_fixedpoint or known(x) is not None:
             return x
         if self.guards.of[source] is guard and source.op in _FALLIBLE and (not needs_one or source.op == "sqrt"):
-            return x  # its own operands have been replaced
+            return x  # its own operands have been replaced, and the root of the 1 that `sqrt` gets is 1
         matters = self.matters(guard)
         if known(matters) is not None:
             return ops.where(matters, x, 1 if needs_one else 0)
         return one_unless(x, matters) if needs_one else primitives.assume(x, matters)
 
     def value(self, node: Node) -> Tensor | Extended:
-        """Return what stands for a node, once its operands have their `values`."""
+        """Return the node's new value, which may be extended. Its operands must be in `values` already."""
         if not node.inputs:
             is_plain = is_in_range(node) or node.type.dtype.is_float
             return Tensor(node) if is_plain else from_values(node.attributes["value"], node.type.dtype)
@@ -154,6 +159,7 @@ class _Recomputation:
         guard = self.guards.of[node]
 
         def apply(*inputs: Tensor) -> Tensor:
+            """Emit the node's op on plain operands, in such a way that it fails only where its result matters."""
             if node.op == "require":
                 return reapply(node, inputs[0], ops.logical_or(inputs[1], ops.logical_not(self.matters(guard))))
             if node.op in _FALLIBLE:
@@ -187,7 +193,8 @@ def remove_infinities(results: Sequence[Tensor]) -> list[Tensor]:
     for node in roots:
         with tracer.at(node.location):
             finished.append(as_result(work.values[node]))
-    # A test such as `isinf` reads the flags alone, and would drop the check that they were not lost on the way.
+    # A test such as `isinf` reads only the flags of a value, so the overflow checks behind that value would be dropped
+    # as dead code. They tell whether the flags are right, so they are attached to the first result.
     kept = set(depth_first(x.node for x in finished))
     tested = [work.values[x] for node in work.nodes if node.op in _COMPARISONS for x in node.inputs]
     for check in _checks(depth_first((x if isinstance(x, Tensor) else x.value).node for x in tested)):

@@ -37,8 +37,9 @@ _BOUNDED = Pattern("x + number(c) | maximum(x, number(c)) | minimum(x, number(c)
 def _is_about(value: float, exact: float) -> bool:
     """Return whether a model's float may stand for that number: as a float32, a float16 or a bfloat16."""
     mantissa, exponent = math.frexp(exact)
-    halves = (math.ldexp(round(mantissa * 2**bits), exponent - bits) for bits in (11, 8))
-    return math.isclose(value, exact, rel_tol=1e-6) or value in halves
+    # A float16 has 11 significant bits, and a bfloat16 has 8.
+    roundings = (math.ldexp(round(mantissa * 2**bits), exponent - bits) for bits in (11, 8))
+    return math.isclose(value, exact, rel_tol=1e-6) or value in roundings
 
 
 def _times(x: Tensor, factor: float) -> Tensor:
@@ -54,13 +55,13 @@ def split_factor(node: Node) -> tuple[float, Node]:
         factor, inner = split_factor(node.inputs[0])
         return -factor, inner
     for found in _SCALED.matches(node):
-        if 2.0**-41 < abs(found["c"]) < 2.0**41:
+        if 2.0**-41 < abs(found["c"]) < 2.0**41:  # which leaves out 0, infinity and NaN, among others
             return (found["c"] if node.op == "mul" else 1 / found["c"]), found["x"].node
     return 1.0, node
 
 
 def _split_factors(x: Tensor) -> tuple[float, Node]:
-    """Split off up to three factors, and return their product."""
+    """Apply `split_factor` three times. Return the product of the factors, and the node that is left."""
     total, node = 1.0, x.node
     for _ in range(3):
         factor, node = split_factor(node)
@@ -100,7 +101,11 @@ def cancelling_factors(node: Node) -> Tensor | None:
 
 @idiom("value * gate")
 def gated_unit(value: Tensor, gate: Tensor) -> Tensor | None:
-    """Find silu in x * sigmoid(x), and gelu in x * (1 + erf(x / sqrt 2)) / 2 or its form with tanh, at any scale."""
+    """Find silu in x * sigmoid(x), and gelu in x * (1 + erf(x / sqrt 2)) / 2 or its form with tanh, at any scale.
+
+    The match is read as (a * x) * (b * inner), where `inner` is sigmoid(z), 1 + erf(z) or 1 + tanh(z), and z must be a
+    polynomial in x.
+    """
     b, inner = _split_factors(gate)
     if (found := next(_GATE.matches(inner), None)) is None:
         return None
@@ -152,20 +157,22 @@ def expanded_erfc(node: Node, x: Tensor) -> Tensor | None:
     sizes = np.concatenate([np.linspace(0, 10, 641), np.geomspace(10, 1e6, 100)])
     samples = np.concatenate([-sizes, sizes])
     found = _sample(node, x.node, samples)
-    return 1 - ops.erf(x) if found is not None and np.allclose(found, [*map(math.erfc, samples)], 0, 1e-6) else None
+    is_erfc = found is not None and np.allclose(found, [*map(math.erfc, samples)], rtol=0, atol=1e-6)
+    return 1 - ops.erf(x) if is_erfc else None
 
 
 @idiom("(power := exp(z)) / (1 + power)")
 def logistic_of_odds(z: Tensor) -> Tensor:
-    """Find a sigmoid that has the exponential above the line too."""
+    """Find a sigmoid that has the exponential in the numerator too."""
     return ops.sigmoid(z)
 
 
 @idiom("top / (1 + exp(z))")
 def scaled_logistic(top: Tensor, z: Tensor) -> Tensor | None:
     """Find a multiple of a sigmoid, as in silu, unless the factor could magnify the sigmoid's rounding error."""
-    (a, x), (slope, same) = _split_factors(top), _split_factors(z)
-    is_small = abs(a) <= _MOST_GAIN * abs(slope) if x is same else abs(number(top) or math.inf) <= _MOST_GAIN
+    (a, x), (slope, z_operand) = _split_factors(top), _split_factors(z)
+    is_silu = x is z_operand  # a * x / (1 + exp(slope * x)). Any other numerator must be a public number.
+    is_small = abs(a) <= _MOST_GAIN * abs(slope) if is_silu else 0 < abs(number(top) or 0) <= _MOST_GAIN
     return top * ops.sigmoid(-z) if is_small else None
 
 
@@ -197,7 +204,10 @@ def _lost_epsilon(node: Node) -> float | None:
 
 @idiom("log(x) | log2(x)")
 def guarded_logarithm(node: Node, x: Tensor) -> Tensor | None:
-    """Keep the meaning of log(p + 1e-9), as in a cross entropy. A probability of 0 may lie a few steps below it."""
+    """Keep the meaning of log(p + 1e-9), as in a cross entropy, where the dtype rounds the epsilon to 0.
+
+    The result for p = 0 is log(1e-9). Rounding may leave such a p a few steps below 0, so that is no error either.
+    """
     if (epsilon := _lost_epsilon(x.node)) is None:
         return None
     result = ops.where(x > 0, reapply(node, one_unless(x, x > 0)), getattr(math, node.op)(epsilon))

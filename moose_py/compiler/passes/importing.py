@@ -24,7 +24,8 @@ def _trace_apart(tracer: Tracer, translate: Translation, arguments: Sequence[Ten
 
     Private weights enter as arguments, and their values go straight to the current tracer. So no rule can see one.
     """
-    tracer.parameters, stand_ins = current_tracer().parameters, []
+    tracer.parameters = current_tracer().parameters
+    stand_ins = []
     nodes = [current_tracer().move(x.node, x.placement) for x in arguments]  # which refuses another graph's tensor
     with tracer.active():
         for x in arguments:
@@ -51,5 +52,8 @@ def import_model(translate: Translation, inputs: Sequence[Tensor], graph: Scratc
 
 
 def import_traced(translate: Translation, inputs: Sequence[Tensor], graph: ScratchGraph) -> list[Tensor]:
-    """Do the same, but rewrite only once `translate` has finished, so that it finds its constants as it made them."""
+    """Import as `import_model` does, but apply no rule until `translate` has finished.
+
+    So `translate` finds its constants as it made them.
+    """
     return import_model(lambda *stand_ins: _trace_apart(Tracer(), translate, stand_ins), inputs, graph, checked=False)

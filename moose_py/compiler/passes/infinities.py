@@ -49,9 +49,12 @@ def largest(dtype: DType) -> float:
 class Extended(NamedTuple):
     """A tensor with flags for the elements that lie above the range (`high`), below it (`low`), or are NaN.
 
-    There `value` is at the end of the range, and the true magnitude is from `least` to `most`.
-    `least` may lie within the range, as for a mask of -1e5 that was scaled. Such values cannot be put in order.
-    If only some may be infinite, as where a secret chooses the mask, `marks` may tell which: see `infinite`.
+    Where an element is beyond the range, `value` is at the end of the range, and the true magnitude is from `least` to
+    `most`. If there can be no such element, `least` is infinite and `most` is 0. `least` may lie within the range, as
+    for a mask of -1e5 that was scaled. Such values cannot be put in order.
+
+    If only some of those elements may be infinite, as where a secret chooses between -inf and -1e9, `marks` flags the
+    infinite ones, or is None if they are not known.
     """
 
     value: Tensor
@@ -68,6 +71,11 @@ class Extended(NamedTuple):
         return self.value, self.high, self.low, self.nan
 
     @property
+    def can_be_beyond(self) -> bool:
+        """Whether any element can lie beyond the range. If not, only the flag `nan` can be set."""
+        return self.most != 0
+
+    @property
     def beyond(self) -> Tensor:
         """The flags of the elements that lie beyond either end of the range."""
         return either(self.high, self.low)
@@ -79,7 +87,7 @@ class Extended(NamedTuple):
 
     @property
     def is_mixed(self) -> bool:
-        """Whether the elements beyond the range may be infinite or not."""
+        """Whether some of the elements beyond the range may be infinite while others are finite."""
         return self.least < self.most == math.inf
 
     @property
@@ -136,11 +144,13 @@ def with_flags(
 ) -> Extended:
     """Return the result of an op from its finite part and its flags.
 
-    What has come back into the range is a plain value if its magnitude is known, and is refused if it may be small.
+    The flagged elements have magnitudes from `least` to `most`, which the op may have brought back into the range.
+    They become plain values if that is one known number, and are refused unless they are large enough to be a mask.
     """
     end = largest(finite.dtype)
     if least == most <= end:
         return as_extended(ops.where(high, least, ops.where(low, -least, finite)))._replace(nan=nan)
+    # A mask leaves some elements alone, so a tensor that is flagged everywhere is not one.
     may_be_a_mask = least > _NEGLIGIBLE and number(either(high, low)) is not True
     if not (least > end or may_be_a_mask):
         return without_beyond(step, Extended(finite, high, low, nan))
@@ -173,9 +183,10 @@ def _are_alike(a: Extended, b: Extended) -> bool:
 
 
 def _absorbs_everywhere(x: Extended) -> bool:
-    """Return whether a constant that is added to every element absorbs it, where a smaller float32 would keep a part.
+    """Return whether x's constant is so large that in float32 nothing would be left of a term that is added to it.
 
-    It does if it dwarfs the range, or is a usual mask such as -1e9, which may cover a whole block of scores.
+    That holds if it dwarfs the range by float32's 24 bits. It is also assumed of a usual mask such as -1e9 that covers
+    every element, as it may in one block of scores.
     """
     return x.least > 2**24 * largest(x.value.dtype) or (number(x.low) is True and x.least > 2**29)
 
@@ -196,15 +207,18 @@ def _add(step: ExtendedOp, a: Extended, b: Extended) -> Extended:
     opposed, nan = either(both(a.high, b.low), both(a.low, b.high)), either(a.nan, b.nan)
     least, most = joint_magnitudes(a, b)
     large, small = (a, b) if a.most > b.most else (b, a)
-    if small.most and large.least > 2**24 * small.most:  # as when a running maximum from -inf meets a mask
+    # In float32 the larger constant absorbs the smaller, as when a running maximum from -inf meets a mask.
+    if small.can_be_beyond and large.least > 2**24 * small.most:
         high, low = both(small.high, _not(large.low)), both(small.low, _not(large.high))
         return with_flags(step, finite, either(large.high, high), either(large.low, low), nan, least - end, most + end)
+    # Opposite infinities make NaN. Opposite finite constants cancel if they are one mask, and are otherwise refused.
     if least == math.inf:
         nan = either(nan, opposed)
     elif not _are_alike(a, b) or (number(opposed) is True and not _absorbs_everywhere(a)):
         finite = step.refuse_where(finite, opposed)
     high, low = (both(either(*pair), _not(opposed)) for pair in ((a.high, b.high), (a.low, b.low)))
-    most = a.most + b.most if number(either(both(a.high, b.high), both(a.low, b.low))) is not False else most
+    may_add_up = number(either(both(a.high, b.high), both(a.low, b.low))) is not False
+    most = a.most + b.most if may_add_up else most
     return with_flags(step, finite, high, low, nan, least - end, most + end)
 
 
@@ -220,21 +234,25 @@ def _is_whole(node: Node, depth: int = 4) -> bool:
 
 def _mul(step: ExtendedOp, a: Extended, b: Extended) -> Extended:
     """Multiply. Zero times anything is zero, so that `(1 - keep) * -1e9` is a mask."""
-    a, b = (a, b) if a.most else (b, a)
-    dtype, factors, least = a.value.dtype, None if b.most else known(b.value), min(a.least, b.least)
+    a, b = (a, b) if a.can_be_beyond else (b, a)
+    dtype, least = a.value.dtype, min(a.least, b.least)
+    factors = None if b.can_be_beyond else known(b.value)
+    # A product stays flagged if the other factor's magnitude is at least `small`. That magnitude is at most `large`.
     if factors is not None:
         small, large = np.abs(factors[factors != 0]).min(initial=math.inf), np.abs(factors).max(initial=0)
     else:  # a smaller factor is not sure to leave the product beyond the range
         small, large = max(2.0**-dtype.frac, math.sqrt(largest(dtype) / least)), max(largest(dtype), b.most)
-        small = 1 if not b.most and _is_whole(b.value.node) else small
+        small = 1 if not b.can_be_beyond and _is_whole(b.value.node) else small
     beyond = either(a.beyond, b.beyond)
     (a_up, a_down), (b_up, b_down) = ((x.value >= small, x.value <= -small) for x in (a, b))
-    if factors is not None or not b.most:
+    if factors is not None or not b.can_be_beyond:
         a_up, a_down = a.high, a.low
     high = both(beyond, either(both(a_up, b_up), both(a_down, b_down)))
     low = both(beyond, either(both(a_up, b_down), both(a_down, b_up)))
-    finite = ops.where(beyond, 0, a.value) * (b.value if not b.most else b.finite)
+    finite = ops.where(beyond, 0, a.value) * (b.finite if b.can_be_beyond else b.value)
     constants = [value for value in map(known, step.node.inputs) if value is not None]
+    # A factor below `small` may give an ordinary number. That is computed if the constant is not too large to multiply
+    # by, and otherwise it is refused, unless a factor is zero.
     if factors is None and constants and np.abs(constants[0]).max() < 2.0 ** (dtype.integ + dtype.frac - 1):
         finite = ops.where(either(high, low), 0, b.value) * public(constants[0], dtype)
     else:
@@ -245,14 +263,16 @@ def _mul(step: ExtendedOp, a: Extended, b: Extended) -> Extended:
 def _div(step: ExtendedOp, a: Extended, b: Extended) -> Extended | None:
     """Divide, or return None if the quotient may be an ordinary number that the flags cannot tell."""
     dtype, nan = a.value.dtype, either(a.nan, b.nan)
-    if not b.most and (divisors := known(b.value)) is not None and divisors.all():
-        return _mul(step, a, as_extended(public(1 / divisors, dtype))._replace(nan=b.nan)) if a.most else None
-    if not a.most and b.least < largest(dtype) * 2.0**dtype.frac:
+    if not b.can_be_beyond and (divisors := known(b.value)) is not None and divisors.all():
+        return _mul(step, a, as_extended(public(1 / divisors, dtype))._replace(nan=b.nan)) if a.can_be_beyond else None
+    if not a.can_be_beyond and b.least < largest(dtype) * 2.0**dtype.frac:  # the quotient may be a step or more
         return None
-    if min(a.least, b.least) < math.inf and a.most and (b.most or known(a.value) is not None or number(a.beyond)):
+    # A finite constant beyond the range is handled only if it masks part of a secret `a`, and `b` is in range.
+    is_masked_over_plain = not (b.can_be_beyond or known(a.value) is not None or number(a.beyond))
+    if min(a.least, b.least) < math.inf and a.can_be_beyond and not is_masked_over_plain:
         return None
     finite = ops.where(b.beyond, 0, step.apply(a.finite, ops.where(b.beyond, 1, b.value)))
-    if a.least < math.inf:  # as by a temperature. After a larger divisor, a mask is not sure to be one.
+    if a.least < math.inf:  # masked scores over a temperature. A divisor above `large` could undo the mask.
         large = min(largest(dtype), math.sqrt(a.least / _NEGLIGIBLE))
         finite = step.refuse_where(finite, both(a.beyond, abs(b.value) > large))
         a = a._replace(least=a.least / large, most=a.most * 2.0**dtype.frac)
@@ -265,7 +285,7 @@ def _compare(step: ExtendedOp, a: Extended, b: Extended) -> Tensor:
     """Compare. Two values beyond the same end are equal if they are one mask, and else need distinct magnitudes."""
     name, within = step.node.op, both(_not(a.beyond), _not(b.beyond))
     both_high, both_low = both(a.high, b.high), both(a.low, b.low)
-    results = [both(within, step.apply(a.value, b.value))]
+    results = [both(within, step.apply(a.value, b.value))]  # the ways in which the comparison can be true
     if name != "equal":
         results += [both(a.low, _not(b.low)), both(b.high, _not(a.high))]
     are_equal = _are_alike(a, b) and not (_is_only_shifted(a) and _is_only_shifted(b))
@@ -287,6 +307,7 @@ def _extreme(step: ExtendedOp, *operands: Extended) -> Extended:
     """Apply `maximum` or `minimum`, or one of their reductions."""
     some: Callable[..., Tensor] = either if len(operands) == 2 else partial(ops.any, **step.node.attributes)
     every: Callable[..., Tensor] = both if len(operands) == 2 else partial(ops.all, **step.node.attributes)
+    # A maximum is high if some operand is high, and low if every operand is low. For a minimum it is the reverse.
     up, down = (some, every) if step.node.op.startswith("max") else (every, some)
     values, highs, lows, nans, *_ = zip(*operands, strict=True)
     least, most = joint_magnitudes(*operands)
@@ -303,7 +324,7 @@ def _sum(step: ExtendedOp, x: Extended) -> Extended:
     else:
         high, low, nan = (reapply(node, ops.cast(flag, "int32")) != 0 for flag in (x.high, x.low, x.nan))
     count, end, opposed = x.value.size // max(high.size, 1), largest(x.value.dtype), both(high, low)
-    count = count if node.op in ("sum", "mean") else x.value.size
+    count = count if node.op in ("sum", "mean") else x.value.size  # the most terms in one result
     finite = step.apply(x.finite) if x.least == math.inf else step.refuse_where(step.apply(x.finite), opposed)
     least = (x.least - count * end) / (count if node.op == "mean" else 1)
     high, low = both(high, _not(opposed)), both(low, _not(opposed))
@@ -318,7 +339,7 @@ def _where(condition: Tensor, a: Extended, b: Extended) -> Extended:
     return _from_parts(chosen, *joint_magnitudes(a, b))
 
 
-def _function(step: ExtendedOp, x: Extended) -> Extended | None:
+def _unary_function(step: ExtendedOp, x: Extended) -> Extended | None:
     """Apply a function of one variable, if beyond the range it has all but reached a limit, or stays beyond."""
     dtype, end = x.value.dtype, largest(x.value.dtype)
     result = as_extended(step.apply(ops.where(x.beyond, 1, x.value)))
@@ -328,6 +349,7 @@ def _function(step: ExtendedOp, x: Extended) -> Extended | None:
         limits = evaluate(step.node, side * np.array([x.least, x.most]))
         if limits is None or (step.node.op in ("sin", "cos") and x.least < math.inf):
             return None
+        # `limits` has the function's values at the least and at the most magnitude, and one value must do for both.
         if not (
             np.isnan(limits).all() or (np.abs(limits) > end).all() or abs(limits[0] - limits[1]) < 2.0**-dtype.frac
         ):
@@ -348,7 +370,7 @@ def _refuse_false_ties(step: ExtendedOp, x: Extended, winners: Tensor) -> Extend
 def _softmax(step: ExtendedOp, x: Extended) -> Tensor | Extended:
     """Apply softmax or a relative, with the end of the range as a mask. A row that is all masked comes out uniform."""
     node, axes = step.node, step.node.attributes["axis"]
-    if x.least <= largest(x.value.dtype):
+    if x.least <= largest(x.value.dtype):  # such a small mask works only in a row whose maximum is far above it
         near = both(_not(x.beyond), ops.max(x.value, axes, keepdims=True) < _NEGLIGIBLE / 2 - x.least)
         unsure = either(x.high, both(near, ops.any(x.low, axes, keepdims=True)))
         x = x._replace(value=step.refuse_where(x.value, unsure))
@@ -359,22 +381,25 @@ def _softmax(step: ExtendedOp, x: Extended) -> Tensor | Extended:
     total, empty = step.refuse_where(total, x.high), ops.all(x.low, axes, keepdims=True)
     if node.op == "logsumexp":
         return with_flags(step, total, ops.zeros(total.shape, bool_), empty, nan, x.least, x.most)
+    # The op is `log_softmax`. A masked element stays masked, unless its whole row is.
     masked, end = both(x.low, _not(empty)), largest(total.dtype)
     finite = ops.where(masked, total, x.value) - total
     return with_flags(step, finite, x.high, masked, nan, x.least - end, x.most + end)
 
 
 def _sorted(step: ExtendedOp, x: Extended) -> Tensor | Extended:
-    """Sort, or find the position of an extreme. NaN counts as the largest value, as in NumPy."""
+    """Sort, or find the position of an extreme. As in NumPy, NaN sorts last, and wins both argmax and argmin."""
     node, end = step.node, largest(x.value.dtype)
     if node.op in ("argmax", "argmin"):
         x = _refuse_false_ties(step, x, x.high if node.op == "argmax" else x.low)
     keys, side = x.value, -1 if node.op == "argmin" else 1
-    if number(x.nan) is not False:
+    if number(x.nan) is not False:  # NaN takes the end of the range, and what was there moves one step inward
         last_but_one = side * (end - max(2.0**-keys.dtype.frac, math.ulp(end)))
         keys = ops.where(x.nan, side * end, ops.where(x.high if side > 0 else x.low, last_but_one, keys))
     if node.op != "ordered":
         return step.apply(keys)
+    # In ascending order the low elements come first, and the high ones and then NaN come last. So counting each kind
+    # gives the flags of the sorted values, and the flags need no sort.
     count, length = node.attributes["count"], len(keys)
     ranks = np.arange(length)[:: -1 if node.attributes["descending"] else 1][:count]
     rank = public(ranks.reshape(-1, *[1] * (keys.ndim - 1)), ops.cast(x.nan, "int32").dtype)
@@ -412,7 +437,7 @@ _RULES: dict[str, Callable[..., Tensor | Extended | None]] = {
 
 
 def _taken(node: Node, flags: Tensor, index: Tensor) -> Tensor:
-    """Look up flags as the node looks up values."""
+    """Look up flags at the index at which the `take` node looks up values."""
     return reapply(node, flags, index) if (value := number(flags)) is None else public(value, bool_)
 
 
@@ -430,19 +455,21 @@ def _by_rule(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> Tensor 
     if node.has(Trait.MOVEMENT):
         moved = (reapply(node, *parts) for parts in zip(*(x.parts for x in extended), strict=True))
         return _from_parts(moved, *joint_magnitudes(*extended))
-    if node.op == "mul" and not any(x.most for x in extended):
+    if node.op == "mul" and not any(x.can_be_beyond for x in extended):  # there are only NaNs, for `_otherwise`
         return None
+    # These ops put values in order, which they cannot do for a flagged value that may lie within the range.
     if _RULES.get(node.op) in (_compare, _extreme, _sorted):
         extended = [x if x.least > largest(x.value.dtype) else without_beyond(step, x) for x in extended]
+    # These ops depend on the differences between elements, which are lost if a constant has shifted all of them.
     if _RULES.get(node.op) in (_softmax, _sorted) and node.op not in ("logsumexp", "ordered"):
         extended = [without_beyond(step, x) if _is_only_shifted(x) else x for x in extended]
     if node.op in _RULES:
         return _RULES[node.op](step, *extended)
     is_function = node.has(Trait.ELEMENTWISE) and len(extended) == 1 and node.type.dtype == extended[0].value.dtype
-    return _function(step, *extended) if is_function else None
+    return _unary_function(step, *extended) if is_function else None
 
 
-def _marks(node: Node, operands: Sequence[Tensor | Extended], beyond: Tensor) -> Tensor | None:
+def _infinite_flags(node: Node, operands: Sequence[Tensor | Extended], beyond: Tensor) -> Tensor | None:
     """Return where a result is infinite, if the op only chooses, moves, adds or multiplies what is known to be so."""
     flags = [x if isinstance(x, Tensor) and not x.dtype.is_fixedpoint else as_extended(x).infinite for x in operands]
     found = [each for each in flags if each is not None]
@@ -464,5 +491,5 @@ def apply_extended(step: ExtendedOp, operands: Sequence[Tensor | Extended]) -> T
     value, high, low, nan = (broadcast_to(x, step.node.type.shape) for x in result.parts)
     if number(high) is False and number(low) is False:
         return value if number(nan) is False else Extended(value, high, low, nan)
-    marks = _marks(step.node, operands, either(high, low)) if result.is_mixed else None
+    marks = _infinite_flags(step.node, operands, either(high, low)) if result.is_mixed else None
     return Extended(value, high, low, nan, result.least, result.most, marks)

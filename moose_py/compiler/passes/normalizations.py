@@ -41,7 +41,7 @@ def softmax(
 
 @idiom(f"log({_TOTAL} | abs({_TOTAL}))")
 def logsumexp(x: Tensor, summed: Tensor, axes: Shape, shift: Tensor | None = None) -> Tensor | None:
-    """Find a logsumexp. Its shift is taken off again, for the rules below to cancel."""
+    """Find a logsumexp. With a shift it is logsumexp(x) - shift, and `_LOG_SOFTMAX` then cancels the shift."""
     if not _is_sum_along_rows(x, summed, axes, shift):
         return None
     result = ops.logsumexp(x, axes, keepdims=True)
@@ -73,12 +73,12 @@ def _centred_along(node: Node | None, axes: Shape) -> Tensor | None:
 
 @idiom("mean(terms, axis=axes)")
 def central_moment(terms: Tensor, axes: Shape) -> Tensor | None:
-    """Find a variance in the mean of squared deviations, and 0 in the mean of deviations, by which Keras corrects."""
+    """Turn the mean of squared deviations into a variance, and the mean of deviations, which Keras takes, into 0."""
     return _central_moment(terms, axes, 0)
 
 
 def _central_moment(terms: Tensor, axes: Shape, ddof: int) -> Tensor | None:
-    """Return what the sum of `terms` over their count less `ddof` is, if they are deviations or their squares."""
+    """Return sum(terms) / (count - ddof), if the terms are deviations from a mean or their squares. Else None."""
     x = _centred_along(_base_of_square(terms), axes)
     if x is not None and x.shape == terms.shape:
         return ops.var(x, axes, ddof=ddof, keepdims=True)

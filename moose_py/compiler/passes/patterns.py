@@ -86,12 +86,12 @@ def _application(op: str, operands: Sequence[ast.expr], keywords: Sequence[ast.k
 
 
 def _value_matcher(tree: ast.expr) -> _Matcher:
-    """Return the matcher for what stands for an attribute or a number."""
+    """Return the matcher for an attribute or a number in a pattern, which is a name to bind or a literal."""
     return _variable(tree.id) if isinstance(tree, ast.Name) else _literal(ast.literal_eval(tree))
 
 
 def _node_matcher(tree: ast.expr) -> _Matcher:
-    """Return the matcher for what stands for a node."""
+    """Return the matcher for a pattern, or for a part of one that matches a node."""
     match tree:
         case ast.Name("inf") | ast.UnaryOp(ast.USub(), ast.Name("inf")):
             return _number(_literal(float(ast.unparse(tree))))
@@ -125,7 +125,7 @@ def _may_match(tree: ast.expr, op: str) -> bool:
             return _OPERATORS[type(operator)] == op
         case ast.Call(ast.Name(name)) if name != "number":
             return name == op
-        case ast.UnaryOp():
+        case ast.UnaryOp():  # `-x`, or a negative number
             return op in ("negative", "constant")
     return True
 

@@ -22,7 +22,8 @@ from moose_py.ir.dtypes import Type
 from moose_py.ir.graph import Location, Node, depth_first
 from moose_py.ir.placements import get_current_placement
 
-# A product with a constant beyond the range makes a mask, if that is as large as masks are.
+# A constant factor of at least this size is taken for a mask, as in `(1 - keep) * -1e9`. One number must also lie
+# beyond the range. A mask, here and in `infinities`, is a large constant that takes scores out of a softmax.
 _LEAST_MASK, _LEAST_MASK_IN_AN_ARRAY = 1e4, 1e9
 _MOST_WRITTEN_OUT = 1 << 22  # elements of a matrix that repeats one number
 
@@ -49,14 +50,15 @@ class ScratchGraph(Rewriter):
         if node.op == "constant":
             return not (np.abs(node.attributes["value"]) < max(2.0**node.type.dtype.integ, self._least_mask)).all()
         sources = (each for at, each in enumerate(node.inputs) if each in self.unbounded and not is_factor(node, at))
-        return node.op != "softmax" and any(sources)
+        return node.op != "softmax" and any(sources)  # a softmax lies from 0 to 1, whatever its operand
 
 
 def is_factor(node: Node, position: int) -> bool:
     """Return whether an operand is a constant that a product or a quotient takes as it is, even beyond the range."""
     if (node.op, position) == ("div", 0) and isinstance(graph := current_tracer(), ScratchGraph):
         return 0 < (number(node.inputs[0]) or 0) < graph.largest_numerator
-    if (node.op != "mul" and (node.op, position) != ("div", 1)) or (value := known(node.inputs[position])) is None:
+    is_factor_or_divisor = node.op == "mul" or (node.op, position) == ("div", 1)
+    if not is_factor_or_divisor or (value := known(node.inputs[position])) is None:
         return False
     limit = _LEAST_MASK_IN_AN_ARRAY if node.op == "mul" else math.inf
     if node.op == "mul" and node.type.dtype.is_fixedpoint and number(node.inputs[position]) is not None:
@@ -92,7 +94,8 @@ def copy_results(results: Sequence[Tensor], arguments: Mapping[Node, Node]) -> l
     """Emit the results of another graph in the current one, with `arguments` for that graph's placeholders."""
     nodes, tracer, new = depth_first(x.node for x in results), current_tracer(), dict(arguments)
     uses = Counter([*(each for node in nodes for each in node.inputs), *(x.node for x in results)])
-    # A loop that stacks its results joins them one by one, which would copy the first n times.
+    # A loop that stacks n results joins them one by one, which would copy the first of them n times. So a
+    # concatenation that is only used by another is spliced into that one.
     spliced = {
         each
         for node in nodes

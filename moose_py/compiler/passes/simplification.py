@@ -43,6 +43,7 @@ def late_broadcast(node: Node) -> Tensor | None:
         return reapply(node, x)
     if node.op == "slice":
         return x if x.shape[node.attributes["axis"]] == 1 else reapply(node, x)
+    # A reshape that only adds or drops axes of length 1 can do the same to the tensor before it is repeated.
     if node.op == "reshape" and [n for n in shape if n != 1] == [n for n in node.type.shape if n != 1]:
         sizes = iter([size for size, full in zip(x.shape, shape, strict=True) if full != 1])
         return movement.reshape(x, [1 if full == 1 else next(sizes) for full in node.type.shape])
@@ -52,12 +53,12 @@ def late_broadcast(node: Node) -> Tensor | None:
 @rule("_")
 def late_reshape(node: Node) -> Tensor | None:
     """Reshape after an elementwise op, so that what is done to a reduction keeps its axes until the next reshape."""
-    whole = [each for each in node.inputs if each.op == "reshape" and each.type.shape == node.type.shape]
-    if not whole or not node.has(Trait.ELEMENTWISE) or len({each.inputs[0].type.shape for each in whole}) > 1:
+    reshapes = [each for each in node.inputs if each.op == "reshape" and each.type.shape == node.type.shape]
+    if not reshapes or not node.has(Trait.ELEMENTWISE) or len({each.inputs[0].type.shape for each in reshapes}) > 1:
         return None
-    if any(each.type.shape for each in node.inputs if each not in whole):
+    if any(each.type.shape != () for each in node.inputs if each not in reshapes):  # the others must be scalars
         return None
-    result = reapply(node, *(Tensor(each.inputs[0] if each in whole else each) for each in node.inputs))
+    result = reapply(node, *(Tensor(each.inputs[0] if each in reshapes else each) for each in node.inputs))
     return movement.reshape(result, node.type.shape)
 
 
@@ -74,8 +75,8 @@ def slice_of_concatenation(node: Node, x: Tensor, axis: int, start: int, count: 
     source = x.node
     while node.type.size and source.op == "concatenate" and source.attributes["axis"] == axis:
         edges = [0, *accumulate(each.type.shape[axis] for each in source.inputs)]
-        first = max(at for at, edge in enumerate(edges) if edge <= start)
-        if start + count > edges[first + 1]:
+        first = max(at for at, edge in enumerate(edges) if edge <= start)  # the part in which the slice starts
+        if start + count > edges[first + 1]:  # it spans several parts, which helps only if it takes them whole
             if start == edges[first] and start + count in edges:
                 return movement.concatenate([*map(Tensor, source.inputs[first : edges.index(start + count)])], axis)
             break
@@ -106,7 +107,10 @@ def constant_bound(node: Node, x: Tensor, bound: float) -> Tensor | None:
 
 @rule("equal((weights := softmax(x, axis=axis)), weights)")
 def nan_test_of_softmax(x: Tensor, axis: Axes) -> Tensor:
-    """Have a test for NaN find a row of -inf, as in `nan_to_num(softmax(x))`, although the row comes out uniform."""
+    """Make `softmax(x) == softmax(x)` false for a row of -inf, as `nan_to_num(softmax(x))` expects.
+
+    In floats such a row comes out as NaN. Here it comes out uniform, so the test must look at x.
+    """
     return ops.any(x != -math.inf, axis, keepdims=True)
 
 
@@ -162,7 +166,7 @@ CHOICES = [
 
 @rule("cast(cast(flag), dtype=dtype)")
 def cast_flag(flag: Tensor, dtype: DType) -> Tensor | None:
-    """Cast a flag once."""
+    """Replace two casts of a boolean by one."""
     return ops.cast(flag, dtype) if flag.dtype.is_boolean else None
 
 
@@ -175,7 +179,7 @@ def logarithm_of_flag(node: Node, flag: Tensor) -> Tensor | None:
 
 @rule("x * cast(flag)")
 def product_with_flag(x: Tensor, flag: Tensor) -> Tensor | None:
-    """Turn a product with a flag into a choice, which needs no rounding. One with a whole number is free already."""
+    """Turn a product with a flag into a choice, which needs no rounding. A public whole factor needs none anyway."""
     if (values := known(x)) is not None and (values == np.round(values)).all():
         return None
     return ops.where(flag, x, 0) if flag.dtype.is_boolean and is_in_range(x) else None

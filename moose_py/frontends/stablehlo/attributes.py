@@ -22,6 +22,7 @@ BUFFERIZED = "it is bufferized (LMHLO). Export the module while it still works o
 # jaxlib has no binding for quantized types, so their fields are taken from the form in which MLIR prints them.
 _QUANTIZED = re.compile(r"!quant\.uniform<(u?)i?(\d+)(?:<(-?\d+):(-?\d+)>)?:\w+(?::(\d+))?, \{?([^{}]*)\}?>")
 
+# These are the fields of each class of MLIR attribute that becomes a `SimpleNamespace`.
 _STRUCTURES = {
     "ConvDimensionNumbers": """input_batch_dimension input_feature_dimension input_spatial_dimensions
         kernel_input_feature_dimension kernel_output_feature_dimension kernel_spatial_dimensions
@@ -45,22 +46,27 @@ class UnreadableError(Exception):
     """A type or a constant has no meaning here. The message says why."""
 
 
-def _integers(bits: int, unsigned: bool) -> np.dtype[Any]:
+def _integer_dtype(bits: int, unsigned: bool) -> np.dtype[Any]:
     return np.dtype(f"uint{bits}" if unsigned else f"int{bits}")
 
 
 def _quantized(text: str, shape: Shape) -> MlirType:
-    """Parse a uniformly quantized element type from its printed form."""
+    """Parse a uniformly quantized element type from its printed form.
+
+    `!quant.uniform<i8<-127:127>:f32:1, {0.5:3, 0.25}>` is stored as int8, from -127 to 127. Along axis 1 it has the
+    scales 0.5 and 0.25, and the zero points 3 and 0. The limits and the axis are optional.
+    """
     if (match := _QUANTIZED.fullmatch(text)) is None or int(match[2]) > 32:
         raise UnreadableError(f"{text[:60]} is not quantized uniformly, per tensor or per axis")
     unsigned, bits = bool(match[1]), int(match[2])
-    lowest = 0 if unsigned else -(1 << bits - 1)
+    lowest = 0 if unsigned else -(1 << (bits - 1))
     limits = (int(match[3]), int(match[4])) if match[3] else (lowest, lowest + (1 << bits) - 1)
     pairs = [each.partition(":") for each in match[6].split(",")]
     along = [-1 if axis == int(match[5]) else 1 for axis in range(len(shape))] if match[5] else []
+    # MLIR prints some floats as their bits, in hexadecimal.
     scales = [np.uint64(int(each, 16)).view(np.float64) if "x" in each else float(each) for each, _, _ in pairs]
     scale, zero_point = np.reshape(scales, along), np.reshape([int(each or 0) for _, _, each in pairs], along)
-    storage = _integers(max(8, 1 << (bits - 1).bit_length()), unsigned)
+    storage = _integer_dtype(max(8, 1 << (bits - 1).bit_length()), unsigned)  # the width goes up to a power of two
     return MlirType(shape, storage, Quantization(scale, zero_point, *limits))
 
 
@@ -71,7 +77,7 @@ def _dtype(element: Any) -> np.dtype[Any]:
     if isinstance(element, ir.IndexType):
         return np.dtype("int64")
     if isinstance(element, ir.IntegerType) and element.width in (1, 8, 16, 32, 64):
-        return np.dtype("bool") if element.width == 1 else _integers(element.width, element.is_unsigned)
+        return np.dtype("bool") if element.width == 1 else _integer_dtype(element.width, element.is_unsigned)
     if isinstance(element, ir.ComplexType):
         raise UnreadableError("complex numbers are not supported")
     raise UnreadableError(f"there is no dtype for {element}")
@@ -124,7 +130,7 @@ def _resource(attribute: Any, resources: Resources) -> Array:
     name = str(attribute).removeprefix("dense_resource<").rpartition("> :")[0]
     element = attribute.type.element_type
     dtype = np.dtype(ml_dtypes.bfloat16) if str(element) == "bf16" else _dtype(element)
-    data = bytes.fromhex(resources().get(name, ""))[4:]  # after its alignment
+    data = bytes.fromhex(resources().get(name, ""))[4:]  # a blob starts with four bytes that give its alignment
     if len(data) != math.prod(attribute.type.shape) * dtype.itemsize:
         raise UnreadableError(f"the module does not hold the data of {attribute}")
     return np.frombuffer(data, dtype).astype(_dtype(element)).reshape(_shape(attribute.type))

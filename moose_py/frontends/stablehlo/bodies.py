@@ -24,7 +24,7 @@ from moose_py.ir.dtypes import REAL, DType, Type, fixed, int64
 from moose_py.ir.graph import Node, depth_first
 from moose_runtime.errors import MooseError
 
-_NUMBERS = fixed(24, 40)  # which have no NaN, so that a body's guards against it drop out
+_TRIAL_DTYPE = fixed(24, 40)  # for a body's floats. It has no NaN, so the body's tests for NaN fold away.
 _ORDER_ONLY = "argument less less_equal equal where maximum minimum logical_and logical_or logical_xor logical_not"
 
 
@@ -48,7 +48,7 @@ MONOIDS = {
 
 def _run_on_trial(op: OpCall, position: int, arguments: Sequence[Tensor]) -> list[Node] | None:
     """Run a body on trial arguments, and return its results, or None if it fails on them."""
-    trial = replace(op, interpreter=replace(op.interpreter, real=_NUMBERS))
+    trial = replace(op, interpreter=replace(op.interpreter, real=_TRIAL_DTYPE))
     try:
         return [x.node for x in trial.body(position)(*arguments)]
     except MooseError:  # it mixes its arguments with other values; if it is at fault, running it will say so
@@ -58,7 +58,7 @@ def _run_on_trial(op: OpCall, position: int, arguments: Sequence[Tensor]) -> lis
 def _run_on_placeholders(op: OpCall, position: int) -> tuple[list[Node], list[Node] | None]:
     """Run a body on placeholders, and return those and its results."""
     dtypes = [op.interpreter.dtype_for(each) for each in op.operation.regions[position].types]
-    arguments = [placeholder(Type(_NUMBERS if each.kind in REAL else each, ())) for each in dtypes]
+    arguments = [placeholder(Type(_TRIAL_DTYPE if each.kind in REAL else each, ())) for each in dtypes]
     return [x.node for x in arguments], _run_on_trial(op, position, arguments)
 
 
@@ -68,6 +68,7 @@ def operator_of(op: OpCall, position: int = 0) -> str | None:
     if results is None or len(arguments) != 2:
         return None
     [result], (a, b) = results, arguments
+    # where(a < b, a, b) and its mirror images are a minimum or a maximum.
     if result.op == "where" and result.inputs[0].op in ("less", "less_equal"):
         (low, high), chosen = result.inputs[0].inputs, result.inputs[1:]
         if {low, high} == {a, b} == set(chosen):
@@ -78,7 +79,11 @@ def operator_of(op: OpCall, position: int = 0) -> str | None:
 
 
 def key_of(op: OpCall, position: int = 0) -> tuple[int, bool] | None:
-    """Return which pair of its arguments a comparator compares, and whether the larger comes first."""
+    """Return which pair of its arguments a comparator compares, and whether the larger comes first.
+
+    A comparator takes two elements of each operand in turn. So `(a0, b0, a1, b1) -> a1 > b1` gives (1, True). The
+    result is None for anything but one such comparison.
+    """
     arguments, results = _run_on_placeholders(op, position)
     if results is not None and results[0].op in ("less", "less_equal"):
         for key, pair in enumerate(zip(arguments[::2], arguments[1::2], strict=True)):
@@ -92,10 +97,11 @@ def extreme_kept_by(op: OpCall) -> str | None:
 
     One that only compares and chooses is known in full once it has been tried on every order of its arguments.
     """
-    dtypes = (_NUMBERS, int64) * 2
+    dtypes = (_TRIAL_DTYPE, int64) * 2
     results = _run_on_trial(op, 0, [placeholder(Type(each, ())) for each in dtypes])
     if results is None or any(each.op not in _ORDER_ONLY.split() for each in depth_first(results)):
         return None
+    # The values are a and b, at the positions i and j. These six cases have a <, = and > b, with i < j and i > j.
     a, i = np.array([0, 1, 2] * 2), np.repeat([0, 2], 3)
     b, j = np.ones_like(a), np.ones_like(i)
     found = [known(each) for each in _run_on_trial(op, 0, list(map(public, (a, i, b, j), dtypes))) or ()]

@@ -64,6 +64,7 @@ def _counted_iterations(op: OpCall, state: list[Value]) -> int:
     makers = {each.results[0]: each for each in (*test.operations, *body.operations) if each.results}
 
     def constant(value: int) -> Any:
+        """Return the public number that a value of the loop holds in every iteration, or else None."""
         if value in makers:
             return makers[value].attributes["value"].item() if makers[value].name == "constant" else None
         return number(op.scope[value]) if value in op.scope and value not in test.arguments else None
@@ -76,20 +77,22 @@ def _counted_iterations(op: OpCall, state: list[Value]) -> int:
     if not add or add.name != "add" or add.operands[0] != body.arguments[position] or add.operands[1] in body.arguments:
         return 0
     start, end, step = number(state[position]), constant(less.operands[1]), constant(add.operands[1])
-    return -((start - end) // step) if all(isinstance(each, int) for each in (start, end, step)) and step > 0 else 0
+    is_counted = all(isinstance(each, int) for each in (start, end, step)) and step > 0
+    return (end - start + step - 1) // step if is_counted else 0
 
 
 @handles("while")
 def while_(op: OpCall, *operands: Value) -> tuple[Value, ...]:
     """Unroll a loop.
 
-    Past a secret condition the state runs on as if it held, so a counter stays public. Then one state is chosen.
+    Where the condition is secret, the body runs anyway, up to `max_iterations` times, so a counter stays public.
+    The result is then chosen by `where`: it is the state at the first test that failed.
     """
     state, bound = list(operands), op.interpreter.max_iterations
     too_long = ModelError(f"The loop runs more than {MOST_ITERATIONS} times, which is the limit for unrolling.")
     if (iterations := _counted_iterations(op, state)) > MOST_ITERATIONS:
         raise too_long
-    exits: list[tuple[Tensor, list[Value]]] = []
+    exits: list[tuple[Tensor, list[Value]]] = []  # each test at which the loop may have ended, and the state then
     unfinished, budget, before = public(True, bool_), op.interpreter.budget, op.interpreter.budget.spent
     for done in range(MOST_ITERATIONS + 1):
         [goes_on] = op.region(0)(*state)

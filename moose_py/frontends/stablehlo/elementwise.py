@@ -39,7 +39,7 @@ def pointwise(name: str, function: Function, on_booleans: Function | None = None
         return (on_booleans if on_booleans and operands[0].dtype.is_boolean else function)(*operands)
 
 
-def _integer(x: Tensor, signed: bool) -> Tensor:
+def _integer(x: Tensor, *, signed: bool) -> Tensor:
     """Read the bits of an integer as signed or as unsigned."""
     return ops.cast(x, f"{'' if signed else 'u'}int{x.dtype.bits}")
 
@@ -54,7 +54,7 @@ def _divide(x: Tensor, y: Tensor) -> Tensor:
     if x.dtype.kind in REAL:
         return x / y
     if x.dtype.is_signed:
-        size = ops.cast(_integer(abs(x), False) // _integer(abs(y), False), x.dtype)
+        size = ops.cast(_integer(abs(x), signed=False) // _integer(abs(y), signed=False), x.dtype)
         quotient = with_sign(size, ops.logical_xor(x < 0, y < 0))
     else:
         quotient = x // y
@@ -70,7 +70,7 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
     """Raise x to y. An integer to a negative power is rounded toward zero."""
     if x.dtype.kind in REAL or not x.dtype.is_signed:
         return x**y
-    power = ops.cast(_integer(x, False) ** _integer(abs(y), False), x.dtype)
+    power = ops.cast(_integer(x, signed=False) ** _integer(abs(y), signed=False), x.dtype)
     return ops.where(ops.logical_and(y < 0, abs(x) != 1), 0, power)
 
 
@@ -90,14 +90,21 @@ def _leading_zeros(x: Tensor) -> Tensor:
     return _count(ops.logical_not(scan(primitives.bits(x, x.dtype.bits)[::-1], ops.logical_or)), x.dtype)
 
 
+def _low_half(x: Tensor) -> Tensor:
+    """Return the lower 32 bits of a uint64."""
+    return x - ((x >> 32) << 32)
+
+
 def _high_product(x: Tensor, y: Tensor) -> Tensor:
     """Return the upper half of the full product of two integers."""
     if x.dtype.bits < 64:
         wide = int64 if x.dtype.is_signed else uint64
         return ops.cast((ops.cast(x, wide) * ops.cast(y, wide)) >> x.dtype.bits, x.dtype)
-    (a, b), (c, d) = ((z >> 32, z - (z >> 32 << 32)) for z in (_integer(x, False), _integer(y, False)))
-    middle = a * d + (b * d >> 32)
-    high = ops.cast(a * c + (middle >> 32) + (middle - (middle >> 32 << 32) + b * c >> 32), x.dtype)
+    # No integer is wider, so this is long multiplication of the 32-bit halves of x = (a, b) and y = (c, d).
+    (a, b), (c, d) = ((z >> 32, _low_half(z)) for z in (_integer(x, signed=False), _integer(y, signed=False)))
+    middle = a * d + ((b * d) >> 32)
+    high = ops.cast(a * c + (middle >> 32) + ((_low_half(middle) + b * c) >> 32), x.dtype)
+    # Read as unsigned, a negative factor is 2^64 too large, which adds the other factor to the upper half.
     return high - ops.where(x < 0, y, 0) - ops.where(y < 0, x, 0) if x.dtype.is_signed else high
 
 
@@ -148,8 +155,8 @@ _FUNCTIONS: dict[str, Function] = {
     "round_nearest_even": ops.round,
     "select": ops.where,
     "shift_left": ops.left_shift,
-    "shift_right_arithmetic": lambda x, y: ops.cast(_integer(x, True) >> _integer(y, True), x.dtype),
-    "shift_right_logical": lambda x, y: ops.cast(_integer(x, False) >> _integer(y, False), x.dtype),
+    "shift_right_arithmetic": lambda x, y: ops.cast(_integer(x, signed=True) >> _integer(y, signed=True), x.dtype),
+    "shift_right_logical": lambda x, y: ops.cast(_integer(x, signed=False) >> _integer(y, signed=False), x.dtype),
     "sine": ops.sin,
     "subtract": ops.sub,
 }
@@ -173,7 +180,9 @@ def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
     """Cast to a dtype. A real number that an integer dtype cannot hold saturates, as in XLA."""
     if x.dtype.kind in REAL and dtype.is_integer and known(x) is None:
         high: Any = np.array(extreme(dtype, 1), x.dtype.numpy_dtype)
+        # As a float, the largest integer may have been rounded up to one that does not fit.
         high = np.nextafter(high, 0) if int(high) > extreme(dtype, 1) else high
+        # Only NaN differs from itself, and it becomes 0.
         x = ops.where(ops.equal(x, x), ops.minimum(ops.maximum(x, float(extreme(dtype, -1))), float(high)), 0)
     return ops.cast(x, dtype)
 
@@ -190,7 +199,7 @@ def bitcast_convert(op: OpCall, x: Tensor) -> Tensor:
     narrow, wide = sorted([x.dtype.bits, dtype.bits])
     if narrow == wide:
         return ops.cast(x, dtype)
-    x, shifts = _integer(x, False), range(0, wide, narrow)
+    x, shifts = _integer(x, signed=False), range(0, wide, narrow)
     if dtype.bits == narrow:
         return ops.cast(ops.stack([x >> shift for shift in shifts], -1), dtype)
     return ops.add_n([ops.cast(x[..., at], dtype) << shift for at, shift in enumerate(shifts)])

@@ -27,6 +27,7 @@ _LEAST_ROUNDING_CONSTANT = 1 << 10  # a float16 of this size is the first to hol
 
 def _nearest_multiple(x: Tensor, unit: Tensor | float) -> Tensor:
     """Round to the nearest multiple of `unit`, and from a tie to the even one."""
+    # x - rest is an even multiple. One unit is added if the rest is above half a unit, and another from 1.5 units on.
     rest = x % (unit + unit)
     zero = public(0, x.dtype)
     return x - rest + ops.where(rest + rest > unit, unit, zero) + ops.where(rest + rest >= 3 * unit, unit, zero)
@@ -34,14 +35,15 @@ def _nearest_multiple(x: Tensor, unit: Tensor | float) -> Tensor:
 
 def last_place(size: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor | None:
     """Return the gap between floats of that format at each size, or None if they hold every value of the dtype."""
-    highest = (1 << exponent_bits - 1) - 1
+    highest = (1 << (exponent_bits - 1)) - 1  # the format's largest exponent
     lowest = -highest
     if size.dtype.is_fixedpoint:  # below `lowest`, every step of the dtype is such a float
         lowest, highest = max(lowest, mantissa_bits - size.dtype.frac), min(highest, size.dtype.integ - 1)
     if lowest > highest:
         return None
-    binades = np.arange(lowest, highest).reshape(-1, *[1] * size.ndim)
-    growth = ops.where(size >= public(2.0 ** (binades + 1), size.dtype), public(2.0**binades, size.dtype), 0)
+    # The power of two at or below `size` is 2^lowest, plus 2^e for each exponent e with size >= 2^(e + 1).
+    exponents = np.arange(lowest, highest).reshape(-1, *[1] * size.ndim)
+    growth = ops.where(size >= public(2.0 ** (exponents + 1), size.dtype), public(2.0**exponents, size.dtype), 0)
     unit: Tensor = (ops.sum(growth, 0) + 2.0**lowest) * 2.0**-mantissa_bits
     return unit
 
@@ -53,9 +55,10 @@ def reduce_precision(op: OpCall, x: Tensor) -> Tensor:
     exponent_bits, mantissa_bits = min(op["exponent_bits"], own.nexp), min(op["mantissa_bits"], own.nmant)
     if (exponent_bits, mantissa_bits) == (own.nexp, own.nmant):
         return x
-    top, size = (1 << exponent_bits - 1) - 1, abs(x)
+    top, size = (1 << (exponent_bits - 1)) - 1, abs(x)  # `top` is the largest exponent
     if (unit := last_place(size, exponent_bits, mantissa_bits)) is not None:
         size = ops.where(size < np.inf, _nearest_multiple(size, unit), size)
+    # What is below the format's smallest normal number becomes 0, and what is above its largest becomes infinite.
     size = ops.where(size < 2.0 ** (1 - top), 0, ops.where(size > (2 - 2.0**-mantissa_bits) * 2.0**top, np.inf, size))
     return ops.where(x < 0, -size, size)
 
@@ -85,14 +88,14 @@ def rounded_by_constant(op: OpCall, x: Tensor, y: Tensor) -> Tensor | None:
     if (match := _term_and_constant(x.node)) is None:
         return None
     (term, added), dtype = match, x.dtype
-    left = added + constant if adds else added - constant
+    left = added + constant if adds else added - constant  # what remains of the two constants, which all but cancel
     if not abs(left) < min(abs(constant) / _LEAST_ROUNDING_CONSTANT, 2.0 ** (dtype.integ - 1)):
         return None
-    unit = math.ldexp(1, math.frexp(added)[1] - 1 - np.finfo(op.type().dtype).nmant)
+    unit = math.ldexp(1, math.frexp(added)[1] - 1 - np.finfo(op.type().dtype).nmant)  # the last place of `added`
     if unit > 2.0 ** (dtype.integ - 3):  # the constant is a mask, which absorbs the term
         return None
     if unit > 2.0**-dtype.frac:
-        odd = added % (2 * unit)  # it is the sum whose ties go to the even multiple
+        odd = added % (2 * unit)  # a tie must round so that term + added is an even multiple, and not the term
         rounded = _nearest_multiple(term + odd, unit) - odd
         term = rounded if is_in_range(term) else ops.where(abs(term) < 2.0 ** (dtype.integ - 1), rounded, term)
     return broadcast_to(term + left, x.shape)
@@ -103,7 +106,7 @@ def sign_bit(op: OpCall, x: Tensor) -> Tensor:
     """Return -1 where the sign bit is set, and 0 elsewhere. Fixed point has no negative zero."""
     if (values := known(x)) is not None:
         return public(np.where(np.signbit(values), -1, 0), op.dtype())
-    negative = ops.logical_or(x < 0, 1 / x < 0) if x.dtype.is_float else x < 0
+    negative = ops.logical_or(x < 0, 1 / x < 0) if x.dtype.is_float else x < 0  # 1 / -0.0 is -inf
     return ops.where(negative, public(-1, op.dtype()), 0)
 
 
@@ -162,6 +165,7 @@ class _FloatBitsMatcher:
         masked = self.made_by(operation.operands[0], "and") if operation.name == "bitcast_convert" else None
         if masked and (match := self.float_and_constant(masked)):
             x, of, mask = match
+            # A mask that clears the lowest k bits is -2^k, when it is read as signed.
             mantissa_bits = np.finfo(of.dtype).nmant - ((-mask).bit_length() - 1)
             if mask < 0 and (-mask).bit_count() == 1 and mantissa_bits >= 0 and operation.types == (of,):
                 return _in_place_of(operation, "leading_digits", x, of, mantissa_bits=mantissa_bits)

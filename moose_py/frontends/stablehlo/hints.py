@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+# Each value is a list of attribute names. Each key is the reason for ignoring them, or in `_ON_ONE_OP` their op.
 _ON_ANYTHING = {
     "They place, shard, lay out or schedule the work": """mhlo.sharding sdy.sharding mhlo.frontend_attributes
         mhlo.layout_mode mhlo.memory_kind xla_shape result_layout execution_thread no_inline""",
@@ -33,7 +34,7 @@ _ON_SYMBOLS = {  # modules, functions, and their arguments and results
         mhlo.xla_entry_computation_parameter_layouts mhlo.xla_entry_computation_parameter_tiles
         mhlo.xla_entry_computation_result_layout mhlo.xla_entry_computation_result_tiles""",
 }
-_EXPORTERS = ("jax.", "tf.", "tf_saved_model.", "torch.")  # whose notes on a symbol only they read
+_EXPORTERS = ("jax.", "tf.", "tf_saved_model.", "torch.")  # prefixes of attributes that only the exporter reads
 
 _FOR_OPS = {name for names in (*_ON_ANYTHING.values(), *_ON_OPS.values()) for name in names.split()}
 _FOR_SYMBOLS = {name for names in (*_ON_ANYTHING.values(), *_ON_SYMBOLS.values()) for name in names.split()}

@@ -42,7 +42,11 @@ def _clamped(start: Tensor, last: int) -> Tensor:
 
 
 class _WindowGeometry:
-    """The places in an operand of windows of `sizes`, whose `starts` are tensors of the shape `batch`."""
+    """The places in an operand of windows of `sizes`, whose `starts` are tensors of the shape `batch`.
+
+    `starts` is keyed by axis. The axes with a public start make up the table's rows (`by_row`), those with a secret
+    start its columns (`by_column`), and those without a start its width (`whole`).
+    """
 
     def __init__(self, shape: Shape, sizes: Sequence[int], starts: Mapping[int, Tensor], batch: Shape) -> None:
         self.shape, self.sizes, self.starts, self.batch = shape, sizes, starts, batch
@@ -58,18 +62,23 @@ class _WindowGeometry:
         return movement.grouped(x, [self.by_row, self.by_column, self.whole])
 
     def places(self, clamp: bool) -> Places:
-        """Return where the windows lie in the table. One that leaves it is moved back by `clamp`, or is not valid."""
+        """Return where the windows lie in the table.
+
+        With `clamp`, a window that leaves the operand is moved back inside. Without it, that window is not `valid`.
+        """
         shape, valid = self.windows[: len(self.batch) + len(self.starts)], public(True, bool_)
         narrow = uint32 if math.prod(self.shape[axis] for axis in self.by_column) < 1 << 32 else uint64
         parts = []
+        # Each group of axes is flattened to one index, in row-major order.
         for group, dtype in ((self.by_row, int64), (self.by_column, narrow)):
             flat = public(0, dtype)
             for axis in group:
                 start = reshape(self.starts[axis], self.batch + (1,) * len(self.starts))
                 last = self.shape[axis] - self.sizes[axis]
                 if not clamp:
-                    unsigned = ops.cast(start, f"uint{start.dtype.bits}")  # so one comparison tests both ends
+                    unsigned = ops.cast(start, f"uint{start.dtype.bits}")  # a negative start becomes too large
                     valid = ops.logical_and(valid, unsigned <= min(last, extreme(start.dtype, 1)))
+                # A row (int64) is clamped even if it is not valid, since a public index must lie inside the table.
                 start = _clamped(start, last) if clamp or dtype == int64 else start
                 offsets = public(positions_along(shape, len(self.batch) + self.order.index(axis)), dtype)
                 flat = flat * self.shape[axis] + ops.cast(start, dtype) + offsets
@@ -79,9 +88,10 @@ class _WindowGeometry:
 
 
 def _group_by_row(rows: Array) -> tuple[Array, Array, Array, Array]:
-    """Group entries by row.
+    """Group entries by row, in a matrix with a line for each distinct row, padded to the longest line.
 
-    Return the distinct rows; for each, its entries in order, and which of those exist; and where each entry went.
+    Return the distinct rows, the matrix of entries, the flags of the cells that are not padding, and each entry's cell
+    in the flattened matrix. [7, 3, 7] gives [3, 7], [[1, 0], [0, 2]], [[True, False], [True, True]] and [2, 0, 3].
     """
     distinct, group, counts = np.unique(rows, return_inverse=True, return_counts=True)
     order, most = np.argsort(rows, kind="stable"), counts.max()
@@ -116,13 +126,18 @@ def _read(x: Tensor, sizes: Sequence[int], starts: Mapping[int, Tensor], batch: 
         marks = ops.one_hot(movement.gather(columns, 0, members), table.shape[1])
         found = _marked_sums(marks, movement.gather(table, 0, distinct))
         found = movement.gather(reshape(found, (members.size, table.shape[2])), 0, slots)
+    # The batch's axes get negative numbers, so that they stay in front of the operand's.
     return ordered_as(reshape(found, layout.windows), [*range(-len(batch), 0), *layout.order])
 
 
 def scatter_into(
     op: OpCall, body: int | None, tables: Sequence[Tensor], places: Places, updates: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Combine each update with its place in the tables, by the op's region `body`. Without one, the last stays."""
+    """Combine each update with its place in the tables, by the op's region `body`. Without one, the last stays.
+
+    `body` is the number of that region. Each table has the shape (rows, columns, width), and its updates have the shape
+    (places, width).
+    """
     (rows, columns, valid), name = places, "set" if body is None else operator_of(op, body)
     if (kept := known(valid)) is not None and not kept.all():
         chosen = np.flatnonzero(kept)
@@ -139,13 +154,14 @@ def scatter_into(
         return [movement.with_rows(tables[0], rows, updates[0][:, None])]
 
     distinct, members, exist, _ = _group_by_row(rows)
+    # hits[r, u, c] says whether update u of the distinct row r lands in column c.
     hits = ops.logical_and(movement.gather(valid, 0, members), public(exist, bool_))[..., None]
     if columns is not None:
         hits = ops.logical_and(hits, ops.one_hot(movement.gather(columns, 0, members), tables[0].shape[1]))
     old, new = [movement.gather(x, 0, distinct) for x in tables], [movement.gather(x, 0, members) for x in updates]
     if name == "add":
         old = [old[0] + _marked_sums(transpose(hits, (0, 2, 1)), new[0])]
-    elif name == "set":
+    elif name == "set":  # the last hit of a cell stays: the one that has no further hit after it
         from_here_on = scan(transpose(hits, (1, 0, 2))[::-1], ops.logical_or)[::-1]
         last = ops.logical_xor(from_here_on, ops.pad(from_here_on[1:], [(0, 1), (0, 0), (0, 0)]))
         old = [ops.where(from_here_on[0][..., None], _marked_sums(transpose(last, (1, 2, 0)), new[0]), old[0])]
@@ -166,6 +182,7 @@ def _write(
     shape, rank = inputs[0].shape, updates[0].ndim - inputs[0].ndim
     batch, sizes = updates[0].shape[:rank], updates[0].shape[rank:]
     zero = ops.zeros(batch, int64)
+    # The table's width takes only whole axes, so an axis that the window does not fill needs a start, by default 0.
     unindexed = {axis: zero for axis, size in enumerate(sizes) if size < shape[axis]}
     layout = _WindowGeometry(shape, sizes, {**unindexed, **starts}, batch)
     tables, places = [layout.table(x) for x in inputs], layout.places(clamp=body is None)
@@ -176,7 +193,11 @@ def _write(
 
 
 def _starts(indices: Tensor, vector_axis: int, axes: Sequence[int], batching: Any) -> tuple[dict[int, Tensor], Shape]:
-    """Return where windows start along each axis of the operand, and the shape of the batch."""
+    """Return where windows start along each axis of the operand, and the shape of the batch.
+
+    `axes` has the operand's axis for each component of an index. `batching` pairs an axis of the operand with one of
+    `indices`; along it, a window starts at its own position in the batch.
+    """
     indices = indices if vector_axis < indices.ndim else indices[..., None]
     batch = indices.shape[:vector_axis] + indices.shape[vector_axis + 1 :]
     starts = {axis: ops.index_axis(indices, vector_axis, position) for position, axis in enumerate(axes)}

@@ -30,7 +30,8 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 HANDLERS: dict[str, Callable[..., Any]] = {}
 READ_ATTRIBUTES: dict[str, list[str]] = {}  # by op. hints.py lists those that have no effect, and others are refused.
 
-# Those of a scalar do nothing, which matters in a body: there a whole tensor stands for it.
+# From a scalar to a scalar these ops do nothing, and are skipped. In the body of a reduction or the like, a whole
+# tensor stands for each scalar, and their handlers would force it into the declared shape.
 _REARRANGEMENTS = ("broadcast", "broadcast_in_dim", "reshape", "reverse", "slice", "transpose")
 
 
@@ -100,13 +101,14 @@ class Interpreter:
         """Run one op through its handler, and check the shapes of the results against their declared types."""
         operation = op.operation
         tensors = [each for each in operation.types if isinstance(each, MlirType)]
-        if tensors and len(tensors) == len(operation.types) and all(0 in each.shape for each in tensors):
+        gives_only_tensors = bool(tensors) and len(tensors) == len(operation.types)
+        if gives_only_tensors and all(0 in each.shape for each in tensors):  # empty results need no handler
             return [public(np.zeros(each.shape), self.dtype_for(each)) for each in tensors]
         if operation.name in _REARRANGEMENTS and not op.shape and not op.operand_type(0).shape:
             return operands
         types = (*operation.operand_types, *operation.types)
-        # The handler of that op takes every op that has a quantized type.
         is_quantized = any(isinstance(each, MlirType) and each.quantization for each in types)
+        # The handler of `uniform_quantize`, in quantized.py, takes every op that has a quantized type.
         results = HANDLERS["uniform_quantize" if is_quantized else operation.name](op, *operands)
         results = results if isinstance(results, tuple) else (results,)
         for result, declared in zip(results, operation.types, strict=True):

@@ -84,6 +84,7 @@ def wrap_function(function: Callable[..., Any], options: Options) -> Callable[..
         tensors = [each for each in leaves if isinstance(each, Tensor)]
 
         def flat(*arrays: Any) -> Any:
+            """Call the function with JAX's arrays in the places of the tensors."""
             traced = iter(arrays)
             by_position, by_name = tree.unflatten([next(traced) if isinstance(x, Tensor) else x for x in leaves])
             return function(*by_position, **by_name)

@@ -33,7 +33,8 @@ def contract(op: OpCall, x: Tensor, y: Tensor) -> Tensor:
         return ops.logical_and(x, y) if x.dtype.is_boolean else x * y
     x = grouped(x, [*([axis] for axis in x_batch), rows, x_depth])
     y = grouped(y, [*([axis] for axis in y_batch), y_depth, columns])
-    return reshape(ops.cast(x, uint32) @ ops.cast(y, uint32) != 0 if x.dtype.is_boolean else x @ y, op.shape)
+    product = (ops.cast(x, uint32) @ ops.cast(y, uint32)) != 0 if x.dtype.is_boolean else x @ y
+    return reshape(product, op.shape)
 
 
 @handles("dot")
@@ -55,13 +56,14 @@ def ragged_dot(op: OpCall, x: Tensor, y: Tensor, sizes: Tensor) -> Tensor:
     ends = ops.cumsum(sizes)[:, None]
     positions = public(np.arange(x.shape[ragged]), sizes.dtype)
     member = ops.logical_and(ends - sizes[:, None] <= positions, positions < ends)
+    # x gains a first axis for the groups. Each group's copy is zero outside that group's part of the ragged axis.
     x = ops.where(reshape(member, (len(sizes), *(x.shape[a] if a == ragged else 1 for a in range(x.ndim)))), x, 0)
     moved = SimpleNamespace(**{key: [axis + 1 for axis in axes] for key, axes in vars(n).items()})  # past the groups
     if ragged in n.lhs_contracting_dimensions:  # the groups are the first axis of the result
         y = broadcast_to(y, (len(sizes), *y.shape))
         moved.lhs_batching_dimensions.insert(0, 0)
         moved.rhs_batching_dimensions.insert(0, 0)
-    else:
+    else:  # y has an axis for the groups, and the product sums over it
         moved.lhs_contracting_dimensions.append(0)
         moved.rhs_batching_dimensions = n.rhs_batching_dimensions
         moved.rhs_contracting_dimensions = [*n.rhs_contracting_dimensions, *n.rhs_group_dimensions]
@@ -96,13 +98,18 @@ def cholesky(op: OpCall, a: Tensor) -> Tensor:
 def triangular_solve(op: OpCall, a: Tensor, b: Tensor) -> Tensor:
     """Solve by substitution, after one division of all rows by the diagonal."""
     left, size = op["left_side"], a.shape[-1]
-    transposed = (op["transpose_a"] != "NO_TRANSPOSE") == left  # x a = b is a' x' = b'
-    a, b = _swapped(a) if transposed else a, b if left else _swapped(b)
-    if upper := op["lower"] == transposed:
+    # Every case becomes a x = b with a lower triangle. Transposing both sides turns x a = b into that form, and
+    # reversing the rows and the columns turns an upper triangle into a lower one.
+    transposed = (op["transpose_a"] != "NO_TRANSPOSE") == left
+    a = _swapped(a) if transposed else a
+    b = b if left else _swapped(b)
+    upper = op["lower"] == transposed
+    if upper:
         a, b = ops.flip(a, (-1, -2)), ops.flip(b, -2)
+    # Each row has the part of `a` below the diagonal, and then the row of `b`.
     rows = concatenate([ops.where(public(np.tri(size, k=-1), bool_), a, 0), b], a.ndim - 1)
     if not op["unit_diagonal"]:
-        rows /= reshape(a, (*a.shape[:-2], size * size))[..., :: size + 1, None]
+        rows /= reshape(a, (*a.shape[:-2], size * size))[..., :: size + 1, None]  # the diagonal, as a column
     solved = rows[..., :1, size:]
     for done in range(1, size):
         row = rows[..., done : done + 1, :]
@@ -139,5 +146,5 @@ def batch_norm_grad(op: OpCall, x: Tensor, *operands: Tensor) -> tuple[Tensor, .
     root = ops.rsqrt(variance + op["epsilon"])
     normalized = (x - mean) * root
     weighted = gradient * normalized
-    centred = gradient - ops.mean(gradient, axes, True) - normalized * ops.mean(weighted, axes, True)
+    centred = gradient - ops.mean(gradient, axes, keepdims=True) - normalized * ops.mean(weighted, axes, keepdims=True)
     return centred * (scale * root), ops.sum(weighted, axes), ops.sum(gradient, axes)

@@ -54,7 +54,7 @@ class Options(NamedTuple):
 
 
 def _nested(of: Any, values: Iterator[Tensor]) -> Any:
-    """Take values to fill a type, which may be a nested tuple."""
+    """Arrange the next values as the type `of` is nested, with one value for each tensor in it."""
     return [_nested(each, values) for each in of] if isinstance(of, list) else next(values)
 
 

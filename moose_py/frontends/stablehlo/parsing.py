@@ -23,6 +23,7 @@ MOST_ALIASED = 1 << 22  # characters that the aliases within one alias stand for
 TOO_MANY_BRACKETS = f"its regions, attributes, types or locations are nested too deeply. The limit is {MOST_BRACKETS}"
 TOO_MUCH_ALIASED = f"an attribute, a type or a location repeats its parts too often. The limit is {MOST_ALIASED} bytes"
 
+# Strings, comments and `->` are matched only to be skipped, since the brackets in them do not count.
 _TOKENS = re.compile(
     rb"""
       "(?:[^"\\\n]++|\\.)*+"? | //[^\n]*+ | ->
@@ -43,12 +44,12 @@ class _Expansion(NamedTuple):
 
 def nesting_problem(text: bytes) -> str | None:
     """Return why the text is too deeply nested to parse, or None if it is not."""
-    awaited: list[bytes] = []
+    awaited: list[bytes] = []  # the closing bracket for each one that is open
     aliases: dict[bytes, _Expansion] = {}
     defining, start, depth, size = None, 0, 0, 0  # of the alias whose definition is being read
     for token in _TOKENS.finditer(text):
         kind, inner = token.lastgroup, _Expansion()
-        if kind in ("defined", "line_end") and not awaited:
+        if kind in ("defined", "line_end") and not awaited:  # this ends a definition, and may start the next
             if defining is not None:
                 aliases[defining] = _Expansion(depth, size + token.start() - start)
             defining, start, depth, size = token["alias"], token.end(), 0, 0
@@ -70,9 +71,9 @@ def nesting_problem(text: bytes) -> str | None:
 
 BYTECODE = b"ML\xefR"
 
-_SECONDS, _BYTES_PER_SECOND = 60, 100_000  # that the child may take
-_COST_OF_A_WRITE = 64  # in bytes that take as long
-_GAVE_UP = 3
+_SECONDS, _BYTES_PER_SECOND = 60, 100_000  # the child may take a minute, and a second more for each 100 kB
+_COST_OF_A_WRITE = 64  # bytes of the output budget that each write costs, beside its own
+_GAVE_UP = 3  # the child's exit status when it passes a limit
 
 
 def new_context() -> Any:
@@ -111,7 +112,8 @@ def printed_by_child(bytecode: bytes) -> tuple[bytes, bool]:
         child = subprocess.run([sys.executable, "-P", __file__], input=bytecode, capture_output=True, timeout=seconds)
     except subprocess.TimeoutExpired as error:
         return error.stdout or b"", False
-    return child.stdout, child.returncode in (0, 1)  # after an exception, the parent gets MLIR's own messages
+    # Status 1 is an ordinary exception. It is safe for the parent to parse such bytecode, and report MLIR's messages.
+    return child.stdout, child.returncode in (0, 1)
 
 
 class _BoundedOutput:
@@ -131,7 +133,7 @@ class _BoundedOutput:
 def _print_as_text(bytecode: bytes) -> None:
     """Print bytecode as text, within limits on memory and output. This is the child's whole work."""
     with new_context() as context:
-        context.attach_diagnostic_handler(lambda diagnostic: True)
+        context.attach_diagnostic_handler(lambda diagnostic: True)  # this silences MLIR's messages
         with suppress(ValueError):  # the process has a lower limit already
             resource.setrlimit(resource.RLIMIT_DATA, ((4 << 30) + 32 * len(bytecode),) * 2)
         try:

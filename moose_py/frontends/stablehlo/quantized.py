@@ -32,7 +32,7 @@ def _quantization(of: Any) -> Quantization | None:
     return of.quantization if isinstance(of, MlirType) else None
 
 
-def _term(x: Tensor, of: Quantization) -> ScaledIntegers:
+def _scaled_integers(x: Tensor, of: Quantization) -> ScaledIntegers:
     """Return stored integers as the real numbers that they stand for, still in integers."""
     return ScaledIntegers(ops.cast(x, int64) - public(of.zero_point, int64), of.scale, of.highest - of.lowest + 1)
 
@@ -44,9 +44,10 @@ def _real(terms: list[ScaledIntegers], dtype: DType) -> Tensor:
     return quantization.dequantize(terms, dtype)
 
 
-def _stored(x: Tensor, of: Quantization, storage: DType) -> Tensor:
+def _quantize(x: Tensor, of: Quantization, storage: DType) -> Tensor:
     """Quantize real numbers. The quotient by the scale gets a range of its own, since it must saturate."""
     if x.dtype.is_fixedpoint:
+        # Dividing by the smallest scale adds that many bits. `fixed` needs integ + 2 * frac to be at most 126.
         integ = max(x.dtype.integ + math.frexp(1 / of.scale.min())[1], storage.bits) + 1
         x = ops.cast(x, fixed(integ, min(x.dtype.frac, (126 - integ) // 2)))
     else:
@@ -71,6 +72,7 @@ def _product(op: OpCall, x: ScaledIntegers, y: ScaledIntegers) -> ScaledIntegers
         return ScaledIntegers(x.integers * y.integers, x.factor * y.factor, x.largest * y.largest)
     if x.factor.size > 1 or name not in ("convolution", "dot", "dot_general"):
         return None
+    # `axes` maps each axis of y that is not summed to its axis in the result, which may be counted from the end.
     if name == "convolution":
         n, integers = op["dimension_numbers"], convolve(op, x.integers, y.integers)
         axes = {n.kernel_output_feature_dimension: n.output_feature_dimension}
@@ -82,7 +84,7 @@ def _product(op: OpCall, x: ScaledIntegers, y: ScaledIntegers) -> ScaledIntegers
     depth = math.prod(size for axis, size in enumerate(y.integers.shape) if axis not in axes)
     if y.factor.size == 1:
         factor = np.asarray(x.factor.item() * y.factor.item())
-    else:
+    else:  # y has a scale for each position along one axis, which is the only long axis of `factor`
         if (axis := axes.get(int(np.argmax(y.factor.shape)))) is None:
             return None
         factor = x.factor.item() * np.moveaxis(y.factor.reshape(-1, *[1] * (integers.ndim - 1)), 0, axis)
@@ -96,11 +98,12 @@ def _in_integers(op: OpCall, terms: list[ScaledIntegers]) -> list[ScaledIntegers
         return terms
     if name == "subtract":
         return [terms[0], terms[1]._replace(integers=-terms[1].integers)]
-    product = _product(op, *terms) if len(terms) == 2 and terms[0].largest * terms[1].largest <= 1 << 32 else None
+    fits = len(terms) == 2 and terms[0].largest * terms[1].largest <= 1 << 32  # so int64 has room for their sum
+    product = _product(op, *terms) if fits else None
     return None if product is None else [product]
 
 
-def _plain(of: Any) -> Any:
+def _unquantized(of: Any) -> Any:
     """Return float32 for a quantized type, and any other as it is."""
     return MlirType(of.shape, np.dtype("float32")) if _quantization(of) else of
 
@@ -108,20 +111,26 @@ def _plain(of: Any) -> Any:
 def _on_reals(region: Region) -> Region:
     """Return a body without quantized types, so that it is rounded once and not at each of its steps."""
     operations = tuple(
-        replace(each, operand_types=tuple(map(_plain, each.operand_types)), types=tuple(map(_plain, each.types)))
+        replace(
+            each, operand_types=tuple(map(_unquantized, each.operand_types)), types=tuple(map(_unquantized, each.types))
+        )
         for each in region.operations
     )
-    return replace(region, types=tuple(map(_plain, region.types)), operations=operations)
+    return replace(region, types=tuple(map(_unquantized, region.types)), operations=operations)
 
 
 def _alike(found: list[Quantization]) -> bool:
-    """Return whether these are all one quantization."""
+    """Return whether these are all one quantization. One that varies along an axis is equal only to itself."""
     return len({(x.scale.item(), x.zero_point.item()) if x.scale.size == 1 else id(x) for x in found}) == 1
 
 
 @handles("uniform_quantize", "uniform_dequantize")
 def quantized(op: OpCall, *operands: Tensor) -> Any:
-    """Run any op that has a quantized type. It means to dequantize, to do the op, and to quantize."""
+    """Run any op that has a quantized type. It means to dequantize, to do the op, and to quantize.
+
+    There are three ways, of which the first that applies is taken: the op's own handler runs on the stored integers;
+    the op is computed exactly in scaled integers; or its handler runs on real numbers.
+    """
     operation = op.operation
     sources, targets = list(map(_quantization, operation.operand_types)), list(map(_quantization, operation.types))
     inner = [each for region in operation.regions for each in region.walk()]
@@ -129,7 +138,7 @@ def quantized(op: OpCall, *operands: Tensor) -> Any:
     types = [*operation.operand_types, *operation.types, *(each for x in inner for each in x.operand_types)]
     if operation.name in _UNCHANGED.split() or (only_orders and _alike([*filter(None, map(_quantization, types))])):
         return HANDLERS[operation.name](op, *operands)
-    terms = [None if of is None else _term(x, of) for x, of in zip(operands, sources, strict=True)]
+    terms = [None if of is None else _scaled_integers(x, of) for x, of in zip(operands, sources, strict=True)]
     is_real = op.type().quantization or op.type().dtype.kind == "f"
     if is_real and None not in terms and (exact := _in_integers(op, [each for each in terms if each])):
         return _result(op, exact)
@@ -137,10 +146,10 @@ def quantized(op: OpCall, *operands: Tensor) -> Any:
         raise ModelError("A body that computes with quantized values cannot have calls, regions or such constants.")
     reals = [x if term is None else _real([term], op.interpreter.real) for x, term in zip(operands, terms, strict=True)]
     plain = replace(
-        operation, types=tuple(map(_plain, operation.types)), regions=tuple(map(_on_reals, operation.regions))
+        operation, types=tuple(map(_unquantized, operation.types)), regions=tuple(map(_on_reals, operation.regions))
     )
     is_cast = operation.name.startswith("uniform_")
     results = reals[0] if is_cast else HANDLERS[operation.name](replace(op, operation=plain), *reals)
     results = results if isinstance(results, tuple) else (results,)
     pairs = enumerate(zip(results, targets, strict=True))
-    return tuple(x if to is None else _stored(x, to, op.dtype(position)) for position, (x, to) in pairs)
+    return tuple(x if to is None else _quantize(x, to, op.dtype(position)) for position, (x, to) in pairs)

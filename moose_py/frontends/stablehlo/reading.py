@@ -31,7 +31,7 @@ from moose_py.frontends.stablehlo.syntax import (
 )
 from moose_py.ir.graph import Location
 
-_UNKNOWN = MlirType((), np.dtype("int32"))  # stands for a type that has been reported
+_UNKNOWN = MlirType((), np.dtype("int32"))  # stands for an unreadable type, so that reading can go on
 _LONGEST_MESSAGE = 400
 _BETALN = re.compile(r"_betaln(_\d+)?")  # from 0.12 on, JAX's function of this name relies on the bits of floats
 _UNREADABLE_BYTECODE = (
@@ -53,8 +53,9 @@ def _named_bytes(source: Any) -> tuple[str, bytes]:
         raise ModelError(f"{str(source)[:200]}: {getattr(error, 'strerror', error)}.") from None
 
 
-def _quoted(location: Any) -> str:
+def _first_string(location: Any) -> str:
     """Return a location's file or name from its printed form, since jaxlib's accessors crash on bad UTF-8."""
+    # MLIR escapes a byte as \XX and a backslash as \\. These become a URL's %XX, which `unquote` decodes.
     escaped = str(location).split('"')[1].replace("%", "%25").replace("\\\\", "%5C")
     return unquote(escaped.replace("\\", "%"))
 
@@ -62,7 +63,7 @@ def _quoted(location: Any) -> str:
 def _position(location: Any) -> tuple[str, int] | None:
     """Return the innermost file and line of a location."""
     if isinstance(location, ir.FileLineColLoc):
-        return _quoted(location), location.start_line
+        return _first_string(location), location.start_line
     if isinstance(location, ir.NameLoc):
         return _position(location.child_loc)
     if isinstance(location, ir.CallSiteLoc):
@@ -73,7 +74,7 @@ def _position(location: Any) -> tuple[str, int] | None:
 def _label(location: Any) -> str:
     """Return the name in a location. Exporters name an op after the layer that it comes from."""
     parts = location.locations if isinstance(location, ir.FusedLoc) else [location]
-    return next((_quoted(each) for each in parts if isinstance(each, ir.NameLoc)), "")
+    return next((_first_string(each) for each in parts if isinstance(each, ir.NameLoc)), "")
 
 
 class _ModuleReader:
@@ -87,7 +88,7 @@ class _ModuleReader:
 
     def locate(self, location: Any, what: str) -> Location:
         """Return the location to show for an op: its line of Python source, or else its line and `what` it is."""
-        file, line = _position(location) or ("-", 0)
+        file, line = _position(location) or ("-", 0)  # "-" is also MLIR's name for text that came from no file
         if self.quotes_source and (quoted := line_at(file, line)).text:
             return quoted
         label = _label(location)
@@ -99,7 +100,8 @@ class _ModuleReader:
         def note(diagnostic: Any) -> bool:
             with suppress(RuntimeError):  # it quotes bytes that are not UTF-8
                 message = BUFFERIZED if "lmhlo" in diagnostic.message else f"malformed: {diagnostic.message}"
-                location = self.locate(ir.Location.from_attr(diagnostic.location.attr), "")  # with its own class
+                # Rebuilding the location gives it its subclass, such as `FileLineColLoc`, which `_position` tests for.
+                location = self.locate(ir.Location.from_attr(diagnostic.location.attr), "")
                 self.problems.append(Problem(location, message[:_LONGEST_MESSAGE]))
             return True
 
@@ -124,11 +126,11 @@ class _ModuleReader:
         section = str(self.module).rpartition("dialect_resources")[2]
         return dict(re.findall(r'^\s*(.+?): "0x(\w*)"', section, re.MULTILINE))
 
-    def _number(self, values: Any) -> tuple[int, ...]:
+    def _numbers_of(self, values: Any) -> tuple[int, ...]:
         """Return a number for each of MLIR's values."""
         return tuple(self._numbers.setdefault(value, len(self._numbers)) for value in values)
 
-    def _typed(self, values: Any, location: Location | None) -> tuple[MlirValueType, ...]:
+    def _types_of(self, values: Any, location: Location | None) -> tuple[MlirValueType, ...]:
         """Return the types of values. An operand's type is reported where it was made, so it needs no `location`."""
         types = []
         for source in (value.type for value in values):
@@ -146,15 +148,15 @@ class _ModuleReader:
             self.problems.append(Problem(location, "a body must be one block"))
             return Region((), (), (), ())
         block = source.blocks[0]
-        types, sources = self._typed(block.arguments, location), [each.operation for each in block.operations]
+        types, sources = self._types_of(block.arguments, location), [each.operation for each in block.operations]
         end = sources.pop() if sources[-1].name.endswith(".return") else None
         operations = tuple(map(self._operation, sources))
         if end is None:
             self.problems.append(Problem(location, "a body must end with a return"))
         elif unknown := [key for key in end.attributes if not has_no_effect("return", key)]:
             self.problems.append(Problem(self.locate(end.location, end.name), unknown_cause(unknown)))
-        results = () if end is None else self._number(end.operands)
-        region = without_float_bits(Region(self._number(block.arguments), types, operations, results))
+        results = () if end is None else self._numbers_of(end.operands)
+        region = without_float_bits(Region(self._numbers_of(block.arguments), types, operations, results))
         self.problems += support.bit_problems(region)
         return region
 
@@ -172,7 +174,7 @@ class _ModuleReader:
     def _transposes(self, function: str) -> bool:
         """Return whether a function transposes a tensor, itself or in the functions that it calls."""
         pending = [function]
-        for name in pending:
+        for name in pending:  # the list grows as calls are found
             for source in (each.operation for block in self._functions[name].regions[0].blocks for each in block):
                 if source.name.endswith(".transpose"):
                     return True
@@ -193,7 +195,7 @@ class _ModuleReader:
     def _operation(self, source: Any) -> Operation:
         """Convert one op with its regions, and note why it cannot be imported, if it cannot."""
         location, attributes = self.locate(source.location, source.name), {}
-        types, operand_types = self._typed(source.results, location), self._typed(source.operands, None)
+        types, operand_types = self._types_of(source.results, location), self._types_of(source.operands, None)
         for key in source.attributes:
             try:
                 attributes[key] = attribute_value(source.attributes[key], lambda: self._resources)
@@ -207,7 +209,7 @@ class _ModuleReader:
         if name == "call" and self._is_betaln(str(attributes.get("callee")), operand_types, types):
             name, attributes = "betaln", {}
         regions = tuple(self.region(each, location) for each in source.regions)
-        operands, results = self._number(source.operands), self._number(source.results)
+        operands, results = self._numbers_of(source.operands), self._numbers_of(source.results)
         operation = Operation(name, operands, operand_types, results, types, attributes, regions, location)
         cause = BUFFERIZED if source.name.startswith(("lmhlo", "memref.")) else support.unsupported_reason(operation)
         if cause:
@@ -225,7 +227,7 @@ class _ModuleReader:
         self._check_symbol(self.module.operation, self.locate(self.module.operation.location, "module"))
         main, functions = "main" if "main" in sources else public[0], dict[str, Region]()
         pending: list[tuple[str, Location | None]] = [(main, None)]
-        for name, caller in pending:
+        for name, caller in pending:  # the list grows as calls are found
             if name not in functions:
                 source, earlier = sources[name], len(self.problems)
                 self._check_symbol(source, location := self.locate(source.location, f"func.func @{name}"))
@@ -250,7 +252,11 @@ def _reason_not_to_parse(data: bytes) -> str | None:
 
 
 def read(source: Any, function_name: str | None = None) -> ParsedModule:
-    """Return a parsed module. One that JAX has just made takes its function's name, and quotes its source lines."""
+    """Return a parsed module, or raise one `ModelError` that lists every problem.
+
+    `function_name` says that JAX has just made the module from that function. Such a module skips the checks that
+    protect MLIR's parser, and its locations quote the Python source.
+    """
     name, data = _named_bytes(source)
     reader = _ModuleReader(function_name or name, quotes_source=function_name is not None)
     if (cause := None if function_name else _reason_not_to_parse(data)) is None:

@@ -17,7 +17,7 @@ from moose_runtime.values import Array, Shape
 
 
 def ordered_as(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Undo a transpose: axis i of `x` goes to the rank of `axes[i]` among them."""
+    """Undo a transpose: sort the axes of `x` by their numbers in `axes`. With [5, 1, 3], the first axis goes last."""
     return movement.transpose(x, np.argsort(axes).tolist())
 
 
@@ -47,6 +47,7 @@ def padded(x: Tensor, fill: Tensor, axis: int, low: int, high: int, interior: in
         places = np.arange(-low, end)
         source, rest = np.divmod(places, interior + 1)
         inside = (rest == 0) & (source >= 0) & (source < length)
+        # One element of padding is appended to x, at the position `length`, and every padded place reads that.
         return movement.gather(movement.concatenate([x, filling(1)], axis), axis, np.where(inside, source, length))
     total = low + x.shape[axis] + high
     kept = movement.sliced(x, axis, slice(max(-low, 0), max(x.shape[axis] + min(high, 0), 0)))

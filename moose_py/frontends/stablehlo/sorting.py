@@ -20,12 +20,16 @@ from moose_runtime.values import Array
 
 
 def _network(count: int) -> Iterator[tuple[Array, Array]]:
-    """Yield the pairs of each step of Batcher's merge exchange (Knuth, TAOCP 5.2.2, Algorithm M)."""
+    """Yield the pairs of each step of Batcher's merge exchange (Knuth, TAOCP 5.2.2, Algorithm M).
+
+    A step is two arrays of rows, and compares them pair by pair. For 3 rows the steps are ([0], [2]), ([0], [1]) and
+    ([1], [2]).
+    """
     rows, top = np.arange(count), (count - 1).bit_length()
     for level in reversed(range(top)):
         p = 1 << level
         for distance, bit in [(p, 0), *(((1 << upper) - p, p) for upper in range(top - 1, level, -1))]:
-            if len(lower := rows[(rows & p == bit) & (rows + distance < count)]):
+            if len(lower := rows[((rows & p) == bit) & (rows + distance < count)]):
                 yield lower, lower + distance
 
 
@@ -42,8 +46,9 @@ def _by_comparator(op: OpCall, columns: Columns) -> Columns:
     for lower, upper in _network(count):
         a, b = (tuple(gather(x, 0, rows) for x in columns) for rows in (lower, upper))
         swap = precedes(b, a)
-        if stable:
+        if stable:  # where the comparator says the same both ways, the keys tie and the positions decide
             swap = ops.where(ops.logical_xor(swap, precedes(a, b)), swap, b[-1] < a[-1])
+        # The new lower and upper rows are appended to the old ones, and one gather puts each in its place.
         sources = np.arange(count)
         sources[np.concatenate([lower, upper])] = count + np.arange(2 * len(lower))
         exchanged = [(ops.where(swap, y, x), ops.where(swap, x, y)) for x, y in zip(a, b, strict=True)]
@@ -55,8 +60,10 @@ def _by_native_sort(op: OpCall, columns: Columns) -> Columns | None:
     """Sort by the DSL's own op, if there is one key and all else that is sorted is positions. Else return None."""
     if (found := key_of(op)) is None:
         return None
-    key, count = columns[found[0]], len(columns[0])
-    options, positions, results = {"count": count, "descending": found[1]}, positions_along(key.shape, 0), []
+    key_position, descending = found
+    key, count = columns[key_position], len(columns[0])
+    options, positions, results = {"count": count, "descending": descending}, positions_along(key.shape, 0), []
+    # `ordered` gives the sorted values and `order` their positions. With `keyed`, the two share one sorting network.
     for x in columns:
         if x is key:
             results.append(emit("ordered", key, **options, keyed=len(columns) > 1))
@@ -82,6 +89,7 @@ def approx_top_k(op: OpCall, *operands: Tensor) -> Columns:
     """Run the custom call that JAX's `approx_max_k` becomes. Here it is exact."""
     comparator, axis = op.interpreter.program.functions[op["comparator"]], op["reduction_dim"]
     op = OpCall(op.interpreter, replace(op.operation, regions=(comparator,)), {}).with_attributes(dimension=axis)
+    # The second half of the operands are initial values, which an exact sort does not need.
     return tuple(sliced(x, axis, slice(op.shape[axis])) for x in sort(op, *operands[: len(operands) // 2]))
 
 

@@ -15,7 +15,7 @@ from moose_py.frontends.stablehlo.elementwise import Function, pointwise, with_s
 from moose_py.ops.custom import elementwise
 
 _LN_2 = math.log(2)
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)  # B2, B4, ..., B12
 _ZETA_TERMS = 8
 
 
@@ -32,7 +32,7 @@ def _asinh(x: Tensor) -> Tensor:
 
 def _stirling_rest(u: float) -> float:
     """Return lgamma(z) - (z - 1/2) log z + z, for z = 1 / u."""
-    if u > 0.05:
+    if u > 0.05:  # for a larger z these terms would cancel, and Stirling's series is accurate
         return math.lgamma(1 / u) + (1 / u - 0.5) * math.log(u) + 1 / u
     return math.log(math.tau) / 2 + sum(
         b * u ** (2 * k - 1) / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)
@@ -41,7 +41,7 @@ def _stirling_rest(u: float) -> float:
 
 def _digamma_rest(u: float) -> float:
     """Return digamma(z) - log z, for z = 1 / u."""
-    if u > 0.05:
+    if u > 0.05:  # z is too small for the series, so use digamma(z) = digamma(z + 1) - 1 / z
         return _digamma_rest(u / (1 + u)) + math.log1p(u) - u
     return -u / 2 - sum(b * u ** (2 * k) / (2 * k) for k, b in enumerate(_BERNOULLI, 1))
 
@@ -62,6 +62,7 @@ def _bessel_rest(u: float) -> float:
     return (1 - 3 / (8 * x) - 15 / (128 * x**2) - 105 / (1024 * x**3)) / math.sqrt(math.tau * (1 - u))
 
 
+# `elementwise` fits a Python function over an interval, and returns it as a function of tensors.
 _STIRLING, _DIGAMMA, _BESSEL = (elementwise(each, (0, 1)) for each in (_stirling_rest, _digamma_rest, _bessel_rest))
 _ERF_INV = elementwise(_erf_inv_slope, (0, 40))
 
@@ -91,7 +92,7 @@ def _zeta(s: Tensor, q: Tensor) -> Tensor:
     steps = public(np.arange(_ZETA_TERMS + 1).reshape(-1, *[1] * max(s.ndim, q.ndim)), q.dtype)
     terms, end = (q + steps) ** -s, q + _ZETA_TERMS
     inverse, tail = 1 / end, public(0, q.dtype)
-    for k in range(4, 0, -1):
+    for k in range(4, 0, -1):  # four terms of the correction, by Horner's rule
         ratio = (s + (2 * k - 1)) * inverse * ((s + 2 * k) * inverse)
         tail = _BERNOULLI[k - 1] / math.factorial(2 * k) + ratio * tail
     return ops.sum(terms[:-1], 0) + end ** (1 - s) / (s - 1) + terms[-1] * (0.5 + s * inverse * tail)

@@ -50,6 +50,7 @@ _ANNOTATIONS = ("Sharding", "annotate_device_placement", "LayoutConstraint")
 _WRAPPING = """api_version backend_config call_target_name called_computations custom_call_schedule has_side_effect
     operand_layouts output_operand_aliases result_layouts result_tilings mhlo.attributes mhlo.backend_config
     mhlo.version composite_attributes decomposition name num_composite_regions version"""
+# Those of them that may hold the attributes of the wrapped op, as a dictionary.
 _HOLDERS = ("backend_config", "mhlo.backend_config", "mhlo.attributes", "composite_attributes")
 # From 0.12 on, JAX exports these ops as functions that rely on the range and the bits of floats.
 _SPELLED_OUT_BY_JAX = re.compile(r"(lgamma|digamma)_impl(_\d+)?")
@@ -129,7 +130,7 @@ class _Extent(NamedTuple):
 def structural_problems(program: ParsedModule) -> list[Problem]:
     """Find recursion, missing functions, bodies that are not scalar, and a module past the limits."""
     problems: list[Problem] = []
-    entered: set[str] = set()
+    entered: set[str] = set()  # the functions that are being measured, so a call of one is a recursion
 
     @cache
     def inlined(name: str) -> _Extent:
@@ -156,7 +157,7 @@ def structural_problems(program: ParsedModule) -> list[Problem]:
             scalar &= all(each.is_scalar for each in inner) and not any(x.shape for x in leaves([*operation.types]))
         return _Extent(count, levels, scalar)
 
-    count, levels, _ = inlined(next(iter(program.functions)))
+    count, levels, _ = inlined(next(iter(program.functions)))  # the main function comes first
     if count > MOST_OPS:
         problems.append(Problem(Location(program.name), f"it has {count} ops once inlined; the limit is {MOST_OPS}"))
     if levels > MOST_LEVELS:

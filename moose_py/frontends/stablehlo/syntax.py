@@ -106,9 +106,10 @@ def refusal(name: str, problems: list[Problem]) -> ModelError:
 
 
 def passed_limit(shape: Shape, most: int) -> str | None:
-    """Return the limit that a shape passes, if any. Positions along an axis are worked out while importing.
+    """Return the limit that a shape exceeds, in words, or None if it exceeds none.
 
-    An empty axis counts as 1, since the others still have positions.
+    Each axis has a limit of its own, since importing makes public arrays of the positions along it. An empty axis
+    counts as 1, since the others still have positions.
     """
     if max(shape, default=0) > MOST_PUBLIC_ELEMENTS:
         return f"{MOST_PUBLIC_ELEMENTS:,} elements along one axis"

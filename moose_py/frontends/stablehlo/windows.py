@@ -32,7 +32,10 @@ class _WindowAxis(NamedTuple):
     dilation: int  # between those of the window
 
     def taps(self, length: int) -> Array:
-        """Return the operand's element for each position in the window and each output, or `length` for padding."""
+        """Return the operand's element for each position in the window and each output, or `length` for padding.
+
+        The shape is (size, outputs). For 3 elements, a window of 2 and padding of (1, 0), it is [[3, 0, 1], [0, 1, 2]].
+        """
         padded_length = max((length - 1) * self.spacing + 1, 0) + sum(self.padding)
         offsets = range(0, padded_length - (self.size - 1) * self.dilation, self.stride)
         check_size("The windows along one axis", (self.size, len(offsets)))
@@ -46,7 +49,7 @@ class _WindowAxis(NamedTuple):
         return (self.size, self.stride, self.spacing, *self.padding) == (1, 1, 1, 0, 0)
 
 
-def _axes(
+def _window_axes(
     op: OpCall, sizes: Sequence[int], spacing: str = "base_dilations", gaps: str = "window_dilations"
 ) -> list[_WindowAxis]:
     """Read the op's windows. `spacing` and `gaps` name its attributes for the two kinds of dilation."""
@@ -55,10 +58,10 @@ def _axes(
     return list(map(_WindowAxis, sizes, strides, op.integers("padding") or [[0, 0]] * len(sizes), spacings, dilations))
 
 
-def _along(x: Tensor, fill: Tensor, position: int, axis: _WindowAxis) -> Tensor:
+def _windows_along(x: Tensor, fill: Tensor, position: int, axis: _WindowAxis) -> Tensor:
     """Replace one axis by two: the positions in the window, and the outputs."""
     taps = axis.taps(x.shape[position])
-    if (taps == x.shape[position]).any():
+    if (taps == x.shape[position]).any():  # some taps are padding, and read one element past the end
         x = padded(x, fill, position, 0, 1)
     return gather(x, position, taps)
 
@@ -66,17 +69,18 @@ def _along(x: Tensor, fill: Tensor, position: int, axis: _WindowAxis) -> Tensor:
 def _windows(x: Tensor, fill: Tensor, axes: Sequence[_WindowAxis]) -> Tensor:
     """Return all windows, in the shape (elements of a window, *outputs)."""
     for position, axis in reversed(list(enumerate(axes))):
-        x = ops.expand_dims(x, position) if axis.is_trivial else _along(x, fill, position, axis)
-    x = transpose(x, [*range(0, x.ndim, 2), *range(1, x.ndim, 2)])
+        x = ops.expand_dims(x, position) if axis.is_trivial else _windows_along(x, fill, position, axis)
+    x = transpose(x, [*range(0, x.ndim, 2), *range(1, x.ndim, 2)])  # each axis has become two
     return reshape(x, (math.prod(x.shape[: len(axes)]), *x.shape[len(axes) :]))
 
 
 def _as_cumulative(x: Tensor, position: int, axis: _WindowAxis, monoid: Monoid) -> Tensor | None:
     """Find a cumulative op, which JAX writes as a window as long as its axis, at a cost of that length squared."""
     length = x.shape[position]
-    if (axis.size, axis.stride, axis.spacing, axis.dilation, *sorted(axis.padding)) != (length, 1, 1, 1, 0, length - 1):
+    spans_axis = axis.size == length and axis.stride == axis.spacing == axis.dilation == 1
+    if not spans_axis or sorted(axis.padding) != [0, length - 1]:
         return None
-    order = slice(None, None, -1 if axis.padding[1] else 1)
+    order = slice(None, None, -1 if axis.padding[1] else 1)  # with the padding at the end, it runs backward
     rows = ops.moveaxis(x, position, 0)[order]
     rows = ops.cumsum(rows, 0) if monoid is MONOIDS["add"] else scan(rows, monoid.combine)
     return ops.moveaxis(rows[order], 0, position)
@@ -85,19 +89,23 @@ def _as_cumulative(x: Tensor, position: int, axis: _WindowAxis, monoid: Monoid) 
 @handles("reduce_window", reads="window_dimensions window_strides base_dilations window_dilations padding")
 def reduce_window(op: OpCall, *operands: Tensor) -> Columns:
     """Reduce each window, one axis after another if the body is a known op that starts from its identity."""
-    (inputs, starts), axes = promoted(op, operands), _axes(op, op.integers("window_dimensions"))
+    (inputs, starts), axes = promoted(op, operands), _window_axes(op, op.integers("window_dimensions"))
     monoid, x = MONOIDS.get(str(operator_of(op))), inputs[0]
     if monoid is None or number(starts[0]) != monoid.identity(x.dtype):
         return by_body(op, tuple(_windows(*pair, axes) for pair in zip(inputs, starts, strict=True)), starts)
     for position, axis in enumerate(axes):
         if not axis.is_trivial:
             running = _as_cumulative(x, position, axis, monoid)
-            x = monoid.reduce(_along(x, starts[0], position, axis), position) if running is None else running
+            x = monoid.reduce(_windows_along(x, starts[0], position, axis), position) if running is None else running
     return (x,)
 
 
 def _winners(op: OpCall, rows: Tensor, inside: Tensor) -> Tensor:
-    """Flag the row that the op selects. The matches are played upward, and the winner is traced back."""
+    """Flag the element that the op selects in each window, by a knockout tournament along the first axis.
+
+    `inside` is false for padding, which loses to any element. Each entry of `matches` says, for the pairs of one round,
+    whether the first of the pair won. The winner is then traced back from the final.
+    """
     select, matches = op.body(0), []
     is_order = key_of(op) is not None  # only that is sure to give the same winner in a tree as in a line
     while len(rows) > 1:
@@ -120,9 +128,10 @@ def select_and_scatter(op: OpCall, x: Tensor, source: Tensor, start: Tensor) -> 
     result = broadcast_to(ops.cast(start, op.dtype()), x.shape)
     if not source.size:
         return result
-    axes = _axes(op, op.integers("window_dimensions", [1] * x.ndim))
+    axes = _window_axes(op, op.integers("window_dimensions", [1] * x.ndim))
     count, outputs = math.prod(axis.size for axis in axes), source.shape
     check_size("The windows", (count, *outputs))
+    # For each element of each window, find its position in the flattened x, and whether it is not padding.
     places, inside = np.zeros((), np.int64), np.ones((), bool)
     for position, (axis, length) in enumerate(zip(axes, x.shape, strict=True)):
         taps = axis.taps(length)
@@ -148,7 +157,7 @@ def convolve(op: OpCall, x: Tensor, w: Tensor) -> Tensor:
     )
     if not w.size or not x.size:
         return ops.zeros(op.shape, x.dtype)
-    axes, groups = _axes(op, w.shape[2:], "lhs_dilation", "rhs_dilation"), op["feature_group_count"]
+    axes, groups = _window_axes(op, w.shape[2:], "lhs_dilation", "rhs_dilation"), op["feature_group_count"]
     w = ops.flip(w, [2 + position for position, flag in enumerate(op.integers("window_reversal")) if flag])
     for position, axis in enumerate(axes, 2):
         x = padded(x, public(0, x.dtype), position, axis.padding[0], axis.padding[1], axis.spacing - 1)

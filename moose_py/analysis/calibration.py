@@ -25,7 +25,7 @@ T = TypeVar("T")
 SPLITS = tuple(fixed(integ, (126 - integ) // 2) for integ in (40, 52, 64, 72, 24, 10))
 
 _TOLERANCE = 2e-5  # on the sample, so that other rows stay within 1e-4
-_MOST_VALUES = 1 << 16  # of the sample that are run
+_MOST_VALUES = 1 << 16  # a larger sample is thinned out to about this many values before it is run
 
 
 def extremes(sample: Array) -> Array:
@@ -97,12 +97,13 @@ def narrowest_dtype(outputs: Callable[[DType], dict[str, Array]], wide: DType, h
     """
     expected = outputs(wide)
     for integ in range(8, 27, 2):
-        frac = (62 - integ) // 2
+        frac = (62 - integ) // 2  # the most that the 64-bit ring has room for
         if not holds(fixed(integ, frac)):
             continue
         try:
             results = outputs(fixed(integ - HEADROOM_BITS, frac))
         except MooseError:
             continue
+        # The first dtype that does not overflow decides, since later ones have fewer fraction bits.
         return fixed(integ, frac) if all(_agree(results[name], expected[name]) for name in expected) else wide
     return wide

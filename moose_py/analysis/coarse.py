@@ -14,9 +14,10 @@ from moose_runtime.values import Array
 
 HEADROOM_BITS = 3
 
-_AS_ZEROS = 2.0 ** -(HEADROOM_BITS + 1)  # a column of zeros counts as reaching this, and so may yet hold a 1
-_NEAR_ZERO = 8  # a column that comes this much nearer to zero than its range reaches is taken to include it
-_BITS_OF_A_CONSTANT = 8
+# A column of zeros is taken to have this magnitude, so that its range with headroom reaches 1.
+_AS_ZEROS = 2.0 ** -(HEADROOM_BITS + 1)
+_NEAR_ZERO = 8  # a column counts as including zero if one of its ends is within its `_reach` divided by this
+_BITS_OF_A_CONSTANT = 8  # the most bits in the ends of a range around a column that has only one value
 
 
 def _power_above(x: Array) -> Array:
@@ -42,14 +43,20 @@ def with_headroom(extremes: Array) -> Array:
 
 
 def from_zero(extremes: Array, factor: float = 1) -> Array:
-    """Return ranges that include zero, and end there on a side to which the column does not go."""
+    """Return ranges that include zero, and end there on a side to which the column does not go.
+
+    Any other end is the next power of two, times `factor`. So (3, 5) gives (0, 8), and (-3, 5) gives (-4, 8).
+    """
     low, high = extremes
     above = np.where(high > 0, _power_above(high), np.where(low < 0, 0, _reach(extremes)))
     return np.array([np.where(low < 0, -_power_above(-low), 0) * factor, above * factor])
 
 
 def off_zero(extremes: Array, factor: float = 1) -> Array:
-    """Return ranges between powers of two, which leave zero out if the column stays on one side of it."""
+    """Return ranges between powers of two, which leave zero out if the column stays on one side of it.
+
+    So (3, 5) gives (2, 8). `factor` widens both ends: with 2, it gives (1, 16).
+    """
     (low, high), (below, above) = extremes, from_zero(extremes, factor)
     with np.errstate(all="ignore"):
         below = np.where(low > 0, _power_below(low) / factor, below)
@@ -65,7 +72,8 @@ def plain(extremes: Array) -> Array:
 def on_grid(extremes: Array, bits: int) -> Array:
     """Return ranges whose ends have so many bits, for columns far from zero such as years.
 
-    A step is never less than a quarter of the column's spread, and no range is wider than that of `off_zero`.
+    With 6 bits, (1990, 2020) gives (1984, 2048). A step is never less than a quarter of the column's spread, and no
+    range is wider than that of `off_zero`.
     """
     (low, high), reach, (below, above) = extremes, _reach(extremes), off_zero(extremes)
     least = np.where(high > low, _power_above(high - low) / 4, reach / 2**_BITS_OF_A_CONSTANT)

@@ -29,7 +29,7 @@ from moose_runtime.values import Array
 
 _SCRATCH_HOST = stand_in("moose.scratch")
 _CHECKS = ("admit", "move", "require")  # which can fail, but compute nothing and so cannot be the cause
-_MORE_BITS = (0, 1, 2, 4, 8, 16, 32)  # than the result needs, which are tried for the inner steps
+_MORE_BITS = (0, 1, 2, 4, 8, 16, 32)  # integer bits beyond what the result needs, to try for the op's inner steps
 _INTEGERS = (dtypes.int16, dtypes.int32, dtypes.int64, dtypes.uint64)
 
 
@@ -144,7 +144,7 @@ def _describe_domain_error(op: _FailedOp, name: str, graph: Graph) -> str | None
         return f"{found} The op is undefined in floats too, so no dtype helps."
     smallest = min(np.min(np.abs(each), initial=1, where=each != 0) for each in unrounded.operands)
     integ = max(bits_to_hold(largest(result)), op.dtype.integ)
-    frac = max(8 - bits_to_hold(smallest), op.dtype.frac + 4)
+    frac = max(8 - bits_to_hold(smallest), op.dtype.frac + 4)  # so that the smallest operand keeps 8 bits
     advice = unrounded.advice(wider_dtypes(integ, frac)[-1:]) or "No fixed dtype holds it, so scale it up first."
     return f"{found} In floats that is {values_there(unrounded.operands)}, so rounding is the cause. {advice}"
 
@@ -164,7 +164,10 @@ def _remark_on_use(node: Node, graph: Graph, error: MooseError) -> str:
 
 
 def explain(error: MooseError, graph: Graph, data: RunData) -> None:
-    """Add to the error of a run of `graph` on `data`. What the data shows stays in the error's private part."""
+    """Explain an error that a run of `graph` on `data` has raised, by rewriting `error.private`.
+
+    The explanation quotes the data, so it goes into that part, which no other party sees.
+    """
     if error.origin is None or (node := graph.nodes[error.origin]).op in _CHECKS:
         return
     name, found, remark = node.op, None, _remark_on_use(node, graph, error)
@@ -184,7 +187,10 @@ def explain(error: MooseError, graph: Graph, data: RunData) -> None:
 
 
 def _last_values_before(simplified: Rewritten, origin: int) -> list[Node]:
-    """Return as few values in the clear as it takes to run every check that comes before the user's node `origin`."""
+    """Return the nodes to replay so that every check in the clear before the user's node `origin` is made.
+
+    A node is left out if another in the list depends on it, since the replay then computes it anyway.
+    """
     last, needed = list[Node](), set[Node]()
     for node in reversed(simplified.graph.nodes):
         is_checked = computes(node) and not node.placement.is_secret

@@ -18,7 +18,10 @@ from moose_runtime.values import Array, Layout, array_to_text
 
 
 def _fresh_outputs(graph: PhysicalGraph) -> Iterator[str]:
-    """Yield the outputs that are decoded for that output alone, and so share their memory with no other value."""
+    """Yield the names of the outputs that share their memory with no other value, and so need no copy.
+
+    Those are the results of a `fixed.decode`, which makes a new array, that nothing but the output uses.
+    """
     steps = graph.instructions
     uses = Counter(index for step in steps for index in step.inputs if steps[index].kernel == "fixed.decode")
     return (step.attributes["name"] for step in steps if step.kernel == "output" and uses[step.inputs[0]] == 1)

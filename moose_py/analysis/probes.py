@@ -30,7 +30,10 @@ def _probe(name: str, node: Node) -> list[Node]:
 
 
 def with_probes(graph: Graph, wanted: Mapping[str, Node], effects: Iterable[Node] = ()) -> Graph:
-    """Return the graph with an output of each `wanted` node. Of its own outputs and saves, it keeps only `effects`."""
+    """Return the graph with an output for each node in `wanted`, under the name that it has there.
+
+    Of the graph's own outputs and saves, only those in `effects` are kept. Nodes that nothing needs are dropped.
+    """
     probes = [each for name, node in wanted.items() for each in _probe(name, node)]
     return Graph(needed_by([*effects, *probes], [*graph.nodes, *probes]), graph.parameters)
 

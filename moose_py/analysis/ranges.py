@@ -31,6 +31,7 @@ from moose_runtime.values import Array
 Arithmetic = Literal["checked", "plain", "rounded"]
 
 _CLIENT = HostPlacement("client")
+_WEIGHT_POSITIONS = {"matmul": (0, 1), "mul": (0, 1), "div": (1,)}  # by op, the operands that may be a model's weight
 
 # It passes floats on if fixed(integ, frac) holds them, and fails otherwise.
 register(Op("admit", lambda x, *, integ, frac: x, kernel="fixed.admit"))
@@ -42,7 +43,7 @@ def _on_client(graph: Graph, compute: Compute | None = None) -> Rewritten:
 
 
 def _stands_for_fixed(node: Node, result: Tensor) -> bool:
-    """Return whether floats stand for new values that the node computes in fixed point."""
+    """Return whether the node computes new values in fixed point, and `result` holds them as floats instead."""
     computes = node.op != "constant" and not node.has(Trait.MOVEMENT)
     return computes and node.type.dtype.is_fixedpoint and result.dtype.is_float
 
@@ -66,8 +67,9 @@ def _compute_checked(node: Node, operands: Sequence[Tensor], apply: Apply) -> Te
     if not _stands_for_fixed(node, result):
         return result
     result = emit("admit", result, integ=dtype.integ, frac=dtype.frac)
-    for side in {"matmul": (0, 1), "mul": (0, 1), "div": (1,)}.get(node.op, ()):
+    for side in _WEIGHT_POSITIONS.get(node.op, ()):
         if _is_rounded_weight(node.inputs[side], node.op):
+            # This is how far the result moves if that one operand is rounded.
             error = apply(*operands[:side], _round(operands[side], dtype.frac), *operands[side + 1 :]) - result
             is_precise = abs(error) <= max(1e-4, 2.0 ** (10 - dtype.frac)) * ops.maximum(abs(result), 1)
             message = f"Weights lose too many digits in {dtype} for such inputs; use more fraction bits."
@@ -143,7 +145,7 @@ class RangeCheck:
         return True
 
     def only_bounds(self, arguments: Collection[str], integ: int) -> bool:
-        """Return whether the check does no more than see that some of these arguments are below 2^integ."""
+        """Return whether the check is sure to pass if the named arguments are below 2^integ, since it does no more."""
         bounded = {node for name, node in self._floats.named("argument").items() if name in arguments}
         for node in self._floats.nodes:
             widens = (node.op, node.type.dtype) == ("cast", float64) and node.inputs[0].type.dtype.is_float

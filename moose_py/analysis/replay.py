@@ -29,7 +29,7 @@ from moose_runtime.executor import Executor
 from moose_runtime.values import Array
 
 Values = dict[Node, Array]  # a node in fixed point has its value as floats
-Change = Callable[[Graph], Rewritten]
+Change = Callable[[Graph], Rewritten]  # such as `in_floats` or `on_hosts`; `Rewritten.of` leaves the graph as it is
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,8 @@ class Replay:
         except MooseError as error:
             if error.origin is None:
                 raise
-            node = self._probed.nodes[self._changed.origins[self._changed.graph.nodes[error.origin]]]
+            changed_node = self._changed.graph.nodes[error.origin]
+            node = self._probed.nodes[self._changed.origins[changed_node]]
             while node not in self._graph.nodes:  # it is part of a probe
                 node = node.inputs[0]
             error.origin, error.where = self._graph.nodes.index(node), str(node.location)

@@ -22,7 +22,8 @@ Retype = Callable[[DType, Placement], DType]  # gives the new dtype for a fixed 
 Apply = Callable[..., Tensor]  # applies a node's op to new operands
 Compute = Callable[[Node, Sequence[Tensor], Apply], Tensor]  # gives a node's new value, and may add checks to it
 
-_FEWEST_TELLING_BITS = 4  # of a fraction; with fewer, the last value of a range is a number that people write
+# With fewer fraction bits, a range ends at a number such as 127 or 7.5, which a user may well mean as it stands.
+_FEWEST_TELLING_BITS = 4
 
 
 def _largest_value(dtype: DType) -> float:
@@ -31,7 +32,10 @@ def _largest_value(dtype: DType) -> float:
 
 
 def infinities(node: Node) -> Array:
-    """Return where a constant is the last value of its range, which is how an imported module holds an infinity."""
+    """Return a mask of a constant's elements that stand for an infinity, or just False for any other node.
+
+    Fixed point has no infinity, so an imported module holds one as the last value of the dtype's range.
+    """
     dtype = node.type.dtype
     if node.op != "constant" or not dtype.is_fixedpoint or dtype.frac < _FEWEST_TELLING_BITS:
         return np.array(False)
@@ -40,7 +44,8 @@ def infinities(node: Node) -> Array:
 
 def needs_its_dtype(node: Node, in_floats: bool = False) -> bool:
     """Return whether the op has a meaning only in the dtype that it was traced in."""
-    if node.op == "piecewise":  # which was fitted for that dtype
+    # A `piecewise` was fitted for its dtype. Its polynomial pieces also work on floats, but a mere table does not.
+    if node.op == "piecewise":
         return not in_floats or node.attributes["pieces"] is None
     return node.has(Trait.ON_SHARES) or node.has(Trait.ON_BITS)
 

@@ -39,8 +39,8 @@ class ClusterFile(TomlTable, frozen=True):
 
 def _beside(file: Path, relative: str) -> Path:
     """Find a path that the file names. If the file is a link, look beside the link, and then beside its target."""
-    near, far = file.parent / relative, Path(os.path.realpath(file)).parent / relative
-    return far if os.path.exists(far) and not os.path.exists(near) else near
+    by_link, by_target = file.parent / relative, Path(os.path.realpath(file)).parent / relative
+    return by_target if os.path.exists(by_target) and not os.path.exists(by_link) else by_link
 
 
 def connect_as(cls: type[Connected], path: str | os.PathLike[str], target: Target | None) -> Connected:
@@ -65,6 +65,6 @@ def connect_as(cls: type[Connected], path: str | os.PathLike[str], target: Targe
 
 def connect(path: str | os.PathLike[str], *, target: Target | None = None) -> GrpcMooseRuntime:
     """Return a runtime for the workers in a cluster file, without importing what deployed models need."""
-    from moose_py.client.remote import GrpcMooseRuntime  # which `moose join` does without
+    from moose_py.client.remote import GrpcMooseRuntime  # imported late, since `moose join` does not need it
 
     return connect_as(GrpcMooseRuntime, path, target)

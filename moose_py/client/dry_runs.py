@@ -83,7 +83,7 @@ class DryRun:
         return not self.problems
 
     def __str__(self) -> str:
-        parties: dict[tuple[str, str, str], list[str]] = {}  # of each problem, which several may have
+        parties: dict[tuple[str, str, str], list[str]] = {}  # by problem, so that one which several have prints once
         for error in self.problems:
             names = parties.setdefault((error.message, error.private, error.where), [])
             if error.party:
@@ -151,7 +151,7 @@ class Checklist:
         self._last_layouts: dict[bool, Layout] = {}  # by whether it is a secret's; the next guess copies it
 
     def add(self, error: MooseError, graph: Graph | None = None) -> None:
-        """Keep a problem. Of two that say the same, the one with more detail stays."""
+        """Keep a problem, with its source line from `graph`. Of two that say the same, the more detailed one stays."""
         if graph and error.origin is not None and error.origin < len(graph.nodes):
             error.where = str(graph.nodes[error.origin].location)
         if isinstance(error, UnreachableError) and error.party:
@@ -217,12 +217,14 @@ class Checklist:
     ) -> None:
         """Check a program, with its arguments unless those are None.
 
-        `rows` are all that a model would be charged, and `refused` names the arguments whose problems are known.
+        For a deployed model, `rows` is the number of rows in all batches, which count against the caller's budget.
+        `refused` names the arguments whose problems have been noted already.
         """
         graph, needs = program.logical, _needs_by_host(program.logical)
         self._programs.append(program)
         if arguments is not None:
             self._check_own_values(program, arguments, refused)
+        # Outputs in floats are scores, which a policy may refuse to a caller who can have labels.
         scores = any(node.type.dtype.is_float for node in graph.named("output").values())
         for host in sorted(program.graphs):
             self._check_host(host, Needs(rows=rows, scores=scores) if self._model else needs[host], program)
@@ -255,7 +257,8 @@ class Checklist:
             return
         own_nodes = (node for node in program.logical.nodes if host in node.placement.hosts)
         loads = [node for node in own_nodes if node.has(Trait.STORAGE) and node.has(Trait.INPUT)]
-        is_partial, describes = answer.extent < DryRunReply.GRAPH, answer.describes and not self._model
+        is_partial = answer.extent < DryRunReply.GRAPH  # the host has stopped before it looked at loads and saves
+        describes = answer.describes and not self._model
         if describes and (is_partial or answer.problems):
             for node in loads:
                 self._check_shape(host, node)
@@ -283,12 +286,16 @@ class Checklist:
                 message = f"The secret {key!r} is not {node.type}."
                 raise SecretTypeError(message, private=f"It is {stored.dtype}{list(stored.shape)}.", party=host)
         except MooseError as error:
-            if node.op == "load" or type(error) is not StorageError:  # the holdings tell more of a missing share
+            # A share that is missing is left to `_check_holdings`, which can say more about it.
+            if node.op == "load" or type(error) is not StorageError:
                 error.where = str(node.location) if isinstance(error, StorageError) else ""
                 self.add(error)
 
     def _check_holdings(self, node: Node) -> None:
-        """Check that each player has its share of the last save. They tell this to a caller that may load it."""
+        """Check that each player has its share of the last save of the secret that `node` loads.
+
+        A player says what it holds only to a caller that may load the secret.
+        """
         key, players = node.attributes["key"], node.placement.hosts
         what = secret_name(key, self._model)
         asked = players if self._absent.isdisjoint(players) else ()
@@ -314,7 +321,7 @@ class Checklist:
                 self.check_program(compile_program(graph, self._target), values, refused=refused)
                 return
         except MooseError as error:
-            if not self._is_guessing:  # or the guess may be the cause
+            if not self._is_guessing:  # after a guess, the error may be the guess's fault and not the user's
                 self.add(error)
         if graph is None:
             self.leave_unchecked("The rest of the computation and the rights that it needs, since tracing has stopped.")
@@ -327,7 +334,7 @@ class Checklist:
     ) -> tuple[dict[str, Any], list[Any], set[str]]:
         """Return the arguments by name, what tracing needs of each, and the names of those that have a problem."""
         parameters = list(computation.signature.parameters.values())[len(arguments) :]
-        given = {name.partition("/")[0] for name in named}  # a key may come as its shares
+        given = {name.partition("/")[0] for name in named}  # an AES key may be given as shares, named "KEY/..."
         missing = [each.name for each in parameters if each.name not in given and each.default is Parameter.empty]
         values, abstract = computation.bind(*arguments, **named, **dict.fromkeys(missing)), []
         refused = set[str]()
@@ -339,7 +346,7 @@ class Checklist:
             except MooseError as error:
                 self.add(error)
                 refused.add(name)
-                declared = (None, None) if argument.shape is None else argument.shape
+                declared = (None, None) if argument.shape is None else argument.shape  # with no shape, guess a table
                 self._is_guessing |= None in declared
                 abstract.append(tuple(_GUESSED_LENGTH if length is None else length for length in declared))
         return values, abstract, refused

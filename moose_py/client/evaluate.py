@@ -108,6 +108,7 @@ def evaluate(
                 raise TraceError(f"The function must return tensors, not {type(each).__name__}.")
         return [identity(each, placement=_OWNER) for each in results]
 
+    # A computation reads its arguments' owners and dtypes from the function's signature, so `body` is given one.
     vars(body)["__signature__"] = Signature([_parameter(f"x{i}", array, real) for i, array in enumerate(arrays)])
     computation = Computation(body)
     computation.location = user_location()

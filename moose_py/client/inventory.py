@@ -55,13 +55,15 @@ def _judge_secret(item: Item, states: States) -> Finding:
     holdings = {party: state.secret for party, state in states.items() if state.HasField("secret")}
     drafts = [holding.draft for holding in holdings.values() if holding.HasField("draft")]
     last = last_committed(holdings)
-    players = list((last or next(iter(drafts), Stamp())).players)
+    stamp = last or (drafts[0] if drafts else Stamp())  # a secret whose first save was interrupted has only drafts
+    players = list(stamp.players)
     is_old = any(holding.needs_refresh for holding in holdings.values())
     errors = {party: state.error for party, state in states.items() if state.error}
     if unreadable := [party for party in errors if party in players or not players]:
         faults = [StorageFault(party, f"It cannot read {item}. {errors[party]}", False) for party in unreadable]
         return Finding(item, players, faults, unchecked=f"{joined(sorted(unreadable))} cannot read {item}.")
-    if absent := set(players) - holdings.keys():  # from the cluster, or a policy keeps the secret from this caller
+    # A player says nothing if the cluster lacks it, or if its policy keeps the secret from this caller.
+    if absent := set(players) - holdings.keys():
         reason = f"{joined(sorted(absent))} must be among the cluster's workers for {item} to be checked."
         return Finding(item, players, unchecked=reason, needs_refresh=is_old)
     concerned = players or [party for party, holding in holdings.items() if holding.damage]
@@ -130,7 +132,7 @@ class Inventory:
         findings: dict[Item, Finding] = {}
         earlier: dict[Item, States] = {}
         for _ in range(_MOST_READINGS):
-            doubtful = {}
+            doubtful = {}  # the items whose faults do not count until the next reading finds the same states
             for item, states in self._read(items).items():
                 finding = _judge_secret(item, states) if item.key else _judge_model(item, states, self._model_parties)
                 if finding.faults and states != earlier.get(item):

@@ -120,22 +120,22 @@ class Board:
                 connection.publish(job_topic, payload)
             except RefusedError:
                 with suppress(RefusedError):
-                    connection.publish(notice_topic, b"")
+                    connection.publish(notice_topic, b"")  # an empty message clears the one that the broker retains
                 raise
         return Job(self, order.id)
 
     def _event(self, message: MqttMessage) -> Presence | Progress | None:
         """Return the news in a message, or None if it is malformed or its signer has no part in the job."""
-        kind, first, host = self.broker.levels(message.topic)
+        kind, lane_or_job, host = self.broker.levels(message.topic)  # workers/LANE/HOST, or progress/JOB/HOST
         if kind == "workers" and message.payload in (b"online", b"offline"):
-            return Presence(host, first, message.payload.decode())
+            return Presence(host, lane_or_job, message.payload.decode())
         with suppress(MooseError):
             signer, news = verify(message.payload, pb.Progress, self.credentials())
             order = jobs.Order.of(news.job)
-            job, is_on_its_topic = order.job, (kind, first, host) == ("progress", order.id, signer)
+            job, is_on_its_topic = order.job, (kind, lane_or_job, host) == ("progress", order.id, signer)
             may_speak = signer == job.signer if news.state == "submitted" else signer in job.hosts
             if may_speak and is_on_its_topic and news.format_version == jobs.FORMAT_VERSION:
-                is_final = signer == job.hosts[0] and news.state in jobs.ENDED
+                is_final = signer == job.hosts[0] and news.state in jobs.ENDED  # the first host leads the job
                 return Progress(order.id, host, news.state, news.detail, is_final, job.expires)
         return None
 
@@ -188,6 +188,7 @@ class Board:
         """
         if job is not None and not jobs.ID.fullmatch(job):
             raise InputError(f"A job's id has 32 hexadecimal digits, unlike {job!r:.80}.")
+        # Each topic filter comes with the warning to give if the broker has nothing under it.
         filters = {self.broker.path("progress", job, ANY): ""}
         if job is None:
             filters = {
@@ -235,7 +236,7 @@ class Job:
     id: str
 
     def _silence_error(self, is_known: bool) -> UnreachableError:
-        """Return the error for a job of which nothing, or nothing since it expired, has been heard."""
+        """Return the error for a job that nobody has reported on; or, if it `is_known`, that is late to start."""
         broker = self._board.broker
         if is_known:
             return UnreachableError(

@@ -36,26 +36,30 @@ class LocalResult(Result):
 
 
 class _ProbedProgram(NamedTuple):
-    """A program that also outputs the values that are watched on a host."""
+    """A program with an extra output, called a probe, for each value that `pm.debug.watch` marks on a host."""
 
     program: Program
     watched: dict[str, Node]  # by label
 
 
 def _probe_name(label: str) -> str:
+    """Return the name of the extra output that carries the value which is watched under `label`."""
     return f"{OBSERVER.name}/{label}"
 
 
-def _probed(program: Program) -> _ProbedProgram | None:
-    """Compile the program again with a probe for each watch, or return None if no watch is on a host."""
+def _compile_with_probes(program: Program) -> _ProbedProgram | None:
+    """Compile the program again so that it also outputs its watched values, or return None if it has none to show.
+
+    Only values on a Host placement are shown, so a watch never reveals a secret.
+    """
     if not isinstance(program.logical, WatchedGraph):
         return None
-    graph = program.logical.watching
+    graph = program.logical.watching  # a second graph, which still has the watches and the nodes that only they need
     watched = {label: node for label, node in watches(graph).items() if isinstance(node.placement, HostPlacement)}
     if not watched:
         return None
-    effects = [node for node in graph.nodes if node.has(Trait.EFFECT)]
-    probed = with_probes(graph, {_probe_name(label): node for label, node in watched.items()}, effects)
+    outputs_and_saves = [node for node in graph.nodes if node.has(Trait.EFFECT)]
+    probed = with_probes(graph, {_probe_name(label): node for label, node in watched.items()}, outputs_and_saves)
     return _ProbedProgram(compile_program(probed, program.target), watched)
 
 
@@ -99,7 +103,7 @@ class LocalMooseRuntime(Runtime):
         self._storages: dict[str, Storage] = {
             host: MemoryStorage() for host in (*self.identities, self.local) if host is not None
         }
-        self._probed: WeakKeyDictionary[Program, _ProbedProgram | None] = WeakKeyDictionary()
+        self._probed_programs: WeakKeyDictionary[Program, _ProbedProgram | None] = WeakKeyDictionary()
         for host, values in (storage_mapping or {}).items():
             self._storage(host)  # which refuses an unknown host
             storage = MemoryStorage(values) if isinstance(values, Mapping) else FolderStorage(values)
@@ -178,14 +182,14 @@ class LocalMooseRuntime(Runtime):
 
     def _run_program(self, program: Program, named: Mapping[str, Any], timeout: float | None) -> LocalResult:
         """Run the program with probes for its watches, and explain a failure. The stats leave the probes out."""
-        if program not in self._probed:
-            self._probed[program] = _probed(program)
-        probed, watched = self._probed[program] or (program, {})
+        if program not in self._probed_programs:
+            self._probed_programs[program] = _compile_with_probes(program)
+        probed, watched = self._probed_programs[program] or (program, {})
         try:
             result = super()._run_program(probed, named, timeout)
         except (RangeError, DomainError) as error:
             data = RunData({**named, **program.logical.parameters}, self._own_storage, program.target, timeout)
-            with suppress(MooseError):
+            with suppress(MooseError):  # a failed run has no outputs, so a replay finds the values before the fault
                 before = replay_until_fault(probed.logical, watched.values(), data).values
                 _print_watched({label: before[node] for label, node in watched.items() if node in before})
             raise diagnosed(error, probed.logical, data) from None
@@ -196,7 +200,7 @@ class LocalMooseRuntime(Runtime):
         return LocalResult(result.outputs, stats, program, result.caller, values)
 
     def _check_hosts(self, hosts: Iterable[str]) -> None:
-        """Let stand-ins pass too, since this process plays them."""
+        """Also accept stand-ins: the hosts that debugging adds to a graph, which this process plays."""
         super()._check_hosts([host for host in hosts if not is_stand_in(host)])
 
     def _own_storage(self, host: str) -> Storage:

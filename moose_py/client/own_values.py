@@ -24,7 +24,7 @@ from moose_runtime.graph import Instruction, PhysicalGraph
 from moose_runtime.storage import Storage
 from moose_runtime.values import Array
 
-_FRESH_KEY = "random.key"  # on which every share and mask depends
+_FRESH_KEY = "random.key"  # new in each run, so no share or mask that is drawn from it can be known in advance
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,7 @@ def _known_values(graphs: Mapping[str, PhysicalGraph], given: Mapping[tuple[str,
     def rule(
         host: str, position: int, step: Instruction, operands: tuple[_KnownValue | None, ...]
     ) -> _KnownValue | None:
+        """Return the instruction's result as a known value, or None if the caller cannot know it."""
         if step.kernel == "receive":
             return operands[0]
         is_computed = step.kernel not in EFFECT_TABLE and step.kernel != _FRESH_KEY and None not in operands
@@ -72,6 +73,7 @@ def _compute(values: Sequence[_KnownValue]) -> None:
             arguments[str(position)] = value.given
             step = step._replace(kernel="argument", attributes={"name": str(position)})
         instructions.append(step)
+    # One host without a name stands for all the real ones. Only a failure matters, so the graph has no outputs.
     run_in_process({"": Executor(PhysicalGraph("", tuple(instructions)))}, {"": arguments})
 
 

@@ -37,6 +37,7 @@ def _toml(value: Any) -> str:
 
 
 def _cores() -> int:
+    """Return how many CPU cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -74,7 +75,7 @@ class LocalWorkers:
         if unknown := {*storage, *settings} - set(names):
             raise ConfigurationError(f"{min(unknown)} is not among {', '.join(names)}.")
         self._folder = tempfile.TemporaryDirectory()
-        self._needs_peers = bool(certs)
+        self._needs_peers = bool(certs)  # with TLS, a worker takes its peers' addresses only from its own settings
         self._settings = {name: settings.get(name, {}) for name in names}
         self._flags: dict[str, list[str]] = {name: [] for name in names}
         for name, flags in self._flags.items():
@@ -110,7 +111,10 @@ class LocalWorkers:
 
     @cached_property
     def _announcements(self) -> list[list[str]]:
-        """The words of each line that the workers print as they start. Reading them waits until all have."""
+        """The words of each line that the workers print as they start. Reading this waits until all are up or failed.
+
+        The lines are "NAME has the process id PID" and "NAME is listening with ... on ADDRESS".
+        """
         return [line.split() for line in self._group.stdout or ()]
 
     @cached_property
@@ -139,7 +143,9 @@ class LocalWorkers:
     def close(self) -> None:
         """Stop the workers, and cancel any runs that they have."""
         with self._folder, self._group, self._log:
-            if self._group.stdin and "_announcements" in vars(self):
+            # A worker stops when its standard input closes. Workers that may still be starting are killed at once.
+            have_started = "_announcements" in vars(self)  # where `cached_property` keeps it once it has been read
+            if self._group.stdin and have_started:
                 self._group.stdin.close()
                 with suppress(subprocess.TimeoutExpired):
                     self._group.wait(_STOP_SECONDS)

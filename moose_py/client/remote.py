@@ -112,17 +112,19 @@ class GrpcMooseRuntime(Runtime):
         super().__init__(identities, local, target)
         if self.local in self.identities:
             raise ConfigurationError(f"{self.local} cannot both run in this process and have an address.")
-        lists: list[Any] = [each if isinstance(each, list | tuple) else [each] for each in identities.values()]
-        if len(set(map(len, lists))) > 1 or not all(lists):
+        by_party: list[Any] = [each if isinstance(each, list | tuple) else [each] for each in identities.values()]
+        if len(set(map(len, by_party))) > 1 or not all(by_party):
             raise ConfigurationError("Every party needs the same number of addresses, one for each lane.")
-        self.lanes = [dict(zip(self.identities, each, strict=True)) for each in zip(*lists, strict=True)] or [{}]
+        # Each lane maps hosts to addresses. A runtime without workers still has one lane, which is empty.
+        self.lanes = [dict(zip(self.identities, each, strict=True)) for each in zip(*by_party, strict=True)] or [{}]
         self.lane, self.broker = self._checked_lane(lane), broker
-        self.timeout, self.wait = as_timeout(timeout), as_timeout(wait or None) or 0
+        self.timeout = as_timeout(timeout)
+        self.wait = as_timeout(wait or None) or 0  # checked as a timeout is, except that 0 is allowed
         self.credentials = credentials = None if certs is None else Credentials.reloading(certs, self.local)
         name = credentials().name if credentials else self.local or CLIENT
-        if name not in self.identities:
+        if name not in self.identities:  # a caller with a worker's name plays no host in this process
             self.local = name
-        self._model: pb.ModelVersion | None = None
+        self._model: pb.ModelVersion | None = None  # set by `for_model`
         self._reached: set[tuple[int, str]] = set()  # the workers that have answered, by lane and host
         self._dialer = Dialer(credentials, insecure, direct, tuning or DEFAULT_TUNING)
         for host, address in (pair for each in self.lanes for pair in each.items()):
@@ -219,7 +221,10 @@ class GrpcMooseRuntime(Runtime):
 
     @contextmanager
     def _reaching(self, host: str) -> Iterator[None]:
-        """Wait for a worker to answer before the block, since a request that changes something cannot be repeated."""
+        """Wait up to `wait` seconds for a worker to answer, unless it has before, and then run the block once.
+
+        Only that harmless first question is retried, since the block's request may change something.
+        """
         deadline = time.monotonic() + self.wait
         while (self.lane, host) not in self._reached:
             try:
@@ -261,10 +266,19 @@ class GrpcMooseRuntime(Runtime):
         return self._ask(request.host, rpc.INVENTORY, request, pb.InventoryReply)
 
     def run_repair(self, repair: Repair) -> None:
-        """Have the workers of this lane repair or refresh one stored item.
+        """Have three workers repair or refresh one stored item among themselves. No share reaches this process.
+
+        What they do depends on the message:
+
+        - For a secret with its `type`, the other two players deal new shares to the `receiver` and to themselves. That
+          rebuilds the receiver's share, or refreshes the secret if no share was lost.
+        - For a secret without a `type`, the players only commit or delete the drafts that an interrupted save has left.
+        - For a model, which is an item without a `key`, the receiver gets its history and its public files.
+
+        Each lane has its own workers and storage, and this reaches only the runtime's lane. `on_lane` gives another.
 
         Args:
-            repair: The protobuf message that names the item, its players and who lacks it.
+            repair: The protobuf message that names the item, its three players, and the receiver among them.
         """
         workers = {host: self.addresses[host] for host in repair.players}
         launcher = Launcher(self._dialer, workers, wait=self.wait, repair=repair)
@@ -311,10 +325,10 @@ class GrpcMooseRuntime(Runtime):
     def _examine(self, host: str, needs: pb.Needs, program: Program | None) -> HostAnswer:
         if host == self.local:
             return super()._examine(host, needs, program)
-        own = self.local if program and self.local and self.local in program.graphs else ""
+        caller_host = self.local if program and self.local and self.local in program.graphs else ""
         launcher = Launcher(self._dialer, self.addresses, model=self._model, wait=self.wait)
         with self._reaching(host):
-            reply = launcher.dry_run(host, own, needs, program, self.timeout)
+            reply = launcher.dry_run(host, caller_host, needs, program, self.timeout)
         problems = [rpc.from_failure(each, host) for each in reply.problems]
         return HostAnswer(problems, reply.extent, reply.describes, reply.has_more)
 

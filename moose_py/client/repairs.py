@@ -48,7 +48,7 @@ class _RepairQueue:
         self._errors: list[MooseError] = []
 
     def skip(self, finding: Finding, faults: Sequence[StorageFault]) -> None:
-        """Keep for the end why an item is left as it is: that it could not be checked, or else these `faults`."""
+        """Note why an item is left as it is, for `raise_any_error`: it could not be checked, or it has `faults`."""
         if finding.unchecked:
             self._errors += [each.error() for each in finding.faults] or [StorageError(finding.unchecked)]
         else:
@@ -75,6 +75,7 @@ class _RepairQueue:
 
     def settle_drafts(self, lane: GrpcMooseRuntime, finding: Finding) -> None:
         """Have the players commit or delete the drafts that an interrupted save has left."""
+        # A repair without a type deals no shares, so any player will do as its receiver.
         self._run(lane, finding._replace(type=None), finding.players[0])
 
     def run_all(self, lane: GrpcMooseRuntime, work: Sequence[tuple[Finding, str]]) -> Iterator[str]:
@@ -85,7 +86,7 @@ class _RepairQueue:
             model, version, _ = finding.item
             if self._run(lane, finding, receiver):
                 left[model, version] -= 1
-                if not version:
+                if not version:  # a model or a plain secret; a version's weights get one sentence, after the last
                     yield f"{self._verb} {finding.item}{where}.{_live_version_warning(finding, receiver)}"
                 elif not left[model, version]:
                     yield f"{self._verb} the weights of version {version[:8]} of the model {model!r}{where}."
@@ -136,12 +137,12 @@ def refresh(runtime: GrpcMooseRuntime, keys: Sequence[str], models: Sequence[str
         for finding in inventory.findings(items):
             if finding.faults or finding.unchecked:
                 queue.skip(finding, finding.faults)
-            elif not finding.item.key:
+            elif not finding.item.key:  # a model has no shares itself, since its weights are items of their own
                 for version, is_complete in versions[finding.item.model].items():
                     if not is_complete:
                         queue.skip_incomplete(finding.item.model, version)
             elif finding.type:
-                to_refresh.append((finding, finding.players[0]))
+                to_refresh.append((finding, finding.players[0]))  # no share is lost, so any player may be the receiver
             elif finding.has_drafts:
                 queue.settle_drafts(lane, finding)
         yield from queue.run_all(lane, to_refresh)

@@ -241,7 +241,7 @@ class Runtime(ABC):
             True
         """
         values = as_computation(computation).bind(*arguments, **named)
-        abstract = computation.abstract(values)
+        abstract = computation.abstract(values)  # all that tracing sees of the arguments, such as their shapes
         with self._lock:
             if (programs := self._compiled.get(computation)) is None:
                 programs = self._compiled[computation] = LRUCache(_PROGRAMS_KEPT)
@@ -253,7 +253,11 @@ class Runtime(ABC):
         return entry.program
 
     def _trace(self, computation: Computation, abstract: Sequence[Any], values: Mapping[str, Any]) -> _CachedProgram:
-        """Trace and compile a computation, and note what tracing has asked of storage and of earlier stages."""
+        """Trace and compile a computation, and note the stored layouts and the counts that tracing has asked for.
+
+        The length of a `select` depends on data. So tracing hands over the graph up to there, called a stage, which
+        is run at once to count the rows.
+        """
         stored: dict[tuple[str, str, str], Layout] = {}
         counts: dict[Program, int] = {}
         secrets: list[str] = []
@@ -282,7 +286,7 @@ class Runtime(ABC):
     def _storage_fault(self, keys: Sequence[str], where: str) -> StorageError | None:
         """Return the error for the first of these secrets of which some player's share is old or gone.
 
-        Tracing asks only one player for a secret's type, so that may be why it has failed.
+        Tracing asks only one player for a secret's type. If tracing fails, that player's share may be the true cause.
         """
         for key in dict.fromkeys(keys):
             asked = {host: self._holding(host, key) for host in (*self.identities, self.local) if host}
@@ -392,7 +396,8 @@ class Runtime(ABC):
     def _run_traced(self, computation: Computation, named: Mapping[str, Any], timeout: float | None) -> Result:
         """Compile and run a computation; and again, if another run has meanwhile saved a secret in a new shape.
 
-        That is safe only if the failed run has saved nothing, so only if every save needed the party whose load failed.
+        A second run is safe only if the failed one has saved nothing. That is certain if every save is of a secret
+        whose players include the party that failed, since all players of a secret commit or none does.
         """
         program = self.compile(computation, **named)
         for _ in range(_MOST_RETRACES):
@@ -410,7 +415,7 @@ class Runtime(ABC):
         return self._run_program(program, named, timeout)
 
     def _run_program(self, program: Program, named: Mapping[str, Any], timeout: float | None) -> Result:
-        """Run a program once. An error gets the user's line."""
+        """Run a program once, and give any error the source line of the op that caused it."""
         self._check_hosts(program.graphs)
         if (ports := self._ports.get(program)) is None:
             ports = self._ports[program] = Ports(program)

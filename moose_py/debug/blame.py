@@ -24,8 +24,8 @@ from moose_runtime.errors import DomainError
 
 Kind = Literal["overflow", "domain", "precision", "cancellation"]
 
-_CANCELLED_BITS = 8  # of a difference, at the least
-_MOST_SUSPECTS = 8  # among sums, each of which takes two runs to try
+_CANCELLED_BITS = 8  # a sum counts as cancelling if it is more than this many bits smaller than its terms
+_MOST_SUSPECTS = 8  # how many such sums are tried as the cause, since each takes two runs
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _failed_check(failure: ReplayFailure, subject: Subject, measured: Measuremen
 
 
 def _harm(measured: Measurements, given: Values) -> float:
-    """Return the results' error, if the first ops give these values and all that follows is done in floats."""
+    """Return the results' worst error if the first ops give the values in `given`, and the rest compute in floats."""
     try:
         return max(measured.errors(measured.shadow.after(given) | given).values())
     except ReplayFailure:
@@ -85,10 +85,12 @@ def _cancellation(
         size, term = np.abs(measured.floats[node]), np.abs(terms[node.inputs[0]])
         term = np.broadcast_to(largest(term) if node.op == "sum" else term, size.shape)
         error = np.abs(fixed[node] - measured.floats[node])
+        # An element is lost if it is far smaller than the term, with an error that would be tolerable only in the term.
         lost = (size * 2**_CANCELLED_BITS < term) & (tolerance * size < error) & (error < tolerance * term)
         if lost.any():
             suspects[node] = lost, float(np.median(np.log2(term[lost] / np.maximum(size, error)[lost])))
-    likeliest = sorted(suspects, key=lambda node: -suspects[node][0].mean())[:_MOST_SUSPECTS]
+    fraction_lost = {node: lost.mean() for node, (lost, _) in suspects.items()}
+    likeliest = sorted(suspects, key=lambda node: -fraction_lost[node])[:_MOST_SUSPECTS]
     for node in (each for each in suspects if each in likeliest):
         lost, bits = suspects[node]
         given = _first_values(measured.nodes.index(node) + 1, measured, fixed)
@@ -113,6 +115,7 @@ def step_remark(measured: Measurements, tolerance: float) -> str:
 
 def _lost_precision(subject: Subject, measured: Measurements, fixed: Values, tolerance: float) -> Divergence:
     """Bisect for the op after which the results miss the tolerance even if all that follows is done in floats."""
+    # `harm(n)` is the results' error if only the first n ops are in fixed point.
     harm = cache(lambda count: _harm(measured, _first_values(count, measured, fixed)))
     count = bisect_left(range(len(measured.nodes)), True, lo=1, key=lambda each: harm(each) > tolerance)
     source = measured.nodes[count - 1]
@@ -148,7 +151,7 @@ def first_fault(subject: Subject, measured: Measurements, tolerance: float) -> D
     """Return the first op that fails, or whose error puts a result past the tolerance; or None if there is none."""
     if measured.failure:
         return _failed_check(measured.failure, subject, measured)
-    if failure := measured.shadow.failure:  # as where `select` keeps other rows in floats
+    if failure := measured.shadow.failure:  # only the replay in floats fails, as when `select` keeps other rows there
         node, origin = failure.node, measured.origins[failure.node]
         message = f"It succeeds in fixed point only because of rounding. In floats: {failure.error.message}"
         return Divergence("precision", node.op, node.location, origin, message)

@@ -13,8 +13,8 @@ from moose_py.debug.tables import figure, in_bytes
 from moose_py.ir.graph import Graph
 from moose_py.ir.placements import Placement
 
-_LEAST_ERROR, _MOST_ERROR = 1e-16, 1e6  # that are plotted
-_MOST_LANES = 14  # further edges share the last lane
+_LEAST_ERROR, _MOST_ERROR = 1e-16, 1e6  # errors are clipped to these for the plot
+_MOST_LANES = 14  # a lane is here a vertical track for one edge of the drawing; further edges share the last
 _MOST_COLUMNS = 350  # of a plot; beyond that, steps share a column
 
 Series = Sequence[float | None]  # a value for each step, if one was measured
@@ -38,10 +38,11 @@ class Plot:
         self.bars, self.lines, self.limit, self._worst = bars, lines, limit, worst
         series = [*bars.values(), *lines.values()]
         steps = range(len(series[0]))
-        group = math.ceil(len(steps) / _MOST_COLUMNS)
-        self.columns = [steps[start : start + group] for start in steps[::group]]
+        per_column = math.ceil(len(steps) / _MOST_COLUMNS)
+        self.columns = [steps[start : start + per_column] for start in steps[::per_column]]
         self.column_width = (self.WIDTH - self.LEFT) / len(self.columns)
         known = [limit, *(value for each in series for value in each if value is not None)]
+        # The vertical axis has whole-numbered ticks, which reach strictly past the values at both ends.
         spacing = max(math.ceil((max(known) - min(known)) / 5), 1)
         low, high = spacing * math.ceil(min(known) / spacing - 1), spacing * math.floor(max(known) / spacing + 1)
         self.ticks = range(low, high + 1, spacing)
@@ -127,16 +128,19 @@ class Chart:
         A value runs down its own lane, from the step that makes it to the last that uses it.
         """
         last_use = {source: step for step in self.steps for source in step.inputs}
-        lanes: list[OutlineStep | None] = []
+        lanes: list[OutlineStep | None] = []  # the step whose value runs down each lane, or None if it is free
         strips, middle = [], self.ROW // 2
 
         for step in self.steps:
             arriving = {self._x(lane): source for lane, source in enumerate(lanes) if source in step.inputs}
             lanes = [None if source and last_use[source] is step else source for source in lanes]
             passing = {self._x(lane): source for lane, source in enumerate(lanes) if source}
-            own = [*lanes, None].index(None)  # the first free lane, or else a new one
-            lanes[own : own + 1] = [step if step in last_use else None]
+            if None not in lanes:
+                lanes.append(None)
+            own = lanes.index(None)
+            lanes[own] = step if step in last_use else None
             dot = self._x(own)
+            # A value that passes is a straight line, one that arrives curves to the dot, and the step's own leaves it.
             paths = [(source.placement, f"M{x} 0v{self.ROW}") for x, source in passing.items()]
             paths += [(source.placement, f"M{x} 0q0 {middle} {dot - x} {middle}") for x, source in arriving.items()]
             if step in last_use:

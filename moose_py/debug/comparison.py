@@ -31,7 +31,7 @@ from moose_runtime.values import Array
 
 _ROWS_SHOWN = 40
 _LEAST_TOLERANCE = 1e-18  # about the last bit of the finest dtype
-_SMALL = 100  # tolerances: a result below that may be off by more than 1% of its size
+_SMALL = 100  # a result below this many times the tolerance may be off by more than 1% of its size
 
 
 class WatchedValue(NamedTuple):
@@ -45,7 +45,7 @@ def _watched(subject: Subject) -> dict[str, WatchedValue]:
     """Replay the watches in floats and in fixed point, and return their values by label."""
     if not isinstance(subject.graph, WatchedGraph):
         return {}
-    graph = subject.graph.watching
+    graph = subject.graph.watching  # a second graph, which still has the watches and the nodes that only they need
     nodes = watches(graph)
     runs = [replay_until_fault(graph, nodes.values(), subject.data, change).values for change in (in_floats, on_hosts)]
     return {label: WatchedValue(*(values.get(node) for values in runs)) for label, node in nodes.items()}
@@ -168,7 +168,7 @@ class Report(Presentable):
             return "Nothing is in fixed point, so there is no dtype to choose."
         if (found := self.recommendation) is None:
             return f"No fixed dtype was found that meets the tolerance: {self._why_no_dtype}."
-        now = self.inspection and self.inspection.program
+        now = self.inspection.program if self.inspection else None  # in the present dtypes, if those compile
         change = "" if found.replaces == (found.dtype,) else f" in place of {' and '.join(map(str, found.replaces))}"
         return (
             f"Recommended: `{found.dtype}`{change}. On this sample it is the cheapest that meets {self.tolerance:g} "
@@ -206,7 +206,7 @@ class Report(Presentable):
         """
         count = len(self.rows)
         shown = count if every_op else min(_ROWS_SHOWN, count)
-        centre = sum(row.origin < self.fault.origin for row in self.rows) if self.fault else count
+        centre = sum(row.origin < self.fault.origin for row in self.rows) if self.fault else count  # the fault's row
         start = max(min(centre - shown // 2, count - shown), 0)
         extent = f"ops {start + 1} to {start + shown} of {count}" if shown < count else f"{count} ops"
         doubts = self.inspection.doubts if self.inspection else []
@@ -278,5 +278,5 @@ def compare(
     if rebuild is not None and not callable(rebuild):
         raise ConfigurationError(f"rebuild= takes a function from a dtype to a computation, not {rebuild!r}.")
     runtime = AnyHostRuntime(storage_mapping, target)
-    again = None if rebuild is None else lambda dtype: (rebuild(dtype), arguments or {})
-    return Report(Subject.of(computation, arguments, runtime, again), tolerance, headroom)
+    rebuild_with_arguments = None if rebuild is None else lambda dtype: (rebuild(dtype), arguments or {})
+    return Report(Subject.of(computation, arguments, runtime, rebuild_with_arguments), tolerance, headroom)

@@ -37,11 +37,11 @@ class _TimedValue:
     inputs: tuple[_TimedValue, ...]
     link: HostPair | None  # by which it arrives, if it is received
     ready: int  # the first round after which it can be there
-    due: int | None = None  # the last, which is when the scheduler sends it
+    due: int | None = None  # the last round that delays none of its uses, in which the scheduler sends it
 
 
 def _timed_values(program: Program) -> list[_TimedValue]:
-    """Return the values of all hosts, each after its inputs."""
+    """Return the values of all hosts, each after its inputs. A forward pass sets `ready`, and a backward one `due`."""
     values: list[_TimedValue] = []
 
     def rule(host: str, position: int, step: Instruction, inputs: tuple[_TimedValue, ...]) -> _TimedValue:
@@ -89,6 +89,7 @@ class Costs:
         values, nodes = _timed_values(program), program.logical.nodes
         self.bytes_by_origin = Counter[int]()
         rounds: dict[Location, set[int | None]] = defaultdict(set)
+        # The bytes by round, then by link, and then by source line.
         traffic: dict[int | None, dict[HostPair, Counter[Location]]] = defaultdict(lambda: defaultdict(Counter))
         sent, on_busiest_link = Counter[Location](), Counter[Location]()
         for value in values:

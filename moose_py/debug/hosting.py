@@ -56,6 +56,7 @@ class _HostMove:
         """Move a whole computation with its watches. A name that it lacks is an error."""
         movable = [each.name for each in graph.placements if not isinstance(each, HostPlacement)]
         missing = (self.names or frozenset[str]()) - set(movable)
+        # A placement that an earlier move has replaced by its stand-in is no error.
         if unknown := sorted(name for name in missing if stand_in(name) not in graph.placements):
             raise TraceError(
                 f"The computation has no Replicated or Mirrored placement called {' or '.join(unknown)}. "
@@ -72,7 +73,9 @@ class _HostedComputation(Computation):
     """A computation whose graph is moved to Host each time that it is traced."""
 
     def __init__(self, source: Computation, host_move: _HostMove) -> None:
-        vars(self).update(vars(source))  # and not `source` itself, which a runtime's cache refers to weakly
+        # This copies the fields and keeps no reference to `source`. `HostRuntime` caches this object under `source`
+        # as a weak key, which such a reference would keep alive.
+        vars(self).update(vars(source))
         self._host_moves: tuple[_HostMove, ...] = (*getattr(source, "_host_moves", ()), host_move)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:

@@ -237,6 +237,7 @@ def inspect(
     subject = Subject.of(computation, arguments, AnyHostRuntime(storage_mapping, target))
     program = computation if isinstance(computation, Program) else subject.compiled()
     inspection = Inspection(program, subject.name, latency, bandwidth)
-    if not isinstance(computation, Program):  # whose author could give a real host a stand-in's name
+    # A compiled program keeps all its doubts, since its author could have given a real host a stand-in's name.
+    if not isinstance(computation, Program):
         inspection.exposures = [_trusting_stand_ins(program, each) for each in inspection.exposures]
     return inspection

@@ -49,7 +49,8 @@ class OpMeasurement:
 def _with_masks(graph: Graph) -> Rewritten:
     """Return the graph with the elements that an importer says do not matter set to zero, as a host sets them.
 
-    Shares carry on with those elements, so they could not be compared otherwise.
+    An `assume` zeroes them in the clear and leaves them on shares, where they would look like errors. A `mask` zeroes
+    them on both.
     """
     return map_graph(
         graph, lambda node, inputs: replace(node, op="mask" if node.op == "assume" else node.op, inputs=inputs)
@@ -83,13 +84,15 @@ class Measurements:
         self.nodes = [node for node in self.graph.nodes if node in wanted]
         _check_memory(self.nodes)
 
-        self.shadow = Shadow(self.graph, self.nodes, data)
+        self.shadow = Shadow(self.graph, self.nodes, data)  # a replay in floats, whose values can be replaced
         self.floats = self.shadow.values
         self.on_host, on_host_failure, _ = replay_until_fault(self.graph, self.nodes, data, on_hosts)
+        # Shares cannot notice an overflow, so they compute only the nodes that Host has reached without one.
         self.on_shares, on_shares_failure, _ = replay_until_fault(self.graph, self.on_host, data)
         self.failure = on_host_failure or on_shares_failure
-        self._comparable = self.on_shares  # with the elements that do not matter set to zero
-        if any(node.op == "assume" for node in self.graph.nodes):  # the results are still those of the true program
+        # The values on shares, with zeros where Host has them for an `assume`. The results stay the true program's.
+        self._comparable = self.on_shares
+        if any(node.op == "assume" for node in self.graph.nodes):
             inner = [node for node in self.on_shares if node not in self.results.values()]
             self._comparable = self.on_shares | replay_until_fault(self.graph, inner, data, _with_masks).values
         from_rounded: Values = {}

@@ -54,7 +54,7 @@ def _in_reading_order(graph: Graph) -> Iterator[Node]:
         while node in waiting:
             waiting.remove(node)
             chain.append(node)
-            node = next(iter(node.inputs), node)
+            node = node.inputs[0] if node.inputs else node  # an input ends the chain, since it is waiting no longer
         return chain[::-1]
 
     for node in graph.nodes:

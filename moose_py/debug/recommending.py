@@ -23,10 +23,10 @@ from moose_py.ir.mapping import Rewritten
 from moose_runtime.errors import DomainError, RangeError
 from moose_runtime.values import Array
 
-_MORE_BITS = (0, 2, 8, 24)  # than the ops' results need, which are tried if an inner step overflows
+_MORE_BITS = (0, 2, 8, 24)  # integer bits beyond what the ops' results need, to try if an inner step overflows
 _FEWEST_RUNS, _MOST_RUNS = 4, 32  # of a candidate under stochastic rounding
-_WORK = 1 << 21  # elements in all runs of a candidate, with 4096 more for each op
-_GUESSES = 4  # before the search falls back on halving
+_WORK = 1 << 21  # the elements that all runs of a candidate may compute, where each op counts as 4096 more
+_GUESSES = 4  # how often the search predicts the fraction bits from an error, before it falls back on halving
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,10 @@ class _DtypeSearch:
         self.bound = tolerance / 2 if stochastic else tolerance
 
     def measure(self, dtype: DType, change: Change, runs: int) -> float:
-        """Return the worst error of the results in some runs, or infinity if the subject fails in this dtype."""
+        """Return the worst error of the results in some runs, or infinity if the subject fails in this dtype.
+
+        `change` says where it runs: `on_hosts` in the clear, and `Rewritten.of`, which changes nothing, on shares.
+        """
         worst, self.overflowed = 0.0, False
         try:
             subject = self._subject.in_dtype(dtype)
@@ -107,9 +110,9 @@ class _DtypeSearch:
 
         An error mostly halves with each bit, so a candidate's error says which to try next.
         """
-        most = (126 - integ) // 2
+        most = (126 - integ) // 2  # since integ + 2 * frac is at most 126 in the widest ring
         fails, passes = least - 1, most + 1  # the answer lies above the one, and at or below the other
-        frac = 4 - bits_to_hold(self.bound)
+        frac = 4 - bits_to_hold(self.bound)  # the first guess has steps of about a tenth of the bound
         for step in count():
             if passes - fails <= 1:
                 break
@@ -122,7 +125,7 @@ class _DtypeSearch:
             if step < _GUESSES and 0 < error < 1:
                 frac += math.ceil(math.log2(error / self.bound))
             else:
-                frac = frac + 8 if passes > most else (fails + passes) // 2
+                frac = frac + 8 if passes > most else (fails + passes) // 2  # climb until one passes, and then halve
         return passes if passes <= most else None
 
 
@@ -135,7 +138,8 @@ def _integer_bits(subject: Subject, search: _DtypeSearch, magnitude: float, head
     integ = max(bits_to_hold(magnitude) + headroom, held, 1)
     near_the_end = subject.rebuild and any(0 <= dtype.integ - bits <= 3 for bits, (dtype, _) in sizes)
     if near_the_end or any(infinities(node).any() for node in constants):
-        # An importer's "minus infinity" is a share of the range, whatever that is, so sizes say nothing here.
+        # An importer writes minus infinity as a number near the end of the dtype's range, whichever dtype that is. So
+        # sizes say nothing here, and runs must find the fewest integer bits that suffice.
         def suffices(bits: int) -> bool:
             return search.error(fixed(bits, min(32, (126 - bits) // 2))) <= search.bound
 
@@ -156,6 +160,7 @@ def recommend(
     if not subject.dtypes or not true or not math.isfinite(magnitude):
         return None
     search = _DtypeSearch(subject, true, tolerance)
+    # A function from `pm.elementwise` was fitted for its dtype, so the search keeps at least its fraction bits.
     fitted = [node.type.dtype.frac for node in subject.graph.nodes if node.op == "piecewise"]
     needed, least = _integer_bits(subject, search, magnitude, headroom), max(fitted, default=0)
     found = search.narrowest(needed, least)

@@ -22,7 +22,10 @@ from moose_runtime.values import Array
 
 
 def distance(value: Array, other: Array, true: Array | None = None) -> float:
-    """Return the largest difference, as a fraction of max(1, |true value|). A NaN is far from any number."""
+    """Return the largest difference, as a fraction of max(1, |true|), where `true` is by default `other`.
+
+    A NaN is infinitely far from any number, and equal to another NaN.
+    """
     with np.errstate(all="ignore"):
         a, b = value.astype(np.float64), other.astype(np.float64)
         scale = np.fmax(np.abs(b if true is None else true.astype(np.float64)), 1)
@@ -35,6 +38,7 @@ class Shadow:
 
     def __init__(self, graph: Graph, nodes: Sequence[Node], data: RunData) -> None:
         self._names = {node: f"{OBSERVER.name}/{number}" for number, node in enumerate(nodes)}
+        # Each switch needs an argument even while it is off.
         placeholders = {node: np.broadcast_to(False, node.type.shape) for node in nodes}
         self._data = data.with_arguments(self._arguments(placeholders, is_used=False))
         self.values, self.failure, self._replay = replay_until_fault(graph, nodes, self._data, self._with_switches)
@@ -49,7 +53,10 @@ class Shadow:
         return values | {f"{name} is used": np.array(is_used) for name in values}
 
     def _with_switches(self, graph: Graph) -> Rewritten:
-        """Return the graph in floats, with a switch after each node. A probe sees the value before the switch."""
+        """Return the graph in floats, with a `_switch` after each of the shadow's nodes, which can replace its value.
+
+        Later ops take the value after the switch. A probe takes the one before it, and so shows what the op computed.
+        """
         unswitched: dict[Node, Node] = {}
 
         def rule(node: Node, inputs: tuple[Node, ...]) -> Node:
@@ -60,6 +67,7 @@ class Shadow:
 
         switched = map_graph(graph, rule)
         floats = in_floats(switched.graph)
+        # Trace each node back through both changes, to its position in `graph`.
         origins = {node: switched.origins[switched.graph.nodes[origin]] for node, origin in floats.origins.items()}
         return Rewritten(floats.graph, origins)
 

@@ -40,6 +40,7 @@ class AnyHostRuntime(LocalMooseRuntime):
         super().__init__(map(host_name, storage_mapping or ()), storage_mapping, target=target)
 
     def _check_hosts(self, hosts: Iterable[str]) -> None:
+        """Accept every host, and give each new one an empty storage."""
         for host in hosts:
             self._storages.setdefault(host, MemoryStorage())
 
@@ -51,7 +52,8 @@ class AnyHostRuntime(LocalMooseRuntime):
             return self._count(compile_stage(on_hosts(stage).graph, exact, None), values)
 
         graph = computation.trace(computation.abstract(values), self._describe, count, CLIENT)
-        has_counts = any(node.op == "counted" for node in graph.nodes)  # which every later run must find again
+        # Every later run must find the same count for each `select`, which stochastic rounding could change.
+        has_counts = any(node.op == "counted" for node in graph.nodes)
         return graph, self.run_data(graph, values, exact if has_counts else self.target)
 
     def run_data(self, graph: Graph, values: Mapping[str, Any], target: Target) -> RunData:
@@ -82,7 +84,11 @@ def around_model(computation: Computation, name: str) -> Computation:
 
 
 def first_batch(predictor: Predictor, x: Any) -> tuple[Inputs, str]:
-    """Return the rows, or as many as the model was exported for; and words that say so if some are left out."""
+    """Return one batch of the rows, and a remark for the report's title if some are left out.
+
+    A model that was exported for a fixed number of rows gets the first that many, with the last row repeated if there
+    are too few. Any other model gets all the rows.
+    """
     client = predictor.interface.client
     inputs = model_inputs(client, x)
     count, size = row_count(inputs), client.inputs[0].fixed_rows
@@ -127,7 +133,10 @@ class Subject:
 
     @cached_property
     def dtypes(self) -> list[DType]:
-        """The fixed dtypes that are the user's to choose. One without a fraction, beside others, holds codes."""
+        """The fixed dtypes that are the user's to choose.
+
+        A dtype without fraction bits is taken to hold codes and is left out, unless the graph has no other kind.
+        """
         found = dict.fromkeys(node.type.dtype for node in self.graph.nodes if node.type.dtype.is_fixedpoint)
         return [each for each in found if each.frac] or list(found)
 

@@ -62,6 +62,7 @@ def keys_of(table: type[TomlTable]) -> dict[str, Any]:
 
 
 def _description(kind: inspect.Type) -> str:
+    """Return the words for a type that end the sentence "`key` must be ..."."""
     match kind:
         case inspect.Metadata(extra_json_schema={"description": str(description)}):
             return description
@@ -148,7 +149,7 @@ def file_state(path: Path) -> tuple[Any, ...]:
 class Reloading(Generic[Value]):
     """A value that is read again whenever one of its files has changed. The first reading must succeed.
 
-    Files that were found faulty are also tried again now and then, since a certificate can become valid as it stands.
+    Faulty files are also tried again now and then without a change, since a certificate may just not be valid yet.
     """
 
     def __init__(

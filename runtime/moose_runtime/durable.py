@@ -52,6 +52,7 @@ def check_place(path: Path) -> None:
         if stat.S_ISDIR(os.lstat(path).st_mode):  # which fails if a file lies where a folder is needed
             raise _os_error(errno.EISDIR)
     folder = _nearest_folder(path)
+    # `pathconf` gives the longest name that the file system allows, or -1 if it has no limit.
     if any(0 < os.pathconf(folder, "PC_NAME_MAX") < len(os.fsencode(name)) for name in path.relative_to(folder).parts):
         raise _os_error(errno.ENAMETOOLONG)
 

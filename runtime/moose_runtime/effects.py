@@ -37,7 +37,7 @@ def _effect(name: str, result: ResultRule, *traits: KernelTrait) -> Callable[[Fu
     """Register an effect, as `kernel` registers a kernel."""
 
     def register(function: Function) -> Function:
-        rule = LayoutRule(function, result, skipped=2)
+        rule = LayoutRule(function, result, skipped=2)  # `layout` and `context` are no operands
         EFFECT_TABLE[name] = Kernel(function, False, rule, (KernelTrait.EFFECT, *traits))
         return function
 
@@ -146,7 +146,10 @@ def _load_share(
     holder: str,
     part: int,
 ) -> Array:
-    """Return one of this host's two parts of a stored secret, provided that each of `tags` is the share's own."""
+    """Return one of this host's two parts of a stored secret.
+
+    Each of `tags` comes from a player's `load_tag`, and must equal this share's, so that all are of the same save.
+    """
     share = context.transaction.load(key)
     if any(tag.tobytes().hex() != share.tag for tag in tags):
         raise StorageError(f"A share of {key!r} was replaced during the run, by something other than a run.")

@@ -22,7 +22,7 @@ def _varint(data: bytes, position: int) -> tuple[int, int]:
     while data[position] > 127 and shift < _MOST_VARINT_BITS:
         value |= (data[position] & 127) << shift
         position, shift = position + 1, shift + 7
-    return value | data[position] << shift, position + 1
+    return value | (data[position] << shift), position + 1
 
 
 def has_more_fields(data: bytes, most: int) -> bool:

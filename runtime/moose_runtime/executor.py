@@ -40,7 +40,7 @@ _FreeingStep: TypeAlias = tuple[Instruction, Callable[..., Any], tuple[int, ...]
 def _with_last_uses(plan: Sequence[PlanStep]) -> list[_FreeingStep]:
     """Add to each step the values that can be freed after it."""
     steps: list[_FreeingStep] = [(*step, []) for step in plan]
-    freed_by = {}
+    freed_by = {}  # for each value, the `spent` list of the last step that reads or makes it
     for _, _, inputs, result, spent in steps:
         for index in (*inputs, result) if isinstance(result, int) else (*inputs, *result):
             freed_by[index] = spent
@@ -55,9 +55,9 @@ def _peak_bytes(instructions: Sequence[Instruction], sizes: Sequence[int]) -> in
     for position, instruction in enumerate(instructions):
         for index in instruction.inputs:
             last_use[index] = position
-    changes = [*sizes, 0]
+    changes = [*sizes, 0]  # how the live bytes change at each position: a result is added, and freed after its last use
     for instruction, size, position in zip(instructions, sizes, last_use, strict=True):
-        if instruction.kernel != "argument":  # the caller keeps those
+        if instruction.kernel != "argument":  # an argument is never freed, since the run's context keeps it
             changes[position + 1] -= size
     return max(accumulate(changes))
 
@@ -87,7 +87,7 @@ class Executor:
         self.keys = _storage_keys(graph.instructions, self._definitions)
         sizes = [instruction.layout.nbytes for instruction in graph.instructions]
         self.peak_bytes = _peak_bytes(graph.instructions, sizes)  # as if no array were a view of another
-        self._least_bytes = 0  # that a run needs, if that is worth a look at this machine's memory
+        self._least_bytes = 0  # the memory that a run needs at least, or 0 if it is too small to be worth checking
         if self.peak_bytes > _ALWAYS_FITS_BYTES:
             views = names_with(KernelTrait.VIEW, self._definitions)
             allocated = [0 if each.kernel in views else each.layout.nbytes for each in graph.instructions]
@@ -101,7 +101,10 @@ class Executor:
         return claim_for(self._secrets, storage.shares) if self._secrets else None
 
     def corking(self, context: RunContext) -> AbstractContextManager[None]:
-        """Have a run on small arrays gather its messages, since one of gRPC's costs more than such a run's steps."""
+        """Return a context in which a run on small arrays holds back its messages, and sends several as one.
+
+        One gRPC message costs more than the steps of such a run. For a run on large arrays the context does nothing.
+        """
         if self.peak_bytes > _WORTH_CORKING_BYTES:
             return nullcontext()
         return corking(list(context.outboxes.values()), list(context.inboxes.values()))
@@ -135,7 +138,10 @@ class Executor:
             raise self._blame(error, max(self.graph.instructions, key=lambda each: each.layout.nbytes))
 
     def _steps_for_run(self) -> list[_FreeingStep]:
-        """Return the back end's plan, which is made once. The first run may get a plan of its own."""
+        """Return the back end's plan, which is made once and kept.
+
+        A back end may give the first run a plan that is quicker to make, since many graphs run only once.
+        """
         with self._lock:
             if self._steps is None:
                 backend, is_first = self._backend or backends.default(), not self._has_run

@@ -80,7 +80,7 @@ class PhysicalGraph:
     @classmethod
     def from_bytes(cls, data: bytes) -> PhysicalGraph:
         """Decode a graph, or raise `ProgramError`. Its kernels and attributes are unchecked until `check_layouts`."""
-        if has_more_fields(data, MOST_INSTRUCTIONS + 1):  # and the host
+        if has_more_fields(data, MOST_INSTRUCTIONS + 1):  # the host's name is one more field
             raise ProgramError(f"The physical graph has more than the limit of {MOST_INSTRUCTIONS:,} instructions.")
         try:
             graph = physical_pb2.PhysicalGraph.FromString(data)

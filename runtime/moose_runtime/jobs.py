@@ -57,10 +57,11 @@ class Order(NamedTuple):
 def open_job(signed: bytes, credentials: Credentials, cluster: str, lane: int) -> Order:
     """Return the job in a signed envelope, provided that it is genuine and is for this worker."""
     order = Order.within(signed)
-    if verify(signed, Job, credentials)[0] != order.job.signer:
+    signer, _ = verify(signed, Job, credentials)
+    if signer != order.job.signer:
         raise RefusedError("The job's signature is not that of its signer.")
     if (order.job.cluster, order.job.lane) != (cluster, lane) or credentials.name not in order.job.hosts:
         raise RefusedError("The job is for another cluster, lane or host.")
-    if not order.job.expires < time.time() + 2 * MOST_SECONDS:
+    if not order.job.expires < time.time() + 2 * MOST_SECONDS:  # written so that NaN is refused too
         raise RefusedError("The job would last too long.")
     return order

@@ -145,7 +145,7 @@ class Launcher:
         """Run the program. Try again if, before any data has moved, a worker is busy, starting or unreachable."""
         began, waits, arguments = perf_counter(), False, arguments or {}
         own_arguments = arguments.get(self.own.graph.host, {}) if self.own else {}
-        stale: set[str | None] = set()
+        stale: set[str | None] = set()  # the workers whose old connection has been dropped, which is tried only once
         if self.own and self.own.peak_bytes > _LARGE_BYTES:
             _expect_large_arrays()
         while True:
@@ -168,7 +168,8 @@ class Launcher:
             except UnreachableError as error:
                 if self.has_started:
                     raise
-                if error.party not in stale and attempt.drop_if_stale(error.party):  # as when it has started again
+                # A connection that was kept from an earlier run is dead if its worker has restarted since.
+                if error.party not in stale and attempt.drop_if_stale(error.party):
                     stale.add(error.party)
                     continue
                 if perf_counter() + _RETRY_SECONDS > began + min(self.wait, timeout or self.wait):
@@ -247,7 +248,7 @@ class _LaunchAttempt:
             self._own_locks.close()
 
     def drop_if_stale(self, host: str | None) -> bool:
-        """Say whether the channel to `host` may have failed only because it was old, and if so give up its like."""
+        """Say whether the channel to `host` may have failed only because it was old, and if so have the next be new."""
         return host in self._workers and self._workers[host].drop_if_stale()
 
     def _stop(self, error: MooseError) -> None:
@@ -259,7 +260,8 @@ class _LaunchAttempt:
     def _check(self) -> None:
         """Stop the run if a worker has failed or time is up.
 
-        The watchdog calls this, since the run's thread hears only the worker it waits for, and none as it computes.
+        The watchdog's thread calls this. The run's own thread would notice a failure only from the worker that it is
+        reading from, and none while it computes.
         """
         launcher = self._launcher
         for host, worker in list(self._workers.items()):
@@ -284,7 +286,7 @@ class _LaunchAttempt:
         addresses = sorted(launcher.workers.items())
         groups = [dict([each]) for each in addresses] if self._waits else [dict(addresses)]
         own_turn = bisect_left(sorted(launcher.workers), self._name) if self._waits else 0
-        for turn, group in enumerate([*groups, {}]):  # the last turn is for an own host that sorts last
+        for turn, group in enumerate([*groups, {}]):  # the empty group is the turn of an own host whose name sorts last
             if turn == own_turn and self._own:
                 locks = holding_locks(self._own, self._context.storage, self._began, self._timeout)
                 self._own_locks.enter_context(locks)
@@ -294,6 +296,7 @@ class _LaunchAttempt:
                 self._workers[host], message.launch.host = worker, host
                 worker.outbox.send_control(message.SerializeToString())
             answers |= self._answers(group)
+            # `_screen` has raised any other failure, so one that is left says that the worker is busy.
             if busy := [host for host, answer in answers.items() if answer.HasField("failure")]:
                 for host in answers.keys() - busy:
                     self._done.add(host)

@@ -39,7 +39,8 @@ def check_layouts(graph: PhysicalGraph) -> None:
         if kernel not in definitions:
             raise ProgramError(f"This release has no kernel {kernel!r:.64}.")
         rule, operands = definitions[kernel].rule, [layouts[index] for index in inputs]
-        # As text, the attributes 1, 1.0 and True differ. An array's text would leave out most of its elements.
+        # The signature tells equal calls. It has the attributes as text, in which 1, 1.0 and True differ. But an
+        # array's text leaves out most elements, so a call with arrays gets its position, and is always checked.
         signature = position if rule.takes_arrays else (kernel, repr(attributes), layout, *operands)
         try:
             if signature not in passed:
@@ -57,7 +58,7 @@ def check_layouts(graph: PhysicalGraph) -> None:
 
 
 def _check_address(step: Instruction, host: str, names: set[tuple[str, str]]) -> None:
-    """Check where an effect reaches. `names` gathers those of the arguments and outputs."""
+    """Check an effect's `peer`, `holder` and `name`. `names` gathers the arguments and outputs that were seen."""
     need(step.attributes.get("peer") != host, "Its peer is its own host.")
     need(step.attributes.get("holder", host) == host, "Its `holder` is another host.")
     if "name" in step.attributes:

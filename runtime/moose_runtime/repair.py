@@ -103,6 +103,7 @@ class _GraphWriter:
         return self.emit("bits.xor" if self._is_boolean else "ring.subtract", self.layout, x, y)
 
     def load(self, part: int) -> int:
+        """Load this host's first (0) or second (1) part, whichever of the secret's three parts that is."""
         return self.emit("load_share", self.layout, part=part, **self._share_attributes)
 
     def save(self, first: int, second: int, tag: int) -> None:
@@ -168,8 +169,12 @@ class ModelRepair(Executor):
         self.senders = self.receivers = set(repair.players) - {host}
 
     def run(self, context: RunContext) -> None:
-        """Exchange copies, have the first sound source send each version that the receiver lacks, and record them."""
-        peers, changes = Peers(context.inboxes, context.outboxes), self._store.changes[self._name]
+        """Tell each other what each has of the model, and give the receiver the versions and the history it lacks.
+
+        The files of a version come from the first of the other two players that has them undamaged.
+        """
+        peers = Peers(context.inboxes, context.outboxes)
+        changes = self._store.changes[self._name]  # a count, by which `restore_history` notices a change meanwhile
         own = self._store.copy_of(self._name, check_files=True)
         peers.send(self.receivers, PeerMessage(model=own))
         copies = {self._host: own} | {peer: peers.receive(peer, "model").model for peer in self.senders}

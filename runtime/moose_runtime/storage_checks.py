@@ -25,7 +25,7 @@ def _check_loaded_share(step: Instruction, store: ShareStore) -> None:
 
 def _check_saved_share(key: str, store: ShareStore, saved: set[str]) -> None:
     """Check that a share can be saved, and add it to `saved`, since two keys may name the same one."""
-    store.read(key)  # as a transaction begins by doing
+    store.read(key)  # a run reads the old share first, so this raises whatever that would
     store.check_save(key)
     if (name := store.lock_name(key)) in saved:
         raise draft_in_the_way(key)

@@ -114,7 +114,7 @@ class Transaction:
     ) -> None:
         self._host, self._secrets, self._store, self._peers = host, secrets, store, peers
         self._check_running = check_running
-        self._with_draft: set[str] = set()  # the keys under which an earlier save has left one
+        self._with_draft: set[str] = set()  # the keys under which an earlier save has left a draft
         self._small_shares: dict[str, Share] = {}  # a large one is not kept, since its mapping holds a descriptor
         self._generations: dict[tuple[str, frozenset[str]], int] = {}  # of the last saves, by key and players
         self._drafts: _Drafts = {}
@@ -170,7 +170,8 @@ class Transaction:
             if own.draft == last:
                 self._store.commit({key: own.draft.tag})
             elif not own.HasField("draft") or tuple(sorted(own.draft.players)) == secret.players:
-                self._store.discard_draft(key)  # but one from a save among other players is theirs to decide
+                # The draft is unreadable, or of these players. One from a save among others is theirs to decide.
+                self._store.discard_draft(key)
         if needed and last is None:
             raise StorageError(f"There is no stored secret {what}.", party=secret.players[0])
         self._generations[key, frozenset(secret.players)] = last.generation if last else 0
@@ -190,6 +191,7 @@ class Transaction:
         if not self._drafts:
             return
         self._store.flush_drafts(_merged(self._drafts))
+        # The first player of a secret leads its commit. One run may lead some secrets, and follow for others.
         led = {players: tags for players, tags in self._drafts.items() if players[0] == self._host}
         followed = {players: tags for players, tags in self._drafts.items() if players[0] != self._host}
         leaders = sorted({players[0] for players in followed})

@@ -96,7 +96,10 @@ def _operand_names(disclosing: Iterable[Node], positions: Mapping[Node, int]) ->
 
 
 def _count_moves(node: Node) -> list[Node] | None:
-    """Return the moves that make the count of a `select` public; or None if the node's number is no count of flags."""
+    """Return the moves that make public the count which a `counted` node checks, as `select` writes them.
+
+    The result is None if that number is not a sum of booleans, so the program only passes it off as a count.
+    """
     moves, total = [], node.inputs[1]
     while total.op == "move" and len(total.placement.hosts) > 1:
         moves.append(total)
@@ -205,7 +208,7 @@ class Review:
         if _original(value).has(Trait.INPUT):
             return _Doubt("It is the original data, unchanged or merely rounded.")
         which = f"Single values of {self._names.inputs(inputs)}"
-        if self._names.model:  # whose weights have no names, so that only their number tells a layer from a few labels
+        if self._names.model:  # its weights have no names, so only their number shows how much is given away
             which = f"Up to {sum(each.type.size for each in inputs):,} of {self._names.inputs(inputs)}"
         return _Doubt(f"{which} can be read from it, or worked out.")
 
@@ -230,8 +233,9 @@ class Review:
                 continue
             if isinstance(node.placement, HostPlacement) and any(node.placement.name not in each for each in trios):
                 found[node.placement.name, node.location].append(node)
-        # The compiler's guards also cover what is stored for later programs. But they trust a player of any placement,
-        # and the program's author, who may cheat, chooses those.
+        # Two rules find the values that meet another's input, and either will do. The compiler's rule for guards also
+        # covers what is stored for later programs. But it trusts every player of any placement, and the program's
+        # author, who may cheat, chooses the placements. `_meeting_others` trusts nobody.
         guarded = set(needed_by(moves_to_guard(self._graph), self._graph.nodes))
         meeting = {host: guarded | self._meeting_others(host) for host in {host for host, _ in found}}
         for (host, location), nodes in found.items():

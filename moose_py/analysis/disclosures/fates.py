@@ -14,17 +14,20 @@ def _loses_nothing(node: Node, operand: Node) -> bool:
     """Return whether the op's result tells all that its operand does."""
     old, new = operand.type.dtype, node.type.dtype
     if node.op == "cast":
-        if new.is_float or old.is_boolean or new.is_boolean:
-            return new.is_float or old.is_boolean
+        if new.is_float or old.is_boolean:
+            return True
+        if new.is_boolean:
+            return False
         if old.is_integer and new.is_integer:
             return new.bits >= old.bits
         if old.is_float:
             return new.is_fixedpoint
         return not old.is_fixedpoint or old.frac <= (new.frac if new.is_fixedpoint else 0)
     if node.op == "gather" and operand.type.size:
+        # It loses nothing if it takes every slice along the axis.
         length: int = operand.type.shape[node.attributes["axis"]]
         return np.unique(node.attributes["indices"] % length).size == length
-    if node.op == "move":
+    if node.op == "move":  # only a move that reaches no new host counts, and `Fates` calls any other a relay
         return set(node.placement.hosts) <= set(operand.placement.hosts)
     return node.has(Trait.MOVEMENT) and operand.type.size <= node.type.size
 

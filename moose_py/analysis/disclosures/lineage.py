@@ -25,7 +25,7 @@ _CHECKING = ("counted", "require")
 _CHOOSING_OPERAND = {"where": 0, "take": 1, "lookup": 1, "mask": 1}
 _PRODUCTS = ("mul", "ring_mul")
 _MATRIX_PRODUCTS = ("matmul", "ring_matmul")
-_FLAGS_THAT_GIVE_A_NUMBER = 8
+_FLAGS_THAT_GIVE_A_NUMBER = 8  # so many booleans for each element are taken to spell out its value
 
 
 class _LearnerView(NamedTuple):
@@ -42,7 +42,10 @@ def _union(sets: Iterable[int]) -> int:
 
 
 def _used_fraction(node: Node, position: int) -> float:
-    """Return the share of an operand's elements that a product keeps, where the other factor is a constant."""
+    """Return the fraction of an operand's elements that reach the result.
+
+    It is 1, unless the op is a product by a constant whose zeros blank out some of them.
+    """
     if node.op not in (*_PRODUCTS, *_MATRIX_PRODUCTS):
         return 1
     factor = constant_value(Tensor(node.inputs[1 - position]))
@@ -106,7 +109,7 @@ class Lineage:
         is_steered = any(each.is_steered for each in operands)
         takes_factors = node.op in (*_PRODUCTS, *_MATRIX_PRODUCTS, "where", "mask")
         is_weighted = takes_factors and any(each.is_steered and not each.unknowns for each in operands)
-        hidden = {}
+        hidden = {}  # by position, the operands that bring in values which the learner lacks
         for position, view in enumerate(operands):
             unknowns = math.ceil(view.unknowns * _used_fraction(node, position)) if view.unknowns else 0
             if unknowns:
@@ -132,8 +135,8 @@ class Lineage:
             return False
         if node.op in ("add", "sub") and any(each.is_weighted for each in hidden.values()):
             return True  # with all its factors zero, the learner sees the other term alone
-        # As many unknowns from another input cover it, as each term of a sum covers the other. An unknown matrix
-        # also mixes it, so that any will do which is more than one factor.
+        # Another operand hides this one if it depends on a further input and has at least as many unknowns, as each
+        # term of x + y hides the other. A matrix product mixes its operands, so there two unknowns are enough.
         cover = 2 if node.op in _MATRIX_PRODUCTS else min(view.unknowns, node.type.size)
         return not any(
             other.unknowns >= cover and self._sources[node.inputs[place]] & ~self._sources[operand]

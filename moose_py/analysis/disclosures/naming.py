@@ -42,6 +42,7 @@ def quoted(name: str) -> str:
     if len(name) > _MOST_CHARACTERS:
         half = _MOST_CHARACTERS // 2
         return f"{quoted(name[:half])} ({len(name) - 2 * half:,} characters left out) {quoted(name[-half:])}"
+    # Each space that follows another is escaped, so that the name has no long blank stretch.
     return '"' + re.sub("(?<= ) ", r"\\x20", "".join(map(_escaped, name))) + '"'
 
 

@@ -28,7 +28,7 @@ def _rounds_at_random(node: Node) -> bool:
 
 
 def randomly_rounded(program: Compilation) -> dict[Node, int]:
-    """Return the reveals of such results, each with the fraction bits to which it was rounded.
+    """Return the reveals of values that were rounded at random to a coarse step, each with that step's fraction bits.
 
     The compiler decides how an op rounds, so this looks at the primitives that it makes.
     """
@@ -36,7 +36,7 @@ def randomly_rounded(program: Compilation) -> dict[Node, int]:
     if program.target.rounding == "exact" or not any(map(_is_coarse, logical)):
         return {}
     legal = Legalizer(program.target)(simplify(program.logical))
-    fraction_bits: dict[Node, int] = {}
+    fraction_bits: dict[Node, int] = {}  # of each secret that carries such a rounding
     reveals = {}
     for node in legal.graph.nodes:
         inherited = [fraction_bits[each] for each in node.inputs if each in fraction_bits]

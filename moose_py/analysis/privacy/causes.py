@@ -29,7 +29,8 @@ def _added_streams(simulator: Simulator, root: Term) -> list[Term]:
         found = {operand for operand in term.operands if hides(operand, term)} - seen
         seen |= found
         stack.extend(found)
-    return sorted(seen & simulator.flow.keys.keys(), key=lambda stream: -stream.number)
+    streams = simulator.flow.keys.keys()  # `flow.keys` maps each stream to the key that it is drawn from
+    return sorted(seen & streams, key=lambda stream: -stream.number)
 
 
 def why_not_hidden(simulator: Simulator, parties: frozenset[str], term: Term) -> str:

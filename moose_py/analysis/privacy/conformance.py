@@ -45,7 +45,8 @@ def _opens_as(node: Node, layout: Layout) -> bool:
     dtype, shape = node.type
     if dtype.is_boolean and layout.dtype == "bits" and layout.shape:
         leading = len(layout.shape) - 1
-        return layout.shape == (*shape[:leading], -(-math.prod(shape[leading:]) // 64))
+        words = (math.prod(shape[leading:]) + 63) // 64
+        return layout.shape == (*shape[:leading], words)
     return layout == (dtype.physical, shape)
 
 
@@ -87,7 +88,10 @@ def _match_inputs_and_outputs(flow: Dataflow) -> tuple[dict[Term, Hashable], lis
 def _dependencies(
     flow: Dataflow, inputs: Mapping[Term, Hashable], addresses: Sequence[Hashable]
 ) -> tuple[dict[Node, int], list[int]]:
-    """Return on which of the inputs at `addresses` each logical node depends, and each term by its number."""
+    """Return the inputs on which each logical node depends, and a list with those on which each term does.
+
+    Each set of inputs is an integer, whose bit n stands for `addresses[n]`.
+    """
     bits = {address: 1 << number for number, address in enumerate(addresses)}
     of_nodes: dict[Node, int] = {}
     for node in flow.logical.nodes:
@@ -150,7 +154,8 @@ def _clear_uses(flow: Dataflow) -> Iterator[tuple[Term | Use, tuple[Term, ...]]]
             yield term, term.operands[1:] if term.step.kernel in _TOTAL_IN_FIRST_OPERAND else term.operands
     for use in flow.disclosures:
         source = flow.logical.nodes[use.step.origin].inputs[0].placement
-        # Parties also open a value that they have in shares from an outside host, who might send another in the clear.
+        # A move from the clear must disclose a value in the clear, unless its source is outside some trio. Such a host
+        # might send each party another value, so the parties may open the shares that they have from it instead.
         if not source.is_secret and not any(trio.isdisjoint(source.hosts) for trio in flow.trios):
             yield use, use.operands
 
@@ -175,7 +180,7 @@ def _tags(flow: Dataflow) -> set[Term]:
     """Return the streams that tag saved shares. Later runs compare those in the clear."""
     saves = [term for term in flow.terms if term.step.kernel == "save_share"]
     for save in saves:
-        if save.operands[2] not in flow.keys:
+        if save.operands[2] not in flow.keys:  # the operands are the two parts and the tag, which must be a stream
             raise flow.error(save.step.origin, f"{save.host} saves a share under a tag that is not random.")
     return {save.operands[2] for save in saves}
 

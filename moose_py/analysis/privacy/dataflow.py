@@ -48,9 +48,9 @@ class Use(NamedTuple):
 class Dataflow:
     """All hosts' work, in an order in which it could happen.
 
-    Three kinds of term have no operands, though their instructions do. A stream is one term for all who draw it. A
-    disclosed value is one term for all who learn it by any move, and stands for the logical value. A stored share is an
-    input.
+    Three kinds of term have no operands, though their instructions do. A stream, which is the random array that a
+    `random.draw` makes from a key, is one term for all who draw it. A disclosed value is one term for all who learn it
+    by any move, and stands for the logical value. A stored share is an input.
     """
 
     logical: Graph
@@ -60,7 +60,7 @@ class Dataflow:
     comparisons: list[Use] = field(default_factory=list)
     holders: dict[Term, set[str]] = field(default_factory=dict)  # of each key
     learners: dict[Term, set[str]] = field(default_factory=dict)  # of each disclosed value
-    keys: dict[Term, Term] = field(default_factory=dict)  # of each stream
+    keys: dict[Term, Term] = field(default_factory=dict)  # of each stream, so `term in keys` says that it is a stream
     overlapping: set[Term] = field(default_factory=set)  # streams that have one key and nonce, and different layouts
 
     @cached_property
@@ -114,7 +114,7 @@ class _DataflowBuilder:
                 return self._stream(host, step, operands[0])
             case "disclose":
                 return self._disclosed_value(Use(host, step, operands))
-            case "fixed.check":
+            case "fixed.check":  # it passes its operand on, and gets a term only so that its failure is judged
                 self._new(host, step, operands)
                 return operands[0]
             case "check.same":
@@ -132,7 +132,8 @@ class _DataflowBuilder:
         """
         self.flow.disclosures.append(use)
         move = self.flow.node_at(use.step.origin)
-        names = [(move and move.inputs, use.step.layout), use.operands[0]]
+        by_logical_value = (move.inputs if move else None, use.step.layout)
+        names = [by_logical_value, use.operands[0]]
         known = [self._disclosed[name] for name in names if name in self._disclosed]
         value = known[0] if known else self._new(use.host, use.step)
         for name in names:

@@ -27,7 +27,7 @@ def _only_opened(steps: Sequence[Instruction]) -> list[bool]:
 
 def openings(steps: Sequence[Instruction]) -> Iterator[list[int]]:
     """Yield for each disclosure in a host's graph the positions of some messages, of which any one follows from it."""
-    is_unclaimed = _only_opened(steps)  # and in the sum of no earlier disclosure
+    is_unclaimed = _only_opened(steps)  # a flag is cleared once some disclosure's sum has taken that value
     for step in steps:
         if step.kernel != "disclose":
             continue
@@ -38,7 +38,7 @@ def openings(steps: Sequence[Instruction]) -> Iterator[list[int]]:
                 terms.append(position)
                 stack.extend(steps[position].inputs)
         # A message that is added twice no longer follows from the sum, which has lost its top bit.
-        times = Counter(step.inputs)
+        times = Counter(step.inputs)  # how often each value goes into the sum, where 2 stands for any more
         for position in sorted(terms, reverse=True):
             for index in steps[position].inputs:
                 times[index] = min(times[index] + times[position], 2)

@@ -53,7 +53,7 @@ class Proof:
 class _Seen(NamedTuple):
     """A value in a coalition's view."""
 
-    time: int
+    time: int  # the position of its message among all; a share file comes after the last
     term: Term
     origin: int
     host: str
@@ -116,7 +116,8 @@ def _views(simulator: Simulator, graphs: Mapping[str, PhysicalGraph]) -> Iterato
 def _first_leak(simulator: Simulator, view: _CoalitionView) -> tuple[int, PrivacyError]:
     """Return the time at which a view first gives something away, and the error.
 
-    A leak keeps the masks of earlier messages in use, so those look exposed too, and only a search tells them apart.
+    A leak keeps the masks of earlier messages in use, so in the whole view those look exposed too. So this bisects for
+    the shortest start of the view that exposes a secret.
     """
 
     def exposed(last: int) -> list[Term]:

@@ -69,7 +69,7 @@ class Simulator:
         return knowers is None or not knowers.isdisjoint(hosts)
 
     def exposed(self, parties: frozenset[str], view: Iterable[Term]) -> list[Term]:
-        """Return the secrets on which `view` cannot be shown not to depend, if `parties` are corrupt."""
+        """List the secrets that `view` may give away if `parties` are corrupt, since no mask is shown to hide them."""
         uses = _Reduction(self, parties, view).reduced()
         return [term for term in self.secrets if uses[term.number] and not self.knows(parties, term)]
 
@@ -99,6 +99,7 @@ class _Reduction:
         while self._used_once:
             mask = self._used_once.pop()
             term = next((user for user in self._users[mask.number] if self._has_operands[user.number]), None)
+            # A mask that an outside host knows may hide only that host's own terms; the module's docstring says why.
             if term and hides(mask, term) and self._masks[mask] <= {term.host}:
                 self._masks[term] = self._masks[mask]
                 self._drop_operands(term)

@@ -49,9 +49,11 @@ class _Spread:
 def _longest_stride(count: int, frac: int) -> int:
     """Return by how many bits a row that has just ceased to fit can be scaled down, and keep its result's digits.
 
-    Its norm keeps 60 bits less that many. These must cover the fraction, and the rounding errors of `count` squares.
+    Its norm keeps 60 bits less that many. These must cover the fraction of a typical element, which is sqrt(count)
+    times smaller, and the rounding errors of `count` squares.
     """
-    return max(min(64 - frac, 60 - (frac + bits_for(count) + 1) // 2), 8)  # 52 bits are all that a float64 returns
+    for_elements, for_squares = 64 - frac - bits_for(count) // 2, 60 - (frac + bits_for(count) + 1) // 2
+    return max(min(for_elements, for_squares), 4)  # a finer dtype has more digits than a float64 returns
 
 
 def _spread(x: Tensor, axes: Shape) -> _Spread:

@@ -315,7 +315,7 @@ class Predictor:
         self.sample_header_may_be_a_row = header_may_be_a_row(sample)
         ranges = ranges_around(client, inputs)
         # Only the default dtype, or one that an earlier sample chose, is replaced.
-        if not (keep_dtype or options.dtype_is_stated) and self.dtype in (Predictor.dtype, options.calibrated_dtype):
+        if not (keep_dtype or self._dtype_must_stay) and self.dtype in (Predictor.dtype, options.calibrated_dtype):
             unbounded = self._with_options(ranges=())  # an earlier sample's ranges might refuse this sample
             wide = None if self.is_tabular else Predictor.dtype  # None lets the sample choose the 128-bit dtype too
             self.dtype = choose_dtype(unbounded._predictor_snapshot(), unbounded._predictor_runner, inputs, wide, holds)
@@ -342,14 +342,17 @@ class Predictor:
         with suppress(AttributeError):
             object.__delattr__(other, "_predictor_runner")  # whose computations call this instance's methods
         for name, value in attributes.items():
-            if self._has_property(name):
+            if isinstance(getattr(type(self), name, None), property):
                 self._set_property_of_copy(other, name, value)
             else:
                 object.__setattr__(other, name, value)  # which also suits a subclass that is a frozen dataclass
         return other
 
-    def _has_property(self, name: str) -> bool:
-        return isinstance(getattr(type(self), name, None), property)
+    @property
+    def _dtype_must_stay(self) -> bool:
+        """Whether the user has stated the dtype, or a subclass has made it a read-only property."""
+        declared = getattr(type(self), "dtype", None)
+        return self._predictor_options.dtype_is_stated or (isinstance(declared, property) and declared.fset is None)
 
     def _set_property_of_copy(self, other: Self, name: str, value: Any) -> None:
         """Set a subclass's property in a shallow copy, or refuse if it has no setter or the two share its value."""
@@ -364,8 +367,7 @@ class Predictor:
     @property
     def adapts(self) -> bool:
         """Whether rows that the dtype does not suit get another 128-bit dtype, with more or fewer fraction bits."""
-        is_stated = self._predictor_options.dtype_is_stated or self._has_property("dtype")
-        return self.is_tabular and not is_stated and self.dtype in SPLITS
+        return self.is_tabular and not self._dtype_must_stay and self.dtype in SPLITS
 
     @property
     def dtype_is_chosen(self) -> bool:

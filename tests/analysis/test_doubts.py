@@ -210,19 +210,25 @@ def test_a_limit_that_the_caller_applies_to_itself(place, with_others, is_doubte
     assert ["a limit that" in each.doubt and "pm.clip" in each.location.text for each in doubts] == [True] * is_doubted
 
 
-def test_a_limit_on_a_value_that_is_stored_as_shares_for_later_programs():
+@pytest.mark.parametrize("first", [rep, pm.replicated_placement("decoy", [alice, bob, dave])], ids=["plain", "decoy"])
+def test_a_limit_on_a_value_that_is_stored_as_shares_for_later_programs(first):
     @pm.computation
-    def job(factor: pm.Argument(CALLER, FIXED)):
-        pm.save("factor", pm.clip(factor, 0, 1, placement=CALLER), placement=rep)
+    def job(factor: pm.Argument(dave, FIXED)):
+        factor = pm.clip(factor, 0, 1, placement=dave)
+        pm.save("factor", pm.add(factor, 0.5, placement=first), placement=rep)
 
     [found] = pm.debug.inspect(job, {"factor": np.ones(ROWS)}).doubts
     assert "a limit that" in found.doubt and "pm.clip" in found.location.text
 
 
-def test_a_limit_is_doubted_even_if_its_host_is_a_player_of_another_placement():
+OUTSIDERS = pm.mirrored_placement("outsiders", [dave, client, pm.host_placement("erin")])
+
+
+@pytest.mark.parametrize("place", [dave, OUTSIDERS], ids=["host", "mirrored"])
+def test_a_limit_is_doubted_even_if_its_host_is_a_player_of_another_placement(place):
     @pm.computation
     def job(factor: pm.Argument(dave, FIXED), salaries: pm.Argument(carole, FIXED)):
-        factor = pm.clip(factor, 0, 1, placement=dave)
+        factor = pm.clip(factor, 0, 1, placement=place)
         factor = pm.add(factor, 0.5, placement=pm.replicated_placement("decoy", [alice, bob, dave]))
         with rep:
             return pm.identity(pm.sum(factor * salaries), placement=dave)

@@ -338,6 +338,14 @@ def test_a_grant_does_not_lift_the_limits_of_a_pattern():
     assert rights("owner").models == {"*": Grant(100, labels_only=True), "risk": Grant()}
 
 
+def test_a_second_pattern_is_refused_and_a_model_keeps_its_patterns_classes():
+    ok("join owner/owner.card --dir alice --labels owner=* --rows 100 --yes")
+    refused("join --dir alice --labels owner=risk* --rows 10 --replace owner --yes", "has a pattern of models already")
+    edit("alice/policy.toml", "rows = 100", "rows = 100\nclasses = 2")
+    ok("join --dir alice --labels owner=risk --rows 10 --replace owner --yes")
+    assert rights("owner").grant("risk") == Grant(10, labels_only=True, classes=2)
+
+
 def test_a_fourth_worker_is_pointed_out_before_it_is_saved():
     for name in "wxyz":
         ok(f"init {name} --dir {name} --address {name}.example:1")

@@ -103,7 +103,8 @@ def test_ops_along_an_axis(name, length, dtype, rng):
 def test_moments_keep_their_digits_at_every_scale_of_a_very_wide_dtype(name, bits, rng):
     dtype = pm.fixed(*bits)
     scales = 2.0 ** np.arange(-4, dtype.integ // 2 if name == "var" else dtype.integ)
-    x = on_grid(scales[:, None] * rng.uniform(-1, 1, (len(scales), 100)), dtype)
+    with_outlier = np.append(rng.uniform(-1, 1, 999) / 1000, 0.9)
+    x = on_grid(np.vstack([scales[:, None] * row for row in (rng.uniform(-1, 1, 1000), with_outlier)]), dtype)
     for placement in (alice, rep):
         result = evaluate(lambda x: getattr(pm, name)(x, 1), x, dtype=dtype, placement=placement)
         assert steps_off(result, ALONG_AXES[name](x), dtype) <= BOUND

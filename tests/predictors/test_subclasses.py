@@ -88,12 +88,15 @@ def test_a_variant_never_changes_the_predictor_through_a_property():
     assert not predictor.private
 
 
-def test_a_dtype_that_is_a_property_is_the_only_one_tried():
+def test_a_dtype_that_is_read_only_is_the_only_one_tried():
     class Table(Score):
         is_tabular, dtype = True, property(lambda self: Predictor.dtype)
 
     with pytest.raises(pm.RangeError):
         Table().predict(X * 1e12)
+    predictor = Table()
+    predictor.calibrate(X)
+    assert scores(predictor) == [5, -4]
 
 
 def test_a_prediction_goes_through_an_override_of_prepared():

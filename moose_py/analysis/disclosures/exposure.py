@@ -12,12 +12,11 @@ from moose_py.analysis.disclosures.lineage import Lineage
 from moose_py.analysis.disclosures.listing import EVERYONE, disclosures_of
 from moose_py.analysis.disclosures.naming import THE_CALLER, Names, host_words
 from moose_py.analysis.disclosures.rounding import randomly_rounded
-from moose_py.compiler.outsiders import moves_to_guard
 from moose_py.compiler.pipeline import Compilation
 from moose_py.dsl.boundary import CALLER
 from moose_py.ir.graph import Graph, Location, Node, needed_by, with_dependents
 from moose_py.ir.ops import Trait
-from moose_py.ir.placements import HostPlacement, MirroredPlacement, Placement
+from moose_py.ir.placements import MirroredPlacement, Placement
 from moose_py.ir.text import printable
 from moose_runtime.wording import joined
 
@@ -226,34 +225,36 @@ class Review:
 
     def _safeguards(self) -> Iterator[Exposure]:
         """Find the limits and checks that a host outside the players applies to what then meets another's input."""
-        found = defaultdict[tuple[str, Location], list[Node]](list)
-        trios = [each.hosts for each in self._graph.placements if each.is_secret]
+        found = defaultdict[tuple[Placement, Location], list[Node]](list)
+        trios = [set(each.hosts) for each in self._graph.placements if each.is_secret]
         for node in self._graph.nodes:
             if node.op not in _SAFEGUARDS or node not in self.fates.shared or not self.lineage.sources(node):
                 continue
-            if isinstance(node.placement, HostPlacement) and any(node.placement.name not in each for each in trios):
-                found[node.placement.name, node.location].append(node)
-        # Two rules find the values that meet another's input, and either will do. The compiler's rule for guards also
-        # covers what is stored for later programs. But it trusts every player of any placement, and the program's
-        # author, who may cheat, chooses the placements. `_meeting_others` trusts nobody.
-        guarded = set(needed_by(moves_to_guard(self._graph), self._graph.nodes))
-        meeting = {host: guarded | self._meeting_others(host) for host in {host for host, _ in found}}
-        for (host, location), nodes in found.items():
-            if nodes := [node for node in nodes if node in meeting[host]]:
+            if not node.placement.is_secret and any(trio.isdisjoint(node.placement.hosts) for trio in trios):
+                found[node.placement, node.location].append(node)
+        # The compiler's rule for guards would not do here: it trusts every player of any placement, and the program's
+        # author, who may cheat, chooses the placements.
+        meeting = {placement: self._meeting_others(placement) for placement in {placement for placement, _ in found}}
+        for (placement, location), nodes in found.items():
+            if nodes := [node for node in nodes if node in meeting[placement]]:
                 ops = joined(f"`{node.op}`" for node in nodes)
-                kinds, who = joined(_SAFEGUARDS[node.op] for node in nodes), host_words(host)
+                kinds = joined(_SAFEGUARDS[node.op] for node in nodes)
+                who = " or ".join(map(host_words, placement.hosts))
                 doubt = (
                     f"It is {kinds} that {who} applies on its own machine, where nobody can see it. If it cheats, "
                     "it can leave that out and supply any value, so count on no protection from it."
                 )
                 advice = "If it is there to protect others, put this line on a Replicated placement."
                 what, origin = f"{ops} on its own machine", self._positions[nodes[-1]]
-                yield Exposure((host,), what, location, origin, doubt, advice=advice, verb="apply")
+                yield Exposure(placement.hosts, what, location, origin, doubt, advice=advice, verb="apply")
 
-    def _meeting_others(self, host: str) -> set[Node]:
-        """Return the values that go into anything that also depends on an input of someone other than `host`."""
-        others = [each for each in self.lineage.inputs if each.placement.hosts != (host,)]
-        return set(needed_by(with_dependents(others, self._graph.nodes), self._graph.nodes))
+    def _meeting_others(self, placement: Placement) -> set[Node]:
+        """Return the values that meet an input of a host outside `placement`, or that one stores for later programs."""
+        nodes, own = self._graph.nodes, set(placement.hosts)
+        others = [node for node in nodes if not own.issuperset(node.placement.hosts)]
+        saves = [node for node in others if node.has(Trait.STORAGE) and node.has(Trait.EFFECT)]
+        inputs = [node for node in self.lineage.inputs if not own.issuperset(node.placement.hosts)]
+        return set(needed_by([*with_dependents(inputs, nodes), *saves], nodes))
 
 
 def exposures(program: Compilation) -> list[Exposure]:

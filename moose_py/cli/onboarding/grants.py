@@ -40,6 +40,10 @@ def parse_grants(flags: Mapping[str, Sequence[str] | None]) -> list[GrantFlag]:
     return found
 
 
+def _is_pattern(model: str) -> bool:
+    return any(character in model for character in "*?[")
+
+
 def _grant_model(changes: Changes, policy: Path, granted: GrantFlag, rows: int | None, replace: bool) -> None:
     """Let an identity use a model. Terms that the policy already states change only with `replace`."""
     flag, identity, model = granted
@@ -48,7 +52,15 @@ def _grant_model(changes: Changes, policy: Path, granted: GrantFlag, rows: int |
     if flag == "labels":
         wanted["labels_only"] = True
     rights = rights_in(changes, policy).get(identity, RightsTable())
-    stated = rights.grant(model)  # perhaps under a pattern, which an entry for the model itself would override
+    # An entry under a model's own name overrides the patterns, and among those the first that matches counts.
+    stated = rights.models.get(model) if _is_pattern(model) else rights.grant(model)
+    if stated is None and _is_pattern(model) and any(map(_is_pattern, rights.models)):
+        raise ConfigurationError(
+            f"{identity} has a pattern of models already, which would come before {model}. Name each model, or put the "
+            f"patterns in the order that you mean in {policy}."
+        )
+    if flag == "labels" and stated is not None and stated.classes:
+        wanted["classes"] = stated.classes
     if stated is not None and (stated.rows, stated.labels_only) == (rows, flag == "labels"):
         return
     if stated is None or (replace and model not in rights.models):

@@ -254,7 +254,11 @@ def _mul(step: ExtendedOp, a: Extended, b: Extended) -> Extended:
     # A factor below `small` may give an ordinary number. That is computed if the constant is not too large to multiply
     # by, and otherwise it is refused, unless a factor is zero.
     if factors is None and constants and np.abs(constants[0]).max() < 2.0 ** (dtype.integ + dtype.frac - 1):
-        finite = ops.where(either(high, low), 0, b.value) * public(constants[0], dtype)
+        other = a if b.can_be_beyond and known(step.node.inputs[0]) is None else b  # the operand that is no constant
+        finite = ops.where(either(high, low), 0, other.value) * public(constants[0], dtype)
+        if b.can_be_beyond:  # then the other operand may be beyond the range too, where its magnitude is lost
+            is_lost = both(other.beyond, _not(either(high, low)), public(constants[0] != 0, bool_))
+            finite = step.refuse_where(finite, is_lost)
     else:
         finite = step.refuse_where(finite, both(beyond, _not(either(high, low)), a.value != 0, b.value != 0))
     return with_flags(step, finite, high, low, either(a.nan, b.nan), least * small, a.most * large if large else 0)

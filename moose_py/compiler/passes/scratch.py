@@ -32,7 +32,7 @@ class ScratchGraph(Rewriter):
     """A rewriter that notes which fixed-point values may be infinite, NaN or beyond the range.
 
     A constant below `least_mask` is not noted. If it lies beyond the range, ops treat it as they do in any program.
-    Nor is a positive numerator below `largest_numerator`.
+    Nor is a single numerator whose magnitude is below `largest_numerator`.
     """
 
     def __init__(self, rules: Sequence[RewriteRule], least_mask: float = 0, largest_numerator: float = 0) -> None:
@@ -56,7 +56,7 @@ class ScratchGraph(Rewriter):
 def is_factor(node: Node, position: int) -> bool:
     """Return whether an operand is a constant that a product or a quotient takes as it is, even beyond the range."""
     if (node.op, position) == ("div", 0) and isinstance(graph := current_tracer(), ScratchGraph):
-        return 0 < (number(node.inputs[0]) or 0) < graph.largest_numerator
+        return 0 < abs(number(node.inputs[0]) or 0) < graph.largest_numerator
     is_factor_or_divisor = node.op == "mul" or (node.op, position) == ("div", 1)
     if not is_factor_or_divisor or (value := known(node.inputs[position])) is None:
         return False

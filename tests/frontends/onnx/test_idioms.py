@@ -11,7 +11,7 @@ from moose_py.ir.ops import OPS
 from moose_py.predictors import from_onnx
 from tests.placements import alice, evaluate
 from tests.predictors.oracle import assert_agrees, parsed, plaintext
-from tests.repeats import only
+from tests.repeats import only, repeat
 
 FIXED, LOWEST = pm.fixed(14, 23), np.finfo(np.float32).min
 PORTS, MASKED_PORTS = "(float[N, 4] x) => (float[N, 4] y)", "(float[N, 4] x, int64[N, 4] keep) => (float[N, 4] y)"
@@ -299,6 +299,7 @@ def test_an_infinity_that_no_imputer_replaces_is_refused():
         on_a_host(model(f"v = Log(x) y = {imputed('nan', 9.0)}(v)"))
 
 
-def test_a_numerator_beyond_the_range_is_not_taken_for_a_mask():
-    onnx_model = model("a = Abs(x) s = Add(a, large) y = Div(huge, s)", large=1e6, huge=3e9)
+@pytest.mark.parametrize("huge", [repeat(3e9), -3e9])
+def test_a_numerator_beyond_the_range_is_not_taken_for_a_mask(huge):
+    onnx_model = model("a = Abs(x) s = Add(a, large) y = Div(huge, s)", large=1e6, huge=huge)
     assert_agrees(from_onnx(onnx_model, pm.fixed(24, 40)).predict(NEAR), plaintext(onnx_model, NEAR))

@@ -105,6 +105,17 @@ def test_they_mean_what_they_do_in_jax(cases, options):
     agrees(cases, FAR, tolerance=1e-4, **options)
 
 
+@pytest.mark.parametrize("product", [lambda x, c: x * c, lambda x, c: c * x], ids=["on the right", "on the left"])
+def test_a_factor_beyond_the_range_times_a_value_that_may_be_beyond_it(product):
+    def function(x):
+        return product(jnp.where(x > 0, x, -1e9), f32(2, 1e-9, 2e9)).clip(-50, 50)
+
+    [found] = here(function, f32(0.25, 3, -1))
+    np.testing.assert_allclose(found, [0.5, 0, -50], atol=1e-5)
+    with pytest.raises(pm.RangeError, match="no meaning in `mul`"):
+        here(function, f32(0.25, -3, -1), placement=alice)
+
+
 def test_infinity_is_returned_as_the_end_of_the_range():
     [found] = here(lambda x: jnp.where(x > 0, INF, jnp.where(x < 0, -INF, x)), f32(1, 0, -1))
     assert found.tolist() == [2**FIXED.integ - 2**-FIXED.frac, 0, 2**-FIXED.frac - 2**FIXED.integ]

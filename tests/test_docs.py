@@ -2,6 +2,7 @@ import re
 
 from scripts.generate_docs import regenerated
 from scripts.generate_protos import REPOSITORY
+from tests.ops.accuracy import FUNCTIONS
 
 
 def test_the_readme_example_runs(capsys):
@@ -14,6 +15,11 @@ def test_generated_parts_are_current():
     pages = [page.read_text() for page in (REPOSITORY / "docs").glob("*.md")]
     assert sum("<!-- generated" in page for page in pages) == 5
     assert list(map(regenerated, pages)) == pages, "run `make docs`"
+
+
+def test_numerics_has_a_row_for_every_function():
+    page = (REPOSITORY / "docs/numerics.md").read_text()
+    assert [name for name in FUNCTIONS if f"\n| `{name}` |" not in page] == []
 
 
 def test_links_lead_somewhere():

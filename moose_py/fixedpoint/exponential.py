@@ -84,7 +84,9 @@ def _logarithm(split: Normalized, curve: Curve, like: DType, dtype: DType) -> Te
     """Return the logarithm of the magnitude, to a step of `like`, in the base of `curve`. A sign of 0 gives 0."""
     mp = exact_math()
     # With |x| = m * 2^e and m from 1 to 2, the curve gives log(m), and a table gives e * log(2).
-    of_powers = [curve.function(mp, 2) * int(each) for each in abs(split.signs) * (split.exponents - 1)]
+    # `split` has the mantissa from 1/2 to 1, so its exponents are one more than e.
+    powers = [int(exponent) - 1 if sign else 0 for sign, exponent in zip(split.signs, split.exponents, strict=True)]
+    of_powers = [curve.function(mp, 2) * e for e in powers]
     return rescale(approximate(curve, split.t, like), dtype) + table_entry(of_powers, split.index, dtype)
 
 

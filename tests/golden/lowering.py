@@ -114,7 +114,11 @@ def main():
     hashes = {name: hashes_of(name, graph) for name, graph in graphs.items()}
     for version, names in changed(hashes, pins).items():
         if names and pins["versions"][version] >= VERSIONS[version]:
-            sys.exit(f"The compiler's output has changed for {', '.join(names[:9])}. Raise {version} first.")
+            sys.exit(
+                f"The compiler's output has changed for {', '.join(names[:9])}. "
+                f"If those are ops that you are still adding, run `git restore {GRAPHS} {PINS}`. "
+                f"Otherwise raise {version} first."
+            )
     GRAPHS.write_text("".join(f"== {name}\n{graph}" for name, graph in graphs.items()))
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(each)}" for name, each in hashes.items())
     PINS.write_text(f'{{"versions": {json.dumps(VERSIONS)},\n"hashes": {{\n{lines}\n}}}}\n')

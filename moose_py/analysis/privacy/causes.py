@@ -21,8 +21,8 @@ def name_of(secret: Term) -> str:
     return f"a key of {host}"
 
 
-def _added_streams(simulator: Simulator, root: Term) -> list[Term]:
-    """Return the streams that would make `root` uniform, the last drawn first."""
+def _masking_streams(simulator: Simulator, root: Term) -> list[Term]:
+    """Return the streams that reach `root` only by ops that keep a value uniform, the last drawn first."""
     seen, stack = {root}, [root]
     while stack:
         term = stack.pop()
@@ -35,7 +35,7 @@ def _added_streams(simulator: Simulator, root: Term) -> list[Term]:
 
 def why_not_hidden(simulator: Simulator, parties: frozenset[str], term: Term) -> str:
     """Return the likeliest reason, as a sentence."""
-    streams = _added_streams(simulator, term)
+    streams = _masking_streams(simulator, term)
     if not streams:
         return "No mask covers the whole of it."
     unknown = [stream for stream in streams if not simulator.knows(parties | simulator.outsiders, stream)]

@@ -17,11 +17,16 @@ _MERGING_BITS = {2: 8, 3: 19, 4: 40}
 
 
 def _answering_time(node: Node) -> int:
-    """Return the nanoseconds in which the pair answers one query. A lookup in several blocks takes a slower loop."""
+    """Estimate the nanoseconds in which the pair answers one secret index into a table, by summing its rows.
+
+    The figures are rough speeds of `kernels/lookup.py`, and only rank methods. Changing one can change digests.
+    """
     table = node.inputs[0].type
     rows, *rest = table.shape
-    words = math.prod(rest) * (3 if table.dtype.bits == 128 else 1)
-    return 6 + (3 * rows if node.op == "lookup" and rows > 64 else 0) + rows * (2 * words + 1) // 30
+    words = math.prod(rest) * (3 if table.dtype.bits == 128 else 1)  # a sum with a carry counts as three
+    for_the_query, for_the_sums = 6, rows * (2 * words + 1) // 30
+    is_in_blocks = node.op == "lookup" and rows > 64  # `retrieval` cuts a large table up, which takes a slower loop
+    return for_the_query + for_the_sums + (3 * rows if is_in_blocks else 0)
 
 
 class ReplicatedCosts(CostModel):

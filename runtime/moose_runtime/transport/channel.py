@@ -176,7 +176,8 @@ class Inbox:
         self.bytes_read = 0
         self._items = iter(items)
         self._unread = NO_BYTES
-        self.corked: Sequence[Outbox] = ()  # to push before any read, since the sender may be waiting for them
+        # The outboxes that `corking` holds back. They are pushed before any read, since the sender may wait for them.
+        self.corked: Sequence[Outbox] = ()
 
     def receive(self, layout: Layout) -> Array:
         """Wait for the next array, which has this layout."""

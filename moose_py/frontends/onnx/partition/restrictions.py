@@ -73,6 +73,7 @@ class ClientRestrictions:
             is_text = any(each.dtype.kind in "OU" for each in sources)
             is_scale_or_zero = step.op == "QuantizeLinear" and position > 0  # with which a client quantizes its rows
             is_public = self._uses.rule(step, position) or is_text or is_scale_or_zero
+            # An operand that a rule lets be public is hidden all the same if it is computed from hidden weights.
             if not is_public or self._uses.needs_weights(name):
                 yield name
 

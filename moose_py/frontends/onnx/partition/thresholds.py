@@ -26,7 +26,8 @@ _CHOOSING = ("ArrayFeatureExtractor", "Concat", "Flatten", "Gather", "Identity",
 
 def _rises(step: Step, x: Array, others: Sequence[Array | None]) -> bool:
     """Return whether a step is a non-decreasing function of each element of its first input x, NaN apart."""
-    if x.dtype.kind != "f" and step.op not in ("Cast", "Scaler"):  # which round integers as the client's cast does
+    # Of the steps on integers, only these two round them to floats just as the client's own cast does.
+    if x.dtype.kind != "f" and step.op not in ("Cast", "Scaler"):
         return False
     match step.op:
         case "Add" | "Sub" | "Clip" | "Binarizer":

@@ -96,8 +96,8 @@ class LinkInbox(Inbox):
     """An inbox that reads straight from its socket, and parses the frames."""
 
     def __init__(self, sender: str, socket: Socket) -> None:
-        super().__init__(sender, ())
-        self.screen: Screen | None = None
+        super().__init__(sender, items=())  # since this class reads from the socket instead
+        self.screen: Screen | None = None  # sees each control message as it arrives, and raises at a peer's failure
         self.heading: bytes | None = None  # the message that must come before any other, and before any data
         self.error: MooseError | None = None  # for which this end has closed the link
         self.failure: OSError | None = None  # how the connection failed, if it did so first

@@ -5,8 +5,9 @@ SPU_VENV ?= build/spu
 NEWEST ?= build/newest
 XGBOOST_VERSIONS ?= 2.1 3.0 3.1 3.2 3.3 3.4
 ONNX_TESTS := tests/frontends/onnx tests/frontends/trees tests/predictors/test_pipelines.py
+NUMERIC_TESTS := $(addprefix tests/,ops protocols compiler frontends predictors debug runtime/kernels runtime/backends)
 
-.PHONY: demo test test-exhaustive test-install test-containers test-manifests test-newest test-xgboost
+.PHONY: demo test test-numeric test-exhaustive test-install test-containers test-manifests test-newest test-xgboost
 .PHONY: lint protos docs site pin-lowering bench
 
 demo: $(VENV)/installed
@@ -15,6 +16,9 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(BIN)/python -c "from moose_runtime import kernels; kernels.load()"
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-numeric: $(VENV)/installed-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m exhaustive $(NUMERIC_TESTS)
 
 test-exhaustive: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m exhaustive

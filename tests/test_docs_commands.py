@@ -22,10 +22,8 @@ from tests.repeats import repeat
 from tests.runtime.sites import free_address
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-RUN_ELSEWHERE = (
-    "runbook.md",
-    "debug-tutorial.md",
-)  # by tests/operations/test_runbook.py and tests/debug/test_tutorial.py
+# tests/operations/test_runbook.py runs the first of these, and tests/test_guides.py the others.
+RUN_ELSEWHERE = ("runbook.md", "debug-tutorial.md", "first-prediction.md")
 DOCKER_OPTIONS = {"--build-arg"}
 CLI = typer.main.get_command(app)
 

@@ -32,7 +32,9 @@ _POSITIONS = ("int64", "uint64")
 
 def _contiguous(x: Array) -> Array:
     """Return floats in C order. NumPy's loops for other strides round differently, and back ends differ in strides."""
-    return np.asarray(x, order="C") if x.dtype.kind == "f" else x
+    if x.dtype.kind != "f":
+        return x
+    return x.copy() if x.size == 1 else np.asarray(x, order="C")  # one element counts as in order, whatever its stride
 
 
 def _with_dtype(result: Layout, dtype: str) -> Layout:

@@ -208,3 +208,10 @@ def test_each_run_has_its_own_result_and_its_own_checks(dtype, remote, rng):
         assert result.stats.bytes_by_link == result.program.bytes_by_link
     with pytest.raises(pm.RangeError, match="outside"):
         remote.run(job, x + 1e9, y)
+
+
+def test_one_float_rounds_alike_whatever_its_stride(rng):
+    log2 = kernels.load()["numpy.log2"].run
+    for x in rng.uniform(-1, 9, (200, 1)).astype(np.float32):
+        with np.errstate(invalid="ignore"):
+            assert log2(x[::-2], dtype="float32").tobytes() == log2(x, dtype="float32").tobytes()

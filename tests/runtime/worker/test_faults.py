@@ -219,7 +219,8 @@ def test_a_client_that_goes_away_frees_the_workers(number, site, tmp_path):
     site.program.save(tmp_path / "long.moose")
     script = f"import moose_py as pm; pm.GrpcMooseRuntime({site.addresses}).run(pm.Program.load('long.moose'), x=1)"
     failed = site.metric('moose_runs_total{outcome="failed"}', "bob")
-    command = [sys.executable, "-c", script]
+    # A shell has its background jobs ignore SIGINT, and their children inherit that.
+    command = [sys.executable, "-c", f"import signal; signal.signal(2, signal.default_int_handler); {script}"]
     with site.slowed(), subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
         eventually(lambda: all(site.running()), 90)
         time.sleep(0.2)

@@ -73,7 +73,8 @@ def _rows_by_size(version: Version, count: int) -> Counter[int]:
     try:
         size = version.batch_rows(count)
     except InputError:  # no batch size suits them, and they would cost at least their number
-        return Counter({min(version.manifest.graphs): count})
+        smallest_size = min(version.manifest.graphs)
+        return Counter({smallest_size: count})
     return Counter({size: math.ceil(count / size) * size})
 
 

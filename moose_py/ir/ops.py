@@ -22,7 +22,7 @@ METHODS = ("polynomial", "table", "float")
 
 
 class Trait(StrEnum):
-    """A property of an op that passes and checks ask about, so that none of them keeps a list of op names."""
+    """A property of an op that passes and checks ask about, so that a new op needs no entry in their lists."""
 
     INPUT = auto()  # Its value comes from outside the graph: from a caller or from storage.
     EFFECT = auto()  # Its operand leaves the graph, so it runs even though nothing uses its result.

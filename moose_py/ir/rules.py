@@ -29,7 +29,7 @@ def axes_of(axis: Axes, ndim: int) -> Shape:
     try:
         return tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
     except (TypeError, ValueError):
-        raise TraceError(f"{axis!r} does not name distinct axes of a tensor with {ndim}.") from None
+        raise TraceError(f"{axis!r} does not name distinct axes of a tensor whose `ndim` is {ndim}.") from None
 
 
 def common_dtype(*types: Type) -> DType:

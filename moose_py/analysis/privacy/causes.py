@@ -29,7 +29,7 @@ def _masking_streams(simulator: Simulator, root: Term) -> list[Term]:
         found = {operand for operand in term.operands if hides(operand, term)} - seen
         seen |= found
         stack.extend(found)
-    streams = simulator.flow.keys.keys()  # `flow.keys` maps each stream to the key that it is drawn from
+    streams = simulator.flow.key_of_stream.keys()
     return sorted(seen & streams, key=lambda stream: -stream.number)
 
 

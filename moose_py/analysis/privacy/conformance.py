@@ -170,17 +170,21 @@ def _streams_in_the_clear(flow: Dataflow) -> set[Term]:
                 continue
             seen.add(term)
             stack.extend(term.operands)
-            if term.step.kernel == "load_share" or (term in flow.keys and len(flow.holders[flow.keys[term]]) > 1):
+            if term.step.kernel == "load_share" or (
+                term in flow.key_of_stream and len(flow.holders[flow.key_of_stream[term]]) > 1
+            ):
                 message = f"{use.host} gives `{use.step.kernel}` a share, which its result or its failure would show."
                 raise flow.error(use.step.origin, message)
-    return seen & flow.keys.keys()
+    return seen & flow.key_of_stream.keys()
 
 
 def _tags(flow: Dataflow) -> set[Term]:
     """Return the streams that tag saved shares. Later runs compare those in the clear."""
     saves = [term for term in flow.terms if term.step.kernel == "save_share"]
     for save in saves:
-        if save.operands[2] not in flow.keys:  # the operands are the two parts and the tag, which must be a stream
+        if (
+            save.operands[2] not in flow.key_of_stream
+        ):  # the operands are the two parts and the tag, which must be a stream
             raise flow.error(save.step.origin, f"{save.host} saves a share under a tag that is not random.")
     return {save.operands[2] for save in saves}
 

@@ -60,7 +60,7 @@ class Dataflow:
     comparisons: list[Use] = field(default_factory=list)
     holders: dict[Term, set[str]] = field(default_factory=dict)  # of each key
     learners: dict[Term, set[str]] = field(default_factory=dict)  # of each disclosed value
-    keys: dict[Term, Term] = field(default_factory=dict)  # of each stream, so `term in keys` says that it is a stream
+    key_of_stream: dict[Term, Term] = field(default_factory=dict)
     overlapping: set[Term] = field(default_factory=set)  # streams that have one key and nonce, and different layouts
 
     @cached_property
@@ -147,7 +147,7 @@ class _DataflowBuilder:
         if first and first.step.layout == step.layout:
             return first
         stream = self._new(host, step)
-        self.flow.keys[stream] = key
+        self.flow.key_of_stream[stream] = key
         if first:
             self.flow.overlapping.update((first, stream))
         else:

@@ -37,7 +37,7 @@ class Simulator:
         self.secrets = [term for term in flow.terms if term.step.kernel in _SECRETS]
         self.masks = {
             stream
-            for stream in flow.keys
+            for stream in flow.key_of_stream
             if stream.step.layout.dtype in _UNIFORM and stream not in shown and stream not in flow.overlapping
         }
         self.users: list[list[Term]] = [[] for _ in flow.terms]
@@ -49,8 +49,8 @@ class Simulator:
 
     def _knowers_of(self, term: Term) -> frozenset[str] | None:
         """Return the hosts that can compute `term` from their inputs, keys and disclosed values, with no message."""
-        if term in self.flow.keys:
-            return self._knowers[self.flow.keys[term].number]
+        if term in self.flow.key_of_stream:
+            return self._knowers[self.flow.key_of_stream[term].number]
         if term in self.flow.holders:
             return frozenset(self.flow.holders[term])
         if term in self.flow.learners:
@@ -91,7 +91,7 @@ class _Reduction:
         self._masks: dict[Term, set[str]] = {}  # each with the outside hosts that know it
         for stream in simulator.masks:
             if uses[stream.number] and not simulator.knows(parties, stream):
-                self._masks[stream] = simulator.flow.holders[simulator.flow.keys[stream]] & simulator.outsiders
+                self._masks[stream] = simulator.flow.holders[simulator.flow.key_of_stream[stream]] & simulator.outsiders
         self._used_once = [mask for mask in self._masks if uses[mask.number] == 1]
 
     def reduced(self) -> list[int]:

@@ -34,7 +34,7 @@ def _round_to_steps(x: Array, bound: float, scale: float, out: Array) -> bool:
     # A value just below `bound` must not round up to it, and is held at `largest`. Where floats are too coarse to tell
     # those two apart, nothing below `bound` rounds up to it.
     largest, inside = bound * scale - 1, True
-    if out.size == x.size:
+    if out.size == x.size:  # one word for each value, as in the 64-bit ring
         for i in range(x.size):
             inside &= abs(x[i]) < bound
             out[i] = int64(min(max(np.rint(x[i] * scale), -largest), largest))
@@ -44,7 +44,7 @@ def _round_to_steps(x: Array, bound: float, scale: float, out: Array) -> bool:
             steps = min(np.rint(abs(x[i]) * scale), largest)
             upper, sign = np.floor(steps * 2.0**-64), uint64(-int64(x[i] < 0))  # all ones, or none
             low, high = uint64(steps - upper * 2.0**64), uint64(upper)
-            out[2 * i], out[2 * i + 1] = subtract_words(low ^ sign, high ^ sign, sign, sign)  # negated if need be
+            out[2 * i], out[2 * i + 1] = subtract_words(low ^ sign, high ^ sign, sign, sign)  # -v is (v ^ -1) - -1
     return inside
 
 

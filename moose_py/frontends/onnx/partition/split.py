@@ -99,7 +99,7 @@ class Partition:
         feeds = list(feeds)
         steps = steps_needed_for(self._steps, (feed.name for feed in feeds))
         weights = {name: self.weights[name] for step in steps for name in step.inputs if name in self.weights}
-        model, codes = self.model, _may_take_codes(self.model)
+        model, codes = self.model, _may_take_codes(self.model)  # of pandas categories
         return ClientSide(model.inputs, feeds, model.columns, steps, weights, model.opsets, may_take_codes=codes)
 
     def _steps_since_client(self, step: Step, withheld: set[str]) -> tuple[list[Step], set[str]]:

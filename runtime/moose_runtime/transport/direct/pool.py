@@ -43,11 +43,12 @@ class DialledLink(Link, CallerEnd, ReceiverEnd):
         super().__init__(pool.host, socket)
         self._pool, self.ticket, self.released_at = pool, b"", monotonic()
 
-    def is_ready(self, was_idle: bool) -> bool:
-        """Say whether the link can serve another run, or raise an error if it never will.
+    def prepare_for_run(self, was_idle: bool) -> bool:
+        """Reset the link for another run and say whether it can serve one now, or raise an error if it never will.
 
-        A receiver's link needs a new ticket, which the sender gives once it has done with the last run. `was_idle` says
-        that the link has lain unused for long enough to check that the other end is still there.
+        A receiver's link needs a new ticket: a random value by which the caller will tell the sender which link to use.
+        The sender gives it once it has done with the last run. `was_idle` says that the link has lain unused for long
+        enough to check that the other end is still there.
         """
         self.inbox.bytes_read = self.outbox.payload_bytes = 0
         if was_idle and self.has_left():
@@ -130,7 +131,7 @@ class LinkPool:
         while link := self.idle.take():
             try:
                 self._check_certificate(link)  # which may have expired since
-                if link.is_ready(was_idle=now - link.released_at > self._tuning.fresh_link_seconds):
+                if link.prepare_for_run(was_idle=now - link.released_at > self._tuning.fresh_link_seconds):
                     link.inbox.screen = screen
                     break
                 unready.append(link)

@@ -13,7 +13,9 @@ NUMERIC_TESTS := $(addprefix tests/,ops protocols compiler frontends predictors 
 demo: $(VENV)/installed
 	$(BIN)/moose demo
 
+# The tests start hundreds of processes, each of which would compile the source anew under PYTHONDONTWRITEBYTECODE.
 test: $(VENV)/installed-dev
+	$(BIN)/python -m compileall -q moose_py runtime
 	$(BIN)/python -c "from moose_runtime import kernels; kernels.load()"
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 

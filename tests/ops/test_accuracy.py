@@ -210,8 +210,8 @@ OUTSIDE = [
     (lambda x: (x + 5) / x, [0.0], 0),
     (lambda x: (x + 5) // x, [0.0], 0),
     (lambda x: (x + 5) % x, [0.0], 0),
-    (lambda x: (x - 1) ** (x + 0.5), [0.0], 0),
-    (lambda x: x ** (x - 1.5), [0.0], 0),
+    repeat(lambda x: (x - 1) ** (x + 0.5), [0.0], 0),
+    repeat(lambda x: x ** (x - 1.5), [0.0], 0),
 ]
 
 

@@ -90,14 +90,10 @@ def test_a_data_frame_with_words_and_gaps(mixed, private):
     assert_agrees(pm.predictors.from_onnx(model, private=private).predict(frame[frame.columns[::-1]]), expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "before",
-    [
-        impute.SimpleImputer(),
-        repeat(SCALER),
-        repeat(preprocessing.MinMaxScaler()),
-        repeat(preprocessing.MaxAbsScaler()),
-    ],
+    [impute.SimpleImputer(), SCALER, preprocessing.MinMaxScaler(), preprocessing.MaxAbsScaler()],
     ids=lambda each: type(each).__name__,
 )
 def test_a_private_power_transform_after_private_weights(before):

@@ -56,6 +56,7 @@ def exercised(monkeypatch):
     return names
 
 
+@pytest.mark.exhaustive
 def test_on_shares(exercised):
     agrees(jax_cases([False]), max_iterations=3)
     modules_agree()

@@ -1,7 +1,10 @@
 """The worker's cache counts a program as no less than the memory that it really keeps."""
 
 import gc
+import multiprocessing
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -48,34 +51,49 @@ def traced_bytes():
     return tracemalloc.get_traced_memory()[0]
 
 
-@pytest.fixture
+@contextmanager
 def tracing():
     gc.collect()  # which empties the free lists, whose blocks would be reused unseen
     tracemalloc.start()
-    yield
-    tracemalloc.stop()
+    try:
+        yield
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.fixture(scope="module")
+def alone():
+    """Call a function in a process of its own, since tracemalloc also counts what other tests' threads allocate."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+def held_and_counted(kind, runs):
+    """Return, for each host, the bytes that its executor holds after the runs, and those that the cache counts."""
+    function, shape, placement = KINDS[kind]
+    x = np.zeros(shape)
+    graphs = pm.compile(on(placement, function, [FIXED]), {"x0": x}).encoded_graphs
+    arguments, found = {host: {"x0": x} if host == "client" else {} for host in graphs}, []
+    with tracing():
+        executors = {host: Executor(PhysicalGraph.from_bytes(data)) for host, data in graphs.items()}
+        for _ in range(runs):
+            run_in_process(executors, arguments)
+        for host, data in graphs.items():
+            counted, before = held_bytes(executors[host].graph, len(data)), traced_bytes()
+            del executors[host]
+            found.append((before - traced_bytes(), counted))
+    return found
 
 
 @pytest.mark.parametrize("kind", only(KINDS, "products", "small constants", "many inputs"))
 @pytest.mark.parametrize("runs", only([1, 3], 3))
-def test_a_program_counts_as_what_it_holds_after_its_runs(kind, runs, request):
-    function, shape, placement = KINDS[kind]
-    x = np.zeros(shape)
-    graphs = pm.compile(on(placement, function, [FIXED]), {"x0": x}).encoded_graphs
-    arguments = {host: {"x0": x} if host == "client" else {} for host in graphs}
-    request.getfixturevalue("tracing")
-    executors = {host: Executor(PhysicalGraph.from_bytes(data)) for host, data in graphs.items()}  # as a worker's are
-    for _ in range(runs):
-        run_in_process(executors, arguments)
-    for host, data in graphs.items():
-        counted, before = held_bytes(executors[host].graph, len(data)), traced_bytes()
-        del executors[host]
-        held = before - traced_bytes()
+def test_a_program_counts_as_what_it_holds_after_its_runs(kind, runs, alone):
+    for held, counted in alone(held_and_counted, kind, runs):
         assert held <= counted < 3 * held + 200_000
 
 
-def test_the_cache_stays_within_its_limit(request):
-    limit = 1 << 20
+def overfilled(limit):
+    """Return the bytes that a cache holds after six programs, and whether it has the first and the last."""
     computation, x = on(alice, KINDS["scalars"][0], [FIXED], alice), np.zeros(4)
     data, cache = pm.compile(computation, {"x0": x}).encoded_graphs["alice"], ProgramCache(limit)
 
@@ -85,11 +103,17 @@ def test_the_cache_stays_within_its_limit(request):
             executor.run(RunContext(MemoryStorage(), {"x0": x}))
 
     add(b"first")
-    request.getfixturevalue("tracing")
-    for number in range(5):
-        add(bytes([number]))
-    assert limit / 3 < traced_bytes() < limit
-    assert cache.get(bytes([4])) and not cache.get(b"first")
+    with tracing():
+        for number in range(5):
+            add(bytes([number]))
+        return traced_bytes(), bool(cache.get(b"first")), bool(cache.get(bytes([4])))
+
+
+def test_the_cache_stays_within_its_limit(alone):
+    limit = 1 << 20
+    held, has_first, has_last = alone(overfilled, limit)
+    assert limit / 3 < held < limit
+    assert has_last and not has_first
 
 
 def test_the_cache_drops_the_least_recently_used_and_keeps_a_huge_program_alone():

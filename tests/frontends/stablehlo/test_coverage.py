@@ -56,7 +56,6 @@ def exercised(monkeypatch):
     return names
 
 
-@pytest.mark.exhaustive
 def test_on_shares(exercised):
     agrees(jax_cases([False]), max_iterations=3)
     modules_agree()

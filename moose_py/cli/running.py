@@ -44,7 +44,7 @@ def _warn_of_lost_saves(program: Program, folders: Mapping[str, str]) -> None:
     """Warn if a host saves a value and has no folder in which to keep it."""
     for node in program.logical.nodes:
         lost = [host for host in node.placement.hosts if host not in folders]
-        if node.has(Trait.STORAGE) and node.has(Trait.EFFECT) and lost:
+        if node.is_save and lost:
             say(f"{lost[0]} saves {node.attributes['key']!r}, which is not kept without --storage {lost[0]}=DIR.")
             return
 

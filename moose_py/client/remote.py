@@ -22,7 +22,7 @@ from moose_runtime.errors import ConfigurationError, MooseError, UnreachableErro
 from moose_runtime.launch import Launcher, Outcome
 from moose_runtime.protos import worker_pb2 as pb
 from moose_runtime.protos.storage_pb2 import Holding, Repair, StoredItem
-from moose_runtime.repair import RepairProgram
+from moose_runtime.repair import repair_program
 from moose_runtime.storage import FolderStorage, MemoryStorage, Storage
 from moose_runtime.transport.broker import Broker
 from moose_runtime.transport.dialer import Dialer
@@ -282,7 +282,7 @@ class GrpcMooseRuntime(Runtime):
         """
         workers = {host: self.addresses[host] for host in repair.players}
         launcher = Launcher(self._dialer, workers, wait=self.wait, repair=repair)
-        launcher.run(RepairProgram.of(repair), timeout=self.timeout)
+        launcher.run(repair_program(repair), timeout=self.timeout)
 
     def for_model(self, name: str, version: str, latest: int = 0) -> GrpcMooseRuntime:
         """Return a runtime on the same connections whose storage is a deployed model's shares, for any caller.

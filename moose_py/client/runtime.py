@@ -404,7 +404,7 @@ class Runtime(ABC):
             try:
                 return self._run_program(program, named, timeout)
             except SecretTypeError as error:
-                saves = [node for node in program.logical.nodes if node.has(Trait.STORAGE) and node.has(Trait.EFFECT)]
+                saves = [node for node in program.logical.nodes if node.is_save]
                 if not all(node.placement.is_secret and error.party in node.placement.hosts for node in saves):
                     raise
                 failed = program

@@ -48,6 +48,11 @@ class Node:
         """Return whether this node's op has the trait."""
         return trait in OPS[self.op].traits
 
+    @property
+    def is_save(self) -> bool:
+        """Whether the node writes to storage, in the clear or as shares."""
+        return self.has(Trait.STORAGE) and self.has(Trait.EFFECT)
+
     def __repr__(self) -> str:
         return f"<{self.op} {self.type} @{self.placement.name}>"
 

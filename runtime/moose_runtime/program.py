@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from hashlib import sha256
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from moose_runtime.errors import ProgramError
-from moose_runtime.graph import PhysicalGraph
+from moose_runtime.graph import Boundary, PhysicalGraph
 from moose_runtime.protos.physical_pb2 import Manifest
 
 FORMAT_VERSION = 1
@@ -53,3 +54,12 @@ def open_graph(digest: bytes, manifest: bytes, host: str, data: bytes) -> Physic
     if (graph := PhysicalGraph.from_bytes(data)).host != host:
         raise ProgramError(f"The graph that the program gives to {host} names another host as its own.")
     return graph
+
+
+class EncodedProgram(NamedTuple):
+    """A program as far as a launch needs it, for a job or a repair, neither of which has arguments or outputs."""
+
+    digest: bytes
+    manifest: bytes
+    encoded_graphs: dict[str, bytes]
+    layouts: dict[str, Boundary]

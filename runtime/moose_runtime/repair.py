@@ -17,7 +17,7 @@ independent of the old, so the same protocol refreshes a secret when no share is
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from moose_runtime.executor import Executor
 from moose_runtime.graph import NOTHING, Boundary, Instruction, PhysicalGraph
 from moose_runtime.kernels.randomness import KEY
 from moose_runtime.kernels.rules import words_for
-from moose_runtime.program import digest_of
+from moose_runtime.program import EncodedProgram, digest_of
 from moose_runtime.protos.storage_pb2 import Repair
 from moose_runtime.protos.worker_pb2 import PeerMessage
 from moose_runtime.storage.models.history import Copies, History, history_faults, repaired_history, sound_versions
@@ -47,17 +47,9 @@ def digest_of_repair(repair: Repair) -> bytes:
     return digest_of(b"\0" + repair.SerializeToString(deterministic=True))
 
 
-class RepairProgram(NamedTuple):
-    """This stands in for a program in the launch of a repair. It has a digest, and no graphs, arguments or outputs."""
-
-    digest: bytes
-    manifest: bytes
-    encoded_graphs: dict[str, bytes]
-    layouts: dict[str, Boundary]
-
-    @classmethod
-    def of(cls, repair: Repair) -> RepairProgram:
-        return cls(digest_of_repair(repair), b"", {}, dict.fromkeys(repair.players, Boundary({}, {})))
+def repair_program(repair: Repair) -> EncodedProgram:
+    """Return what stands in for a program in the launch of a repair. It has a digest, and no graphs."""
+    return EncodedProgram(digest_of_repair(repair), b"", {}, dict.fromkeys(repair.players, Boundary({}, {})))
 
 
 def _roles(repair: Repair, host: str) -> tuple[str, str, str]:

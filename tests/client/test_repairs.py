@@ -18,7 +18,7 @@ from moose_runtime import backends, kernels
 from moose_runtime.backends.reference import ReferenceBackend
 from moose_runtime.launch import Launcher
 from moose_runtime.protos.storage_pb2 import Repair
-from moose_runtime.repair import RepairProgram
+from moose_runtime.repair import repair_program
 from moose_runtime.storage.models.store import ModelStore
 from moose_runtime.storage.shares import folder as share_folder
 from moose_runtime.storage.shares.share import read_share
@@ -589,7 +589,7 @@ def test_policies(tmp_path):
         program = pm.compile(keeping(pm.int8)[0], {"x": np.int8(1)})
         with pytest.raises(pm.RefusedError, match="does not let keeper run programs"):
             keeper.run(program, x=1)
-        other = RepairProgram.of(Repair(item={"key": "deep/second"}, players=PARTIES, receiver="bob"))
+        other = repair_program(Repair(item={"key": "deep/second"}, players=PARTIES, receiver="bob"))
         with pytest.raises(pm.RefusedError, match="not that of the repair"):
             Launcher(keeper._dialer, site.addresses, repair=repair).run(other)
 

@@ -251,8 +251,7 @@ class Review:
     def _meeting_others(self, placement: Placement) -> set[Node]:
         """Return the values that meet an input of a host outside `placement`, or that one stores for later programs."""
         nodes, own = self._graph.nodes, set(placement.hosts)
-        others = [node for node in nodes if not own.issuperset(node.placement.hosts)]
-        saves = [node for node in others if node.has(Trait.STORAGE) and node.has(Trait.EFFECT)]
+        saves = [node for node in nodes if node.is_save and not own.issuperset(node.placement.hosts)]
         inputs = [node for node in self.lineage.inputs if not own.issuperset(node.placement.hosts)]
         return set(needed_by([*with_dependents(inputs, nodes), *saves], nodes))
 

@@ -9,14 +9,14 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from moose_runtime import jobs
 from moose_runtime.errors import MooseError, RefusedError, ReleaseError
 from moose_runtime.graph import Boundary
 from moose_runtime.jobs import Order
 from moose_runtime.launch import Launcher
-from moose_runtime.program import open_graph
+from moose_runtime.program import EncodedProgram, open_graph
 from moose_runtime.protos.jobs_pb2 import Submission
 from moose_runtime.transport.addresses import own_address
 from moose_runtime.transport.broker import Broker
@@ -31,16 +31,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 5  # between attempts
 _STOP_SECONDS = 3
 
 
-class _SubmittedProgram(NamedTuple):
-    """A job's program, as far as a launch needs it. It has no arguments or outputs."""
-
-    digest: bytes
-    manifest: bytes
-    encoded_graphs: dict[str, bytes]
-    layouts: dict[str, Boundary]
-
-
-def submitted_program(order: Order, submission: Submission) -> _SubmittedProgram:
+def submitted_program(order: Order, submission: Submission) -> EncodedProgram:
     """Return the program in a submission, having checked each graph against the signed digest.
 
     Each host checks its own too, but whoever altered a graph on the broker could then have the job refused for good.
@@ -48,7 +39,7 @@ def submitted_program(order: Order, submission: Submission) -> _SubmittedProgram
     graphs = dict(zip(order.job.hosts, submission.graphs, strict=True))
     for host, graph in graphs.items():
         open_graph(order.job.digest, submission.manifest, host, graph)
-    return _SubmittedProgram(order.job.digest, submission.manifest, graphs, dict.fromkeys(graphs, Boundary({}, {})))
+    return EncodedProgram(order.job.digest, submission.manifest, graphs, dict.fromkeys(graphs, Boundary({}, {})))
 
 
 class JobTaker:
@@ -115,7 +106,7 @@ class JobTaker:
         )
         self._pending[job_id].start()
 
-    def _lead(self, topic: str, order: Order, signed: bytes, program: _SubmittedProgram) -> None:
+    def _lead(self, topic: str, order: Order, signed: bytes, program: EncodedProgram) -> None:
         """See a job through, record how it ended, and take it off the broker."""
         about: dict[str, Any] = {"job": order.id, "identity": order.job.signer, "program": program.digest.hex()}
         try:
@@ -133,7 +124,7 @@ class JobTaker:
             self._launchers.pop(order.id, None)
             del self._pending[order.id]
 
-    def _launch_until_ended(self, order: Order, signed: bytes, program: _SubmittedProgram) -> tuple[str, str] | None:
+    def _launch_until_ended(self, order: Order, signed: bytes, program: EncodedProgram) -> tuple[str, str] | None:
         """Launch a job until it starts, is refused or expires, and return its last state and the reason.
 
         Returns None if the worker stops first, and so leaves the job on the broker.

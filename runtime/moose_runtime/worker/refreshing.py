@@ -14,7 +14,7 @@ from contextlib import suppress
 from moose_runtime.errors import MooseError, ReleaseError
 from moose_runtime.launch import Launcher
 from moose_runtime.protos.storage_pb2 import Repair, StoredItem
-from moose_runtime.repair import RepairProgram
+from moose_runtime.repair import repair_program
 from moose_runtime.storage import FolderStorage, old_shares
 from moose_runtime.storage.shares.agreement import secret_name
 from moose_runtime.storage.shares.store import StoredShare
@@ -127,5 +127,5 @@ class Refresher:
             raise MooseError(f"The worker has no address for {min(unknown)[:128]}, which belongs in its [peers].")
         repair = Repair(item=item, players=share.players, receiver=party.name, type=share.type if is_first else None)
         workers = {host: addresses[host] for host in share.players}
-        Launcher(party.dialer, workers, repair=repair).run(RepairProgram.of(repair), timeout=_RUN_SECONDS)
+        Launcher(party.dialer, workers, repair=repair).run(repair_program(repair), timeout=_RUN_SECONDS)
         return is_first
